@@ -1,0 +1,1 @@
+"""Everything that imports Ray. Installs as `ckpt_service.actors`."""

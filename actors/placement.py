@@ -1,0 +1,142 @@
+"""Where a group's workers run: how many the cluster can hold, their bundles, and each one's GPU."""
+
+import fcntl
+import math
+import os
+import socket
+import struct
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import ray
+from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
+
+from ckpt_service.actors import internals
+from ckpt_service.errors import CheckpointError
+
+# Ray would show a worker only its own GPU. NCCL needs to see its peers' for NVLink and shared memory.
+WORKER_ENV = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
+
+
+class Place(NamedTuple):
+    node: str
+    address: str
+    gpu: int | None  # the index among the GPUs that the worker sees
+
+    @classmethod
+    def here(cls) -> "Place":
+        """Call in a worker."""
+        context = ray.get_runtime_context()
+        assigned = context.get_accelerator_ids().get("GPU")
+        gpu = None
+        if assigned:
+            visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+            gpu = [item.strip() for item in visible.split(",")].index(assigned[0]) if visible else int(assigned[0])
+        return cls(context.get_node_id(), ray.util.get_node_ip_address(), gpu)
+
+
+@dataclass(frozen=True)
+class Seat:
+    """What one worker needs to know to join the process group."""
+
+    rank: int
+    world_size: int
+    local_rank: int
+    local_world_size: int
+    gpu: int | None
+    env: dict[str, str]
+
+
+def seats(places: Sequence[Place]) -> list[Seat]:
+    """A seat for each place. Ranks run through one node after another, by GPU."""
+    nodes = list(dict.fromkeys(place.node for place in places))
+    order = sorted(range(len(places)), key=lambda at: (nodes.index(places[at].node), places[at].gpu or 0))
+    per_node = Counter(place.node for place in places)
+    share_a_gpu = places[0].gpu is not None and len({(place.node, place.gpu) for place in places}) < len(places)
+    seated: Counter[str] = Counter()
+    found = {}
+    for rank, at in enumerate(order):
+        place = places[at]
+        # NCCL refuses two ranks on one GPU, unless it takes them for separate hosts.
+        env = {"NCCL_HOSTID": f"{place.node}-{rank}"} if share_a_gpu else {}
+        found[at] = Seat(rank, len(places), seated[place.node], per_node[place.node], place.gpu, env)
+        seated[place.node] += 1
+    return [found[at] for at in range(len(places))]
+
+
+def worker_resources(use_gpu: bool | None, given: Mapping[str, float] | None) -> dict[str, float]:
+    """By default one CPU, and one GPU if the cluster has or can get any."""
+    resources = dict(given or {})
+    if any(
+        isinstance(amount, bool) or not isinstance(amount, int | float) or not 0 <= amount < math.inf
+        for amount in resources.values()
+    ):
+        raise CheckpointError(
+            f"resources_per_worker must map names to amounts, as in {{'CPU': 4, 'GPU': 1}}, not {given!r}"
+        )
+    if use_gpu is None:
+        use_gpu = resources["GPU"] > 0 if "GPU" in resources else capacity({"GPU": 1}) > 0
+    gpus = resources.setdefault("GPU", float(use_gpu))
+    if (gpus > 0) != use_gpu or gpus > 1:
+        raise CheckpointError(
+            f"use_gpu={use_gpu} does not go with {gpus:g} GPUs for each worker: a GPU worker takes up to one"
+        )
+    resources = {name: amount for name, amount in {"CPU": 1, **resources}.items() if amount}
+    if not resources:
+        raise CheckpointError("a worker needs some of a resource, so that it can be placed")
+    return resources
+
+
+def capacity(resources: Mapping[str, float]) -> float:
+    """How many workers the cluster could ever hold, counting the nodes that its autoscaler may add."""
+    present = _fit((node["Resources"] for node in ray.nodes() if node["Alive"]), resources)
+    possible = 0.0
+    for offered, count in internals.autoscaler_node_types():
+        if each := _fit([offered], resources):
+            possible += each * (math.inf if count is None else count)
+    return max(present, possible)
+
+
+def reserve(minimum: int, maximum: int, resources: Mapping[str, float], timeout_s: float) -> PlacementGroup:
+    """Bundles for as many workers as are free now, within the range; waits only for the minimum."""
+    wanted = ", ".join(f"{amount:g} {name}" for name, amount in resources.items())
+    if (most := capacity(resources)) < minimum:
+        raise CheckpointError(
+            f"the Ray cluster can hold at most {most:g} workers of {wanted}, not {minimum}. "
+            "Ask for fewer, change resources_per_worker, or add nodes"
+        )
+    count = max(minimum, min(maximum, _fit(internals.free_resources(), resources)))
+    group = placement_group([dict(resources)] * count, strategy="PACK")
+    try:
+        if not group.wait(timeout_s):
+            raise CheckpointError(f"{count} workers of {wanted} did not become free within {timeout_s:g} s")
+    except BaseException:
+        remove_placement_group(group)
+        raise
+    return group
+
+
+def interface_with(address: str) -> str | None:
+    """The network interface that has an IPv4 `address`."""
+    get_address = 0x8915  # SIOCGIFADDR
+    with socket.socket() as probe:
+        for _, name in socket.if_nameindex():
+            try:
+                reply = fcntl.ioctl(probe, get_address, struct.pack("256s", name.encode()))
+            except OSError:
+                continue
+            if socket.inet_ntoa(reply[20:24]) == address:
+                return name
+    return None
+
+
+def _fit(nodes: Iterable[Mapping[str, float]], resources: Mapping[str, float]) -> int:
+    def fits(name: str, offered: float, amount: float) -> int:
+        # A fraction of a GPU cannot lie across two.
+        if name == "GPU" and offered >= 1:
+            return int(offered) * int(1 / amount + 1e-9)
+        return int(offered / amount + 1e-9)
+
+    return sum(min(fits(name, node.get(name, 0), amount) for name, amount in resources.items()) for node in nodes)

@@ -1,0 +1,91 @@
+"""A rank's side of a restore: it tries what the coordinator picks, and reports after each phase."""
+
+import logging
+from collections.abc import Callable
+from typing import TypeVar
+
+from ckpt_service.actors.session import Session
+from ckpt_service.errors import CheckpointError, MismatchError, as_checkpoint_error, some
+from ckpt_service.format.layout import Name, spell
+from ckpt_service.protocol.messages import Progress, RestoreRequest, Verdict
+from ckpt_service.results import CheckpointInfo, Restored
+from ckpt_service.state.entries import State
+from ckpt_service.storage.checkpoint import Checkpoint
+from ckpt_service.storage.choice import Candidate
+from ckpt_service.transfer.restoration import Restoration
+
+log = logging.getLogger("ckpt_service")
+
+T = TypeVar("T")
+
+
+class Restorer:
+    def __init__(self, session: Session, state: State) -> None:
+        self._session, self._state = session, state
+        # True from the first write until a restore succeeds.
+        self.is_half_written = False
+        # The checkpoint of this run that the last restore took all of, if there is one.
+        self.whole: CheckpointInfo | None = None
+
+    def restore(self, request: RestoreRequest) -> Restored:
+        session = self._session
+        candidate: Candidate | None = session.coordinator.call("begin_restore", session.rank, request)
+        spoiled: set[Name] = set()
+        while candidate is not None:
+            result = self._try(candidate, spoiled)
+            if isinstance(result, Restored):
+                for note in result.notes if session.rank == 0 else ():
+                    log.warning("restore: %s", note)
+                return result
+            candidate = result
+        return Restored(0)
+
+    def _try(self, candidate: Candidate, spoiled: set[Name]) -> Restored | Candidate:
+        """Returns the next candidate if this one is damaged. `spoiled` collects what was written from those."""
+        session, source = self._session, candidate.source
+
+        def check() -> tuple[Checkpoint, Restoration]:
+            saved = Checkpoint(candidate.location.open(session.settings.timeout_s), session.rank, session.world_size)
+            restoration = Restoration(saved, self._state, source.only, source.strict, session.rank, session.world_size)
+            if left := [spell(name) for name in spoiled - restoration.written if len(name) == 2]:
+                raise MismatchError(
+                    f"{saved.path} does not replace what a damaged checkpoint has overwritten: {some(left)}"
+                )
+            notes.extend(restoration.notes)
+            return saved, restoration
+
+        notes: list[str] = []
+        checked, verdict = self._phase("restore_checked", check, notes)
+        if verdict.fallback or checked is None:
+            return verdict.fallback or candidate
+        saved, restoration = checked
+        self.is_half_written, self.whole = True, None
+        spoiled |= restoration.written
+        _, verdict = self._phase("restore_written", restoration.write, notes)
+        if verdict.fallback:
+            return verdict.fallback
+        restoration.conclude()
+        self.is_half_written = False
+        is_ours = saved.path.startswith(f"{session.settings.location.url}/checkpoints/")
+        if is_ours and source.only is None and source.strict and source.start_step is None:
+            self.whole = saved.manifest.info(saved.path)
+        return Restored(
+            saved.step if source.start_step is None else source.start_step,
+            saved.path,
+            "storage",
+            verdict.notes,
+        )
+
+    def _phase(self, method: str, work: Callable[[], T], notes: list[str]) -> tuple[T | None, Verdict]:
+        session, result, cause = self._session, None, None
+        try:
+            result = work()
+        except Exception as error:
+            cause = error
+        try:
+            return result, session.coordinator.call(
+                method, session.rank, Progress(as_checkpoint_error(cause) if cause else None, notes)
+            )
+        except CheckpointError as error:
+            # An error from the user's own load_state_dict keeps its traceback.
+            raise error from None if isinstance(cause, CheckpointError) else cause

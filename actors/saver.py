@@ -1,0 +1,128 @@
+"""A rank's saves, in order: starting them, fencing the optimizer, and keeping count of failures."""
+
+from collections import deque
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from ckpt_service.actors.pending import SaveJob
+from ckpt_service.actors.session import Session
+from ckpt_service.errors import CheckpointError, SupersededError, as_checkpoint_error, some
+from ckpt_service.format.layout import spell
+from ckpt_service.format.manifest import Kind
+from ckpt_service.protocol.messages import SaveRequest
+from ckpt_service.state import entries
+from ckpt_service.transfer.capture import Capture
+
+MAX_UNSETTLED = 4
+# Optimizer state appears at the first step; with several optimizers, within the first few.
+_WARM_BEFORE_STEPS = (2, 9)
+
+
+class Saver:
+    def __init__(self, session: Session, state: Mapping[str, Any], usual_kind: Kind) -> None:
+        self._session, self._state, self._usual_kind = session, state, usual_kind
+        self._jobs: deque[SaveJob] = deque()  # not yet counted
+        self._failed: deque[SaveJob] = deque(maxlen=16)
+        self.last: SaveJob | None = None
+        self.failures_in_row = 0
+        self.optimizer_steps = 0
+        # On every optimizer: one that is not listed may train the same parameters.
+        self._hook = register_optimizer_step_pre_hook(torch.compiler.disable(self._before_optimizer_step))
+
+    def start(self, request: SaveRequest) -> SaveJob:
+        """Returns when all but the late pieces are captured."""
+        session, previous = self._session, self.last
+        self.fence()
+        if previous:
+            previous.joined.wait()
+        self._make_room()
+        try:
+            capture = self._capture(request)
+        except Exception as error:
+            self.last = SaveJob(session, request, as_checkpoint_error(error), None)
+            raise
+        job = self.last = SaveJob(session, request, capture, previous.holdings if previous else None)
+        self._jobs.append(job)
+        capture.wait_early(session.settings.stall_s)
+        return job
+
+    def fence(self) -> None:
+        if self.last and self.last.capture:
+            self.last.capture.fence(self._session.settings.stall_s)
+
+    def settle(self, before: SaveJob | None = None) -> None:
+        """Wait for the outcomes of all saves, or of those `before` one, and count them."""
+        while self._jobs and self._jobs[0] is not before:
+            self._jobs[0].wait()
+            self._count(self._jobs.popleft())
+        if before is None and self.last:
+            self.last.wait()
+
+    def raise_if_failing(self, max_failures: int) -> None:
+        error = self._failed[-1].error if self.failures_in_row else None
+        if error and (isinstance(error, SupersededError) or self.failures_in_row >= max_failures):
+            count, self.failures_in_row = self.failures_in_row, 0
+            self._failed.clear()
+            raise type(error)(f"{count} saves in a row have failed. The last: {error}" if count > 1 else str(error))
+
+    def raise_if_unheard(self, max_failures: int) -> None:
+        """For a loop that saves and never waits."""
+        self._make_room()
+        if self.failures_in_row and not self._failed[-1].is_reported:
+            self.raise_if_failing(max_failures)
+
+    def forget_last(self) -> None:
+        """Call after a restore: the last save's step may come round again, with another state."""
+        self.last = None
+
+    def close(self) -> CheckpointError | None:
+        """Wait for all saves. Returns the first failure that nobody has heard of, and no save has made good."""
+        try:
+            self.settle()
+        finally:
+            self._hook.remove()
+        return next((job.error for job in self._failed if not job.is_reported), None)
+
+    def warm(self) -> None:
+        # A state that cannot be described yet gets its error at the save.
+        with suppress(CheckpointError):
+            if not self._session.settings.read_only:
+                shared = self._usual_kind is Kind.SHARDED
+                self._session.pool.warm(*entries.estimate(self._state, self._session.world_size, shared))
+
+    def _capture(self, request: SaveRequest) -> Capture:
+        description = entries.describe(self._state, self._session.world_size)
+        if description.bound and request.kind is Kind.SHARDED:
+            raise CheckpointError(
+                f"optimizer state that is bound to this rank's shard cannot be resharded: "
+                f"{some(map(spell, description.bound), 3)}. Save with kind='local'"
+            )
+        return Capture(description, self._session.settings.staging.overlap)
+
+    def _make_room(self) -> None:
+        while self._jobs and (self._jobs[0].settled.is_set() or len(self._jobs) >= MAX_UNSETTLED):
+            if not self._jobs[0].wait(self._session.settings.stall_s):
+                raise CheckpointError(
+                    f"{len(self._jobs)} saves are still uploading after {self._session.settings.stall_s:g} s: "
+                    "storage is too slow for this rate of saves"
+                )
+            self._count(self._jobs.popleft())
+
+    def _count(self, job: SaveJob) -> None:
+        if job.error:
+            self._failed.append(job)
+            self.failures_in_row += 1
+        elif job.info:
+            self.failures_in_row = 0
+            self._failed = deque((other for other in self._failed if not other.request.scheduled), self._failed.maxlen)
+
+    def _before_optimizer_step(self, _optimizer: Optimizer, _args: Any, _kwargs: Any) -> None:
+        self.fence()
+        self.optimizer_steps += 1
+        if self.optimizer_steps in _WARM_BEFORE_STEPS:
+            self.warm()

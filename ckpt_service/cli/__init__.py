@@ -1,0 +1,1 @@
+"""The `ckpt-service` command, one module a subcommand."""

@@ -1,0 +1,30 @@
+"""The `ckpt-service` command. Its subcommands import torch and Ray only when they run."""
+
+from typing import Any
+
+import click
+
+from ckpt_service.cli.demo import demo
+from ckpt_service.cli.ls import ls
+from ckpt_service.cli.output import printable, show_log
+from ckpt_service.cli.run import run
+from ckpt_service.errors import CheckpointError
+
+
+class _Commands(click.Group):
+    def invoke(self, context: click.Context) -> Any:
+        try:
+            return super().invoke(context)
+        except CheckpointError as error:
+            raise click.ClickException("\n".join(map(printable, str(error).split("\n")))) from None
+        except KeyboardInterrupt:
+            raise click.exceptions.Exit(130) from None
+
+
+@click.group(cls=_Commands, commands=[run, demo, ls], context_settings={"help_option_names": ["-h", "--help"]})
+def main() -> None:
+    """Checkpoints for PyTorch that cost milliseconds and restore exactly, on any number of ranks.
+
+    Exit status: 0 on success, 1 on failure, 2 for wrong usage, 130 after Ctrl-C.
+    """
+    show_log()

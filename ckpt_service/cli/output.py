@@ -1,0 +1,93 @@
+"""Results go to stdout and progress to stderr. Text from users and checkpoints is never markup."""
+
+import json
+import logging
+import math
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import click
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+
+
+def printable(text: object) -> str:
+    """Escape what a terminal would act on."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in str(text))
+
+
+def say(text: object = "") -> None:
+    click.echo(printable(text))
+
+
+def print_json(value: Any) -> None:
+    def strict(item: Any) -> Any:
+        if isinstance(item, dict):
+            return {key: strict(inner) for key, inner in item.items()}
+        if isinstance(item, list | tuple):
+            return [strict(inner) for inner in item]
+        # JSON has no NaN, which a loss can be.
+        return str(item) if isinstance(item, float) and not math.isfinite(item) else item
+
+    click.echo(json.dumps(strict(value), indent=2))
+
+
+def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    """Never wraps or cuts a cell, so that paths can be copied."""
+    lines = [list(header), *([printable(cell) for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        click.echo("  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip())
+
+
+def size(nbytes: float) -> str:
+    for unit in ("B", "kB", "MB", "GB", "TB"):
+        if nbytes < 999.95 or unit == "TB":
+            break
+        nbytes /= 1000
+    return f"{nbytes:.0f} B" if unit == "B" else f"{nbytes:.1f} {unit}"
+
+
+def spell_metrics(metrics: Mapping[str, float]) -> str:
+    return " ".join(f"{name}={value:.4g}" for name, value in metrics.items())
+
+
+def show_log() -> None:
+    class Handler(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            # Looked up each time, because a progress bar replaces the stream.
+            print(printable(record.getMessage()), file=sys.stderr)
+
+    logger = logging.getLogger("ckpt_service")
+    logger.handlers, logger.propagate = [Handler()], False
+
+
+@contextmanager
+def step_bar(first: int, last: int) -> Iterator[Callable[[int, Mapping[str, float]], None]]:
+    """Gives a function to call with the step and its metrics."""
+    from rich.progress import MofNCompleteColumn, TextColumn
+
+    with _bar(MofNCompleteColumn(), TextColumn("{task.fields[metrics]}", markup=False)) as bar:
+        task = bar.add_task("training", total=last, completed=first, metrics="")
+        yield lambda step, metrics: bar.update(task, completed=step, metrics=printable(spell_metrics(metrics)))
+
+
+def _bar(*columns: Any) -> "Progress":
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
+
+    console = Console(stderr=True)
+    return Progress(
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        TimeRemainingColumn(),
+        *columns,
+        console=console,
+        transient=True,
+        disable=not console.is_terminal,
+    )

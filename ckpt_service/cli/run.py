@@ -1,0 +1,81 @@
+"""`ckpt-service run`"""
+
+import sys
+from contextlib import redirect_stdout
+from dataclasses import asdict
+
+import click
+
+from ckpt_service.cli.output import json_option, print_json, printable, say, spell_metrics, step_bar
+from ckpt_service.cli.tasks import find_task
+from ckpt_service.options import Schedule
+
+kind_option = click.option("--kind", type=click.Choice(["sharded", "local"]), default="sharded", show_default=True)
+
+
+def _pairs(_context: click.Context, _option: click.Parameter, items: tuple[str, ...]) -> dict[str, str]:
+    for item in items:
+        if "=" not in item:
+            raise click.BadParameter(f"{item!r} is not NAME=VALUE")
+    return dict(item.split("=", 1) for item in items)
+
+
+def _amounts(context: click.Context, option: click.Parameter, items: tuple[str, ...]) -> dict[str, float]:
+    return {name: click.FLOAT(text, option, context) for name, text in _pairs(context, option, items).items()}
+
+
+def _workers(context: click.Context, option: click.Parameter, text: str) -> tuple[int, int]:
+    minimum, _, maximum = text.partition(":")
+    return click.INT(minimum, option, context), click.INT(maximum or minimum, option, context)
+
+
+@click.command()
+@click.argument("url")
+@click.argument("task")
+@click.option("--steps", type=click.IntRange(0), required=True, help="Train until this step.")
+@click.option("--workers", default="1", callback=_workers, metavar="N|MIN:MAX", show_default=True)
+@click.option("--every-steps", type=click.IntRange(1), help="Save at each multiple of this, and always at the end.")
+@kind_option
+@click.option("--init-from", metavar="SOURCE", help="What a run with no checkpoints starts from.")
+@click.option("--gpu/--no-gpu", "use_gpu", default=None, help="By default, GPUs are used if the cluster has any.")
+@click.option("--resource", multiple=True, callback=_amounts, metavar="NAME=AMOUNT", help="For each worker.")
+@click.option("--set", "settings", multiple=True, callback=_pairs, metavar="NAME=VALUE", help="An argument of TASK.")
+@json_option
+def run(
+    url: str,
+    task: str,
+    steps: int,
+    workers: tuple[int, int],
+    every_steps: int | None,
+    kind: str,
+    init_from: str | None,
+    use_gpu: bool | None,
+    resource: dict[str, float],
+    settings: dict[str, str],
+    as_json: bool,
+) -> None:
+    """Train TASK (module:Name or file.py:Name) on Ray workers, resuming from the run at URL."""
+    make_task = find_task(task, settings)
+    from ckpt_service.actors.group import TrainerGroup
+
+    with (
+        redirect_stdout(sys.stderr),  # Ray relays what the workers print
+        TrainerGroup(
+            make_task,
+            url,
+            workers=workers,
+            use_gpu=use_gpu,
+            resources_per_worker=resource,
+            schedule=Schedule(every_steps, kind=kind),
+            init_from=init_from,
+        ) as group,
+    ):
+        restored = group.restored
+        start = f"resumed at step {restored.step} from {restored.source}" if restored.source else "started a new run"
+        click.echo(printable(start), err=True)
+        with step_bar(restored.step, steps) as show:
+            result = group.train(steps, on_progress=show)
+    if as_json:
+        print_json({**asdict(result), "restored": asdict(restored)})
+    else:
+        say(f"step {result.step} is at {result.checkpoint.path}  {spell_metrics(result.metrics)}".rstrip())

@@ -1,0 +1,47 @@
+"""The errors that we raise. Each holds only its message, so it survives pickling."""
+
+from collections.abc import Iterable
+
+
+class CheckpointError(Exception):
+    """Base of every error that ckpt-service raises."""
+
+
+class StorageError(CheckpointError):
+    """Storage refused a request or did not answer. Says nothing about what it holds."""
+
+
+class DamageError(CheckpointError):
+    """Stored bytes are missing, malformed or fail their checksum."""
+
+
+class MissingError(DamageError):
+    """Storage answered, and the object is not there."""
+
+
+class MismatchError(CheckpointError):
+    """A sound checkpoint does not fit the state that it should be restored into."""
+
+
+class SupersededError(CheckpointError):
+    """Another job has become the run's writer."""
+
+
+def as_checkpoint_error(error: BaseException) -> CheckpointError:
+    """Return a copy of `error` that can be sent to other ranks and holds on to no stack frame."""
+    if isinstance(error, CheckpointError):
+        return type(error)(str(error))
+    return CheckpointError(f"{type(error).__name__}: {error}")
+
+
+def some(items: Iterable[object], limit: int = 8) -> str:
+    """List the first few `items` for a message."""
+    texts = [str(item) for item in items]
+    rest = f" and {len(texts) - limit} more" if len(texts) > limit else ""
+    return ", ".join(texts[:limit]) + rest
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """Write "rank 1" or "ranks 1, 2"."""
+    ordered = sorted(ranks)
+    return f"rank{'s' if len(ordered) != 1 else ''} {some(ordered)}"

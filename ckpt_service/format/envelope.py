@@ -1,0 +1,70 @@
+"""The frame around every metadata object: magic, checksum, version, then msgpack."""
+
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import msgpack
+from xxhash import xxh3_64_intdigest
+
+from ckpt_service.errors import CheckpointError, DamageError
+
+VERSION = 1
+MAGIC = b"CKPTSVC\n"
+_HEADER = struct.Struct("<8sQI")
+_CHECKED_FROM = 16
+
+
+def pack(body: Any) -> bytes:
+    # Python strings may hold lone surrogates (file names do), and must come back as they were.
+    return msgpack.packb(body, unicode_errors="surrogatepass")
+
+
+def unpack(data: bytes | memoryview) -> Any:
+    """Parse msgpack. Arrays become tuples, so that names can be dict keys."""
+    return msgpack.unpackb(data, use_list=False, unicode_errors="surrogatepass")
+
+
+def seal(body: Any) -> bytes:
+    checked = struct.pack("<I", VERSION) + pack(body)
+    return MAGIC + struct.pack("<Q", xxh3_64_intdigest(checked)) + checked
+
+
+def checksum_of(sealed: bytes) -> int:
+    """The checksum by which a parent object refers to a sealed one."""
+    return _HEADER.unpack_from(sealed)[1]
+
+
+def unseal(data: bytes, path: str, expected: int | None = None) -> Any:
+    """Verify and parse the object read from `path`. `expected` is its parent's checksum of it."""
+    if len(data) < _HEADER.size or not data.startswith(MAGIC):
+        raise DamageError(f"{path} is damaged: it does not start as ckpt-service metadata does")
+    _, checksum, version = _HEADER.unpack_from(data)
+    # The checksum comes first, so that a flipped bit is not taken for a newer version.
+    if xxh3_64_intdigest(memoryview(data)[_CHECKED_FROM:]) != checksum:
+        raise DamageError(f"{path} is damaged: its checksum does not match")
+    if expected is not None and checksum != expected:
+        raise DamageError(f"{path} is damaged: it belongs to another checkpoint or rank")
+    if version > VERSION:
+        raise CheckpointError(
+            f"{path} has format version {version}, and this release reads up to {VERSION}: upgrade ckpt-service"
+        )
+    with parsing(path):
+        return unpack(memoryview(data)[_HEADER.size :])
+
+
+@contextmanager
+def parsing(path: str) -> Iterator[None]:
+    """Report metadata of the wrong structure as damage to `path`."""
+    try:
+        yield
+    except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError) as error:
+        raise DamageError(f"{path} is malformed: {type(error).__name__}: {error}") from error
+
+
+def natural(value: Any) -> int:
+    """Check a size, count or offset while `parsing`."""
+    if type(value) is not int or not 0 <= value < 2**63:
+        raise ValueError(f"{value!r:.40} is not a size")
+    return value

@@ -1,0 +1,32 @@
+"""The index: the layout, and the checksum of each rank's part. The manifest holds its checksum."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from ckpt_service.format.envelope import parsing, seal, unseal
+from ckpt_service.format.layout import Layout, Name
+
+INDEX = "index"
+
+
+def encode_index(layout: bytes, part_checksums: Sequence[int], diverged: Iterable[Name]) -> bytes:
+    """Takes the layout encoded, since it seldom changes between saves."""
+    parts = np.array(part_checksums, "<u8").tobytes()
+    return seal({"layout": layout, "parts": parts, "diverged": list(diverged)})
+
+
+@dataclass(frozen=True)
+class Index:
+    layout: Layout
+    part_checksums: list[int]
+    diverged: frozenset[Name]  # replicas that differed between the ranks of a local save
+
+    @classmethod
+    def decode(cls, data: bytes, path: str, checksum: int) -> Self:
+        body = unseal(data, path, checksum)
+        with parsing(path):
+            parts = np.frombuffer(body["parts"], "<u8").tolist()
+            return cls(Layout.decode(body["layout"]), parts, frozenset(body["diverged"]))

@@ -1,0 +1,157 @@
+"""The layout: which tensors and values a checkpoint has, and which rank stored which region.
+
+Each tensor points to a table with one row a piece. Tensors that are spread alike share a table, and
+tables are delta-coded and compressed, so thousands of ranks cost little and a reader searches them
+as arrays.
+"""
+
+import math
+import zlib
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from ckpt_service.format.envelope import natural, pack, unpack
+from ckpt_service.format.regions import Ints, Region, Shape
+
+# The state key, then the place inside that value.
+Name = tuple[str, ...]
+
+MAX_DIMS = 32
+MAX_RANKS = 1 << 20
+# State keys are never empty, so this name is ours.
+RANDOM_STATES: Name = ("", "random")
+
+
+def spell(name: Name) -> str:
+    """Write a name for people."""
+    return "".join(part if part.startswith("[") else f".{part}" for part in name if part).removeprefix(".")
+
+
+class Entry(StrEnum):
+    """What a state key holds."""
+
+    MODULE = "module"
+    OPTIMIZER = "optimizer"
+    STATEFUL = "stateful"
+    DATA = "data"
+    PER_RANK = "per-rank"
+
+
+class Role(StrEnum):
+    """What a tensor is to its owner, which decides who writes it and how it can be resharded."""
+
+    PARAMETER = "parameter"
+    BUFFER = "buffer"
+    TRANSIENT = "transient"  # a non-persistent buffer: compared at a restore, never written back
+    DATA = "data"
+    ELEMENTWISE = "elementwise"  # optimizer state with one element for each of its parameter's
+    SCALAR = "scalar"  # optimizer state with one number for the parameter
+    DERIVED = "derived"  # optimizer state of another shape, about the whole parameter
+    BOUND = "bound"  # optimizer state that has a meaning only for one rank's shard
+
+
+class TensorInfo(NamedTuple):
+    dtype: str
+    itemsize: int
+    shape: Shape
+    role: Role
+    device: str  # the type of device that it lived on
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.itemsize
+
+
+class Table(NamedTuple):
+    """The pieces of one tensor, in rank order. A rank has at most one."""
+
+    flat: bool
+    order: Shape
+    ranks: Ints
+    starts: Ints
+    sizes: Ints
+
+    def region(self, row: int) -> Region:
+        return Region(tuple(self.starts[row].tolist()), tuple(self.sizes[row].tolist()), self.flat, self.order)
+
+    def take(self, rows: Any) -> "Table":
+        return Table(self.flat, self.order, self.ranks[rows], self.starts[rows], self.sizes[rows])
+
+    def encode(self) -> "PackedTable":
+        columns = np.column_stack([self.ranks, self.starts, self.sizes]).T
+        deltas = np.diff(columns, axis=1, prepend=0).astype("<i8")
+        data = zlib.compress(deltas.tobytes(), 1)
+        return PackedTable(self.flat, self.order, len(self.ranks), self.starts.shape[1], data)
+
+
+class PackedTable(NamedTuple):
+    flat: bool
+    order: Shape
+    rows: int
+    dims: int
+    data: bytes
+
+    def decode(self) -> Table:
+        """Raises ValueError if malformed."""
+        if natural(self.rows) > MAX_RANKS or natural(self.dims) > MAX_DIMS:
+            raise ValueError(f"a table is past the limit of {MAX_RANKS} ranks or {MAX_DIMS} dimensions")
+        width = 1 + 2 * self.dims
+        try:
+            raw = zlib.decompressobj().decompress(self.data, self.rows * width * 8 + 1)
+        except zlib.error as error:
+            raise ValueError(str(error)) from error
+        columns = np.frombuffer(raw, "<i8").reshape(width, self.rows).cumsum(axis=1)
+        if (columns < 0).any() or (np.diff(columns[0]) <= 0).any():
+            raise ValueError("a table has negative numbers or repeats a rank")
+        starts, sizes = columns[1 : 1 + self.dims].T, columns[1 + self.dims :].T
+        return Table(bool(self.flat), tuple(map(natural, self.order)), columns[0], starts, sizes)
+
+
+@dataclass(frozen=True)
+class Layout:
+    entries: dict[str, Entry]
+    tensors: dict[Name, TensorInfo]
+    table_of: dict[Name, int]
+    tables: list[PackedTable]
+    values: dict[Name, int]  # the lowest rank that stored each
+    per_rank: frozenset[Name]  # the values that each rank stored its own of
+
+    def encode(self) -> bytes:
+        return pack(
+            {
+                "entries": self.entries,
+                "tensors": [(name, *info, self.table_of[name]) for name, info in self.tensors.items()],
+                "tables": self.tables,
+                "values": [(name, rank, name in self.per_rank) for name, rank in self.values.items()],
+            }
+        )
+
+    @classmethod
+    def decode(cls, data: bytes) -> Self:
+        """Call while `parsing`."""
+        body = unpack(data)
+        tables = [PackedTable(*table) for table in body["tables"]]
+        tensors, table_of = {}, {}
+        for name, dtype, itemsize, shape, role, device, table in body["tensors"]:
+            info = TensorInfo(str(dtype), natural(itemsize), tuple(map(natural, shape)), Role(role), str(device))
+            natural(info.nbytes)
+            if len(shape) > MAX_DIMS or natural(table) >= len(tables):
+                raise ValueError(f"tensor {spell(name)} has too many dimensions or no table")
+            tensors[_name(name)], table_of[name] = info, table
+        return cls(
+            entries={str(key): Entry(entry) for key, entry in body["entries"].items()},
+            tensors=tensors,
+            table_of=table_of,
+            tables=tables,
+            values={_name(name): natural(rank) for name, rank, _ in body["values"]},
+            per_rank=frozenset(name for name, _, own in body["values"] if own),
+        )
+
+
+def _name(name: Any) -> Name:
+    if type(name) is not tuple or not name or any(type(part) is not str for part in name):
+        raise ValueError(f"{name!r:.80} is not a name")
+    return name

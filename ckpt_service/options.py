@@ -1,0 +1,120 @@
+"""The option records of the public interface, validated when built."""
+
+import numbers
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, TypeVar
+
+from ckpt_service.errors import CheckpointError
+from ckpt_service.format.manifest import Kind
+
+MIN_HOST_BYTES = 256 << 10
+
+Option = TypeVar("Option")
+
+
+def whole_number(name: str, value: object, minimum: int) -> int:
+    """Return `value` as an int, or refuse it by `name`."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not minimum <= int(value) < 2**63:
+        raise CheckpointError(f"{name} must be a whole number of at least {minimum}, not {value!r}")
+    return int(value)
+
+
+def seconds(name: str, value: object) -> float:
+    """Return `value` as a finite, positive float, or refuse it by `name`."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 < float(value) < 1e9:
+        raise CheckpointError(f"{name} must be a positive number of seconds, not {value!r}")
+    return float(value)
+
+
+def state_keys(only: Iterable[str] | None) -> tuple[str, ...] | None:
+    """Normalise an `only=` argument; one key may be given bare."""
+    if only is None:
+        return None
+    keys = (only,) if isinstance(only, str) or not isinstance(only, Iterable) else tuple(only)
+    if not keys or not all(isinstance(key, str) for key in keys):
+        raise CheckpointError(f"only must list at least one state key, such as ['model'], not {only!r}")
+    return tuple(sorted(set(keys)))
+
+
+def as_metrics(metrics: Mapping[str, Any] | None) -> dict[str, float]:
+    """Numbers and one-element tensors, as floats."""
+    if metrics is not None and not isinstance(metrics, Mapping):
+        raise CheckpointError(f"metrics must be a dict such as {{'loss': loss}}, not a {type(metrics).__name__}")
+    floats = {}
+    for name, value in (metrics or {}).items():
+        try:
+            if not isinstance(name, str) or isinstance(value, str | bytes):
+                raise TypeError
+            floats[name] = float(value.item() if hasattr(value, "item") else value)
+        except (TypeError, ValueError, RuntimeError, OverflowError):
+            raise CheckpointError(
+                f"metrics must map names to single numbers, and {name!r}: {value!r:.60} does not"
+            ) from None
+    return floats
+
+
+def option(name: str, value: Option | None, kind: type[Option]) -> Option:
+    """Return `value`, which must be a `kind`, or the default one."""
+    if value is not None and not isinstance(value, kind):
+        raise CheckpointError(f"{name} must be a {kind.__name__}, not {value!r}")
+    return kind() if value is None else value
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """When `Checkpointer.step` saves. A failed save warns; `max_failures` in a row raise."""
+
+    every_steps: int | None = None
+    _: KW_ONLY
+    kind: str = "sharded"
+    max_failures: int = 3
+
+    def __post_init__(self) -> None:
+        if self.every_steps is not None:
+            whole_number("every_steps", self.every_steps, 1)
+        whole_number("max_failures", self.max_failures, 1)
+        Kind.parse(self.kind)
+
+
+@dataclass(frozen=True)
+class Staging:
+    """How each rank offloads its shard.
+
+    With `overlap`, parameters and optimizer state are copied during the next forward and backward
+    pass. `host_bytes` caps the rank's buffers; the default is one shard's worth.
+    """
+
+    overlap: bool = True
+    host_bytes: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.host_bytes is not None:
+            whole_number("host_bytes", self.host_bytes, MIN_HOST_BYTES)
+
+
+@dataclass(frozen=True)
+class Source:
+    """A run or checkpoint to restore from, with options that apply to it alone."""
+
+    path: str | os.PathLike[str]
+    _: KW_ONLY
+    only: Sequence[str] | None = None
+    strict: bool = True
+    start_step: int | None = None
+    storage_options: Mapping[str, Any] | None = field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.path, str | os.PathLike):
+            raise CheckpointError(f"a source must be a path or a URL, not {type(self.path).__name__}")
+        object.__setattr__(self, "only", state_keys(self.only))
+        if self.start_step is not None:
+            whole_number("start_step", self.start_step, 0)
+
+
+SourceLike = str | os.PathLike[str] | Source
+
+
+def as_source(source: SourceLike) -> Source:
+    return source if isinstance(source, Source) else Source(source)

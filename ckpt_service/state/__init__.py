@@ -1,0 +1,1 @@
+"""Live training objects to pieces and values, and back."""

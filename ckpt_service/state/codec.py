@@ -1,0 +1,113 @@
+"""Values that may hold torch objects. Tensors are stored inside the value, unless they are lifted out."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from xxhash import xxh3_64_intdigest
+
+from ckpt_service.format import values
+from ckpt_service.format.layout import Name
+from ckpt_service.format.part import MAX_VALUE_BYTES
+from ckpt_service.format.values import Path, refusal, spell_path
+from ckpt_service.state.dtensor import plain
+from ckpt_service.state.pieces import (
+    Agreement,
+    Description,
+    Value,
+    bits_of,
+    bytes_of,
+    device_of_type,
+    dtype_name,
+    dtype_named,
+)
+
+# Makes a piece of a tensor, and returns the fields that stand for it in the value.
+Lift = Callable[[Tensor, Path], list[Any]]
+
+
+def add_value(
+    description: Description,
+    name: Name,
+    value: Any,
+    path: Path,
+    agreement: Agreement,
+    lift: Lift | None = None,
+) -> None:
+    """Capture `value` under `name`. Errors call it `path`."""
+
+    def extension(item: Any, at: Path) -> list[Any] | None:
+        return ["piece", *lift(item, at)] if lift and isinstance(item, Tensor) else _torch_object(item, at)
+
+    data = values.encode(value, path, extension)
+    if len(data) > MAX_VALUE_BYTES:
+        raise refusal(path, "its plain data is past the limit of 1 GiB. Hold the bulk in tensors, outside PerRank")
+    digest = 0
+    if description.world_size > 1 and agreement in (Agreement.EXPECTED, Agreement.REQUIRED):
+        digest = xxh3_64_intdigest(values.encode(value, path, extension, canonical=True))
+    description.values[name] = Value(data, agreement, digest)
+
+
+def encode(value: Any, path: Path) -> bytes:
+    return values.encode(value, path, _torch_object)
+
+
+def decode(data: bytes, path: str, piece: Callable[..., Tensor] | None = None, *, cpu: bool = False) -> Any:
+    """Decode a value read from `path`. `piece` gives the tensors that were lifted out of it."""
+
+    def tensor(dtype: str, shape: tuple[int, ...], device: str, form: str, raw: bytes) -> Tensor:
+        kind = dtype_named(dtype)
+        if min(shape, default=0) < 0 or math.prod(shape) * kind.itemsize != len(raw):
+            raise ValueError("a tensor's bytes do not fit its shape")
+        built = torch.empty(shape, dtype=kind, device="cpu")
+        bytes_of(built).numpy().data[:] = raw
+        return in_form(built if cpu else built.to(device_of_type(device)), form)
+
+    extensions: dict[str, Callable[..., Any]] = {
+        "tensor": tensor,
+        "dtype": dtype_named,
+        "device": _device,
+        "Size": lambda *sizes: torch.Size(sizes),
+    }
+    return values.decode(data, path, {**extensions, **({"piece": piece} if piece else {})})
+
+
+def form_of(tensor: Tensor) -> str:
+    """What a tensor is besides its values."""
+    return ("parameter" if isinstance(tensor, nn.Parameter) else "") + ("+grad" if tensor.requires_grad else "")
+
+
+def in_form(tensor: Tensor, form: str) -> Tensor:
+    requires_grad = form.endswith("+grad")
+    return nn.Parameter(tensor, requires_grad) if form.startswith("parameter") else tensor.requires_grad_(requires_grad)
+
+
+def _torch_object(value: Any, path: Path) -> list[Any] | None:
+    if isinstance(value, DTensor):
+        raise refusal(path, "a DTensor cannot be stored here. Use its to_local(), or give it a state key of its own")
+    if isinstance(value, Tensor):
+        local = plain(value, (spell_path(path),)).resolve_conj().resolve_neg()
+        raw = bytes_of(bits_of(local).cpu().contiguous()).numpy().tobytes()
+        return [
+            "tensor",
+            dtype_name(local.dtype),
+            ["tuple", *local.shape],
+            local.device.type,
+            form_of(value),
+            raw,
+        ]
+    if isinstance(value, torch.dtype):
+        return ["dtype", dtype_name(value)]
+    if isinstance(value, torch.device):
+        return ["device", str(value)]
+    return ["Size", *value] if isinstance(value, torch.Size) else None
+
+
+def _device(name: str) -> torch.device:
+    try:
+        return torch.device(name)
+    except RuntimeError as error:
+        raise ValueError(str(error)) from error

@@ -1,0 +1,157 @@
+"""Tensors, plain data, and objects with a state dict. Their tensors are lifted out as pieces."""
+
+import functools
+import random
+from collections import deque
+from collections.abc import Callable, Container, MutableMapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from ckpt_service.format.envelope import parsing
+from ckpt_service.format.layout import Role, spell
+from ckpt_service.format.values import MAX_DEPTH, Path
+from ckpt_service.state.codec import add_value, form_of, in_form
+from ckpt_service.state.dtensor import Locator
+from ckpt_service.state.pieces import Agreement, Description, Piece, device_of_type
+from ckpt_service.state.plan import Plan
+
+
+class Accessors(NamedTuple):
+    get: Callable[[], Any]
+    set: Callable[[Any], Any]
+
+
+def accessors(value: Any) -> Accessors | None:
+    """How to take and give back the state of an object that is restored in place."""
+    if callable(getattr(value, "state_dict", None)) and callable(getattr(value, "load_state_dict", None)):
+        return Accessors(value.state_dict, value.load_state_dict)
+    if isinstance(value, torch.Generator):
+        return Accessors(value.get_state, value.set_state)
+    if isinstance(value, np.random.RandomState):
+        return Accessors(functools.partial(value.get_state, legacy=False), value.set_state)
+    if isinstance(value, np.random.Generator):
+        bits = value.bit_generator
+        return Accessors(lambda: bits.state, functools.partial(setattr, bits, "state"))
+    if type(value) is random.Random:
+        return Accessors(value.getstate, value.setstate)
+    return None
+
+
+def tensors_in(value: Any, path: Path = (), found: dict[str, Tensor] | None = None) -> dict[str, Tensor]:
+    """The tensors in nested lists and dicts, under the names that their pieces have."""
+    found = {} if found is None else found
+    if isinstance(value, Tensor):
+        found[_piece_name(path)] = value
+    elif isinstance(value, dict | list | tuple | deque) and len(path) < MAX_DEPTH:
+        for at, item in value.items() if isinstance(value, dict) else enumerate(value):
+            if isinstance(item, Tensor | dict | list | tuple | deque) and item is not value:
+                tensors_in(item, (*path, at), found)
+    return found
+
+
+def _piece_name(path: Path) -> str:
+    return "".join(f"[{key!r}]" for key in path)
+
+
+def describe(description: Description, key: str, value: Any, locator: Locator) -> None:
+    lifted: dict[Any, list[Any]] = {}
+    names: set[str] = set()
+
+    def lift(tensor: Tensor, path: Path) -> list[Any]:
+        name = _piece_name(path[1:])
+        shard = locator.shard(tensor, (key, name))
+        local = shard.tensor
+        # One tensor in two places, as in the state dict of a tied model, stays one tensor.
+        sharded = isinstance(tensor, DTensor)
+        same = (
+            name
+            if sharded or not local.numel()
+            else (local.data_ptr(), local.dtype, local.shape, local.stride(), local.is_conj())
+        )
+        if same not in lifted:
+            while name in names:
+                name += "'"
+            names.add(name)
+            agreement = Agreement.TRUSTED if sharded else Agreement.REQUIRED
+            description.pieces.append(Piece((key, name), Role.DATA, shard, agreement))
+            lifted[same] = [name, form_of(tensor), sharded]
+        return lifted[same]
+
+    add_value(description, (key,), value, (key,), Agreement.REQUIRED, lift)
+
+
+def plan_stateful(plan: Plan, key: str, access: Accessors) -> None:
+    """It gets tensors of their own, laid out like those in its present state dict."""
+    templates = functools.cache(lambda: tensors_in(access.get()))
+    _plan_value(plan, key, lambda name: templates().get(name), lambda _: False, access.set)
+
+
+def plan_data(plan: Plan, key: str, state: MutableMapping[str, Any], claimed: Container[int]) -> None:
+    """Tensors that still fit are filled in place, unless their storage is `claimed` by a module."""
+    live = state[key]
+    templates, filled = tensors_in(live), set()
+
+    def in_place(tensor: Tensor) -> bool:
+        local = plan.locator.shard(tensor, (key,)).tensor
+        if tensor is live:
+            return True
+        free = local.untyped_storage().data_ptr() not in claimed and local.data_ptr() not in filled
+        filled.add(local.data_ptr())
+        return (free or not local.numel()) and 0 not in local.stride() and not local.is_conj()
+
+    _plan_value(plan, key, templates.get, in_place, functools.partial(state.__setitem__, key))
+
+
+def _plan_value(
+    plan: Plan,
+    key: str,
+    template_for: Callable[[str], Tensor | None],
+    in_place: Callable[[Tensor], bool],
+    deliver: Callable[[Any], Any],
+) -> None:
+    targets: dict[str, Tensor] = {}
+    fits = []
+
+    def piece(name: str, form: str, was_sharded: bool) -> Tensor:
+        if name not in targets:
+            targets[name] = target = _target(plan, key, name, form, was_sharded, template_for(name), in_place)
+            fits.append(plan.fill((key, name), plan.locator.shard(target, (key, name))))
+        return targets[name]
+
+    reads_before = len(plan.reads)
+    value = plan.value((key,), piece)
+    if all(fits):
+        plan.finishers.append(functools.partial(deliver, value))
+    else:
+        del plan.reads[reads_before:]
+
+
+def _target(
+    plan: Plan,
+    key: str,
+    name: str,
+    form: str,
+    was_sharded: bool,
+    live: Tensor | None,
+    in_place: Callable[[Tensor], bool],
+) -> Tensor:
+    with parsing(plan.saved.path):
+        stored = plan.saved.tensors[key, name]
+    dtype, label = plan.dtype((key, name)), spell((key, name))
+    if live is not None and not live.is_meta:
+        # An optimizer or a mesh depends on these, so they cannot be swapped for what was saved.
+        fixed = (live.requires_grad and live.is_leaf) or isinstance(live, DTensor)
+        if (fixed or (live.shape == stored.shape and live.dtype == dtype)) and in_place(live):
+            return live
+        if isinstance(live, DTensor):
+            return in_form(torch.empty_like(live, dtype=dtype).detach(), form)
+        if not name:
+            plan.note("replaced in the state by a tensor of the saved shape and dtype", label)
+    elif was_sharded:
+        plan.note("saved as a DTensor, and restored whole since there is none here to take its layout from", label)
+    device = device_of_type(stored.device) if live is None or live.is_meta else live.device
+    return in_form(torch.empty(stored.shape, dtype=dtype, device=device), form)

@@ -1,0 +1,70 @@
+"""The canonical names of the tensors that an optimizer lists."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from ckpt_service.errors import CheckpointError
+from ckpt_service.format.layout import Role
+from ckpt_service.state.data import tensors_in
+from ckpt_service.state.dtensor import Locator
+from ckpt_service.state.tree import Member, Tree
+
+# A parameter: the state key of its module, and its name there.
+Parameter = tuple[str, str]
+
+
+class Owners:
+    """Walks the modules of a state once, and maps an optimizer's tensors to their members."""
+
+    def __init__(self, state: Mapping[str, Any], locator: Locator) -> None:
+        self._state = state
+        self._locator = locator
+        self._trees: dict[str, Tree] = {}
+        self._members: dict[int, list[Member]] | None = None
+
+    def tree(self, key: str) -> Tree:
+        if key not in self._trees:
+            self._trees[key] = Tree(key, self._state[key], self._locator)
+        return self._trees[key]
+
+    def groups(self, key: str, optimizer: Optimizer) -> list[list[tuple[Tensor, list[Member]]]]:
+        """For each group, its tensors, each with its one member or those of an FSDP1 unit."""
+        members = self._index()
+        groups = []
+        for number, group in enumerate(optimizer.param_groups):
+            for at, tensor in enumerate(group["params"]):
+                if id(tensor) not in members:
+                    raise CheckpointError(
+                        f"parameter {at} of group {number} of state[{key!r}], of shape {tuple(tensor.shape)}, belongs "
+                        "to nothing in the state. List its module there, and build the optimizer after wrapping "
+                        "the model"
+                    )
+            groups.append([(tensor, members[id(tensor)]) for tensor in group["params"]])
+        return groups
+
+    def in_model_order(self, members: Iterable[Member]) -> list[Member]:
+        wanted = set(members)
+        return [member for tree in self._trees.values() for member in tree.members if member in wanted]
+
+    def _index(self) -> dict[int, list[Member]]:
+        if self._members is None:
+            self._members = {}
+            # By key, so that a module listed twice gives the same names however the dict is ordered.
+            for key in sorted(key for key, value in self._state.items() if isinstance(value, nn.Module)):
+                found: dict[int, list[Member]] = {}
+                for member in self.tree(key).members:
+                    found.setdefault(id(member.owner), []).append(member)
+                self._members = found | self._members
+            for key, value in self._state.items():
+                for name, tensor in tensors_in(value).items():
+                    if tensor.requires_grad and id(tensor) not in self._members:
+                        shard = self._locator.shard(tensor, (key, name))
+                        self._members[id(tensor)] = [Member(key, [name], Role.DATA, shard, tensor)]
+        return self._members
+
+
+def parameter_of(member: Member) -> Parameter:
+    return member.key, member.names[0]

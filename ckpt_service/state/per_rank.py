@@ -1,0 +1,80 @@
+"""State that differs from rank to rank."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from ckpt_service.errors import CheckpointError, DamageError
+from ckpt_service.state import codec
+from ckpt_service.state.data import accessors
+from ckpt_service.state.pieces import Agreement, Description
+from ckpt_service.state.plan import Plan
+
+
+@dataclass
+class PerRank:
+    """Marks a value that each rank saves and restores for itself. It is at `.value`.
+
+    After a change of world size, `on_resize(old_values, rank, world_size)` gives this rank's value from
+    those of all the saving ranks. For an object with a state dict, it takes and gives state dicts.
+    """
+
+    value: Any
+    on_resize: Callable[[list[Any], int, int], Any] | None = None
+
+    def __post_init__(self) -> None:
+        if self.on_resize is not None and not callable(self.on_resize):
+            raise CheckpointError(f"on_resize must be a function, not {self.on_resize!r}")
+
+
+def describe(description: Description, key: str, marked: PerRank) -> None:
+    access = accessors(marked.value)
+    codec.add_value(description, (key,), access.get() if access else marked.value, (key,), Agreement.OWN)
+
+
+def plan_restore(plan: Plan, key: str, marked: PerRank) -> None:
+    saved = plan.saved
+
+    def values_of(ranks: range) -> list[Any]:
+        stored = saved.rank_values((key,), ranks)
+        return [codec.decode(data, saved.path) for data in stored if data is not None]
+
+    if saved.world_size == plan.world_size:
+        own = values_of(range(plan.rank, plan.rank + 1))
+        if not own:
+            plan.mismatch("missing from the checkpoint", f"{key} of rank {plan.rank}")
+            return
+        value = own[0]
+    elif marked.on_resize is None:
+        plan.mismatch(
+            f"saved for each of {saved.world_size} ranks, with no on_resize to say what {plan.world_size} get",
+            key,
+        )
+        return
+    else:
+        old = values_of(range(saved.world_size))
+        if not old:
+            raise DamageError(f"{saved.path} is malformed: no rank has a value for {key}")
+        try:
+            value = marked.on_resize(old, plan.rank, plan.world_size)
+        except Exception as error:
+            raise CheckpointError(f"on_resize of state[{key!r}] raised {type(error).__name__}: {error}") from error
+        plan.note(f"given by on_resize for {plan.world_size} ranks in place of {saved.world_size}", key)
+    plan.finishers.append(functools.partial(_deliver, marked, value))
+
+
+def _deliver(marked: PerRank, value: Any) -> None:
+    live = marked.value
+    if access := accessors(live):
+        access.set(value)
+    elif (
+        isinstance(live, Tensor)
+        and isinstance(value, Tensor)
+        and (live.shape, live.dtype) == (value.shape, value.dtype)
+    ):
+        live.copy_(value)
+    else:
+        marked.value = value

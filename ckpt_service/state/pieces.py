@@ -1,0 +1,95 @@
+"""The one vocabulary that every kind of live state is reduced to: pieces of tensors, and values."""
+
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ckpt_service.format.layout import Entry, Name, Role, TensorInfo
+from ckpt_service.format.regions import Region, Shape
+
+
+class Agreement(Enum):
+    """How the copies of one tensor or value on several ranks relate."""
+
+    TRUSTED = auto()  # a wrapper keeps them equal, or any one will do
+    EXPECTED = auto()  # a sharded save fails if they differ, and a local one records it
+    REQUIRED = auto()  # any save fails if they differ
+    OWN = auto()  # each rank stores its own
+
+
+class Shard(NamedTuple):
+    """The part of a tensor that this rank holds. `tensor` is a plain view of the live memory."""
+
+    shape: Shape
+    region: Region
+    tensor: Tensor
+    # How many ranks a wrapper keeps this part equal on. None if nothing says that they are equal.
+    replicas: int | None = None
+
+
+class Piece(NamedTuple):
+    name: Name
+    role: Role
+    shard: Shard
+    agreement: Agreement
+    # Set if only an optimizer step should change it: the live object, whose version shows other writes.
+    guarded: Tensor | None = None
+
+    @property
+    def info(self) -> TensorInfo:
+        tensor = self.shard.tensor
+        return TensorInfo(dtype_name(tensor.dtype), tensor.itemsize, self.shard.shape, self.role, tensor.device.type)
+
+
+class Value(NamedTuple):
+    data: bytes
+    agreement: Agreement
+    digest: int = 0
+
+
+@dataclass
+class Description:
+    """One rank's state at one step. Values are captured; pieces still point at live memory."""
+
+    world_size: int
+    entries: dict[str, Entry] = field(default_factory=dict)
+    pieces: list[Piece] = field(default_factory=list)
+    values: dict[Name, Value] = field(default_factory=dict)
+    bound: list[Name] = field(default_factory=list)  # state that only a local save can hold
+
+
+_DTYPES = {str(kind).removeprefix("torch."): kind for kind in vars(torch).values() if isinstance(kind, torch.dtype)}
+_DTYPE_NAMES = {kind: name for name, kind in _DTYPES.items()}
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return _DTYPE_NAMES[dtype]
+
+
+def dtype_named(name: str) -> torch.dtype:
+    """Raises ValueError, so that it can be called while `parsing`."""
+    if name not in _DTYPES or name.startswith(("qint", "quint")):
+        raise ValueError(f"torch {torch.__version__} has no plain dtype {name}")
+    return _DTYPES[name]
+
+
+def device_of_type(kind: str) -> torch.device:
+    """Where a tensor that was saved from a device of this type goes, if nothing else decides."""
+    if kind == "cuda" and torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cpu")
+
+
+def bytes_of(contiguous: Tensor) -> Tensor:
+    return contiguous.as_strided((contiguous.numel(),), (1,)).view(torch.uint8)
+
+
+def bits_of(tensor: Tensor) -> Tensor:
+    """View any tensor as a dtype that has copy kernels everywhere, and whose copies keep every bit."""
+    return tensor.view(_BITS[tensor.itemsize])
+
+
+_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}

@@ -1,0 +1,109 @@
+"""A restore on one rank, worked out in full before any live state is written."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from ckpt_service.errors import MismatchError, some
+from ckpt_service.format.envelope import parsing
+from ckpt_service.format.layout import Name, spell
+from ckpt_service.format.saved import Saved
+from ckpt_service.state import codec
+from ckpt_service.state.dtensor import Locator
+from ckpt_service.state.pieces import Shard, dtype_name, dtype_named
+
+
+class Read(NamedTuple):
+    """Fill `shard` from the stored tensor `name`."""
+
+    name: Name
+    shard: Shard
+
+
+@dataclass
+class Plan:
+    saved: Saved
+    rank: int
+    world_size: int
+    strict: bool
+    locator: Locator = field(default_factory=Locator)
+    # First `probes` are read, into memory of our own, and `checks` look at them. Only then are `reads`
+    # made, into live memory, and `finishers` run.
+    probes: list[Read] = field(default_factory=list)
+    checks: list[Callable[[], None]] = field(default_factory=list)
+    reads: list[Read] = field(default_factory=list)
+    finishers: list[Callable[[], Any]] = field(default_factory=list)
+    _problems: dict[str, list[str]] = field(default_factory=dict)
+    _notes: dict[str, list[str]] = field(default_factory=dict)
+
+    def note(self, what: str, item: str) -> None:
+        """Tell the user `what` happened to `item`. Items with the same `what` share a note."""
+        self._notes.setdefault(what, []).append(item)
+
+    def mismatch(self, what: str, item: str) -> None:
+        """Fail a strict restore. Any other notes it, and the caller leaves `item` alone."""
+        if self.strict:
+            self.refuse(what, item)
+        else:
+            self.note(f"not restored, {what}", item)
+
+    def refuse(self, what: str, item: str) -> None:
+        self._problems.setdefault(what, []).append(item)
+
+    def raise_problems(self) -> None:
+        if self._problems:
+            lines = "".join(f"\n  {what}: {some(items, 20)}" for what, items in self._problems.items())
+            advice = "\nPass strict=False to restore what matches, or only=[...] to choose state keys."
+            raise MismatchError(f"{self.saved.path} does not fit the state:{lines}{advice if self.strict else ''}")
+
+    @property
+    def notes(self) -> list[str]:
+        return [f"{what}: {', '.join(dict.fromkeys(items))}" for what, items in self._notes.items()]
+
+    def dtype(self, name: Name) -> torch.dtype:
+        with parsing(self.saved.path):
+            info = self.saved.tensors[name]
+            dtype = dtype_named(info.dtype)
+            if dtype.itemsize != info.itemsize:
+                raise ValueError(f"{spell(name)} has the wrong item size for {info.dtype}")
+        return dtype
+
+    def fill(self, name: Name, shard: Shard) -> bool:
+        """Plan to read `name` into `shard`. Returns False after reporting why it cannot be."""
+        stored, live = self.saved.tensors[name], shard.tensor.dtype
+        if stored.shape != shard.shape:
+            self.mismatch("of another shape", f"{spell(name)} (saved {stored.shape}, here {shard.shape})")
+            return False
+        if not self.agrees(name):
+            return False
+        if (dtype := self.dtype(name)) != live:
+            change = f"from {stored.dtype} to {dtype_name(live)}"
+            if not torch.can_cast(dtype, live):
+                self.mismatch(f"cannot be cast {change}", spell(name))
+                return False
+            self.note(f"cast {change}", spell(name))
+        self.reads.append(Read(name, shard))
+        return True
+
+    def agrees(self, name: Name) -> bool:
+        """Report a name that has no one value to give to another number of ranks."""
+        if name in self.saved.diverged and self.saved.world_size != self.world_size:
+            self.mismatch(
+                f"different on each of the {self.saved.world_size} ranks that saved, so only as many can restore",
+                spell(name),
+            )
+            return False
+        return True
+
+    def value(self, name: Name, piece: Callable[..., torch.Tensor] | None = None) -> Any:
+        return codec.decode(self.saved.value(name), self.saved.path, piece)
+
+    @contextmanager
+    def fields_of(self, name: Name, *fields: str) -> Iterator[list[Any]]:
+        """Give fields of the stored dict `name`, inside a block that treats a wrong structure as damage."""
+        header = self.value(name)
+        with parsing(self.saved.path):
+            yield [header[key] for key in fields]

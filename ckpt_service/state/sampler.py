@@ -1,0 +1,126 @@
+"""A batch sampler whose place in the data does not depend on the number of ranks."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, TypeVar
+
+import numpy as np
+import torch.distributed as dist
+
+from ckpt_service.errors import CheckpointError, MismatchError
+from ckpt_service.format.regions import Ints
+from ckpt_service.options import whole_number
+from ckpt_service.state import random_states
+
+Batch = TypeVar("Batch")
+
+
+class ElasticSampler:
+    """Give it to a DataLoader as `batch_sampler`, list it in the state, and iterate `batches(loader)`.
+
+    The epochs' permutations form one sequence, and the whole state is a position in it. `batch_size` is
+    global: ranks split each batch as evenly as they can, and none gets an empty share. So a tail of
+    fewer samples than ranks joins the batch before it, or the one after if a resize has stranded it.
+
+    `rank` and `world_size` are those of data parallelism, by default the default process group's.
+    """
+
+    def __init__(
+        self,
+        size: int,
+        *,
+        batch_size: int,
+        seed: int = 0,
+        shuffle: bool = True,
+        rank: int | None = None,
+        world_size: int | None = None,
+    ) -> None:
+        if (rank is None) != (world_size is None):
+            raise CheckpointError("give ElasticSampler both rank and world_size, or neither")
+        if rank is None:
+            rank, world_size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+        self._rank = whole_number("rank", rank, 0)
+        self._world_size = whole_number("world_size", world_size, self._rank + 1)
+        self._size = whole_number(f"size, on {world_size} ranks,", size, self._world_size)
+        self._batch_size = whole_number(f"the global batch_size, on {world_size} ranks,", batch_size, self._world_size)
+        self._seed = whole_number("seed", seed, 0)
+        self._shuffle = bool(shuffle)
+        self._position = 0
+        self._restores = 0
+        self._order: tuple[int, Ints] | None = None
+
+    @property
+    def epoch(self) -> int:
+        """The epoch that the next batch starts in."""
+        return self._position // self._size
+
+    def batches(self, loader: Iterable[Batch], *, epochs: int | None = None) -> Iterator[Batch]:
+        """Yield the loader's batches, until `epochs` are complete or else without end.
+
+        A batch counts as used once it is yielded, however far the loader has prefetched. After a restore,
+        the next batch is the one that followed the checkpoint.
+        """
+        while epochs is None or self.epoch < epochs:
+            restores, ends = self._restores, self._ends(self._position)
+            # Starting a DataLoader draws a seed, which an unbroken run would not draw at this point.
+            with random_states.preserved():
+                iterator = iter(loader)
+            for batch in iterator:
+                end = next(ends, None)
+                if end is None:
+                    raise _foreign_loader("more")
+                self._position = end
+                yield batch
+                if self._restores != restores:
+                    break
+            else:
+                if next(ends, None) is not None:
+                    raise _foreign_loader("fewer")
+
+    def __iter__(self) -> Iterator[list[int]]:
+        """This rank's shares of the batches left in the epoch. It does not move the position."""
+        return self._shares(self._position)
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self._ends(self._position))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"position": self._position, "size": self._size, "seed": self._seed, "shuffle": self._shuffle}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if state["size"] != self._size:
+            raise MismatchError(f"the sampler was saved over {state['size']} samples, and here it has {self._size}")
+        self._position, self._seed, self._shuffle = state["position"], state["seed"], state["shuffle"]
+        self._restores += 1
+        self._order = None
+
+    def _ends(self, position: int) -> Iterator[int]:
+        """Where each batch ends, from `position` to the end of its epoch."""
+        last = (position // self._size + 1) * self._size
+        if last - position < self._world_size:
+            last += self._size
+        while position < last:
+            position += self._batch_size
+            if last - position < self._world_size:
+                position = last
+            yield position
+
+    def _shares(self, start: int) -> Iterator[list[int]]:
+        for end in self._ends(start):
+            yield [self._sample(at) for at in range(start + self._rank, end, self._world_size)]
+            start = end
+
+    def _sample(self, position: int) -> int:
+        epoch, at = divmod(position, self._size)
+        if not self._shuffle:
+            return at
+        if self._order is None or self._order[0] != epoch:
+            # RandomState, unlike Generator, promises the same permutation in every NumPy release.
+            generator = np.random.RandomState([*divmod(self._seed, 2**32), epoch])
+            self._order = epoch, generator.permutation(self._size)
+        return int(self._order[1][at])
+
+
+def _foreign_loader(comparison: str) -> CheckpointError:
+    return CheckpointError(
+        f"the loader gave {comparison} batches than the sampler: build it as DataLoader(dataset, batch_sampler=sampler)"
+    )

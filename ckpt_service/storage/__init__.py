@@ -1,0 +1,1 @@
+"""Object stores, and runs and checkpoints in them. Imports no torch."""

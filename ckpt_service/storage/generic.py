@@ -1,0 +1,69 @@
+"""A store on any other fsspec back end. Its writes are as atomic as the back end makes them."""
+
+import posixpath
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+from fsspec import AbstractFileSystem
+
+from ckpt_service.errors import MissingError, StorageError
+from ckpt_service.storage.store import Bytes, Store
+
+
+class GenericStore(Store):
+    def __init__(self, fs: AbstractFileSystem) -> None:
+        self._fs = fs
+
+    def put(self, path: str, data: Bytes) -> None:
+        with self._reporting("write", path):
+            self._fs.makedirs(posixpath.dirname(path), exist_ok=True)
+            self._fs.pipe_file(path, bytes(data))
+
+    def create(self, path: str, data: bytes) -> bool:
+        with self._reporting("write", path):
+            self._fs.makedirs(posixpath.dirname(path), exist_ok=True)
+            try:
+                self._fs.pipe_file(path, data, mode="create")
+            except FileExistsError:
+                return False
+        # Most back ends look and then write, so two writers can both get this far.
+        return self.get(path) == data
+
+    def get(self, path: str) -> bytes:
+        with self._reporting("read", path):
+            return self._fs.cat_file(path)
+
+    def read_into(self, path: str, offset: int, into: memoryview) -> int:
+        with self._reporting("read", path):
+            data = self._fs.cat_file(path, start=offset, end=offset + len(into))
+            into[: len(data)] = data
+        return len(data)
+
+    def names(self, path: str) -> list[str]:
+        with self._reporting("list", path):
+            self._fs.invalidate_cache()
+            try:
+                found = [entry.strip("/") for entry in self._fs.ls(path, detail=False)]
+            except (FileNotFoundError, NotADirectoryError):
+                return []
+        return [posixpath.basename(entry) for entry in found if entry != path.strip("/")]
+
+    def delete(self, paths: Sequence[str]) -> None:
+        for path in paths:
+            # rm_file, unlike rm, takes brackets and stars literally.
+            with self._reporting("delete", path), suppress(FileNotFoundError):
+                self._fs.rm_file(path)
+
+    def remove_empty(self, path: str) -> None:
+        with suppress(OSError):
+            self._fs.rmdir(path)
+
+    @contextmanager
+    def _reporting(self, action: str, path: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # back ends raise their client library's errors
+            url = self._fs.unstrip_protocol(path)
+            if action == "read" and isinstance(error, FileNotFoundError | NotADirectoryError):
+                raise MissingError(f"{url} is missing") from error
+            raise StorageError(f"cannot {action} {url}: {type(error).__name__}: {error}") from error

@@ -1,0 +1,110 @@
+"""A store on a local or network file system. fsspec's own never syncs, and its create is not atomic."""
+
+import errno
+import os
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+from ckpt_service.errors import MissingError, StorageError
+from ckpt_service.storage.store import Bytes, Store
+
+_NO_HARD_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS)
+
+
+class LocalStore(Store):
+    def put(self, path: str, data: Bytes) -> None:
+        with _reporting("write", path), _staged(path, data) as staged:
+            os.replace(staged, path)
+
+    def create(self, path: str, data: bytes) -> bool:
+        with _reporting("write", path), _staged(path, data) as staged:
+            try:
+                os.link(staged, path)
+            except FileExistsError:
+                # NFS reports a link that it made and whose reply it lost as a conflict.
+                return os.path.samefile(staged, path)
+            except OSError as error:
+                if error.errno in _NO_HARD_LINKS:
+                    raise StorageError(
+                        f"cannot create {path} atomically: its file system has no hard links. "
+                        "If it is a mounted bucket, give the bucket's URL instead"
+                    ) from error
+                raise
+        return True
+
+    def get(self, path: str) -> bytes:
+        with _reporting("read", path), open(path, "rb") as file:
+            return file.read()
+
+    def read_into(self, path: str, offset: int, into: memoryview) -> int:
+        with _reporting("read", path), open(path, "rb") as file:
+            file.seek(offset)
+            return file.readinto(into)
+
+    def names(self, path: str) -> list[str]:
+        with _reporting("list", path):
+            try:
+                return os.listdir(path)
+            except (FileNotFoundError, NotADirectoryError):
+                return []
+
+    def delete(self, paths: Sequence[str]) -> None:
+        for path in paths:
+            with _reporting("delete", path), suppress(FileNotFoundError):
+                os.unlink(path)
+        for folder in {os.path.dirname(path) for path in paths}:
+            with _reporting("delete in", folder), suppress(FileNotFoundError):
+                _sync_folder(folder)
+
+    def remove_empty(self, path: str) -> None:
+        with suppress(OSError):
+            os.rmdir(path)
+
+
+@contextmanager
+def _reporting(action: str, path: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if action == "read" and isinstance(error, FileNotFoundError | NotADirectoryError | IsADirectoryError):
+            raise MissingError(f"{path} is missing") from error
+        raise StorageError(f"cannot {action} {path}: {error.strerror or error}") from error
+
+
+@contextmanager
+def _staged(path: str, data: Bytes) -> Iterator[str]:
+    """Give a synced temporary file beside `path`, and sync the folder once it has its name."""
+    folder, name = os.path.split(path)
+    _make_folder(folder)
+    staged = os.path.join(folder, f".{name}.{uuid.uuid4().hex}.tmp")
+    try:
+        with open(staged, "xb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        yield staged
+    finally:
+        with suppress(FileNotFoundError):
+            os.unlink(staged)
+    _sync_folder(folder)
+
+
+def _make_folder(folder: str) -> None:
+    if not os.path.isdir(folder):
+        parent = os.path.dirname(folder)
+        _make_folder(parent)
+        with suppress(FileExistsError):
+            os.mkdir(folder)
+        _sync_folder(parent)
+
+
+def _sync_folder(folder: str) -> None:
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # some network file systems have nothing to sync
+            raise
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,147 @@
+"""A run as readers see it: its checkpoints, and the lineage that says which is the latest.
+
+    RUN/epochs/EPOCH                            a writer's claim
+    RUN/checkpoints/EPOCH-SEQUENCE-step-STEP/   a checkpoint, if it has a manifest
+    RUN/heads/EPOCH-SEQUENCE                    "from here the run goes on from X"
+
+Checkpoints and heads form one history, ordered by position. The lineage is read backwards from its
+end: a checkpoint belongs to it, and a head skips back to the place that it names.
+"""
+
+import logging
+import os
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from ckpt_service.errors import DamageError, MissingError
+from ckpt_service.format.envelope import natural, parsing, seal, unseal
+from ckpt_service.format.manifest import MANIFEST, Manifest, Position
+from ckpt_service.options import Source
+from ckpt_service.results import CheckpointInfo
+from ckpt_service.storage.location import Location
+from ckpt_service.storage.store import Folder, in_parallel
+
+log = logging.getLogger("ckpt_service")
+
+_ATTEMPT = re.compile(r"([0-9]{6,18})-([0-9]{6,18})-step-([0-9]{1,19})")
+_HEAD = re.compile(r"([0-9]{6,18})-([0-9]{6,18})")
+
+
+def position_name(position: Position) -> str:
+    return f"{position.epoch:06d}-{position.sequence:06d}"
+
+
+class Attempt(NamedTuple):
+    """The folder of one save, committed or not."""
+
+    position: Position
+    step: int
+
+    @property
+    def name(self) -> str:
+        return f"{position_name(self.position)}-step-{self.step}"
+
+    @classmethod
+    def parse(cls, name: str) -> "Attempt | None":
+        match = _ATTEMPT.fullmatch(name)
+        attempt = cls(Position(int(match[1]), int(match[2])), int(match[3])) if match else None
+        return attempt if attempt and attempt.name == name else None
+
+
+def encode_head(position: Position, target: Position | Source) -> bytes:
+    if isinstance(target, Position):
+        return seal({"position": position, "checkpoint": target})
+    options = {"only": target.only, "strict": target.strict, "start_step": target.start_step}
+    return seal({"position": position, "source": os.fspath(target.path), "options": options})
+
+
+def read_manifest(folder: Folder) -> Manifest:
+    """Raises MissingError if `folder` is no checkpoint."""
+    return Manifest.decode(folder.get(MANIFEST), folder.url_of(MANIFEST))
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: Folder
+
+    @property
+    def epochs(self) -> Folder:
+        return self.folder / "epochs"
+
+    @property
+    def heads(self) -> Folder:
+        return self.folder / "heads"
+
+    def folder_of(self, attempt: Attempt) -> Folder:
+        return self.folder / "checkpoints" / attempt.name
+
+    def attempts(self) -> list[Attempt]:
+        """In the order saved."""
+        return sorted(filter(None, map(Attempt.parse, (self.folder / "checkpoints").names())))
+
+    def head_positions(self) -> list[Position]:
+        matches = filter(None, map(_HEAD.fullmatch, self.heads.names()))
+        return sorted(Position(int(match[1]), int(match[2])) for match in matches)
+
+    def is_committed(self, attempt: Attempt) -> bool:
+        """Whether it has a manifest, sound or not."""
+        try:
+            self.folder_of(attempt).get(MANIFEST)
+        except MissingError:
+            return False
+        return True
+
+    def lineage(self) -> Iterator[Attempt | Source]:
+        """The attempts that lead to the run's present state, newest first, committed or not.
+
+        If the run went on from somewhere outside it, that source comes last.
+        """
+        history: dict[Position, Attempt | None] = {attempt.position: attempt for attempt in self.attempts()}
+        history.update(dict.fromkeys(self.head_positions()))
+        limit = None
+        for position in sorted(history, reverse=True):
+            if limit is not None and position > limit:
+                continue
+            event = history[position] or self._read_head(position)
+            if isinstance(event, Position):
+                limit = event
+                continue
+            yield event
+            if isinstance(event, Source):
+                return
+
+    def checkpoints(self) -> list[CheckpointInfo]:
+        """Every committed checkpoint with a sound manifest, in the order saved."""
+
+        def info(attempt: Attempt) -> CheckpointInfo | None:
+            folder = self.folder_of(attempt)
+            try:
+                return read_manifest(folder).info(folder.url)
+            except MissingError:
+                return None
+            except DamageError as error:
+                log.warning("left out of the list: %s", error)
+                return None
+
+        return list(filter(None, in_parallel(info, self.attempts())))
+
+    def _read_head(self, position: Position) -> Position | Source:
+        name = position_name(position)
+        path = self.heads.url_of(name)
+        body = unseal(self.heads.get(name), path)
+        with parsing(path):
+            if body["position"] != position:
+                raise ValueError("it was written under another name")
+            if "source" in body:
+                options = {key: body["options"][key] for key in ("only", "strict", "start_step")}
+                return Source(body["source"], **options)
+            return Position(*map(natural, body["checkpoint"]))
+
+
+def list_checkpoints(
+    url: str | os.PathLike[str], *, storage_options: Mapping[str, Any] | None = None
+) -> list[CheckpointInfo]:
+    """List a run's committed checkpoints in the order saved. Needs no Ray and no process group."""
+    return Run(Location.of(url, storage_options).open()).checkpoints()

@@ -1,0 +1,97 @@
+"""The few operations that we need from storage, and a folder within a store."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import TypeVar
+
+from ckpt_service.errors import DamageError
+
+Bytes = bytes | memoryview
+THREADS = 16
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+class Store(ABC):
+    """Whole, immutable objects under literal paths. Safe to call from many threads.
+
+    An object that is not there raises MissingError. Every other failure raises StorageError, so an
+    outage is never taken for absence.
+    """
+
+    @abstractmethod
+    def put(self, path: str, data: Bytes) -> None:
+        """Store an object durably."""
+
+    @abstractmethod
+    def create(self, path: str, data: bytes) -> bool:
+        """Store an object durably if there is none. Return False if another is there."""
+
+    @abstractmethod
+    def get(self, path: str) -> bytes: ...
+
+    @abstractmethod
+    def read_into(self, path: str, offset: int, into: memoryview) -> int:
+        """Read a non-empty range, and return its length, which is short only if the object is."""
+
+    @abstractmethod
+    def names(self, path: str) -> list[str]:
+        """The names of the objects and folders directly in `path`; none if it does not exist."""
+
+    @abstractmethod
+    def delete(self, paths: Sequence[str]) -> None:
+        """Remove objects durably. It is no error if one is not there."""
+
+    def remove_empty(self, path: str) -> None:  # noqa: B027
+        """Remove a folder if it is empty, on stores that have folders."""
+
+
+@dataclass(frozen=True)
+class Folder:
+    """A path in a store, with the URL that people know it by."""
+
+    store: Store
+    path: str
+    url: str
+
+    def __truediv__(self, name: str) -> "Folder":
+        return Folder(self.store, self._path_of(name), self.url_of(name))
+
+    def url_of(self, name: str) -> str:
+        return f"{self.url.rstrip('/')}/{name}"
+
+    def _path_of(self, name: str) -> str:
+        return f"{self.path.rstrip('/')}/{name}"
+
+    def put(self, name: str, data: Bytes) -> None:
+        self.store.put(self._path_of(name), data)
+
+    def create(self, name: str, data: bytes) -> bool:
+        return self.store.create(self._path_of(name), data)
+
+    def get(self, name: str) -> bytes:
+        return self.store.get(self._path_of(name))
+
+    def read_into(self, name: str, offset: int, into: memoryview) -> None:
+        if len(into) and self.store.read_into(self._path_of(name), offset, into) != len(into):
+            raise DamageError(f"{self.url_of(name)} is damaged: it ends before byte {offset + len(into)}")
+
+    def names(self) -> list[str]:
+        return sorted(self.store.names(self.path))
+
+    def delete(self, names: Iterable[str]) -> None:
+        self.store.delete([self._path_of(name) for name in names])
+
+
+def in_parallel(request: Callable[[T], R], items: Sequence[T], threads: int = THREADS) -> list[R]:
+    """Make a request for each item. After a failure, those not yet begun are dropped."""
+    if len(items) <= 1:
+        return [request(item) for item in items]
+    pool = ThreadPoolExecutor(threads, thread_name_prefix="ckpt-io")
+    try:
+        return list(pool.map(request, items))
+    finally:
+        pool.shutdown(cancel_futures=True)

@@ -1,0 +1,77 @@
+"""A keeper's buffers: one sparse file in memory, which its trainer maps too. Needs no torch.
+
+It is a memfd, so it ignores the size of /dev/shm, and vanishes with the last process that holds it.
+"""
+
+import mmap
+import os
+from typing import NamedTuple, Self
+
+from ckpt_service.errors import CheckpointError
+
+BUFFER_BYTES = 64 << 20
+
+
+class ArenaHandle(NamedTuple):
+    pid: int
+    descriptor: int
+    inode: int
+    buffer_bytes: int
+    buffers: int
+
+
+class Arena:
+    def __init__(self, descriptor: int, buffer_bytes: int, buffers: int) -> None:
+        self.buffer_bytes, self.buffers = buffer_bytes, buffers
+        self._descriptor = descriptor
+        self._map = mmap.mmap(descriptor, buffer_bytes * buffers)
+        # DataLoader workers are forks, and would keep the memory alive.
+        self._map.madvise(mmap.MADV_DONTFORK)
+
+    @classmethod
+    def create(cls, host_bytes: int | None) -> Self:
+        """Takes no memory until buffers are reserved."""
+        total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        total = min(total, host_bytes or total)
+        # At least two, so that one fills while the other drains.
+        buffer_bytes = min(BUFFER_BYTES, 1 << ((total // 2).bit_length() - 1))
+        descriptor = os.memfd_create("ckpt-service")
+        os.ftruncate(descriptor, total // buffer_bytes * buffer_bytes)
+        return cls(descriptor, buffer_bytes, total // buffer_bytes)
+
+    @classmethod
+    def attach(cls, handle: ArenaHandle) -> Self:
+        path = f"/proc/{handle.pid}/fd/{handle.descriptor}"
+        try:
+            if os.stat(path).st_ino != handle.inode:
+                raise OSError("it is another process's file")
+            return cls(os.open(path, os.O_RDWR), handle.buffer_bytes, handle.buffers)
+        except OSError as error:
+            raise CheckpointError(
+                f"cannot share memory with this rank's keeper through {path}: {error}. The trainer must run in "
+                "the same container as its Ray node, and as the same user"
+            ) from error
+
+    @property
+    def handle(self) -> ArenaHandle:
+        inode = os.fstat(self._descriptor).st_ino
+        return ArenaHandle(os.getpid(), self._descriptor, inode, self.buffer_bytes, self.buffers)
+
+    def reserve(self, buffer: int, nbytes: int) -> None:
+        """Writing to shared memory that was not reserved ends in SIGBUS when the host runs out."""
+        try:
+            os.posix_fallocate(self._descriptor, buffer * self.buffer_bytes, nbytes)
+        except OSError as error:
+            raise CheckpointError(
+                f"cannot reserve host memory for buffer {buffer + 1} of {self.buffer_bytes >> 20} MiB: "
+                f"{error.strerror}. Set Staging(host_bytes=...) to what the host can spare"
+            ) from error
+
+    def view(self, buffer: int, nbytes: int) -> memoryview:
+        start = buffer * self.buffer_bytes
+        return memoryview(self._map)[start : start + nbytes]
+
+    def close(self) -> None:
+        """The mapping goes with the last view of it."""
+        os.close(self._descriptor)
+        del self._map

@@ -1,0 +1,221 @@
+"""One step's state on its way to host memory.
+
+Made on the training thread, which clones what is small and notes the versions of what only an
+optimizer step should change. Another thread then copies: first the early pieces, for which `save`
+waits, then the late ones, for which only `fence` does.
+"""
+
+import threading
+import time
+from collections.abc import Callable, Iterable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ckpt_service.errors import CheckpointError, some
+from ckpt_service.format.envelope import pack
+from ckpt_service.format.layout import Name, spell
+from ckpt_service.format.part import Part, block_bytes_for, encode_offsets
+from ckpt_service.protocol.messages import Holdings
+from ckpt_service.state.pieces import Agreement, Description, bits_of
+from ckpt_service.transfer.fingerprint import fingerprint
+from ckpt_service.transfer.packing import Packer, Sink, lay_out
+from ckpt_service.transfer.pool import Pool
+
+# Up to this much is cloned where it is, so that `save` need not wait for it to be copied.
+CLONE_BYTES = 8 << 20
+# A version goes up only when a write ends. So versions are read when the training thread next calls
+# us, or else after as long as a write that overlapped the copy can have lasted.
+_WRITE_S = 0.5
+_COMPARED = (Agreement.EXPECTED, Agreement.REQUIRED)
+
+
+class Capture:
+    def __init__(self, description: Description, overlap: bool) -> None:
+        self._description = description
+        self._pieces = pieces = description.pieces
+        self._tensors = [piece.shard.tensor for piece in pieces]
+        late = [at for at, piece in enumerate(pieces) if overlap and piece.guarded is not None]
+        early = [at for at, piece in enumerate(pieces) if not overlap or piece.guarded is None]
+        self._clones: list[tuple[list[int], Tensor]] = []
+        self._early = self._clone_smallest(early)
+        self._late = [at for members, _ in self._clones for at in members] + late
+        self._guarded = late
+        self._versions = self._read_versions()
+        devices = {tensor.device for tensor in self._tensors if tensor.is_cuda}
+        self._ready = {device: torch.cuda.current_stream(device).record_event() for device in devices}
+        self.cuda_device = next(iter(devices), None)
+        self._early_copied, self._copied, self._judged = (
+            threading.Event(),
+            threading.Event(),
+            threading.Event(),
+        )
+        if not self._early:
+            self._early_copied.set()
+        self._waiters = 0
+        self._lock = threading.Lock()
+        self._error: CheckpointError | None = None
+
+    # On the training thread
+
+    def wait_early(self, timeout_s: float) -> None:
+        self._wait(self._early_copied, timeout_s)
+
+    def fence(self, timeout_s: float) -> None:
+        """Afterwards the live state may change: it has been copied, or the save will fail."""
+        if not self._judged.is_set():
+            self._wait(self._copied, timeout_s)
+            self._judge()
+
+    def hurry(self, timeout_s: float | None) -> None:
+        """Like `fence`, but the save goes on after a timeout."""
+        self._waiters += 1
+        try:
+            self._copied.wait(timeout_s)
+        finally:
+            self._waiters -= 1
+        self.poll()
+
+    def poll(self) -> None:
+        if self._copied.is_set():
+            self._judge()
+
+    def cancel(self, error: CheckpointError) -> None:
+        """Fail the save, unless it is staged already."""
+        with self._lock:
+            if not self._judged.is_set():
+                self._error = self._error or error
+                self._judged.set()
+
+    # On the copying thread
+
+    def holdings(self) -> Holdings:
+        pieces = []
+        regions: list[int] = []
+        for piece in self._pieces:
+            region = piece.shard.region
+            pieces.append((piece.name, piece.info, region.flat, region.order, len(region.sizes)))
+            regions += region.starts + region.sizes
+        values = [(name, value.agreement is Agreement.OWN) for name, value in self._description.values.items()]
+        return Holdings(pack((self._description.entries, pieces, values)), np.array(regions, np.int64).tobytes())
+
+    def copy(self, writes: bytes, pool: Pool, open_sink: Callable[[Part], Sink]) -> tuple[dict[Name, bytes], bytes]:
+        """Copy the pieces that this rank `writes`. Returns its values and digests once the save is staged."""
+        began = time.monotonic()
+        streams = {device: pool.side_stream(device) for device in self._ready}
+        for device, stream in streams.items():
+            torch.cuda.set_stream(stream)
+            stream.wait_event(self._ready[device])
+        self._split_clones()
+        written = [at for at in self._early + self._late if writes[at]]
+        offsets, nbytes = lay_out([self._tensors[at] for at in written])
+        offset_of = dict(zip(written, offsets, strict=True))
+        table = encode_offsets({self._pieces[at].name: offset for at, offset in offset_of.items()})
+        part = Part(nbytes, pool.buffer_bytes, block_bytes_for(nbytes, pool.buffer_bytes), table, {})
+        packer = Packer(open_sink(part), streams, self._is_paced)
+        digests = []
+        try:
+            for group, done in ((self._early, self._early_copied), (self._late, self._copied)):
+                digests += self._digests(group)
+                for at in group:
+                    if writes[at]:
+                        packer.add(self._tensors[at], offset_of[at])
+                if group:
+                    packer.wait()
+                done.set()
+            packer.finish()
+        finally:
+            # The keeper lends these buffers again once it hears of a failure.
+            packer.wait()
+        self._judged.wait(max(_WRITE_S, time.monotonic() - began) if self._guarded else 0)
+        self._judge()
+        if self._error:
+            raise self._error
+        values = self._description.values
+        digests += [
+            (name, value.digest, value.agreement is Agreement.REQUIRED)
+            for name, value in values.items()
+            if value.digest
+        ]
+        flags = writes[len(writes) - len(values) :]
+        return {name: value.data for flag, (name, value) in zip(flags, values.items(), strict=True) if flag}, pack(
+            digests
+        )
+
+    def release(self) -> None:
+        """The copy is over, one way or another: let go of the live memory, and of whoever waits."""
+        with self._lock:
+            self._judged.set()
+            self._description = Description(self._description.world_size)
+            self._pieces, self._tensors, self._clones = [], [], []
+        self._early_copied.set()
+        self._copied.set()
+
+    def _clone_smallest(self, early: list[int]) -> list[int]:
+        """Clone pieces with one kernel for each dtype. Returns those that are left."""
+        groups: dict[tuple[torch.device, torch.dtype], list[int]] = {}
+        left: list[int] = []
+        budget = CLONE_BYTES
+        for at in sorted(early, key=lambda at: self._tensors[at].nbytes):
+            tensor = self._tensors[at] = self._tensors[at].resolve_conj().resolve_neg()
+            budget -= tensor.nbytes
+            (groups.setdefault((tensor.device, tensor.dtype), []) if budget >= 0 else left).append(at)
+        for (_, dtype), members in groups.items():
+            tensors: Iterable[Tensor] = (self._tensors[at] for at in members)
+            if dtype not in (torch.float32, torch.int64):
+                tensors = map(bits_of, tensors)
+            self._clones.append((members, torch.cat([tensor.reshape(-1) for tensor in tensors])))
+        return left
+
+    def _split_clones(self) -> None:
+        for members, clone in self._clones:
+            for at, view in zip(members, clone.split([self._tensors[at].numel() for at in members]), strict=True):
+                self._tensors[at] = view
+
+    def _digests(self, group: Sequence[int]) -> list[tuple[Name, int, bool]]:
+        if self._description.world_size == 1:
+            return []
+        compared = [(self._pieces[at], self._tensors[at]) for at in group if self._pieces[at].agreement in _COMPARED]
+        return [(piece.name, fingerprint(tensor), piece.agreement is Agreement.REQUIRED) for piece, tensor in compared]
+
+    def _read_versions(self) -> list[tuple[int, int]]:
+        # A write to a DTensor or a flat parameter shows in its version, and one to its shard in the shard's.
+        return [(self._tensors[at]._version, getattr(self._pieces[at].guarded, "_version", 0)) for at in self._guarded]
+
+    def _is_paced(self) -> bool:
+        if self._error:
+            raise self._error
+        return not self._waiters
+
+    def _wait(self, event: threading.Event, timeout_s: float) -> None:
+        self._waiters += 1
+        try:
+            if not event.wait(timeout_s):
+                self.cancel(
+                    CheckpointError(
+                        f"it held training up for {timeout_s:g} s, waiting for other ranks or for free buffers. "
+                        "Storage is too slow for this rate of saves, or for this Staging(host_bytes=...)"
+                    )
+                )
+        except BaseException:
+            self.cancel(CheckpointError("it was interrupted while its shard was being copied"))
+            raise
+        finally:
+            self._waiters -= 1
+
+    def _judge(self) -> None:
+        with self._lock:
+            if not self._judged.is_set():
+                now = self._read_versions()
+                changed = [
+                    spell(self._pieces[at].name)
+                    for at, a, b in zip(self._guarded, self._versions, now, strict=True)
+                    if a != b
+                ]
+                if changed:
+                    self._error = CheckpointError(
+                        f"{some(changed)} changed outside optimizer.step while being copied. Call fence() before "
+                        "such a change, or use Staging(overlap=False)"
+                    )
+                self._judged.set()

@@ -1,0 +1,48 @@
+"""Reading planned ranges on several threads, and copying the verified bytes into place."""
+
+import threading
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from ckpt_service.state.pieces import bits_of
+from ckpt_service.storage.store import in_parallel
+from ckpt_service.transfer.reading import Copy, Fetch
+
+
+def run_fetches(fetches: Sequence[Fetch], on_bytes: Callable[[int], None] | None = None) -> None:
+    """Returns when every byte is on its device. Needs one request's worth of memory a thread."""
+    devices = {copy.target.device for fetch in fetches for copy in fetch.copies if copy.target.is_cuda}
+    scratch_bytes = max((fetch.end - fetch.start for fetch in fetches), default=0)
+    local = threading.local()
+
+    def run(fetch: Fetch) -> None:
+        if not hasattr(local, "scratch"):
+            if devices:
+                torch.cuda.set_device(next(iter(devices)))
+            local.scratch = torch.empty(scratch_bytes, dtype=torch.uint8, device="cpu", pin_memory=bool(devices))
+        scratch = local.scratch[: fetch.end - fetch.start]
+        fetch.stream.read_into(fetch.start, scratch.numpy().data)
+        for copy in fetch.copies:
+            _place(copy, scratch[copy.start - fetch.start : copy.end - fetch.start])
+        if on_bytes:
+            on_bytes(fetch.end - fetch.start)
+
+    # Kernels still queued on other streams may be using, or about to initialise, the targets.
+    for device in devices:
+        torch.cuda.synchronize(device)
+    with torch.cuda.device(next(iter(devices), -1)):
+        in_parallel(run, fetches)
+    for device in devices:
+        torch.cuda.synchronize(device)
+
+
+def _place(copy: Copy, data: Tensor) -> None:
+    if data.storage_offset() % copy.dtype.itemsize:
+        data = data.clone()
+    source = data.view(copy.dtype).as_strided(copy.target.shape, copy.strides)
+    if copy.dtype == copy.target.dtype:
+        bits_of(copy.target).copy_(bits_of(source))
+    else:
+        copy.target.copy_(source)

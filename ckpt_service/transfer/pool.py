@@ -1,0 +1,102 @@
+"""The trainer's view of its keeper's buffers, each reserved and registered with CUDA once."""
+
+import logging
+import threading
+import time
+
+import torch
+from torch import Tensor
+
+from ckpt_service.errors import CheckpointError
+from ckpt_service.transfer.arena import Arena
+
+log = logging.getLogger("ckpt_service")
+
+# A small state takes only the start of its one buffer.
+_GRAIN_BYTES = 2 << 20
+_PORTABLE = 1  # cudaHostRegisterPortable: pinned for every device of the process
+
+
+class Pool:
+    def __init__(self, arena: Arena) -> None:
+        self.buffer_bytes = arena.buffer_bytes
+        self._arena = arena
+        self._ready: dict[int, Tensor] = {}
+        self._pinned: dict[int, torch.device] = {}
+        self._streams: dict[torch.device, torch.cuda.Stream] = {}
+        self._lock = threading.Lock()
+        self._warmers: list[threading.Thread] = []
+        self._closed = False
+
+    def buffer(self, number: int, nbytes: int, device: torch.device | None) -> Tensor:
+        """The start of a buffer, pinned if a CUDA `device` will copy to it."""
+        if not self._is_ready(number, nbytes, device):
+            with self._lock:
+                self._prepare(number, nbytes, device)
+        return self._ready[number][:nbytes]
+
+    def side_stream(self, device: torch.device) -> torch.cuda.Stream:
+        if device not in self._streams:
+            self._streams[device] = torch.cuda.Stream(device)
+        return self._streams[device]
+
+    def warm(self, total_bytes: int, device: torch.device | None) -> None:
+        """Prepare buffers in the background, so that the first save does not wait for them."""
+
+        def run() -> None:
+            try:
+                # A last buffer that is needed only in part is left to the save, which knows how much.
+                for number in range(min(total_bytes // self.buffer_bytes, self._arena.buffers)):
+                    with self._lock:
+                        if self._closed:
+                            return
+                        # One that is there may be in use, and only its user may change it.
+                        if number not in self._ready:
+                            self._prepare(number, self.buffer_bytes, device)
+                    time.sleep(0)  # a save may be waiting for the lock
+            except CheckpointError as error:
+                log.warning("%s", error)
+
+        self._warmers = [thread for thread in self._warmers if thread.is_alive()]
+        self._warmers.append(threading.Thread(target=run, name="ckpt-warm", daemon=True))
+        self._warmers[-1].start()
+
+    def close(self) -> None:
+        """Call when no copy is running."""
+        self._closed = True
+        for thread in self._warmers:
+            thread.join()
+        with self._lock:
+            for number in list(self._pinned):
+                self._unpin(number)
+            self._ready.clear()
+            self._arena.close()
+
+    def _is_ready(self, number: int, nbytes: int, device: torch.device | None) -> bool:
+        ready = self._ready.get(number)
+        return ready is not None and len(ready) >= nbytes and (device is None or number in self._pinned)
+
+    def _prepare(self, number: int, nbytes: int, device: torch.device | None) -> None:
+        if self._closed:
+            raise CheckpointError("the Checkpointer was closed")
+        if self._is_ready(number, nbytes, device):
+            return
+        self._unpin(number)
+        nbytes = min(self.buffer_bytes, -(-nbytes // _GRAIN_BYTES) * _GRAIN_BYTES)
+        self._arena.reserve(number, nbytes)
+        buffer = torch.frombuffer(self._arena.view(number, nbytes), dtype=torch.uint8)
+        if device is not None:
+            with torch.cuda.device(device):
+                status = torch.cuda.cudart().cudaHostRegister(buffer.data_ptr(), nbytes, _PORTABLE)
+            if int(status):
+                raise CheckpointError(
+                    f"cannot pin host memory for buffer {number + 1}: {status}. Raise the limit on locked memory, "
+                    "or set Staging(host_bytes=...) lower"
+                )
+            self._pinned[number] = device
+        self._ready[number] = buffer
+
+    def _unpin(self, number: int) -> None:
+        if number in self._pinned:
+            with torch.cuda.device(self._pinned.pop(number)):
+                torch.cuda.cudart().cudaHostUnregister(self._ready[number].data_ptr())

@@ -1,0 +1,144 @@
+"""Which stored bytes go where: the intersection of the regions that a rank wants with those saved."""
+
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ckpt_service.errors import DamageError
+from ckpt_service.format.envelope import parsing
+from ckpt_service.format.layout import spell
+from ckpt_service.format.regions import (
+    Region,
+    Shape,
+    Slab,
+    dense_strides,
+    dot,
+    extent,
+    intersect,
+    slabs,
+    tile_exactly,
+)
+from ckpt_service.format.saved import Saved, StoredPiece, Stream
+from ckpt_service.state.pieces import Shard, bytes_of, dtype_named
+from ckpt_service.state.plan import Read
+
+# The most that one request reads. Requests keep to windows of this size, and so to one object.
+FETCH_BYTES = 16 << 20
+# A strided copy may lie across two windows, and is rounded out to blocks at both ends.
+_STRIDED_BYTES = FETCH_BYTES // 2
+
+
+class Copy(NamedTuple):
+    """Elements of `dtype` that start at a byte offset of a stream, and the view that they fill."""
+
+    start: int
+    end: int
+    dtype: torch.dtype
+    strides: Shape
+    target: Tensor
+
+
+@dataclass
+class Fetch:
+    """One ranged read of whole blocks."""
+
+    stream: Stream
+    start: int
+    end: int
+    copies: list[Copy]
+
+
+def plan_fetches(saved: Saved, reads: Sequence[Read]) -> list[Fetch]:
+    """Raises DamageError unless each wanted element is stored exactly once."""
+    copies: dict[Stream, list[Copy]] = {}
+    for (name, shard), pieces in zip(
+        reads, saved.locate([(read.name, read.shard.region) for read in reads]), strict=True
+    ):
+        with parsing(saved.path):
+            dtype = dtype_named(saved.tensors[name].dtype)
+        stored = [(piece, slab) for piece in pieces for slab in _stored_slabs(piece, shard.shape)]
+        for wanted in slabs(shard.region, shard.shape):
+            found = [
+                (piece, slab, box) for piece, slab in stored if (box := intersect(slab.box, wanted.box)) is not None
+            ]
+            if not _covers(tuple(box for _, _, box in found), wanted.box):
+                raise DamageError(f"{saved.path} is malformed: its pieces of {spell(name)} overlap or leave a gap")
+            for piece, slab, box in found:
+                start = piece.offset + _offset_in(slab, box) * dtype.itemsize
+                cut = _cut(start, dtype, slab.strides, _view(shard, wanted, box), piece.stream.block_bytes)
+                copies.setdefault(piece.stream, []).extend(cut)
+    return [fetch for stream, found_copies in copies.items() for fetch in _coalesce(stream, found_copies)]
+
+
+def _stored_slabs(piece: StoredPiece, shape: Shape) -> Iterator[Slab]:
+    for slab in slabs(piece.region, shape):
+        yield slab if piece.strides is None else slab._replace(strides=piece.strides)
+
+
+@functools.lru_cache(256)
+def _covers(boxes: tuple[Region, ...], outer: Region) -> bool:
+    if len(boxes) <= 1:
+        return boxes == (outer,)
+    return tile_exactly(np.array([box.starts for box in boxes]), np.array([box.sizes for box in boxes]), outer)
+
+
+def _offset_in(slab: Slab, box: Region, strides: Shape | None = None) -> int:
+    strides = slab.strides if strides is None else strides
+    return slab.offset + dot(box.starts, strides) - dot(slab.box.starts, strides)
+
+
+def _view(shard: Shard, wanted: Slab, box: Region) -> Tensor:
+    tensor = shard.tensor
+    strides = wanted.strides if shard.region.flat else tensor.stride()
+    return tensor.as_strided(box.sizes, strides, int(tensor.storage_offset()) + _offset_in(wanted, box, strides))
+
+
+def _cut(start: int, dtype: torch.dtype, strides: Shape, target: Tensor, block_bytes: int) -> Iterator[Copy]:
+    """Cut a copy until each part fits in a request, and skips no more than a block or two."""
+    sizes, size = tuple(target.shape), dtype.itemsize
+    end = start + extent(sizes, strides) * size
+    long = [dim for dim in range(len(sizes)) if sizes[dim] > 1]
+    dense = dense_strides(sizes)
+    if dtype == target.dtype and target.is_contiguous() and all(strides[dim] == dense[dim] for dim in long):
+        data = bytes_of(target)
+        edges = [start, *range(start - start % FETCH_BYTES + FETCH_BYTES, end, FETCH_BYTES), end]
+        for low, high in itertools.pairwise(edges):
+            yield Copy(low, high, torch.uint8, (1,), data[low - start : high - start])
+        return
+    if long:
+        dim = max(long, key=lambda dim: strides[dim])
+        stride_bytes = strides[dim] * size
+        inner_bytes = end - start - (sizes[dim] - 1) * stride_bytes
+        sparse = stride_bytes - inner_bytes >= 2 * block_bytes
+        if sparse or end - start > _STRIDED_BYTES:
+            count = 1 if sparse else max(1, (_STRIDED_BYTES - inner_bytes) // stride_bytes)
+            for at in range(0, sizes[dim], count):
+                part = target.narrow(dim, at, min(count, sizes[dim] - at))
+                yield from _cut(start + at * stride_bytes, dtype, strides, part, block_bytes)
+            return
+    yield Copy(start, end, dtype, strides, target)
+
+
+def _coalesce(stream: Stream, copies: list[Copy]) -> list[Fetch]:
+    fetches: list[Fetch] = []
+    block = stream.block_bytes
+    for copy in sorted(copies, key=lambda copy: copy.start):
+        start, end = copy.start // block * block, min(copy.end + -copy.end % block, stream.size)
+        last = fetches[-1] if fetches else None
+        if (
+            last
+            and start <= last.end
+            and end - last.start <= FETCH_BYTES
+            and start // FETCH_BYTES == last.start // FETCH_BYTES
+        ):
+            last.end = max(last.end, end)
+            last.copies.append(copy)
+        else:
+            fetches.append(Fetch(stream, start, end, [copy]))
+    return fetches

@@ -1,0 +1,51 @@
+"""One rank's restore from one checkpoint, in the two phases that the ranks agree on."""
+
+from collections.abc import Collection
+
+import torch
+
+from ckpt_service.format.saved import Saved
+from ckpt_service.state import entries
+from ckpt_service.state.plan import Plan
+from ckpt_service.transfer.fetching import run_fetches
+from ckpt_service.transfer.reading import plan_fetches
+
+
+class Restoration:
+    """Building one checks names, shapes and coverage, and changes nothing in the state."""
+
+    # Optimizer state that was made in inference mode could never be trained with.
+    @torch.inference_mode(False)
+    def __init__(
+        self,
+        saved: Saved,
+        state: entries.State,
+        only: Collection[str] | None,
+        strict: bool,
+        rank: int,
+        world_size: int,
+    ) -> None:
+        self._plan = plan = Plan(saved, rank, world_size, strict)
+        with torch.no_grad():
+            self._reshard, self._set_random_states = entries.plan_restore(plan, state, only)
+            plan.raise_problems()
+            run_fetches(plan_fetches(saved, plan.probes))
+            for check in plan.checks:
+                check()
+            plan.raise_problems()
+            self._fetches = plan_fetches(saved, plan.reads)
+        self.notes = plan.notes
+        self.written = {read.name for read in plan.reads}
+
+    @torch.inference_mode(False)
+    def write(self) -> None:
+        with torch.no_grad():
+            self._reshard()
+            run_fetches(self._fetches)
+            for finish in self._plan.finishers:
+                finish()
+
+    def conclude(self) -> None:
+        """Call last, when all ranks have written."""
+        if self._set_random_states:
+            self._set_random_states()

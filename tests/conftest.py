@@ -1,0 +1,79 @@
+"""One Ray cluster, one S3 server and one set of ranks for each size serve the whole suite."""
+
+import os
+import uuid
+from pathlib import Path
+
+# Nothing in the tests may call out of this machine.
+os.environ.update(RAY_USAGE_STATS_ENABLED="0", AWS_EC2_METADATA_DISABLED="true", HF_HUB_OFFLINE="1")
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.getenv("PYTHONPATH")]))
+os.environ.pop("RAY_ADDRESS", None)
+
+import pytest
+import ray
+import torch
+
+from tests.support import s3
+from tests.support.ranks import Pools
+
+pytest.register_assert_rewrite("tests.support.zoo")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not torch.cuda.is_available():
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("gpu")])
+        items[:] = [item for item in items if not item.get_closest_marker("gpu")]
+
+
+@pytest.fixture(scope="session")
+def s3_server(tmp_path_factory):
+    with s3.serve(tmp_path_factory.mktemp("s3")) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    ray.init(
+        "local",
+        num_cpus=8,
+        include_dashboard=False,
+        object_store_memory=256 << 20,
+        _system_config={"enable_worker_prestart": False, "prestart_worker_first_driver": False},
+    )
+    yield
+    ray.shutdown()
+
+
+@pytest.fixture(scope="session")
+def pools(cluster, tmp_path_factory):
+    pools = Pools(tmp_path_factory)
+    yield pools
+    pools.close()
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture
+def ranks(pools, device):
+    """`ranks(n, function, *args)` calls `function(rank, *args)` on n real ranks, over gloo or NCCL."""
+    return lambda size, function, *args: pools.run(size, device, function, *args)
+
+
+@pytest.fixture
+def cpu_ranks(pools):
+    return lambda size, function, *args: pools.run(size, "cpu", function, *args)
+
+
+@pytest.fixture
+def s3_url(s3_server, monkeypatch):
+    for name, value in s3_server.env.items():
+        monkeypatch.setenv(name, value)
+    return f"s3://{s3.BUCKET}/{uuid.uuid4().hex}"
+
+
+@pytest.fixture(params=["folder", "s3"])
+def url(request, tmp_path):
+    return str(tmp_path / "run") if request.param == "folder" else request.getfixturevalue("s3_url")

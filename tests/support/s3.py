@@ -1,0 +1,70 @@
+"""A real S3 server on loopback."""
+
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import warnings
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import s3fs
+
+from tests.support.waiting import until
+
+BUCKET, KEY, SECRET = "runs", "test-key", "test-secret-4f1d"
+
+
+@dataclass
+class Server:
+    port: int
+    is_minio: bool
+
+    @property
+    def endpoint(self):
+        return f"http://127.0.0.1:{self.port}"
+
+    @property
+    def options(self):
+        return {"endpoint_url": self.endpoint, "key": KEY, "secret": SECRET}
+
+    @property
+    def env(self):
+        return {"AWS_ENDPOINT_URL": self.endpoint, "AWS_ACCESS_KEY_ID": KEY, "AWS_SECRET_ACCESS_KEY": SECRET}
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+@contextmanager
+def serve(folder):
+    server = Server(free_port(), shutil.which("minio") is not None)
+    if server.is_minio:
+        command = ["minio", "server", "--quiet", "--address", f"127.0.0.1:{server.port}", str(folder)]
+    elif os.environ.get("CI"):
+        raise RuntimeError("CI needs a real MinIO on PATH")
+    else:
+        warnings.warn("MinIO is not on PATH: using moto, which only imitates S3", stacklevel=1)
+        command = [sys.executable, "-m", "moto.server", "--host", "127.0.0.1", "--port", str(server.port)]
+    env = {"MINIO_ROOT_USER": KEY, "MINIO_ROOT_PASSWORD": SECRET, "MINIO_BROWSER": "off", "MINIO_UPDATE": "off"}
+    process = subprocess.Popen(command, env={**os.environ, **env}, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+
+    def has_bucket():
+        assert process.poll() is None, "the S3 server has exited"
+        try:
+            socket.create_connection(("127.0.0.1", server.port)).close()
+            s3fs.S3FileSystem(**server.options, skip_instance_cache=True).mkdir(BUCKET)
+        except OSError:
+            return False
+        return True
+
+    try:
+        until(has_bucket)
+        yield server
+    finally:
+        process.kill()
+        process.wait()
