@@ -26,8 +26,6 @@ LAYOUTS = [
     (4, "fsdp1-zero2-orig"),
     (2, "fsdp1-bf16"),
     (3, "fsdp1-bf16-orig"),
-    (2, "fsdp1-offload"),
-    (2, "fsdp1-offload-orig"),
     (2, "fsdp1-ignored"),
     (2, "fsdp1-ignored-orig"),
     (1, "fsdp2"),
@@ -37,6 +35,14 @@ LAYOUTS = [
     (4, "fsdp2-hsdp"),
     (4, "fsdp2-tp"),
 ]
+# FSDP1 pins what it offloads, which takes a GPU.
+GPU_LAYOUTS = [(2, "fsdp1-offload"), (2, "fsdp1-offload-orig")]
+
+
+def on_each_layout(*more):
+    cases = [("cpu", *case) for case in (*LAYOUTS, *more)]
+    cases += [pytest.param("cuda", *case, marks=pytest.mark.gpu) for case in (*LAYOUTS, *GPU_LAYOUTS, *more)]
+    return pytest.mark.parametrize(("device", "size", "layout"), cases)
 
 
 def train_and_save(rank, layout, kind):
@@ -64,12 +70,12 @@ def saved():
 def sources(saved, ranks, device):
     """A checkpoint of each kind from every layout, with what stock PyTorch gathered at the time."""
     if device not in saved:
-        kinds = ("sharded", "local")
-        saved[device] = [ranks(size, train_and_save, layout, kind)[0] for size, layout in LAYOUTS for kind in kinds]
+        kinds, layouts = ("sharded", "local"), LAYOUTS + GPU_LAYOUTS * (device == "cuda")
+        saved[device] = [ranks(size, train_and_save, layout, kind)[0] for size, layout in layouts for kind in kinds]
     return saved[device]
 
 
-@pytest.mark.parametrize(("size", "layout"), [*LAYOUTS, (3, "fsdp2-meta")])
+@on_each_layout((3, "fsdp2-meta"))
 def test_every_layout_restores_from_every_other(ranks, sources, size, layout):
     ranks(size, restore_each, layout, sources)
 
@@ -83,7 +89,7 @@ def test_load_gives_what_an_unwrapped_model_and_optimizer_accept(sources):
 
 
 @pytest.mark.parametrize("kind", ["sharded", "local"])
-@pytest.mark.parametrize(("size", "layout"), LAYOUTS)
+@on_each_layout()
 def test_resuming_on_the_same_layout_gives_the_same_losses(ranks, size, layout, kind):
     def scenario(rank):
         unbroken = build(rank, layout)

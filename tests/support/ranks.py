@@ -5,6 +5,7 @@ import os
 import traceback
 from datetime import timedelta
 
+import pytest
 import ray
 import torch
 import torch.distributed as dist
@@ -64,7 +65,7 @@ class _Actor:
             # Ray's own serialisation does not take every dtype.
             torch.save(function(self.rank, *args), result := io.BytesIO())
         except BaseException:
-            raise AssertionError(f"on rank {self.rank.number}:\n{traceback.format_exc()}") from None
+            return f"on rank {self.rank.number}:\n{traceback.format_exc()}"
         return result.getvalue()
 
     def stop(self):
@@ -83,17 +84,19 @@ class Pools:
             ray.get([actor.start.remote(number, size, device, folder) for number, actor in enumerate(actors)])
             self._pools[size, device] = actors
         calls = [actor.run.remote(cloudpickle.dumps((function, args))) for actor in self._pools[size, device]]
+        results, pending, failure = {}, calls, None
         try:
-            pending = calls
-            while pending:
-                done, pending = ray.wait(pending)
-                ray.get(done)
-        except BaseException:
+            while pending and not failure:
+                (call,), pending = ray.wait(pending)
+                results[call] = ray.get(call)
+                failure = results[call] if isinstance(results[call], str) else None
+        finally:
             # The ranks may be out of step, or stuck in a collective.
-            for actor in self._pools.pop((size, device)):
+            for actor in self._pools.pop((size, device)) if pending or failure else ():
                 ray.kill(actor)
-            raise
-        return [torch.load(io.BytesIO(result), "cpu", weights_only=False) for result in ray.get(calls)]
+        if failure:
+            pytest.fail(failure, pytrace=False)
+        return [torch.load(io.BytesIO(result), "cpu", weights_only=False) for result in map(results.get, calls)]
 
     def close(self):
         ray.get([actor.stop.remote() for actors in self._pools.values() for actor in actors])

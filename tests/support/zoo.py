@@ -23,7 +23,7 @@ class Block(nn.Module):
         self.register_buffer("scale", torch.rand(WIDTH) + 0.5)
 
     def forward(self, hidden):
-        return hidden + self.down(self.up(hidden).tanh()) * self.scale
+        return hidden + self.down(self.up(hidden).tanh()) * self.scale.to(hidden.dtype)
 
 
 class Net(nn.Module):

@@ -1,0 +1,63 @@
+"""The model that the benchmarks train: FSDP2 on one rank, transformer layers, and fused AdamW."""
+
+import os
+import socket
+import time
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+CONTEXT = 256
+
+
+class Workload:
+    def __init__(self, layers, width):
+        self.on_gpu = torch.cuda.is_available()
+        self.device = torch.device("cuda", 0) if self.on_gpu else torch.device("cpu")
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(probe.getsockname()[1]))
+        # DCP's background save needs a CPU back end.
+        dist.init_process_group("cpu:gloo,cuda:nccl" if self.on_gpu else "gloo", rank=0, world_size=1)
+        with self.device:
+            blocks = [nn.TransformerEncoderLayer(width, 16, 4 * width, 0.0, batch_first=True) for _ in range(layers)]
+        self.model, self.width = nn.Sequential(*blocks), width
+        for module in (*blocks, self.model):
+            fully_shard(module, mp_policy=MixedPrecisionPolicy(torch.bfloat16 if self.on_gpu else None))
+        self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=1e-5, fused=True)
+        self.set_batch(1)
+        self.step()
+
+    def tensors(self):
+        """The weights and both moments."""
+        moments = (self.optimizer.state[p][key] for p in self.model.parameters() for key in ("exp_avg", "exp_avg_sq"))
+        return [tensor.detach().to_local() for tensor in (*self.model.parameters(), *moments)]
+
+    def set_batch(self, size):
+        self.batch = torch.randn(size, CONTEXT, self.width, device=self.device)
+
+    def calibrate(self, step_s):
+        """Size the batch so that a step takes about `step_s`, and return what it does take."""
+        self.set_batch(32 if self.on_gpu else 1)
+        for _ in range(3):
+            self.step()
+            self.set_batch(max(1, round(len(self.batch) * step_s / (self.timed(2) / 2))))
+        self.step()
+        return self.timed(4) / 4
+
+    def step(self, before_update=None):
+        loss = (self.model(self.batch).float() - self.batch).square().mean()
+        loss.backward()
+        if before_update:
+            before_update()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        return loss.item()
+
+    def timed(self, steps):
+        began = time.perf_counter()
+        for _ in range(steps):
+            self.step()
+        return time.perf_counter() - began

@@ -1,0 +1,64 @@
+"""An fsspec back end over a folder, whose uploads a test can hold up or fail from any process."""
+
+import os
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import fsspec
+from fsspec.implementations.local import LocalFileSystem
+
+
+@dataclass
+class Gate:
+    """Pass `gate.options` as storage_options: unpickling it registers the back end in each actor."""
+
+    folder: Path
+
+    @property
+    def url(self):
+        return f"gated://{self.folder}/run"
+
+    @property
+    def options(self):
+        return {"gate": self}
+
+    def hold(self):
+        (self.folder / "hold").touch()
+
+    def fail(self):
+        (self.folder / "fail").touch()
+
+    def open(self):
+        for name in ("hold", "fail"):
+            (self.folder / name).unlink(missing_ok=True)
+
+    def is_holding(self):
+        return (self.folder / "held").exists()
+
+    def pass_through(self):
+        while (self.folder / "hold").exists():
+            (self.folder / "held").touch()
+            time.sleep(0.01)
+        if (self.folder / "fail").exists():
+            raise OSError("the gate is shut")
+
+
+class GatedFileSystem(LocalFileSystem):
+    protocol = "gated"
+
+    def __init__(self, gate=None, **options):
+        super().__init__(**options)
+        self._gate = gate
+
+    @classmethod
+    def _strip_protocol(cls, path):
+        return os.fspath(path).removeprefix("gated://")
+
+    def pipe_file(self, path, value, **options):
+        if self._gate and path.endswith(".data"):
+            self._gate.pass_through()
+        super().pipe_file(path, value, **options)
+
+
+fsspec.register_implementation("gated", GatedFileSystem)

@@ -1,0 +1,339 @@
+"""A save holds one step's state or fails, whatever training does meanwhile."""
+
+import gc
+import logging
+import time
+from datetime import timedelta
+
+import psutil
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from ckpt_service import Checkpointer, CheckpointError, Schedule, Staging, list_checkpoints, load
+from tests.support import zoo
+from tests.support.gated import Gate
+from tests.support.waiting import until
+from tests.support.zoo import assert_same, build
+
+# Two small buffers, so that a held upload keeps the late copy in flight.
+TIGHT = Staging(host_bytes=256 << 10)
+
+
+class Wide(zoo.Net):
+    def __init__(self):
+        super().__init__()
+        self.ballast = nn.Parameter(torch.randn(300_000))
+
+    def forward(self, words):
+        return super().forward(words) + self.ballast.square().mean() * torch.arange(zoo.WORDS, device=words.device)
+
+
+def saved_whole(path):
+    model = Wide()
+    optimizer, loaded = zoo.adamw(model.parameters()), load(path, only=["model", "optimizer"])
+    model.load_state_dict(loaded["model"])
+    optimizer.load_state_dict(loaded["optimizer"])
+    return zoo.whole(model, optimizer)
+
+
+@pytest.fixture
+def gate(tmp_path):
+    gate = Gate(tmp_path)
+    yield gate
+    gate.open()
+
+
+def switch(action):
+    """Change the gate when all ranks have got this far."""
+    dist.barrier()
+    action()
+    dist.barrier()
+
+
+@pytest.mark.parametrize("layout", ["ddp", "fsdp1", "fsdp1-orig", "fsdp2", "fsdp2-offload"])
+def test_changes_straight_after_save_returns_are_not_in_the_checkpoint(ranks, layout):
+    def scenario(rank):
+        job, ema = build(rank, layout, model=Wide), torch.ones(3 << 20, device=rank.device)
+        job.train(1)
+        job.loss(2).backward()
+        state, expected = rank.use({**job.state, "counter": [1], "ema": ema}), job.whole()
+        first = rank.ckpt.save(1)
+        ema.zero_()
+        state["counter"][0] = 2
+        job.optimizer.param_groups[0]["lr"] = 0.5
+        for buffer in job.model.buffers():
+            buffer.add_(1)
+        job.optimizer.step()
+        second = rank.ckpt.save(2)
+        expected_second = job.whole()
+        job.train(3)
+        return first.wait().path, expected, second.wait().path, expected_second
+
+    first, expected, second, expected_second = ranks(2, scenario)[0]
+    assert_same(saved_whole(first), expected)
+    assert_same(saved_whole(second), expected_second)
+    loaded = load(first)
+    assert (loaded["counter"], loaded["optimizer"]["param_groups"][0]["lr"], loaded["ema"].min()) == ([1], 0.01, 1)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["cuda"])
+def test_the_copy_waits_for_kernels_that_the_cpu_has_run_ahead_of(ranks):
+    def scenario(rank):
+        job = build(rank, "plain", model=Wide)
+        job.train(1)
+        rank.use(job.state)
+        torch.cuda._sleep(1 << 30)
+        job.model.ballast.detach().fill_(1)
+        job.model.blocks[0].scale.fill_(1)
+        pending = rank.ckpt.save(1)
+        assert not torch.cuda.current_stream().query(), "save waited for the GPU"
+        job.model.blocks[0].scale.fill_(2)
+        job.optimizer.step()
+        return pending.wait().path
+
+    loaded = load(ranks(1, scenario)[0])["model"]
+    assert loaded["ballast"].unique().tolist() == loaded["blocks.0.scale"].unique().tolist() == [1]
+
+
+def test_a_write_outside_the_optimizer_fails_the_save_unless_fenced(ranks, gate):
+    def scenario(rank):
+        state = {"later": None}
+        with Checkpointer(gate.url, state, staging=TIGHT, storage_options=gate.options) as ckpt:
+            for layout in ("ddp", "fsdp1", "fsdp1-orig", "fsdp2"):
+                job = build(rank, layout, model=Wide)
+                job.train(1)
+                state.update(job.state)
+                switch(gate.hold)
+                pending = ckpt.save(1)
+                with torch.no_grad():
+                    for parameter in job.model.parameters():
+                        parameter.clamp_(-0.1, 0.1)
+                switch(gate.open)
+                with pytest.raises(CheckpointError, match=r"model.\w+.* changed outside optimizer.step .* fence\(\)"):
+                    pending.wait()
+
+                expected, pending = job.whole(), ckpt.save(2)
+                ckpt.fence()
+                with torch.no_grad():
+                    for parameter in job.model.parameters():
+                        parameter.zero_()
+                assert_same(saved_whole(pending.wait().path), expected)
+
+    ranks(2, scenario)
+    assert [info.step for info in list_checkpoints(gate.url)] == [2] * 4
+    assert len(list((gate.folder / "run" / "checkpoints").iterdir())) == 4, "a failed save left its folder"
+
+
+def test_forward_and_backward_overlap_the_copy_and_the_optimizer_waits_for_it(ranks, gate):
+    def scenario(rank):
+        job = build(rank, "fsdp2", model=Wide)
+        job.train(1)
+        expected = job.whole()
+        with Checkpointer(gate.url, job.state, staging=TIGHT, storage_options=gate.options) as ckpt:
+            switch(gate.hold)
+            pending = ckpt.save(1)
+            # The first buffer is being uploaded, and most of the shard has not been copied.
+            until(gate.is_holding)
+            job.loss(2).backward()
+            with pytest.raises(CheckpointError, match="not committed after"):
+                pending.wait(0.01)
+            assert not pending.done()
+            switch(gate.open)
+            job.optimizer.step()
+            assert_same(saved_whole(pending.wait().path), expected)
+            assert pending.done()
+
+    ranks(2, scenario)
+
+
+def test_without_overlap_even_a_write_through_data_is_safe(ranks, tmp_path):
+    def scenario(rank):
+        job = build(rank, "plain", model=lambda: nn.Linear(2000, 2000))
+        expected = zoo.whole(job.model)
+        with Checkpointer(tmp_path, job.state, staging=Staging(overlap=False)) as ckpt:
+            ckpt.save(1)
+            job.model.weight.data.zero_()
+        assert_same(load(tmp_path)["model"], expected)
+
+    ranks(1, scenario)
+
+
+@pytest.mark.parametrize("layout", ["plain", "fsdp2"])
+def test_a_save_reads_the_live_tensors_after_they_have_moved(ranks, layout):
+    def scenario(rank):
+        job = build(rank, layout)
+        rank.save({"model": job.model})
+        job.model.to("cpu", torch.float64).to(rank.device, torch.float32)
+        with torch.no_grad():
+            for parameter in job.model.parameters():
+                parameter.add_(1)
+        loaded, expected = load(rank.save(rank.state))["model"], zoo.whole(job.model)
+        assert_same({name: loaded[name] for name in expected}, expected)
+
+    ranks(2, scenario)
+
+
+def test_fifty_saves_take_no_more_memory_than_ten(ranks):
+    def scenario(rank):
+        def memory():
+            gc.collect()
+            keepers = [p for p in psutil.Process().parent().children() if "KeeperActor" in " ".join(p.cmdline())]
+            host = sum(process.memory_info().rss for process in (psutil.Process(), *keepers))
+            return host, torch.cuda.memory_allocated() if rank.device.type == "cuda" else 0
+
+        job = build(rank, "fsdp2", model=Wide)
+        rank.use(job.state)
+        for step in range(1, 51):
+            job.train(step)
+            pending = rank.ckpt.save(step)
+            if step in (10, 50):
+                info, after = pending.wait(), memory()
+            if step == 10:
+                before = after
+        assert after[0] - before[0] < 10 * info.nbytes
+        assert after[1] == before[1]
+        assert_same(saved_whole(info.path), job.whole())
+
+    ranks(1, scenario)
+
+
+def test_an_upload_may_outlast_the_process_groups_timeout_but_a_stall_may_not(ranks, gate):
+    def scenario(rank):
+        def connect(staging):
+            dist.distributed_c10d._set_pg_timeout(timedelta(seconds=2))
+            try:
+                return Checkpointer(gate.url, job.state, staging=staging, storage_options=gate.options)
+            finally:
+                dist.distributed_c10d._set_pg_timeout(timedelta(seconds=90))
+
+        job = build(rank, "fsdp2", model=Wide)
+        job.train(1)
+        with connect(TIGHT) as ckpt:
+            switch(gate.hold)
+            pending = ckpt.save(1)
+            job.train(2)
+            switch(gate.open)
+            with pytest.raises(CheckpointError, match=r"held training up for 1.8 s"):
+                pending.wait()
+        with connect(None) as ckpt:
+            switch(gate.hold)
+            expected, pending = job.whole(), ckpt.save(2)
+            job.train(3, 4)
+            with pytest.raises(CheckpointError, match="not committed after"):
+                pending.wait(2.5)
+            switch(gate.open)
+            assert_same(saved_whole(pending.wait().path), expected)
+
+    ranks(2, scenario)
+
+
+def test_ranks_that_disagree_get_an_error_that_names_them_and_can_go_on(ranks, tmp_path):
+    def scenario(rank):
+        with Checkpointer(tmp_path, {"epoch": 1}, join_timeout_s=3) as ckpt:
+            with pytest.raises(CheckpointError, match=r"out of step: rank \d called save\([56].* rank \d called save"):
+                ckpt.save(5 + rank.number).wait()
+            if rank.number == 0:
+                with pytest.raises(CheckpointError, match=r"rank 1 did not join save\(7.* within 3 s"):
+                    ckpt.save(7).wait()
+            dist.barrier()
+            assert ckpt.save(8).wait().step == 8
+            if rank.number == 0:
+                with pytest.raises(CheckpointError, match="rank 1 closed its Checkpointer without joining"):
+                    ckpt.save(9).wait()
+
+    ranks(2, scenario)
+    assert [info.step for info in list_checkpoints(tmp_path)] == [8]
+
+
+def test_a_schedule_saves_on_crossing_each_multiple(cpu_ranks, tmp_path):
+    def scenario(rank):
+        state = {"step": 0}
+        with Checkpointer(tmp_path, state, schedule=Schedule(every_steps=4, kind="local")) as ckpt:
+            for step in (1, 2, 3, 4, 5, 7, 9, 10, 12, 13):
+                state["step"] = step
+                assert ckpt.step(step, {"loss": torch.tensor(1 / step), "count": step}) == step
+                if step in (4, 9):
+                    until(lambda step=step: step in [info.step for info in list_checkpoints(tmp_path)])
+
+    cpu_ranks(2, scenario)
+    found = [
+        (info.step, info.kind, info.metrics["count"], load(info.path)["step"]) for info in list_checkpoints(tmp_path)
+    ]
+    assert found == [(step, "local", step, step) for step in (4, 9, 12)]
+
+
+def test_scheduled_saves_are_put_off_alike_while_storage_is_slow(cpu_ranks, gate):
+    def scenario(rank):
+        state = {"step": 0}
+
+        def step():
+            state["step"] += 1
+            time.sleep(0.02 * rank.number)
+            ckpt.step(state["step"])
+
+        def is_committed():
+            step()
+            dist.broadcast(count := torch.tensor(len(list_checkpoints(gate.url))), 0)
+            return count >= 2
+
+        state["weights"] = torch.ones(3)
+        with Checkpointer(gate.url, state, schedule=Schedule(every_steps=100), storage_options=gate.options) as ckpt:
+            switch(gate.hold)
+            for state["step"] in (99, 199, 200, 201):
+                step()
+            switch(gate.open)
+            until(is_committed)
+            # The last save is put off as well, and closing makes it.
+            switch(gate.hold)
+            for state["step"] in (399, 499, 500):
+                step()
+            switch(gate.open)
+
+    cpu_ranks(2, scenario)
+    steps = [info.step for info in list_checkpoints(gate.url)]
+    assert steps == [load(info.path)["step"] for info in list_checkpoints(gate.url)]
+    assert (steps[0], steps[2:]) == (100, [400, 501])
+    assert 202 < steps[1] < 300
+
+
+def test_failed_scheduled_saves_warn_and_then_raise_on_all_ranks_at_one_step(cpu_ranks, gate):
+    def scenario(rank):
+        warnings = []
+        handler = logging.Handler()
+        handler.emit = lambda record: warnings.append(record.getMessage())
+        logging.getLogger("ckpt_service").addHandler(handler)
+        schedule = Schedule(every_steps=1000, max_failures=2)
+        with Checkpointer(
+            gate.url, {"weights": torch.ones(3)}, schedule=schedule, storage_options=gate.options
+        ) as ckpt:
+            switch(gate.fail)
+            ckpt.step(1000)
+            with pytest.raises(CheckpointError, match=r"2 saves in a row have failed.* step 2000.* the gate is shut"):
+                for step in range(2000, 2999):
+                    ckpt.step(step)
+                    time.sleep(0.01)
+            switch(gate.open)
+            ckpt.step(3000)
+        logging.getLogger("ckpt_service").removeHandler(handler)
+        return step, warnings
+
+    (first, warnings), (second, _) = cpu_ranks(2, scenario)
+    assert first == second
+    assert ["step 1000 failed" in warnings[0], len(warnings)] == [True, 2]
+    assert [info.step for info in list_checkpoints(gate.url)] == [3000]
+
+
+def test_closing_raises_a_failure_that_nobody_waited_for(cpu_ranks, gate):
+    def scenario(rank):
+        ckpt = Checkpointer(gate.url, {"weights": torch.ones(3)}, storage_options=gate.options)
+        gate.fail()
+        ckpt.save(1)
+        with pytest.raises(CheckpointError, match=r"step 1 failed.* the gate is shut"):
+            ckpt.close()
+        with pytest.raises(CheckpointError, match="closed"):
+            ckpt.step(2)
+
+    cpu_ranks(1, scenario)

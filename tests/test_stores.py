@@ -1,0 +1,70 @@
+"""One suite for every kind of store."""
+
+import pickle
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from ckpt_service import CheckpointError
+from ckpt_service.errors import DamageError, MissingError, StorageError
+from ckpt_service.storage.location import Location
+from tests.support import s3
+
+
+@pytest.fixture(params=["folder", "s3", "memory"])
+def folder(request, tmp_path):
+    if request.param == "s3":
+        return Location.of(request.getfixturevalue("s3_url")).open()
+    return Location.of(tmp_path if request.param == "folder" else f"memory://{uuid.uuid4().hex}").open()
+
+
+def test_objects_are_stored_listed_read_by_range_and_deleted(folder):
+    inner = folder / "é [a]*?"
+    assert folder.names() == []
+    inner.put("a*", memoryview(b"0123456789"))
+    inner.put("ab", b"")
+    assert (folder.names(), inner.names()) == (["é [a]*?"], ["a*", "ab"])
+    assert (inner.get("a*"), inner.get("ab")) == (b"0123456789", b"")
+    inner.read_into("a*", 3, into := memoryview(bytearray(4)))
+    assert into == b"3456"
+    for offset in (8, 20):
+        with pytest.raises(DamageError, match="ends before byte"):
+            inner.read_into("a*", offset, into)
+    inner.delete(["a*", "never there"])
+    assert inner.names() == ["ab"]
+    with pytest.raises(MissingError):
+        inner.get("a*")
+
+
+def test_only_the_first_create_wins(folder):
+    assert [folder.create("claim", data) for data in (b"first", b"second")] == [True, False]
+    assert folder.get("claim") == b"first"
+
+
+def test_racing_creates_have_one_winner(url):
+    folder = Location.of(url).open()
+    with ThreadPoolExecutor(8) as threads:
+        for name in map(str, range(20)):
+            won = list(threads.map(lambda n, name=name: folder.create(name, bytes([n])), range(8)))
+            assert [bytes([n]) for n in range(8) if won[n]] == [folder.get(name)]
+
+
+def test_an_outage_is_not_taken_for_an_empty_run():
+    options = {"endpoint_url": f"http://127.0.0.1:{s3.free_port()}", "key": s3.KEY, "secret": s3.SECRET}
+    with pytest.raises(StorageError, match="cannot list s3://runs/a") as caught:
+        Location.of("s3://runs/a", options).open(patience_s=0.3).names()
+    assert s3.SECRET not in str(caught.value)
+    assert str(pickle.loads(pickle.dumps(caught.value))) == str(caught.value)
+
+
+def test_urls_as_people_type_them_name_one_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    spellings = ["run", "./run/", "~/run", Path("run"), f"file://{tmp_path}/run"]
+    assert {Location.of(spelling).url for spelling in spellings} == {str(tmp_path.resolve() / "run")}
+    assert Location.of("s3a://bucket//run/").url == "s3://bucket/run"
+    for bad in ("", None, Path("s3://bucket/run"), "s3://key:secret@bucket/run"):
+        with pytest.raises(CheckpointError):
+            Location.of(bad)
