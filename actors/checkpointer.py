@@ -71,7 +71,7 @@ class Checkpointer:
             self._session = session = Session(settings)
             self._restorer = Restorer(session, state)
             self._saver = Saver(session, state, Kind(self._schedule.kind))
-            self._scheduler = Scheduler(self._schedule, session, self._saver, state, self._start)
+            self._scheduler = Scheduler(self._schedule, session, self._saver, self._start)
         self._must_restore = session.has_checkpoints
         self._is_closed = False
         self._pid = os.getpid()

@@ -15,7 +15,7 @@ from ckpt_service.errors import CheckpointError, SupersededError, as_checkpoint_
 from ckpt_service.format.layout import spell
 from ckpt_service.format.manifest import Kind
 from ckpt_service.protocol.messages import SaveRequest
-from ckpt_service.state import entries
+from ckpt_service.state.describer import Describer
 from ckpt_service.transfer.capture import Capture
 
 MAX_UNSETTLED = 4
@@ -25,14 +25,19 @@ _WARM_BEFORE_STEPS = (2, 9)
 
 class Saver:
     def __init__(self, session: Session, state: Mapping[str, Any], usual_kind: Kind) -> None:
-        self._session, self._state, self._usual_kind = session, state, usual_kind
+        self._session, self._usual_kind = session, usual_kind
+        self._describer = Describer(state, session.world_size)
         self._jobs: deque[SaveJob] = deque()  # not yet counted
         self._failed: deque[SaveJob] = deque(maxlen=16)
         self.last: SaveJob | None = None
         self.failures_in_row = 0
-        self.optimizer_steps = 0
+        self._optimizer_steps = 0
         # On every optimizer: one that is not listed may train the same parameters.
         self._hook = register_optimizer_step_pre_hook(torch.compiler.disable(self._before_optimizer_step))
+
+    @property
+    def is_busy(self) -> bool:
+        return any(not job.settled.is_set() for job in self._jobs)
 
     def start(self, request: SaveRequest) -> SaveJob:
         """Returns when all but the late pieces are captured."""
@@ -88,15 +93,19 @@ class Saver:
             self._hook.remove()
         return next((job.error for job in self._failed if not job.is_reported), None)
 
+    def marks(self) -> object:
+        """What is equal at two moments only if the model has not been trained or changed in between."""
+        return self._optimizer_steps, self._describer.write_marks()
+
     def warm(self) -> None:
         # A state that cannot be described yet gets its error at the save.
         with suppress(CheckpointError):
             if not self._session.settings.read_only:
                 shared = self._usual_kind is Kind.SHARDED
-                self._session.pool.warm(*entries.estimate(self._state, self._session.world_size, shared))
+                self._session.pool.warm(*self._describer.estimate(shared))
 
     def _capture(self, request: SaveRequest) -> Capture:
-        description = entries.describe(self._state, self._session.world_size)
+        description = self._describer.describe()
         if description.bound and request.kind is Kind.SHARDED:
             raise CheckpointError(
                 f"optimizer state that is bound to this rank's shard cannot be resharded: "
@@ -123,6 +132,6 @@ class Saver:
 
     def _before_optimizer_step(self, _optimizer: Optimizer, _args: Any, _kwargs: Any) -> None:
         self.fence()
-        self.optimizer_steps += 1
-        if self.optimizer_steps in _WARM_BEFORE_STEPS:
+        self._optimizer_steps += 1
+        if self._optimizer_steps in _WARM_BEFORE_STEPS:
             self.warm()

@@ -17,7 +17,6 @@ from ckpt_service.actors.session import Session
 from ckpt_service.format.manifest import Kind
 from ckpt_service.options import Schedule, as_metrics
 from ckpt_service.protocol.messages import SaveRequest
-from ckpt_service.state import entries
 
 log = logging.getLogger("ckpt_service")
 
@@ -28,16 +27,9 @@ class Scheduler:
         schedule: Schedule,
         session: Session,
         saver: Saver,
-        state: Mapping[str, Any],
         start: Callable[[SaveRequest], SaveJob],
     ) -> None:
-        self._schedule, self._session, self._saver, self._state, self._start = (
-            schedule,
-            session,
-            saver,
-            state,
-            start,
-        )
+        self._schedule, self._session, self._saver, self._start = schedule, session, saver, start
         self._started: SaveJob | None = None  # at the boundary before
         self._question: ray.ObjectRef | None = None
         self._questions = 0
@@ -70,13 +62,15 @@ class Scheduler:
         if not (is_due or self._is_owed or self._is_last_chance):
             return
         request = SaveRequest(step, Kind(self._schedule.kind), True, as_metrics(metrics))
+        was_busy = self._saver.is_busy
         if is_due:
             self.restart(step)
             self._started = self._start(request)
         else:
             self._questions += 1
             self._question = self._session.coordinator.send("may_catch_up", self._questions)
-        self._at_boundary = request, self._marks()
+        # A save with none ahead of it cannot be put off.
+        self._at_boundary = (request, self._saver.marks()) if was_busy or not is_due else None
 
     def owed(self) -> SaveRequest | None:
         """The save that is still put off, if the state is as it was at the last boundary."""
@@ -85,16 +79,13 @@ class Scheduler:
         if self._at_boundary is None or not (self._started.was_put_off if self._started else self._is_owed):
             return None
         request, marks = self._at_boundary
-        if marks != self._marks():
+        if marks != self._saver.marks():
             log.warning(
                 "the save of step %d was put off, and the state has changed since: it was not made",
                 request.step,
             )
             return None
         return SaveRequest(request.step, request.kind, False, request.metrics)
-
-    def _marks(self) -> object:
-        return self._saver.optimizer_steps, entries.write_marks(self._state)
 
     def _hear(self) -> bool:
         """Read what was decided since the boundary before. Returns whether all saves have ended."""

@@ -2,7 +2,6 @@
 
 import shutil
 
-import fsspec
 import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
@@ -15,8 +14,8 @@ from ckpt_service import Checkpointer
 class Ours:
     name = "ckpt-service"
 
-    def __init__(self, workload, url):
-        self.url = url
+    def __init__(self, workload, url, server_folder):
+        self.server_folder = server_folder
         self.ckpt = Checkpointer(url, {"model": workload.model, "optimizer": workload.optimizer})
 
     def start(self, step):
@@ -32,8 +31,8 @@ class Ours:
         self.ckpt.restore(self.pending.wait().path)
 
     def delete(self):
-        fs, path = fsspec.url_to_fs(self.pending.wait().path, skip_instance_cache=True)
-        fs.rm(path, recursive=True)
+        # MinIO would keep deleted objects for minutes, and they may be in RAM.
+        shutil.rmtree(self.server_folder / self.pending.wait().path.removeprefix("s3://"))
 
     def close(self):
         self.ckpt.close()

@@ -70,6 +70,7 @@ def measure(workload, contender, pairs, warm_s):
         torch._foreach_copy_(expected, workload.tensors())
         expected[-1].sum().item()  # that copy is not part of the window
         windows.append(window(workload, contender, number))
+        print(f"{contender.name}: lost {1000 * windows[-1][0]:.0f} ms in {windows[-1][2]:.1f} s", file=sys.stderr)
     began = time.perf_counter()
     contender.restore()
     restore_s = time.perf_counter() - began
@@ -110,7 +111,7 @@ def main():
     with tempfile.TemporaryDirectory(dir=args.folder) as folder:
         with s3.serve(Path(folder) / "minio") as server:
             os.environ.update(server.env)
-            ours = Ours(workload, f"s3://{s3.BUCKET}/run")
+            ours = Ours(workload, f"s3://{s3.BUCKET}/run", Path(folder) / "minio")
             print(json.dumps(measure(workload, ours, args.pairs, args.warm_s)), flush=True)
         if args.peer_pairs:
             print(json.dumps(measure(workload, TunedDcp(workload, f"{folder}/dcp"), args.peer_pairs, 0)), flush=True)

@@ -337,3 +337,43 @@ def test_closing_raises_a_failure_that_nobody_waited_for(cpu_ranks, gate):
             ckpt.step(2)
 
     cpu_ranks(1, scenario)
+
+
+def test_every_change_to_the_model_between_saves_is_seen(ranks):
+    """Descriptions are remembered, and each of these must make the last one stale or pass through it."""
+
+    def scenario(rank):
+        model = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3), nn.Linear(3, 3)).to(rank.device)
+        optimizer = torch.optim.Adam(model.parameters())
+
+        def train():
+            model(torch.randn(4, 3, device=rank.device)).sum().backward()
+            optimizer.step()
+
+        first, last = model[0].weight, model[2].weight
+        changes = [
+            train,
+            train,
+            lambda: setattr(first, "data", torch.randn_like(first)),
+            lambda: setattr(first, "data", first.data.t()),
+            lambda: setattr(model[1], "running_mean", torch.rand(5, device=rank.device)),
+            lambda: model[1].register_buffer("added", torch.rand(2)),
+            lambda: model[1].register_buffer("added", model[1].added, persistent=False),
+            lambda: optimizer.state[first].update(exp_avg=torch.rand_like(first).half()),
+            lambda: optimizer.state[first].update(step=7),
+            lambda: optimizer.state[first].update(step=8),
+            lambda: optimizer.state.pop(first),
+            lambda: optimizer.param_groups[0].update(lr=0.5),
+            lambda: (setattr(model[0], "weight", last), setattr(model[2], "weight", first)),
+        ]
+        for change in changes:
+            change()
+            loaded, expected = load(rank.save({"model": model, "optimizer": optimizer})), optimizer.state_dict()
+            assert_same(loaded["model"], model.state_dict())
+            assert loaded["optimizer"]["param_groups"][0]["lr"] == expected["param_groups"][0]["lr"]
+            assert loaded["optimizer"]["state"].keys() == expected["state"].keys()
+            for number, state in expected["state"].items():
+                assert_same(loaded["optimizer"]["state"][number], state)
+        assert loaded["optimizer"]["param_groups"][0]["param_names"][0] == "2.weight"
+
+    ranks(1, scenario)

@@ -23,7 +23,7 @@ from ckpt_service.format.regions import Region, tile_exactly
 from ckpt_service.protocol.coordinator import Coordinator
 from ckpt_service.protocol.messages import Receipt, SaveRequest
 from ckpt_service.protocol.settings import Settings
-from ckpt_service.state.pieces import Agreement, Description, Piece, Shard
+from ckpt_service.state.pieces import Agreement, Description, Shard
 from ckpt_service.state.plan import Read
 from ckpt_service.storage.checkpoint import Checkpoint
 from ckpt_service.storage.location import Location
@@ -92,12 +92,10 @@ async def save(location, whole, regions, kind, object_bytes):
     coordinator, captures = Coordinator(Settings(location, len(regions))), []
     await coordinator.open()
     for region in regions:
-        piece = Piece(
-            NAME, Role.PARAMETER, Shard(tuple(whole.shape), region, part_of(whole, region)), Agreement.TRUSTED
-        )
-        captures.append(
-            Capture(Description(len(regions), {"model": Entry.MODULE}, [piece._replace(guarded=whole)]), True)
-        )
+        description = Description(len(regions), {"model": Entry.MODULE})
+        shard = Shard(tuple(whole.shape), region, part_of(whole, region))
+        description.add(NAME, Role.PARAMETER, shard, Agreement.TRUSTED, guarded=whole)
+        captures.append(Capture(description, overlap=True))
     joins = (coordinator.join_save(rank, SaveRequest(1, kind), c.holdings()) for rank, c in enumerate(captures))
     for rank, ticket in enumerate(await asyncio.gather(*joins)):
         sink = Objects(Run(location.open()).folder_of(ticket.attempt), rank)

@@ -1,5 +1,6 @@
 """Odd shapes, wrappers, ties, and whatever else a module can hold."""
 
+import itertools
 from collections import OrderedDict
 
 import pytest
@@ -231,9 +232,14 @@ def test_mixed_precision_saves_the_master_weights(ranks, layout):
     assert_same({name: loaded[name] for name in reference}, reference)
 
 
-@pytest.mark.parametrize("grad", [False, True])
+# With mixed precision, stock FSDP1 cannot train after a pass with gradients on and no backward.
 @pytest.mark.parametrize(
-    "layout", ["fsdp1", "fsdp1-gradop", "fsdp1-gradop-orig", "fsdp1-gradop-bf16", "fsdp1-noshard", "fsdp2-kept"]
+    ("layout", "grad"),
+    [
+        *itertools.product(["fsdp1", "fsdp1-gradop", "fsdp1-gradop-orig", "fsdp2-kept"], [False, True]),
+        ("fsdp1-gradop-bf16", False),
+        ("fsdp1-noshard-bf16", False),
+    ],
 )
 def test_an_evaluation_pass_before_a_save_or_a_restore_changes_nothing(ranks, layout, grad):
     def scenario(rank):

@@ -4,6 +4,7 @@ The rank's pieces lie end to end in one stream of bytes, which is cut into data 
 and checksummed in blocks. The part holds the pieces' offsets, the checksums and the rank's values.
 """
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Self
@@ -30,6 +31,7 @@ def data_name(rank: int, number: int) -> str:
     return f"rank-{rank:05d}-{number:05d}.data"
 
 
+@functools.lru_cache(1 << 16)
 def name_hash(name: Name) -> int:
     return xxh3_64_intdigest(pack(name))
 

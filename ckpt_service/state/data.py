@@ -16,7 +16,7 @@ from ckpt_service.format.layout import Role, spell
 from ckpt_service.format.values import MAX_DEPTH, Path
 from ckpt_service.state.codec import add_value, form_of, in_form
 from ckpt_service.state.dtensor import Locator
-from ckpt_service.state.pieces import Agreement, Description, Piece, device_of_type
+from ckpt_service.state.pieces import Agreement, Description, device_of_type
 from ckpt_service.state.plan import Plan
 
 
@@ -77,7 +77,7 @@ def describe(description: Description, key: str, value: Any, locator: Locator) -
                 name += "'"
             names.add(name)
             agreement = Agreement.TRUSTED if sharded else Agreement.REQUIRED
-            description.pieces.append(Piece((key, name), Role.DATA, shard, agreement))
+            description.add((key, name), Role.DATA, shard, agreement)
             lifted[same] = [name, form_of(tensor), sharded]
         return lifted[same]
 

@@ -28,7 +28,7 @@ class Locator:
         if not isinstance(tensor, DTensor):
             local = plain(tensor, name)
             shape = tuple(local.shape)
-            return Shard(shape, Region.whole(shape), local, replicas)
+            return Shard(shape, Region.whole(shape), local, replicas, tensor)
         spec = tensor._spec
         key = (id(spec.mesh), spec.placements, tensor.shape)
         found = self._regions.get(key)
@@ -44,7 +44,12 @@ class Locator:
                 f"{spell(name)} has the placements {spec.placements}, by which this rank should hold "
                 f"{region.sizes} of {shape}, but it holds {tuple(local.shape)}. This layout is not supported"
             )
-        return Shard(shape, region, local, replicas)
+        return Shard(shape, region, local, replicas, tensor)
+
+
+def local_and_layout(tensor: Tensor) -> tuple[Tensor, object]:
+    """What this rank holds, and something that is equal for tensors that are spread alike."""
+    return (tensor._local_tensor, tensor._spec) if isinstance(tensor, DTensor) else (tensor, None)
 
 
 def plain(tensor: Tensor, name: Name) -> Tensor:

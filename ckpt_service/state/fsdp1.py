@@ -29,8 +29,7 @@ def parameters(unit: Any) -> Iterator[tuple[nn.Module, str, Flattened]]:
     if handle is None:
         return
     flat = handle.flat_param
-    # Before the first forward pass the flat parameter is the shard. Later it may be the gathered one.
-    local = plain(getattr(flat, "_local_shard", flat), (flat._fqns[0],))
+    local = plain(local_shard(flat), (flat._fqns[0],))
     replicas = dist.get_world_size() // (handle.world_size if handle.uses_sharded_strategy else 1)
     found = {}
     for at, (attribute, module, _) in enumerate(flat._param_infos):
@@ -44,18 +43,28 @@ def parameters(unit: Any) -> Iterator[tuple[nn.Module, str, Flattened]]:
         start, offset, count = (
             (held.intra_param_start_idx, held.offset_in_shard, held.numel_in_shard) if held.in_shard else (0, 0, 0)
         )
-        shard = Shard(shape, Region.span(start, count, order), local[offset : offset + count], replicas)
+        shard = Shard(shape, Region.span(start, count, order), local[offset : offset + count], replicas, flat)
         if flat._params is None:
             item = Flattened(shard, flat, offset)
         elif handle.uses_sharded_strategy:
             item = Flattened(shard, flat._params[at], 0)
         else:
             whole = shard.tensor.as_strided(shape, dense_strides(shape, order))
-            item = Flattened(Shard(shape, Region.whole(shape), whole, replicas), flat._params[at], None)
+            item = Flattened(Shard(shape, Region.whole(shape), whole, replicas, flat), flat._params[at], None)
         found[id(module), attribute] = item
         yield module, attribute, item
     for attribute, module, _, first_attribute, first_module, _ in flat._shared_param_infos:
         yield module, attribute, found[id(first_module), first_attribute]
+
+
+def flat_parameter(module: nn.Module) -> Tensor | None:
+    handle = module._handle if isinstance(module, Wrapper) else None
+    return None if handle is None else handle.flat_param
+
+
+def local_shard(tensor: Tensor) -> Tensor:
+    """Before its first forward pass a flat parameter is its shard. Later it may be the gathered whole."""
+    return vars(tensor).get("_local_shard", tensor) if type(tensor) is nn.Parameter else tensor
 
 
 def is_flattened(tensor: Tensor) -> bool:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ckpt_service.format.layout import Name, Role, spell
 from ckpt_service.format.regions import Region
 from ckpt_service.state.codec import add_value
-from ckpt_service.state.pieces import Agreement, Description, Piece, Shard, bits_of
+from ckpt_service.state.pieces import Agreement, Description, Shard, bits_of
 from ckpt_service.state.plan import Plan, Read
 from ckpt_service.state.tree import Member, Tree
 
@@ -29,15 +29,17 @@ def describe(description: Description, tree: Tree, trained: Container[int]) -> N
         unsynced = role is Role.PARAMETER and shard.replicas is None
         late = id(member.owner) in trained and member.owner.requires_grad and not member.changes_in_forward
         agreement = Agreement.EXPECTED if unsynced else Agreement.TRUSTED
-        description.pieces.append(Piece((key, member.names[0]), role, shard, agreement, member.owner if late else None))
+        description.add((key, member.names[0]), role, shard, agreement, member.owner if late else None)
     # Each name of the state dict, in order, with the name that its tensor or value is stored under.
     names = {name: member.names[0] for name, member in tree.by_name.items() if member.role is not Role.TRANSIENT}
     extras = {prefix + EXTRA_STATE: module.get_extra_state() for prefix, module in _with_extra_state(tree)}
     for prefix, module in _with_own_state_dict(tree):
         extras.update(_additions(tree, prefix, module))
+        description.has_live_values = True
     for name, value in extras.items():
         add_value(description, (key, name), value, (key, name), Agreement.TRUSTED)
         names[name] = name
+        description.has_live_values = True
     add_value(description, (key,), {"names": names}, (key,), Agreement.REQUIRED)
 
 

@@ -14,7 +14,7 @@ from ckpt_service.state.data import tensors_in
 from ckpt_service.state.dtensor import Locator, plain
 from ckpt_service.state.fsdp1 import is_flat_parameter
 from ckpt_service.state.owners import Owners, parameter_of
-from ckpt_service.state.pieces import Agreement, Description, Piece, Shard
+from ckpt_service.state.pieces import Agreement, Description, Shard
 from ckpt_service.state.tree import Member
 
 # The keys under which torch.optim keeps one number for a parameter.
@@ -42,6 +42,7 @@ def binding(members: list[Member]) -> list[Any]:
 
 
 def describe(description: Description, key: str, optimizer: Optimizer, owners: Owners, locator: Locator) -> None:
+    """Describe all but its settings, which change at every step."""
     _refuse_hidden_state(key, optimizer)
     groups = owners.groups(key, optimizer)
     listed = [item for group in groups for item in group]
@@ -69,22 +70,20 @@ def describe(description: Description, key: str, optimizer: Optimizer, owners: O
                 _describe_item(description, key, owner, members, field, item, locator)
     if bindings:
         add_value(description, binding_name(key), bindings, (key,), Agreement.OWN)
-    header = {
-        "class": class_name(optimizer),
-        "groups": [
-            {field: item for field, item in group.items() if field not in ("params", "param_names")}
-            for group in optimizer.param_groups
-        ],
+    frozen = [member for owner, members in listed if not owner.requires_grad for member in members]
+    description.optimizers[key] = {
         "parameters": [_names(owners, group) for group in groups],
-        "frozen": [
-            name
-            for owner, members in listed
-            if not owner.requires_grad
-            for member in members
-            for name in parameter_of(member)
-        ],
-        "other": {field: item for field, item in optimizer.state.items() if not isinstance(field, Tensor)},
+        "frozen": [name for member in frozen for name in parameter_of(member)],
     }
+
+
+def describe_settings(description: Description, key: str, optimizer: Optimizer, names: dict[str, Any]) -> None:
+    groups = [
+        {field: item for field, item in group.items() if field not in ("params", "param_names")}
+        for group in optimizer.param_groups
+    ]
+    other = {field: item for field, item in optimizer.state.items() if not isinstance(field, Tensor)}
+    header = {"class": class_name(optimizer), "groups": groups, "other": other, **names}
     add_value(description, (key,), header, (key,), Agreement.REQUIRED)
 
 
@@ -118,7 +117,7 @@ def _describe_bound(description: Description, name: Name, item: Any) -> None:
     local = plain(item, name)
     # It is part of no larger tensor. Its region, which each rank has its own of, gives its shape.
     shard = Shard((), Region.whole(tuple(local.shape)), local, 1)
-    description.pieces.append(Piece(name, Role.BOUND, shard, Agreement.OWN, item))
+    description.add(name, Role.BOUND, shard, Agreement.OWN, item)
 
 
 def _describe_item(
@@ -140,17 +139,18 @@ def _describe_item(
             continue
         trusted = Agreement.EXPECTED if held.replicas is None else Agreement.TRUSTED
         if not is_tensor:
+            description.has_live_values = True
             add_value(description, name, item, name, trusted if known_scalar else Agreement.EXPECTED)
         elif known_scalar:
-            description.pieces.append(Piece(name, Role.SCALAR, whole, trusted))
+            description.add(name, Role.SCALAR, whole, trusted)
         elif member.offset is not None:
             view = whole.tensor[member.offset : member.offset + held.region.numel]
-            description.pieces.append(Piece(name, Role.ELEMENTWISE, held._replace(tensor=view), trusted, item))
+            description.add(name, Role.ELEMENTWISE, held._replace(tensor=view, source=item), trusted, item)
         elif isinstance(owner, DTensor) and not isinstance(item, DTensor):
-            description.pieces.append(Piece(name, Role.SCALAR, whole, Agreement.EXPECTED))
+            description.add(name, Role.SCALAR, whole, Agreement.EXPECTED)
         else:
             role = Role.ELEMENTWISE if whole.shape == held.shape else Role.DERIVED
-            description.pieces.append(Piece(name, role, whole, trusted, item))
+            description.add(name, role, whole, trusted, item)
 
 
 def _refuse_hidden_state(key: str, optimizer: Optimizer) -> None:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -28,20 +28,15 @@ class Shard(NamedTuple):
     tensor: Tensor
     # How many ranks a wrapper keeps this part equal on. None if nothing says that they are equal.
     replicas: int | None = None
+    source: Tensor | None = None  # the live object that `tensor` is a view of
 
 
 class Piece(NamedTuple):
     name: Name
-    role: Role
-    shard: Shard
+    info: TensorInfo
+    region: Region
     agreement: Agreement
-    # Set if only an optimizer step should change it: the live object, whose version shows other writes.
-    guarded: Tensor | None = None
-
-    @property
-    def info(self) -> TensorInfo:
-        tensor = self.shard.tensor
-        return TensorInfo(dtype_name(tensor.dtype), tensor.itemsize, self.shard.shape, self.role, tensor.device.type)
+    replicas: int | None
 
 
 class Value(NamedTuple):
@@ -56,9 +51,24 @@ class Description:
 
     world_size: int
     entries: dict[str, Entry] = field(default_factory=dict)
-    pieces: list[Piece] = field(default_factory=list)
     values: dict[Name, Value] = field(default_factory=dict)
+    pieces: list[Piece] = field(default_factory=list)
+    # For each piece: its memory, and the live object that this is a view of.
+    tensors: list[Tensor] = field(default_factory=list)
+    sources: list[Tensor | None] = field(default_factory=list)
+    # For each piece that only an optimizer step should change: the object whose version shows other writes.
+    guarded: list[Tensor | None] = field(default_factory=list)
+    optimizers: dict[str, dict[str, Any]] = field(default_factory=dict)  # the names that each one lists
     bound: list[Name] = field(default_factory=list)  # state that only a local save can hold
+    has_live_values: bool = False  # a module or a parameter's state has values that can change at any step
+
+    def add(self, name: Name, role: Role, shard: Shard, agreement: Agreement, guarded: Tensor | None = None) -> None:
+        tensor = shard.tensor
+        info = TensorInfo(dtype_name(tensor.dtype), tensor.itemsize, shard.shape, role, tensor.device.type)
+        self.pieces.append(Piece(name, info, shard.region, agreement, shard.replicas))
+        self.tensors.append(tensor)
+        self.sources.append(shard.source)
+        self.guarded.append(guarded)
 
 
 _DTYPES = {str(kind).removeprefix("torch."): kind for kind in vars(torch).values() if isinstance(kind, torch.dtype)}

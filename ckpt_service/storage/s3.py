@@ -26,6 +26,7 @@ STALL_S = 30.0
 # An endpoint that has never answered is more likely mistyped than down.
 FIRST_CONTACT_S = 8.0
 
+_SEND_BYTES = 1 << 20
 _PASSING_CODES = {"RequestTimeout", "SlowDown", "BadDigest", "XAmzContentChecksumMismatch", "IncompleteBody"}
 _PASSING_STATUSES = {408, 409, 429, 500, 502, 503, 504}
 _LASTING = (boto.NoCredentialsError, boto.PartialCredentialsError, boto.ParamValidationError)
@@ -67,11 +68,12 @@ class _Body(io.RawIOBase):
         self._at = offset + (0, self._at, len(self._data))[whence]
         return self._at
 
-    def read(self, size: int = -1) -> bytes:
-        chunk = self._data[self._at :] if size < 0 else self._data[self._at : self._at + size]
+    def read(self, size: int = -1) -> memoryview:
+        # The client asks for little at a time, and goes through a thread pool for each part.
+        chunk = self._data[self._at :] if size < 0 else self._data[self._at : self._at + max(size, _SEND_BYTES)]
         self._at += len(chunk)
         self._progress.mark()
-        return bytes(chunk)
+        return chunk
 
 
 class S3Store(Store):

@@ -34,23 +34,17 @@ _COMPARED = (Agreement.EXPECTED, Agreement.REQUIRED)
 class Capture:
     def __init__(self, description: Description, overlap: bool) -> None:
         self._description = description
-        self._pieces = pieces = description.pieces
-        self._tensors = [piece.shard.tensor for piece in pieces]
-        late = [at for at, piece in enumerate(pieces) if overlap and piece.guarded is not None]
-        early = [at for at, piece in enumerate(pieces) if not overlap or piece.guarded is None]
+        self._pieces, self._tensors, guarded = description.pieces, description.tensors, description.guarded
+        self._late = [at for at, owner in enumerate(guarded) if overlap and owner is not None]
         self._clones: list[tuple[list[int], Tensor]] = []
-        self._early = self._clone_smallest(early)
-        self._late = [at for members, _ in self._clones for at in members] + late
-        self._guarded = late
+        self._early = self._clone_smallest([at for at, owner in enumerate(guarded) if not overlap or owner is None])
         self._versions = self._read_versions()
         devices = {tensor.device for tensor in self._tensors if tensor.is_cuda}
         self._ready = {device: torch.cuda.current_stream(device).record_event() for device in devices}
         self.cuda_device = next(iter(devices), None)
-        self._early_copied, self._copied, self._judged = (
-            threading.Event(),
-            threading.Event(),
-            threading.Event(),
-        )
+        self._early_copied = threading.Event()
+        self._copied = threading.Event()
+        self._judged = threading.Event()
         if not self._early:
             self._early_copied.set()
         self._waiters = 0
@@ -91,12 +85,8 @@ class Capture:
     # On the copying thread
 
     def holdings(self) -> Holdings:
-        pieces = []
-        regions: list[int] = []
-        for piece in self._pieces:
-            region = piece.shard.region
-            pieces.append((piece.name, piece.info, region.flat, region.order, len(region.sizes)))
-            regions += region.starts + region.sizes
+        pieces = [(p.name, p.info, p.region.flat, p.region.order, len(p.region.sizes)) for p in self._pieces]
+        regions = [number for piece in self._pieces for number in piece.region.starts + piece.region.sizes]
         values = [(name, value.agreement is Agreement.OWN) for name, value in self._description.values.items()]
         return Holdings(pack((self._description.entries, pieces, values)), np.array(regions, np.int64).tobytes())
 
@@ -107,20 +97,23 @@ class Capture:
         for device, stream in streams.items():
             torch.cuda.set_stream(stream)
             stream.wait_event(self._ready[device])
-        self._split_clones()
-        written = [at for at in self._early + self._late if writes[at]]
+        cloned = self._split_clones()
+        written = [at for at in self._early + self._late + cloned if writes[at]]
         offsets, nbytes = lay_out([self._tensors[at] for at in written])
         offset_of = dict(zip(written, offsets, strict=True))
         table = encode_offsets({self._pieces[at].name: offset for at, offset in offset_of.items()})
         part = Part(nbytes, pool.buffer_bytes, block_bytes_for(nbytes, pool.buffer_bytes), table, {})
         packer = Packer(open_sink(part), streams, self._is_paced)
+        # Each optimizer's step counters are one copy, not hundreds.
+        runs = {members[0]: clone for members, clone in self._clones if all(writes[at] for at in members)}
+        inside_runs = {at for members, _ in self._clones if members[0] in runs for at in members[1:]}
         digests = []
         try:
-            for group, done in ((self._early, self._early_copied), (self._late, self._copied)):
+            for group, done in ((self._early, self._early_copied), (self._late + cloned, self._copied)):
                 digests += self._digests(group)
                 for at in group:
-                    if writes[at]:
-                        packer.add(self._tensors[at], offset_of[at])
+                    if writes[at] and at not in inside_runs:
+                        packer.add(runs.get(at, self._tensors[at]), offset_of[at])
                 if group:
                     packer.wait()
                 done.set()
@@ -128,7 +121,7 @@ class Capture:
         finally:
             # The keeper lends these buffers again once it hears of a failure.
             packer.wait()
-        self._judged.wait(max(_WRITE_S, time.monotonic() - began) if self._guarded else 0)
+        self._judged.wait(max(_WRITE_S, time.monotonic() - began) if self._late else 0)
         self._judge()
         if self._error:
             raise self._error
@@ -139,9 +132,8 @@ class Capture:
             if value.digest
         ]
         flags = writes[len(writes) - len(values) :]
-        return {name: value.data for flag, (name, value) in zip(flags, values.items(), strict=True) if flag}, pack(
-            digests
-        )
+        stored = {name: value.data for flag, (name, value) in zip(flags, values.items(), strict=True) if flag}
+        return stored, pack(digests)
 
     def release(self) -> None:
         """The copy is over, one way or another: let go of the live memory, and of whoever waits."""
@@ -165,13 +157,14 @@ class Capture:
             tensors: Iterable[Tensor] = (self._tensors[at] for at in members)
             if dtype not in (torch.float32, torch.int64):
                 tensors = map(bits_of, tensors)
-            self._clones.append((members, torch.cat([tensor.reshape(-1) for tensor in tensors])))
+            self._clones.append((members, _joined(list(tensors))))
         return left
 
-    def _split_clones(self) -> None:
+    def _split_clones(self) -> list[int]:
         for members, clone in self._clones:
             for at, view in zip(members, clone.split([self._tensors[at].numel() for at in members]), strict=True):
                 self._tensors[at] = view
+        return [at for members, _ in self._clones for at in members]
 
     def _digests(self, group: Sequence[int]) -> list[tuple[Name, int, bool]]:
         if self._description.world_size == 1:
@@ -179,9 +172,10 @@ class Capture:
         compared = [(self._pieces[at], self._tensors[at]) for at in group if self._pieces[at].agreement in _COMPARED]
         return [(piece.name, fingerprint(tensor), piece.agreement is Agreement.REQUIRED) for piece, tensor in compared]
 
-    def _read_versions(self) -> list[tuple[int, int]]:
+    def _read_versions(self) -> list[int]:
         # A write to a DTensor or a flat parameter shows in its version, and one to its shard in the shard's.
-        return [(self._tensors[at]._version, getattr(self._pieces[at].guarded, "_version", 0)) for at in self._guarded]
+        tensors, guarded = self._tensors, self._description.guarded
+        return [tensors[at]._version + getattr(guarded[at], "_version", 0) for at in self._late]
 
     def _is_paced(self) -> bool:
         if self._error:
@@ -210,7 +204,7 @@ class Capture:
                 now = self._read_versions()
                 changed = [
                     spell(self._pieces[at].name)
-                    for at, a, b in zip(self._guarded, self._versions, now, strict=True)
+                    for at, a, b in zip(self._late, self._versions, now, strict=True)
                     if a != b
                 ]
                 if changed:
@@ -219,3 +213,9 @@ class Capture:
                         "such a change, or use Staging(overlap=False)"
                     )
                 self._judged.set()
+
+
+def _joined(tensors: list[Tensor]) -> Tensor:
+    if all(tensor.ndim == 0 for tensor in tensors):
+        return torch.stack(tensors)
+    return torch.cat([tensor.reshape(-1) for tensor in tensors])

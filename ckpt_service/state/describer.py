@@ -1,0 +1,176 @@
+"""Describing a state at every save, in a few milliseconds.
+
+Working out names and regions is slow, and leaves the collector thousands of objects. So a quick survey
+decides whether the last answer for the modules and optimizers still holds. What is remembered refers
+to tensors by their place in the survey, and keeps no memory alive.
+"""
+
+from collections.abc import Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from ckpt_service.format.layout import Entry
+from ckpt_service.state import data, fsdp1, module, optimizer_save, per_rank, random_states
+from ckpt_service.state.dtensor import Locator, local_and_layout
+from ckpt_service.state.entries import check_keys, entry_of
+from ckpt_service.state.owners import Owners
+from ckpt_service.state.per_rank import PerRank
+from ckpt_service.state.pieces import Description
+
+
+class Describer:
+    def __init__(self, state: Mapping[str, Any], world_size: int) -> None:
+        self._state, self._world_size = state, world_size
+        self._recipe: _Recipe | None = None
+
+    def describe(self) -> Description:
+        """List this rank's pieces and capture its values. Makes no collective and changes nothing."""
+        state, locator = self._state, Locator()
+        description = self._modules_and_optimizers()
+        random_states.describe(description)
+        others = [key for key in state if key not in description.entries]
+        # A state_dict method may draw: a StatefulDataLoader starts its iterator there.
+        with random_states.preserved() if others else nullcontext():
+            for key in others:
+                value = state[key]
+                description.entries[key] = entry_of(value)
+                if isinstance(value, PerRank):
+                    per_rank.describe(description, key, value)
+                else:
+                    access = data.accessors(value)
+                    data.describe(description, key, access.get() if access else value, locator)
+        return description
+
+    def estimate(self, share_replicas: bool) -> tuple[int, torch.device | None]:
+        """Roughly how many bytes this rank will write, and the GPU that they will come from."""
+        description, nbytes = self._modules_and_optimizers(), 0
+        for piece, tensor in zip(description.pieces, description.tensors, strict=True):
+            nbytes += tensor.nbytes // ((piece.replicas or self._world_size) if share_replicas else 1)
+        return nbytes, next((tensor.device for tensor in description.tensors if tensor.is_cuda), None)
+
+    def write_marks(self) -> list[Any]:
+        """What changes when a module or optimizer is replaced, or written to other than through `.data`."""
+        survey = _Survey(self._state)
+        return survey.marks + [tensor._version for tensor in survey.tensors if not tensor.is_inference()]
+
+    def _modules_and_optimizers(self) -> Description:
+        state = self._state
+        check_keys(state)
+        survey = _Survey(state)
+        if self._recipe and self._recipe.marks == survey.marks:
+            description = self._recipe.follow(survey)
+        else:
+            description = self._work_out()
+            self._recipe = _Recipe.of(description, survey) or self._recipe
+        for key, names in description.optimizers.items():
+            optimizer_save.describe_settings(description, key, state[key], names)
+        return description
+
+    def _work_out(self) -> Description:
+        state, description, locator = self._state, Description(self._world_size), Locator()
+        owners = Owners(state, locator)
+        groups = [group for value in state.values() if isinstance(value, Optimizer) for group in value.param_groups]
+        trained = {id(tensor) for group in groups for tensor in group["params"]}
+        for key, value in state.items():
+            if isinstance(value, nn.Module):
+                description.entries[key] = Entry.MODULE
+                module.describe(description, owners.tree(key), trained)
+            elif isinstance(value, Optimizer):
+                description.entries[key] = Entry.OPTIMIZER
+                optimizer_save.describe(description, key, value, owners, locator)
+        return description
+
+
+class _Survey:
+    """Every tensor of the modules and optimizers, and `marks`: all that their description depends on."""
+
+    def __init__(self, state: Mapping[str, Any]) -> None:
+        self.tensors: list[Tensor] = []
+        self.locals: list[Tensor] = []
+        self.marks: list[Any] = []
+        for key, value in state.items():
+            if isinstance(value, nn.Module):
+                self.marks.append(key)
+                self._module(value)
+            elif isinstance(value, Optimizer):
+                self.marks.append(key)
+                self._optimizer(value)
+        try:
+            for tensor in self.tensors:
+                local, layout = local_and_layout(tensor)
+                local = fsdp1.local_shard(local)
+                self.locals.append(local)
+                self.marks += type(local), layout, tensor.requires_grad, local.dtype, local.device
+                self.marks += (*local.shape, *local.stride(), local.storage_offset())
+        except (RuntimeError, ValueError):
+            # Sparse and lazy tensors have no strides. The full description says so in its own words.
+            self.marks.append(object())
+
+    def _module(self, root: nn.Module) -> None:
+        marks, left = self.marks, [root]
+        while left:
+            fields = vars(owner := left.pop())
+            marks += id(owner), type(owner), len(fields["_state_dict_hooks"]), fields.get("max_norm")
+            marks += fields["_non_persistent_buffers_set"]
+            for held in (fields["_parameters"], fields["_buffers"], fields["_modules"]):
+                marks += (len(held), *held, *map(id, held.values()))
+            found = (*fields["_parameters"].values(), *fields["_buffers"].values(), fsdp1.flat_parameter(owner))
+            self.tensors += [tensor for tensor in found if tensor is not None]
+            left += [child for child in fields["_modules"].values() if child is not None]
+
+    def _optimizer(self, optimizer: Optimizer) -> None:
+        marks, states = self.marks, optimizer.state
+        marks.append(type(optimizer))
+        for group in optimizer.param_groups:
+            marks += (len(group["params"]), *map(id, group["params"]))
+            for parameter in group["params"]:
+                state = states.get(parameter) or {}
+                marks += (len(state), *state, *map(type, state.values()))
+                self.tensors += [item for item in state.values() if isinstance(item, Tensor)]
+
+
+@dataclass(frozen=True)
+class _Recipe:
+    marks: list[Any]
+    description: Description  # without its tensors
+    sources: list[int]
+    views: dict[int, tuple[Any, ...]]  # arguments of as_strided, for pieces that are only part of their source
+    guarded: list[int | None]
+
+    @classmethod
+    def of(cls, description: Description, survey: _Survey) -> Self | None:
+        """None if the description holds anything that has to be read afresh."""
+        places = {id(tensor): at for at, tensor in enumerate(survey.tensors)}
+        live = [*description.sources, *(tensor for tensor in description.guarded if tensor is not None)]
+        if (
+            description.bound
+            or description.has_live_values
+            or len(survey.locals) < len(survey.tensors)
+            or any(id(tensor) not in places for tensor in live)
+            or any(local.__class__ not in (Tensor, nn.Parameter) for local in survey.locals)
+        ):
+            return None
+        sources, views = [places[id(tensor)] for tensor in description.sources], {}
+        for at, view in enumerate(description.tensors):
+            local = survey.locals[sources[at]]
+            geometry = (view.shape, view.stride(), view.storage_offset())
+            if geometry != (local.shape, local.stride(), local.storage_offset()):
+                views[at] = geometry
+        guarded = [None if tensor is None else places[id(tensor)] for tensor in description.guarded]
+        return cls(survey.marks, _copy(description, [], []), sources, views, guarded)
+
+    def follow(self, survey: _Survey) -> Description:
+        tensors = [survey.locals[at].detach() for at in self.sources]
+        for at, geometry in self.views.items():
+            tensors[at] = tensors[at].as_strided(*geometry)
+        return _copy(self.description, tensors, [None if at is None else survey.tensors[at] for at in self.guarded])
+
+
+def _copy(description: Description, tensors: list[Tensor], guarded: list[Tensor | None]) -> Description:
+    lists = {"pieces": list(description.pieces), "tensors": tensors, "guarded": guarded, "sources": []}
+    return replace(description, entries=dict(description.entries), values=dict(description.values), **lists)  # type: ignore[arg-type]
