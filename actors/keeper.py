@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import os
 from contextlib import suppress
 from typing import Any
 
@@ -17,6 +18,8 @@ from ckpt_service.protocol.messages import Receipt
 from ckpt_service.protocol.settings import Settings
 
 _WATCHES_PER_S = 5
+# Hashing and uploading give way to the thread that feeds the GPU.
+_NICENESS = 5
 
 # A process id, and when that process started: ids are used again.
 Process = tuple[int, str | None]
@@ -34,6 +37,7 @@ def identify(pid: int) -> Process:
 class KeeperActor(Keeper):
     def __init__(self, settings: Settings, rank: int, coordinator: Any, trainer: Process) -> None:
         super().__init__(settings, rank, self._tell_coordinator)
+        os.nice(_NICENESS)
         self._coordinator = coordinator
         self._trainer = trainer
         self._watching: asyncio.Task[None] | None = None

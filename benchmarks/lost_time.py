@@ -1,11 +1,14 @@
 """Training time lost to each checkpoint, beside PyTorch DCP in the same run.
 
 A window starts with a save and lasts, in whole steps, until the save is durable. A control window of as
-many steps follows it. The difference is what the save cost. The last checkpoint of each series is
+many steps comes before or after it, by turns. The difference is what the save cost; stderr has every step.
+ The last checkpoint of each series is
 restored and compared. We upload to a MinIO server that this starts; DCP writes to a plain folder.
 """
 
 import argparse
+import gc
+import itertools
 import json
 import math
 import os
@@ -46,31 +49,40 @@ T95 = [
 ]
 
 
-def window(workload, contender, number):
-    """Returns the seconds lost, those in the call to save, and those until it was seen to be durable."""
-    began, steps = time.perf_counter(), 0
+def save_window(workload, contender, number, at_least, expected):
+    """Returns the seconds of each step, those in the call to save, and those until it was seen to be durable."""
+    torch._foreach_copy_(expected, workload.tensors())
+    expected[-1].sum().item()  # that copy is not part of the window
+    marks, durable_s = [time.perf_counter()], None
     contender.start(number)
-    call_s = time.perf_counter() - began
-    while not steps or not contender.done():
+    call_s = time.perf_counter() - marks[0]
+    while durable_s is None or len(marks) <= at_least:
         workload.step(contender.before_update)
-        steps += 1
-    durable_s = time.perf_counter() - began
-    return durable_s - workload.timed(steps), call_s, durable_s
+        if durable_s is None and contender.done():
+            durable_s = time.perf_counter() - marks[0]
+        marks.append(time.perf_counter())
+    return [end - start for start, end in itertools.pairwise(marks)], call_s, durable_s
 
 
 def measure(workload, contender, pairs, warm_s):
     deadline = time.perf_counter() + warm_s
     while time.perf_counter() < deadline:
         workload.step()
-    windows, expected = [], [torch.empty_like(tensor) for tensor in workload.tensors()]
+    windows, steps, expected = [], 0, [torch.empty_like(tensor) for tensor in workload.tensors()]
     for number in range(pairs + 1):
         if number:
             contender.delete()
+        # Training sets off a full collection about once a minute, which would swamp either window.
+        gc.collect()
         workload.timed(2)
-        torch._foreach_copy_(expected, workload.tensors())
-        expected[-1].sum().item()  # that copy is not part of the window
-        windows.append(window(workload, contender, number))
-        print(f"{contender.name}: lost {1000 * windows[-1][0]:.0f} ms in {windows[-1][2]:.1f} s", file=sys.stderr)
+        # Whatever follows a deletion, or drifts, falls on both kinds of window alike.
+        control = [workload.timed(1) for _ in range(steps if number % 2 else 0)]
+        saving, call_s, durable_s = save_window(workload, contender, number, len(control), expected)
+        control += [workload.timed(1) for _ in range(len(saving) - len(control))]
+        steps = math.ceil(durable_s / statistics.median(control)) if number else len(saving) // 2
+        windows.append((sum(saving) - sum(control), call_s, durable_s))
+        for label, times in (("save", saving), ("control", control)):
+            print(contender.name, number, label, *(f"{1000 * seconds:.0f}" for seconds in times), file=sys.stderr)
     began = time.perf_counter()
     contender.restore()
     restore_s = time.perf_counter() - began
@@ -83,6 +95,7 @@ def measure(workload, contender, pairs, warm_s):
         "name": contender.name,
         "pairs": pairs,
         "lost_ms": 1000 * statistics.mean(lost),
+        "median_ms": 1000 * statistics.median(lost),
         "interval_ms": 1000 * T95[min(pairs - 1, len(T95)) - 1] * statistics.stdev(lost) / math.sqrt(pairs),
         "each_ms": [round(1000 * seconds, 1) for seconds in lost],
         "first_ms": 1000 * windows[0][0],

@@ -1,5 +1,6 @@
 """Laying a rank's pieces end to end, and copying them into buffers one paced slice at a time."""
 
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Protocol
 
@@ -48,7 +49,9 @@ def elements(tensor: Tensor, start: int, count: int) -> Iterator[tuple[int, Tens
 
 
 class Packer:
-    """Runs on a thread whose current CUDA streams are `streams`. `paced` is asked before each slice."""
+    """Runs on a thread whose current CUDA streams are `streams`. `paced` is asked before each slice. Once it
+    says no, training is waiting, and the rest is enqueued at once.
+    """
 
     def __init__(
         self, sink: Sink, streams: Mapping[torch.device, torch.cuda.Stream], paced: Callable[[], bool]
@@ -56,7 +59,7 @@ class Packer:
         self._sink, self._streams, self._paced = sink, streams, paced
         self._buffer: Tensor | None = None
         self._number = self._used = self._position = self._in_flight = 0
-        self._landing: tuple[int, list[torch.cuda.Event]] | None = None
+        self._landing: deque[tuple[int, list[torch.cuda.Event]]] = deque()  # full buffers, not yet handed over
 
     def add(self, tensor: Tensor, offset: int) -> None:
         """Enqueue the copy of `tensor` to `offset`, which is at or just after the end of the last."""
@@ -90,28 +93,27 @@ class Packer:
             stream.synchronize()
 
     def finish(self) -> None:
-        self._hand_over()
+        self._hand_over(wait=True)
 
     def _claim(self, wanted: int) -> Tensor:
         if self._buffer is None:
             if not self._sink.has_buffer:
-                self._hand_over()
+                self._hand_over(wait=True)
             self._buffer, self._used = self._sink.take(self._number), 0
         return self._buffer[self._used : self._used + wanted]
 
     def _advance(self, nbytes: int) -> None:
         self._used += nbytes
         self._position += nbytes
-        # The buffer before is handed over only now, so that the bus is busy while we do it.
-        self._hand_over()
+        # Just after a copy was enqueued, so that the bus is busy while the keeper is told.
+        self._hand_over(wait=False)
         if self._buffer is not None and self._used == len(self._buffer):
-            self._landing = self._number, [stream.record_event() for stream in self._streams.values()]
+            self._landing.append((self._number, [stream.record_event() for stream in self._streams.values()]))
             self._buffer, self._number = None, self._number + 1
 
-    def _hand_over(self) -> None:
-        if self._landing is not None:
-            number, events = self._landing
-            self._landing = None
+    def _hand_over(self, wait: bool) -> None:
+        while self._landing and (wait or all(event.query() for event in self._landing[0][1])):
+            number, events = self._landing.popleft()
             for event in events:
                 event.synchronize()
             self._sink.filled(number)
