@@ -7,6 +7,8 @@ from typing import TypeVar
 from ckpt_service.actors.session import Session
 from ckpt_service.errors import CheckpointError, MismatchError, as_checkpoint_error, some
 from ckpt_service.format.layout import Name, spell
+from ckpt_service.format.saved import Saved
+from ckpt_service.interop.opening import open_saved
 from ckpt_service.protocol.messages import Progress, RestoreRequest, Verdict
 from ckpt_service.results import CheckpointInfo, Restored
 from ckpt_service.state.entries import State
@@ -44,8 +46,8 @@ class Restorer:
         """Returns the next candidate if this one is damaged. `spoiled` collects what was written from those."""
         session, source = self._session, candidate.source
 
-        def check() -> tuple[Checkpoint, Restoration]:
-            saved = Checkpoint(candidate.location.open(session.settings.timeout_s), session.rank, session.world_size)
+        def check() -> tuple[Saved, Restoration]:
+            saved = open_saved(candidate, self._state, session.rank, session.world_size, session.settings.timeout_s)
             restoration = Restoration(saved, self._state, source.only, source.strict, session.rank, session.world_size)
             if left := [spell(name) for name in spoiled - restoration.written if len(name) == 2]:
                 raise MismatchError(
@@ -67,7 +69,13 @@ class Restorer:
         restoration.conclude()
         self.is_half_written = False
         is_ours = saved.path.startswith(f"{session.settings.location.url}/checkpoints/")
-        if is_ours and source.only is None and source.strict and source.start_step is None:
+        if (
+            is_ours
+            and isinstance(saved, Checkpoint)
+            and source.only is None
+            and source.strict
+            and source.start_step is None
+        ):
             self.whole = saved.manifest.info(saved.path)
         return Restored(
             saved.step if source.start_step is None else source.start_step,

@@ -2,8 +2,8 @@
 
 import numbers
 import os
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, TypeVar
 
 from ckpt_service.errors import CheckpointError
@@ -12,6 +12,7 @@ from ckpt_service.format.manifest import Kind
 MIN_HOST_BYTES = 256 << 10
 
 Option = TypeVar("Option")
+Rename = Mapping[str, str] | Callable[[str], str]
 
 
 def whole_number(name: str, value: object, minimum: int) -> int:
@@ -96,13 +97,23 @@ class Staging:
 
 @dataclass(frozen=True)
 class Source:
-    """A run or checkpoint to restore from, with options that apply to it alone."""
+    """A run or checkpoint, of any format, with options that apply to it alone.
+
+    `keys` maps state keys to where the checkpoint has them, as dotted paths. `rename` replaces the starts
+    of tensor names, or is a function of the whole name. `param_names` names the parameters of a saved
+    optimizer in the order in which it was given them; with several, it maps state keys to such lists.
+    `trust_pickle` lets the code in a torch.save file run.
+    """
 
     path: str | os.PathLike[str]
     _: KW_ONLY
     only: Sequence[str] | None = None
     strict: bool = True
     start_step: int | None = None
+    keys: Mapping[str, str] | None = None
+    rename: Rename | None = None
+    param_names: Sequence[str] | Mapping[str, Sequence[str]] | None = None
+    trust_pickle: bool = False
     storage_options: Mapping[str, Any] | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
@@ -111,6 +122,35 @@ class Source:
         object.__setattr__(self, "only", state_keys(self.only))
         if self.start_step is not None:
             whole_number("start_step", self.start_step, 0)
+        for name, value in (("keys", self.keys), ("rename", None if callable(self.rename) else self.rename)):
+            if value is not None and not (isinstance(value, Mapping) and _are_strings([*value, *value.values()])):
+                raise CheckpointError(f"{name} must map strings to strings, not {value!r:.80}")
+        names = self.param_names
+        if names is not None:
+            flat = {key: _names(item) for key, item in names.items()} if isinstance(names, Mapping) else _names(names)
+            object.__setattr__(self, "param_names", flat)
+        if not isinstance(self.trust_pickle, bool):
+            raise CheckpointError(f"trust_pickle must be True or False, not {self.trust_pickle!r}")
+
+    def overridden_by(self, outer: "Source") -> "Source":
+        """This checkpoint, with the options that were given for the run that leads to it."""
+        plain = Source(outer.path)
+        given = {name: value for name, value in vars(outer).items() if value != getattr(plain, name)}
+        return replace(self, **given)
+
+
+def _are_strings(items: Iterable[object]) -> bool:
+    return all(isinstance(item, str) for item in items)
+
+
+def _names(names: Any) -> tuple[str, ...]:
+    """They may come as a list for each group."""
+    groups = (
+        [[item] if isinstance(item, str) else item for item in names] if isinstance(names, list | tuple) else [None]
+    )
+    if not all(isinstance(group, list | tuple) and _are_strings(group) for group in groups):
+        raise CheckpointError(f"param_names must list the names of parameters, not {names!r:.80}")
+    return tuple(name for group in groups for name in group or ())
 
 
 SourceLike = str | os.PathLike[str] | Source

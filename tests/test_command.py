@@ -84,10 +84,19 @@ def tiny_llama(tmp_path):
     return tmp_path / "tiny"
 
 
-def test_the_hugging_face_example_resumes_on_another_number_of_workers(tiny_llama, s3_url):
+def test_the_hugging_face_example_resumes_on_another_number_of_workers_and_exports(tiny_llama, s3_url, tmp_path):
     example = [sys.executable, ROOT / "examples/finetune_hf.py", s3_url, "--model", tiny_llama, "--gpus-per-worker=0"]
     run(*example, "--workers=2", "--steps=3")
     assert "starting at step 3 on 1 workers" in run(*example, "--workers=1", "--steps=5").stdout
     loaded = load(s3_url)
     assert {state["step"].item() for state in loaded["optimizer"]["state"].values()} == {5}
     assert (loaded["sampler"]["position"], loaded["warmup"]["last_epoch"]) == (30, 5)
+
+    from transformers import AutoModelForCausalLM
+
+    assert CliRunner().invoke(main, ["export", s3_url, str(tmp_path / "out"), "--max-shard-size=10KB"]).exit_code == 0
+    exported, trained = (AutoModelForCausalLM.from_pretrained(path) for path in (tmp_path / "out", tiny_llama))
+    words = torch.arange(20)[None]
+    assert not torch.equal(exported(words).logits, trained(words).logits)
+    trained.load_state_dict(loaded["model"])
+    assert torch.equal(exported(words).logits, trained(words).logits)

@@ -291,7 +291,7 @@ def test_every_field_of_every_group_survives(ranks):
         assert torch.is_tensor(other.optimizer.param_groups[0]["lr"])
 
         ungrouped = build(rank, "plain", 7, optim.Adam)
-        with pytest.raises(CheckpointError, match="grouped differently: 2 groups saved, 1 here"):
+        with pytest.raises(CheckpointError, match=r"grouped differently: group 0 has .* saved groups \[0, 1\]"):
             rank.restore(ungrouped.state, rank.save(job.state))
 
     ranks(2, scenario)

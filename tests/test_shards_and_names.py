@@ -130,12 +130,10 @@ def test_ties_come_from_identity(cpu_ranks):
         assert torch.equal(untied.head.weight, tied.embed.weight)
         assert restored.notes == ["saved as a tied tensor, and restored as a separate copy: model.head.weight"]
 
-        # Equal values do not make a tie.
-        path = rank.save({"model": untied})
-        with pytest.raises(
-            CheckpointError, match=r"tied here, but saved as separate tensors: model.embed.weight = head"
-        ):
-            rank.restore({"model": tied}, path)
+        assert "saved as equal copies" in rank.restore({"model": tied}, rank.save({"model": untied})).notes[0]
+        untied.head.weight.data[3, 3] += 1
+        with pytest.raises(CheckpointError, match=r"tied here, but saved as different tensors: model.embed.weight = "):
+            rank.restore({"model": tied}, rank.save({"model": untied}))
 
     cpu_ranks(1, scenario)
 

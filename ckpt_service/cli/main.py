@@ -5,6 +5,8 @@ from typing import Any
 import click
 
 from ckpt_service.cli.demo import demo
+from ckpt_service.cli.export import export
+from ckpt_service.cli.import_ import import_
 from ckpt_service.cli.ls import ls
 from ckpt_service.cli.output import printable, show_log
 from ckpt_service.cli.run import run
@@ -21,7 +23,9 @@ class _Commands(click.Group):
             raise click.exceptions.Exit(130) from None
 
 
-@click.group(cls=_Commands, commands=[run, demo, ls], context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    cls=_Commands, commands=[run, demo, ls, import_, export], context_settings={"help_option_names": ["-h", "--help"]}
+)
 def main() -> None:
     """Checkpoints for PyTorch that cost milliseconds and restore exactly, on any number of ranks.
 

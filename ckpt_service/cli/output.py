@@ -77,6 +77,16 @@ def step_bar(first: int, last: int) -> Iterator[Callable[[int, Mapping[str, floa
         yield lambda step, metrics: bar.update(task, completed=step, metrics=printable(spell_metrics(metrics)))
 
 
+@contextmanager
+def byte_bar(doing: str) -> Iterator[Callable[[int, int], None]]:
+    """Gives a function to call with the bytes done and the bytes in all."""
+    from rich.progress import DownloadColumn, TransferSpeedColumn
+
+    with _bar(DownloadColumn(), TransferSpeedColumn()) as bar:
+        task = bar.add_task(doing, total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)
+
+
 def _bar(*columns: Any) -> "Progress":
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn

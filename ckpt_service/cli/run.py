@@ -1,27 +1,22 @@
 """`ckpt-service run`"""
 
 import sys
+from collections.abc import Callable
 from contextlib import redirect_stdout
 from dataclasses import asdict
 
 import click
 
 from ckpt_service.cli.output import json_option, print_json, printable, say, spell_metrics, step_bar
+from ckpt_service.cli.source_options import pairs, source_options
 from ckpt_service.cli.tasks import find_task
-from ckpt_service.options import Schedule
+from ckpt_service.options import Schedule, Source
 
 kind_option = click.option("--kind", type=click.Choice(["sharded", "local"]), default="sharded", show_default=True)
 
 
-def _pairs(_context: click.Context, _option: click.Parameter, items: tuple[str, ...]) -> dict[str, str]:
-    for item in items:
-        if "=" not in item:
-            raise click.BadParameter(f"{item!r} is not NAME=VALUE")
-    return dict(item.split("=", 1) for item in items)
-
-
 def _amounts(context: click.Context, option: click.Parameter, items: tuple[str, ...]) -> dict[str, float]:
-    return {name: click.FLOAT(text, option, context) for name, text in _pairs(context, option, items).items()}
+    return {name: click.FLOAT(text, option, context) for name, text in pairs(context, option, items).items()}
 
 
 def _workers(context: click.Context, option: click.Parameter, text: str) -> tuple[int, int]:
@@ -39,7 +34,8 @@ def _workers(context: click.Context, option: click.Parameter, text: str) -> tupl
 @click.option("--init-from", metavar="SOURCE", help="What a run with no checkpoints starts from.")
 @click.option("--gpu/--no-gpu", "use_gpu", default=None, help="By default, GPUs are used if the cluster has any.")
 @click.option("--resource", multiple=True, callback=_amounts, metavar="NAME=AMOUNT", help="For each worker.")
-@click.option("--set", "settings", multiple=True, callback=_pairs, metavar="NAME=VALUE", help="An argument of TASK.")
+@click.option("--set", "settings", multiple=True, callback=pairs, metavar="NAME=VALUE", help="An argument of TASK.")
+@source_options
 @json_option
 def run(
     url: str,
@@ -52,9 +48,13 @@ def run(
     use_gpu: bool | None,
     resource: dict[str, float],
     settings: dict[str, str],
+    make_source: Callable[..., Source],
     as_json: bool,
 ) -> None:
-    """Train TASK (module:Name or file.py:Name) on Ray workers, resuming from the run at URL."""
+    """Train TASK (module:Name or file.py:Name) on Ray workers, resuming from the run at URL.
+
+    The options from --only on say how to read --init-from.
+    """
     make_task = find_task(task, settings)
     from ckpt_service.actors.group import TrainerGroup
 
@@ -67,7 +67,7 @@ def run(
             use_gpu=use_gpu,
             resources_per_worker=resource,
             schedule=Schedule(every_steps, kind=kind),
-            init_from=init_from,
+            init_from=make_source(init_from) if init_from else None,
         ) as group,
     ):
         restored = group.restored

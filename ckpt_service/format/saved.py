@@ -1,7 +1,7 @@
 """What a restore needs from a checkpoint, whatever its format."""
 
 from collections.abc import Collection, Mapping, Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from ckpt_service.format.layout import Entry, Name, TensorInfo
 from ckpt_service.format.regions import Region, Shape
@@ -43,6 +43,18 @@ class Saved(Protocol):
 
     @property
     def entries(self) -> Mapping[str, Entry]: ...
+
+    @property
+    def offered(self) -> Sequence[str]:
+        """The keys to tell a user of. A foreign checkpoint has entries only for those that were matched."""
+
+    @property
+    def notes(self) -> Sequence[str]:
+        """What was inferred in opening it."""
+
+    @property
+    def objects(self) -> Sequence[Any]:
+        """What a trusted pickle has built, which values refer to by number."""
 
     @property
     def tensors(self) -> Mapping[Name, TensorInfo]: ...

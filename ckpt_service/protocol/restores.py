@@ -104,7 +104,11 @@ class Restores:
             return
         parent, _, name = restored.location.url.rpartition("/")
         attempt = Attempt.parse(name)
-        is_ours = parent == self._run.folder.url_of("checkpoints") and restored.source.start_step is None
+        is_ours = (
+            parent == self._run.folder.url_of("checkpoints")
+            and restored.source.start_step is None
+            and not (restored.source.keys or restored.source.rename)
+        )
         try:
             self._writer.record_head(
                 attempt.position if attempt and is_ours else replace(restored.source, path=restored.location.url)

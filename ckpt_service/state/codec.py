@@ -1,7 +1,7 @@
 """Values that may hold torch objects. Tensors are stored inside the value, unless they are lifted out."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -40,7 +40,7 @@ def add_value(
     """Capture `value` under `name`. Errors call it `path`."""
 
     def extension(item: Any, at: Path) -> list[Any] | None:
-        return ["piece", *lift(item, at)] if lift and isinstance(item, Tensor) else _torch_object(item, at)
+        return ["piece", *lift(item, at)] if lift and isinstance(item, Tensor) else torch_object(item, at)
 
     data = values.encode(value, path, extension)
     if len(data) > MAX_VALUE_BYTES:
@@ -52,10 +52,17 @@ def add_value(
 
 
 def encode(value: Any, path: Path) -> bytes:
-    return values.encode(value, path, _torch_object)
+    return values.encode(value, path, torch_object)
 
 
-def decode(data: bytes, path: str, piece: Callable[..., Tensor] | None = None, *, cpu: bool = False) -> Any:
+def decode(
+    data: bytes,
+    path: str,
+    piece: Callable[..., Tensor] | None = None,
+    *,
+    cpu: bool = False,
+    objects: Sequence[Any] = (),
+) -> Any:
     """Decode a value read from `path`. `piece` gives the tensors that were lifted out of it."""
 
     def tensor(dtype: str, shape: tuple[int, ...], device: str, form: str, raw: bytes) -> Tensor:
@@ -69,6 +76,7 @@ def decode(data: bytes, path: str, piece: Callable[..., Tensor] | None = None, *
     extensions: dict[str, Callable[..., Any]] = {
         "tensor": tensor,
         "dtype": dtype_named,
+        "object": objects.__getitem__,
         "device": _device,
         "Size": lambda *sizes: torch.Size(sizes),
     }
@@ -85,7 +93,7 @@ def in_form(tensor: Tensor, form: str) -> Tensor:
     return nn.Parameter(tensor, requires_grad) if form.startswith("parameter") else tensor.requires_grad_(requires_grad)
 
 
-def _torch_object(value: Any, path: Path) -> list[Any] | None:
+def torch_object(value: Any, path: Path) -> list[Any] | None:
     if isinstance(value, DTensor):
         raise refusal(path, "a DTensor cannot be stored here. Use its to_local(), or give it a state key of its own")
     if isinstance(value, Tensor):

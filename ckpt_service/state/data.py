@@ -45,7 +45,7 @@ def tensors_in(value: Any, path: Path = (), found: dict[str, Tensor] | None = No
     """The tensors in nested lists and dicts, under the names that their pieces have."""
     found = {} if found is None else found
     if isinstance(value, Tensor):
-        found[_piece_name(path)] = value
+        found[piece_name(path)] = value
     elif isinstance(value, dict | list | tuple | deque) and len(path) < MAX_DEPTH:
         for at, item in value.items() if isinstance(value, dict) else enumerate(value):
             if isinstance(item, Tensor | dict | list | tuple | deque) and item is not value:
@@ -53,7 +53,7 @@ def tensors_in(value: Any, path: Path = (), found: dict[str, Tensor] | None = No
     return found
 
 
-def _piece_name(path: Path) -> str:
+def piece_name(path: Path) -> str:
     return "".join(f"[{key!r}]" for key in path)
 
 
@@ -62,7 +62,7 @@ def describe(description: Description, key: str, value: Any, locator: Locator) -
     names: set[str] = set()
 
     def lift(tensor: Tensor, path: Path) -> list[Any]:
-        name = _piece_name(path[1:])
+        name = piece_name(path[1:])
         shard = locator.shard(tensor, (key, name))
         local = shard.tensor
         # One tensor in two places, as in the state dict of a tied model, stays one tensor.

@@ -57,7 +57,7 @@ def plan_restore(
         value = state[key]
         entry, stored = entry_of(value), saved.entries.get(key)
         if stored is None:
-            plan.mismatch(f"missing from the checkpoint, which has {some(saved.entries)}", key)
+            plan.mismatch(f"missing from the checkpoint, which has {some(saved.offered)}", key)
         elif stored is not entry and {stored, entry} != {Entry.DATA, Entry.STATEFUL}:
             plan.mismatch("of another kind", f"{key} (saved as {stored}, here {entry})")
         elif entry is Entry.MODULE:

@@ -66,9 +66,9 @@ def plan_restore(plan: Plan, tree: Tree) -> None:
         label = spell((key, member.names[0]))
         if not sources:
             plan.mismatch("missing from the checkpoint", label)
-        elif len(sources) > 1:
-            plan.mismatch("tied here, but saved as separate tensors", f"{key}.{' = '.join(sources)}")
         elif plan.fill((key, sources[0]), member.shard):
+            if len(sources) > 1:
+                _compare_tied(plan, member, sources)
             if sources[0] in taken:
                 plan.note("saved as a tied tensor, and restored as a separate copy", label)
             if len(held) < len(member.names):
@@ -111,6 +111,25 @@ def _plan_extras(plan: Plan, tree: Tree, left: dict[str, str]) -> None:
 
 def _load_additions(module: nn.Module, added: dict[str, Any]) -> None:
     module.load_state_dict({**module.state_dict(), **added})
+
+
+def _compare_tied(plan: Plan, member: Member, sources: list[str]) -> None:
+    """Some formats store a tied tensor under each of its names. The copies must be equal."""
+    shard, label = member.shard, f"{member.key}.{' = '.join(sources)}"
+    names = [(member.key, source) for source in sources]
+    if len({plan.saved.tensors[name][:3] for name in names}) > 1:
+        plan.refuse("tied here, but saved as different tensors", label)
+        return
+    copies = [torch.empty(shard.tensor.shape, dtype=plan.dtype(name), device="cpu") for name in names]
+    plan.probes += [Read(name, shard._replace(tensor=copy)) for name, copy in zip(names, copies, strict=True)]
+
+    def compare() -> None:
+        if all(torch.equal(bits_of(copy), bits_of(copies[0])) for copy in copies[1:]):
+            plan.note("tied here, and saved as equal copies", label)
+        else:
+            plan.refuse("tied here, but saved as different tensors", label)
+
+    plan.checks.append(compare)
 
 
 def _compare_transient(plan: Plan, member: Member) -> None:

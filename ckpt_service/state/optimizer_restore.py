@@ -21,8 +21,10 @@ from ckpt_service.state.pieces import Shard, dtype_name
 from ckpt_service.state.plan import Plan, Read
 from ckpt_service.state.tree import Member
 
-# These choose kernels, so a change is worth a note.
-_VARIANTS = ("fused", "foreach", "capturable")
+# These choose kernels or the algorithm, so a change is worth a note.
+_VARIANTS = ("fused", "foreach", "capturable", "decoupled_weight_decay")
+# Which of these settings an optimizer has tells its family, where a checkpoint does not name its class.
+_TELLING = frozenset({"betas", "momentum", "alpha", "rho", "lr_decay", "etas", "momentum_decay", "d", "ns_steps"})
 _BOUND = "bound to the shards that it was saved from, so only a local save on that very layout can restore it"
 
 
@@ -33,7 +35,7 @@ class StoredOptimizer:
     class_name: str | None
     groups: list[dict[str, Any]]
     parameters: list[list[Parameter]]
-    frozen: set[Parameter]
+    frozen: set[Parameter] | None  # None if the format does not say
     other: dict[Any, Any]
     fields: dict[Parameter, list[str]]
 
@@ -54,7 +56,7 @@ class StoredOptimizer:
                 header["class"],
                 groups,
                 parameters,
-                set(_pairs(header["frozen"])),
+                None if header["frozen"] is None else set(_pairs(header["frozen"])),
                 dict(header["other"]),
                 fields,
             )
@@ -69,6 +71,10 @@ def plan_restore(plan: Plan, key: str, optimizer: Optimizer, owners: Owners) -> 
     if stored.class_name not in (None, class_name(optimizer)):
         plan.mismatch("another kind of optimizer", f"{key} (saved {stored.class_name}, here {class_name(optimizer)})")
         return
+    was, now = (sorted(_TELLING & groups[0].keys()) for groups in (stored.groups or [{}], optimizer.param_groups))
+    if stored.class_name is None and was != now:
+        plan.mismatch("another kind of optimizer", f"{key} (saved with {was}, but {class_name(optimizer)} has {now})")
+        return
     _OptimizerPlan(plan, key, optimizer, stored).build(owners.groups(key, optimizer))
 
 
@@ -81,49 +87,60 @@ class _OptimizerPlan:
         self._bindings: Mapping[Parameter, Any] | None = None
 
     def build(self, groups: list[list[tuple[Tensor, list[Member]]]]) -> None:
-        take_groups = self._compare_groups(groups)
-        for number, group in enumerate(groups):
-            fields = self._optimizer.param_groups[number] | (self._stored.groups[number] if take_groups else {})
+        settings = self._compare_groups(groups)
+        for group, live, saved in zip(groups, self._optimizer.param_groups, settings, strict=True):
             for owner, members in group:
                 if any(self._name(member) in self._group_of for member in members):
-                    self._plan_owner(owner, members, fields)
-        self._plan.finishers.append(functools.partial(self._install, take_groups))
+                    self._plan_owner(owner, members, live | saved)
+        self._plan.finishers.append(functools.partial(self._install, settings))
 
     def _name(self, member: Member) -> Parameter:
         """A tied parameter may have been saved under any of its names."""
         names = [(member.key, name) for name in member.names]
         return next((name for name in names if name in self._group_of), names[0])
 
-    def _compare_groups(self, groups: list[list[tuple[Tensor, list[Member]]]]) -> bool:
-        """Report differences in what is trained, and return whether the groups' fields carry over."""
+    def _compare_groups(self, groups: list[list[tuple[Tensor, list[Member]]]]) -> list[dict[str, Any]]:
+        """Report differences in what is trained, and return the settings that each group takes."""
         plan, key, stored = self._plan, self._key, self._stored
-        # Freezing for a moment, as GANs do, leaves a parameter its state.
-        trained = {name for name in self._group_of if name not in stored.frozen or name in stored.fields}
         live = {
-            self._name(member): (number, owner.requires_grad)
-            for number, group in enumerate(groups)
+            self._name(member): owner.requires_grad
+            for group in groups
             for owner, members in group
             for member in members
         }
+        frozen = stored.frozen
+        if frozen is None:
+            frozen = {name for name in self._group_of if name not in stored.fields and not live.get(name)}
+        # Freezing for a moment, as GANs do, leaves a parameter its state.
+        trained = {name for name in self._group_of if name not in frozen or name in stored.fields}
         for name in self._group_of:
-            if name in trained and (name not in live or not (live[name][1] or name in stored.frozen)):
+            if name in trained and (name not in live or not (live[name] or name in frozen)):
                 plan.mismatch(f"trained by {key} at the save, but not here", spell(name))
-        moved = []
-        for name, (number, requires_grad) in live.items():
+        for name, requires_grad in live.items():
             if requires_grad and name not in trained:
                 plan.mismatch(f"trained by {key} here, but not at the save", spell(name))
-            elif name in trained and self._group_of[name] != number:
-                moved.append(f"{spell(name)} (saved in group {self._group_of[name]}, here in {number})")
-        if len(groups) != len(stored.groups):
-            moved = [f"{len(stored.groups)} groups saved, {len(groups)} here"]
-        for item in moved:
-            plan.mismatch(f"the settings of {key}, whose parameters are grouped differently", item)
-        if not moved:
-            for was, now in zip(stored.groups, self._optimizer.param_groups, strict=True):
-                for field in _VARIANTS:
-                    if field in was and field in now and was[field] != now[field]:
-                        plan.note(f"{key} took a saved setting", f"{field}={was[field]} in place of {now[field]}")
-        return not moved
+        names = [[self._name(member) for _, members in group for member in members] for group in groups]
+        return [
+            self._settings_for(at, {self._group_of[name] for name in held if name in trained})
+            for at, held in enumerate(names)
+        ]
+
+    def _settings_for(self, number: int, sources: set[int]) -> dict[str, Any]:
+        """`sources` are the saved groups that the parameters of group `number` were in."""
+        plan, key, saved = self._plan, self._key, self._stored.groups
+        found = [saved[source] for source in sorted(sources or {number}) if source < len(saved)]
+        origin = f"group {number} has parameters of the saved groups {sorted(sources)}"
+        if len({codec.encode(sorted(group.items()), (key,)) for group in found}) > 1:
+            plan.mismatch(f"the settings of {key}, whose parameters are grouped differently", origin)
+            return {}
+        if sources - {number}:
+            plan.note(f"the parameters of {key} are grouped differently, and keep their settings", origin)
+        settings, live = dict(found[0]) if found else {}, self._optimizer.param_groups[number]
+        for field in _VARIANTS:
+            if field in settings and field in live and settings[field] != live[field]:
+                plan.note(f"{key} took a saved setting", f"{field}={settings[field]} in place of {live[field]}")
+        # A scheduler changes a tensor in place, so groups must not share one.
+        return {field: item.clone() if isinstance(item, Tensor) else item for field, item in settings.items()}
 
     def _plan_owner(self, owner: Tensor, members: list[Member], group: Mapping[str, Any]) -> None:
         plan = self._plan
@@ -268,7 +285,7 @@ class _OptimizerPlan:
         self._plan.mismatch(f"optimizer state {what}", spell(name))
         return _Unfit()
 
-    def _install(self, take_groups: bool) -> None:
+    def _install(self, settings: list[dict[str, Any]]) -> None:
         optimizer = self._optimizer
         for item, value in self._placed_scalars:
             item.copy_(value)
@@ -277,7 +294,7 @@ class _OptimizerPlan:
             if state:
                 optimizer.state[owner] = state
         optimizer.state.update(self._stored.other)
-        for group, fields in zip(optimizer.param_groups, self._stored.groups, strict=True) if take_groups else ():
+        for group, fields in zip(optimizer.param_groups, settings, strict=True):
             for field, value in fields.items():
                 live = group.get(field)
                 # A captured CUDA graph keeps reading the tensor that holds the learning rate.

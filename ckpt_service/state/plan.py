@@ -61,7 +61,8 @@ class Plan:
 
     @property
     def notes(self) -> list[str]:
-        return [f"{what}: {', '.join(dict.fromkeys(items))}" for what, items in self._notes.items()]
+        own = [f"{what}: {', '.join(dict.fromkeys(items))}" for what, items in self._notes.items()]
+        return [*self.saved.notes, *own]
 
     def dtype(self, name: Name) -> torch.dtype:
         with parsing(self.saved.path):
@@ -99,7 +100,7 @@ class Plan:
         return True
 
     def value(self, name: Name, piece: Callable[..., torch.Tensor] | None = None) -> Any:
-        return codec.decode(self.saved.value(name), self.saved.path, piece)
+        return codec.decode(self.saved.value(name), self.saved.path, piece, objects=self.saved.objects)
 
     @contextmanager
     def fields_of(self, name: Name, *fields: str) -> Iterator[list[Any]]:

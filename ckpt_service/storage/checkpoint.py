@@ -68,6 +68,7 @@ class Checkpoint:
         self._layout = layout = self._index.layout
         self.entries, self.tensors, self.values = layout.entries, layout.tensors, layout.values
         self.per_rank, self.diverged = layout.per_rank, self._index.diverged
+        self.offered, self.notes, self.objects = list(layout.entries), (), ()
         self._is_local = self.manifest.kind is Kind.LOCAL
         self._own_rank = rank if self._is_local and self.world_size == world_size else None
         self._streams: dict[int, RankStream] = {}

@@ -16,13 +16,14 @@ class Candidate:
 
     location: Location
     source: Source
+    is_ours: bool = True  # False if only its content can tell
 
 
 def latest(location: Location, run: Run) -> Iterator[Candidate]:
     """The run's latest checkpoint, then those to fall back to."""
     for item in run.lineage():
         if isinstance(item, Source):
-            yield Candidate(location.beside(item.path), item)
+            yield Candidate(location.beside(item.path), item, is_ours=False)
         elif run.is_committed(item):
             yield _candidate(location, run, item)
 
@@ -46,15 +47,19 @@ def from_source(location: Location, source: Source, step: int | None) -> Iterato
             raise CheckpointError(f"{location.url} is the checkpoint of step {found}, not of step {step}")
         yield Candidate(location, replace(source, path=location.url))
         return
+    if any(name.startswith("rank-") and name.endswith((".part", ".data")) for name in names):
+        raise CheckpointError(f"{location.url} has no manifest: its save never finished, or it was deleted")
+    if "epochs" not in names and not run.attempts():
+        if step is not None:
+            raise CheckpointError(
+                f"{location.url} is not a run, so it has no steps to choose from: give one checkpoint's path"
+            )
+        yield Candidate(location, replace(source, path=location.url), is_ours=False)
+        return
     candidate = None
     for candidate in latest(location, run) if step is None else [at_step(location, run, step)]:
-        inner = candidate.source
-        start_step = inner.start_step if source.start_step is None else source.start_step
-        merged = {"only": source.only or inner.only, "strict": source.strict and inner.strict}
-        yield replace(candidate, source=replace(source, path=inner.path, start_step=start_step, **merged))  # type: ignore[arg-type]
+        yield replace(candidate, source=candidate.source.overridden_by(source))
     if candidate is None:
-        if any(name.startswith("rank-") for name in names):
-            raise CheckpointError(f"{location.url} has no manifest: its save never finished, or it was deleted")
         raise CheckpointError(f"there is no checkpoint at {location.url}")
 
 

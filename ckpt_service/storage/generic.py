@@ -33,6 +33,18 @@ class GenericStore(Store):
         with self._reporting("read", path):
             return self._fs.cat_file(path)
 
+    def put_file(self, path: str, file: str) -> None:
+        with self._reporting("write", path):
+            self._fs.makedirs(posixpath.dirname(path), exist_ok=True)
+            self._fs.put_file(file, path)
+
+    def size(self, path: str) -> int:
+        with self._reporting("read", path):
+            info = self._fs.info(path)
+            if info["type"] == "directory":
+                raise FileNotFoundError(path)
+            return int(info["size"])
+
     def read_into(self, path: str, offset: int, into: memoryview) -> int:
         with self._reporting("read", path):
             data = self._fs.cat_file(path, start=offset, end=offset + len(into))

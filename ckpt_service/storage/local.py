@@ -2,6 +2,7 @@
 
 import errno
 import os
+import shutil
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -36,6 +37,16 @@ class LocalStore(Store):
     def get(self, path: str) -> bytes:
         with _reporting("read", path), open(path, "rb") as file:
             return file.read()
+
+    def put_file(self, path: str, file: str) -> None:
+        with _reporting("write", path):
+            _make_folder(os.path.dirname(path))
+            shutil.move(file, path)
+            _sync_folder(os.path.dirname(path))
+
+    def size(self, path: str) -> int:
+        with _reporting("read", path), open(path, "rb") as file:
+            return os.fstat(file.fileno()).st_size
 
     def read_into(self, path: str, offset: int, into: memoryview) -> int:
         with _reporting("read", path), open(path, "rb") as file:

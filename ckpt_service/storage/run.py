@@ -15,7 +15,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ckpt_service.errors import DamageError, MissingError
+from ckpt_service.errors import CheckpointError, DamageError, MissingError
 from ckpt_service.format.envelope import natural, parsing, seal, unseal
 from ckpt_service.format.manifest import MANIFEST, Manifest, Position
 from ckpt_service.options import Source
@@ -27,6 +27,8 @@ log = logging.getLogger("ckpt_service")
 
 _ATTEMPT = re.compile(r"([0-9]{6,18})-([0-9]{6,18})-step-([0-9]{1,19})")
 _HEAD = re.compile(r"([0-9]{6,18})-([0-9]{6,18})")
+# What a head keeps of a Source. Never trust_pickle: reading a run must not be able to run code.
+_RECORDED = ("only", "strict", "start_step", "keys", "rename", "param_names")
 
 
 def position_name(position: Position) -> str:
@@ -53,8 +55,16 @@ class Attempt(NamedTuple):
 def encode_head(position: Position, target: Position | Source) -> bytes:
     if isinstance(target, Position):
         return seal({"position": position, "checkpoint": target})
-    options = {"only": target.only, "strict": target.strict, "start_step": target.start_step}
+    options = {name: getattr(target, name) for name in _RECORDED}
+    options["rename"] = callable(target.rename) or target.rename
     return seal({"position": position, "source": os.fspath(target.path), "options": options})
+
+
+def _lost_function(name: str) -> str:
+    raise CheckpointError(
+        "the run went on from a source whose rename was a function, which cannot be recorded. "
+        "Restore from that Source again"
+    )
 
 
 def read_manifest(folder: Folder) -> Manifest:
@@ -135,7 +145,9 @@ class Run:
             if body["position"] != position:
                 raise ValueError("it was written under another name")
             if "source" in body:
-                options = {key: body["options"][key] for key in ("only", "strict", "start_step")}
+                options = {name: body["options"][name] for name in _RECORDED}
+                if options["rename"] is True:
+                    options["rename"] = _lost_function
                 return Source(body["source"], **options)
             return Position(*map(natural, body["checkpoint"]))
 

@@ -6,11 +6,14 @@ without rewinding the body (which stores an empty object), and can hang for good
 
 import asyncio
 import base64
+import hashlib
 import io
+import os
 import random
 import time
 import zlib
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from botocore import exceptions as boto
@@ -27,6 +30,8 @@ STALL_S = 30.0
 FIRST_CONTACT_S = 8.0
 
 _SEND_BYTES = 1 << 20
+_PART_BYTES = 64 << 20
+_MAX_PARTS = 10_000
 _PASSING_CODES = {"RequestTimeout", "SlowDown", "BadDigest", "XAmzContentChecksumMismatch", "IncompleteBody"}
 _PASSING_STATUSES = {408, 409, 429, 500, 502, 503, 504}
 _LASTING = (boto.NoCredentialsError, boto.PartialCredentialsError, boto.ParamValidationError)
@@ -125,6 +130,32 @@ class S3Store(Store):
 
         return self._retry("read", path, attempt)
 
+    def put_file(self, path: str, file: str) -> None:
+        """In parts, since one request carries at most 5 GiB."""
+        address = _address(path)
+        upload = {**address, "UploadId": self._request("write", path, "create_multipart_upload", **address)["UploadId"]}
+        try:
+            parts: list[dict[str, Any]] = []
+            with open(file, "rb") as source:
+                part_bytes = max(_PART_BYTES, os.path.getsize(file) // _MAX_PARTS + 1)
+                while (data := source.read(part_bytes)) or not parts:
+                    digest = base64.b64encode(hashlib.md5(data, usedforsecurity=False).digest()).decode()
+                    number = {"PartNumber": len(parts) + 1}
+                    reply = self._request(
+                        "write", path, "upload_part", Body=data, ContentMD5=digest, **upload, **number
+                    )
+                    parts.append({"ETag": reply["ETag"], **number})
+            self._request("write", path, "complete_multipart_upload", MultipartUpload={"Parts": parts}, **upload)
+        except BaseException:
+            with suppress(StorageError):
+                self._request("write", path, "abort_multipart_upload", **upload)
+            raise
+
+    def size(self, path: str) -> int:
+        if not _address(path)["Key"]:
+            raise MissingError(f"s3://{path} is a bucket")
+        return int(self._request("read", path, "head_object", **_address(path))["ContentLength"])
+
     def read_into(self, path: str, offset: int, into: memoryview) -> int:
         async def attempt(progress: _Progress) -> int:
             wanted = f"bytes={offset}-{offset + len(into) - 1}"
@@ -149,7 +180,7 @@ class S3Store(Store):
         query = {"Bucket": bucket, "Prefix": prefix, "Delimiter": "/"}
         found: list[str] = []
         while True:
-            page = self._retry("list", path, lambda _: self._call("list_objects_v2", **query))
+            page = self._request("list", path, "list_objects_v2", **query)
             found += [item["Key"] for item in page.get("Contents", ())]
             found += [item["Prefix"] for item in page.get("CommonPrefixes", ())]
             if not page.get("IsTruncated"):
@@ -158,7 +189,7 @@ class S3Store(Store):
 
     def delete(self, paths: Sequence[str]) -> None:
         def delete_one(path: str) -> None:
-            self._retry("delete", path, lambda _: self._call("delete_object", **_address(path)))
+            self._request("delete", path, "delete_object", **_address(path))
 
         in_parallel(delete_one, paths)
 
@@ -167,6 +198,13 @@ class S3Store(Store):
         crc = base64.b64encode(zlib.crc32(data).to_bytes(4, "big")).decode()
         fields = {**_address(path), "ContentLength": len(data), "ChecksumCRC32": crc, **conditions}
         return lambda progress: self._call("put_object", Body=_Body(data, progress), **fields)
+
+    def _request(self, action: str, path: str, method: str, **fields: Any) -> Any:
+        def attempt(progress: _Progress) -> Awaitable[Any]:
+            body = {"Body": _Body(fields["Body"], progress)} if "Body" in fields else {}
+            return self._call(method, **fields | body)
+
+        return self._retry(action, path, attempt)
 
     async def _call(self, method: str, **fields: Any) -> Any:
         meta = self._client.meta
@@ -183,7 +221,7 @@ class S3Store(Store):
                 result = asyncio.run_coroutine_threadsafe(watched, self._fs.loop).result()
             except Exception as error:  # transport errors share no base class
                 self._has_answered |= isinstance(error, boto.ClientError)
-                if _code(error) == "NoSuchKey":
+                if _code(error) in ("NoSuchKey", "404"):  # the reply to a HEAD has only its status
                     raise MissingError(f"s3://{path} is missing") from None
                 failure = f"cannot {action} s3://{path} at {self._client.meta.endpoint_url}: {_explain(error)}"
                 if not _is_passing(error):

@@ -34,6 +34,13 @@ class Store(ABC):
     def get(self, path: str) -> bytes: ...
 
     @abstractmethod
+    def put_file(self, path: str, file: str) -> None:
+        """Store a local file of any size, which may be moved away."""
+
+    @abstractmethod
+    def size(self, path: str) -> int: ...
+
+    @abstractmethod
     def read_into(self, path: str, offset: int, into: memoryview) -> int:
         """Read a non-empty range, and return its length, which is short only if the object is."""
 
@@ -59,6 +66,14 @@ class Folder:
 
     def __truediv__(self, name: str) -> "Folder":
         return Folder(self.store, self._path_of(name), self.url_of(name))
+
+    @property
+    def name(self) -> str:
+        return self.path.rpartition("/")[2]
+
+    @property
+    def parent(self) -> "Folder":
+        return Folder(self.store, self.path.rpartition("/")[0] or "/", self.url.rpartition("/")[0] or "/")
 
     def url_of(self, name: str) -> str:
         return f"{self.url.rstrip('/')}/{name}"

@@ -11,11 +11,12 @@ from ckpt_service.storage.store import in_parallel
 from ckpt_service.transfer.reading import Copy, Fetch
 
 
-def run_fetches(fetches: Sequence[Fetch], on_bytes: Callable[[int], None] | None = None) -> None:
+def run_fetches(fetches: Sequence[Fetch], on_progress: Callable[[int, int], None] | None = None) -> None:
     """Returns when every byte is on its device. Needs one request's worth of memory a thread."""
     devices = {copy.target.device for fetch in fetches for copy in fetch.copies if copy.target.is_cuda}
     scratch_bytes = max((fetch.end - fetch.start for fetch in fetches), default=0)
-    local = threading.local()
+    local, total = threading.local(), sum(fetch.end - fetch.start for fetch in fetches)
+    done: list[int] = []
 
     def run(fetch: Fetch) -> None:
         if not hasattr(local, "scratch"):
@@ -26,8 +27,9 @@ def run_fetches(fetches: Sequence[Fetch], on_bytes: Callable[[int], None] | None
         fetch.stream.read_into(fetch.start, scratch.numpy().data)
         for copy in fetch.copies:
             _place(copy, scratch[copy.start - fetch.start : copy.end - fetch.start])
-        if on_bytes:
-            on_bytes(fetch.end - fetch.start)
+        if on_progress:
+            done.append(len(scratch))
+            on_progress(sum(done), total)
 
     # Kernels still queued on other streams may be using, or about to initialise, the targets.
     for device in devices:

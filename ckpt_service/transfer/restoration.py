@@ -33,6 +33,8 @@ class Restoration:
             for check in plan.checks:
                 check()
             plan.raise_problems()
+            plan.probes.clear()
+            plan.checks.clear()
             self._fetches = plan_fetches(saved, plan.reads)
         self.notes = plan.notes
         self.written = {read.name for read in plan.reads}

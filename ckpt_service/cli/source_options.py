@@ -1,0 +1,52 @@
+"""The options that say how to read a source, for the commands that take one."""
+
+import functools
+import json
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from ckpt_service.errors import CheckpointError
+from ckpt_service.options import Source
+
+
+def pairs(_context: click.Context, _option: click.Parameter, items: tuple[str, ...]) -> dict[str, str]:
+    for item in items:
+        if "=" not in item:
+            raise click.BadParameter(f"{item!r} is not NAME=VALUE")
+    return dict(item.split("=", 1) for item in items)
+
+
+def source_options(command: Callable[..., None]) -> Callable[..., None]:
+    """The command gets `make_source`, which takes the path and any more options."""
+
+    @click.option("--only", multiple=True, metavar="KEY", help="Take only this state key. Can be repeated.")
+    @click.option("--key", "keys", multiple=True, callback=pairs, metavar="KEY=PATH", help="Where the source has KEY.")
+    @click.option(
+        "--rename", multiple=True, callback=pairs, metavar="OLD=NEW", help="Replace the start of tensor names."
+    )
+    @click.option(
+        "--param-names", type=click.File("rb"), help="The optimizer's parameters in order: one a line, or JSON."
+    )
+    @click.option("--trust-pickle", is_flag=True, help="Let the file's code run, as torch.load would.")
+    @functools.wraps(command)
+    def wrapper(only: Any, keys: Any, rename: Any, param_names: Any, trust_pickle: bool, **others: Any) -> None:
+        options: Any = {
+            "only": only or None,
+            "keys": keys or None,
+            "rename": rename or None,
+            "trust_pickle": trust_pickle,
+        }
+        names = _read_names(param_names.read(), param_names.name) if param_names else None
+        command(make_source=functools.partial(Source, param_names=names, **options), **others)
+
+    return wrapper
+
+
+def _read_names(data: bytes, path: str) -> Any:
+    try:
+        text = data.decode(json.detect_encoding(data)).strip()
+        return json.loads(text) if text.startswith(("[", "{")) else text.split()
+    except ValueError as error:
+        raise CheckpointError(f"cannot read the names in {path}: {error}") from None

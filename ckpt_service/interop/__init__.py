@@ -1,0 +1,1 @@
+"""Other tools' formats, in and out. Each reader gives a tree of plain data and lazy tensors."""

@@ -1,0 +1,87 @@
+"""PyTorch DCP folders: a pickled `.metadata`, and a torch.save blob for each chunk or value."""
+
+import functools
+import io
+from typing import Any
+
+from ckpt_service.errors import CheckpointError, DamageError, MissingError
+from ckpt_service.format.envelope import natural, parsing
+from ckpt_service.format.regions import Region
+from ckpt_service.format.saved import StoredPiece
+from ckpt_service.interop.files import File
+from ckpt_service.interop.lazy import Chunk, Contents, LazyTensor
+from ckpt_service.interop.pickles import read_pickle
+from ckpt_service.interop.torch_file import read_torch_file
+from ckpt_service.storage.store import Folder, in_parallel
+
+METADATA = ".metadata"
+
+
+def read_dcp(folder: Folder, trust_pickle: bool) -> Contents:
+    file = File.at(folder / METADATA)
+    file.head()
+    metadata = read_pickle(io.BytesIO(file.read(0, file.size)), file.url)
+    with parsing(file.url):
+        fields = metadata.state
+        places = {_address(index.state): info.state for index, info in fields["storage_data"].items()}
+        if any(place.get("transform_descriptors") for place in places.values()):
+            raise CheckpointError(
+                f"{folder.url} was written with a stream transform, such as compression: not supported"
+            )
+        names = sorted({place["relative_path"] for place in places.values()})
+        files = dict(zip(names, in_parallel(functools.partial(_data_file, folder), names), strict=True))
+        blobs = {
+            address: files[place["relative_path"]].part(natural(place["offset"]), natural(place["length"]))
+            for address, place in places.items()
+        }
+        items = fields["state_dict_metadata"]
+        plain = [name for name, item in items.items() if item.name.endswith("BytesStorageMetadata")]
+        values = dict(
+            zip(plain, in_parallel(lambda name: read_torch_file(blobs[name, None], trust_pickle), plain), strict=True)
+        )
+        tree: dict[Any, Any] = {}
+        for name, item in items.items():
+            *parents, last = (fields.get("planner_data") or {}).get(name, (name,))
+            parent = functools.reduce(lambda inner, key: inner.setdefault(key, {}), parents, tree)
+            parent[last] = values[name] if name in values else _tensor(name, item.state, blobs)
+        return Contents(_with_lists(tree, set(map(id, values.values()))), "PyTorch DCP")
+
+
+def _address(index: dict[str, Any]) -> tuple[str, tuple[int, ...] | None]:
+    return index["fqn"], None if index.get("offset") is None else tuple(index["offset"])
+
+
+def _data_file(folder: Folder, name: str) -> File:
+    if name.startswith("/") or ".." in name.split("/"):
+        raise DamageError(f"{folder.url_of(METADATA)} names a file outside its folder: {name}")
+    try:
+        return File.at(folder / name)
+    except MissingError:
+        raise DamageError(f"the shard {name}, which {folder.url_of(METADATA)} lists, is missing") from None
+
+
+def _tensor(name: str, fields: dict[str, Any], blobs: dict[Any, File]) -> LazyTensor:
+    properties = fields["properties"].state
+    dtype = properties["dtype"] if isinstance(properties, dict) else properties[0]
+
+    def find(region: Region, blob: File) -> StoredPiece:
+        inner = read_torch_file(blob)
+        if not isinstance(inner, LazyTensor) or (inner.dtype, inner.shape) != (dtype, region.sizes):
+            raise DamageError(f"{blob.url} is damaged: a chunk of {name} is not what {METADATA} says")
+        return inner.chunks[0].find()._replace(region=region)
+
+    chunks = []
+    for chunk in fields["chunks"]:
+        region = Region(tuple(map(natural, chunk.state["offsets"])), tuple(map(natural, chunk.state["sizes"])))
+        if region.numel:
+            chunks.append(Chunk(region, functools.cache(functools.partial(find, region, blobs[name, region.starts]))))
+    return LazyTensor(dtype, tuple(map(natural, fields["size"])), chunks)
+
+
+def _with_lists(tree: Any, values: set[int]) -> Any:
+    """DCP turns the keys of dicts into strings, so numbers in its paths are places in lists."""
+    if not isinstance(tree, dict) or id(tree) in values:
+        return tree
+    items = {key: _with_lists(item, values) for key, item in tree.items()}
+    is_list = items and all(type(key) is int for key in items)
+    return [items[key] for key in sorted(items)] if is_list else items

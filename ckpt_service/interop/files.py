@@ -1,0 +1,95 @@
+"""A file on any store, or a range of one, read in parts."""
+
+import io
+import json
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from ckpt_service.errors import DamageError
+from ckpt_service.storage.store import Folder
+
+MAX_METADATA_BYTES = 1 << 30
+_LFS_POINTER = b"version https://git-lfs"
+
+
+@dataclass(frozen=True)
+class File:
+    """Implements `Stream`. Other formats have no checksums that a ranged read could be checked against."""
+
+    place: Folder
+    size: int
+    start: int = 0
+    block_bytes = 16 << 10
+
+    @classmethod
+    def at(cls, place: Folder) -> Self:
+        """Raises MissingError if there is no such file."""
+        return cls(place, place.store.size(place.path))
+
+    @property
+    def url(self) -> str:
+        return self.place.url
+
+    def part(self, offset: int, size: int) -> Self:
+        if offset < 0 or size < 0 or offset + size > self.size:
+            raise DamageError(
+                f"{self.url} is truncated or damaged: it has {self.start + self.size} bytes, and should have data up "
+                f"to byte {self.start + offset + size}"
+            )
+        return replace(self, size=size, start=self.start + offset)
+
+    def read_into(self, offset: int, into: memoryview) -> None:
+        start = self.part(offset, len(into)).start
+        if len(into) and self.place.store.read_into(self.place.path, start, into) != len(into):
+            raise DamageError(f"{self.url} has become shorter while it was being read")
+
+    def read(self, offset: int, size: int) -> bytes:
+        if size > MAX_METADATA_BYTES:
+            raise DamageError(f"{self.url} is damaged, or its metadata is past the limit of 1 GiB")
+        data = bytearray(self.part(offset, size).size)
+        self.read_into(offset, memoryview(data))
+        return bytes(data)
+
+    def head(self) -> bytes:
+        """Its first bytes. Raises if it only stands in for a file."""
+        head = self.read(0, min(self.size, 64))
+        if not head:
+            raise DamageError(f"{self.url} is empty")
+        if head.startswith(_LFS_POINTER):
+            raise DamageError(f"{self.url} is a Git LFS pointer, not the file itself: run `git lfs pull`")
+        return head
+
+    def json(self) -> Any:
+        self.head()
+        try:
+            return json.loads(self.read(0, self.size))  # which detects a BOM, and UTF-16
+        except (ValueError, RecursionError) as error:
+            raise DamageError(f"{self.url} is not valid JSON: {error}") from None
+
+    def open(self, buffer_bytes: int = 64 << 10) -> io.BufferedReader:
+        return io.BufferedReader(_Reader(self), buffer_bytes)
+
+
+class _Reader(io.RawIOBase):
+    def __init__(self, file: File) -> None:
+        self._file, self._at = file, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        at = offset + (0, self._at, self._file.size)[whence]
+        if at < 0:
+            raise OSError("cannot seek to before the start")
+        self._at = at
+        return at
+
+    def readinto(self, into: Any) -> int:
+        count = max(0, min(len(into), self._file.size - self._at))
+        if count:
+            self._file.read_into(self._at, memoryview(into)[:count])
+        self._at += count
+        return count

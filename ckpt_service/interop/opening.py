@@ -1,0 +1,54 @@
+"""Opening whatever a source names, in our format or another, as a `Saved`."""
+
+import logging
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from ckpt_service.errors import CheckpointError, DamageError
+from ckpt_service.format.envelope import parsing
+from ckpt_service.format.manifest import MANIFEST
+from ckpt_service.format.saved import Saved
+from ckpt_service.interop.binding import bind
+from ckpt_service.interop.detect import read_foreign
+from ckpt_service.interop.renamed import as_asked
+from ckpt_service.options import Source
+from ckpt_service.storage.checkpoint import Checkpoint
+from ckpt_service.storage.choice import Candidate, from_source
+from ckpt_service.storage.location import PATIENCE_S, Location
+
+log = logging.getLogger("ckpt_service")
+
+T = TypeVar("T")
+
+
+def open_saved(
+    candidate: Candidate,
+    state: Mapping[str, Any] | None = None,
+    rank: int = 0,
+    world_size: int = 0,
+    patience_s: float = PATIENCE_S,
+) -> Saved:
+    """`state` is what it will be restored into, by `rank` of `world_size`, if anything."""
+    folder, source = candidate.location.open(patience_s), candidate.source
+    if candidate.is_ours or MANIFEST in folder.names():
+        return as_asked(Checkpoint(folder, rank, world_size), source, state)
+    contents = read_foreign(folder, source.trust_pickle)
+    with parsing(folder.url):
+        return bind(contents, folder.url, source, state)
+
+
+def with_saved(source: Source, step: int | None, use: Callable[[Saved, Source], T]) -> T:
+    """Call `use` on the checkpoint that `source` names. A run's latest falls back past damage."""
+    location, damage = Location.of(source.path, source.storage_options), None
+    for candidate in from_source(location, source, step):
+        if damage:
+            log.warning("falling back past a damaged checkpoint: %s", damage)
+        try:
+            saved = open_saved(candidate)
+            for note in saved.notes:
+                log.warning("%s", note)
+            return use(saved, replace(candidate.source, path=saved.path))
+        except DamageError as error:
+            damage = error
+    raise damage or CheckpointError(f"there is no checkpoint at {location.url}")

@@ -1,0 +1,170 @@
+"""Files written by torch.save, in the zip format and the one before it."""
+
+import functools
+import io
+import struct
+import zipfile
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ckpt_service.errors import CheckpointError, DamageError
+from ckpt_service.format.envelope import natural, parsing
+from ckpt_service.format.regions import Region, extent
+from ckpt_service.format.saved import StoredPiece
+from ckpt_service.interop.files import MAX_METADATA_BYTES, File
+from ckpt_service.interop.lazy import Chunk, LazyTensor, Unbuilt
+from ckpt_service.interop.pickles import Builder, read_pickle
+
+_ZIP = b"PK\x03\x04"
+_OLD_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
+_STORAGES = {
+    "Double": torch.float64,
+    "Float": torch.float32,
+    "Half": torch.float16,
+    "BFloat16": torch.bfloat16,
+    "Long": torch.int64,
+    "Int": torch.int32,
+    "Short": torch.int16,
+    "Char": torch.int8,
+    "Byte": torch.uint8,
+    "Untyped": torch.uint8,
+    "Bool": torch.bool,
+    "ComplexDouble": torch.complex128,
+    "ComplexFloat": torch.complex64,
+}
+
+
+class _Storage(NamedTuple):
+    key: str
+    dtype: torch.dtype
+    nbytes: int
+
+
+def is_torch_file(head: bytes) -> bool:
+    return head.startswith(_ZIP) or (head.startswith(b"\x80") and _OLD_MAGIC in head[:24])
+
+
+def read_torch_file(file: File, trust_pickle: bool = False) -> Any:
+    """Reads only the file's metadata, unless `trust_pickle` hands all of it to torch.load."""
+    head = file.head()
+    if not is_torch_file(head):
+        raise DamageError(f"{file.url} was not written by torch.save: it starts with {head[:12]!r}")
+    if trust_pickle:
+        return _read_trusted(file)
+    return _read_zip(file) if head.startswith(_ZIP) else _read_old(file)
+
+
+def _read_zip(file: File) -> Any:
+    try:
+        archive = zipfile.ZipFile(file.open())
+        records = {info.filename.partition("/")[2]: info for info in archive.infolist()}
+        if "data.pkl" not in records or "constants.pkl" in records:
+            kind = (
+                "TorchScript archive: save its state_dict() instead"
+                if "data.pkl" in records
+                else "zip file of something else"
+            )
+            raise CheckpointError(f"{file.url} is a {kind}")
+        if any(info.compress_type != zipfile.ZIP_STORED for info in records.values()):
+            raise CheckpointError(f"{file.url} was compressed after torch.save wrote it. Load it and save it again")
+        if records["data.pkl"].file_size > MAX_METADATA_BYTES:
+            raise CheckpointError(f"{file.url} has more than the limit of 1 GiB outside its tensors")
+        if "byteorder" in records and archive.read(records["byteorder"]) != b"little":
+            raise CheckpointError(f"{file.url} was written on a big-endian machine, which is not supported")
+        pickled = archive.read(records["data.pkl"])
+    except (zipfile.BadZipFile, OSError, EOFError, NotImplementedError, RuntimeError, ValueError) as error:
+        raise DamageError(f"{file.url} is truncated or damaged: {error}") from None
+
+    @functools.cache
+    def start_of(storage: _Storage) -> int:
+        info = records.get(f"data/{storage.key}")
+        if info is None or info.file_size < storage.nbytes:
+            raise DamageError(f"{file.url} is damaged: it lacks the data of storage {storage.key}")
+        header = file.read(info.header_offset, 30)
+        if not header.startswith(_ZIP):
+            raise DamageError(f"{file.url} is damaged: the data of storage {storage.key} is not where it should be")
+        start = info.header_offset + 30 + sum(struct.unpack_from("<HH", header, 26))
+        file.part(start, storage.nbytes)
+        return start
+
+    return read_pickle(io.BytesIO(pickled), file.url, _builders(file, start_of, {}))
+
+
+def _read_old(file: File) -> Any:
+    """Three small pickles, the object, the order of its storages, and then each one after its length."""
+    storages: dict[str, _Storage] = {}
+    starts: dict[str, int] = {}
+    with file.open(1 << 20) as stream, parsing(file.url):
+        _, _, system = (read_pickle(stream, file.url) for _ in range(3))
+        if not system["little_endian"]:
+            raise CheckpointError(f"{file.url} was written on a big-endian machine, which is not supported")
+        tree = read_pickle(stream, file.url, _builders(file, lambda storage: starts[storage.key], storages))
+        keys, at = read_pickle(stream, file.url), stream.tell()
+        for key in keys:
+            starts[key] = at + 8
+            at = starts[key] + storages[key].nbytes
+        if starts.keys() != storages.keys():
+            raise ValueError("it does not list all its storages")
+    file.part(0, at)
+    return tree
+
+
+def _builders(file: File, start_of: Callable[[_Storage], int], storages: dict[str, _Storage]) -> dict[str, Builder]:
+    def storage(args: tuple[Any, ...], _: Any) -> Any:
+        kind, owner, key, _, numel, *view = args[0]
+        if kind != "storage" or any(view):
+            raise ValueError("it refers to something other than a whole storage")
+        dtype = _STORAGES.get(owner.name.rpartition(".")[2].removesuffix("Storage"))
+        if dtype is None:
+            return Unbuilt(owner.name)
+        return storages.setdefault(key, _Storage(str(key), dtype, natural(numel) * dtype.itemsize))
+
+    def tensor(held: Any, offset: int, sizes: Any, strides: Any, dtype: Any = None, flags: Any = None) -> Any:
+        if not isinstance(held, _Storage) or (flags and any(flags.values())):
+            return Unbuilt("a quantized or conjugated tensor")
+        dtype, shape, strides = dtype or held.dtype, tuple(map(natural, sizes)), tuple(map(natural, strides))
+        region = Region.whole(shape)
+        if region.numel and (natural(offset) + extent(shape, strides)) * dtype.itemsize > held.nbytes:
+            raise ValueError("a tensor lies outside its storage")
+        chunk = Chunk(region, lambda: StoredPiece(region, file, start_of(held) + offset * dtype.itemsize, strides))
+        return LazyTensor(dtype, shape, [chunk], (file, held.key, offset, shape, strides) if region.numel else None)
+
+    builders: dict[str, Builder] = {
+        ".persistent": storage,
+        "torch._utils._rebuild_tensor": lambda args, _: tensor(*args[:4]),
+        "torch._utils._rebuild_tensor_v2": lambda args, _: tensor(args[0], args[1], args[2], args[3], None, *args[6:7]),
+        "torch._utils._rebuild_tensor_v3": lambda args, _: tensor(*args[:4], *args[6:8]),
+        "torch._utils._rebuild_parameter": lambda args, _: args[0],
+        "torch._utils._rebuild_parameter_with_state": lambda args, _: args[0],
+    }
+
+    def with_attributes(args: tuple[Any, ...], _: Any) -> Any:
+        """A tensor that has Python attributes, or is of a subclass."""
+        rebuild, kind, inner, _ = args
+        return builders[rebuild.name](inner, None) if rebuild.name in builders else Unbuilt(kind.name)
+
+    return builders | {"torch._tensor._rebuild_from_type_v2": with_attributes}
+
+
+def _read_trusted(file: File) -> Any:
+    try:
+        with file.open(8 << 20) as stream:
+            return _made_lazy(torch.load(stream, "cpu", weights_only=False))
+    except CheckpointError:
+        raise
+    except Exception as error:  # the file's own code has run
+        raise CheckpointError(f"torch.load cannot read {file.url}: {type(error).__name__}: {error}") from error
+
+
+def _made_lazy(value: Any) -> Any:
+    if isinstance(value, nn.Module | torch.optim.Optimizer | torch.optim.lr_scheduler.LRScheduler):
+        value = value.state_dict()
+    if type(value) in (Tensor, nn.Parameter) and value.layout is torch.strided and not value.is_quantized:
+        return LazyTensor.of(value)
+    if isinstance(value, dict):
+        for key, item in value.items():
+            value[key] = _made_lazy(item)
+    return type(value)(map(_made_lazy, value)) if type(value) in (list, tuple) else value
