@@ -15,6 +15,7 @@ from ckpt_service.actors.session import Session
 from ckpt_service.errors import CheckpointError, as_checkpoint_error
 from ckpt_service.format.manifest import Kind
 from ckpt_service.options import (
+    Keep,
     Schedule,
     Source,
     SourceLike,
@@ -47,6 +48,7 @@ class Checkpointer:
         state: entries.State,
         *,
         schedule: Schedule | None = None,
+        keep: Keep | None = None,
         staging: Staging | None = None,
         init_from: SourceLike | None = None,
         read_only: bool = False,
@@ -63,6 +65,7 @@ class Checkpointer:
         settings = Settings(
             self._location,
             read_only=bool(read_only),
+            keep=option("keep", keep, Keep),
             staging=option("staging", staging, Staging),
             timeout_s=seconds("timeout_s", timeout_s),
             join_timeout_s=seconds("join_timeout_s", join_timeout_s),

@@ -18,6 +18,7 @@ from ckpt_service.actors.workers import Workers
 from ckpt_service.errors import CheckpointError
 from ckpt_service.format.manifest import Kind
 from ckpt_service.options import (
+    Keep,
     Schedule,
     Source,
     SourceLike,
@@ -177,6 +178,7 @@ def _check_options(options: dict[str, Any]) -> None:
     for name in options.keys() - known:
         raise TypeError(f"TrainerGroup() got an unexpected keyword argument {name!r}")
     option("schedule", options.get("schedule"), Schedule)
+    option("keep", options.get("keep"), Keep)
     option("staging", options.get("staging"), Staging)
 
 

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from ckpt_service.actors.trainer import TaskContext as TaskContext
     from ckpt_service.errors import CheckpointError as CheckpointError
     from ckpt_service.loading import load as load
+    from ckpt_service.options import Keep as Keep
     from ckpt_service.options import Schedule as Schedule
     from ckpt_service.options import Source as Source
     from ckpt_service.options import Staging as Staging
@@ -28,6 +29,7 @@ _MODULES = {
     "CheckpointInfo": "results",
     "Checkpointer": "actors.checkpointer",
     "ElasticSampler": "state.sampler",
+    "Keep": "options",
     "PendingSave": "actors.pending",
     "PerRank": "state.per_rank",
     "Restored": "results",

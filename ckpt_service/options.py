@@ -80,6 +80,34 @@ class Schedule:
 
 
 @dataclass(frozen=True)
+class Keep:
+    """Which checkpoints a run retains: the union of these, and always the latest. By default, all.
+
+    `last` counts back from the latest. `every_steps` takes the first at or after each multiple. `best`
+    takes those whose `metric` is lowest, or with mode="max" highest.
+    """
+
+    last: int | None = None
+    every_steps: int | None = None
+    best: int | None = None
+    metric: str | None = None
+    mode: str = "min"
+
+    def __post_init__(self) -> None:
+        for name in ("last", "every_steps", "best"):
+            if getattr(self, name) is not None:
+                whole_number(name, getattr(self, name), 1)
+        if (self.best is None) != (self.metric is None) or not isinstance(self.metric, str | None):
+            raise CheckpointError("best goes with the name of a metric, as in Keep(best=2, metric='loss')")
+        if self.mode not in ("min", "max"):
+            raise CheckpointError(f"mode must be 'min' or 'max', not {self.mode!r}")
+
+    @property
+    def keeps_all(self) -> bool:
+        return not (self.last or self.every_steps or self.best)
+
+
+@dataclass(frozen=True)
 class Staging:
     """How each rank offloads its shard.
 

@@ -7,6 +7,7 @@ import click
 
 from ckpt_service.cli.output import byte_bar, json_option, print_json, say
 from ckpt_service.cli.source_options import source_options
+from ckpt_service.cli.target import step_option
 from ckpt_service.format.saved import Saved
 from ckpt_service.options import Source
 from ckpt_service.storage.location import Location
@@ -25,7 +26,7 @@ def _bytes(_context: click.Context, _option: click.Parameter, text: str) -> int:
 @click.option(
     "--format", "form", type=click.Choice(["safetensors", "torch"]), help="By default, torch for *.pt or *.pth."
 )
-@click.option("--step", type=click.IntRange(0), help="By default, the latest checkpoint.")
+@step_option
 @click.option("--dtype", type=click.Choice(["float32", "bfloat16", "float16"]), help="Cast safetensors' floats.")
 @click.option("--max-shard-size", default="5GB", callback=_bytes, metavar="SIZE", show_default=True)
 @source_options

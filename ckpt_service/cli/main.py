@@ -10,6 +10,8 @@ from ckpt_service.cli.import_ import import_
 from ckpt_service.cli.ls import ls
 from ckpt_service.cli.output import printable, show_log
 from ckpt_service.cli.run import run
+from ckpt_service.cli.show import show
+from ckpt_service.cli.verify import verify
 from ckpt_service.errors import CheckpointError
 
 
@@ -24,7 +26,9 @@ class _Commands(click.Group):
 
 
 @click.group(
-    cls=_Commands, commands=[run, demo, ls, import_, export], context_settings={"help_option_names": ["-h", "--help"]}
+    cls=_Commands,
+    commands=[run, demo, ls, show, verify, import_, export],
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
 def main() -> None:
     """Checkpoints for PyTorch that cost milliseconds and restore exactly, on any number of ranks.

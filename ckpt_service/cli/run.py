@@ -10,7 +10,7 @@ import click
 from ckpt_service.cli.output import json_option, print_json, printable, say, spell_metrics, step_bar
 from ckpt_service.cli.source_options import pairs, source_options
 from ckpt_service.cli.tasks import find_task
-from ckpt_service.options import Schedule, Source
+from ckpt_service.options import Keep, Schedule, Source
 
 kind_option = click.option("--kind", type=click.Choice(["sharded", "local"]), default="sharded", show_default=True)
 
@@ -30,6 +30,7 @@ def _workers(context: click.Context, option: click.Parameter, text: str) -> tupl
 @click.option("--steps", type=click.IntRange(0), required=True, help="Train until this step.")
 @click.option("--workers", default="1", callback=_workers, metavar="N|MIN:MAX", show_default=True)
 @click.option("--every-steps", type=click.IntRange(1), help="Save at each multiple of this, and always at the end.")
+@click.option("--keep-last", type=click.IntRange(1), help="Delete all but this many checkpoints.")
 @kind_option
 @click.option("--init-from", metavar="SOURCE", help="What a run with no checkpoints starts from.")
 @click.option("--gpu/--no-gpu", "use_gpu", default=None, help="By default, GPUs are used if the cluster has any.")
@@ -43,6 +44,7 @@ def run(
     steps: int,
     workers: tuple[int, int],
     every_steps: int | None,
+    keep_last: int | None,
     kind: str,
     init_from: str | None,
     use_gpu: bool | None,
@@ -67,6 +69,7 @@ def run(
             use_gpu=use_gpu,
             resources_per_worker=resource,
             schedule=Schedule(every_steps, kind=kind),
+            keep=Keep(keep_last),
             init_from=make_source(init_from) if init_from else None,
         ) as group,
     ):

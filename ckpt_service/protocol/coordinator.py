@@ -95,9 +95,7 @@ class Coordinator:
         run = Run(settings.location.open(settings.timeout_s))
         writer = None if settings.read_only else Writer(run)
         if writer is not None:
-            self._saves = Saves(
-                writer, self._meetings, settings.world_size, settings.timeout_s, settings.join_timeout_s
-            )
+            self._saves = Saves(writer, self._meetings, settings)
             self._is_writing = True
         self._restores = Restores(
             settings.location, run, writer, self._meetings, self._settle_saves, settings.timeout_s

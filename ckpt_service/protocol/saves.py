@@ -1,8 +1,9 @@
 """The coordinator's side of saving: tickets out, receipts in, then the commit."""
 
 import asyncio
+import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -14,9 +15,13 @@ from ckpt_service.format.manifest import Kind, Manifest, Position
 from ckpt_service.protocol.meetings import Meetings, common_error
 from ckpt_service.protocol.messages import Holdings, Receipt, SaveRequest, Ticket
 from ckpt_service.protocol.planner import SavePlan, make_plan
+from ckpt_service.protocol.settings import Settings
 from ckpt_service.results import CheckpointInfo
+from ckpt_service.storage.retention import Retention
 from ckpt_service.storage.run import Attempt
 from ckpt_service.storage.writer import Writer
+
+log = logging.getLogger("ckpt_service")
 
 # A save this small for each rank is about to end, so a scheduled one waits for it and is not put off.
 _SMALL_BYTES = 64 << 20
@@ -37,13 +42,13 @@ class _Save:
 
 
 class Saves:
-    def __init__(
-        self, writer: Writer, meetings: Meetings, world_size: int, timeout_s: float, join_timeout_s: float
-    ) -> None:
+    def __init__(self, writer: Writer, meetings: Meetings, settings: Settings) -> None:
         self._writer = writer
         self._meetings = meetings
-        self._world_size = world_size
-        self._timeout_s, self._join_timeout_s = timeout_s, join_timeout_s
+        self._world_size = settings.world_size
+        self._timeout_s, self._join_timeout_s = settings.timeout_s, settings.join_timeout_s
+        self._retention = None if settings.keep.keeps_all else Retention(writer, settings.keep)
+        self._retaining = asyncio.Lock()
         self._holdings: dict[int, Holdings] = {}
         self._plans: dict[Kind, SavePlan] = {}
         self._saves: dict[Position, _Save] = {}
@@ -132,12 +137,24 @@ class Saves:
         except Exception as error:
             failure = as_checkpoint_error(error)
             save.outcome = type(failure)(f"the save of step {save.request.step} failed: {failure}")
+        # Before the save settles, so that a restore, which waits for that, never picks what is about to go.
+        if self._retention and isinstance(save.outcome, CheckpointInfo):
+            await self._retain(self._retention.withdraw)
         save.settled.set()
+        if self._retention:
+            await self._retain(self._retention.clear)
         if isinstance(save.outcome, CheckpointError):
             # Whatever stays is no checkpoint, and pruning clears it.
             with suppress(TimeoutError, CheckpointError):
                 await asyncio.wait_for(save.all_reported.wait(), self._join_timeout_s)
                 await asyncio.to_thread(self._writer.discard, save.attempt)
+
+    async def _retain(self, part: Callable[[], None]) -> None:
+        try:
+            async with self._retaining:
+                await asyncio.to_thread(part)
+        except CheckpointError as error:
+            log.warning("old checkpoints were not removed, and will be tried again after the next save: %s", error)
 
     async def _receipts(self, save: _Save) -> list[Receipt]:
         try:

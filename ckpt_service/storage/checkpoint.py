@@ -107,6 +107,22 @@ class Checkpoint:
         self._load_parts(ranks)
         return [self._streams[rank].part.values.get(name) for rank in ranks]
 
+    def stream(self, rank: int) -> RankStream:
+        self._load_parts([rank])
+        return self._streams[rank]
+
+    def is_flat(self, name: Name) -> bool:
+        return bool(self._layout.tables[self._layout.table_of[name]].flat)
+
+    def pieces_by_rank(self) -> dict[int, list[tuple[Name, int]]]:
+        """Each piece's name and bytes. For looking at a checkpoint: a restore never needs all of them."""
+        found: dict[int, list[tuple[Name, int]]] = {}
+        for name, info in self.tensors.items():
+            table = self._table(self._layout.table_of[name])
+            for rank, numel in zip(table.ranks.tolist(), table.sizes.prod(axis=1).tolist(), strict=True):
+                found.setdefault(rank, []).append((name, numel * info.itemsize))
+        return found
+
     def _shape(self, name: Name, region: Region) -> Shape:
         return region.sizes if self.tensors[name].role is Role.BOUND else self.tensors[name].shape
 

@@ -1,5 +1,6 @@
 """The run's one writer: claims an epoch, commits checkpoints and records heads."""
 
+import re
 import uuid
 from dataclasses import dataclass
 from typing import Self
@@ -12,6 +13,9 @@ from ckpt_service.options import Source
 from ckpt_service.storage.run import Attempt, Run, encode_head, position_name
 
 _CLAIM_TRIES = 100
+# With the temporary names that a local store gives them at first.
+_NAMES = rf"({INDEX}|rank-\d+\.part|rank-\d+-\d+\.data)"
+_OUR_FILE = re.compile(rf"{_NAMES}|\.({MANIFEST}|{_NAMES})\.[0-9a-f]{{32}}\.tmp")
 
 
 @dataclass(frozen=True)
@@ -82,12 +86,16 @@ class Writer:
             raise StorageError(f"{self.run.heads.url_of(position_name(position))} already exists")
         self.check()
 
-    def discard(self, attempt: Attempt) -> None:
-        """Delete a folder of ours, manifest first."""
+    def withdraw(self, attempt: Attempt) -> None:
+        """Delete its manifest, after which it is no checkpoint."""
         self.check()
+        self.run.folder_of(attempt).delete([MANIFEST])
+
+    def discard(self, attempt: Attempt) -> None:
+        """Delete the files of ours in its folder, the manifest first."""
+        self.withdraw(attempt)
         folder = self.run.folder_of(attempt)
-        folder.delete([MANIFEST])
-        folder.delete(name for name in folder.names() if name == INDEX or name.startswith(("rank-", ".rank-")))
+        folder.delete(filter(_OUR_FILE.fullmatch, folder.names()))
         folder.store.remove_empty(folder.path)
 
     def _newest_epoch(self) -> int:

@@ -1,0 +1,58 @@
+"""`ckpt-service show`"""
+
+from collections import Counter
+from dataclasses import asdict
+
+import click
+
+from ckpt_service.cli.output import json_option, print_json, print_table, say, size, spell_metrics
+from ckpt_service.cli.target import checkpoint_at, step_option
+from ckpt_service.format.layout import Name, Role, spell
+from ckpt_service.storage.checkpoint import Checkpoint
+
+
+@click.command()
+@click.argument("url")
+@step_option
+@json_option
+def show(url: str, step: int | None, as_json: bool) -> None:
+    """Describe the checkpoint or run at URL: its keys, metrics, tensors and their layout."""
+    checkpoint = Checkpoint(checkpoint_at(url, step))
+    info = checkpoint.manifest.info(checkpoint.path)
+    stored: Counter[Name] = Counter()
+    pieces: Counter[Name] = Counter()
+    for held in checkpoint.pieces_by_rank().values():
+        stored.update(dict(held))
+        pieces.update(name for name, _ in held)
+    tensors = [
+        {
+            "name": spell(name),
+            "dtype": tensor.dtype,
+            "shape": None if tensor.role is Role.BOUND else list(tensor.shape),
+            "role": tensor.role.value,
+            "nbytes": stored[name],
+            "pieces": pieces[name],
+            "layout": "flat" if checkpoint.is_flat(name) else "box",
+        }
+        for name, tensor in checkpoint.tensors.items()
+    ]
+    if as_json:
+        print_json({**asdict(info), "keys": checkpoint.entries, "tensors": tensors})
+        return
+    say(info.path)
+    metrics = spell_metrics(info.metrics)
+    say(f"step {info.step}, {info.kind}, by {info.world_size} ranks, {size(info.nbytes)}  {metrics}".rstrip())
+    say("keys: " + ", ".join(f"{key} ({entry})" for key, entry in checkpoint.entries.items()))
+    say()
+    rows = [
+        (
+            t["name"],
+            t["dtype"],
+            "per rank" if t["shape"] is None else t["shape"],
+            size(stored[name]),
+            t["role"],
+            f"{t['pieces']} {t['layout']}",
+        )
+        for name, t in zip(checkpoint.tensors, tensors, strict=True)
+    ]
+    print_table(("TENSOR", "DTYPE", "SHAPE", "STORED", "ROLE", "PIECES"), rows)

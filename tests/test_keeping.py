@@ -1,0 +1,97 @@
+"""Retention, and the commands that look into checkpoints."""
+
+import json
+import math
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from click.testing import CliRunner
+
+from ckpt_service import Checkpointer, CheckpointError, Keep, list_checkpoints, load
+from ckpt_service.cli.main import main
+from ckpt_service.format.manifest import Position
+from ckpt_service.storage.retention import retained
+from ckpt_service.storage.run import Attempt
+from tests.support.gated import Gate
+from tests.support.zoo import build
+
+LOSSES = {5: 3.0, 10: 1.0, 15: math.nan, 22: 2.0, 25: 9.0, 29: 4.0}
+
+
+@pytest.mark.parametrize(
+    ("keep", "steps"),
+    [
+        (Keep(last=2), [25, 29]),
+        (Keep(every_steps=10), [10, 22, 29]),
+        (Keep(best=2, metric="loss"), [10, 22, 29]),
+        (Keep(best=1, metric="loss", mode="max"), [25, 29]),
+        (Keep(last=2, every_steps=20, best=1, metric="loss"), [10, 22, 25, 29]),
+        (Keep(best=1, metric="lsos"), list(LOSSES)),
+    ],
+)
+def test_the_union_is_kept_and_always_the_latest(keep, steps):
+    lineage = [
+        (Attempt(Position(1, step), step), SimpleNamespace(step=step, metrics={"loss": loss}))
+        for step, loss in LOSSES.items()
+    ]
+    assert sorted(attempt.step for attempt in retained(keep, lineage[::-1])) == steps
+
+
+def test_keep_follows_a_rollback_and_spares_what_is_not_ours(cluster, tmp_path):
+    gate, state = Gate(tmp_path), {"weights": torch.zeros(3)}
+
+    def save(step):
+        state["weights"].fill_(step)
+        path = ckpt.save(step).wait().path
+        return Path(path.removeprefix("gated://")), [info.step for info in list_checkpoints(gate.url)]
+
+    with Checkpointer(gate.url, state, keep=Keep(last=2), storage_options=gate.options) as ckpt:
+        first, _ = save(1)
+        (first / "rank-notes.txt").write_text("mine")
+        assert [save(2)[1], save(3)[1]] == [[1, 2], [2, 3]]
+        gate.fail()
+        with pytest.raises(CheckpointError, match="the gate is shut"):
+            save(4)
+        gate.open()
+        ckpt.restore(step=2)
+        assert save(5)[1] == [2, 5]
+    assert load(gate.url, step=2)["weights"].tolist() == [2] * 3
+    assert [file.name for file in first.iterdir()] == ["rank-notes.txt"]
+    assert len(list(first.parent.iterdir())) == 3
+
+
+def command(*arguments):
+    return CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+
+
+@pytest.fixture
+def checkpoint(cpu_ranks):
+    def save(rank):
+        job = build(rank, "fsdp2")
+        job.train(1)
+        return rank.save(job.state, step=8)
+
+    return Path(cpu_ranks(2, save)[0])
+
+
+def test_show_lists_tensors_and_their_pieces(checkpoint):
+    shown = json.loads(command("show", checkpoint, "--json").stdout)
+    assert (shown["step"], shown["keys"]) == (8, {"model": "module", "optimizer": "optimizer"})
+    assert sum(tensor["nbytes"] for tensor in shown["tensors"]) == shown["nbytes"]
+    rows = [" ".join(line.split()) for line in command("show", checkpoint.parents[1]).stdout.splitlines()]
+    assert "optimizer.model.embed.weight.exp_avg float32 [13, 7] 364 B elementwise 2 box" in rows
+
+
+def test_verify_finds_any_object_flipped_cut_or_missing(checkpoint):
+    assert command("verify", checkpoint).stdout == f"ok       {checkpoint}\n"
+    for file in sorted(checkpoint.iterdir()):
+        sound = file.read_bytes()
+        for damaged in (sound[:-1] + bytes([sound[-1] ^ 1]), sound[:-1], None):
+            file.unlink() if damaged is None else file.write_bytes(damaged)
+            result, quick = command("verify", checkpoint), command("verify", checkpoint, "--structure-only")
+            assert (result.exit_code, file.name in result.output) == (1, True)
+            assert not file.name.startswith("rank-") or "model.embed.weight" in result.output
+            assert quick.exit_code == (0 if file.suffix == ".data" and len(damaged or "") == len(sound) else 1)
+        file.write_bytes(sound)
