@@ -1,7 +1,6 @@
 """The interface for a training loop."""
 
 import atexit
-import math
 import os
 from collections.abc import Iterable, Mapping
 from types import TracebackType
@@ -78,7 +77,8 @@ class Checkpointer:
         self._must_restore = session.has_checkpoints
         self._is_closed = False
         self._pid = os.getpid()
-        self._quiet_until = self._scheduler.quiet_until
+        self._quiet_from = self._quiet_until = 0.0
+        self._refresh()
         self._saver.warm()
         atexit.register(self._close_at_exit)
 
@@ -89,7 +89,7 @@ class Checkpointer:
 
     def step(self, step: int, metrics: Mapping[str, Any] | None = None) -> int:
         """Mark the boundary after `step`, and save if that is due. Returns the step that the state is at."""
-        if type(step) is int and step < self._quiet_until:
+        if type(step) is int and self._quiet_from <= step < self._quiet_until:
             return step
         step = whole_number("step", step, 0)
         self._check_usable()
@@ -174,7 +174,7 @@ class Checkpointer:
 
     def _refresh(self) -> None:
         is_usable = not self._is_closed and not self._restorer.is_half_written
-        self._quiet_until = self._scheduler.quiet_until if is_usable else -math.inf
+        self._quiet_from, self._quiet_until = self._scheduler.quiet_steps if is_usable else (0, 0)
 
     def _check_open(self) -> None:
         if self._is_closed:
@@ -193,8 +193,8 @@ class Checkpointer:
         atexit.unregister(self._close_at_exit)
         try:
             try:
-                if not failing and (request := self._scheduler.owed()):
-                    self._start(request)
+                if not failing:
+                    self._scheduler.make_good()
             finally:
                 error = self._saver.close()
         finally:

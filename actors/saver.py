@@ -16,6 +16,7 @@ from ckpt_service.format.layout import spell
 from ckpt_service.format.manifest import Kind
 from ckpt_service.protocol.messages import SaveRequest
 from ckpt_service.state.describer import Describer
+from ckpt_service.state.pieces import Description
 from ckpt_service.transfer.capture import Capture
 
 MAX_UNSETTLED = 4
@@ -30,6 +31,7 @@ class Saver:
         self._jobs: deque[SaveJob] = deque()  # not yet counted
         self._failed: deque[SaveJob] = deque(maxlen=16)
         self.last: SaveJob | None = None
+        self._held: tuple[Description, list[Any]] | None = None
         self.failures_in_row = 0
         self._optimizer_steps = 0
         # On every optimizer: one that is not listed may train the same parameters.
@@ -39,7 +41,7 @@ class Saver:
     def is_busy(self) -> bool:
         return any(not job.settled.is_set() for job in self._jobs)
 
-    def start(self, request: SaveRequest) -> SaveJob:
+    def start(self, request: SaveRequest, description: Description | None = None) -> SaveJob:
         """Returns when all but the late pieces are captured."""
         session, previous = self._session, self.last
         self.fence()
@@ -47,7 +49,7 @@ class Saver:
             previous.joined.wait()
         self._make_room()
         try:
-            capture = self._capture(request)
+            capture = self._capture(request, description or self._describer.describe())
         except Exception as error:
             self.last = SaveJob(session, request, as_checkpoint_error(error), None)
             raise
@@ -76,14 +78,15 @@ class Saver:
             raise type(error)(f"{count} saves in a row have failed. The last: {error}" if count > 1 else str(error))
 
     def raise_if_unheard(self, max_failures: int) -> None:
-        """For a loop that saves and never waits."""
+        """For a loop that saves and never waits. Only what every rank has waited for counts, so all raise at once."""
         self._make_room()
-        if self.failures_in_row and not self._failed[-1].is_reported:
+        if self.failures_in_row >= max_failures and not self._failed[-1].is_reported:
+            self.settle()
             self.raise_if_failing(max_failures)
 
     def forget_last(self) -> None:
         """Call after a restore: the last save's step may come round again, with another state."""
-        self.last = None
+        self.last = self._held = None
 
     def close(self) -> CheckpointError | None:
         """Wait for all saves. Returns the first failure that nobody has heard of, and no save has made good."""
@@ -93,19 +96,23 @@ class Saver:
             self._hook.remove()
         return next((job.error for job in self._failed if not job.is_reported), None)
 
-    def marks(self) -> object:
-        """What is equal at two moments only if the model has not been trained or changed in between."""
-        return self._optimizer_steps, self._describer.write_marks()
+    def hold(self) -> None:
+        """Describe the state without saving it, in case this boundary turns out to be the last."""
+        description = self._describer.describe()
+        self._held = description, self._describer.write_marks(description)
+
+    def held(self) -> Description | None:
+        """That description, unless one of its tensors has been written to since."""
+        return self._held[0] if self._held and self._held[1] == self._describer.write_marks(self._held[0]) else None
 
     def warm(self) -> None:
         # A state that cannot be described yet gets its error at the save.
-        with suppress(CheckpointError):
+        with suppress(Exception):
             if not self._session.settings.read_only:
                 shared = self._usual_kind is Kind.SHARDED
                 self._session.pool.warm(*self._describer.estimate(shared))
 
-    def _capture(self, request: SaveRequest) -> Capture:
-        description = self._describer.describe()
+    def _capture(self, request: SaveRequest, description: Description) -> Capture:
         if description.bound and request.kind is Kind.SHARDED:
             raise CheckpointError(
                 f"optimizer state that is bound to this rank's shard cannot be resharded: "
@@ -114,7 +121,7 @@ class Saver:
         return Capture(description, self._session.settings.staging.overlap)
 
     def _make_room(self) -> None:
-        while self._jobs and (self._jobs[0].settled.is_set() or len(self._jobs) >= MAX_UNSETTLED):
+        while len(self._jobs) >= MAX_UNSETTLED:
             if not self._jobs[0].wait(self._session.settings.stall_s):
                 raise CheckpointError(
                     f"{len(self._jobs)} saves are still uploading after {self._session.settings.stall_s:g} s: "
@@ -132,6 +139,7 @@ class Saver:
 
     def _before_optimizer_step(self, _optimizer: Optimizer, _args: Any, _kwargs: Any) -> None:
         self.fence()
+        self._held = None
         self._optimizer_steps += 1
         if self._optimizer_steps in _WARM_BEFORE_STEPS:
             self.warm()

@@ -7,6 +7,7 @@ coordinator and read at the next boundary, so that every rank acts at the same o
 import logging
 import math
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import ray
@@ -35,18 +36,19 @@ class Scheduler:
         self._questions = 0
         self._is_owed = False
         self._is_last_chance = False  # the save under way is the last that may fail
-        self._at_boundary: tuple[SaveRequest, object] | None = None
+        self._at_boundary: SaveRequest | None = None
         self.restart(0)
 
     @property
-    def quiet_until(self) -> float:
-        """Boundaries below this step have nothing to do."""
-        return -math.inf if self._started or self._question else self._due
+    def quiet_steps(self) -> tuple[float, float]:
+        """Boundaries from the first of these to before the second have nothing to do."""
+        return (0, 0) if self._started or self._question else (self._from, self._due)
 
     def restart(self, step: int) -> None:
         """The state is now at `step`, and nothing is owed."""
         self.forgive()
         every = self._schedule.every_steps
+        self._from = step if every else 0
         self._due = (step // every + 1) * every if every else math.inf
 
     def forgive(self) -> None:
@@ -58,6 +60,9 @@ class Scheduler:
 
     def at_boundary(self, step: int, metrics: Mapping[str, Any] | None) -> None:
         has_caught_up = self._hear()
+        if step < self._from:
+            # The loop keeps a count of its own, as it does after restoring one key from another run.
+            self.restart(max(step - 1, 0))
         is_due = step >= self._due or (self._is_owed and has_caught_up)
         if not (is_due or self._is_owed or self._is_last_chance):
             return
@@ -70,22 +75,20 @@ class Scheduler:
             self._questions += 1
             self._question = self._session.coordinator.send("may_catch_up", self._questions)
         # A save with none ahead of it cannot be put off.
-        self._at_boundary = (request, self._saver.marks()) if was_busy or not is_due else None
+        self._at_boundary = request if was_busy or not is_due else None
+        if self._at_boundary:
+            self._saver.hold()
 
-    def owed(self) -> SaveRequest | None:
-        """The save that is still put off, if the state is as it was at the last boundary."""
+    def make_good(self) -> None:
+        """Call at the close: save the last boundary if its save is still put off."""
         if self._started:
             self._started.joined.wait()
-        if self._at_boundary is None or not (self._started.was_put_off if self._started else self._is_owed):
-            return None
-        request, marks = self._at_boundary
-        if marks != self._saver.marks():
-            log.warning(
-                "the save of step %d was put off, and the state has changed since: it was not made",
-                request.step,
-            )
-            return None
-        return SaveRequest(request.step, request.kind, False, request.metrics)
+        request = self._at_boundary
+        if request and (self._started.was_put_off if self._started else self._is_owed):
+            if description := self._saver.held():
+                self._saver.start(replace(request, scheduled=False), description)
+            else:
+                log.warning("the save of step %d was put off and never made: the state has changed", request.step)
 
     def _hear(self) -> bool:
         """Read what was decided since the boundary before. Returns whether all saves have ended."""

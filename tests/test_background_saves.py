@@ -292,6 +292,7 @@ def test_scheduled_saves_are_put_off_alike_while_storage_is_slow(cpu_ranks, gate
             switch(gate.hold)
             for state["step"] in (399, 499, 500):
                 step()
+            state["step"] = "past the last boundary"
             switch(gate.open)
 
     cpu_ranks(2, scenario)
@@ -328,12 +329,15 @@ def test_failed_scheduled_saves_warn_and_then_raise_on_all_ranks_at_one_step(cpu
     assert [info.step for info in list_checkpoints(gate.url)] == [3000]
 
 
-def test_closing_raises_a_failure_that_nobody_waited_for(cpu_ranks, gate):
+def test_failures_that_nobody_waits_for_are_raised_by_a_later_save_or_the_close(cpu_ranks, gate):
     def scenario(rank):
         ckpt = Checkpointer(gate.url, {"weights": torch.ones(3)}, storage_options=gate.options)
         gate.fail()
-        ckpt.save(1)
-        with pytest.raises(CheckpointError, match=r"step 1 failed.* the gate is shut"):
+        with pytest.raises(CheckpointError, match="6 saves in a row have failed"):
+            for step in range(1, 20):
+                ckpt.save(step)
+        ckpt.save(30)
+        with pytest.raises(CheckpointError, match=r"step 30 failed.* the gate is shut"):
             ckpt.close()
         with pytest.raises(CheckpointError, match="closed"):
             ckpt.step(2)

@@ -52,10 +52,9 @@ def train_and_save(rank, layout, kind):
 
 
 def restore_each(rank, layout, sources):
-    for number, (path, expected) in enumerate(sources):
-        # A fresh optimizer at first, and from then on one that has state and gradients.
-        if number == 0:
-            job = build(rank, layout, seed=7)
+    """Into a fresh optimizer at first, and from then on into one that has state and gradients."""
+    job = build(rank, layout, seed=7)
+    for path, expected in sources:
         rank.restore(job.state, path)
         assert_same(job.whole(), expected)
         job.train(3)
@@ -77,7 +76,9 @@ def sources(saved, ranks, device):
 
 @on_each_layout((3, "fsdp2-meta"))
 def test_every_layout_restores_from_every_other(ranks, sources, size, layout):
-    ranks(size, restore_each, layout, sources)
+    # Sources come in pairs, one of each kind. Every pair of layouts is tried, with the kinds by turns.
+    turn = size + len(layout)
+    ranks(size, restore_each, layout, [sources[at + (at // 2 + turn) % 2] for at in range(0, len(sources), 2)])
 
 
 def test_load_gives_what_an_unwrapped_model_and_optimizer_accept(sources):

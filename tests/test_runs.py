@@ -151,3 +151,16 @@ def test_bad_storage_is_refused_when_the_checkpointer_is_built(cpu_ranks, s3_ser
 def test_bad_arguments_are_named(make, message):
     with pytest.raises(CheckpointError, match=message):
         make()
+
+
+def test_taking_one_key_from_another_run_keeps_the_lineage_and_the_schedule(tmp_path):
+    torch.save({"teacher": {"weights": torch.ones(2)}, "step": 90_000}, tmp_path / "teacher.pt")
+    state = state_at(0) | {"teacher": None}
+    with Checkpointer(tmp_path / "run", state, schedule=Schedule(every_steps=10)) as ckpt:
+        save_steps(ckpt, state, 5)
+        ckpt.restore(tmp_path / "teacher.pt", only=["teacher"])
+        assert load(tmp_path / "run")["step"] == 5
+        for step in range(6, 12):
+            ckpt.step(step)
+    assert [info.step for info in list_checkpoints(tmp_path / "run")] == [5, 10]
+    assert load(tmp_path / "run")["teacher"]["weights"].tolist() == [1, 1]

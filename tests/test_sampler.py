@@ -70,3 +70,14 @@ def test_misuse_is_refused():
         ElasticSampler(11, batch_size=4).load_state_dict(sampler.state_dict())
     with pytest.raises(CheckpointError, match=r"batch_size, on 4 ranks, must be .* at least 4"):
         ElasticSampler(10, batch_size=3, rank=0, world_size=4)
+
+
+class Noise:
+    def __getitem__(self, index):
+        return torch.rand(()).item()
+
+
+def test_loader_workers_get_another_seed_each_epoch():
+    sampler = ElasticSampler(4, batch_size=4)
+    first, second = sampler.batches(DataLoader(Noise(), batch_sampler=sampler, num_workers=1), epochs=2)
+    assert first.tolist() != second.tolist()

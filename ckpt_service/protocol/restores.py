@@ -102,16 +102,14 @@ class Restores:
         """Make the restore survive a crash. Even from the latest: a replaced writer may yet commit another."""
         if self._writer is None or self._from_init:
             return
-        parent, _, name = restored.location.url.rpartition("/")
-        attempt = Attempt.parse(name)
-        is_ours = (
-            parent == self._run.folder.url_of("checkpoints")
-            and restored.source.start_step is None
-            and not (restored.source.keys or restored.source.rename)
-        )
+        source, (parent, _, name) = restored.source, restored.location.url.rpartition("/")
+        attempt = Attempt.parse(name) if parent == self._run.folder.url_of("checkpoints") else None
+        as_saved = source.start_step is None and not (source.keys or source.rename)
         try:
-            self._writer.record_head(
-                attempt.position if attempt and is_ours else replace(restored.source, path=restored.location.url)
-            )
+            if attempt and as_saved:
+                self._writer.record_head(attempt.position)
+            # Part of a source says nothing of the other keys: going on from it alone would reset them.
+            elif source.only is None:
+                self._writer.record_head(replace(source, path=restored.location.url))
         except CheckpointError as error:
             raise type(error)(f"the state was restored, but the run could not record it: {error}") from None

@@ -3,7 +3,7 @@
 import functools
 import random
 from collections import deque
-from collections.abc import Callable, Container, MutableMapping
+from collections.abc import Callable, MutableMapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -90,20 +90,13 @@ def plan_stateful(plan: Plan, key: str, access: Accessors) -> None:
     _plan_value(plan, key, lambda name: templates().get(name), lambda _: False, access.set)
 
 
-def plan_data(plan: Plan, key: str, state: MutableMapping[str, Any], claimed: Container[int]) -> None:
-    """Tensors that still fit are filled in place, unless their storage is `claimed` by a module."""
-    live = state[key]
-    templates, filled = tensors_in(live), set()
+def plan_data(plan: Plan, key: str, state: MutableMapping[str, Any]) -> None:
+    """Tensors that still fit are filled in place. So is a parameter that a module has too."""
 
     def in_place(tensor: Tensor) -> bool:
-        local = plan.locator.shard(tensor, (key,)).tensor
-        if tensor is live:
-            return True
-        free = local.untyped_storage().data_ptr() not in claimed and local.data_ptr() not in filled
-        filled.add(local.data_ptr())
-        return (free or not local.numel()) and 0 not in local.stride() and not local.is_conj()
+        return plan.claim(tensor) or isinstance(tensor, torch.nn.Parameter)
 
-    _plan_value(plan, key, templates.get, in_place, functools.partial(state.__setitem__, key))
+    _plan_value(plan, key, tensors_in(state[key]).get, in_place, functools.partial(state.__setitem__, key))
 
 
 def _plan_value(
@@ -150,7 +143,7 @@ def _target(
         if isinstance(live, DTensor):
             return in_form(torch.empty_like(live, dtype=dtype).detach(), form)
         if not name:
-            plan.note("replaced in the state by a tensor of the saved shape and dtype", label)
+            plan.note("replaced in the state, since it had another shape or dtype, or shared its memory", label)
     elif was_sharded:
         plan.note("saved as a DTensor, and restored whole since there is none here to take its layout from", label)
     device = device_of_type(stored.device) if live is None or live.is_meta else live.device

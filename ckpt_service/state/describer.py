@@ -53,10 +53,11 @@ class Describer:
             nbytes += tensor.nbytes // ((piece.replicas or self._world_size) if share_replicas else 1)
         return nbytes, next((tensor.device for tensor in description.tensors if tensor.is_cuda), None)
 
-    def write_marks(self) -> list[Any]:
-        """What changes when a module or optimizer is replaced, or written to other than through `.data`."""
+    def write_marks(self, description: Description) -> list[Any]:
+        """What changes when any tensor of `description` is written to, other than through `.data`."""
         survey = _Survey(self._state)
-        return survey.marks + [tensor._version for tensor in survey.tensors if not tensor.is_inference()]
+        tensors = (*survey.tensors, *description.tensors, *(item for item in description.sources if item is not None))
+        return survey.marks + [tensor._version for tensor in tensors if not tensor.is_inference()]
 
     def _modules_and_optimizers(self) -> Description:
         state = self._state
@@ -100,6 +101,8 @@ class _Survey:
             elif isinstance(value, Optimizer):
                 self.marks.append(key)
                 self._optimizer(value)
+        places: dict[int, int] = {}
+        self.marks += [places.setdefault(id(tensor), at) for at, tensor in enumerate(self.tensors)]  # which are one
         try:
             for tensor in self.tensors:
                 local, layout = local_and_layout(tensor)
@@ -118,7 +121,7 @@ class _Survey:
             marks += id(owner), type(owner), len(fields["_state_dict_hooks"]), fields.get("max_norm")
             marks += fields["_non_persistent_buffers_set"]
             for held in (fields["_parameters"], fields["_buffers"], fields["_modules"]):
-                marks += (len(held), *held, *map(id, held.values()))
+                marks += (len(held), *held.keys(), *map(id, held.values()))
             found = (*fields["_parameters"].values(), *fields["_buffers"].values(), fsdp1.flat_parameter(owner))
             self.tensors += [tensor for tensor in found if tensor is not None]
             left += [child for child in fields["_modules"].values() if child is not None]

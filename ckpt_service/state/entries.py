@@ -1,5 +1,6 @@
 """A whole state dict: what each key holds, and so how it is restored."""
 
+import functools
 from collections.abc import Callable, Collection, MutableMapping
 from typing import Any
 
@@ -51,7 +52,7 @@ def plan_restore(
     for key in saved.entries:
         if key not in state and only is None:
             plan.note("in the checkpoint, but not in the state", key)
-    modules = [key for key, value in state.items() if isinstance(value, nn.Module)]
+    plan.module_storages = functools.cache(owners.module_storages)
     restored_modules = []
     for key in keys:
         value = state[key]
@@ -70,10 +71,7 @@ def plan_restore(
         elif access := data.accessors(value):
             data.plan_stateful(plan, key, access)
         else:
-            members = (
-                [member for name in modules for member in owners.tree(name).members] if data.tensors_in(value) else []
-            )
-            data.plan_data(plan, key, state, {member.shard.tensor.untyped_storage().data_ptr() for member in members})
+            data.plan_data(plan, key, state)
 
     def reshard() -> None:
         for tree in restored_modules:

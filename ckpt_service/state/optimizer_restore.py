@@ -17,7 +17,7 @@ from ckpt_service.format.saved import Saved
 from ckpt_service.state import codec
 from ckpt_service.state.optimizer_save import binding, binding_name, class_name, mixes_elements
 from ckpt_service.state.owners import Owners, Parameter, parameter_of
-from ckpt_service.state.pieces import Shard, dtype_name
+from ckpt_service.state.pieces import Shard, dtype_name, is_like
 from ckpt_service.state.plan import Plan, Read
 from ckpt_service.state.tree import Member
 
@@ -164,11 +164,15 @@ class _OptimizerPlan:
             for field, held in holders.items():
                 if not all(plan.agrees(name) for _, name in held):
                     raise _Unfit
-                state[field] = self._plan_field(owner, members, held, existing.get(field), group)
+                state[field] = self._plan_field(owner, members, held, self._if_free(existing.get(field)), group)
         except _Unfit:
             del plan.reads[reads_before:]
         else:
             self._states[owner] = {field: item for field, item in state.items() if item is not _ABSENT}
+
+    def _if_free(self, item: Any) -> Tensor | None:
+        is_dense = isinstance(item, Tensor) and item.layout is torch.strided
+        return item if is_dense and self._plan.claim(item) else None
 
     def _plan_field(
         self,
@@ -294,16 +298,14 @@ class _OptimizerPlan:
             if state:
                 optimizer.state[owner] = state
         optimizer.state.update(self._stored.other)
+        written: set[int] = set()
         for group, fields in zip(optimizer.param_groups, settings, strict=True):
             for field, value in fields.items():
-                live = group.get(field)
-                # A captured CUDA graph keeps reading the tensor that holds the learning rate.
-                if (
-                    isinstance(live, Tensor)
-                    and isinstance(value, Tensor)
-                    and (live.shape, live.dtype) == (value.shape, value.dtype)
-                ):
+                live: Any = group.get(field)
+                # A captured CUDA graph keeps reading the tensor that holds the learning rate. Groups may share it.
+                if is_like(live, value) and (id(live) not in written or torch.equal(live.cpu(), value.cpu())):
                     live.copy_(value)
+                    written.add(id(live))
                 else:
                     group[field] = value
 

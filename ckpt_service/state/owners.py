@@ -1,6 +1,7 @@
 """The canonical names of the tensors that an optimizer lists."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 from torch import Tensor, nn
@@ -44,6 +45,15 @@ class Owners:
                     )
             groups.append([(tensor, members[id(tensor)]) for tensor in group["params"]])
         return groups
+
+    def module_storages(self) -> set[int]:
+        found: set[int] = set()
+        for key, value in self._state.items():
+            # A module that cannot be described gets its error if it is to be restored.
+            with suppress(CheckpointError):
+                members = self.tree(key).members if isinstance(value, nn.Module) else ()
+                found.update(member.shard.tensor.untyped_storage().data_ptr() for member in members)
+        return found
 
     def in_model_order(self, members: Iterable[Member]) -> list[Member]:
         wanted = set(members)

@@ -5,12 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
-
 from ckpt_service.errors import CheckpointError, DamageError
 from ckpt_service.state import codec
 from ckpt_service.state.data import accessors
-from ckpt_service.state.pieces import Agreement, Description
+from ckpt_service.state.pieces import Agreement, Description, is_like
 from ckpt_service.state.plan import Plan
 
 
@@ -63,18 +61,11 @@ def plan_restore(plan: Plan, key: str, marked: PerRank) -> None:
         except Exception as error:
             raise CheckpointError(f"on_resize of state[{key!r}] raised {type(error).__name__}: {error}") from error
         plan.note(f"given by on_resize for {plan.world_size} ranks in place of {saved.world_size}", key)
-    plan.finishers.append(functools.partial(_deliver, marked, value))
-
-
-def _deliver(marked: PerRank, value: Any) -> None:
     live = marked.value
     if access := accessors(live):
-        access.set(value)
-    elif (
-        isinstance(live, Tensor)
-        and isinstance(value, Tensor)
-        and (live.shape, live.dtype) == (value.shape, value.dtype)
-    ):
-        live.copy_(value)
+        deliver = access.set
+    elif is_like(live, value) and plan.claim(live):
+        deliver = live.copy_
     else:
-        marked.value = value
+        deliver = functools.partial(setattr, marked, "value")
+    plan.finishers.append(functools.partial(deliver, value))

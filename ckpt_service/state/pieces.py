@@ -93,6 +93,12 @@ def device_of_type(kind: str) -> torch.device:
     return torch.device("cpu")
 
 
+def is_like(live: Any, value: Any) -> bool:
+    """Whether both are tensors, and `value` can be copied into `live` as it is."""
+    are_tensors = isinstance(live, Tensor) and isinstance(value, Tensor)
+    return are_tensors and (live.shape, live.dtype) == (value.shape, value.dtype)
+
+
 def bytes_of(contiguous: Tensor) -> Tensor:
     return contiguous.as_strided((contiguous.numel(),), (1,)).view(torch.uint8)
 

@@ -1,6 +1,6 @@
 """A restore on one rank, worked out in full before any live state is written."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -36,6 +36,8 @@ class Plan:
     checks: list[Callable[[], None]] = field(default_factory=list)
     reads: list[Read] = field(default_factory=list)
     finishers: list[Callable[[], Any]] = field(default_factory=list)
+    module_storages: Callable[[], Container[int]] = set  # of every module in the state, restored or not
+    _claimed: set[int] = field(default_factory=set)
     _problems: dict[str, list[str]] = field(default_factory=dict)
     _notes: dict[str, list[str]] = field(default_factory=dict)
 
@@ -88,6 +90,15 @@ class Plan:
             self.note(f"cast {change}", spell(name))
         self.reads.append(Read(name, shard))
         return True
+
+    def claim(self, tensor: torch.Tensor) -> bool:
+        """Whether a tensor outside the modules may be written in place, as it shares memory with nothing else."""
+        local = self.locator.shard(tensor, ("a tensor of the state",)).tensor
+        if not local.numel():
+            return True
+        shared = local.data_ptr() in self._claimed or local.untyped_storage().data_ptr() in self.module_storages()
+        self._claimed.add(local.data_ptr())
+        return not shared and 0 not in local.stride() and not local.is_conj()
 
     def agrees(self, name: Name) -> bool:
         """Report a name that has no one value to give to another number of ranks."""

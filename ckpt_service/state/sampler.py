@@ -4,9 +4,12 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import numpy as np
+import torch
 import torch.distributed as dist
+from xxhash import xxh3_64_intdigest
 
 from ckpt_service.errors import CheckpointError, MismatchError
+from ckpt_service.format.envelope import pack
 from ckpt_service.format.regions import Ints
 from ckpt_service.options import whole_number
 from ckpt_service.state import random_states
@@ -61,8 +64,10 @@ class ElasticSampler:
         """
         while epochs is None or self.epoch < epochs:
             restores, ends = self._restores, self._ends(self._position)
-            # Starting a DataLoader draws a seed, which an unbroken run would not draw at this point.
+            # Starting a DataLoader draws its workers' seed. That must differ from epoch to epoch, and must
+            # not come from the training's stream, since an unbroken run would not draw at this point.
             with random_states.preserved():
+                torch.default_generator.manual_seed(xxh3_64_intdigest(pack((self._seed, self._position, self._rank))))
                 iterator = iter(loader)
             for batch in iterator:
                 end = next(ends, None)

@@ -25,6 +25,6 @@ def fingerprint(tensor: Tensor) -> int:
         if whole:
             aligned = data[:whole] if data.storage_offset() % 4 == 0 else data[:whole].clone()
             words = aligned.view(torch.int32).view(-1, _ROW_BYTES // 4)
-            parts += [bytes_of(words.sum(dim, dtype=torch.int32)) for dim in (0, 1)]
+            parts += [bytes_of(words.sum(dim, dtype=torch.int64)) for dim in (0, 1)]
         digest.update(torch.cat(parts).cpu().numpy().tobytes())
     return digest.intdigest()
