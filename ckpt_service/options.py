@@ -153,6 +153,8 @@ class Source:
         for name, value in (("keys", self.keys), ("rename", None if callable(self.rename) else self.rename)):
             if value is not None and not (isinstance(value, Mapping) and _are_strings([*value, *value.values()])):
                 raise CheckpointError(f"{name} must map strings to strings, not {value!r:.80}")
+            if value is not None:
+                object.__setattr__(self, name, dict(value))
         names = self.param_names
         if names is not None:
             flat = {key: _names(item) for key, item in names.items()} if isinstance(names, Mapping) else _names(names)
