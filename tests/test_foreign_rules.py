@@ -14,25 +14,13 @@ from safetensors.torch import save_file
 from torch import nn
 
 from ckpt_service import CheckpointError, Source, load
-from ckpt_service.interop.opening import open_saved
-from ckpt_service.storage.choice import Candidate
 from ckpt_service.storage.local import LocalStore
-from ckpt_service.storage.location import Location
-from ckpt_service.transfer.restoration import Restoration
 from tests.support import originals, zoo
+from tests.support.offline import restore
 from tests.support.originals import STEPS, plain_job
 from tests.support.zoo import assert_same
 
 FIXTURES = Path(__file__).parent / "fixtures"
-
-
-def restore(state, path, **options):
-    """One rank's restore, without the coordinator. Returns the notes."""
-    source = Source(path, **options)
-    saved = open_saved(Candidate(Location.of(path), source, is_ours=False), state, 0, 1)
-    restoration = Restoration(saved, state, source.only, source.strict, 0, 1)
-    restoration.write()
-    return "\n".join(restoration.notes)
 
 
 def saved_job(path, optimizer=zoo.adamw, model=lambda names: names):

@@ -8,22 +8,15 @@ from pathlib import Path
 import pytest
 import s3fs
 import torch
-from click.testing import CliRunner
 from safetensors.torch import load_file, save_file
 
 from ckpt_service import list_checkpoints, load
-from ckpt_service.cli.main import main
 from tests.support import originals, zoo
+from tests.support.offline import command
 from tests.support.originals import NEXT_STEPS, STEPS, check_restore, outcome, plain_job
 from tests.support.zoo import assert_same
 
 FIXTURES = Path(__file__).parent / "fixtures"
-
-
-def command(*arguments, status=0):
-    result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
-    assert result.exit_code == status, result.output
-    return result.stderr if status else result.stdout
 
 
 def test_an_imported_checkpoint_is_an_ordinary_one(cpu_ranks, tmp_path):

@@ -61,7 +61,7 @@ def export(
         return saved.step, exporting.export_safetensors(saved, to, source.only, cast, max_shard_size, show)
 
     with byte_bar("exporting") as show:
-        found, files = with_saved(make_source(url), step, write)
+        found, files = with_saved(make_source(url), step, write, optimizers=form == "torch")
     if as_json:
         print_json({"step": found, "path": to.url, "files": files})
     else:

@@ -13,12 +13,14 @@ from ckpt_service.errors import CheckpointError, MismatchError, some
 from ckpt_service.format.layout import Entry, Role
 from ckpt_service.format.regions import Shape
 from ckpt_service.interop import finding
+from ckpt_service.interop.dcp import with_integer_keys
 from ckpt_service.interop.finding import Finder, Path, as_model, is_optimizer, spell, title
 from ckpt_service.interop.foreign import Foreign
-from ckpt_service.interop.lazy import Contents, Unbuilt, leaves
+from ckpt_service.interop.lazy import Contents, LazyTensor, Unbuilt, leaves
 from ckpt_service.interop.naming import new_names
 from ckpt_service.interop.pairing import Evidence, pair
 from ckpt_service.options import Source
+from ckpt_service.state.data import accessors
 from ckpt_service.state.dtensor import Locator
 from ckpt_service.state.entries import entry_of
 from ckpt_service.state.owners import Owners, Parameter, parameter_of
@@ -26,9 +28,10 @@ from ckpt_service.state.owners import Owners, Parameter, parameter_of
 _NORM_BUFFERS = ("running_mean", "running_var", "num_batches_tracked")
 
 
-def bind(contents: Contents, path: str, source: Source, state: Mapping[str, Any] | None) -> Foreign:
+def bind(contents: Contents, path: str, source: Source, state: Mapping[str, Any] | None, optimizers: bool) -> Foreign:
+    """Without `optimizers`, and with no state, those are left out: their parameters may be impossible to name."""
     binder = _Binder(contents, path, source, state)
-    return binder.alone() if state is None else binder.to_state(state)
+    return binder.alone(optimizers) if state is None else binder.to_state(state)
 
 
 class _Binder:
@@ -92,7 +95,7 @@ class _Binder:
                 if found := self._find(
                     key, finder.others | finder.models, usual, bool(usual) and is_only, lambda _: False
                 ):
-                    self._saved.add_data(key, found[1])
+                    self._add_data(key, found[1], value)
         unused = [
             spell(path) for path in (*finder.models, *finder.optimizers, *finder.others) if path not in self._used
         ]
@@ -101,7 +104,7 @@ class _Binder:
         self._saved.offered = [spell(path) or "model" for path in (*finder.models, *finder.optimizers, *finder.others)]
         return self._saved
 
-    def alone(self) -> Foreign:
+    def alone(self, optimizers: bool) -> Foreign:
         finder, only = self._finder, self._source.only
         chosen = {key: finder.at(dotted) for key, dotted in (self._source.keys or {}).items()}
         taken = [path for path, _ in chosen.values()]
@@ -123,9 +126,10 @@ class _Binder:
             if key in self._models or (only is not None and key not in only):
                 continue
             if is_optimizer(found[1]):
-                self._add_optimizer(key, found, self._evidence_alone(), True)
+                if optimizers:
+                    self._add_optimizer(key, found, self._evidence_alone(), True)
             elif only is not None or not any(isinstance(leaf, Unbuilt) for leaf in leaves(found[1])):
-                self._saved.add_data(key, found[1])
+                self._add_data(key, found[1], None)
             else:
                 self._notes.append(f"left out, since it holds an object that was not built: {key}")
         return self._saved
@@ -151,9 +155,27 @@ class _Binder:
         model = as_model(found[1])
         if model is None:
             raise MismatchError(f"{spell(found[0])!r} in {self._saved.path} is not the state dict of a model")
+        if target is not None and "n_averaged" in model and "n_averaged" not in target:
+            model = {name: item for name, item in model.items() if name != "n_averaged"}
+            self._notes.append(f"{key}: took the weights of an AveragedModel, without its count")
         names = new_names(model, self._source.rename, target, lambda text: self._notes.append(f"{key}: {text}"))
-        self._models[key] = self._saved.add_module(key, {names[name]: item for name, item in model.items()})
+        items = {names[name]: item for name, item in model.items()}
+        # Old BatchNorm layers had no such counter, and PyTorch's own loading keeps the live one too.
+        counters = {
+            name: LazyTensor.of(member.shard.tensor.clone())
+            for name, member in (target or {}).items()
+            if name.endswith("num_batches_tracked") and name not in items
+        }
+        if counters:
+            self._notes.append(f"{key}: not in the checkpoint, and left as they are: {some(counters, 3)}")
+        self._models[key] = self._saved.add_module(key, items | counters)
         self._renamed = {old: (key, new) for old, new in names.items()} | self._renamed
+
+    def _add_data(self, key: str, saved: Any, live: Any) -> None:
+        if self._contents.has_string_keys:
+            access = accessors(live)
+            saved = with_integer_keys(saved, access.get() if access else live)
+        self._saved.add_data(key, saved)
 
     def _add_optimizer(self, key: str, found: tuple[Path, Any], evidence: Evidence, tensor_steps: bool) -> None:
         if not is_optimizer(found[1]):
@@ -190,13 +212,14 @@ class _Binder:
             order_source=order_source,
             named=functools.partial(self._named, canonical),
             groups=[[parameter_of(member) for member in group] for group in listed],
+            settings=optimizer.param_groups,
             frozen=frozenset(parameter_of(member) for member in members if not member.owner.requires_grad),
             is_reordered=is_reordered,
         )
 
     def _evidence_alone(self) -> Evidence:
         """With no model to ask, every floating tensor that is no statistic may be a parameter."""
-        keys = ["model"] if "model" in self._models else list(self._models)
+        keys = ["model"] if "model" in self._models and len(self._finder.optimizers) == 1 else list(self._models)
         canonical = {(key, name): (key, stored) for key in keys for name, stored in self._models[key].items()}
         shapes: dict[Parameter, Shape] = {}
         for name in canonical.values():

@@ -2,6 +2,8 @@
 
 import functools
 import io
+import re
+from collections import Counter
 from typing import Any
 
 from ckpt_service.errors import CheckpointError, DamageError, MissingError
@@ -44,7 +46,7 @@ def read_dcp(folder: Folder, trust_pickle: bool) -> Contents:
             *parents, last = (fields.get("planner_data") or {}).get(name, (name,))
             parent = functools.reduce(lambda inner, key: inner.setdefault(key, {}), parents, tree)
             parent[last] = values[name] if name in values else _tensor(name, item.state, blobs)
-        return Contents(_with_lists(tree, set(map(id, values.values()))), "PyTorch DCP")
+        return Contents(_with_lists(tree, set(map(id, values.values()))), "PyTorch DCP", has_string_keys=True)
 
 
 def _address(index: dict[str, Any]) -> tuple[str, tuple[int, ...] | None]:
@@ -85,3 +87,17 @@ def _with_lists(tree: Any, values: set[int]) -> Any:
     items = {key: _with_lists(item, values) for key, item in tree.items()}
     is_list = items and all(type(key) is int for key in items)
     return [items[key] for key in sorted(items)] if is_list else items
+
+
+def with_integer_keys(saved: Any, live: Any, key: Any = None) -> Any:
+    """Turn keys back into integers where `live` has such keys. A scheduler's milestones always are."""
+    if isinstance(saved, list):
+        others = live if isinstance(live, list | tuple) and len(live) == len(saved) else [None] * len(saved)
+        return [with_integer_keys(item, other) for item, other in zip(saved, others, strict=True)]
+    if not isinstance(saved, dict):
+        return saved
+    live = live if isinstance(live, dict) else {}
+    if key == "milestones" or (live and all(type(name) is int for name in live)):
+        saved = {int(name) if re.fullmatch(r"-?[0-9]+", str(name)) else name: item for name, item in saved.items()}
+    items = {name: with_integer_keys(item, live.get(name), name) for name, item in saved.items()}
+    return Counter(items) if key == "milestones" or isinstance(live, Counter) else items

@@ -110,7 +110,10 @@ class Finder:
             lambda path: title(path) in (f"{key}_state_dict", f"{key}_state"),
         ]
         if is_only or key in usual:
-            tests += [lambda path: title(path) in usual or not path, lambda path: fits(among[path])]
+            # The usual name would give a key such as "ema" the plain weights that lie beside the right ones.
+            if key in usual or sum(map(fits, among.values())) <= 1:
+                tests.append(lambda path: title(path) in usual or not path)
+            tests.append(lambda path: fits(among[path]))
         for test in tests:
             found = list(filter(test, among))
             found = [path for path in found if fits(among[path])] or found

@@ -72,6 +72,7 @@ class Contents:
     tree: Any
     format: str
     keeps_order: bool = False  # whether a state dict's names are in the order of the model's
+    has_string_keys: bool = False  # the format has turned every key of a dict into a string
     notes: list[str] = field(default_factory=list)
 
 

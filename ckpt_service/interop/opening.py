@@ -28,6 +28,8 @@ def open_saved(
     rank: int = 0,
     world_size: int = 0,
     patience_s: float = PATIENCE_S,
+    *,
+    optimizers: bool = True,
 ) -> Saved:
     """`state` is what it will be restored into, by `rank` of `world_size`, if anything."""
     folder, source = candidate.location.open(patience_s), candidate.source
@@ -35,17 +37,17 @@ def open_saved(
         return as_asked(Checkpoint(folder, rank, world_size), source, state)
     contents = read_foreign(folder, source.trust_pickle)
     with parsing(folder.url):
-        return bind(contents, folder.url, source, state)
+        return bind(contents, folder.url, source, state, optimizers)
 
 
-def with_saved(source: Source, step: int | None, use: Callable[[Saved, Source], T]) -> T:
+def with_saved(source: Source, step: int | None, use: Callable[[Saved, Source], T], *, optimizers: bool = True) -> T:
     """Call `use` on the checkpoint that `source` names. A run's latest falls back past damage."""
     location, damage = Location.of(source.path, source.storage_options), None
     for candidate in from_source(location, source, step):
         if damage:
             log.warning("falling back past a damaged checkpoint: %s", damage)
         try:
-            saved = open_saved(candidate)
+            saved = open_saved(candidate, optimizers=optimizers)
             for note in saved.notes:
                 log.warning("%s", note)
             return use(saved, replace(candidate.source, path=saved.path))

@@ -4,6 +4,7 @@ The evidence, in order: the user's list; names in the checkpoint; the order of t
 parameters. Shapes must agree whichever it is. The order in which FSDP lists parameters is never used.
 """
 
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -25,6 +26,7 @@ class Evidence:
     order_source: str | None  # whose order that is; None if it is not known
     named: Callable[[Sequence[str], bool], list[Parameter]]  # for names from the user (True) or the checkpoint
     groups: Groups | None = None  # of the optimizer being restored
+    settings: Sequence[Mapping[str, Any]] = ()  # of its groups
     frozen: frozenset[Parameter] = frozenset()
     is_reordered: bool = False  # that optimizer lists its parameters in an order of its own
 
@@ -38,6 +40,8 @@ def pair(key: str, saved: Mapping[str, Any], given: Sequence[str] | None, eviden
     if not stored and all(isinstance(number, str) for number in flat):
         stored = flat
     if given is None and not stored:
+        if _are_swapped(saved["param_groups"], evidence.settings):
+            raise _refusal(key, "it has no names, and its groups have the settings of those here in another order")
         return _by_order(key, states, evidence)
     names, source = (stored, "the names in the checkpoint") if given is None else (given, "Source(param_names=...)")
     if len(names) != len(flat):
@@ -58,6 +62,21 @@ def state_of(saved: Mapping[str, Any], number: Any) -> dict[str, Any]:
     return {field: item for field, item in state.items() if item is not None}
 
 
+def _are_swapped(saved: Sequence[Mapping[str, Any]], live: Sequence[Mapping[str, Any]]) -> bool:
+    """Whether two groups of one size have each other's settings, which shapes alone might not show."""
+
+    def numbers(group: Mapping[str, Any]) -> list[Any]:
+        found = (group.get("weight_decay"), group.get("initial_lr", group.get("lr")))
+        return [item if isinstance(item, int | float) else None for item in found]
+
+    for a, b in itertools.combinations(range(min(len(saved), len(live))), 2):
+        columns = zip(*map(numbers, (saved[a], saved[b], live[a], live[b])), strict=True)
+        is_crossed = any(was_a != was_b and (was_a, was_b) == (now_b, now_a) for was_a, was_b, now_a, now_b in columns)
+        if is_crossed and len(saved[a]["params"]) == len(saved[b]["params"]):
+            return True
+    return False
+
+
 def _by_order(key: str, states: list[list[dict[str, Any]]], evidence: Evidence) -> tuple[Groups, str]:
     if evidence.order_source is None:
         raise _refusal(key, "it has no names, and neither its format nor a model to restore into gives their order")
@@ -75,7 +94,11 @@ def _by_order(key: str, states: list[list[dict[str, Any]]], evidence: Evidence) 
             if [len(group) for group in groups] == counts:
                 if misfits := list(_misfits(groups, states, evidence.shapes)):
                     raise _refusal(key, f"by {source}, state of another shape would go to {some(misfits)}")
-                return groups, f"{source}, split by the groups of the optimizer here"
+                is_settled = sum(counts) >= len(trainable) or all(
+                    _only_placement(group, trainable, evidence.shapes) for group in states
+                )
+                doubt = "" if is_settled else ", which must train the same ones: other parameters have such shapes too"
+                return groups, f"{source}, split by the groups of the optimizer here{doubt}"
     for pool in (order, trainable):
         placed = [_only_placement(group, pool, evidence.shapes) for group in states]
         groups = [group for group in placed if group is not None]

@@ -10,7 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
+from torch.optim.lr_scheduler import LRScheduler
 
+from ckpt_service.errors import some
 from ckpt_service.format.envelope import parsing
 from ckpt_service.format.layout import Role, spell
 from ckpt_service.format.values import MAX_DEPTH, Path
@@ -84,10 +86,26 @@ def describe(description: Description, key: str, value: Any, locator: Locator) -
     add_value(description, (key,), value, (key,), Agreement.REQUIRED, lift)
 
 
-def plan_stateful(plan: Plan, key: str, access: Accessors) -> None:
+def plan_stateful(plan: Plan, key: str, live: Any, access: Accessors) -> None:
     """It gets tensors of their own, laid out like those in its present state dict."""
+    if isinstance(live, LRScheduler | torch.amp.GradScaler):
+        saved = plan.value((key,), lambda *_: torch.empty(0))
+        if problem := _of_another_kind(saved, access.get()):
+            plan.mismatch("the state of another kind of object", f"{key} ({problem})")
+            return
     templates = functools.cache(lambda: tensors_in(access.get()))
     _plan_value(plan, key, lambda name: templates().get(name), lambda _: False, access.set)
+
+
+def _of_another_kind(saved: Any, live: dict[str, Any]) -> str | None:
+    """A scheduler takes any dict without a word. Releases add fields, so it takes fields on both sides to tell."""
+    if not isinstance(saved, dict) or (live and not saved):
+        return f"saved as {saved!r:.40}"
+    was, now = (
+        {name for name in fields if not str(name).startswith("_") or name == "_schedulers"} for fields in (saved, live)
+    )
+    extra, lacking = was - now - {"verbose"}, now - was
+    return f"saved with {some(sorted(extra))}, but here with {some(sorted(lacking))}" if extra and lacking else None
 
 
 def plan_data(plan: Plan, key: str, state: MutableMapping[str, Any]) -> None:

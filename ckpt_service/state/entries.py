@@ -69,7 +69,7 @@ def plan_restore(
         elif entry is Entry.PER_RANK:
             per_rank.plan_restore(plan, key, value)
         elif access := data.accessors(value):
-            data.plan_stateful(plan, key, access)
+            data.plan_stateful(plan, key, value, access)
         else:
             data.plan_data(plan, key, state)
 

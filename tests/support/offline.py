@@ -1,0 +1,25 @@
+"""Restores and commands in the test's own process, with no Ray."""
+
+from click.testing import CliRunner
+
+from ckpt_service import Source
+from ckpt_service.cli.main import main
+from ckpt_service.interop.opening import open_saved
+from ckpt_service.storage.choice import Candidate
+from ckpt_service.storage.location import Location
+from ckpt_service.transfer.restoration import Restoration
+
+
+def restore(state, path, **options):
+    """One rank's restore, without the coordinator. Returns the notes."""
+    source = Source(path, **options)
+    saved = open_saved(Candidate(Location.of(path), source, is_ours=False), state, 0, 1)
+    restoration = Restoration(saved, state, source.only, source.strict, 0, 1)
+    restoration.write()
+    return "\n".join(restoration.notes)
+
+
+def command(*arguments, status=0):
+    result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == status, result.output
+    return result.stderr if status else result.stdout
