@@ -1,43 +1,46 @@
 """The interface for training as a service: Ray actors form the process group and hold the model."""
 
+import atexit
 import inspect
+import logging
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent import futures
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from types import TracebackType
 from typing import Any, Self
 
+import ray
 from ray import cloudpickle
 
-from ckpt_service.actors import cluster, placement
-from ckpt_service.actors.checkpointer import Checkpointer
+from ckpt_service.actors import cluster, names, placement
+from ckpt_service.actors.coordinator import HEARTBEAT_S
+from ckpt_service.actors.discovery import Notice
+from ckpt_service.actors.fleet import Fleet
+from ckpt_service.actors.supervisor import Limits, OnProgress, Supervisor
 from ckpt_service.actors.trainer import Launch
-from ckpt_service.actors.workers import Workers
+from ckpt_service.actors.workers import LostError
 from ckpt_service.errors import CheckpointError
 from ckpt_service.format.manifest import Kind
-from ckpt_service.options import (
-    Keep,
-    Schedule,
-    Source,
-    SourceLike,
-    Staging,
-    as_source,
-    option,
-    seconds,
-    state_keys,
-    whole_number,
-)
-from ckpt_service.results import CheckpointInfo, Restored, TrainResult
-from ckpt_service.storage.location import Location
+from ckpt_service.options import Source, SourceLike, as_source, seconds, state_keys, whole_number
+from ckpt_service.protocol.settings import Launcher, Settings
+from ckpt_service.results import CheckpointInfo, Restored, RunStatus, TrainResult
+
+log = logging.getLogger("ckpt_service")
+
+_BOUNDARY_S = 0.02
 
 
 class TrainerGroup:
     """Starts `workers` actors, each of which calls `task()`, then its `setup`, and then restores.
 
-    `workers` is a number, or (min, max) for as many as are free. `options` are those of `Checkpointer`.
-    `backend` is NCCL on GPUs and gloo otherwise, and `collective_timeout_s` is the process group's timeout.
+    `workers` is a number, or (min, max) for as many as fit. `spares` more are kept warm. A worker that dies, is silent
+    for `heartbeat_s`, or keeps a step from ending for `step_timeout_s` is dropped, and the others regroup. They give
+    up after `max_retries` failures with no progress, or `capacity_timeout_s` with fewer than the minimum.
+    `backend` is NCCL on GPUs and gloo otherwise. `options` are those of `Checkpointer`.
     """
 
     def __init__(
@@ -48,52 +51,84 @@ class TrainerGroup:
         workers: int | tuple[int, int],
         use_gpu: bool | None = None,
         resources_per_worker: Mapping[str, float] | None = None,
+        spares: int = 0,
+        heartbeat_s: float = 30,
+        step_timeout_s: float = 600,
+        capacity_timeout_s: float = 1800,
+        max_retries: int = 5,
         backend: str | None = None,
-        collective_timeout_s: float = 600,
+        collective_timeout_s: float = 1800,
+        init_from: SourceLike | None = None,
         **options: Any,
     ) -> None:
-        minimum, maximum = _worker_range(workers)
-        _check_options(options)
-        self._location = location = Location.of(url, options.get("storage_options"))
-        # Workers have another folder and environment, and must still mean the same places.
-        options |= {"storage_options": location.options, "init_from": self._settle(options.get("init_from"))}
-        path = [os.path.abspath(entry) for entry in sys.path]
-        timeout = seconds("collective_timeout_s", collective_timeout_s)
-        launch = Launch(_pickle_task(task), path, os.getcwd(), location.target_url, options, backend, timeout)
-        timeout_s = seconds("timeout_s", options.get("timeout_s", 600))
+        self._sizes, spares = _worker_range(workers), whole_number("spares", spares, 0)
+        limits = Limits(
+            seconds("heartbeat_s", heartbeat_s),
+            seconds("step_timeout_s", step_timeout_s),
+            seconds("capacity_timeout_s", capacity_timeout_s),
+            whole_number("max_retries", max_retries, 0),
+        )
+        collective_timeout_s = seconds("collective_timeout_s", collective_timeout_s)
+        for name in options.keys() - inspect.signature(Settings.of).parameters:
+            raise TypeError(f"TrainerGroup() got an unexpected keyword argument {name!r}")
+        settings = replace(Settings.of(url, **options).within(collective_timeout_s), launcher=Launcher.GROUP)
+        self._location = settings.location
+        pickled, first = _pickle_task(task), self._settle(init_from)
         # A wrong bucket or key should not wait for a model to be built.
-        location.open(timeout_s).names()
+        self._location.open(settings.timeout_s).names()
         self._lock = threading.RLock()
-        self._workers: Workers | None = None
-        self._ended = "it was closed"
+        self._ended: str | None = None
+        self._is_training = False
+        self._pid = os.getpid()
+        self._supervisor: Supervisor | None = None
+        self._attendant: threading.Thread | None = None
         self._lease = cluster.Lease(cluster.running_address())
+        self._notice = Notice(self._location.url, self._lease.address)
+        atexit.register(self._release_at_exit)
         try:
             resources = placement.worker_resources(use_gpu, resources_per_worker)
-            self._workers = Workers(minimum, maximum, resources, timeout_s)
-            self._workers.set_up(launch)
-            self.restored = self.restore()
+            launch = Launch(
+                pickled,
+                [os.path.abspath(entry) for entry in sys.path],
+                os.getcwd(),
+                settings,
+                first,
+                names.new_coordinator(settings),
+                backend,
+                collective_timeout_s,
+                resources.get("GPU", 0),
+            )
+            fleet = Fleet(launch, resources, self._sizes, spares, limits.heartbeat_s)
+            self._supervisor = supervisor = Supervisor(launch, fleet, limits)
+            with self._lock:
+                if not settings.read_only:
+                    self._attendant = threading.Thread(target=self._attend, args=[supervisor], daemon=True)
+                    self._attendant.start()
+                self.restored = supervisor.start()
         except BaseException:
             self._release()
             raise
 
-    def train(
-        self, until_step: int, *, on_progress: Callable[[int, dict[str, float]], None] | None = None
-    ) -> TrainResult:
-        """Train to `until_step`, and return once a checkpoint of it is committed.
+    def train(self, until_step: int, *, on_progress: OnProgress | None = None) -> TrainResult:
+        """Train to `until_step` or a remote stop, through failures, and return once a checkpoint of it is committed.
 
-        `on_progress(step, metrics)` is called a few times a second. A failure ends the group.
+        `on_progress(step, metrics)` is called a few times a second. An error in the task ends the group.
         """
         until_step = whole_number("until_step", until_step, 0)
-
-        def poll() -> None:
-            if on_progress and self._workers is not None and (progress := self._workers.progress()):
-                on_progress(*progress)
-
-        return TrainResult(*self._run("train", until_step, on_poll=poll, fatal=True)[0])
+        with self._supervised(fatal=True) as supervisor:
+            before, self._is_training = len(supervisor.recoveries), True
+            try:
+                step, metrics, checkpoint, stopped = supervisor.train(until_step, on_progress)
+            finally:
+                self._is_training = False
+            assert checkpoint is not None
+            return TrainResult(step, metrics, checkpoint, supervisor.recoveries[before:], stopped)
 
     def save(self, *, kind: str = "sharded") -> CheckpointInfo:
         """Save the present step, and return once it is committed."""
-        return self._run("save", Kind.parse(kind).value)[0]
+        kind = Kind.parse(kind).value
+        with self._supervised() as supervisor:
+            return supervisor.run("save", kind)[0]
 
     def restore(
         self,
@@ -104,17 +139,43 @@ class TrainerGroup:
         strict: bool = True,
     ) -> Restored:
         """As `Checkpointer.restore`, on every rank."""
-        return self._run("restore", self._settle(source), {"step": step, "only": state_keys(only), "strict": strict})[0]
+        source, options = self._settle(source), {"step": step, "only": state_keys(only), "strict": strict}
+        with self._supervised() as supervisor:
+            return supervisor.run("restore", source, options)[0]
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
         """Run a method of the task on every rank. Results are in rank order."""
-        return [cloudpickle.loads(result) for result in self._run("call", name, cloudpickle.dumps((args, kwargs)))]
+        payload = cloudpickle.dumps((args, kwargs))
+        with self._supervised() as supervisor:
+            return [cloudpickle.loads(result) for result in supervisor.run("call", name, payload, repeatable=False)]
+
+    def resize(self, workers: int) -> None:
+        """Go on with this many workers, and lose no step. It becomes the maximum, and the minimum if it is below that.
+
+        While `train` runs, in another thread or around `on_progress`, this returns at once and `train` sees to it.
+        """
+        workers, fleet = whole_number("workers", workers, 1), self._live().fleet
+        placement.check_capacity(workers, fleet.resources)
+        fleet.minimum, fleet.maximum = min(self._sizes[0], workers), workers
+        if not self._is_training:
+            with self._supervised() as supervisor:
+                supervisor.wait_for(workers)
+                supervisor.change()
+
+    def status(self) -> RunStatus:
+        """As `connect(url).status()`. Any thread may call it, at any time."""
+        supervisor = self._live()
+        status: RunStatus = supervisor.coordinator.call("status")
+        step = status.step if self._is_training else supervisor.step
+        return replace(status, step=step, recoveries=supervisor.recoveries)
 
     def close(self) -> None:
         """Wait for pending saves, and end every actor of the group."""
         try:
-            if self._workers is not None and not self._workers.is_broken:
-                self._run("close")
+            with self._lock, suppress(LostError):
+                if self._supervisor and not self._ended and not self._supervisor.workers.is_broken:
+                    self._ended = "it was closed"
+                    self._supervisor.workers.run("close")
         finally:
             self._release()
 
@@ -129,31 +190,62 @@ class TrainerGroup:
         else:
             self._release()
 
-    def _run(
-        self, method: str, *args: Any, on_poll: Callable[[], None] | None = None, fatal: bool = False
-    ) -> list[Any]:
+    def _live(self) -> Supervisor:
+        if self._supervisor is None or self._ended:
+            raise CheckpointError(f"this TrainerGroup has ended: {self._ended or 'it was closed'}")
+        return self._supervisor
+
+    @contextmanager
+    def _supervised(self, fatal: bool = False) -> Iterator[Supervisor]:
         with self._lock:
-            workers = self._workers
-            if workers is None or workers.is_broken:
-                raise CheckpointError(f"this TrainerGroup has ended: {self._ended}")
+            supervisor = self._live()
+            if self._is_training:
+                raise CheckpointError("on_progress runs in the middle of a step, and may only call status and resize")
             try:
-                return workers.run(method, *args, on_poll=on_poll)
+                yield supervisor
             except BaseException as error:
-                if fatal or workers.is_broken:
+                if fatal or supervisor.workers.is_broken:
                     self._ended = str(error).partition("\n")[0] or type(error).__name__
-                    workers.stop()
+                    supervisor.close()
                 raise
 
+    def _attend(self, supervisor: Supervisor) -> None:
+        """Tell the coordinator that the driver lives. An idle group is at a boundary, where it serves requests."""
+        while not supervisor.stop.done():
+            pause_s: float = _BOUNDARY_S
+            try:
+                is_wanted = supervisor.coordinator.call("attend", supervisor.recoveries, HEARTBEAT_S / 2)
+                if is_wanted and self._lock.acquire(blocking=False):
+                    try:
+                        with self._supervised():
+                            supervisor.run("boundary")
+                    finally:
+                        self._lock.release()
+            except CheckpointError as error:
+                pause_s = HEARTBEAT_S
+                if not (supervisor.stop.done() or self._ended) and ray.is_initialized():
+                    log.warning("%s", error)
+            futures.wait([supervisor.stop], pause_s)
+
     def _release(self) -> None:
-        workers, self._workers = self._workers, None
+        atexit.unregister(self._release_at_exit)
+        self._notice.remove()
+        with self._lock:
+            supervisor, self._supervisor = self._supervisor, None
         try:
-            if workers is not None:
+            if supervisor:
                 try:
-                    workers.stop()
+                    supervisor.close()
                 finally:
-                    workers.stop_services()
+                    if self._attendant:
+                        self._attendant.join()
+                    supervisor.stop_services()
         finally:
             self._lease.release()
+
+    def _release_at_exit(self) -> None:
+        if os.getpid() == self._pid and not self._is_training:
+            self._release()
 
     def _settle(self, source: SourceLike | None) -> Source | None:
         if source is None:
@@ -169,17 +261,6 @@ def _worker_range(workers: int | tuple[int, int]) -> tuple[int, int]:
         return minimum, whole_number("the maximum of workers", workers[1], minimum)
     count = whole_number("workers", workers, 1)
     return count, count
-
-
-def _check_options(options: dict[str, Any]) -> None:
-    known = [
-        name for name, item in inspect.signature(Checkpointer).parameters.items() if item.kind is item.KEYWORD_ONLY
-    ]
-    for name in options.keys() - known:
-        raise TypeError(f"TrainerGroup() got an unexpected keyword argument {name!r}")
-    option("schedule", options.get("schedule"), Schedule)
-    option("keep", options.get("keep"), Keep)
-    option("staging", options.get("staging"), Staging)
 
 
 def _pickle_task(task: Callable[[], Any]) -> bytes:

@@ -1,66 +1,72 @@
-"""The keeper as a Ray actor on its trainer's node. If the trainer dies, it finishes its uploads and exits."""
+"""The keeper as a Ray actor on its trainer's node. If the trainer dies, it finishes its uploads, holds its
+snapshots for a successor, and exits.
+"""
 
 import asyncio
-import itertools
 import os
-from contextlib import suppress
-from typing import Any
+import signal
+import time
 
 import ray
-from ray.exceptions import RayError
 
 from ckpt_service.actors.coordinator import HEARTBEAT_S
-from ckpt_service.actors.rpc import exit_self
-from ckpt_service.errors import CheckpointError
-from ckpt_service.format.manifest import Position
+from ckpt_service.actors.processes import Process
+from ckpt_service.actors.rpc import RayPeers, exit_self
 from ckpt_service.protocol.keeper import Keeper
-from ckpt_service.protocol.messages import Receipt
+from ckpt_service.protocol.messages import Caller
 from ckpt_service.protocol.settings import Settings
+from ckpt_service.protocol.tasks import is_set_within
+from ckpt_service.storage.writer import Claim
+from ckpt_service.transfer.arena import ArenaHandle
 
-_WATCHES_PER_S = 5
+_WATCH_S = 0.2
+_PROGRESS_S = 0.5
 # Hashing and uploading give way to the thread that feeds the GPU.
 _NICENESS = 5
 
-# A process id, and when that process started: ids are used again.
-Process = tuple[int, str | None]
-
-
-def identify(pid: int) -> Process:
-    try:
-        with open(f"/proc/{pid}/stat", "rb") as file:
-            fields = file.read().rpartition(b")")[2].split()
-    except (FileNotFoundError, ProcessLookupError):
-        return pid, None
-    return pid, None if fields[0] in (b"Z", b"X") else fields[19].decode()
-
 
 class KeeperActor(Keeper):
-    def __init__(self, settings: Settings, rank: int, coordinator: Any, trainer: Process) -> None:
-        super().__init__(settings, rank, self._tell_coordinator)
+    def __init__(self, settings: Settings, coordinator: str, trainer: Process) -> None:
+        super().__init__(
+            settings, RayPeers(settings.location.url), coordinator, ray.get_runtime_context().get_node_id()
+        )
         os.nice(_NICENESS)
-        self._coordinator = coordinator
         self._trainer = trainer
-        self._watching: asyncio.Task[None] | None = None
+        self._caller: Caller | None = None
+        self._retired = asyncio.Event()
+        self._tasks.start(self._watch())
 
-    async def watch(self) -> None:
-        self._watching = asyncio.create_task(self._watch())
+    async def serve(self, caller: Caller, claim: Claim, check_storage: bool) -> ArenaHandle:
+        self._caller = caller
+        return await self.attach(claim, caller.rank, check_storage)
 
-    async def _tell_coordinator(self, position: Position, rank: int, report: Receipt | CheckpointError) -> None:
-        # If it is gone, the trainer hears so from its own call.
-        with suppress(RayError):
-            await self._coordinator.report.remote(position, rank, report)
+    async def retire(self) -> None:
+        """As if the trainer had died."""
+        self._retired.set()
+
+    async def kill_trainer(self) -> None:
+        """Ray would first ask a frozen one to exit, and wait."""
+        if self._trainer.is_alive:
+            os.kill(self._trainer.pid, signal.SIGKILL)
 
     async def _watch(self) -> None:
-        for tick in itertools.count():
-            if identify(self._trainer[0]) != self._trainer:
-                break
-            if tick % (HEARTBEAT_S * _WATCHES_PER_S) == 0:
-                self._coordinator.heartbeat.remote()
-            await asyncio.sleep(1 / _WATCHES_PER_S)
-        draining = asyncio.create_task(self.drain("died"))
-        while not (await asyncio.wait([draining], timeout=HEARTBEAT_S))[0]:
-            self._coordinator.heartbeat.remote()
-        with suppress(RayError):
-            if await self._coordinator.leave.remote(self._rank, "died"):
-                ray.kill(self._coordinator)
+        beating = self._tasks.start(self._beat())
+        while self._trainer.is_alive and not await is_set_within(self._retired, _WATCH_S):
+            pass
+        await self.drain("died")
+        beating.cancel()
+        if self._caller and await self._tell("leave", self._caller, "died"):
+            await self._tell("exit")
+        deadline = time.monotonic() + self._settings.staging.linger_s
+        if not self._shelf.is_empty:
+            self._buffers.give_back_free()
+        while not self._shelf.is_empty and time.monotonic() < deadline:
+            await asyncio.sleep(_WATCH_S)
         exit_self()
+
+    async def _beat(self) -> None:
+        while True:
+            uploads = [item for item in self._intakes.values() if item.ticket.durable]
+            uploaded = [(item.ticket.attempt.position, item.ticket.rank, item.uploaded_bytes) for item in uploads]
+            await self._tell("heartbeat", uploaded)
+            await asyncio.sleep(_PROGRESS_S if uploads else HEARTBEAT_S)

@@ -1,23 +1,32 @@
 """One save on one rank, from the capture to the commit, on a thread of its own."""
 
+import functools
 import logging
 import threading
 import time
 from collections import deque
-from contextlib import suppress
+from concurrent import futures
+from contextlib import ExitStack
+from dataclasses import dataclass
 
 import ray
+import torch
 from torch import Tensor
 
+from ckpt_service.actors.coordinator import Call
+from ckpt_service.actors.rpc import GoneError, Remote
 from ckpt_service.actors.session import Session
-from ckpt_service.errors import CheckpointError, as_checkpoint_error
+from ckpt_service.errors import CheckpointError, ServiceError, as_checkpoint_error
 from ckpt_service.format.part import Part
 from ckpt_service.options import seconds
-from ckpt_service.protocol.messages import Holdings, SaveRequest, Ticket
+from ckpt_service.protocol.messages import Again, Holdings, SaveRequest, Ticket, Tier
 from ckpt_service.results import CheckpointInfo
 from ckpt_service.transfer.capture import Capture
+from ckpt_service.transfer.pool import Pool
 
 log = logging.getLogger("ckpt_service")
+
+_JOIN_TRIES = 8
 
 
 class PendingSave:
@@ -44,32 +53,25 @@ class PendingSave:
 
 
 class SaveJob:
-    """Give an error in place of a capture to fail the save on the other ranks too.
+    """Give an error in place of a capture to fail the save on the other ranks too."""
 
-    `known` is what the coordinator already has of this rank. Each wait of the thread has a deadline.
-    """
-
-    def __init__(
-        self,
-        session: Session,
-        request: SaveRequest,
-        capture: Capture | CheckpointError,
-        known: Holdings | None,
-    ) -> None:
+    def __init__(self, session: Session, request: SaveRequest, capture: Capture | CheckpointError) -> None:
         self.request = request
         self.capture = capture if isinstance(capture, Capture) else None
-        self.holdings: Holdings | None = None
         self.ticket: Ticket | None = None
         self.info: CheckpointInfo | None = None
         self.error: CheckpointError | None = None
-        self.is_reported = self.capture is None
+        # An operator hears how the save that they asked for has ended.
+        self.is_reported = self.capture is None or request.ballot is not None
         self.joined, self.staged, self.settled = threading.Event(), threading.Event(), threading.Event()
         self._session = session
-        threading.Thread(target=self._run, args=(capture, known), name="ckpt-save", daemon=True).start()
+        self._ending: _Ending | None = None
+        threading.Thread(target=self._run, args=(capture,), name="ckpt-save", daemon=True).start()
 
     @property
     def was_put_off(self) -> bool:
-        return self.joined.is_set() and self.ticket is None and self.error is None
+        """Whether it is known not to go to storage."""
+        return self.joined.is_set() and (self.error is None if self.ticket is None else not self.ticket.durable)
 
     def wait(self, timeout_s: float | None = None) -> bool:
         """Whoever waits here is not training, so the copy need not be paced."""
@@ -78,67 +80,123 @@ class SaveJob:
             self.capture.hurry(timeout_s)
         return self.settled.wait(None if deadline is None else max(0, deadline - time.monotonic()))
 
-    def _run(self, capture: Capture | CheckpointError, known: Holdings | None) -> None:
+    def _run(self, capture: Capture | CheckpointError) -> None:
         session, began = self._session, time.monotonic()
         try:
-            holdings = capture.holdings() if isinstance(capture, Capture) else capture
-            self.ticket = session.coordinator.call(
-                "join_save", session.rank, self.request, None if holdings == known else holdings
-            )
-            self.holdings = holdings if isinstance(holdings, Holdings) else None
-            self.joined.set()
-            if self.ticket and self.capture:
-                self.info = self._write(self.ticket, self.capture)
-                if session.rank == 0:
-                    elapsed_s = time.monotonic() - began
-                    log.info(
-                        "step %d is committed at %s: %.1f MB in %.1f s",
-                        self.info.step,
-                        self.info.path,
-                        self.info.nbytes / 1e6,
-                        elapsed_s,
-                    )
+            outcome = self._stage(capture)
+            if outcome:
+                self.info = info = self._conclude(outcome)
+                if session.rank == 0 and self.request.durable:
+                    elapsed_s, size = time.monotonic() - began, info.nbytes / 1e6
+                    log.info("step %d is committed at %s: %.1f MB in %.1f s", info.step, info.path, size, elapsed_s)
         except Exception as error:
             self.error = as_checkpoint_error(error)
-            if not self.is_reported and (session.rank == 0 or self.ticket is None):
+            is_news = not (self.is_reported or session.stop.done())
+            if is_news and (session.rank == 0 or self.ticket is None):
                 log.warning("%s", self.error)
         finally:
             if self.capture:
                 self.capture.release()
             for event in (self.joined, self.staged, self.settled):
                 event.set()
+        if self._ending:
+            self._ending.check()
 
-    def _write(self, ticket: Ticket, capture: Capture) -> CheckpointInfo:
-        session, position = self._session, ticket.attempt.position
-        outcome = session.coordinator.send("outcome", position)
-        try:
-            values, digests = capture.copy(
-                ticket.writes, session.pool, lambda part: _KeeperSink(session, ticket, capture, part)
-            )
-            ending = session.keeper.send("finish", position, values, digests)
-        except Exception as error:
-            ending = session.keeper.send("abort", position, as_checkpoint_error(error))
+    def _stage(self, capture: Capture | CheckpointError) -> Call | None:
+        """Returns the call that waits for the outcome, if anyone wants that."""
+        session, keeper = self._session, self._session.keeper
+        if keeper is None:
+            raise CheckpointError("this Checkpointer is read_only, and cannot save")
+        with ExitStack() as stack:
+            try:
+                pool = stack.enter_context(keeper.in_use())
+                holdings = capture.holdings() if isinstance(capture, Capture) else capture
+            except CheckpointError as error:
+                holdings = as_checkpoint_error(error)
+            self.ticket = ticket = self._join(holdings, keeper.name)
+            self.joined.set()
+            if ticket is None or not isinstance(capture, Capture):
+                return None
+            session.hear(ticket.standing)
+            outcome, remote, position = None, keeper.remote, ticket.attempt.position
+            if ticket.durable or not self.request.scheduled:
+                tier = Tier.STORAGE if ticket.durable else Tier.MEMORY
+                outcome = session.coordinator.begin("outcome", tier, ticket.attempt)
+            try:
+                sink = functools.partial(_KeeperSink, session, remote, pool, ticket, capture.cuda_device)
+                ending, failure = remote.send("finish", position, *capture.copy(ticket.writes, pool, sink)), None
+            except Exception as error:
+                failure = as_checkpoint_error(error)
+                ending = remote.send("abort", position, failure)
+        self._ending = _Ending(session, remote, ticket, ending, failure)
         capture.release()
         self.staged.set()
-        # The keeper reports to the coordinator itself, so that the commit does not need this process.
-        if ending in ray.wait([ending, outcome], timeout=session.settings.timeout_s)[0]:
+        return outcome
+
+    def _join(self, holdings: Holdings | CheckpointError, keeper: str) -> Ticket | None:
+        session, again = self._session, False
+        sent: Holdings | int | CheckpointError = holdings.digest if isinstance(holdings, Holdings) else holdings
+        for _ in range(_JOIN_TRIES):
             try:
-                session.keeper.result(ending)
-            except CheckpointError as error:
-                session.coordinator.call("report", position, session.rank, as_checkpoint_error(error))
+                call = session.coordinator.begin("join_save", session.caller, self.request, sent, keeper, again)
+                answer = session.coordinator.wait(call)
+            except GoneError:
+                again = True
+                continue
+            if answer is not Again.SEND_HOLDINGS:
+                return answer
+            sent = holdings
+        raise ServiceError(f"{self.request.label} failed: the coordinator keeps dying")
+
+    def _conclude(self, outcome: Call) -> CheckpointInfo:
+        session, ending = self._session, self._ending
+        # The keeper reports to the coordinator itself, so that the commit does not need this process.
+        if ending and ending.comes_before(outcome.ref):
+            ending.check()
         try:
-            return session.coordinator.result(outcome)
+            return outcome.result()
         except CheckpointError as error:
-            with suppress(CheckpointError):
-                session.keeper.result(session.keeper.send("abort", position, as_checkpoint_error(error)), 5)
+            if ending and ending.ticket.durable and not session.stop.done():
+                ending.keeper.send("give_up_upload", ending.ticket.attempt.position, as_checkpoint_error(error))
             raise
 
 
+@dataclass
+class _Ending:
+    """The keeper's answer to `finish` or `abort`, which comes once it has reported to the coordinator."""
+
+    session: Session
+    keeper: Remote
+    ticket: Ticket
+    call: ray.ObjectRef
+    failure: CheckpointError | None
+    is_checked: bool = False
+
+    def comes_before(self, other: ray.ObjectRef) -> bool:
+        answer, session = self.call.future(), self.session
+        futures.wait([answer, other.future(), session.stop], session.settings.timeout_s, futures.FIRST_COMPLETED)
+        return answer.done()
+
+    def check(self) -> None:
+        """Wait for it, and report in the keeper's place if that could not."""
+        session, was_checked, self.is_checked = self.session, self.is_checked, True
+        if was_checked or session.stop.done():
+            return
+        try:
+            failure = self.failure if self.keeper.result(self.call, stop=session.stop) is False else None
+        except CheckpointError as error:
+            failure = as_checkpoint_error(error)
+        for tier in Tier if failure and not session.stop.done() else ():
+            session.coordinator.send("report", tier, self.ticket.attempt.position, session.rank, failure)
+
+
 class _KeeperSink:
-    def __init__(self, session: Session, ticket: Ticket, capture: Capture, part: Part) -> None:
-        self._session, self._part, self._device = session, part, capture.cuda_device
+    def __init__(
+        self, session: Session, keeper: Remote, pool: Pool, ticket: Ticket, device: torch.device | None, part: Part
+    ) -> None:
+        self._stop, self._keeper, self._pool, self._device, self._part = session.stop, keeper, pool, device, part
         self._position = ticket.attempt.position
-        self._lent = deque(session.keeper.call("begin", ticket.attempt, part))
+        self._lent = deque(keeper.call("begin", ticket, part))
         self._taken: dict[int, int] = {}
 
     @property
@@ -146,13 +204,11 @@ class _KeeperSink:
         return bool(self._lent)
 
     def take(self, number: int) -> Tensor:
-        part = self._part
         if not self._lent:
-            self._lent.extend(self._session.keeper.call("acquire", self._position, part.objects - number))
+            wanted = self._part.objects - number
+            self._lent.extend(self._keeper.call("acquire", self._position, wanted, stop=self._stop))
         buffer = self._taken[number] = self._lent.popleft()
-        return self._session.pool.buffer(
-            buffer, min(part.object_bytes, part.stream_bytes - number * part.object_bytes), self._device
-        )
+        return self._pool.buffer(buffer, self._part.size_of(number), self._device)
 
     def filled(self, number: int) -> None:
-        self._session.keeper.send("filled", self._position, number, self._taken.pop(number))
+        self._keeper.send("filled", self._position, number, self._taken.pop(number))

@@ -1,4 +1,4 @@
-"""Where a group's workers run: how many the cluster can hold, their bundles, and each one's GPU."""
+"""Where a group's workers run: how many the cluster can hold, their ranks, and each one's GPU."""
 
 import fcntl
 import math
@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import ray
-from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
 
 from ckpt_service.actors import internals
 from ckpt_service.errors import CheckpointError
@@ -24,9 +23,10 @@ class Place(NamedTuple):
     node: str
     address: str
     gpu: int | None  # the index among the GPUs that the worker sees
+    shares_gpu: bool = False
 
     @classmethod
-    def here(cls) -> "Place":
+    def here(cls, gpus_per_worker: float) -> "Place":
         """Call in a worker."""
         context = ray.get_runtime_context()
         assigned = context.get_accelerator_ids().get("GPU")
@@ -34,7 +34,8 @@ class Place(NamedTuple):
         if assigned:
             visible = os.environ.get("CUDA_VISIBLE_DEVICES")
             gpu = [item.strip() for item in visible.split(",")].index(assigned[0]) if visible else int(assigned[0])
-        return cls(context.get_node_id(), ray.util.get_node_ip_address(), gpu)
+        shares_gpu = gpu is not None and gpus_per_worker <= 0.5
+        return cls(context.get_node_id(), ray.util.get_node_ip_address(), gpu, shares_gpu)
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,6 @@ class Seat:
     local_rank: int
     local_world_size: int
     gpu: int | None
-    env: dict[str, str]
 
 
 def seats(places: Sequence[Place]) -> list[Seat]:
@@ -54,14 +54,11 @@ def seats(places: Sequence[Place]) -> list[Seat]:
     nodes = list(dict.fromkeys(place.node for place in places))
     order = sorted(range(len(places)), key=lambda at: (nodes.index(places[at].node), places[at].gpu or 0))
     per_node = Counter(place.node for place in places)
-    share_a_gpu = places[0].gpu is not None and len({(place.node, place.gpu) for place in places}) < len(places)
     seated: Counter[str] = Counter()
     found = {}
     for rank, at in enumerate(order):
         place = places[at]
-        # NCCL refuses two ranks on one GPU, unless it takes them for separate hosts.
-        env = {"NCCL_HOSTID": f"{place.node}-{rank}"} if share_a_gpu else {}
-        found[at] = Seat(rank, len(places), seated[place.node], per_node[place.node], place.gpu, env)
+        found[at] = Seat(rank, len(places), seated[place.node], per_node[place.node], place.gpu)
         seated[place.node] += 1
     return [found[at] for at in range(len(places))]
 
@@ -89,33 +86,33 @@ def worker_resources(use_gpu: bool | None, given: Mapping[str, float] | None) ->
     return resources
 
 
+def present_capacity(resources: Mapping[str, float]) -> int:
+    return _fit((node["Resources"] for node in ray.nodes() if node["Alive"]), resources)
+
+
 def capacity(resources: Mapping[str, float]) -> float:
     """How many workers the cluster could ever hold, counting the nodes that its autoscaler may add."""
-    present = _fit((node["Resources"] for node in ray.nodes() if node["Alive"]), resources)
     possible = 0.0
     for offered, count in internals.autoscaler_node_types():
         if each := _fit([offered], resources):
             possible += each * (math.inf if count is None else count)
-    return max(present, possible)
+    return max(present_capacity(resources), possible)
 
 
-def reserve(minimum: int, maximum: int, resources: Mapping[str, float], timeout_s: float) -> PlacementGroup:
-    """Bundles for as many workers as are free now, within the range; waits only for the minimum."""
-    wanted = ", ".join(f"{amount:g} {name}" for name, amount in resources.items())
-    if (most := capacity(resources)) < minimum:
+def spell_resources(resources: Mapping[str, float]) -> str:
+    return ", ".join(f"{amount:g} {name}" for name, amount in resources.items())
+
+
+def check_capacity(count: int, resources: Mapping[str, float]) -> None:
+    if (most := capacity(resources)) < count:
         raise CheckpointError(
-            f"the Ray cluster can hold at most {most:g} workers of {wanted}, not {minimum}. "
+            f"the Ray cluster can hold at most {most:g} workers of {spell_resources(resources)}, not {count}. "
             "Ask for fewer, change resources_per_worker, or add nodes"
         )
-    count = max(minimum, min(maximum, _fit(internals.free_resources(), resources)))
-    group = placement_group([dict(resources)] * count, strategy="PACK")
-    try:
-        if not group.wait(timeout_s):
-            raise CheckpointError(f"{count} workers of {wanted} did not become free within {timeout_s:g} s")
-    except BaseException:
-        remove_placement_group(group)
-        raise
-    return group
+
+
+def free_now(resources: Mapping[str, float]) -> int:
+    return _fit(internals.free_resources(), resources)
 
 
 def interface_with(address: str) -> str | None:

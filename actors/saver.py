@@ -1,8 +1,9 @@
 """A rank's saves, in order: starting them, fencing the optimizer, and keeping count of failures."""
 
+import time
 from collections import deque
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ckpt_service.actors.pending import SaveJob
 from ckpt_service.actors.session import Session
-from ckpt_service.errors import CheckpointError, SupersededError, as_checkpoint_error, some
+from ckpt_service.errors import CheckpointError, as_checkpoint_error, some
 from ckpt_service.format.layout import spell
 from ckpt_service.format.manifest import Kind
 from ckpt_service.protocol.messages import SaveRequest
@@ -24,15 +25,33 @@ MAX_UNSETTLED = 4
 _WARM_BEFORE_STEPS = (2, 9)
 
 
+class Stopwatch:
+    """How long the training thread has been held up. Other threads may read it."""
+
+    def __init__(self) -> None:
+        self.total_s = 0.0
+        self.is_running = False
+
+    @contextmanager
+    def running(self, counted: bool = True) -> Iterator[None]:
+        was_running, began, self.is_running = self.is_running, time.perf_counter(), True
+        try:
+            yield
+        finally:
+            self.is_running = was_running
+            self.total_s += (time.perf_counter() - began) * (counted and not was_running)
+
+
 class Saver:
-    def __init__(self, session: Session, state: Mapping[str, Any], usual_kind: Kind) -> None:
-        self._session, self._usual_kind = session, usual_kind
+    def __init__(self, session: Session, state: Mapping[str, Any]) -> None:
+        self._session = session
+        self.held_up = Stopwatch()
         self._describer = Describer(state, session.world_size)
         self._jobs: deque[SaveJob] = deque()  # not yet counted
         self._failed: deque[SaveJob] = deque(maxlen=16)
         self.last: SaveJob | None = None
         self._held: tuple[Description, list[Any]] | None = None
-        self.failures_in_row = 0
+        self._failures_in_row = 0
         self._optimizer_steps = 0
         # On every optimizer: one that is not listed may train the same parameters.
         self._hook = register_optimizer_step_pre_hook(torch.compiler.disable(self._before_optimizer_step))
@@ -43,46 +62,55 @@ class Saver:
 
     def start(self, request: SaveRequest, description: Description | None = None) -> SaveJob:
         """Returns when all but the late pieces are captured."""
-        session, previous = self._session, self.last
-        self.fence()
-        if previous:
-            previous.joined.wait()
-        self._make_room()
-        try:
-            capture = self._capture(request, description or self._describer.describe())
-        except Exception as error:
-            self.last = SaveJob(session, request, as_checkpoint_error(error), None)
-            raise
-        job = self.last = SaveJob(session, request, capture, previous.holdings if previous else None)
-        self._jobs.append(job)
-        capture.wait_early(session.settings.stall_s)
+        session = self._session
+        with self.held_up.running():
+            self.fence()
+            if self.last:
+                self.last.joined.wait()
+            if self._jobs and self._jobs[-1].was_put_off:
+                self._jobs.pop()
+            if request.durable:
+                self._make_room()
+            try:
+                capture = self._capture(request, description or self._describer.describe())
+            except Exception as error:
+                self.last = SaveJob(session, request, as_checkpoint_error(error))
+                raise
+            job = self.last = SaveJob(session, request, capture)
+            if request.durable:
+                self._jobs.append(job)
+            capture.wait_early(session.settings.stall_s)
         return job
 
     def fence(self) -> None:
-        if self.last and self.last.capture:
-            self.last.capture.fence(self._session.settings.stall_s)
+        if self.last and self.last.capture and not self.last.staged.is_set():
+            with self.held_up.running():
+                self.last.capture.fence(self._session.settings.stall_s)
 
-    def settle(self, before: SaveJob | None = None) -> None:
-        """Wait for the outcomes of all saves, or of those `before` one, and count them."""
-        while self._jobs and self._jobs[0] is not before:
-            self._jobs[0].wait()
-            self._count(self._jobs.popleft())
-        if before is None and self.last:
-            self.last.wait()
+    def settle(self) -> None:
+        """Wait for the outcomes of all saves, and count them."""
+        with self.held_up.running():
+            while self._jobs:
+                self._jobs[0].wait()
+                self._count(self._jobs.popleft())
+            if self.last:
+                self.last.wait()
 
-    def raise_if_failing(self, max_failures: int) -> None:
-        error = self._failed[-1].error if self.failures_in_row else None
-        if error and (isinstance(error, SupersededError) or self.failures_in_row >= max_failures):
-            count, self.failures_in_row = self.failures_in_row, 0
-            self._failed.clear()
-            raise type(error)(f"{count} saves in a row have failed. The last: {error}" if count > 1 else str(error))
+    def forget_failures(self) -> None:
+        """Call when they are being raised."""
+        self.settle()
+        self._failures_in_row = 0
+        self._failed.clear()
 
     def raise_if_unheard(self, max_failures: int) -> None:
         """For a loop that saves and never waits. Only what every rank has waited for counts, so all raise at once."""
-        self._make_room()
-        if self.failures_in_row >= max_failures and not self._failed[-1].is_reported:
+        with self.held_up.running():
+            self._make_room()
+        if self._failures_in_row >= max_failures and not self._failed[-1].is_reported:
             self.settle()
-            self.raise_if_failing(max_failures)
+            if (count := self._failures_in_row) and (error := self._failed[-1].error):
+                self.forget_failures()
+                raise type(error)(f"{count} saves in a row have failed. The last: {error}" if count > 1 else str(error))
 
     def forget_last(self) -> None:
         """Call after a restore: the last save's step may come round again, with another state."""
@@ -108,9 +136,11 @@ class Saver:
     def warm(self) -> None:
         # A state that cannot be described yet gets its error at the save.
         with suppress(Exception):
-            if not self._session.settings.read_only:
-                shared = self._usual_kind is Kind.SHARDED
-                self._session.pool.warm(*self._describer.estimate(shared))
+            if keeper := self._session.keeper:
+                settings = self._session.settings
+                nbytes, device = self._describer.estimate(Kind(settings.schedule.kind) is Kind.SHARDED)
+                # The last snapshot, the next, and one that an upload holds on to.
+                keeper.warm(nbytes * (3 if settings.has_memory_tier else 1), device)
 
     def _capture(self, request: SaveRequest, description: Description) -> Capture:
         if description.bound and request.kind is Kind.SHARDED:
@@ -118,7 +148,7 @@ class Saver:
                 f"optimizer state that is bound to this rank's shard cannot be resharded: "
                 f"{some(map(spell, description.bound), 3)}. Save with kind='local'"
             )
-        return Capture(description, self._session.settings.staging.overlap)
+        return Capture(description, self._session.settings.staging.overlap, self._session.stop.done)
 
     def _make_room(self) -> None:
         while len(self._jobs) >= MAX_UNSETTLED:
@@ -132,9 +162,9 @@ class Saver:
     def _count(self, job: SaveJob) -> None:
         if job.error:
             self._failed.append(job)
-            self.failures_in_row += 1
+            self._failures_in_row += 1
         elif job.info:
-            self.failures_in_row = 0
+            self._failures_in_row = 0
             self._failed = deque((other for other in self._failed if not other.request.scheduled), self._failed.maxlen)
 
     def _before_optimizer_step(self, _optimizer: Optimizer, _args: Any, _kwargs: Any) -> None:

@@ -1,62 +1,98 @@
-"""One rank's connections for the life of a Checkpointer: Ray, the coordinator, its keeper and its buffers."""
+"""One rank's connections for the life of a Checkpointer: Ray, the coordinator and its keeper."""
 
-import os
 import socket
+from concurrent.futures import InvalidStateError
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
-from ckpt_service.actors import cluster, coordinator
-from ckpt_service.actors.keeper import KeeperActor, identify
-from ckpt_service.actors.rendezvous import Rendezvous
-from ckpt_service.actors.rpc import Remote
-from ckpt_service.errors import CheckpointError, as_checkpoint_error, name_ranks, some
-from ckpt_service.protocol.messages import Opened, Progress
-from ckpt_service.protocol.settings import Settings
-from ckpt_service.transfer.arena import Arena
-from ckpt_service.transfer.pool import Pool
+import ray
 
-# The actors keep their own deadlines, and know better what they were waiting for.
-_MARGIN_S = 30.0
+from ckpt_service.actors import cluster, names
+from ckpt_service.actors.coordinator import MARGIN_S, CoordinatorLink
+from ckpt_service.actors.discovery import Notice
+from ckpt_service.actors.keeper_link import KeeperLink
+from ckpt_service.actors.rendezvous import Rendezvous
+from ckpt_service.actors.rpc import Stop
+from ckpt_service.errors import CheckpointError, as_checkpoint_error, name_ranks, some
+from ckpt_service.protocol.messages import Caller, Member, Opened, Order, Progress, Standing
+from ckpt_service.protocol.settings import Settings
+from ckpt_service.storage.writer import Claim
+
 # How long a rank that is failing waits for the others to close.
 _FAILING_WAIT_S = 5.0
 
 
 class Session:
-    """Every rank builds one with the same settings, and all of them succeed or fail."""
+    """One generation of a job whose coordinator and keeper have been started. Setting `stop` ends its waits."""
+
+    def __init__(self, settings: Settings, caller: Caller, coordinator: str, keeper: KeeperLink | None) -> None:
+        self.settings, self.caller, self.keeper = settings, caller, keeper
+        self.rank, self.world_size = caller.rank, caller.world_size
+        self.stop = Stop()
+        self.coordinator = CoordinatorLink(coordinator, settings, self.stop)
+        self.node = ray.get_runtime_context().get_node_id()
+        self.standing: Standing | None = None
+        self.opened: Opened
+
+    def open(self, known_claim: Claim | None = None) -> None:
+        """All ranks succeed or fail."""
+        self.opened = opened = self.enter(None, known_claim)
+        failure = None
+        try:
+            if self.keeper and opened.standing:
+                self.keeper.serve(self.caller, opened.standing.claim, opened.is_new)
+        except CheckpointError as error:
+            failure = as_checkpoint_error(error)
+        self.coordinator.wait(self.coordinator.begin("ready", self.caller, Progress(failure, [])))
+
+    def enter(self, last_order: Order | None, known_claim: Claim | None = None) -> Opened:
+        member = Member(self.node, self.keeper.name if self.keeper else None, self.standing, last_order, known_claim)
+        opened: Opened = self.coordinator.call("enter", self.caller, member)
+        self.hear(opened.standing)
+        return opened
+
+    def hear(self, standing: Standing | None) -> None:
+        if standing and (self.standing is None or standing.recency > self.standing.recency):
+            self.standing = standing
+
+    def poison(self) -> None:
+        """From now on no save is staged, and no call waits. Any thread may call it."""
+        with suppress(InvalidStateError):
+            self.stop.set_result(None)
+
+    def close(self, *, failing: bool = False) -> None:
+        """Call when it is poisoned and no save is running. The actors are their driver's to end."""
+
+
+class OwnSession(Session):
+    """The ranks of the default process group find or start Ray, and start a job on it."""
 
     def __init__(self, settings: Settings) -> None:
         self._meeting = meeting = Rendezvous()
-        self.rank, self.world_size = meeting.rank, meeting.world_size
-        stall_s = min(settings.timeout_s, 0.9 * meeting.group_timeout_s)
-        self.settings = replace(
-            settings,
-            world_size=self.world_size,
-            stall_s=stall_s,
-            join_timeout_s=min(settings.join_timeout_s, 0.9 * stall_s),
-        )
-        self._call_s = settings.timeout_s + _MARGIN_S
+        self.settings = settings = settings.within(meeting.group_timeout_s)
         self._lease: cluster.Lease | None = None
-        self.coordinator: Remote
-        self.keeper: Remote
-        self.pool: Pool
+        self._notice: Notice | None = None
+        self.keeper = None
         try:
-            self._open()
+            name = self._lead() if meeting.rank == 0 else self._follow()
+            self.keeper = None if settings.read_only else KeeperLink(settings, name)
+            super().__init__(settings, Caller(0, meeting.rank, meeting.world_size), name, self.keeper)
+            self.open()
         except BaseException:
             self.close(failing=True)
             raise
 
     def close(self, *, failing: bool = False) -> None:
-        """Call when no save is running."""
         try:
-            if hasattr(self, "pool"):
-                self.pool.close()
-            if hasattr(self, "keeper"):
-                self.keeper.kill()
-            if hasattr(self, "coordinator"):
+            if self._notice:
+                self._notice.remove()
+            if self.keeper:
+                self.keeper.close(linger=failing and self.settings.has_memory_tier)
+            if hasattr(self, "caller"):
                 with suppress(CheckpointError):
-                    if self.coordinator.call("leave", self.rank, "failed" if failing else "closed its Checkpointer"):
-                        self.coordinator.kill()
+                    why = "failed" if failing else "closed its Checkpointer"
+                    if self.coordinator.remote.call("leave", self.caller, why):
+                        self.coordinator.remote.kill()
         finally:
             if self._lease:
                 self._lease.release(
@@ -66,84 +102,52 @@ class Session:
             with suppress(RuntimeError):
                 self._meeting.post("closed", None)
 
-    def _open(self) -> None:
-        settings = self.settings
-        if self.rank == 0:
-            self._lead()
-        else:
-            self._follow()
-        opening = self.coordinator.send("open")
-        failure = None
+    def _lead(self) -> str:
+        meeting, settings = self._meeting, self.settings
         try:
-            if not settings.read_only:
-                arguments = (settings, self.rank, self.coordinator.handle, identify(os.getpid()))
-                title = f"the keeper of rank {self.rank}"
-                self.keeper = Remote.start_here(
-                    KeeperActor,
-                    *arguments,
-                    name=f"keeper/{self._job}/{self.rank}",
-                    title=title,
-                    timeout_s=self._call_s,
-                )
-                self.keeper.send("watch")
-            opened: Opened = self.coordinator.result(opening)
-            self.has_checkpoints = opened.has_checkpoints
-            if opened.claim:
-                self.pool = Pool(Arena.attach(self.keeper.call("attach", opened.claim)))
-        except CheckpointError as error:
-            failure = as_checkpoint_error(error)
-        self.coordinator.call("ready", self.rank, Progress(failure, []))
-
-    def _lead(self) -> None:
-        meeting = self._meeting
-        try:
-            others = meeting.collect(
-                "hello", range(1, self.world_size), self.settings.timeout_s, "build a Checkpointer"
-            )
+            others = meeting.collect("hello", range(1, meeting.world_size), settings.timeout_s, "build a Checkpointer")
             address = cluster.running_address()
             _check_agreement([self._hello(), *others], address)
             self._lease = cluster.Lease(address)
-            name = coordinator.new_name(self.settings)
-            self._job = name.rpartition("/")[2]
-            self.coordinator = Remote.start_here(
-                coordinator.CoordinatorActor,
-                self.settings,
-                name=name,
-                title=coordinator.TITLE,
-                timeout_s=self._call_s,
-                detached=not self.settings.read_only,
-            )
+            name = names.new_coordinator(settings)
+            self.coordinator = CoordinatorLink(name, settings, Stop())
         except CheckpointError as error:
             meeting.post("answer", {"error": str(error)})
             self._wait_for_others(_FAILING_WAIT_S)
             raise
+        if not settings.read_only:
+            self._notice = Notice(settings.location.url, self._lease.address)
         meeting.post("answer", {"address": self._lease.address, "name": name})
+        return name
 
-    def _follow(self) -> None:
+    def _follow(self) -> str:
         self._meeting.post("hello", self._hello())
-        (answer,) = self._meeting.collect("answer", [0], self._call_s, "build a Checkpointer")
+        (answer,) = self._meeting.collect("answer", [0], self.settings.timeout_s + MARGIN_S, "build a Checkpointer")
         if "error" in answer:
             raise CheckpointError(answer["error"])
         self._lease = cluster.Lease(answer["address"])
-        self._job = answer["name"].rpartition("/")[2]
-        self.coordinator = Remote.find(answer["name"], coordinator.TITLE, self._call_s)
+        if not names.live(answer["name"]):
+            raise CheckpointError("the coordinator is not on this process's Ray cluster: all ranks must use one")
+        return answer["name"]
 
     def _hello(self) -> dict[str, Any]:
+        settings = self.settings
         return {
-            "url": self.settings.location.url,
-            "read_only": self.settings.read_only,
+            "url": settings.location.url,
+            "read_only": settings.read_only,
+            "schedule": repr(settings.schedule),
             "host": socket.gethostname(),
         }
 
     def _wait_for_others(self, timeout_s: float) -> None:
         """A process that is still connected when its cluster stops is killed by Ray."""
-        if self.rank == 0:
+        if self._meeting.rank == 0:
             with suppress(CheckpointError):
-                self._meeting.collect("closed", range(1, self.world_size), timeout_s, "close")
+                self._meeting.collect("closed", range(1, self._meeting.world_size), timeout_s, "close")
 
 
 def _check_agreement(hellos: list[dict[str, Any]], address: str | None) -> None:
-    for option in ("url", "read_only"):
+    for option in ("url", "read_only", "schedule"):
         ranks = [rank for rank, hello in enumerate(hellos) if hello[option] != hellos[0][option]]
         if ranks:
             raise CheckpointError(

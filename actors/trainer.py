@@ -1,12 +1,13 @@
-"""A worker of a TrainerGroup: one rank, which holds the user's task and its Checkpointer."""
+"""A worker of a TrainerGroup: it holds the user's task and a Checkpointer, in one generation after another."""
 
+import gc
+import importlib
 import os
 import sys
 import traceback
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from datetime import timedelta
 from typing import Any, NamedTuple
 
 import torch
@@ -14,11 +15,20 @@ import torch.distributed as dist
 from ray import cloudpickle
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from ckpt_service.actors.checkpointer import Checkpointer
-from ckpt_service.actors.placement import Place, Seat, interface_with
-from ckpt_service.errors import CheckpointError, as_checkpoint_error
-from ckpt_service.options import as_metrics
+from ckpt_service.actors.group_checkpointer import GroupCheckpointer
+from ckpt_service.actors.keeper_link import KeeperLink
+from ckpt_service.actors.membership import Membership
+from ckpt_service.actors.placement import Place, Seat
+from ckpt_service.actors.session import Session
+from ckpt_service.errors import CheckpointError, ServiceError, as_checkpoint_error
+from ckpt_service.options import Source, as_metrics
+from ckpt_service.protocol.messages import Caller, Standing
+from ckpt_service.protocol.settings import Settings
 from ckpt_service.results import CheckpointInfo, Restored
+from ckpt_service.storage.writer import Claim
+
+# What the first step would otherwise spend seconds importing.
+_WARM_MODULES = ("torch._dynamo", "torch.distributed.fsdp", "torch.distributed.tensor.debug")
 
 
 @dataclass
@@ -46,79 +56,106 @@ class Failure(NamedTuple):
     is_transport: bool  # more likely the effect of another worker's death than a cause
 
 
+class Beat(NamedTuple):
+    step: int
+    is_held_up: bool  # by a save or a restore, which has deadlines of its own
+    keeper: str | None
+    standing: Standing | None
+
+
+class Trained(NamedTuple):
+    step: int
+    metrics: dict[str, float]
+    checkpoint: CheckpointInfo | None  # None if the group has paused
+    stopped: bool
+
+
 @dataclass(frozen=True)
 class Launch:
     task: bytes  # pickled, and loaded only once `path` is in place
     path: list[str]
     folder: str
-    url: str
-    options: dict[str, Any]
+    settings: Settings
+    init_from: Source | None
+    coordinator: str
     backend: str | None
-    timeout_s: float
-
-
-class _GroupCheckpointer(Checkpointer):
-    def committed_at(self, step: int) -> CheckpointInfo | None:
-        """Call straight after the boundary of `step`: the checkpoint that it made, if it made one."""
-        job = self._saver.last
-        return job.info if job and job.request.step == step and job.wait() else None
-
-    @property
-    def restored_whole(self) -> CheckpointInfo | None:
-        return self._restorer.whole
-
-    @property
-    def usual_kind(self) -> str:
-        return self._schedule.kind
-
-    @property
-    def services(self) -> list[Any]:
-        session = self._session
-        return [session.coordinator] + ([] if session.settings.read_only else [session.keeper])
-
-    def wait_until_staged(self, timeout_s: float) -> None:
-        if self._saver.last:
-            self._saver.last.staged.wait(timeout_s)
+    collective_timeout_s: float
+    gpus_per_worker: float
 
 
 class Trainer:
-    """The user's code runs on one thread of its own, so that `progress` can answer meanwhile."""
+    """The user's code runs on one thread of its own, so that the other methods can answer meanwhile."""
 
     def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(1, "trainer")
-        self._store: dist.Store | None = None
-        self._ckpt: _GroupCheckpointer
+        self._keeper: KeeperLink | None = None
+        self._session: Session | None = None
+        self._standing: Standing | None = None  # of the session before
+        self._aborted = -1  # the last generation that was
+        self._ckpt: GroupCheckpointer
         self._step = 0
         self._metrics: Mapping[str, Any] | None = None
         self._checkpoint: CheckpointInfo | None = None  # one that holds the present state
-
-    def place(self) -> Place:
-        return Place.here()
-
-    def listen(self, address: str, timeout_s: float) -> int:
-        """Open the process group's store, on rank 0, and return its port."""
-        self._store = store = dist.TCPStore(
-            address, 0, is_master=True, timeout=timedelta(seconds=timeout_s), wait_for_workers=False
-        )
-        return store.port
+        self._was_called = False
 
     def run(self, method: str, *args: Any) -> Any:
         """Run `_method` on the training thread. Returns its result, or a Failure."""
         return self._thread.submit(_catching, getattr(self, f"_{method}"), *args).result()
 
+    def beat(self) -> Beat:
+        ckpt, session = getattr(self, "_ckpt", None), self._session
+        standing = session.standing if session else self._standing
+        return Beat(self._step, bool(ckpt and ckpt.is_held_up), self._keeper.name if self._keeper else None, standing)
+
     def progress(self) -> tuple[int, dict[str, float]]:
         return self._step, as_metrics(self._metrics)
 
+    def abort(self, generation: int) -> None:
+        """Poison first: a collective that is aborted returns garbage, and no error."""
+        self._aborted = max(self._aborted, generation)
+        session = self._session
+        if session and session.caller.generation <= generation:
+            session.poison()
+            self._membership.abort()
+        elif session is None:
+            self._membership.abort()
+
     def wait_until_staged(self, timeout_s: float) -> None:
         """Once it is, the last save commits even if this process is killed."""
-        if hasattr(self, "_ckpt"):
-            self._ckpt.wait_until_staged(timeout_s)
+        if ckpt := getattr(self, "_ckpt", None):
+            ckpt.wait_until_staged(timeout_s)
 
-    def _setup(self, launch: Launch, seat: Seat, place: Place, master: tuple[str, int]) -> list[Any]:
+    def _prepare(self, launch: Launch) -> Place:
+        """All that can be done before there is a group, so that a spare is warm."""
+        self._launch, place = launch, Place.here(launch.gpus_per_worker)
         sys.path[:0] = [entry for entry in launch.path if entry not in sys.path]
         if os.path.isdir(launch.folder):
             os.chdir(launch.folder)
-        device = self._join(launch, seat, place, master)
+        if not launch.settings.read_only:
+            self._keeper = KeeperLink(launch.settings, launch.coordinator)
+        self._membership = Membership(place, launch.backend, launch.collective_timeout_s)
+        for module in _WARM_MODULES:
+            importlib.import_module(module)
+        cloudpickle.loads(launch.task)
+        # Each regroup collects the old model, and need not walk all these modules to do so.
+        gc.freeze()
+        return place
+
+    def _check(self) -> int:
+        return self._step
+
+    def _listen(self) -> int:
+        return self._membership.listen()
+
+    def _setup(self, generation: int, seat: Seat, master: tuple[str, int], claim: Claim | None) -> Beat:
+        launch, device = self._launch, self._membership.device
+        caller = Caller(generation, seat.rank, seat.world_size)
+        session = Session(launch.settings, caller, launch.coordinator, self._keeper)
+        session.hear(self._standing)
+        self._session = session
+        if self._aborted >= generation:
+            raise ServiceError("the group has ended")
+        self._membership.join(seat, master)
         mesh = init_device_mesh(device.type, (seat.world_size,))
         self._context = context = TaskContext(device, seat.rank, seat.world_size, seat.local_rank, mesh)
         self._task = cloudpickle.loads(launch.task)()
@@ -126,70 +163,76 @@ class Trainer:
         if not isinstance(state, dict):
             raise CheckpointError(f"setup must return the state, such as {{'model': model}}, not {state!r:.80}")
         context.state = state
-        self._ckpt = _GroupCheckpointer(launch.url, state, **launch.options)
-        return self._ckpt.services
+        self._ckpt = GroupCheckpointer(session, claim, state, launch.init_from)
+        return self.beat()
 
-    def _join(self, launch: Launch, seat: Seat, place: Place, master: tuple[str, int]) -> torch.device:
-        # Libraries take LOCAL_RANK for the index of the GPU.
-        local_rank = seat.local_rank if seat.gpu is None else seat.gpu
-        env = {"RANK": seat.rank, "WORLD_SIZE": seat.world_size, "LOCAL_RANK": local_rank}
-        env |= {"LOCAL_WORLD_SIZE": seat.local_world_size, "MASTER_PORT": master[1]}
-        os.environ.update({name: str(value) for name, value in env.items()}, MASTER_ADDR=master[0], **seat.env)
-        # Gloo would go by the host's name, which often resolves to loopback.
-        if interface := interface_with(place.address):
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
-        device = torch.device("cpu") if seat.gpu is None else torch.device("cuda", seat.gpu)
-        if seat.gpu is not None:
-            if seat.gpu >= torch.cuda.device_count():
-                raise CheckpointError(
-                    f"Ray gave rank {seat.rank} GPU {seat.gpu}, but torch {torch.__version__} sees "
-                    f"{torch.cuda.device_count()} there. Install a CUDA build, or pass use_gpu=False"
-                )
-            torch.cuda.set_device(device)
-        timeout = timedelta(seconds=launch.timeout_s)
-        dist.init_process_group(
-            launch.backend or ("gloo" if seat.gpu is None else "nccl"),
-            store=self._store or dist.TCPStore(*master, timeout=timeout),
-            rank=seat.rank,
-            world_size=seat.world_size,
-            timeout=timeout,
-            device_id=None if seat.gpu is None else device,
-        )
-        return device
+    def _dismiss(self) -> Beat:
+        """Call after `abort`. Lets go of all that belongs to the generation."""
+        beat = self.beat()
+        if ckpt := vars(self).pop("_ckpt", None):
+            ckpt.abandon()
+        ckpt = self._task = self._session = self._metrics = self._checkpoint = None
+        vars(self).pop("_context", None)
+        self._standing, self._step = beat.standing, 0
+        self._membership.leave()
+        return beat
 
-    def _train(self, until_step: int) -> tuple[int, dict[str, float], CheckpointInfo]:
+    def _train(self, until_step: int) -> Trained:
         ckpt, context, first = self._ckpt, self._context, self._step
-        while self._step < until_step and not ckpt.should_stop:
+        if self._was_called and self._launch.settings.has_memory_tier:
+            self._hold(durable=False)  # a recovery must not undo what the call did
+        self._was_called = ckpt.is_paused = False
+        while self._step < until_step and not (ckpt.should_stop or ckpt.is_paused):
             self._checkpoint, context.step = None, self._step + 1
             metrics = self._task.step(context)
             if self._step == first:
                 as_metrics(metrics)  # refuse now what the first save would
-            self._metrics = metrics
-            self._step = ckpt.step(context.step, metrics)
-        if self._step != first:
-            self._checkpoint = ckpt.committed_at(self._step)
-        checkpoint = self._checkpoint or self._save(ckpt.usual_kind)
-        return self._step, as_metrics(self._metrics), checkpoint
+            self._step, self._metrics = context.step, metrics
+            self._boundary()
+        if self._step < until_step and not ckpt.should_stop:
+            return Trained(self._step, {}, None, False)
+        checkpoint = self._checkpoint = self._checkpoint or ckpt.committed_at(self._step)
+        checkpoint = checkpoint or self._save(self._launch.settings.schedule.kind)
+        return Trained(self._step, as_metrics(self._metrics), checkpoint, ckpt.should_stop)
+
+    def _boundary(self) -> None:
+        self._ckpt.check_poison()
+        self._ckpt.last_restored = None
+        self._ckpt.step(self._step, self._metrics)
+        if self._ckpt.last_restored:
+            self._adopt(self._ckpt.last_restored)
+
+    def _hold(self, durable: bool) -> None:
+        """Put the present state where the next generation finds it."""
+        if self._checkpoint is None:
+            if durable or not self._launch.settings.has_memory_tier:
+                self._save(self._launch.settings.schedule.kind)
+            else:
+                self._ckpt.snapshot(self._step, self._metrics)
 
     def _save(self, kind: str) -> CheckpointInfo:
-        self._checkpoint = self._ckpt.save(self._step, kind=kind, metrics=self._metrics).wait()
+        self._checkpoint = self._ckpt.commit(self._step, kind, self._metrics)
         return self._checkpoint
 
     def _restore(self, source: Any, options: dict[str, Any]) -> Restored:
         self._checkpoint = None
-        restored = self._ckpt.restore(source, **options)
+        return self._adopt(self._ckpt.restore(source, **options))
+
+    def _recover(self) -> Restored:
+        return self._adopt(self._ckpt.recover())
+
+    def _adopt(self, restored: Restored) -> Restored:
         if restored.source is not None:
             self._step = self._context.step = restored.step
-            self._checkpoint = whole = self._ckpt.restored_whole
-            self._metrics = whole.metrics if whole else None
+            self._checkpoint, self._metrics = self._ckpt.restored_from
         return restored
 
     def _call(self, name: str, payload: bytes) -> Any:
         method = getattr(self._task, name, None)
         if not callable(method):
             raise CheckpointError(f"{type(self._task).__name__} has no method {name!r}")
-        self._ckpt.fence()
-        self._checkpoint = None
+        self._ckpt.before_change()
+        self._checkpoint, self._was_called = None, True
         args, kwargs = cloudpickle.loads(payload)
         return cloudpickle.dumps(method(*args, **kwargs))
 
@@ -204,7 +247,7 @@ def _catching(function: Callable[..., Any], *args: Any) -> Any:
     try:
         return function(*args)
     except CheckpointError as error:
-        return Failure(as_checkpoint_error(error), True, False)
+        return Failure(as_checkpoint_error(error), True, isinstance(error, ServiceError))
     except BaseException as error:
         trace = error.__traceback__
         while trace and trace.tb_next and trace.tb_frame.f_code.co_filename == __file__:

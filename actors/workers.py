@@ -1,138 +1,152 @@
-"""The actors of one process group, and calls to all of them that end with the first real error."""
+"""The workers of one process group, and calls to all of them that end with the first real error."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
 import ray
 from ray.exceptions import RayError
-from ray.util.placement_group import remove_placement_group
-from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from ckpt_service.actors import placement
-from ckpt_service.actors.rpc import Remote, first_lines
-from ckpt_service.actors.trainer import Failure, Launch, Trainer
-from ckpt_service.errors import CheckpointError
+from ckpt_service.actors.fleet import Fleet, Worker
+from ckpt_service.actors.rpc import first_lines
+from ckpt_service.actors.trainer import Beat, Failure
+from ckpt_service.errors import CheckpointError, ServiceError
+from ckpt_service.storage.writer import Claim
 
-_POLL_S = 0.2
+_POLL_S = 0.1
 # After one rank has raised: how long the others get to return, or a death that caused it to show.
 _GRACE_S = 1.0
-_DEATH_GRACE_S = 5.0
+_DEATH_GRACE_S = 3.0
+_ABORT_AGAIN_S = 1.0
 _STAGING_S = 10.0
 
 
+class LostError(ServiceError):
+    """The group has broken through no fault of the user's code, so a new one may do better."""
+
+
 class Workers:
-    """`is_broken` turns true when a call leaves the ranks out of step. Only `stop` is of use after that."""
+    """`is_broken` turns true when a call leaves the ranks out of step. Only `dismiss` is of use after that."""
 
-    def __init__(self, minimum: int, maximum: int, resources: Mapping[str, float], timeout_s: float) -> None:
+    def __init__(self, fleet: Fleet, members: Sequence[Worker], generation: int) -> None:
+        self._fleet, self.generation = fleet, generation
+        seats = placement.seats([worker.place for worker in members if worker.place])
+        seated = sorted(zip(seats, members, strict=True), key=lambda item: item[0].rank)
+        self.seats, self.members = [seat for seat, _ in seated], [worker for _, worker in seated]
         self.is_broken = False
-        self._timeout_s = timeout_s
-        self._services: list[Remote] = []
-        self._bundles = placement.reserve(minimum, maximum, resources, timeout_s)
-        others = {name: amount for name, amount in resources.items() if name not in ("CPU", "GPU", "memory")}
-        self._actors: list[Any] = [
-            ray.remote(Trainer)
-            .options(
-                num_cpus=resources.get("CPU", 0),
-                num_gpus=resources.get("GPU", 0),
-                memory=resources.get("memory"),
-                resources=others,
-                max_concurrency=4,
-                runtime_env={"env_vars": placement.WORKER_ENV} if "GPU" in resources else None,
-                scheduling_strategy=PlacementGroupSchedulingStrategy(self._bundles, index),
-            )
-            .remote()
-            for index in range(self._bundles.bundle_count)
-        ]
+        self._progress: ray.ObjectRef | None = None
 
-    def __len__(self) -> int:
-        return len(self._actors)
-
-    def seat(self) -> list[tuple[placement.Seat, placement.Place]]:
-        """Put the workers in the order of their ranks."""
-        places = self._gather([actor.place.remote() for actor in self._actors], timeout_s=self._timeout_s)
-        seated = sorted(zip(placement.seats(places), places, self._actors, strict=True), key=lambda item: item[0].rank)
-        self._actors = [actor for _, _, actor in seated]
-        return [(seat, place) for seat, place, _ in seated]
-
-    def set_up(self, launch: Launch) -> None:
-        seated = self.seat()
-        address = seated[0][1].address
-        (port,) = self._gather([self._actors[0].listen.remote(address, launch.timeout_s)], timeout_s=self._timeout_s)
+    def set_up(self, claim: Claim | None) -> None:
+        first = self.members[0]
+        (port,) = self._gather([first.handle.run.remote("listen")])
+        master = first.place and first.place.address, port
         calls = [
-            actor.run.remote("setup", launch, *item, (address, port))
-            for actor, item in zip(self._actors, seated, strict=True)
+            worker.handle.run.remote("setup", self.generation, seat, master, claim)
+            for worker, seat in zip(self.members, self.seats, strict=True)
         ]
-        services = self._gather(calls)
-        self._services = services[0][:1] + [remote for found in services for remote in found[1:]]
+        for worker, beat in zip(self.members, self._gather(calls), strict=True):
+            worker.beat = beat
 
-    def run(self, method: str, *args: Any, on_poll: Callable[[], None] | None = None) -> list[Any]:
-        """Run a method on every rank's training thread. Results are in rank order."""
-        return self._gather([actor.run.remote(method, *args) for actor in self._actors], on_poll)
+    def run(self, method: str, *args: Any, on_poll: Callable[[float], None] | None = None) -> list[Any]:
+        """Run a method on every rank's training thread. Results are in rank order.
+
+        `on_poll` is given the seconds since it was last called.
+        """
+        return self._gather([worker.handle.run.remote(method, *args) for worker in self.members], on_poll)
 
     def progress(self) -> tuple[int, dict[str, float]] | None:
-        """Rank 0's step and metrics, unless it is too busy to answer at once."""
-        with suppress(RayError):
-            call: ray.ObjectRef = self._actors[0].progress.remote()
-            return ray.get(call, timeout=1)
-        return None
+        """Rank 0's step and metrics, if it has answered since the last call."""
+        call, answer = self._progress, None
+        if call and ray.wait([call], timeout=0)[0]:
+            with suppress(RayError):
+                answer = ray.get(call)
+            call = None
+        self._progress = call or self.members[0].handle.progress.remote()
+        return answer
 
-    def stop(self) -> None:
-        """Kill the workers, once what they were saving no longer needs them."""
-        actors, self._actors, self.is_broken = self._actors, [], True
-        if actors and ray.is_initialized():
-            try:
-                calls = [actor.wait_until_staged.remote(_STAGING_S) for actor in actors]
-                ray.wait(calls, num_returns=len(calls), timeout=_STAGING_S)
-            finally:
-                for actor in actors:
-                    ray.kill(actor)
-                remove_placement_group(self._bundles)
-            for actor in actors:
-                Remote(actor, "a worker", self._timeout_s).kill()
+    def dismiss(self, timeout_s: float) -> list[Beat]:
+        """End the process group and keep its processes, except those that stay stuck. Returns their last beats."""
+        self.is_broken, beats = True, []
+        calls = {worker.handle.run.remote("dismiss"): worker for worker in self._abort(self.members)}
+        waited_s = aborted_s = 0.0
+        while calls:
+            for call in ray.wait(list(calls), num_returns=len(calls), timeout=_POLL_S)[0]:
+                worker = calls.pop(call)
+                try:
+                    answer = ray.get(call)
+                except RayError as error:
+                    answer = Failure(CheckpointError(first_lines(error)), False, True)
+                if isinstance(answer, Failure):
+                    self._fleet.discard(worker, f"could not leave its group: {answer.error}")
+                else:
+                    beats.append(answer)
+                    worker.beat = answer
+            waited_s += self._fleet.poll(may_start=False)
+            for worker in calls.values() if waited_s > timeout_s else ():
+                self._fleet.discard(worker, f"was still stuck {timeout_s:g} s after its group was aborted")
+            calls = {call: worker for call, worker in calls.items() if worker.end is None}
+            # One that was still joining the group may have begun to wait since.
+            if waited_s > aborted_s + _ABORT_AGAIN_S:
+                aborted_s = waited_s
+                self._abort(list(calls.values()))
+        return beats
 
-    def stop_services(self) -> None:
-        """After `stop` the keepers finish their uploads and exit, and the last one ends the coordinator."""
-        services, self._services = self._services, []
-        deadline = time.monotonic() + self._timeout_s
-        try:
-            for keeper in services[1:] if ray.is_initialized() else ():
-                keeper.wait_for_exit(deadline - time.monotonic())
-        finally:
-            for service in services:
-                service.kill()
+    def wait_until_staged(self) -> None:
+        """After this, what the workers were saving no longer needs them."""
+        calls = [worker.handle.wait_until_staged.remote(_STAGING_S) for worker in self.members if worker.end is None]
+        if calls:
+            ray.wait(calls, num_returns=len(calls), timeout=_STAGING_S)
 
-    def _gather(
-        self,
-        calls: Sequence[ray.ObjectRef],
-        on_poll: Callable[[], None] | None = None,
-        timeout_s: float | None = None,
-    ) -> list[Any]:
+    def _abort(self, workers: Sequence[Worker]) -> list[Worker]:
+        alive = [worker for worker in workers if worker.end is None]
+        for worker in alive:
+            worker.handle.abort.remote(self.generation)
+        return alive
+
+    def _gather(self, calls: Sequence[ray.ObjectRef], on_poll: Callable[[float], None] | None = None) -> list[Any]:
         ranks = {call: rank for rank, call in enumerate(calls)}
         results: dict[int, Any] = {}
         failures: list[tuple[int, Failure]] = []
-        deadline = None if timeout_s is None else time.monotonic() + timeout_s
+        deadline = float("inf")
         # Whatever ends this early, Ctrl-C too, leaves ranks in the middle of the call.
         was_broken, self.is_broken = self.is_broken, True
-        while ranks and (deadline is None or time.monotonic() < deadline):
-            for call in ray.wait(list(ranks), timeout=_POLL_S)[0]:
+        while (ranks or any(failure.is_transport for _, failure in failures)) and time.monotonic() < deadline:
+            for call in _ready(list(ranks)):
                 rank = ranks.pop(call)
                 try:
                     results[rank] = result = ray.get(call)
                 except RayError as error:
-                    raise CheckpointError(f"the worker of rank {rank} died: {first_lines(error)}") from None
+                    self._fleet.discard(self.members[rank], f"died: {first_lines(error)}")
+                    continue
                 if isinstance(result, Failure):
                     if not failures:
                         deadline = time.monotonic() + (_DEATH_GRACE_S if result.is_transport else _GRACE_S)
                     failures.append((rank, result))
-            if on_poll and not failures:
-                on_poll()
+            self._check_members()
+            gap_s = self._fleet.poll(may_start=on_poll is not None and not failures)
+            self._check_members()
+            if on_poll and ranks and not failures:
+                on_poll(gap_s)
         self.is_broken = was_broken or bool(ranks) or any(failure.is_transport for _, failure in failures)
         if failures:
             rank, failure = min(failures, key=lambda item: item[1].is_transport)
             alike = failure.is_ours and len(failures) == len(calls)
-            raise failure.error if alike else type(failure.error)(f"rank {rank} failed: {failure.error}")
-        if ranks:
-            raise CheckpointError(f"{len(ranks)} of {len(calls)} workers did not start within {timeout_s:g} s")
+            kind = LostError if failure.is_transport else type(failure.error)
+            raise kind(str(failure.error) if alike else f"rank {rank} failed: {failure.error}")
         return [results[rank] for rank in range(len(calls))]
+
+    def _check_members(self) -> None:
+        for rank, worker in enumerate(self.members):
+            if worker.end:
+                raise LostError(f"the worker of rank {rank} {worker.end}")
+
+
+def _ready(calls: list[ray.ObjectRef]) -> list[ray.ObjectRef]:
+    """All that have ended, as soon as one has, or none after a poll's time."""
+    if not calls:
+        time.sleep(_POLL_S)
+    elif ray.wait(calls, timeout=_POLL_S)[0]:
+        return ray.wait(calls, num_returns=len(calls), timeout=0)[0]
+    return []

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ckpt_service.actors.checkpointer import Checkpointer as Checkpointer
+    from ckpt_service.actors.client import RunClient as RunClient
+    from ckpt_service.actors.client import connect as connect
     from ckpt_service.actors.group import TrainerGroup as TrainerGroup
     from ckpt_service.actors.pending import PendingSave as PendingSave
     from ckpt_service.actors.trainer import TaskContext as TaskContext
@@ -18,7 +20,9 @@ if TYPE_CHECKING:
     from ckpt_service.options import Source as Source
     from ckpt_service.options import Staging as Staging
     from ckpt_service.results import CheckpointInfo as CheckpointInfo
+    from ckpt_service.results import Recovery as Recovery
     from ckpt_service.results import Restored as Restored
+    from ckpt_service.results import RunStatus as RunStatus
     from ckpt_service.results import TrainResult as TrainResult
     from ckpt_service.state.per_rank import PerRank as PerRank
     from ckpt_service.state.sampler import ElasticSampler as ElasticSampler
@@ -32,13 +36,17 @@ _MODULES = {
     "Keep": "options",
     "PendingSave": "actors.pending",
     "PerRank": "state.per_rank",
+    "Recovery": "results",
     "Restored": "results",
+    "RunClient": "actors.client",
+    "RunStatus": "results",
     "Schedule": "options",
     "Source": "options",
     "Staging": "options",
     "TaskContext": "actors.trainer",
     "TrainResult": "results",
     "TrainerGroup": "actors.group",
+    "connect": "actors.client",
     "list_checkpoints": "storage.run",
     "load": "loading",
 }
@@ -46,6 +54,8 @@ __all__ = list(_MODULES)
 
 
 def __getattr__(name: str) -> Any:
+    if name == "ray_train":
+        return import_module(f"{__name__}.{name}")
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)

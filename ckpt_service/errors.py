@@ -27,6 +27,14 @@ class SupersededError(CheckpointError):
     """Another job has become the run's writer."""
 
 
+class ServiceError(CheckpointError):
+    """The coordinator or a keeper died or did not answer. It is replaced, so the same call may work again."""
+
+
+class BudgetError(CheckpointError):
+    """What was asked for does not fit in the memory that was allowed."""
+
+
 def as_checkpoint_error(error: BaseException) -> CheckpointError:
     """Return a copy of `error` that can be sent to other ranks and holds on to no stack frame."""
     if isinstance(error, CheckpointError):

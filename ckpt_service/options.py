@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, TypeVar
 
+from ckpt_service.arrow_paths import as_url
 from ckpt_service.errors import CheckpointError
 from ckpt_service.format.manifest import Kind
 
@@ -65,16 +66,23 @@ def option(name: str, value: Option | None, kind: type[Option]) -> Option:
 
 @dataclass(frozen=True)
 class Schedule:
-    """When `Checkpointer.step` saves. A failed save warns; `max_failures` in a row raise."""
+    """When `Checkpointer.step` saves. A failed save warns; `max_failures` in a row raise.
+
+    `every_s` counts from the last save. `memory_every_steps` takes snapshots, which stay in host memory.
+    """
 
     every_steps: int | None = None
-    _: KW_ONLY
+    every_s: float | None = None
+    memory_every_steps: int | None = None
     kind: str = "sharded"
     max_failures: int = 3
 
     def __post_init__(self) -> None:
-        if self.every_steps is not None:
-            whole_number("every_steps", self.every_steps, 1)
+        for name in ("every_steps", "memory_every_steps"):
+            if getattr(self, name) is not None:
+                whole_number(name, getattr(self, name), 1)
+        if self.every_s is not None:
+            seconds("every_s", self.every_s)
         whole_number("max_failures", self.max_failures, 1)
         Kind.parse(self.kind)
 
@@ -112,13 +120,17 @@ class Staging:
     """How each rank offloads its shard.
 
     With `overlap`, parameters and optimizer state are copied during the next forward and backward
-    pass. `host_bytes` caps the rank's buffers; the default is one shard's worth.
+    pass. `host_bytes` caps the rank's buffers; the default is one shard's worth, and up to five with
+    snapshots. Those of a job that has died stay in memory for `linger_s`, for its successor.
     """
 
     overlap: bool = True
     host_bytes: int | None = None
+    _: KW_ONLY
+    linger_s: float = 300
 
     def __post_init__(self) -> None:
+        seconds("linger_s", self.linger_s)
         if self.host_bytes is not None:
             whole_number("host_bytes", self.host_bytes, MIN_HOST_BYTES)
 
@@ -187,4 +199,9 @@ SourceLike = str | os.PathLike[str] | Source
 
 
 def as_source(source: SourceLike) -> Source:
+    """A Ray Train checkpoint is taken too."""
+    given: Any = source
+    if hasattr(given, "filesystem") and hasattr(given, "path"):
+        url, options = as_url(given.filesystem, given.path)
+        return Source(url, storage_options=options)
     return source if isinstance(source, Source) else Source(source)

@@ -27,9 +27,54 @@ class Restored:
 
 
 @dataclass(frozen=True)
+class Recovery:
+    """How a `TrainerGroup` got over a failure. `seconds` runs from noticing it to the end of the restore."""
+
+    step: int
+    world_size: int
+    tier: str | None
+    seconds: float
+    steps_lost: int
+    cause: str
+
+
+@dataclass(frozen=True)
 class TrainResult:
-    """Where `TrainerGroup.train` ended, with rank 0's last metrics."""
+    """Where `TrainerGroup.train` ended, with rank 0's last metrics. `stopped` is true after a remote stop."""
 
     step: int
     metrics: dict[str, float]
     checkpoint: CheckpointInfo
+    recoveries: list[Recovery] = field(default_factory=list)
+    stopped: bool = False
+
+
+@dataclass(frozen=True)
+class Upload:
+    """A save on its way to storage."""
+
+    step: int
+    done_bytes: int
+    total_bytes: int
+
+
+@dataclass(frozen=True)
+class RunStatus:
+    """A live job. `state` is "starting", "running", "recovering", "stopping" or "ended".
+
+    `lost_s` is how long the slowest rank's training thread has spent in saves or waiting for them.
+    """
+
+    url: str
+    state: str
+    epoch: int
+    step: int
+    world_size: int
+    latest: CheckpointInfo | None
+    snapshot_step: int | None
+    uploads: list[Upload]
+    commits: int
+    failed_saves: int
+    last_error: str | None
+    lost_s: float
+    recoveries: list[Recovery]

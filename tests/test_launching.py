@@ -63,9 +63,9 @@ def test_a_staged_save_commits_after_its_trainer_is_killed_and_the_service_then_
             self.ckpt = Checkpointer(gate.url, {"weights": torch.arange(4)}, storage_options=gate.options)
             self.ckpt.save(3)._job.staged.wait()
             # The keeper has heard of all that came before this call.
-            return os.getpid(), self.ckpt._session.keeper.call(
-                "attach", self.ckpt._session.coordinator.call("open").claim
-            ).pid
+            keeper = self.ckpt._session.keeper
+            keeper.remote.call("inventory")
+            return os.getpid(), keeper._process.pid
 
     gate, before, trainer = Gate(tmp_path), service_names(), Trainer.remote()
     gate.hold()
@@ -76,18 +76,6 @@ def test_a_staged_save_commits_after_its_trainer_is_killed_and_the_service_then_
     gate.open()
     until(lambda: service_names() <= before and not psutil.pid_exists(keeper))
     assert load(gate.url)["weights"].tolist() == [0, 1, 2, 3]
-
-
-def test_a_dead_keeper_fails_the_save_on_every_rank(cpu_ranks, tmp_path):
-    def scenario(rank):
-        with Checkpointer(tmp_path, {"weights": torch.ones(4)}) as ckpt:
-            if rank.number == 1:
-                ckpt._session.keeper.kill()
-            with pytest.raises(CheckpointError, match="the keeper of rank 1 is gone"):
-                ckpt.save(1).wait()
-
-    cpu_ranks(2, scenario)
-    assert list_checkpoints(tmp_path) == []
 
 
 def test_listing_imports_neither_torch_nor_ray_and_loading_no_ray(tmp_path):

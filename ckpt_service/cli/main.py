@@ -9,8 +9,11 @@ from ckpt_service.cli.export import export
 from ckpt_service.cli.import_ import import_
 from ckpt_service.cli.ls import ls
 from ckpt_service.cli.output import printable, show_log
+from ckpt_service.cli.prune import prune
+from ckpt_service.cli.remote import restore, save, stop
 from ckpt_service.cli.run import run
 from ckpt_service.cli.show import show
+from ckpt_service.cli.status import status
 from ckpt_service.cli.verify import verify
 from ckpt_service.errors import CheckpointError
 
@@ -27,7 +30,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[run, demo, ls, show, verify, import_, export],
+    commands=[run, demo, ls, show, verify, prune, import_, export, status, save, restore, stop],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 def main() -> None:

@@ -1,5 +1,6 @@
 """`ckpt-service run`"""
 
+import logging
 import sys
 from collections.abc import Callable
 from contextlib import redirect_stdout
@@ -30,6 +31,9 @@ def _workers(context: click.Context, option: click.Parameter, text: str) -> tupl
 @click.option("--steps", type=click.IntRange(0), required=True, help="Train until this step.")
 @click.option("--workers", default="1", callback=_workers, metavar="N|MIN:MAX", show_default=True)
 @click.option("--every-steps", type=click.IntRange(1), help="Save at each multiple of this, and always at the end.")
+@click.option("--every-s", type=click.FloatRange(0, min_open=True), help="Save this many seconds after the last save.")
+@click.option("--memory-every-steps", type=click.IntRange(1), help="Take a snapshot in memory, to recover from.")
+@click.option("--spares", type=click.IntRange(0), default=0, help="Workers to keep warm.")
 @click.option("--keep-last", type=click.IntRange(1), help="Delete all but this many checkpoints.")
 @kind_option
 @click.option("--init-from", metavar="SOURCE", help="What a run with no checkpoints starts from.")
@@ -44,6 +48,9 @@ def run(
     steps: int,
     workers: tuple[int, int],
     every_steps: int | None,
+    every_s: float | None,
+    memory_every_steps: int | None,
+    spares: int,
     keep_last: int | None,
     kind: str,
     init_from: str | None,
@@ -60,6 +67,8 @@ def run(
     make_task = find_task(task, settings)
     from ckpt_service.actors.group import TrainerGroup
 
+    logging.getLogger("ckpt_service").setLevel(logging.INFO)
+
     with (
         redirect_stdout(sys.stderr),  # Ray relays what the workers print
         TrainerGroup(
@@ -68,7 +77,8 @@ def run(
             workers=workers,
             use_gpu=use_gpu,
             resources_per_worker=resource,
-            schedule=Schedule(every_steps, kind=kind),
+            spares=spares,
+            schedule=Schedule(every_steps, every_s, memory_every_steps, kind),
             keep=Keep(keep_last),
             init_from=make_source(init_from) if init_from else None,
         ) as group,

@@ -64,6 +64,15 @@ class Part:
     def objects(self) -> int:
         return -(-self.stream_bytes // self.object_bytes)
 
+    def size_of(self, number: int) -> int:
+        """The bytes in one data object."""
+        return min(self.object_bytes, self.stream_bytes - number * self.object_bytes)
+
+    def matches(self, offset: int, data: memoryview) -> bool:
+        """Whether whole blocks from `offset` of the stream have their checksums."""
+        first = offset // self.block_bytes * CHECKSUM_BYTES
+        return self.checksums.startswith(block_checksums(data, self.block_bytes), first)
+
     def offset_of(self, hashed_name: int) -> int | None:
         rows = np.frombuffer(self.offsets, "<u8")
         at = 2 * int(rows[::2].searchsorted(np.uint64(hashed_name)))

@@ -16,6 +16,7 @@ from ckpt_service.options import Source
 from ckpt_service.storage.checkpoint import Checkpoint
 from ckpt_service.storage.choice import Candidate, from_source
 from ckpt_service.storage.location import PATIENCE_S, Location
+from ckpt_service.storage.store import Folder
 
 log = logging.getLogger("ckpt_service")
 
@@ -30,9 +31,10 @@ def open_saved(
     patience_s: float = PATIENCE_S,
     *,
     optimizers: bool = True,
+    folder: Folder | None = None,
 ) -> Saved:
-    """`state` is what it will be restored into, by `rank` of `world_size`, if anything."""
-    folder, source = candidate.location.open(patience_s), candidate.source
+    """`state` is what it will be restored into, by `rank` of `world_size`, if anything. `folder` replaces storage."""
+    folder, source = folder or candidate.location.open(patience_s), candidate.source
     if candidate.is_ours or MANIFEST in folder.names():
         return as_asked(Checkpoint(folder, rank, world_size), source, state)
     contents = read_foreign(folder, source.trust_pickle)

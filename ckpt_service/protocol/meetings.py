@@ -38,6 +38,7 @@ class Meetings:
         self._opened = 0
         self._next = [0] * world_size
         self.gone: dict[int, str] = {}
+        self._ended: CheckpointError | None = None
 
     async def attend(
         self,
@@ -50,7 +51,9 @@ class Meetings:
         """Wait for all ranks. The last one's `decide` gets their payloads, and all get its result or error."""
         meeting = self._find(rank, label)
         meeting.payloads[rank] = payload
-        if self.gone:
+        if self._ended:
+            meeting.fail(self._ended)
+        elif self.gone:
             self._fail_if_deserted(meeting)
         if len(meeting.payloads) == 1:
             timer = asyncio.get_running_loop().call_later(timeout_s, self._expire, meeting, timeout_s)
@@ -74,6 +77,12 @@ class Meetings:
         self.gone.setdefault(rank, why)
         for meeting in self._meetings.values():
             self._fail_if_deserted(meeting)
+
+    def end(self, error: CheckpointError) -> None:
+        """Fail every meeting, open or to come."""
+        self._ended = error
+        for meeting in self._meetings.values():
+            meeting.fail(error)
 
     def _find(self, rank: int, label: str) -> _Meeting:
         clash = None

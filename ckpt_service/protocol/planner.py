@@ -22,6 +22,7 @@ _FROM_LOWEST = (Role.BUFFER, Role.TRANSIENT, Role.SCALAR)
 class SavePlan:
     layout: bytes
     writes: list[bytes]  # for each rank, as in its ticket
+    loads: list[int]  # the bytes that each rank writes
     nbytes: int
 
 
@@ -79,7 +80,8 @@ def make_plan(holdings: Sequence[Holdings], kind: Kind) -> SavePlan:
     writes = {
         int(rank): row.tobytes() for cohort in cohorts for rank, row in zip(cohort.ranks, cohort.writes, strict=True)
     }
-    return SavePlan(layout.encode(), [writes[rank] for rank in range(len(holdings))], int(assigner.load.sum()))
+    loads = assigner.load.tolist()
+    return SavePlan(layout.encode(), [writes[rank] for rank in range(len(holdings))], loads, sum(loads))
 
 
 class _Assigner:

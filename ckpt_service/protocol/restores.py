@@ -5,111 +5,192 @@ state, and when each has written it. Damage sends all of them back to the checkp
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterator
-from dataclasses import replace
+import functools
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
-from ckpt_service.errors import CheckpointError, DamageError
-from ckpt_service.protocol.meetings import Meetings, common_error
+from ckpt_service.errors import CheckpointError, DamageError, ServiceError
+from ckpt_service.protocol.generation import Generation
+from ckpt_service.protocol.meetings import common_error
 from ckpt_service.protocol.messages import Progress, RestoreRequest, Verdict
+from ckpt_service.protocol.saves import Saves
+from ckpt_service.protocol.settings import Settings
+from ckpt_service.protocol.snapshots import describe_loss
 from ckpt_service.storage import choice
-from ckpt_service.storage.choice import Candidate
-from ckpt_service.storage.location import Location
+from ckpt_service.storage.choice import Candidate, Snapshot
+from ckpt_service.storage.marks import Mark, Marks
 from ckpt_service.storage.run import Attempt, Run
-from ckpt_service.storage.writer import Writer
+
+T = TypeVar("T")
+
+
+@dataclass
+class _Restore:
+    generation: Generation
+    request: RestoreRequest
+    candidates: AsyncIterator[Candidate] = field(init=False)
+    current: Candidate | None = None
+    needs_head: bool = True
+    marked: list[Attempt] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    damaged: int = 0  # checkpoints in storage
 
 
 class Restores:
-    def __init__(
-        self,
-        location: Location,
-        run: Run,
-        writer: Writer | None,
-        meetings: Meetings,
-        settle_saves: Callable[[], Awaitable[None]],
-        timeout_s: float,
-    ) -> None:
-        self._location, self._run, self._writer = location, run, writer
-        self._meetings = meetings
-        self._settle_saves = settle_saves
-        self._timeout_s = timeout_s
-        self._candidates: Iterator[Candidate] = iter(())
-        self._current: Candidate | None = None
-        self._from_init = False
-        self._passed_over: list[str] = []
+    """`saves` is None for a job that only reads. `on_head` hears when the run's latest may have changed."""
 
-    async def begin(self, rank: int, request: RestoreRequest) -> Candidate | None:
+    def __init__(self, settings: Settings, run: Run, saves: Saves | None, on_head: Callable[[], None]) -> None:
+        self._settings, self._run, self._saves, self._on_head = settings, run, saves, on_head
+        self._restore: _Restore | None = None
+
+    async def begin(self, generation: Generation, rank: int, request: RestoreRequest) -> Candidate | None:
         """Returns None if there is nothing to restore."""
-        return await self._meetings.attend(rank, request.label, request, self._begin, self._timeout_s)
 
-    async def checked(self, rank: int, progress: Progress) -> Verdict:
-        return await self._meetings.attend(rank, "the check of a restore", progress, self._judge, self._timeout_s)
+        async def decide(requests: list[RestoreRequest]) -> Candidate | None:
+            self._restore = restore = _Restore(generation, requests[0])
+            restore.candidates = self._offer(restore)
+            return await self._guarded(restore, self._next(restore))
 
-    async def written(self, rank: int, progress: Progress) -> Verdict:
-        return await self._meetings.attend(rank, "the end of a restore", progress, self._end, self._timeout_s)
+        return await generation.meetings.attend(rank, request.label, request, decide, self._settings.timeout_s)
 
-    async def _begin(self, requests: list[RestoreRequest]) -> Candidate | None:
-        await self._settle_saves()
-        self._passed_over, self._from_init = [], False
-        self._candidates = self._offer(requests[0])
-        self._current = await asyncio.to_thread(next, self._candidates, None)
-        return self._current
+    async def checked(self, generation: Generation, rank: int, progress: Progress) -> Verdict:
+        return await self._meet(generation, rank, "the check of a restore", progress, self._judge)
 
-    def _offer(self, request: RestoreRequest) -> Iterator[Candidate]:
-        for candidate in self._find(request):
-            source = candidate.source
-            yield replace(
-                candidate,
-                source=replace(source, only=request.only or source.only, strict=request.strict and source.strict),
-            )
+    async def written(self, generation: Generation, rank: int, progress: Progress) -> Verdict:
+        return await self._meet(generation, rank, "the end of a restore", progress, self._end)
 
-    def _find(self, request: RestoreRequest) -> Iterator[Candidate]:
+    async def _meet(
+        self,
+        generation: Generation,
+        rank: int,
+        label: str,
+        progress: Progress,
+        decide: Callable[[_Restore, list[Progress]], Awaitable[Verdict]],
+    ) -> Verdict:
+        restore = self._restore
+        if restore is None or restore.generation is not generation:
+            raise ServiceError("the coordinator died during the restore. Restore again")
+
+        def guarded(reports: list[Progress]) -> Awaitable[Verdict]:
+            return self._guarded(restore, decide(restore, reports))
+
+        return await generation.meetings.attend(rank, label, progress, guarded, self._settings.timeout_s)
+
+    async def _guarded(self, restore: _Restore, work: Awaitable[T]) -> T:
+        try:
+            return await work
+        except CheckpointError:
+            await self._unmark(restore)
+            raise
+
+    async def _next(self, restore: _Restore) -> Candidate | None:
+        request, found = restore.request, await anext(restore.candidates, None)
+        if found:
+            only, strict = request.only or found.source.only, request.strict and found.source.strict
+            found = replace(found, source=replace(found.source, only=only, strict=strict))
+        restore.current = found
+        return found
+
+    async def _offer(self, restore: _Restore) -> AsyncIterator[Candidate]:
+        request, saves, location = restore.request, self._saves, self._settings.location
+        snapshots: list[Snapshot] = []
+        if saves and self._settings.has_memory_tier and request.from_memory and request.source is None:
+            await saves.snapshots.is_free(patient=not request.recovering)
+            snapshots = await saves.snapshots.survey()
+        if saves and request.recovering:
+            restore.needs_head = False
+            for snapshot in [item for item in snapshots if saves.is_current(item)]:
+                if snapshot.lost:
+                    restore.notes.append(f"fell back, since {describe_loss(snapshot)}")
+                else:
+                    snapshots.remove(snapshot)
+                    yield choice.in_memory(location, self._run, snapshot)
+            restore.needs_head = True
+        if saves:
+            await saves.commits.settle()
+        found = self._find(restore, {snapshot.attempt: snapshot for snapshot in snapshots})
+        while candidate := await asyncio.to_thread(next, found, None):
+            yield candidate
+
+    def _find(self, restore: _Restore, snapshots: dict[Attempt, Snapshot]) -> Iterator[Candidate]:
+        request, location = restore.request, self._settings.location
         if request.source is not None:
-            yield from choice.from_source(*request.source, request.step)
+            yield from map(functools.partial(self._mark, restore), choice.from_source(*request.source, request.step))
         elif request.step is not None:
-            yield choice.at_step(self._location, self._run, request.step)
+            yield from map(
+                functools.partial(self._mark, restore), choice.at_step(location, self._run, request.step, snapshots)
+            )
         else:
-            yield from choice.latest(self._location, self._run)
+            # No pruning removes the latest, and nothing is saved meanwhile.
+            for candidate in choice.latest(location, self._run, snapshots):
+                yield self._mark(restore, candidate) if restore.damaged else candidate
             # A run whose checkpoints are all damaged must not start again from the beginning.
-            if request.init_from is not None and not self._passed_over:
-                self._from_init = True
+            if request.init_from is not None and not restore.damaged:
+                restore.needs_head = False
                 yield from choice.from_source(*request.init_from, None)
 
-    async def _judge(self, reports: list[Progress]) -> Verdict:
+    def _mark(self, restore: _Restore, candidate: Candidate) -> Candidate:
+        """Keep a pruning away from it."""
+        if self._saves and (attempt := self._run.attempt_at(candidate.location.url)):
+            restore.marked.append(attempt)
+            marks = Marks(self._run)
+            marks.add(Mark.restoring(self._saves.writer.claim.epoch), [attempt])
+            if attempt in marks.with_mark(Mark.PRUNING):
+                raise CheckpointError(f"{candidate.location.url} is being pruned, or its pruning was interrupted")
+        return candidate
+
+    async def _unmark(self, restore: _Restore) -> None:
+        marked, restore.marked = restore.marked, []
+        if marked and self._saves:
+            # One that stays only keeps a checkpoint for as long as this job lives.
+            with suppress(CheckpointError):
+                await asyncio.to_thread(Marks(self._run).remove, Mark.restoring(self._saves.writer.claim.epoch), marked)
+
+    async def _judge(self, restore: _Restore, reports: list[Progress]) -> Verdict:
         errors = {rank: report.error for rank, report in enumerate(reports) if report.error}
         if not errors:
-            return Verdict(
-                None,
-                list(dict.fromkeys(self._passed_over + [note for report in reports for note in report.notes])),
-            )
+            return Verdict(None, list(dict.fromkeys(restore.notes + [n for report in reports for n in report.notes])))
         lasting = {rank: error for rank, error in errors.items() if not isinstance(error, DamageError)}
         error = common_error(lasting or errors, len(reports))
         if lasting:
             raise error
-        self._passed_over.append(f"fell back past a damaged checkpoint: {error}")
-        self._current = await asyncio.to_thread(next, self._candidates, None)
-        if self._current is None:
-            count = len(self._passed_over)
+        was_snapshot = restore.current is not None and restore.current.snapshot is not None
+        restore.damaged += not was_snapshot
+        restore.notes.append(f"fell back past a damaged {'snapshot' if was_snapshot else 'checkpoint'}: {error}")
+        if await self._next(restore) is None:
+            if not restore.damaged:
+                raise ServiceError(f"the snapshot was lost during the restore, and there is no checkpoint: {error}")
+            count = restore.damaged
             raise (error if count == 1 else DamageError(f"all {count} checkpoints are damaged; the oldest: {error}"))
-        return Verdict(self._current, [])
+        return Verdict(restore.current, [])
 
-    async def _end(self, reports: list[Progress]) -> Verdict:
-        verdict = await self._judge(reports)
-        if verdict.fallback is None and self._current is not None:
-            await asyncio.to_thread(self._record, self._current)
-        return verdict
+    async def _end(self, restore: _Restore, reports: list[Progress]) -> Verdict:
+        verdict, saves = await self._judge(restore, reports), self._saves
+        if verdict.fallback or saves is None or restore.current is None:
+            return verdict
+        if restore.needs_head:
+            await self._record(saves, restore.current)
+        if snapshot := restore.current.snapshot:
+            saves.snapshots.newest = snapshot.manifest
+        elif restore.needs_head:
+            saves.snapshots.newest = None
+        await self._unmark(restore)
+        return verdict._replace(standing=saves.standing)
 
-    def _record(self, restored: Candidate) -> None:
+    async def _record(self, saves: Saves, restored: Candidate) -> None:
         """Make the restore survive a crash. Even from the latest: a replaced writer may yet commit another."""
-        if self._writer is None or self._from_init:
-            return
-        source, (parent, _, name) = restored.source, restored.location.url.rpartition("/")
-        attempt = Attempt.parse(name) if parent == self._run.folder.url_of("checkpoints") else None
+        source, attempt = restored.source, self._run.attempt_at(restored.location.url)
         as_saved = source.start_step is None and not (source.keys or source.rename)
+        position = attempt.position if attempt and as_saved else None
+        # Part of a source says nothing of the other keys: going on from it alone would reset them.
+        if position is None and source.only is not None:
+            return
+        target = position or replace(source, path=restored.location.url)
         try:
-            if attempt and as_saved:
-                self._writer.record_head(attempt.position)
-            # Part of a source says nothing of the other keys: going on from it alone would reset them.
-            elif source.only is None:
-                self._writer.record_head(replace(source, path=restored.location.url))
+            await asyncio.to_thread(saves.writer.record_head, target, saves.writer.next_position())
         except CheckpointError as error:
             raise type(error)(f"the state was restored, but the run could not record it: {error}") from None
+        saves.moved_head(position)
+        self._on_head()

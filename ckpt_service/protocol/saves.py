@@ -1,215 +1,133 @@
-"""The coordinator's side of saving: tickets out, receipts in, then the commit."""
+"""A job's saves, as the coordinator begins them: which tiers each goes to, and a ticket for every rank."""
 
 import asyncio
-import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
 
-from ckpt_service.errors import CheckpointError, as_checkpoint_error, name_ranks, some
-from ckpt_service.format.envelope import checksum_of, unpack
-from ckpt_service.format.index import encode_index
-from ckpt_service.format.layout import Name, spell
-from ckpt_service.format.manifest import Kind, Manifest, Position
-from ckpt_service.protocol.meetings import Meetings, common_error
-from ckpt_service.protocol.messages import Holdings, Receipt, SaveRequest, Ticket
-from ckpt_service.protocol.planner import SavePlan, make_plan
+from ckpt_service.errors import CheckpointError, ServiceError
+from ckpt_service.format.manifest import Position
+from ckpt_service.protocol.commits import Commits
+from ckpt_service.protocol.generation import Generation
+from ckpt_service.protocol.meetings import common_error
+from ckpt_service.protocol.messages import Peers, Receipt, SaveRequest, Shelving, Standing, Ticket, Tier
+from ckpt_service.protocol.planner import SavePlan
+from ckpt_service.protocol.receipts import Receipts
 from ckpt_service.protocol.settings import Settings
+from ckpt_service.protocol.snapshots import Snapshots
 from ckpt_service.results import CheckpointInfo
-from ckpt_service.storage.retention import Retention
+from ckpt_service.storage.choice import Snapshot
 from ckpt_service.storage.run import Attempt
 from ckpt_service.storage.writer import Writer
 
-log = logging.getLogger("ckpt_service")
-
-# A save this small for each rank is about to end, so a scheduled one waits for it and is not put off.
-_SMALL_BYTES = 64 << 20
-_SMALL_WAIT_S = 2.0
-_KEPT_OUTCOMES = 64
-
-
-@dataclass
-class _Save:
-    attempt: Attempt
-    request: SaveRequest
-    plan: SavePlan
-    reports: dict[int, Receipt | CheckpointError] = field(default_factory=dict)
-    decisive: asyncio.Event = field(default_factory=asyncio.Event)  # all have reported, or one has failed
-    all_reported: asyncio.Event = field(default_factory=asyncio.Event)
-    settled: asyncio.Event = field(default_factory=asyncio.Event)
-    outcome: CheckpointInfo | CheckpointError | None = None
+# What was asked, the tier, and how it ended there: None if it was put off.
+Listener = Callable[[SaveRequest, Tier, CheckpointInfo | CheckpointError | None], None]
 
 
 class Saves:
-    def __init__(self, writer: Writer, meetings: Meetings, settings: Settings) -> None:
-        self._writer = writer
-        self._meetings = meetings
-        self._world_size = settings.world_size
-        self._timeout_s, self._join_timeout_s = settings.timeout_s, settings.join_timeout_s
-        self._retention = None if settings.keep.keeps_all else Retention(writer, settings.keep)
-        self._retaining = asyncio.Lock()
-        self._holdings: dict[int, Holdings] = {}
-        self._plans: dict[Kind, SavePlan] = {}
-        self._saves: dict[Position, _Save] = {}
-        self._tasks: set[asyncio.Task[None]] = set()
-        self._put_off_through = -1
+    def __init__(
+        self, writer: Writer, standing: Standing | None, settings: Settings, peers: Peers, listener: Listener
+    ) -> None:
+        self.writer, self._settings, self._listener = writer, settings, listener
+        self.commits = Commits(writer, settings, peers, self._on_commit)
+        self.snapshots = Snapshots(writer.claim.run_id, settings, peers, self._on_snapshot)
+        self._floor, self._base = (standing.floor, standing.base) if standing else (0, None)
+        self._origins: dict[Position, Position] = {}  # of checkpoints that are made from snapshots
+        self.last_began = time.monotonic()
 
-    async def join(self, rank: int, request: SaveRequest, holdings: Holdings | CheckpointError | None) -> Ticket | None:
-        """Wait for all ranks. `holdings` is None if unchanged. Returns None if the save is put off."""
-        if isinstance(holdings, Holdings) and holdings != self._holdings.get(rank):
-            self._holdings[rank] = holdings
-            self._plans.clear()
-        payload = holdings if isinstance(holdings, CheckpointError) else request
-        save = await self._meetings.attend(rank, request.label, payload, self._begin, self._join_timeout_s)
-        return Ticket(save.attempt, save.plan.writes[rank]) if save else None
+    @property
+    def standing(self) -> Standing:
+        return Standing(self.writer.claim, self.writer.sequence, self._floor, self._base)
 
-    def may_catch_up(self, boundary: int) -> bool:
-        """Whether a save that was put off can follow `boundary`. Ranks ask in order, and all hear the same."""
-        if self._unsettled():
-            self._put_off_through = max(self._put_off_through, boundary)
-        return boundary > self._put_off_through
+    def moved_head(self, target: Position | None) -> None:
+        """Call when a head has been recorded. No snapshot from before it leads to the present, but its target."""
+        self._floor, self._base, self.last_began = self.writer.sequence, target, time.monotonic()
 
-    def report(self, position: Position, rank: int, report: Receipt | CheckpointError) -> None:
-        """A rank's keeper writes no more for this save."""
-        save = self._saves.get(position)
-        if save is not None:
-            save.reports.setdefault(rank, report)
-            if len(save.reports) == self._world_size:
-                save.all_reported.set()
-            if save.all_reported.is_set() or isinstance(report, CheckpointError):
-                save.decisive.set()
+    def is_current(self, snapshot: Snapshot) -> bool:
+        position = snapshot.attempt.position
+        return position == self._base or (position.epoch == self.writer.claim.epoch and position.sequence > self._floor)
 
-    def rank_left(self, rank: int, why: str) -> None:
-        for position in self._saves:
-            self.report(position, rank, CheckpointError(f"it {why} before its shard was staged"))
-
-    async def outcome(self, position: Position) -> CheckpointInfo:
-        save = self._saves[position]
-        await save.settled.wait()
-        if isinstance(save.outcome, CheckpointInfo):
-            return save.outcome
-        raise as_checkpoint_error(save.outcome or CheckpointError("the save has no outcome"))
-
-    async def settle(self) -> None:
-        """Wait until each save that has begun is committed or has failed."""
-        for save in self._unsettled():
-            await save.settled.wait()
-
-    async def finish(self) -> None:
-        """Wait also until the remains of failed saves are cleared."""
-        await asyncio.gather(*self._tasks)
-
-    def _unsettled(self) -> list[_Save]:
-        return [save for save in self._saves.values() if not save.settled.is_set()]
-
-    async def _begin(self, payloads: list[SaveRequest | CheckpointError]) -> _Save | None:
+    async def begin(self, generation: Generation, payloads: list[SaveRequest | CheckpointError]) -> list[Ticket] | None:
+        """Call when all ranks have joined. Returns None if the save is put off in every tier."""
         errors = {rank: item for rank, item in enumerate(payloads) if isinstance(item, CheckpointError)}
         request = payloads[0]
         if errors or not isinstance(request, SaveRequest):
-            raise common_error(errors, self._world_size)
-        if request.scheduled and not await self._has_caught_up():
+            raise common_error(errors, generation.world_size)
+        plan = await generation.plan(request.kind)
+        in_memory = self._settings.has_memory_tier and await self.snapshots.is_free(patient=not request.scheduled)
+        durable = request.durable and (not request.scheduled or await self._has_caught_up())
+        if generation.ended:
+            raise generation.ended
+        if request.durable and not durable:
+            self._listener(request, Tier.STORAGE, None)
+        if not (durable or in_memory):
             return None
-        plan = self._plans.get(request.kind)
-        if plan is None:
-            holdings = [self._holdings[rank] for rank in range(self._world_size)]
-            plan = self._plans[request.kind] = await asyncio.to_thread(make_plan, holdings, request.kind)
-        save = _Save(Attempt(self._writer.next_position(), request.step), request, plan)
-        self._saves[save.attempt.position] = save
-        for position in list(self._saves)[:-_KEPT_OUTCOMES]:
-            del self._saves[position]
-        for rank, why in self._meetings.gone.items():
-            self.rank_left(rank, why)
-        task = asyncio.create_task(self._see_through(save))
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-        return save
+        attempt, keepers = Attempt(self.writer.next_position(), request.step), list(generation.keepers)
+        shelvings: list[Shelving] | list[None] = [None] * generation.world_size
+        if in_memory:
+            snapshot = Receipts(attempt, request, plan, keepers, generation.number)
+            shelvings = self.snapshots.begin(snapshot, generation.replicas)
+        if durable:
+            self.last_began = time.monotonic()
+            self.commits.begin(Receipts(attempt, request, plan, keepers, generation.number))
+        for rank, why in generation.meetings.gone.items():
+            self.rank_left(generation.number, rank, why)
+        standing = self.standing
+        return [
+            Ticket(attempt, rank, writes, durable, shelving, standing)
+            for rank, (writes, shelving) in enumerate(zip(plan.writes, shelvings, strict=True))
+        ]
+
+    def find(self, tier: Tier, position: Position) -> Receipts | None:
+        if tier is Tier.STORAGE:
+            return self.commits.saves.get(position)
+        taking = self.snapshots.taking
+        return taking if taking and taking.attempt.position == position else None
+
+    def report(self, tier: Tier, position: Position, rank: int, report: Receipt | CheckpointError) -> None:
+        if save := self.find(tier, position):
+            save.report(rank, report)
+
+    def rank_left(self, generation: int, rank: int, why: str) -> None:
+        for save in (*self.commits.saves.values(), self.snapshots.taking):
+            if save and save.generation == generation:
+                save.report(rank, ServiceError(f"it {why} before its shard was staged"))
+
+    async def persist(self) -> CheckpointInfo | None:
+        """Make the newest snapshot durable, with no rank's help. None if there is none, or storage has it."""
+        sequence = self.writer.sequence
+        await self.snapshots.abandon()
+        found = [item for item in await self.snapshots.survey() if self.is_current(item) and not item.lost]
+        if not found:
+            return None
+        manifest, position = found[0].manifest, found[0].attempt.position
+        for save in list(self.commits.saves.values()):
+            if position in (save.attempt.position, self._origins.get(save.attempt.position)):
+                with suppress(CheckpointError):
+                    await save.outcome()
+                    return None
+        if self.writer.sequence != sequence or not self.is_current(found[0]):
+            return None  # training has gone on meanwhile
+        attempt = Attempt(self.writer.next_position(), manifest.step)
+        self._origins = {attempt.position: position}
+        request = SaveRequest(manifest.step, manifest.kind, metrics=manifest.metrics)
+        save = Receipts(attempt, request, SavePlan(b"", [], [], manifest.nbytes), [], -1)
+        self.commits.begin(save, self.snapshots.upload(found[0], attempt))
+        return await save.outcome()
 
     async def _has_caught_up(self) -> bool:
-        if all(save.plan.nbytes <= _SMALL_BYTES * self._world_size for save in self._unsettled()):
+        # With a memory tier the wait would hold a snapshot back.
+        if self.commits.unsettled and not self._settings.has_memory_tier:
             with suppress(TimeoutError):
-                await asyncio.wait_for(self.settle(), _SMALL_WAIT_S)
-        return not self._unsettled()
+                wait_s = min(save.worth_waiting_s for save in self.commits.unsettled)
+                await asyncio.wait_for(self.commits.settle(), wait_s)
+        return not self.commits.unsettled
 
-    async def _see_through(self, save: _Save) -> None:
-        try:
-            save.outcome = await asyncio.to_thread(self._commit, save, await self._receipts(save))
-        except Exception as error:
-            failure = as_checkpoint_error(error)
-            save.outcome = type(failure)(f"the save of step {save.request.step} failed: {failure}")
-        # Before the save settles, so that a restore, which waits for that, never picks what is about to go.
-        if self._retention and isinstance(save.outcome, CheckpointInfo):
-            await self._retain(self._retention.withdraw)
-        save.settled.set()
-        if self._retention:
-            await self._retain(self._retention.clear)
-        if isinstance(save.outcome, CheckpointError):
-            # Whatever stays is no checkpoint, and pruning clears it.
-            with suppress(TimeoutError, CheckpointError):
-                await asyncio.wait_for(save.all_reported.wait(), self._join_timeout_s)
-                await asyncio.to_thread(self._writer.discard, save.attempt)
+    def _on_commit(self, save: Receipts) -> None:
+        position = save.attempt.position
+        if isinstance(save.result, CheckpointInfo) and position.sequence > self._floor:
+            self._floor, self._base = position.sequence - 1, self._origins.get(position)
+        self._listener(save.request, Tier.STORAGE, save.result)
 
-    async def _retain(self, part: Callable[[], None]) -> None:
-        try:
-            async with self._retaining:
-                await asyncio.to_thread(part)
-        except CheckpointError as error:
-            log.warning("old checkpoints were not removed, and will be tried again after the next save: %s", error)
-
-    async def _receipts(self, save: _Save) -> list[Receipt]:
-        try:
-            await asyncio.wait_for(save.decisive.wait(), self._timeout_s)
-        except TimeoutError:
-            missing = name_ranks(set(range(self._world_size)) - save.reports.keys())
-            raise CheckpointError(f"{missing} did not finish writing within timeout_s={self._timeout_s:g}") from None
-        errors = {rank: report for rank, report in save.reports.items() if isinstance(report, CheckpointError)}
-        if errors:
-            raise common_error(errors, self._world_size)
-        return [report for _, report in sorted(save.reports.items()) if isinstance(report, Receipt)]
-
-    def _commit(self, save: _Save, receipts: list[Receipt]) -> CheckpointInfo:
-        request = save.request
-        diverged = _diverged(receipts, request.kind)
-        index = encode_index(save.plan.layout, [receipt.part_checksum for receipt in receipts], diverged)
-        manifest = Manifest(
-            run_id=self._writer.claim.run_id,
-            position=save.attempt.position,
-            step=request.step,
-            kind=request.kind,
-            world_size=self._world_size,
-            nbytes=sum(receipt.nbytes for receipt in receipts),
-            metrics=request.metrics,
-            created_at=time.time(),
-            index_checksum=checksum_of(index),
-        )
-        self._writer.commit(save.attempt, index, manifest)
-        return manifest.info(self._writer.run.folder_of(save.attempt).url)
-
-
-def _diverged(receipts: Sequence[Receipt], kind: Kind) -> list[Name]:
-    """The names whose copies differ. Raises for those that the save cannot hold."""
-    # Ranks nearly always send the same bytes, which are then parsed once.
-    senders: dict[bytes, int] = {}
-    for rank, receipt in enumerate(receipts):
-        senders.setdefault(receipt.digests, rank)
-    seen: dict[Name, tuple[int, int]] = {}
-    required: dict[Name, str] = {}
-    expected: dict[Name, str] = {}
-    for digests, rank in senders.items():
-        for name, digest, must_match in unpack(digests):
-            first_digest, first_rank = seen.setdefault(name, (digest, rank))
-            if digest != first_digest:
-                (required if must_match else expected).setdefault(
-                    name, f"{spell(name)} (ranks {first_rank} and {rank})"
-                )
-    if required:
-        raise CheckpointError(
-            f"state differs between ranks: {some(required.values())}. Make it equal, mark it with PerRank, or "
-            "give each pipeline stage state keys of its own"
-        )
-    if expected and kind is Kind.SHARDED:
-        raise CheckpointError(
-            f"replicas differ between ranks: {some(expected.values())}. A sharded save would keep only one of "
-            "each: synchronise them, or save with kind='local'"
-        )
-    return list(expected)
+    def _on_snapshot(self, snapshot: Receipts) -> None:
+        self._listener(snapshot.request, Tier.MEMORY, snapshot.result)

@@ -1,18 +1,70 @@
 """What every process of one job is told."""
 
-from dataclasses import dataclass, field
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from enum import Enum
+from typing import Any, Self
 
-from ckpt_service.options import Keep, Staging
+from ckpt_service.errors import CheckpointError
+from ckpt_service.options import Keep, Schedule, Staging, option, seconds
 from ckpt_service.storage.location import Location
+
+
+class Launcher(Enum):
+    """Who looks after the ranks, and so who deals with a failure or a preemption."""
+
+    USER = "user"
+    GROUP = "group"
+    RAY_TRAIN = "ray-train"
 
 
 @dataclass(frozen=True)
 class Settings:
     location: Location
-    world_size: int = 1
-    read_only: bool = False
-    keep: Keep = field(default_factory=Keep)
-    staging: Staging = field(default_factory=Staging)
-    timeout_s: float = 600.0  # for a save to commit, and for each phase of a restore
-    join_timeout_s: float = 60.0  # for the last rank to call save
-    stall_s: float = 600.0  # for anything that holds training up; less than the process group's timeout
+    read_only: bool
+    schedule: Schedule
+    keep: Keep
+    staging: Staging
+    timeout_s: float  # for a save to commit, and for each phase of a restore
+    join_timeout_s: float  # for the last rank to call save
+    stall_s: float  # for anything that holds training up; less than the process group's timeout
+    launcher: Launcher = Launcher.USER
+
+    @classmethod
+    def of(
+        cls,
+        url: str | os.PathLike[str],
+        *,
+        schedule: Schedule | None = None,
+        keep: Keep | None = None,
+        staging: Staging | None = None,
+        read_only: bool = False,
+        timeout_s: float = 600,
+        join_timeout_s: float = 60,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> Self:
+        """Check the options of a Checkpointer."""
+        schedule = option("schedule", schedule, Schedule)
+        if read_only and schedule != Schedule():
+            raise CheckpointError("a read_only Checkpointer never saves, so it takes no schedule")
+        timeout_s = seconds("timeout_s", timeout_s)
+        return cls(
+            Location.of(url, storage_options),
+            bool(read_only),
+            schedule,
+            option("keep", keep, Keep),
+            option("staging", staging, Staging),
+            timeout_s,
+            seconds("join_timeout_s", join_timeout_s),
+            timeout_s,
+        )
+
+    @property
+    def has_memory_tier(self) -> bool:
+        return self.schedule.memory_every_steps is not None
+
+    def within(self, group_timeout_s: float) -> Self:
+        """With waits that end before a collective of the other ranks would."""
+        stall_s = min(self.timeout_s, 0.9 * group_timeout_s)
+        return replace(self, stall_s=stall_s, join_timeout_s=min(self.join_timeout_s, 0.9 * stall_s))

@@ -120,3 +120,13 @@ def _place(tensor: DTensor, name: Name) -> tuple[Shape, Region, int]:
 
 def _unsupported(name: Name, placement: Any, reason: str) -> CheckpointError:
     return CheckpointError(f"{spell(name)} has the placement {placement!r}, which is not supported: {reason}")
+
+
+def forget_meshes() -> None:
+    """Call between process groups. Meshes of one shape compare equal, so caches would give the old coordinates."""
+    from torch.distributed.tensor import _redistribute, debug
+
+    debug._clear_sharding_prop_cache()
+    _redistribute.clear_redistribute_planner_cache()
+    _redistribute._gen_transform_infos.cache_clear()
+    torch.compiler.reset()

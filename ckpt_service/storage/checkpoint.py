@@ -11,7 +11,7 @@ from ckpt_service.format.envelope import parsing
 from ckpt_service.format.index import INDEX, Index
 from ckpt_service.format.layout import Name, Role, Table, spell
 from ckpt_service.format.manifest import Kind
-from ckpt_service.format.part import CHECKSUM_BYTES, Part, block_checksums, data_name, name_hash, part_name
+from ckpt_service.format.part import Part, data_name, name_hash, part_name
 from ckpt_service.format.regions import Region, Shape, best_of_groups, group_rows, touching
 from ckpt_service.format.saved import StoredPiece
 from ckpt_service.storage.run import read_manifest
@@ -44,11 +44,11 @@ class RankStream:
     def _read_from_object(self, offset: int, into: memoryview) -> None:
         number, start = divmod(offset, self.part.object_bytes)
         name = data_name(self.rank, number)
-        first = offset // self.block_bytes * CHECKSUM_BYTES
         for _ in range(_READ_TRIES):
             self.folder.read_into(name, start, into)
-            if self.part.checksums.startswith(block_checksums(into, self.block_bytes), first):
+            if self.part.matches(offset, into):
                 return
+            self.folder.store.distrust_last_read()
         raise DamageError(
             f"{self.folder.url_of(name)} is damaged: bytes {start} to {start + len(into)} fail their checksum"
         )

@@ -1,39 +1,67 @@
 """Which checkpoint a source, a step or "the latest" means."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from ckpt_service.errors import CheckpointError, some
-from ckpt_service.format.manifest import MANIFEST
+from ckpt_service.format.manifest import MANIFEST, Manifest
 from ckpt_service.options import Source
+from ckpt_service.storage import pointers
 from ckpt_service.storage.location import Location
 from ckpt_service.storage.run import Attempt, Run, read_manifest
 
 
+class Snapshot(NamedTuple):
+    """A checkpoint in memory, and the keepers that hold its metadata and each rank's shard."""
+
+    manifest: Manifest
+    sealers: list[str]
+    holders: list[list[str]]
+    nodes: dict[str, str]  # of the holders
+
+    @property
+    def attempt(self) -> Attempt:
+        return Attempt(self.manifest.position, self.manifest.step)
+
+    @property
+    def lost(self) -> list[int]:
+        return [rank for rank, names in enumerate(self.holders) if not names]
+
+    @staticmethod
+    def path_of(attempt: Attempt) -> str:
+        return f"memory:{attempt.name}"
+
+
 @dataclass(frozen=True)
 class Candidate:
-    """One checkpoint to try, and the options to restore it with."""
+    """One checkpoint to try, and the options to restore it with. Storage has what a `snapshot` lacks, if anything."""
 
     location: Location
     source: Source
     is_ours: bool = True  # False if only its content can tell
+    snapshot: Snapshot | None = None
 
 
-def latest(location: Location, run: Run) -> Iterator[Candidate]:
-    """The run's latest checkpoint, then those to fall back to."""
-    for item in run.lineage():
+def in_memory(location: Location, run: Run, snapshot: Snapshot) -> Candidate:
+    return replace(_candidate(location, run, snapshot.attempt), snapshot=snapshot)
+
+
+def latest(location: Location, run: Run, snapshots: Mapping[Attempt, Snapshot] = {}) -> Iterator[Candidate]:
+    """The run's latest checkpoint or snapshot, then those to fall back to."""
+    for item in run.lineage(snapshots):
         if isinstance(item, Source):
             yield Candidate(location.beside(item.path), item, is_ours=False)
-        elif run.is_committed(item):
-            yield _candidate(location, run, item)
+        else:
+            yield from _tiers(location, run, item, snapshots)
 
 
-def at_step(location: Location, run: Run, step: int) -> Candidate:
-    """The checkpoint of `step` in the run's lineage, or else the last one saved for it."""
-    attempts = run.attempts()
-    for item in (*run.lineage(), *reversed(attempts)):
-        if isinstance(item, Attempt) and item.step == step and run.is_committed(item):
-            return _candidate(location, run, item)
+def at_step(location: Location, run: Run, step: int, snapshots: Mapping[Attempt, Snapshot] = {}) -> list[Candidate]:
+    """The checkpoint of `step` in the run's lineage, or else the last one saved for it; in each tier that has it."""
+    for items, held in ((run.lineage(snapshots), snapshots), (reversed(run.attempts()), {})):
+        for item in items:
+            if isinstance(item, Attempt) and item.step == step and (found := _tiers(location, run, item, held)):
+                return found
     steps = sorted({info.step for info in run.checkpoints()}, reverse=True)
     raise CheckpointError(f"{location.url} has no checkpoint of step {step}; it has {some(steps) or 'none'}")
 
@@ -42,6 +70,11 @@ def from_source(location: Location, source: Source, step: int | None) -> Iterato
     """What `source`, which is at `location`, offers. Raises if that is nothing."""
     run = Run(location.open())
     names = run.folder.names()
+    if pointers.POINTER in names:
+        location = location.beside(pointers.follow(run.folder))
+        run = Run(location.open())
+        if MANIFEST not in (names := run.folder.names()):
+            raise CheckpointError(f"{source.path} points to {location.url}, which is no longer a checkpoint")
     if MANIFEST in names:
         if step is not None and (found := read_manifest(run.folder).step) != step:
             raise CheckpointError(f"{location.url} is the checkpoint of step {found}, not of step {step}")
@@ -57,10 +90,17 @@ def from_source(location: Location, source: Source, step: int | None) -> Iterato
         yield Candidate(location, replace(source, path=location.url), is_ours=False)
         return
     candidate = None
-    for candidate in latest(location, run) if step is None else [at_step(location, run, step)]:
+    for candidate in latest(location, run) if step is None else at_step(location, run, step):
         yield replace(candidate, source=candidate.source.overridden_by(source))
     if candidate is None:
         raise CheckpointError(f"there is no checkpoint at {location.url}")
+
+
+def _tiers(location: Location, run: Run, attempt: Attempt, snapshots: Mapping[Attempt, Snapshot]) -> list[Candidate]:
+    found = [_candidate(location, run, attempt)] if run.is_committed(attempt) else []
+    if attempt in snapshots and (found or not snapshots[attempt].lost):
+        found.insert(0, in_memory(location, run, snapshots[attempt]))
+    return found
 
 
 def _candidate(location: Location, run: Run, attempt: Attempt) -> Candidate:

@@ -1,7 +1,7 @@
 """A store on any other fsspec back end. Its writes are as atomic as the back end makes them."""
 
 import posixpath
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from fsspec import AbstractFileSystem
@@ -11,8 +11,8 @@ from ckpt_service.storage.store import Bytes, Store
 
 
 class GenericStore(Store):
-    def __init__(self, fs: AbstractFileSystem) -> None:
-        self._fs = fs
+    def __init__(self, fs: AbstractFileSystem, redact: Callable[[str], str]) -> None:
+        self._fs, self._redact = fs, redact
 
     def put(self, path: str, data: Bytes) -> None:
         with self._reporting("write", path):
@@ -44,6 +44,10 @@ class GenericStore(Store):
             if info["type"] == "directory":
                 raise FileNotFoundError(path)
             return int(info["size"])
+
+    def modified_at(self, path: str) -> float:
+        with self._reporting("read", path):
+            return self._fs.modified(path).timestamp()
 
     def read_into(self, path: str, offset: int, into: memoryview) -> int:
         with self._reporting("read", path):
@@ -77,5 +81,5 @@ class GenericStore(Store):
         except Exception as error:  # back ends raise their client library's errors
             url = self._fs.unstrip_protocol(path)
             if action == "read" and isinstance(error, FileNotFoundError | NotADirectoryError):
-                raise MissingError(f"{url} is missing") from error
-            raise StorageError(f"cannot {action} {url}: {type(error).__name__}: {error}") from error
+                raise MissingError(self._redact(f"{url} is missing")) from None
+            raise StorageError(self._redact(f"cannot {action} {url}: {type(error).__name__}: {error}")) from None

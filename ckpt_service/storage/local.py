@@ -48,6 +48,10 @@ class LocalStore(Store):
         with _reporting("read", path), open(path, "rb") as file:
             return os.fstat(file.fileno()).st_size
 
+    def modified_at(self, path: str) -> float:
+        with _reporting("read", path):
+            return os.stat(path).st_mtime
+
     def read_into(self, path: str, offset: int, into: memoryview) -> int:
         with _reporting("read", path), open(path, "rb") as file:
             file.seek(offset)

@@ -2,12 +2,13 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 
 import fsspec
 
+from ckpt_service.arrow_paths import ARROW_OPTION
 from ckpt_service.errors import CheckpointError, StorageError
 from ckpt_service.storage.generic import GenericStore
 from ckpt_service.storage.local import LocalStore
@@ -17,7 +18,8 @@ from ckpt_service.storage.store import Folder
 PATIENCE_S = 120.0
 
 _URL = re.compile(r"([a-zA-Z][\w+.:-]*)://(.*)", re.DOTALL)
-_PASSWORD = re.compile(r"(://[^/:@]*):[^/]*@")
+_PASSWORD = re.compile(r"(://[^/:@]*):([^/]*)@")
+_SECRET_NAME = re.compile(r"secret|passw|token|key|credential|auth|connection_string", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -70,11 +72,33 @@ class Location:
             if self.protocol == "s3":
                 from ckpt_service.storage.s3 import S3Store  # slow to import
 
-                return Folder(S3Store(self.options, min(patience_s, PATIENCE_S)), self.target, self.url)
-            fs, path = fsspec.url_to_fs(self.target, **self.options)
-            return Folder(GenericStore(fs), path, self.url)
+                return Folder(S3Store(self.options, min(patience_s, PATIENCE_S), self.redact), self.target, self.url)
+            if ARROW_OPTION in self.options:
+                from fsspec.implementations.arrow import ArrowFSWrapper
+
+                fs, path = ArrowFSWrapper(self.options[ARROW_OPTION]), self.target.partition("://")[2]
+            else:
+                fs, path = fsspec.url_to_fs(self.target, **self.options)
+            return Folder(GenericStore(fs, self.redact), path, self.url)
         except Exception as error:  # back ends raise their client library's errors
-            raise StorageError(f"cannot open {self.url}: {type(error).__name__}: {error}") from error
+            raise StorageError(self.redact(f"cannot open {self.url}: {type(error).__name__}: {error}")) from None
+
+    def redact(self, text: str) -> str:
+        """A back end's own words, which may repeat the credentials that it was given."""
+        text = _PASSWORD.sub(r"\1@", text)
+        for secret in sorted(_secrets({"": self.target, **self.options}), key=len, reverse=True):
+            text = text.replace(secret, "***")
+        return text
+
+
+def _secrets(options: Mapping[str, Any]) -> Iterator[str]:
+    for name, value in options.items():
+        if isinstance(value, Mapping):
+            yield from _secrets(value)
+        elif isinstance(value, str):
+            found = [match[2] for match in _PASSWORD.finditer(value)] + [value] * bool(_SECRET_NAME.search(str(name)))
+            # A very short one would garble the message, and protects nothing.
+            yield from (secret for secret in found if len(secret) >= 4)
 
 
 def _with_s3_environment(options: dict[str, Any]) -> dict[str, Any]:

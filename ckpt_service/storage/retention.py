@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 
 from ckpt_service.errors import DamageError
 from ckpt_service.format.manifest import Manifest
 from ckpt_service.options import Keep
-from ckpt_service.storage.run import Attempt, read_manifest
+from ckpt_service.storage import pointers
+from ckpt_service.storage.run import Attempt, Run, read_manifest
 from ckpt_service.storage.store import in_parallel
 from ckpt_service.storage.writer import Writer
 
@@ -27,25 +29,41 @@ def retained(keep: Keep, lineage: Sequence[tuple[Attempt, Manifest]]) -> set[Att
     return kept
 
 
+class Selection:
+    """What a `Keep` does not retain. It leaves alone whatever has no sound manifest, or has a pointer."""
+
+    def __init__(self, run: Run, keep: Keep) -> None:
+        self._run, self._keep = run, keep
+        self.manifests: dict[Attempt, Manifest] = {}
+
+    def surplus(self) -> list[Attempt]:
+        run = self._run
+        attempts = run.attempts()
+        in_parallel(self._read, [attempt for attempt in attempts if attempt not in self.manifests])
+        # Only a checkpoint that is still there can stand in for another.
+        self.manifests = present = {item: self.manifests[item] for item in attempts if item in self.manifests}
+        lineage = [(item, present[item]) for item in run.lineage() if isinstance(item, Attempt) and item in present]
+        if self._keep.keeps_all or not lineage:
+            return []
+        return sorted(present.keys() - retained(self._keep, lineage) - set(pointers.attempts(run)))
+
+    def _read(self, attempt: Attempt) -> None:
+        with suppress(DamageError):
+            self.manifests[attempt] = read_manifest(self._run.folder_of(attempt))
+
+
 class Retention:
-    """For the run's writer, one pass at a time. It leaves alone whatever has no sound manifest."""
+    """For the run's writer, one pass at a time."""
 
     def __init__(self, writer: Writer, keep: Keep) -> None:
-        self._writer, self._keep = writer, keep
-        self._manifests: dict[Attempt, Manifest] = {}
+        self._writer, self._selection = writer, Selection(writer.run, keep)
         self._withdrawn: set[Attempt] = set()
 
     def withdraw(self) -> None:
         """Delete the manifests of what is not retained. That is quick, and ends their life as checkpoints."""
-        run = self._writer.run
-        attempts = run.attempts()
-        in_parallel(self._read, [attempt for attempt in attempts if attempt not in self._manifests])
-        # Only a checkpoint that is still there can stand in for another.
-        present = {attempt: self._manifests[attempt] for attempt in attempts if attempt in self._manifests}
-        lineage = [(item, present[item]) for item in run.lineage() if isinstance(item, Attempt) and item in present]
-        for attempt in sorted(present.keys() - retained(self._keep, lineage)) if lineage else ():
+        for attempt in self._selection.surplus():
             self._writer.withdraw(attempt)
-            del self._manifests[attempt]
+            del self._selection.manifests[attempt]
             self._withdrawn.add(attempt)
 
     def clear(self) -> None:
@@ -53,9 +71,3 @@ class Retention:
         for attempt in sorted(self._withdrawn):
             self._writer.discard(attempt)
             self._withdrawn.discard(attempt)
-
-    def _read(self, attempt: Attempt) -> None:
-        try:
-            self._manifests[attempt] = read_manifest(self._writer.run.folder_of(attempt))
-        except DamageError:
-            return

@@ -3,6 +3,7 @@
     RUN/epochs/EPOCH                            a writer's claim
     RUN/checkpoints/EPOCH-SEQUENCE-step-STEP/   a checkpoint, if it has a manifest
     RUN/heads/EPOCH-SEQUENCE                    "from here the run goes on from X"
+    RUN/pointers/, RUN/marks/                   see the modules of those names
 
 Checkpoints and heads form one history, ordered by position. The lineage is read backwards from its
 end: a checkpoint belongs to it, and a head skips back to the place that it names.
@@ -11,12 +12,13 @@ end: a checkpoint belongs to it, and a head skips back to the place that it name
 import logging
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ckpt_service.errors import CheckpointError, DamageError, MissingError
 from ckpt_service.format.envelope import natural, parsing, seal, unseal
+from ckpt_service.format.index import INDEX
 from ckpt_service.format.manifest import MANIFEST, Manifest, Position
 from ckpt_service.options import Source
 from ckpt_service.results import CheckpointInfo
@@ -27,6 +29,9 @@ log = logging.getLogger("ckpt_service")
 
 _ATTEMPT = re.compile(r"([0-9]{6,18})-([0-9]{6,18})-step-([0-9]{1,19})")
 _HEAD = re.compile(r"([0-9]{6,18})-([0-9]{6,18})")
+# With the temporary names that a local store gives them at first.
+_NAMES = rf"({INDEX}|rank-\d+\.part|rank-\d+-\d+\.data)"
+_OUR_FILE = re.compile(rf"{_NAMES}|\.({MANIFEST}|{_NAMES})\.[0-9a-f]{{32}}\.tmp")
 # What a head keeps of a Source. Never trust_pickle: reading a run must not be able to run code.
 _RECORDED = ("only", "strict", "start_step", "keys", "rename", "param_names")
 
@@ -50,6 +55,12 @@ class Attempt(NamedTuple):
         match = _ATTEMPT.fullmatch(name)
         attempt = cls(Position(int(match[1]), int(match[2])), int(match[3])) if match else None
         return attempt if attempt and attempt.name == name else None
+
+
+def position_of(path: str) -> Position:
+    """The place in its run of the checkpoint or pointer at `path`."""
+    attempt = Attempt.parse(path.rstrip("/").rpartition("/")[2])
+    return attempt.position if attempt else Position(0, 0)
 
 
 def encode_head(position: Position, target: Position | Source) -> bytes:
@@ -87,6 +98,24 @@ class Run:
     def folder_of(self, attempt: Attempt) -> Folder:
         return self.folder / "checkpoints" / attempt.name
 
+    def attempt_at(self, url: str) -> Attempt | None:
+        """The attempt of this run whose folder `url` is."""
+        parent, _, name = url.rpartition("/")
+        return Attempt.parse(name) if parent == self.folder.url_of("checkpoints") else None
+
+    def newest_epoch(self) -> int:
+        return max((int(name) for name in self.epochs.names() if name.isdecimal()), default=0)
+
+    def files_of(self, attempt: Attempt) -> list[str]:
+        """The files of ours in its folder, apart from the manifest."""
+        return list(filter(_OUR_FILE.fullmatch, self.folder_of(attempt).names()))
+
+    def delete_files(self, attempt: Attempt) -> None:
+        """Call when it has no manifest."""
+        folder = self.folder_of(attempt)
+        folder.delete(self.files_of(attempt))
+        folder.store.remove_empty(folder.path)
+
     def attempts(self) -> list[Attempt]:
         """In the order saved."""
         return sorted(filter(None, map(Attempt.parse, (self.folder / "checkpoints").names())))
@@ -103,12 +132,13 @@ class Run:
             return False
         return True
 
-    def lineage(self) -> Iterator[Attempt | Source]:
+    def lineage(self, snapshots: Iterable[Attempt] = ()) -> Iterator[Attempt | Source]:
         """The attempts that lead to the run's present state, newest first, committed or not.
 
-        If the run went on from somewhere outside it, that source comes last.
+        If the run went on from somewhere outside it, that source comes last. `snapshots` take their places
+        in the history as if they had folders.
         """
-        history: dict[Position, Attempt | None] = {attempt.position: attempt for attempt in self.attempts()}
+        history: dict[Position, Attempt | None] = {item.position: item for item in (*snapshots, *self.attempts())}
         history.update(dict.fromkeys(self.head_positions()))
         limit = None
         for position in sorted(history, reverse=True):

@@ -84,7 +84,7 @@ class _Body(io.RawIOBase):
 class S3Store(Store):
     """Paths are "bucket/key". Passing faults are retried for `patience_s`."""
 
-    def __init__(self, options: Mapping[str, Any], patience_s: float) -> None:
+    def __init__(self, options: Mapping[str, Any], patience_s: float, redact: Callable[[str], str]) -> None:
         given = options.get("config_kwargs") or {}
         config = {
             "max_pool_connections": 2 * THREADS,
@@ -98,7 +98,7 @@ class S3Store(Store):
         self._fs = S3FileSystem(**{**options, "config_kwargs": config, "skip_instance_cache": True})
         self._client = self._fs.connect()
         self._extras = {**self._fs.s3_additional_kwargs, **self._fs.req_kw}
-        self._patience_s = patience_s
+        self._patience_s, self._redact = patience_s, redact
         self._has_answered = False
 
     def put(self, path: str, data: Bytes) -> None:
@@ -155,6 +155,9 @@ class S3Store(Store):
         if not _address(path)["Key"]:
             raise MissingError(f"s3://{path} is a bucket")
         return int(self._request("read", path, "head_object", **_address(path))["ContentLength"])
+
+    def modified_at(self, path: str) -> float:
+        return self._request("read", path, "head_object", **_address(path))["LastModified"].timestamp()
 
     def read_into(self, path: str, offset: int, into: memoryview) -> int:
         async def attempt(progress: _Progress) -> int:
@@ -223,7 +226,9 @@ class S3Store(Store):
                 self._has_answered |= isinstance(error, boto.ClientError)
                 if _code(error) in ("NoSuchKey", "404"):  # the reply to a HEAD has only its status
                     raise MissingError(f"s3://{path} is missing") from None
-                failure = f"cannot {action} s3://{path} at {self._client.meta.endpoint_url}: {_explain(error)}"
+                failure = f"cannot {action} s3://{path} at " + self._redact(
+                    f"{self._client.meta.endpoint_url}: {_explain(error)}"
+                )
                 if not _is_passing(error):
                     raise StorageError(failure) from None
                 if time.monotonic() + pause_s - began > patience_s:

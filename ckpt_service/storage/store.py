@@ -52,6 +52,13 @@ class Store(ABC):
     def delete(self, paths: Sequence[str]) -> None:
         """Remove objects durably. It is no error if one is not there."""
 
+    @abstractmethod
+    def modified_at(self, path: str) -> float:
+        """In Unix time, by the store's clock."""
+
+    def distrust_last_read(self) -> None:  # noqa: B027
+        """What this thread has just read was damaged. A store with several copies turns to another."""
+
     def remove_empty(self, path: str) -> None:  # noqa: B027
         """Remove a folder if it is empty, on stores that have folders."""
 

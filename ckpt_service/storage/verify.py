@@ -47,7 +47,7 @@ def _verify_objects(
 ) -> list[Damage]:
     def check(number: int) -> Damage | None:
         place, start = stream.folder / data_name(stream.rank, number), number * stream.part.object_bytes
-        expected = min(stream.part.object_bytes, stream.size - start)
+        expected = stream.part.size_of(number)
         try:
             if (size := place.store.size(place.path)) != expected:
                 raise DamageError(f"{place.url} is damaged: it has {size} bytes, not {expected}")

@@ -1,6 +1,5 @@
 """The run's one writer: claims an epoch, commits checkpoints and records heads."""
 
-import re
 import uuid
 from dataclasses import dataclass
 from typing import Self
@@ -10,12 +9,11 @@ from ckpt_service.format.envelope import parsing, seal, unseal
 from ckpt_service.format.index import INDEX
 from ckpt_service.format.manifest import MANIFEST, Manifest, Position
 from ckpt_service.options import Source
+from ckpt_service.storage import pointers
+from ckpt_service.storage.marks import Mark, Marks
 from ckpt_service.storage.run import Attempt, Run, encode_head, position_name
 
 _CLAIM_TRIES = 100
-# With the temporary names that a local store gives them at first.
-_NAMES = rf"({INDEX}|rank-\d+\.part|rank-\d+-\d+\.data)"
-_OUR_FILE = re.compile(rf"{_NAMES}|\.({MANIFEST}|{_NAMES})\.[0-9a-f]{{32}}\.tmp")
 
 
 @dataclass(frozen=True)
@@ -42,24 +40,31 @@ class Claim:
 
 
 class Writer:
-    """Building one takes the run over: no earlier writer acknowledges a commit after that."""
+    """`sequence` is the last one that may have been used in the claim's epoch."""
 
-    def __init__(self, run: Run) -> None:
-        self.run = run
+    def __init__(self, run: Run, claim: Claim, sequence: int = 0) -> None:
+        self.run, self.claim, self.sequence = run, claim, sequence
+
+    @classmethod
+    def take_over(cls, run: Run, previous: Claim | None = None) -> Self:
+        """No earlier writer acknowledges a commit after this. A job gives its `previous` claim, so that it does
+        not take the run back from a newer one.
+        """
         if MANIFEST in run.folder.names():
             raise CheckpointError(
                 f"{run.folder.url} is one checkpoint, not a run. Give a new URL for the run, and this one as init_from"
             )
-        self.claim = self._claim()
-        self._sequence = 0
+        if previous:
+            cls(run, previous).check()
+        return cls(run, _claim(run))
 
     def next_position(self) -> Position:
-        self._sequence += 1
-        return Position(self.claim.epoch, self._sequence)
+        self.sequence += 1
+        return Position(self.claim.epoch, self.sequence)
 
     def check(self) -> None:
         """Raise unless we still hold the newest epoch."""
-        newest = self._newest_epoch()
+        newest = self.run.newest_epoch()
         if newest > self.claim.epoch:
             raise SupersededError(
                 f"another job has taken over {self.run.folder.url} (it has epoch {newest}, this one "
@@ -77,10 +82,12 @@ class Writer:
             raise StorageError(f"{folder.url} already has another manifest")
         # A successor lists after it claims. If it has not claimed by now, it will see this commit.
         self.check()
+        # Likewise a pruning looks for the manifest after it marks.
+        if Marks(self.run).has(Mark.PRUNING, attempt):
+            raise CheckpointError(f"{folder.url} was pruned as abandoned while it was being written")
 
-    def record_head(self, target: Position | Source) -> None:
-        """Durably note that the run goes on from one of its checkpoints, or from outside."""
-        position = self.next_position()
+    def record_head(self, target: Position | Source, position: Position) -> None:
+        """Durably note that the run goes on from one of its checkpoints or snapshots, or from outside."""
         self.check()
         if not self.run.heads.create(position_name(position), encode_head(position, target)):
             raise StorageError(f"{self.run.heads.url_of(position_name(position))} already exists")
@@ -94,24 +101,21 @@ class Writer:
     def discard(self, attempt: Attempt) -> None:
         """Delete the files of ours in its folder, the manifest first."""
         self.withdraw(attempt)
-        folder = self.run.folder_of(attempt)
-        folder.delete(filter(_OUR_FILE.fullmatch, folder.names()))
-        folder.store.remove_empty(folder.path)
+        self.run.delete_files(attempt)
+        pointers.remove(self.run, attempt)
 
-    def _newest_epoch(self) -> int:
-        return max((int(name) for name in self.run.epochs.names() if name.isdecimal()), default=0)
 
-    def _claim(self) -> Claim:
-        # Checkpoints may have been copied here without the epochs that they were written in.
-        positions = [attempt.position for attempt in self.run.attempts()] + self.run.head_positions()
-        used = max((position.epoch for position in positions), default=0)
-        for _ in range(_CLAIM_TRIES):
-            newest = self._newest_epoch()
-            try:
-                run_id = Claim.read(self.run, newest).run_id
-            except DamageError:
-                run_id = uuid.uuid4().hex
-            claim = Claim(max(newest, used) + 1, run_id, uuid.uuid4().hex)
-            if self.run.epochs.create(f"{claim.epoch:06d}", seal({"run_id": run_id, "token": claim.token})):
-                return claim
-        raise StorageError(f"cannot claim {self.run.folder.url}: other jobs keep claiming it first")
+def _claim(run: Run) -> Claim:
+    # Checkpoints may have been copied here without the epochs that they were written in.
+    positions = [attempt.position for attempt in run.attempts()] + run.head_positions()
+    used = max((position.epoch for position in positions), default=0)
+    for _ in range(_CLAIM_TRIES):
+        newest = run.newest_epoch()
+        try:
+            run_id = Claim.read(run, newest).run_id
+        except DamageError:
+            run_id = uuid.uuid4().hex
+        claim = Claim(max(newest, used) + 1, run_id, uuid.uuid4().hex)
+        if run.epochs.create(f"{claim.epoch:06d}", seal({"run_id": run_id, "token": claim.token})):
+            return claim
+    raise StorageError(f"cannot claim {run.folder.url}: other jobs keep claiming it first")

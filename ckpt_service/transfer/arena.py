@@ -7,6 +7,8 @@ import mmap
 import os
 from typing import NamedTuple, Self
 
+import numpy as np
+
 from ckpt_service.errors import CheckpointError
 
 BUFFER_BYTES = 64 << 20
@@ -29,12 +31,12 @@ class Arena:
         self._map.madvise(mmap.MADV_DONTFORK)
 
     @classmethod
-    def create(cls, host_bytes: int | None) -> Self:
-        """Takes no memory until buffers are reserved."""
+    def create(cls, host_bytes: int | None, fine: bool = False) -> Self:
+        """Takes no memory until buffers are reserved. A `fine` one wastes less on the ends of many shards."""
         total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         total = min(total, host_bytes or total)
         # At least two, so that one fills while the other drains.
-        buffer_bytes = min(BUFFER_BYTES, 1 << ((total // 2).bit_length() - 1))
+        buffer_bytes = min(BUFFER_BYTES, 1 << ((total // (64 if fine else 2)).bit_length() - 1))
         descriptor = os.memfd_create("ckpt-service")
         os.ftruncate(descriptor, total // buffer_bytes * buffer_bytes)
         return cls(descriptor, buffer_bytes, total // buffer_bytes)
@@ -66,6 +68,13 @@ class Arena:
                 f"cannot reserve host memory for buffer {buffer + 1} of {self.buffer_bytes >> 20} MiB: "
                 f"{error.strerror}. Set Staging(host_bytes=...) to what the host can spare"
             ) from error
+
+    def write(self, buffer: int, data: np.ndarray) -> None:
+        self.reserve(buffer, len(data))
+        np.copyto(np.frombuffer(self.view(buffer, len(data)), np.uint8), data)  # without the GIL
+
+    def discard(self, buffer: int) -> None:
+        self._map.madvise(mmap.MADV_REMOVE, buffer * self.buffer_bytes, self.buffer_bytes)
 
     def view(self, buffer: int, nbytes: int) -> memoryview:
         start = buffer * self.buffer_bytes

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ckpt_service.errors import CheckpointError, some
+from ckpt_service.errors import CheckpointError, ServiceError, some
 from ckpt_service.format.envelope import pack
 from ckpt_service.format.layout import Name, spell
 from ckpt_service.format.part import Part, block_bytes_for, encode_offsets
@@ -32,8 +32,10 @@ _COMPARED = (Agreement.EXPECTED, Agreement.REQUIRED)
 
 
 class Capture:
-    def __init__(self, description: Description, overlap: bool) -> None:
-        self._description = description
+    """`is_poisoned` turns true before the process group is aborted, after which the tensors may hold garbage."""
+
+    def __init__(self, description: Description, overlap: bool, is_poisoned: Callable[[], bool]) -> None:
+        self._description, self._is_poisoned = description, is_poisoned
         self._pieces, self._tensors, guarded = description.pieces, description.tensors, description.guarded
         self._late = [at for at, owner in enumerate(guarded) if overlap and owner is not None]
         self._clones: list[tuple[list[int], Tensor]] = []
@@ -121,6 +123,8 @@ class Capture:
         finally:
             # The keeper lends these buffers again once it hears of a failure.
             packer.wait()
+        # Only now has the device finished all that came before the copy, which the CPU may have run ahead of.
+        self._check_poison()
         self._judged.wait(max(_WRITE_S, time.monotonic() - began) if self._late else 0)
         self._judge()
         if self._error:
@@ -177,7 +181,12 @@ class Capture:
         tensors, guarded = self._tensors, self._description.guarded
         return [tensors[at]._version + getattr(guarded[at], "_version", 0) for at in self._late]
 
+    def _check_poison(self) -> None:
+        if self._is_poisoned():
+            raise ServiceError("its step overlapped a failure")
+
     def _is_paced(self) -> bool:
+        self._check_poison()
         if self._error:
             raise self._error
         return not self._waiters

@@ -1,0 +1,40 @@
+"""A job's status as Prometheus metrics, through Ray's exporter, which puts `ray_` before each name."""
+
+import time
+from collections.abc import Callable
+
+from ray.util.metrics import Gauge
+
+from ckpt_service.results import RunStatus
+
+PREFIX = "ckpt_service_"
+
+# With the job's start, which the age counts from until there is a checkpoint. None leaves a gauge unset.
+FIGURES: dict[str, tuple[str, Callable[[RunStatus, float], float | None]]] = {
+    "step": ("The step that rank 0 has finished", lambda run, _: run.step),
+    "workers": ("Ranks in the process group", lambda run, _: run.world_size),
+    "latest_step": ("The step of the latest checkpoint", lambda run, _: run.latest.step if run.latest else None),
+    "latest_age_seconds": (
+        "Since the latest checkpoint was committed, or else since the job began",
+        lambda run, began: time.time() - (run.latest.created_at if run.latest else began),
+    ),
+    "snapshot_step": ("The step of the newest snapshot in memory", lambda run, _: run.snapshot_step),
+    "upload_done_bytes": ("Stored, of saves under way", lambda run, _: sum(u.done_bytes for u in run.uploads)),
+    "upload_total_bytes": ("In saves under way", lambda run, _: sum(u.total_bytes for u in run.uploads)),
+    "commits": ("Checkpoints committed", lambda run, _: run.commits),
+    "failed_saves": ("Saves that failed", lambda run, _: run.failed_saves),
+    "lost_seconds": ("Spent by the training thread in saves", lambda run, _: run.lost_s),
+    "recoveries": ("Failures that the group has got over", lambda run, _: len(run.recoveries)),
+}
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self._began = time.time()
+        self._gauges = {name: Gauge(PREFIX + name, text, ("run",)) for name, (text, _) in FIGURES.items()}
+
+    def publish(self, status: RunStatus) -> None:
+        run = status.url.encode(errors="backslashreplace").decode()
+        for name, (_, figure) in FIGURES.items():
+            if (value := figure(status, self._began)) is not None:
+                self._gauges[name].set(float(value), {"run": run})

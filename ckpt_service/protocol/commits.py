@@ -1,0 +1,121 @@
+"""The saves that are on their way to storage: receipts in, then the commit, then retention.
+
+They belong to the job, and go on when the ranks that began them have died or regrouped.
+"""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+
+from ckpt_service.errors import CheckpointError, ServiceError
+from ckpt_service.format.manifest import Manifest, Position
+from ckpt_service.protocol.messages import Peers
+from ckpt_service.protocol.receipts import Receipts
+from ckpt_service.protocol.settings import Launcher, Settings
+from ckpt_service.protocol.tasks import Tasks, is_set_within
+from ckpt_service.results import CheckpointInfo, Upload
+from ckpt_service.storage import pointers
+from ckpt_service.storage.retention import Retention
+from ckpt_service.storage.writer import Writer
+
+log = logging.getLogger("ckpt_service")
+
+_KEPT_OUTCOMES = 64
+_ASKING_S = 0.5
+
+
+class Commits:
+    """`on_settled` hears of each save once it is committed or has failed."""
+
+    def __init__(
+        self, writer: Writer, settings: Settings, peers: Peers, on_settled: Callable[[Receipts], None]
+    ) -> None:
+        self._writer, self._settings, self._peers, self._on_settled = writer, settings, peers, on_settled
+        self._retention = None if settings.keep.keeps_all else Retention(writer, settings.keep)
+        self._retaining = asyncio.Lock()
+        self._tasks = Tasks()
+        self.saves: dict[Position, Receipts] = {}
+
+    @property
+    def unsettled(self) -> list[Receipts]:
+        return [save for save in self.saves.values() if not save.settled.is_set()]
+
+    @property
+    def uploads(self) -> list[Upload]:
+        def done(save: Receipts) -> int:
+            return min(save.plan.nbytes, sum(save.uploaded_bytes.values()))
+
+        return [Upload(save.request.step, done(save), save.plan.nbytes) for save in self.unsettled]
+
+    def begin(self, save: Receipts, metadata: Awaitable[tuple[bytes, Manifest]] | None = None) -> None:
+        """`metadata` stands in for the save's own, when its data does not come from the ranks."""
+        self.saves[save.attempt.position] = save
+        for position in list(self.saves)[:-_KEPT_OUTCOMES]:
+            if self.saves[position].settled.is_set():
+                del self.saves[position]
+        metadata = metadata or save.metadata(self._writer.claim.run_id, self._settings.timeout_s)
+        self._tasks.start(self._see_through(save, metadata))
+
+    def ask_keepers(self, generation: int) -> None:
+        """That generation has ended, so no trainer will report a keeper that has died with it."""
+        for save in self.unsettled:
+            for rank in save.missing if save.generation == generation else ():
+                self._tasks.start(self._ask_keeper(save, rank))
+
+    async def settle(self, before: Position | None = None) -> None:
+        """Wait until each save that has begun is committed or has failed."""
+        for save in self.unsettled:
+            if before is None or save.attempt.position < before:
+                await save.settled.wait()
+
+    async def retain(self) -> None:
+        if self._retention:
+            await self._retain(self._retention.withdraw)
+            await self._retain(self._retention.clear)
+
+    async def finish(self) -> None:
+        """Wait also until the remains of failed saves are cleared."""
+        await self._tasks.finish()
+
+    async def _see_through(self, save: Receipts, metadata: Awaitable[tuple[bytes, Manifest]]) -> None:
+        try:
+            save.result = await asyncio.to_thread(self._commit, save, *await metadata)
+        except Exception as error:
+            save.fail("save", error)
+        # Before the save settles, so that a restore, which waits for that, never picks what is about to go.
+        if self._retention and isinstance(save.result, CheckpointInfo):
+            await self._retain(self._retention.withdraw)
+        save.settled.set()
+        self._on_settled(save)
+        if self._retention:
+            await self._retain(self._retention.clear)
+        # Whatever stays is no checkpoint, and pruning clears it.
+        if isinstance(save.result, CheckpointError) and await is_set_within(
+            save.all_reported, self._settings.join_timeout_s
+        ):
+            with suppress(CheckpointError):
+                await asyncio.to_thread(self._writer.discard, save.attempt)
+
+    def _commit(self, save: Receipts, index: bytes, manifest: Manifest) -> CheckpointInfo:
+        run = self._writer.run
+        if self._settings.launcher is Launcher.RAY_TRAIN:
+            # First, so that retention never sees the checkpoint without it.
+            pointers.write(run, save.attempt)
+        self._writer.commit(save.attempt, index, manifest)
+        return manifest.info(run.folder_of(save.attempt).url)
+
+    async def _retain(self, part: Callable[[], None]) -> None:
+        try:
+            async with self._retaining:
+                await asyncio.to_thread(part)
+        except CheckpointError as error:
+            log.warning("old checkpoints were not removed, and will be tried again after the next save: %s", error)
+
+    async def _ask_keeper(self, save: Receipts, rank: int) -> None:
+        keeper, position = save.keepers[rank], save.attempt.position
+        with suppress(ServiceError):
+            while await self._peers.call(keeper, "is_busy_with", position, timeout_s=self._settings.join_timeout_s):
+                if await is_set_within(save.settled, _ASKING_S):
+                    return
+        save.report(rank, ServiceError("it was lost before its shard was stored"))

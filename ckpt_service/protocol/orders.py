@@ -1,0 +1,158 @@
+"""Why the coordinator asks the ranks to act: an operator's request, the clock, or how a save has ended."""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
+from typing import Any
+
+from ckpt_service.errors import BudgetError, CheckpointError, ServiceError, SupersededError
+from ckpt_service.format.manifest import Kind, Position
+from ckpt_service.options import Source
+from ckpt_service.protocol.generation import Generation
+from ckpt_service.protocol.messages import Action, Order, SaveRequest, Tier
+from ckpt_service.protocol.saves import Saves
+from ckpt_service.protocol.settings import Launcher, Settings
+from ckpt_service.protocol.tasks import Tasks
+from ckpt_service.results import CheckpointInfo, Restored
+from ckpt_service.storage.run import position_of
+
+log = logging.getLogger("ckpt_service")
+
+MAX_WAITING = 64
+_WARN_EVERY_S = 60.0
+
+
+class Orders:
+    """`generation` waits for one that can take an order. Set `saves` before any other call."""
+
+    def __init__(self, settings: Settings, generation: Callable[[], Awaitable[Generation]]) -> None:
+        self._settings, self._generation = settings, generation
+        self._turn = asyncio.Lock()
+        self._waiting = 0
+        self._tasks = Tasks()
+        self._is_owed = False
+        self._failures_in_row = 0
+        self._warned_at = -_WARN_EVERY_S
+        self._unannounced: dict[Position, CheckpointInfo] = {}
+        self._announcing = asyncio.Lock()
+        self.saves: Saves
+        self.needs_boundary = asyncio.Event()  # an operator is waiting for one
+        self.is_stopped = False
+        self.commits = self.failed_saves = 0
+        self.last_error: str | None = None
+        self.latest: CheckpointInfo | None = None
+
+    def start(self, saves: Saves) -> None:
+        self.saves = saves
+        if self._settings.schedule.every_s:
+            self._tasks.start(self._keep_time(self._settings.schedule.every_s))
+
+    async def save(self, kind: Kind | None, timeout_s: float, action: Action = Action.SAVE) -> CheckpointInfo:
+        async with self._in_turn(timeout_s):
+            # Training would have to wait for the buffers of a save that is under way.
+            await self.saves.commits.settle()
+            position = await self._request(Order(action, kind))
+            info = await self.saves.commits.saves[position].outcome()
+            self.is_stopped |= action is Action.STOP
+            return info
+
+    async def restore(self, source: Source | None, step: int | None, timeout_s: float) -> Restored:
+        async with self._in_turn(timeout_s):
+            return await self._request(Order(Action.RESTORE, source=source, step=step))
+
+    async def finish(self) -> None:
+        """Wait until the operators have had their answers."""
+        async with self._turn:
+            return
+
+    async def give(self, order: Order) -> None:
+        """An order of our own. It lapses if the ranks end first."""
+        with suppress(CheckpointError):
+            await (await self._generation()).ballots.carry_out(order)
+
+    def hear(self, request: SaveRequest, tier: Tier, result: CheckpointInfo | CheckpointError | None) -> None:
+        """A save has ended in a tier, or was put off."""
+        if tier is Tier.MEMORY:
+            if isinstance(result, CheckpointError):
+                self._snapshot_failed(request, result)
+        elif result is None:
+            if not self._is_owed:
+                self._is_owed = True
+                self._tasks.start(self._catch_up())
+        elif isinstance(result, CheckpointError):
+            self._save_failed(request, result)
+        else:
+            self.commits, self._failures_in_row = self.commits + 1, 0
+            if self.latest is None or position_of(result.path) > position_of(self.latest.path):
+                self.latest = result
+            if self._settings.launcher is Launcher.RAY_TRAIN:
+                self._unannounced[position_of(result.path)] = result
+                self._tasks.start(self._announce())
+
+    def _save_failed(self, request: SaveRequest, error: CheckpointError) -> None:
+        self.failed_saves, self.last_error = self.failed_saves + 1, str(error)
+        # Deaths are no sign that the next save will fail too, and a group counts them itself.
+        if isinstance(error, ServiceError) and self._settings.launcher is Launcher.GROUP:
+            return
+        self._failures_in_row = count = self._failures_in_row + 1
+        if request.scheduled and (isinstance(error, SupersededError) or count >= self._settings.schedule.max_failures):
+            self._failures_in_row = 0
+            error = type(error)(f"{count} saves in a row have failed. The last: {error}") if count > 1 else error
+            self._tasks.start(self.give(Order(Action.RAISE, error=error)))
+
+    def _snapshot_failed(self, request: SaveRequest, error: CheckpointError) -> None:
+        self.last_error = str(error)
+        if isinstance(error, BudgetError):
+            self._tasks.start(self.give(Order(Action.RAISE, error=error)))
+        elif not isinstance(error, ServiceError) and time.monotonic() > self._warned_at + _WARN_EVERY_S:
+            self._warned_at = time.monotonic()
+            log.warning("%s", error)
+
+    @asynccontextmanager
+    async def _in_turn(self, timeout_s: float) -> AsyncIterator[None]:
+        """Requests are served one at a time, in the order in which they came."""
+        if self._waiting >= MAX_WAITING:
+            raise CheckpointError(f"{MAX_WAITING} requests are waiting already")
+        self._waiting += 1
+        try:
+            await asyncio.wait_for(self._turn.acquire(), timeout_s)
+        except TimeoutError:
+            raise CheckpointError(
+                f"earlier requests took more than {timeout_s:g} s, and this one was dropped"
+            ) from None
+        finally:
+            self._waiting -= 1
+        try:
+            yield
+        finally:
+            self._turn.release()
+
+    async def _request(self, order: Order) -> Any:
+        generation = await self._generation()
+        self.needs_boundary.set()
+        try:
+            return await generation.ballots.carry_out(order)
+        finally:
+            self.needs_boundary.clear()
+
+    async def _keep_time(self, every_s: float) -> None:
+        while True:
+            await self.saves.commits.settle()
+            if (left_s := self.saves.last_began + every_s - time.monotonic()) > 0:
+                await asyncio.sleep(left_s)
+            else:
+                await self.give(Order(Action.TIMED))
+                self.saves.last_began = time.monotonic()
+
+    async def _catch_up(self) -> None:
+        await self.saves.commits.settle()
+        self._is_owed = False
+        await self.give(Order(Action.CATCH_UP))
+
+    async def _announce(self) -> None:
+        """In the order saved, since Ray Train takes the last report for the latest."""
+        async with self._announcing:
+            await self.saves.commits.settle(before=min(self._unannounced))
+            await self.give(Order(Action.ANNOUNCE, checkpoint=self._unannounced.pop(min(self._unannounced))))

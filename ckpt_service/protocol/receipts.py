@@ -1,0 +1,123 @@
+"""One save in one tier, as the coordinator sees it: every rank's report, and then the metadata or a failure."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from ckpt_service.errors import CheckpointError, as_checkpoint_error, name_ranks, some
+from ckpt_service.format.envelope import checksum_of, unpack
+from ckpt_service.format.index import encode_index
+from ckpt_service.format.layout import Name, spell
+from ckpt_service.format.manifest import Kind, Manifest
+from ckpt_service.protocol.meetings import common_error
+from ckpt_service.protocol.messages import Receipt, SaveRequest
+from ckpt_service.protocol.planner import SavePlan
+from ckpt_service.results import CheckpointInfo
+from ckpt_service.storage.run import Attempt
+
+# A save this small for each rank is about to end, so the next one waits for it and is not put off.
+_SMALL_BYTES = 64 << 20
+_SMALL_S = 2.0
+
+
+@dataclass
+class Receipts:
+    attempt: Attempt
+    request: SaveRequest
+    plan: SavePlan
+    keepers: Sequence[str]  # by rank
+    generation: int
+    began: float = field(default_factory=time.monotonic)
+    reports: dict[int, Receipt | CheckpointError] = field(default_factory=dict)
+    uploaded_bytes: dict[int, int] = field(default_factory=dict)
+    decisive: asyncio.Event = field(default_factory=asyncio.Event)  # all have reported, or one has failed
+    all_reported: asyncio.Event = field(default_factory=asyncio.Event)
+    settled: asyncio.Event = field(default_factory=asyncio.Event)
+    result: CheckpointInfo | CheckpointError | None = None
+
+    @property
+    def missing(self) -> set[int]:
+        return set(range(len(self.keepers))) - self.reports.keys()
+
+    @property
+    def worth_waiting_s(self) -> float:
+        is_small = self.plan.nbytes <= _SMALL_BYTES * len(self.keepers)
+        return max(0.0, self.began + _SMALL_S - time.monotonic()) if is_small else 0.0
+
+    def report(self, rank: int, report: Receipt | CheckpointError) -> None:
+        """A rank's keeper writes no more for this save. Only its first word counts."""
+        self.reports.setdefault(rank, report)
+        if len(self.reports) == len(self.keepers):
+            self.all_reported.set()
+        if self.all_reported.is_set() or isinstance(report, CheckpointError):
+            self.decisive.set()
+
+    def fail(self, what: str, error: Exception) -> None:
+        failure = as_checkpoint_error(error)
+        self.result = type(failure)(f"the {what} of step {self.request.step} failed: {failure}")
+
+    async def outcome(self) -> CheckpointInfo:
+        await self.settled.wait()
+        if isinstance(self.result, CheckpointInfo):
+            return self.result
+        raise as_checkpoint_error(self.result or CheckpointError("the save has no outcome"))
+
+    async def metadata(self, run_id: str, timeout_s: float) -> tuple[bytes, Manifest]:
+        """Wait for all ranks, and return the index and the manifest."""
+        try:
+            await asyncio.wait_for(self.decisive.wait(), timeout_s)
+        except TimeoutError:
+            raise CheckpointError(
+                f"{name_ranks(self.missing)} did not finish writing within timeout_s={timeout_s:g}"
+            ) from None
+        errors = {rank: report for rank, report in self.reports.items() if isinstance(report, CheckpointError)}
+        if errors:
+            raise common_error(errors, len(self.keepers))
+        receipts = [report for _, report in sorted(self.reports.items()) if isinstance(report, Receipt)]
+        return await asyncio.to_thread(self._describe, receipts, run_id)
+
+    def _describe(self, receipts: list[Receipt], run_id: str) -> tuple[bytes, Manifest]:
+        request = self.request
+        diverged = _diverged(receipts, request.kind)
+        index = encode_index(self.plan.layout, [receipt.part_checksum for receipt in receipts], diverged)
+        return index, Manifest(
+            run_id=run_id,
+            position=self.attempt.position,
+            step=request.step,
+            kind=request.kind,
+            world_size=len(receipts),
+            nbytes=sum(receipt.nbytes for receipt in receipts),
+            metrics=request.metrics,
+            created_at=time.time(),
+            index_checksum=checksum_of(index),
+        )
+
+
+def _diverged(receipts: Sequence[Receipt], kind: Kind) -> list[Name]:
+    """The names whose copies differ. Raises for those that the save cannot hold."""
+    # Ranks nearly always send the same bytes, which are then parsed once.
+    senders: dict[bytes, int] = {}
+    for rank, receipt in enumerate(receipts):
+        senders.setdefault(receipt.digests, rank)
+    seen: dict[Name, tuple[int, int]] = {}
+    required: dict[Name, str] = {}
+    expected: dict[Name, str] = {}
+    for digests, rank in senders.items():
+        for name, digest, must_match in unpack(digests):
+            first_digest, first_rank = seen.setdefault(name, (digest, rank))
+            if digest != first_digest:
+                (required if must_match else expected).setdefault(
+                    name, f"{spell(name)} (ranks {first_rank} and {rank})"
+                )
+    if required:
+        raise CheckpointError(
+            f"state differs between ranks: {some(required.values())}. Make it equal, mark it with PerRank, or "
+            "give each pipeline stage state keys of its own"
+        )
+    if expected and kind is Kind.SHARDED:
+        raise CheckpointError(
+            f"replicas differ between ranks: {some(expected.values())}. A sharded save would keep only one of "
+            "each: synchronise them, or save with kind='local'"
+        )
+    return list(expected)

@@ -1,0 +1,49 @@
+"""What Ray Train is given in place of a checkpoint: a folder with one small file that names it.
+
+Ray Train may delete a pointer whenever it likes. We delete no checkpoint that has one.
+"""
+
+from contextlib import suppress
+
+from ckpt_service.errors import DamageError
+from ckpt_service.format.envelope import parsing, seal, unseal
+from ckpt_service.results import CheckpointInfo
+from ckpt_service.storage.run import Attempt, Run, read_manifest
+from ckpt_service.storage.store import Folder, in_parallel
+
+POINTER = "ckpt-service-pointer"
+POINTERS = "pointers"
+
+
+def write(run: Run, attempt: Attempt) -> None:
+    (run.folder / POINTERS / attempt.name).put(POINTER, seal({"checkpoint": run.folder_of(attempt).url}))
+
+
+def remove(run: Run, attempt: Attempt) -> None:
+    folder = run.folder / POINTERS / attempt.name
+    folder.delete([POINTER])
+    folder.store.remove_empty(folder.path)
+
+
+def attempts(run: Run) -> list[Attempt]:
+    return sorted(filter(None, map(Attempt.parse, (run.folder / POINTERS).names())))
+
+
+def checkpoints(run: Run) -> list[CheckpointInfo]:
+    def info(attempt: Attempt) -> CheckpointInfo | None:
+        folder = run.folder_of(attempt)
+        with suppress(DamageError):
+            return read_manifest(folder).info(folder.url)
+        return None
+
+    return list(filter(None, in_parallel(info, attempts(run))))
+
+
+def follow(folder: Folder) -> str:
+    """The URL of the checkpoint. A pointer that is still in its run goes with it, wherever that was moved."""
+    if folder.parent.name == POINTERS and (attempt := Attempt.parse(folder.name)):
+        return Run(folder.parent.parent).folder_of(attempt).url
+    path = folder.url_of(POINTER)
+    body = unseal(folder.get(POINTER), path)
+    with parsing(path):
+        return str(body["checkpoint"])
