@@ -1,6 +1,5 @@
 """One save on one rank, from the capture to the commit, on a thread of its own."""
 
-import functools
 import logging
 import threading
 import time
@@ -8,6 +7,7 @@ from collections import deque
 from concurrent import futures
 from contextlib import ExitStack
 from dataclasses import dataclass
+from typing import Self
 
 import ray
 import torch
@@ -123,8 +123,9 @@ class SaveJob:
                 tier = Tier.STORAGE if ticket.durable else Tier.MEMORY
                 outcome = session.coordinator.begin("outcome", tier, ticket.attempt)
             try:
-                sink = functools.partial(_KeeperSink, session, remote, pool, ticket, capture.cuda_device)
-                ending, failure = remote.send("finish", position, *capture.copy(ticket.writes, pool, sink)), None
+                sink = _KeeperSink(session, remote, pool, ticket, capture.cuda_device)
+                values, digests = capture.copy(ticket.writes, pool, sink.open)
+                ending, failure = remote.send("finish", position, sink.taken, values, digests), None
             except Exception as error:
                 failure = as_checkpoint_error(error)
                 ending = remote.send("abort", position, failure)
@@ -192,12 +193,15 @@ class _Ending:
 
 class _KeeperSink:
     def __init__(
-        self, session: Session, keeper: Remote, pool: Pool, ticket: Ticket, device: torch.device | None, part: Part
+        self, session: Session, keeper: Remote, pool: Pool, ticket: Ticket, device: torch.device | None
     ) -> None:
-        self._stop, self._keeper, self._pool, self._device, self._part = session.stop, keeper, pool, device, part
+        self._stop, self._keeper, self._pool, self._ticket, self._device = session.stop, keeper, pool, ticket, device
         self._position = ticket.attempt.position
-        self._lent = deque(keeper.call("begin", ticket, part))
-        self._taken: dict[int, int] = {}
+        self.taken: list[int] = []  # the buffer of each object
+
+    def open(self, part: Part) -> Self:
+        self._part, self._lent = part, deque(self._keeper.call("begin", self._ticket, part))
+        return self
 
     @property
     def has_buffer(self) -> bool:
@@ -207,8 +211,8 @@ class _KeeperSink:
         if not self._lent:
             wanted = self._part.objects - number
             self._lent.extend(self._keeper.call("acquire", self._position, wanted, stop=self._stop))
-        buffer = self._taken[number] = self._lent.popleft()
-        return self._pool.buffer(buffer, self._part.size_of(number), self._device)
+        self.taken.append(self._lent.popleft())
+        return self._pool.buffer(self.taken[number], self._part.size_of(number), self._device)
 
     def filled(self, number: int) -> None:
-        self._keeper.send("filled", self._position, number, self._taken.pop(number))
+        self._keeper.send("filled", self._position, number, self.taken[number])

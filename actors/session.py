@@ -110,7 +110,8 @@ class OwnSession(Session):
             _check_agreement([self._hello(), *others], address)
             self._lease = cluster.Lease(address)
             name = names.new_coordinator(settings)
-            self.coordinator = CoordinatorLink(name, settings, Stop())
+            # A reader's coordinator lives for as long as this first handle does.
+            self._started = CoordinatorLink(name, settings, Stop())
         except CheckpointError as error:
             meeting.post("answer", {"error": str(error)})
             self._wait_for_others(_FAILING_WAIT_S)

@@ -9,12 +9,14 @@ os.environ.update(RAY_USAGE_STATS_ENABLED="0", AWS_EC2_METADATA_DISABLED="true",
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.getenv("PYTHONPATH")]))
 os.environ.pop("RAY_ADDRESS", None)
 
+import psutil
 import pytest
 import ray
 import torch
 
 from tests.support import s3
 from tests.support.ranks import Pools
+from tests.support.waiting import until
 
 pytest.register_assert_rewrite("tests.support.zoo")
 
@@ -77,3 +79,24 @@ def s3_url(s3_server, monkeypatch):
 @pytest.fixture(params=["folder", "s3"])
 def url(request, tmp_path):
     return str(tmp_path / "run") if request.param == "folder" else request.getfixturevalue("s3_url")
+
+
+@pytest.fixture
+def nothing_left(cluster):
+    """No actor, process or reservation of the test outlives it."""
+
+    def running():
+        actors = ray._private.state.actors().values()
+        return {actor["ActorID"]: actor["Pid"] for actor in actors if actor["State"] != "DEAD"}
+
+    before = running()
+    yield
+    assert running().keys() <= before.keys()
+    pids = [actor["Pid"] for actor in ray._private.state.actors().values() if actor["ActorID"] not in before]
+    until(lambda: not any(psutil.pid_exists(pid) for pid in pids if pid))
+    assert {group["state"] for group in ray.util.placement_group_table().values()} <= {"REMOVED"}
+
+
+@pytest.fixture
+def placed(device):
+    return {"resources_per_worker": {"GPU": 0.25 if device == "cuda" else 0}}

@@ -1,39 +1,18 @@
 """TrainerGroup: Ray actors form the process group and hold the model."""
 
 import functools
-import sys
+import os
 
-import psutil
 import pytest
 import ray
 
 from ckpt_service import CheckpointError, Schedule, TrainerGroup, list_checkpoints, load
+from ckpt_service.actors.placement import WORKER_ENV, Place, seats
 from tests.support import zoo
-from tests.support.processes import run
+from tests.support.nodes import Nodes
+from tests.support.processes import in_a_process_of_its_own
 from tests.support.tasks import Task
-from tests.support.waiting import until
 from tests.support.zoo import assert_same
-
-
-@pytest.fixture
-def nothing_left(cluster):
-    """No actor, process or reservation of the test outlives it."""
-
-    def running():
-        actors = ray._private.state.actors().values()
-        return {actor["ActorID"]: actor["Pid"] for actor in actors if actor["State"] != "DEAD"}
-
-    before = running()
-    yield
-    assert running().keys() <= before.keys()
-    pids = [actor["Pid"] for actor in ray._private.state.actors().values() if actor["ActorID"] not in before]
-    until(lambda: not any(psutil.pid_exists(pid) for pid in pids if pid))
-    assert {group["state"] for group in ray.util.placement_group_table().values()} <= {"REMOVED"}
-
-
-@pytest.fixture
-def placed(device):
-    return {"resources_per_worker": {"GPU": 0.25 if device == "cuda" else 0}}
 
 
 def test_a_group_trains_saves_rolls_back_and_resumes_on_more_workers(nothing_left, s3_url, device, placed):
@@ -77,10 +56,13 @@ def test_an_offloaded_model_computes_on_the_gpu_and_restores_to_the_cpu(nothing_
 
 @pytest.mark.parametrize(
     ("fail", "message"),
-    [("raise", r"(?s)rank 1 failed: ValueError: a bad batch.*tasks.py"), ("kill", "the worker of rank 1 died")],
+    [
+        ("raise", r"(?s)rank 1 failed: ValueError: a bad batch.*tasks.py"),
+        ("kill", "failed 2 times without getting further: the worker of rank 1 died"),
+    ],
 )
-def test_a_failure_ends_the_group_with_the_first_real_error(nothing_left, tmp_path, placed, fail, message):
-    with TrainerGroup(functools.partial(Task, fail=fail), tmp_path, workers=2, **placed) as group:
+def test_a_fault_of_the_task_is_not_retried_for_ever(nothing_left, tmp_path, placed, fail, message):
+    with TrainerGroup(functools.partial(Task, fail=fail), tmp_path, workers=2, max_retries=1, **placed) as group:
         group.train(until_step=2)
         with pytest.raises(CheckpointError, match=message):
             group.train(until_step=10)
@@ -103,31 +85,26 @@ def test_bad_input_is_refused_before_any_worker_starts(nothing_left, tmp_path, s
             TrainerGroup(**{"task": Task, "url": tmp_path, "workers": 1} | arguments)
 
 
+@in_a_process_of_its_own
 def test_each_worker_gets_its_own_gpu_and_sees_all_of_its_nodes():
     """On two Ray nodes that declare GPUs. One of them is limited to two of its host's, in another order."""
-    code = """
-import os, ray
-from ray.cluster_utils import Cluster
-from ckpt_service.actors.workers import Workers
 
-os.environ.pop("CUDA_VISIBLE_DEVICES", None)
-del os.environ["RAY_ADDRESS"]
-small = {"num_cpus": 2, "num_gpus": 2, "object_store_memory": 100 << 20}
-cluster = Cluster(True, True, {**small, "include_dashboard": False})
-os.environ["CUDA_VISIBLE_DEVICES"] = "7,5"
-cluster.add_node(**small)
-workers = Workers(4, 4, {"CPU": 1, "GPU": 1}, 120)
-seated = workers.seat()
+    @ray.remote(num_gpus=1, runtime_env={"env_vars": WORKER_ENV})
+    class Worker:
+        def view(self):
+            assigned = ray.get_runtime_context().get_accelerator_ids()["GPU"][0]
+            return Place.here(1), (assigned, os.environ.get("CUDA_VISIBLE_DEVICES"))
 
-def view(_):
-    return ray.get_runtime_context().get_accelerator_ids()["GPU"][0], os.environ.get("CUDA_VISIBLE_DEVICES")
-
-views = ray.get([actor.__ray_call__.remote(view) for actor in workers._actors])
-assert [(s.rank, s.local_rank, s.gpu, s.env) for s, _ in seated] == [(r, r % 2, r % 2, {}) for r in range(4)], seated
-assert seated[0][1].node == seated[1][1].node != seated[2][1].node == seated[3][1].node
-assert {tuple(views[:2]), tuple(views[2:])} == {(("0", None), ("1", None)), (("7", "7,5"), ("5", "7,5"))}, views
-workers.stop()
-ray.shutdown()
-cluster.shutdown()
-"""
-    run(sys.executable, "-c", code)
+    os.environ.pop("CUDA_VISIBLE_DEVICES", None)
+    with Nodes(0, num_gpus=2) as nodes:
+        os.environ["CUDA_VISIBLE_DEVICES"] = "7,5"
+        nodes.add(num_gpus=2)
+        workers = [Worker.remote() for _ in range(4)]
+        places, views = zip(*ray.get([worker.view.remote() for worker in workers]), strict=True)
+    seated = sorted(zip(seats(places), places, views, strict=True), key=lambda item: item[0].rank)
+    assert [(s.rank, s.local_rank, s.gpu, p.shares_gpu) for s, p, _ in seated] == [
+        (rank, rank % 2, rank % 2, False) for rank in range(4)
+    ]
+    assert seated[0][1].node == seated[1][1].node != seated[2][1].node == seated[3][1].node
+    views = tuple(view for _, _, view in seated)
+    assert {views[:2], views[2:]} == {(("0", None), ("1", None)), (("7", "7,5"), ("5", "7,5"))}

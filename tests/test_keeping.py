@@ -2,21 +2,24 @@
 
 import json
 import math
+import os
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
-from click.testing import CliRunner
 
 from ckpt_service import Checkpointer, CheckpointError, Keep, list_checkpoints, load
-from ckpt_service.cli.main import main
 from ckpt_service.format.manifest import Position
+from ckpt_service.storage.location import Location
+from ckpt_service.storage.marks import Mark, Marks
 from ckpt_service.storage.retention import retained
-from ckpt_service.storage.run import Attempt
+from ckpt_service.storage.run import Attempt, Run
 from tests.support.gated import Gate
+from tests.support.offline import command
 from tests.support.zoo import build
 
+KINDS = ("checkpoints", "abandoned", "unfinished")
 LOSSES = {5: 3.0, 10: 1.0, 15: math.nan, 22: 2.0, 25: 9.0, 29: 4.0}
 
 
@@ -62,8 +65,44 @@ def test_keep_follows_a_rollback_and_spares_what_is_not_ours(cluster, tmp_path):
     assert len(list(first.parent.iterdir())) == 3
 
 
-def command(*arguments):
-    return CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+def test_prune_beside_a_live_job_spares_the_latest_a_save_in_progress_and_what_is_not_ours(cluster, tmp_path):
+    gate, state = Gate(tmp_path), {"weights": torch.zeros(3)}
+    url, folder = tmp_path / "run", tmp_path / "run/checkpoints"
+
+    def prune(*options):
+        found = json.loads(command("prune", url, "--json", *options))
+        return [[Attempt.parse(Path(path).name).step for path in found[key]] for key in KINDS]
+
+    (folder / "000000-000001-step-90").mkdir(parents=True)
+    for name in ("rank-00000-00000.data", "notes.txt"):
+        (folder / "000000-000001-step-90" / name).write_text("left by an older job")
+    with Checkpointer(gate.url, state, storage_options=gate.options) as ckpt:
+        for step in (1, 2, 3, 4):
+            ckpt.save(step).wait()
+        ckpt.restore(step=3)
+        Marks(run := Run(Location.of(url).open())).add(Mark.restoring(1), run.attempts()[1:2])
+        gate.hold()
+        pending = ckpt.save(5)
+        (folder / "000001-000006-step-5").mkdir(exist_ok=True)
+        (folder / "000001-000006-step-5/rank-00000-00001.data").touch()
+        before = sorted(url.rglob("*"))
+        assert prune("--keep-last=1", "--dry-run") == [[2, 4], [90], [5]]
+        assert sorted(url.rglob("*")) == before
+        assert prune() == [[], [90], [5]]
+        assert prune("--keep-last=1") == [[2, 4], [], [5]]
+        gate.open()
+        pending.wait()
+        gate.hold()
+        pending = ckpt.save(6)
+        (folder / "000001-000007-step-6").mkdir(exist_ok=True)
+        (folder / "000001-000007-step-6/rank-00000-00001.data").touch()
+        assert prune("--abandoned-after=0") == [[], [6], []]
+        gate.open()
+        with pytest.raises(CheckpointError, match="pruned as abandoned"):
+            pending.wait()
+    assert [info.step for info in list_checkpoints(url)] == [1, 3, 5]
+    assert os.listdir(folder / "000000-000001-step-90") == ["notes.txt"]
+    assert "there is no run at" in command("prune", tmp_path / "typo", status=1)
 
 
 @pytest.fixture
@@ -77,21 +116,22 @@ def checkpoint(cpu_ranks):
 
 
 def test_show_lists_tensors_and_their_pieces(checkpoint):
-    shown = json.loads(command("show", checkpoint, "--json").stdout)
+    shown = json.loads(command("show", checkpoint, "--json"))
     assert (shown["step"], shown["keys"]) == (8, {"model": "module", "optimizer": "optimizer"})
     assert sum(tensor["nbytes"] for tensor in shown["tensors"]) == shown["nbytes"]
-    rows = [" ".join(line.split()) for line in command("show", checkpoint.parents[1]).stdout.splitlines()]
+    rows = [" ".join(line.split()) for line in command("show", checkpoint.parents[1]).splitlines()]
     assert "optimizer.model.embed.weight.exp_avg float32 [13, 7] 364 B elementwise 2 box" in rows
 
 
 def test_verify_finds_any_object_flipped_cut_or_missing(checkpoint):
-    assert command("verify", checkpoint).stdout == f"ok       {checkpoint}\n"
+    assert command("verify", checkpoint) == f"ok       {checkpoint}\n"
     for file in sorted(checkpoint.iterdir()):
         sound = file.read_bytes()
         for damaged in (sound[:-1] + bytes([sound[-1] ^ 1]), sound[:-1], None):
             file.unlink() if damaged is None else file.write_bytes(damaged)
-            result, quick = command("verify", checkpoint), command("verify", checkpoint, "--structure-only")
-            assert (result.exit_code, file.name in result.output) == (1, True)
-            assert not file.name.startswith("rank-") or "model.embed.weight" in result.output
-            assert quick.exit_code == (0 if file.suffix == ".data" and len(damaged or "") == len(sound) else 1)
+            said = command("verify", checkpoint, status=1)
+            assert file.name in said
+            assert not file.name.startswith("rank-") or "model.embed.weight" in said
+            is_flipped_data = file.suffix == ".data" and len(damaged or "") == len(sound)
+            command("verify", checkpoint, "--structure-only", status=0 if is_flipped_data else 1)
         file.write_bytes(sound)

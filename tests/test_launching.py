@@ -1,5 +1,6 @@
 """Scripts with no Ray of their own, and what is left of a job when it dies."""
 
+import json
 import os
 import signal
 import subprocess
@@ -11,27 +12,47 @@ import ray
 import torch
 
 from ckpt_service import Checkpointer, CheckpointError, list_checkpoints, load
+from tests.support.counting import steps_in
 from tests.support.gated import Gate
-from tests.support.processes import ROOT, TORCHRUN, run
+from tests.support.processes import COMMAND, ROOT, TORCHRUN, run, started
 from tests.support.waiting import until
 
 LOOP = ROOT / "tests/support/loop.py"
 
 
-def test_a_script_under_torchrun_and_then_alone_embeds_ray_and_leaves_nothing(s3_url):
+def test_commands_drive_a_torchrun_job_on_its_own_ray_and_a_crash_keeps_the_rollback(s3_url):
     shared_memory = set(os.listdir("/dev/shm"))
-    run(*TORCHRUN, "--nproc-per-node=2", LOOP, s3_url, 10)
-    run(sys.executable, LOOP, s3_url, 15)
-    assert [(info.step, info.world_size) for info in list_checkpoints(s3_url)] == [(5, 2), (10, 2), (15, 1)]
-    assert load(s3_url)["model"]["weight"].unique().tolist() == [-15]
+
+    def ask(*arguments, **options):
+        return run(*COMMAND, arguments[0], s3_url, *arguments[1:], **options)
+
+    with started(*TORCHRUN, "--nproc-per-node=2", LOOP, s3_url, 10**9) as job:
+        assert job.stdout.readline().startswith("from step 0")
+        first, second = json.loads(ask("save", "--json").stdout), ask("save", "--kind=local").stdout
+        assert second.endswith(f"{list_checkpoints(s3_url)[1].path}  [red]\\x1b[2J=1\n")
+        assert "cannot join Ray" in ask("status", env={"RAY_AUTH_TOKEN": "not-the-token"}, status=1).stderr
+        assert ask("restore", "--step", first["step"]).stdout.startswith(f"restored step {first['step']} from")
+        for process in job.descendants():
+            process.kill()
+    assert "no live job has the run" in ask("save", status=1).stderr
+
+    with started(sys.executable, LOOP, s3_url, 10**9) as job:
+        assert job.stdout.readline() == f"from step {first['step']}\n"
+        with started(*COMMAND, "status", s3_url, "--watch") as watch:
+            shown = "".join(watch.stdout.readline() for _ in range(5))
+            last = json.loads(ask("stop", "--json").stdout)
+            assert (job.wait(), watch.wait()) == (0, 0), watch.stderr.read()
+    assert "on 1 workers" in shown and f"step {first['step']}, " in shown and "\x1b" not in shown
+    assert steps_in(load(s3_url)) == {last["step"]}
+    assert [info.world_size for info in list_checkpoints(s3_url)] == [2, 2, 1]
     assert set(os.listdir("/dev/shm")) <= shared_memory
 
 
 def test_a_script_joins_the_cluster_of_ray_address(cluster, tmp_path):
     jobs = len(ray._private.state.jobs())
-    run(sys.executable, LOOP, tmp_path, 5, env={"RAY_ADDRESS": ray.get_runtime_context().gcs_address})
+    run(sys.executable, LOOP, tmp_path, 5, 5, env={"RAY_ADDRESS": ray.get_runtime_context().gcs_address})
     assert len(ray._private.state.jobs()) == jobs + 1
-    assert load(tmp_path)["model"]["weight"].unique().tolist() == [-5]
+    assert steps_in(load(tmp_path)) == {5}
 
 
 def test_ranks_on_several_hosts_with_no_cluster_are_told_how_to_start_one(cpu_ranks, tmp_path):

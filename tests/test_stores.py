@@ -1,11 +1,14 @@
 """One suite for every kind of store."""
 
 import pickle
+import traceback
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import fsspec
 import pytest
+from fsspec.implementations.memory import MemoryFileSystem
 
 from ckpt_service import CheckpointError
 from ckpt_service.errors import DamageError, MissingError, StorageError
@@ -68,3 +71,16 @@ def test_urls_as_people_type_them_name_one_run(tmp_path, monkeypatch):
     for bad in ("", None, Path("s3://bucket/run"), "s3://key:secret@bucket/run"):
         with pytest.raises(CheckpointError):
             Location.of(bad)
+
+
+def test_credentials_reach_no_error_and_no_repr():
+    class Chatty(MemoryFileSystem):
+        def ls(self, path, **_):
+            raise ConnectionError(f"refused {self.storage_options}")
+
+    fsspec.register_implementation("chatty", Chatty)
+    location = Location.of("chatty://me:pass-in-url@host/run", {"client": {"access_token": "the-token"}})
+    with pytest.raises(StorageError, match="refused") as caught:
+        location.open().names()
+    shown = "".join(traceback.format_exception(caught.value)) + repr(location)
+    assert "the-token" not in shown and "pass-in-url" not in shown

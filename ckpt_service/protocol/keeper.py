@@ -48,6 +48,7 @@ class _Intake:
     part: Part
     legs: dict[Tier, _Leg]
     lent: set[int] = field(default_factory=set)  # buffers that the trainer may be writing to
+    filled: set[int] = field(default_factory=set)  # by the number of the object
     checksums: dict[int, bytes] = field(default_factory=dict)
     uploaded_bytes: int = 0
     ending: tuple[dict[Name, bytes], bytes] | None = None  # values and digests
@@ -119,22 +120,17 @@ class Keeper:
 
     async def filled(self, position: Position, number: int, buffer: int) -> None:
         """`buffer` holds the stream's object `number`. Never raises: nobody waits for it."""
-        intake = self._intakes.get(position)
-        if intake is None or buffer not in intake.lent:
-            return
-        intake.lent.remove(buffer)
-        for tier, leg in intake.legs.items():
-            leg.running += 1
-            self._buffers.share([buffer])
-            self._tasks.start(self._carry(intake, tier, number, buffer))
-        data = self._arena.view(buffer, intake.part.size_of(number))
-        intake.checksums[number] = await _on(self._hashers, block_checksums, data, intake.part.block_bytes)
-        self._buffers.release([buffer])
-        await self._notify()
+        if intake := self._intakes.get(position):
+            self._take_in(intake, number, buffer)
 
-    async def finish(self, position: Position, values: dict[Name, bytes], digests: bytes) -> None:
-        """Returns once the coordinator has been told, whether of success or failure."""
+    async def finish(self, position: Position, buffers: list[int], values: dict[Name, bytes], digests: bytes) -> None:
+        """Returns once the coordinator has been told, whether of success or failure.
+
+        Calls overtake each other, so `buffers` says again which holds each object.
+        """
         intake = self._intakes[position]
+        for number, buffer in enumerate(buffers):
+            self._take_in(intake, number, buffer)
         intake.ending = values, digests
         await self._end(intake)
 
@@ -238,6 +234,22 @@ class Keeper:
         intake.lent.update(lent)
         self._for_storage += len(lent) * intake.ticket.durable
         return lent
+
+    def _take_in(self, intake: _Intake, number: int, buffer: int) -> None:
+        if buffer in intake.lent and number not in intake.filled:
+            intake.lent.remove(buffer)
+            intake.filled.add(number)
+            for tier, leg in intake.legs.items():
+                leg.running += 1
+                self._buffers.share([buffer])
+                self._tasks.start(self._carry(intake, tier, number, buffer))
+            self._tasks.start(self._hash(intake, number, buffer))
+
+    async def _hash(self, intake: _Intake, number: int, buffer: int) -> None:
+        data = self._arena.view(buffer, intake.part.size_of(number))
+        intake.checksums[number] = await _on(self._hashers, block_checksums, data, intake.part.block_bytes)
+        self._buffers.release([buffer])
+        await self._notify()
 
     async def _carry(self, intake: _Intake, tier: Tier, number: int, buffer: int) -> None:
         leg, ticket = intake.legs[tier], intake.ticket

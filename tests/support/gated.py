@@ -29,8 +29,11 @@ class Gate:
     def fail(self):
         (self.folder / "fail").touch()
 
+    def cut_off(self):
+        (self.folder / "down").touch()
+
     def open(self):
-        for name in ("hold", "fail"):
+        for name in ("hold", "fail", "down", "held"):
             (self.folder / name).unlink(missing_ok=True)
 
     def is_holding(self):
@@ -55,10 +58,23 @@ class GatedFileSystem(LocalFileSystem):
     def _strip_protocol(cls, path):
         return os.fspath(path).removeprefix("gated://")
 
+    def ls(self, *args, **options):
+        self._reach()
+        return super().ls(*args, **options)
+
+    def cat_file(self, *args, **options):
+        self._reach()
+        return super().cat_file(*args, **options)
+
     def pipe_file(self, path, value, **options):
+        self._reach()
         if self._gate and path.endswith(".data"):
             self._gate.pass_through()
         super().pipe_file(path, value, **options)
+
+    def _reach(self):
+        if self._gate and (self._gate.folder / "down").exists():
+            raise ConnectionError("storage is unreachable")
 
 
 fsspec.register_implementation("gated", GatedFileSystem)

@@ -22,4 +22,4 @@ def restore(state, path, **options):
 def command(*arguments, status=0):
     result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
     assert result.exit_code == status, result.output
-    return result.stderr if status else result.stdout
+    return result.output if status else result.stdout

@@ -1,5 +1,6 @@
 """Commands run as a user would, and a check that they leave nothing running."""
 
+import functools
 import os
 import subprocess
 import sys
@@ -53,3 +54,15 @@ def run(*command, status=0, **options):
         out, err = process.communicate()
     assert process.returncode == status, f"{out}\n{err}"
     return subprocess.CompletedProcess(command, status, out, err)
+
+
+def in_a_process_of_its_own(test):
+    """For a test that starts a cluster. Its fixtures are passed as strings."""
+
+    @functools.wraps(test)
+    def outside(**fixtures):
+        arguments = {name: str(value) for name, value in fixtures.items()}
+        code = f"import tests.conftest, {test.__module__} as m; m.{test.__name__}.__wrapped__(**{arguments!r})"
+        run(sys.executable, "-c", code)
+
+    return outside
