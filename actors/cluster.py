@@ -5,6 +5,7 @@ import os
 import signal
 import socket
 import threading
+import time
 from collections.abc import Callable
 
 import ray
@@ -16,6 +17,9 @@ from ckpt_service.errors import CheckpointError
 _MIN_CPUS = 8
 # Only small messages pass through it. The default is 30% of the host's memory.
 _OBJECT_STORE_BYTES = 256 << 20
+
+# Ray kills a process that is still connected when its cluster stops, such as one that watches the job.
+_LEAVING_S = 5.0
 
 _lock = threading.Lock()
 _leases = 0  # on a connection that we made
@@ -30,7 +34,7 @@ def running_address() -> str | None:
         return None if address == "local" else address
     address = internals.started_cluster_address()
     # Ray would wait for minutes for a cluster that died without clearing its address.
-    return address if address and _answers(address) else None
+    return address if address and answers(address) else None
 
 
 class Lease:
@@ -58,6 +62,9 @@ class Lease:
                 try:
                     if _is_embedded and before_stopping:
                         before_stopping()
+                    deadline = time.monotonic() + _LEAVING_S
+                    while _is_embedded and internals.count_drivers() > 1 and time.monotonic() < deadline:
+                        time.sleep(0.05)
                 finally:
                     ray.shutdown()
 
@@ -65,7 +72,7 @@ class Lease:
 def _connect(address: str | None) -> None:
     on_main_thread = threading.current_thread() is threading.main_thread()
     handler = signal.getsignal(signal.SIGTERM)
-    if address and "://" not in address and ":" in address and not _answers(address):
+    if address and "://" not in address and ":" in address and not answers(address):
         raise CheckpointError(f"no Ray cluster answers at {address}. Start it, or unset RAY_ADDRESS")
     try:
         if address is None:
@@ -87,7 +94,7 @@ def _connect(address: str | None) -> None:
         signal.signal(signal.SIGTERM, handler)
 
 
-def _answers(address: str) -> bool:
+def answers(address: str) -> bool:
     host, _, port = address.rpartition(":")
     try:
         socket.create_connection((host.strip("[]"), int(port)), timeout=5).close()

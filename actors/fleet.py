@@ -83,7 +83,7 @@ class Fleet:
         """Who should be in the group. Those of `members` who stay keep their order, and newcomers fill the gaps."""
         present = set(members)
         ready = [worker for worker in self.workers if worker.place]
-        ready.sort(key=lambda worker: (worker.is_draining, worker.bundle is None, worker not in present))
+        ready.sort(key=lambda worker: (worker.is_draining, worker not in present, worker.bundle is None))
         staying = sum(not worker.is_draining for worker in ready)
         chosen = ready[: min(self.maximum, max(staying, self.minimum if with_draining else 0))]
         kept, newcomers = set(chosen), [worker for worker in chosen if worker not in present]

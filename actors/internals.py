@@ -23,6 +23,10 @@ def free_resources() -> list[dict[str, float]]:
     return list(ray._private.state.available_resources_per_node().values())
 
 
+def count_drivers() -> int:
+    return sum(not job["IsDead"] for job in ray._private.state.jobs()) if ray.is_initialized() else 0
+
+
 def draining_nodes() -> set[str]:
     return set(ray._private.state.state.get_draining_nodes())
 

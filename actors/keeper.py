@@ -13,6 +13,7 @@ from ckpt_service.actors.coordinator import HEARTBEAT_S
 from ckpt_service.actors.processes import Process
 from ckpt_service.actors.rpc import RayPeers, exit_self
 from ckpt_service.protocol.keeper import Keeper
+from ckpt_service.protocol.meetings import DIED
 from ckpt_service.protocol.messages import Caller
 from ckpt_service.protocol.settings import Settings
 from ckpt_service.protocol.tasks import is_set_within
@@ -53,9 +54,9 @@ class KeeperActor(Keeper):
         beating = self._tasks.start(self._beat())
         while self._trainer.is_alive and not await is_set_within(self._retired, _WATCH_S):
             pass
-        await self.drain("died")
+        await self.drain(DIED)
         beating.cancel()
-        if self._caller and await self._tell("leave", self._caller, "died"):
+        if self._caller and await self._tell("leave", self._caller, DIED):
             await self._tell("exit")
         deadline = time.monotonic() + self._settings.staging.linger_s
         if not self._shelf.is_empty:

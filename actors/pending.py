@@ -91,7 +91,7 @@ class SaveJob:
                     log.info("step %d is committed at %s: %.1f MB in %.1f s", info.step, info.path, size, elapsed_s)
         except Exception as error:
             self.error = as_checkpoint_error(error)
-            is_news = not (self.is_reported or session.stop.done())
+            is_news = self.request.durable and not (self.is_reported or session.stop.done())
             if is_news and (session.rank == 0 or self.ticket is None):
                 log.warning("%s", self.error)
         finally:

@@ -1,6 +1,7 @@
 """The command and the examples, run as a user would."""
 
 import json
+import re
 import sys
 
 import pytest
@@ -28,11 +29,13 @@ class Count:
 """
 
 
-def test_the_demo_resumes_on_three_workers_and_shows_what_it_measured(tmp_path):
+def test_the_demo_resumes_on_three_workers_and_recovers_from_a_kill(tmp_path):
     out = run(*COMMAND, "demo", tmp_path, "--steps=20").stdout
     checkpoints = list_checkpoints(tmp_path)
     assert "resumed at step 20: all 112 weight and optimizer tensors are bit-identical" in out
-    assert (checkpoints[0].world_size, checkpoints[-1].world_size, checkpoints[-1].step) == (2, 3, 40)
+    assert re.search(r"recovered at step 3[234] on 2 workers, from memory, in .* steps lost: [012]\n", out)
+    assert {(info.step, info.world_size) for info in checkpoints} >= {(20, 2), (30, 3)}
+    assert checkpoints[-1].step == 40
     assert checkpoints[-1].metrics["loss"] < checkpoints[0].metrics["loss"] < 4
 
 

@@ -13,6 +13,7 @@ from pathlib import Path
 import psutil
 import pytest
 import ray
+from ray._private.authentication.http_token_authentication import get_auth_headers_if_auth_enabled
 
 from ckpt_service import CheckpointError, Schedule, Staging, TrainerGroup, connect, list_checkpoints, load
 from ckpt_service.actors.metrics import FIGURES
@@ -35,7 +36,8 @@ def node_of(gate, rank):
 
 
 def scrape(port):
-    with suppress(OSError), urllib.request.urlopen(f"http://127.0.0.1:{port}/metrics") as reply:
+    request = urllib.request.Request(f"http://127.0.0.1:{port}/metrics", headers=get_auth_headers_if_auth_enabled({}))
+    with suppress(OSError), urllib.request.urlopen(request) as reply:
         found = re.findall(r"(?m)^ray_ckpt_service_(\w+)\{(.*)\} (\S+)$", reply.read().decode())
         return {name: (labels, float(value)) for name, labels, value in found}
     return {}

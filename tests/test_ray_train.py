@@ -1,6 +1,7 @@
 """A real TorchTrainer with FSDP2, which loses a worker."""
 
 import os
+import runpy
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -9,38 +10,15 @@ from types import SimpleNamespace
 import pyarrow.fs
 import pytest
 import torch
-import torch.distributed as dist
 from ray.train import CheckpointConfig, FailureConfig, RunConfig, ScalingConfig
 from ray.train.torch import TorchTrainer
 
 from ckpt_service import CheckpointError, Schedule, list_checkpoints, load, ray_train
 from tests.support import s3, zoo
 from tests.support.nodes import SLOT, Nodes, actors
-from tests.support.processes import in_a_process_of_its_own
+from tests.support.processes import ROOT, in_a_process_of_its_own
+from tests.support.ray_train_loop import STEPS, loop
 from tests.support.waiting import until
-
-STEPS = 9
-
-
-def loop(config):
-    """At step 6 of the first try, rank 1 dies or waits to be killed. Ray Train has not heard of that step's save."""
-    folder, size = Path(config["folder"]), dist.get_world_size()
-    rank = SimpleNamespace(
-        size=size, device=torch.device("cpu"), mesh=lambda *shape: dist.init_device_mesh("cpu", shape)
-    )
-    job = zoo.build(rank, "fsdp2")
-    with ray_train.checkpointer(job.state, schedule=config["schedule"]) as ckpt:
-        restored = ckpt.restore()
-        step = restored.step
-        (folder / "resumed").write_text(f"{step} {restored.tier} {size}")
-        while step < STEPS:
-            step = ckpt.step(step + 1, {"loss": job.train(step + 1)[0]})
-            if step == 6 and restored.step == 0:
-                ckpt.save(6).wait()
-                if dist.get_rank() == 1:
-                    (folder / "victim").write_text(str(os.getpid()))
-                    os.kill(os.getpid(), config["signal"])
-                dist.barrier()
 
 
 def fit(folder, schedule, fault, scaling, **options):
@@ -70,6 +48,7 @@ def test_a_killed_worker_on_s3_resumes_from_memory_and_num_to_keep_frees_our_dat
     assert [info.step for info in kept] == [metrics["step"] for _, metrics in result.best_checkpoints] == [6, STEPS]
 
 
+@pytest.mark.timeout(600)
 @in_a_process_of_its_own
 def test_an_elastic_trainer_on_a_folder_loses_a_node_and_resumes_on_fewer_workers(tmp_path):
     folder = Path(tmp_path)
@@ -79,7 +58,7 @@ def test_an_elastic_trainer_on_a_folder_loses_a_node_and_resumes_on_fewer_worker
         pid = int(until(lambda: (folder / "victim").exists() and (folder / "victim").read_text(), 200))
         nodes.lose(*(node for process, node in actors().items() if process.pid == pid))
 
-    os.environ["RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S"] = "10"
+    os.environ["RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S"] = "3"
     with Nodes(2) as nodes, ThreadPoolExecutor(1) as thread:
         thread.submit(lose_the_victims_node)
         result = fit(folder, Schedule(every_steps=3), signal.SIGSTOP, scaling, storage_path=tmp_path)
@@ -91,3 +70,10 @@ def test_an_elastic_trainer_on_a_folder_loses_a_node_and_resumes_on_fewer_worker
 def test_outside_ray_train_it_says_what_to_use():
     with pytest.raises(CheckpointError, match="so use Checkpointer"):
         ray_train.checkpointer({"epoch": 1})
+
+
+def test_the_example_runs(cluster, tmp_path):
+    example = runpy.run_path(str(ROOT / "examples/ray_train_fsdp.py"))
+    result = example["fit"](str(tmp_path), workers=1, steps=20)
+    assert result.metrics["step"] == 20
+    assert {state["step"].item() for state in load(result.checkpoint)["optimizer"]["state"].values()} == {20}

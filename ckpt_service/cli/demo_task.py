@@ -1,5 +1,7 @@
 """The demo's task: a small transformer that learns the Python language reference, byte by byte."""
 
+import os
+import signal
 import time
 from pydoc_data.topics import topics
 from typing import Any
@@ -46,6 +48,7 @@ class DemoTask:
         samples = TensorDataset(text.unfold(0, CONTEXT + 1, CONTEXT))
         sampler = ElasticSampler(len(samples), batch_size=BATCH)
         self.batches = sampler.batches(DataLoader(samples, batch_sampler=sampler))
+        self.doomed: int | None = None
         self.began: dict[int, float] = {}
         self.ended: dict[int, float] = {}
         return {"model": self.model, "optimizer": self.optimizer, "sampler": sampler}
@@ -54,12 +57,17 @@ class DemoTask:
         self.began[ctx.step] = time.perf_counter()
         text = next(self.batches)[0].to(ctx.device)
         loss = nn.functional.nll_loss(self.model(text[:, :-1]).transpose(1, 2), text[:, 1:])
+        if (ctx.step, ctx.rank) == (self.doomed, 1):
+            os.kill(os.getpid(), signal.SIGKILL)
         loss.backward()
         self.optimizer.step()
         self.optimizer.zero_grad()
         metrics = {"loss": loss.item()}
         self.ended[ctx.step] = time.perf_counter()
         return metrics
+
+    def doom(self, step: int) -> None:
+        self.doomed = step
 
     def pauses(self) -> dict[int, float]:
         """The seconds between each step and the next."""

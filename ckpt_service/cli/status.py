@@ -1,6 +1,8 @@
 """`ckpt-service status`"""
 
+import os
 import sys
+import threading
 import time
 from dataclasses import asdict
 
@@ -22,6 +24,8 @@ def status(url: str, watch: bool, as_json: bool) -> None:
     """Show the live job on the run at URL: its step, workers, latest checkpoint, uploads and recoveries."""
     with client(url) as run:
         found = run.status()
+        if watch:
+            threading.Thread(target=_exit_with_the_cluster, daemon=True).start()
         while True:
             if as_json:
                 print_json(asdict(found))
@@ -38,6 +42,17 @@ def status(url: str, watch: bool, as_json: bool) -> None:
             except CheckpointError as error:
                 click.echo(f"the job has ended: {printable(error)}", err=True)
                 return
+
+
+def _exit_with_the_cluster() -> None:
+    """A killed job takes its embedded Ray along, and a call to that hangs for a minute and then kills this process."""
+    from ckpt_service.actors import cluster
+
+    address = cluster.running_address()
+    while address and cluster.answers(address):
+        time.sleep(_WATCH_S)
+    click.echo("the job has ended: its Ray cluster is gone", err=True)
+    os._exit(0)
 
 
 def _rows(run: RunStatus) -> list[tuple[str, str]]:

@@ -9,12 +9,14 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from ckpt_service.errors import CheckpointError, as_checkpoint_error, name_ranks
+from ckpt_service.errors import CheckpointError, ServiceError, as_checkpoint_error, name_ranks
 
 T = TypeVar("T")
 
 # Failed meetings are kept for ranks that come late.
 _KEPT = 64
+# Why a rank has left, when its keeper is the one to say so.
+DIED = "died"
 
 
 @dataclass
@@ -110,7 +112,8 @@ class Meetings:
         missing = [rank for rank in self.gone if rank not in meeting.payloads]
         if missing:
             why = self.gone[missing[0]]
-            meeting.fail(CheckpointError(f"{meeting.label} failed: {name_ranks(missing)} {why} without joining it"))
+            kind = ServiceError if why == DIED else CheckpointError
+            meeting.fail(kind(f"{meeting.label} failed: {name_ranks(missing)} {why} without joining it"))
 
     def _expire(self, meeting: _Meeting, timeout_s: float) -> None:
         missing = set(range(self._world_size)) - meeting.payloads.keys()

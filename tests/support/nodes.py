@@ -19,6 +19,7 @@ class Nodes:
         os.environ.pop("RAY_ADDRESS", None)
         self.metrics_port = free_port()
         config = {"enable_worker_prestart": False, "prestart_worker_first_driver": False}
+        config |= {"health_check_period_ms": 1000}  # a lost node is noticed in 5 s, not 15
         head = {"include_dashboard": False, "metrics_export_port": self.metrics_port, "_system_config": config}
         self._cluster = Cluster(True, True, _NODE | head | options)
         self.live = {}

@@ -1,0 +1,34 @@
+"""What a TorchTrainer's workers run."""
+
+import os
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+import torch.distributed as dist
+
+from ckpt_service import ray_train
+from tests.support import zoo
+
+STEPS = 9
+
+
+def loop(config):
+    """At step 6 of the first try, rank 1 dies or waits to be killed. Ray Train has not heard of that step's save."""
+    folder, size = Path(config["folder"]), dist.get_world_size()
+    rank = SimpleNamespace(
+        size=size, device=torch.device("cpu"), mesh=lambda *shape: dist.init_device_mesh("cpu", shape)
+    )
+    job = zoo.build(rank, "fsdp2")
+    with ray_train.checkpointer(job.state, schedule=config["schedule"]) as ckpt:
+        restored = ckpt.restore()
+        step = restored.step
+        (folder / "resumed").write_text(f"{step} {restored.tier} {size}")
+        while step < STEPS:
+            step = ckpt.step(step + 1, {"loss": job.train(step + 1)[0]})
+            if step == 6 and restored.step == 0:
+                ckpt.save(6).wait()
+                if dist.get_rank() == 1:
+                    (folder / "victim").write_text(str(os.getpid()))
+                    os.kill(os.getpid(), config["signal"])
+                dist.barrier()
