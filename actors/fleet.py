@@ -16,7 +16,7 @@ from ray.util.placement_group import PlacementGroup, placement_group, remove_pla
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from ckpt_service.actors import internals, placement
-from ckpt_service.actors.rpc import Remote, first_lines
+from ckpt_service.actors.rpc import Remote, cause_of
 from ckpt_service.actors.trainer import Beat, Failure, Launch, Trainer
 from ckpt_service.errors import CheckpointError
 
@@ -129,7 +129,7 @@ class Fleet:
         try:
             answer = ray.get(call)
         except RayError as error:
-            self.discard(worker, f"died: {first_lines(error)}")
+            self.discard(worker, f"died: {cause_of(error)}")
             return
         if isinstance(answer, Failure):
             self.discard(worker, "could not start")

@@ -46,14 +46,19 @@ class KeeperLink:
                 self._replace()
 
     @contextmanager
-    def in_use(self) -> Iterator[Pool]:
-        """For one copy at a time."""
+    def undisturbed(self) -> Iterator[None]:
+        """Meanwhile no other thread copies to its buffers, or replaces it."""
         if not self._lock.acquire(timeout=self._settings.stall_s):
             raise ServiceError("the copy of an earlier save has not ended")
         try:
-            yield self.pool if self.pool and self._is_alive else self._replace()
+            yield
         finally:
             self._lock.release()
+
+    @contextmanager
+    def in_use(self) -> Iterator[Pool]:
+        with self.undisturbed():
+            yield self.pool if self.pool and self._is_alive else self._replace()
 
     def look_after(self) -> None:
         """Replace a dead keeper now, unless a save is about to."""

@@ -12,7 +12,8 @@ from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
-from ckpt_service.actors.rpc import Remote, Stop
+from ckpt_service.actors.rpc import Remote
+from ckpt_service.actors.session import Session
 from ckpt_service.errors import CheckpointError, DamageError, MissingError, ServiceError
 from ckpt_service.format.index import INDEX
 from ckpt_service.format.manifest import MANIFEST
@@ -29,8 +30,9 @@ _SILENCE_S = 30.0
 class MemoryStore(Store):
     """For one restore. `stored` is the folder that the same save has in storage, if it was committed."""
 
-    def __init__(self, snapshot: Snapshot, stored: Location, node: str, stop: Stop) -> None:
-        self._snapshot, self._stored, self._node, self._stop = snapshot, stored, node, stop
+    def __init__(self, snapshot: Snapshot, stored: Location, session: Session) -> None:
+        self._snapshot, self._stored, self._node, self._stop = snapshot, stored, session.node, session.stop
+        self._own = session.keeper
         self._position = snapshot.attempt.position
         self._keeper = functools.cache(lambda name: Remote.find(name, "a keeper", _SILENCE_S))
         self._locate = functools.cache(lambda name, rank: self._call(name, "locate", rank))
@@ -67,6 +69,13 @@ class MemoryStore(Store):
 
         self._nearest(name, self._snapshot.holders[rank], read, lambda folder: folder.read_into(name, offset, into))
         return len(into)
+
+    def view(self, path: str, offset: int, count: int) -> memoryview | None:
+        (rank, number), own = _numbers(path.lstrip("/")), self._own
+        with suppress(ServiceError, DamageError):
+            if own and own.name in self._snapshot.holders[rank] and (pool := own.pool):
+                return pool.view(self._locate(own.name, rank)[2][number], offset, count)
+        return None
 
     def distrust_last_read(self) -> None:
         self._distrusted.add(self._last_read.source)

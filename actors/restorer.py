@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import TypeVar
 
 from ckpt_service.actors.memory import MemoryStore
@@ -39,9 +40,11 @@ class Restorer:
         spoiled: set[Name] = set()
         while candidate is not None:
             snapshot = candidate.snapshot
-            memory = MemoryStore(snapshot, candidate.location, session.node, session.stop) if snapshot else None
+            memory = MemoryStore(snapshot, candidate.location, session) if snapshot else None
             try:
-                result = self._try(candidate, memory, spoiled)
+                # The keeper's buffers are read in place, so they must not be unmapped meanwhile.
+                with session.keeper.undisturbed() if memory and session.keeper else nullcontext():
+                    result = self._try(candidate, memory, spoiled)
             finally:
                 if memory:
                     memory.close()

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 import ray
-from ray.exceptions import GetTimeoutError, RayActorError, RayError, RayTaskError
+from ray.exceptions import ActorUnavailableError, GetTimeoutError, RayActorError, RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ckpt_service.actors import names
@@ -50,7 +50,7 @@ class Remote:
         try:
             return cls(options.remote(*args), title, timeout_s)
         except (ValueError, RayError) as error:  # one that another process had started has died already
-            raise GoneError(f"cannot start {title}: {first_lines(error)}") from None
+            raise GoneError(f"cannot start {title}: {cause_of(error)}") from None
 
     @classmethod
     def find(cls, name: str, title: str, timeout_s: float) -> Self:
@@ -128,12 +128,17 @@ def _translated(error: Exception, title: str, timeout_s: float) -> CheckpointErr
         return as_checkpoint_error(error.cause)
     if isinstance(error, TimeoutError):
         return ServiceError(f"{title} did not answer within {timeout_s:g} s")
-    return GoneError(f"{title} is gone: {first_lines(error)}")
+    return GoneError(f"{title} is gone: {cause_of(error)}")
 
 
-def first_lines(error: Exception) -> str:
-    """Ray's account of a death, without the identifiers that it lists under it."""
-    return " ".join(line.strip() for line in str(error).splitlines() if line.strip() and not line.startswith("\t"))
+def cause_of(error: Exception) -> str:
+    """Ray's account of a death, without its identifiers and its guesses."""
+    text = " ".join(line.strip() for line in str(error).splitlines() if line.strip() and not line.startswith("\t"))
+    if isinstance(error, ActorUnavailableError):
+        return "its process or its node cannot be reached"
+    if "exits with a connection error" in text:
+        return "its process ended abruptly, as after a kill, a crash or running out of memory"
+    return text
 
 
 def exit_self() -> None:

@@ -19,6 +19,8 @@ from ckpt_service.protocol.messages import SaveRequest
 from ckpt_service.state.describer import Describer
 from ckpt_service.state.pieces import Description
 from ckpt_service.transfer.capture import Capture
+from ckpt_service.transfer.catalog import Catalog
+from ckpt_service.transfer.spare import Spare
 
 MAX_UNSETTLED = 4
 # Optimizer state appears at the first step; with several optimizers, within the first few.
@@ -47,6 +49,7 @@ class Saver:
         self._session = session
         self.held_up = Stopwatch()
         self._describer = Describer(state, session.world_size)
+        self._catalog, self._spare = Catalog(), Spare(session.settings.staging.gpu_bytes)
         self._jobs: deque[SaveJob] = deque()  # not yet counted
         self._failed: deque[SaveJob] = deque(maxlen=16)
         self.last: SaveJob | None = None
@@ -122,6 +125,7 @@ class Saver:
             self.settle()
         finally:
             self._hook.remove()
+            self._spare.release()
         return next((job.error for job in self._failed if not job.is_reported), None)
 
     def hold(self) -> None:
@@ -148,7 +152,11 @@ class Saver:
                 f"optimizer state that is bound to this rank's shard cannot be resharded: "
                 f"{some(map(spell, description.bound), 3)}. Save with kind='local'"
             )
-        return Capture(description, self._session.settings.staging.overlap, self._session.stop.done)
+        if self.last is None or self.last.staged.is_set():
+            self._spare.reserve(description.tensors)
+        return Capture(
+            description, self._session.settings.staging.overlap, self._session.stop.done, self._catalog, self._spare
+        )
 
     def _make_room(self) -> None:
         while len(self._jobs) >= MAX_UNSETTLED:

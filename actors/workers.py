@@ -10,7 +10,7 @@ from ray.exceptions import RayError
 
 from ckpt_service.actors import placement
 from ckpt_service.actors.fleet import Fleet, Worker
-from ckpt_service.actors.rpc import first_lines
+from ckpt_service.actors.rpc import cause_of
 from ckpt_service.actors.trainer import Beat, Failure
 from ckpt_service.errors import CheckpointError, ServiceError
 from ckpt_service.storage.writer import Claim
@@ -77,7 +77,7 @@ class Workers:
                 try:
                     answer = ray.get(call)
                 except RayError as error:
-                    answer = Failure(CheckpointError(first_lines(error)), False, True)
+                    answer = Failure(CheckpointError(cause_of(error)), False, True)
                 if isinstance(answer, Failure):
                     self._fleet.discard(worker, f"could not leave its group: {answer.error}")
                 else:
@@ -118,7 +118,7 @@ class Workers:
                 try:
                     results[rank] = result = ray.get(call)
                 except RayError as error:
-                    self._fleet.discard(self.members[rank], f"died: {first_lines(error)}")
+                    self._fleet.discard(self.members[rank], f"died: {cause_of(error)}")
                     continue
                 if isinstance(result, Failure):
                     if not failures:

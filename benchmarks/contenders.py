@@ -1,9 +1,11 @@
 """The checkpointers under test, behind one interface. Each keeps its checksums and defaults unless it says so."""
 
+import os
 import shutil
 
 import torch
 import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader, FsspecWriter
 from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
@@ -11,69 +13,132 @@ from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
 from ckpt_service import Checkpointer
 
 
-class Ours:
+class Contender:
+    """`bucket_folder` is where MinIO keeps its data, for a `url` that is on it."""
+
+    def __init__(self, workload, url, bucket_folder=None):
+        self.url, self.bucket_folder = url, bucket_folder
+        model, optimizer = get_state_dict(workload.model, workload.optimizer)
+        self.state = {"model": model, "optimizer": optimizer}
+
+    def before_update(self):
+        """Wait until the optimizer may change the state."""
+
+    def done(self):
+        return self.written.done() and [self.written.result()]
+
+    def wait(self):
+        self.written.result()
+
+    def delete(self):
+        # MinIO would keep deleted objects for minutes, and they may be in RAM.
+        shutil.rmtree(self.path.replace("s3:/", str(self.bucket_folder)))
+
+    def close(self):
+        """Free its memory."""
+
+
+class Ours(Contender):
     name = "ckpt-service"
 
-    def __init__(self, workload, url, server_folder):
-        self.server_folder = server_folder
-        self.ckpt = Checkpointer(url, {"model": workload.model, "optimizer": workload.optimizer})
+    def __init__(self, workload, url, bucket_folder=None, **options):
+        self.bucket_folder = bucket_folder
+        self.ckpt = Checkpointer(url, {"model": workload.model, "optimizer": workload.optimizer}, **options)
+
+    @property
+    def path(self):
+        return self.pending.wait().path
 
     def start(self, step):
         self.pending = self.ckpt.save(step)
 
-    def before_update(self):
-        """The optimizer's hook does the waiting."""
-
     def done(self):
         return self.pending.done() and self.pending.wait()
 
-    def restore(self):
-        self.ckpt.restore(self.pending.wait().path)
+    def wait(self):
+        self.pending.wait()
 
-    def delete(self):
-        # MinIO would keep deleted objects for minutes, and they may be in RAM.
-        shutil.rmtree(self.server_folder / self.pending.wait().path.removeprefix("s3://"))
+    def restore(self):
+        self.ckpt.restore(self.path)
 
     def close(self):
         self.ckpt.close()
 
 
-class TunedDcp:
+class Dcp(Contender):
+    name = "DCP, defaults"
+
+    def start(self, step):
+        self.path = f"{self.url}/{step}"
+        self.written = dcp.async_save(self.state, checkpoint_id=self.path)
+
+    def restore(self):
+        dcp.load(
+            self.state, storage_reader=FsspecReader(self.path) if self.bucket_folder else None, checkpoint_id=self.path
+        )
+
+
+class TunedDcp(Dcp):
     """A pinned, shared, asynchronous stager; a writer process with 8 threads; cached plans and state dict."""
 
     name = "DCP, tuned"
 
     def __init__(self, workload, url):
-        self.url = url
-        model, optimizer = get_state_dict(workload.model, workload.optimizer)
-        self.state = {"model": model, "optimizer": optimizer}
-        on_gpu = torch.cuda.is_available()
-        self.stager = DefaultStager(StagingOptions(on_gpu, True, True, on_gpu))
+        super().__init__(workload, url)
+        self.stager = DefaultStager(StagingOptions(workload.on_gpu, True, True, workload.on_gpu))
         # Some releases close the inner stager after each save, which breaks the next.
         self.stager._state_dict_stager.close = lambda: None
         self.planner = dcp.DefaultSavePlanner(enable_plan_caching=True)
 
     def start(self, step):
         self.path = f"{self.url}/{step}"
-        self.pending = dcp.async_save(
+        writer = (FsspecWriter if self.bucket_folder else dcp.FileSystemWriter)(self.path, thread_count=8)
+        pending = dcp.async_save(
             self.state,
-            storage_writer=dcp.FileSystemWriter(self.path, thread_count=8),
+            storage_writer=writer,
             planner=self.planner,
             async_checkpointer_type=AsyncCheckpointerType.PROCESS,
             async_stager=self.stager,
         )
+        self.staged, self.written = pending.staging_completion, pending.upload_completion
 
     def before_update(self):
-        self.pending.staging_completion.result()
-
-    def done(self):
-        return self.pending.upload_completion.done() and [self.pending.upload_completion.result()]
-
-    def restore(self):
-        dcp.load(self.state, checkpoint_id=self.path)
-
-    def delete(self):
-        shutil.rmtree(self.path)
+        self.staged.result()
 
     def close(self):
+        del self.stager._state_dict_stager.close
         self.stager.close()
+
+
+class TorchCheckpointing(Contender):
+    """Pinned, shared, asynchronous staging and a writer process. It never syncs, so `wait` does that for it."""
+
+    name = "torch_checkpointing"
+
+    def __init__(self, workload, url):
+        from torch_checkpointing import CheckpointManager
+        from torch_checkpointing.storage.filesystem import LocalFileSystemStorageConfig
+
+        super().__init__(workload, url)
+        self.manager = CheckpointManager.Config(
+            storage_config=LocalFileSystemStorageConfig(use_direct_io=False)
+        ).build()
+
+    def start(self, step):
+        self.path = f"{self.url}/{step}"
+        self.written = self.manager.save(self.path, self.state)
+
+    def before_update(self):
+        with self.manager.lock():
+            pass
+
+    def wait(self):
+        self.written.result()
+        os.sync()
+
+    def restore(self):
+        with torch.no_grad():
+            self.manager.load(self.path, into=self.state)
+
+    def close(self):
+        self.manager.close()

@@ -29,23 +29,50 @@ class Workload:
         self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=1e-5, fused=True)
         self.set_batch(1)
         self.step()
+        self.nbytes = sum(tensor.nbytes for tensor in self.tensors())
+        self._remembered = [torch.empty_like(tensor) for tensor in self.tensors()]
 
     def tensors(self):
         """The weights and both moments."""
         moments = (self.optimizer.state[p][key] for p in self.model.parameters() for key in ("exp_avg", "exp_avg_sq"))
         return [tensor.detach().to_local() for tensor in (*self.model.parameters(), *moments)]
 
+    def remember(self):
+        torch._foreach_copy_(self._remembered, self.tensors())
+        self._remembered[-1].sum().item()  # waits for that copy
+
+    def restored_s(self, restore):
+        """Time a restore of the state that was last remembered, and compare."""
+        torch._foreach_zero_(self.tensors())
+        self.tensors()[-1].sum().item()
+        began = time.perf_counter()
+        restore()
+        seconds = time.perf_counter() - began
+        if not all(map(torch.equal, self.tensors(), self._remembered)):
+            raise SystemExit("other values were restored than were saved")
+        return seconds
+
+    def peak_gpu_bytes(self, work):
+        if self.on_gpu:
+            torch.cuda.reset_peak_memory_stats()
+        work()
+        return torch.cuda.max_memory_allocated() if self.on_gpu else 0
+
+    def use(self, batch_size):
+        self.set_batch(batch_size)
+        self.timed(2)
+        self.step_s = self.timed(4) / 4
+
     def set_batch(self, size):
         self.batch = torch.randn(size, CONTEXT, self.width, device=self.device)
 
     def calibrate(self, step_s):
-        """Size the batch so that a step takes about `step_s`, and return what it does take."""
+        """The size of batch with which a step takes about `step_s`."""
         self.set_batch(32 if self.on_gpu else 1)
         for _ in range(3):
             self.step()
             self.set_batch(max(1, round(len(self.batch) * step_s / (self.timed(2) / 2))))
-        self.step()
-        return self.timed(4) / 4
+        return len(self.batch)
 
     def step(self, before_update=None):
         loss = (self.model(self.batch).float() - self.batch).square().mean()

@@ -121,16 +121,19 @@ class Staging:
 
     With `overlap`, parameters and optimizer state are copied during the next forward and backward
     pass. `host_bytes` caps the rank's buffers; the default is one shard's worth, and up to five with
-    snapshots. Those of a job that has died stay in memory for `linger_s`, for its successor.
+    snapshots. Those of a job that has died stay in memory for `linger_s`, for its successor. What is not
+    copied when the optimizer is due goes through up to `gpu_bytes` of spare GPU memory.
     """
 
     overlap: bool = True
     host_bytes: int | None = None
+    gpu_bytes: int = 0
     _: KW_ONLY
     linger_s: float = 300
 
     def __post_init__(self) -> None:
         seconds("linger_s", self.linger_s)
+        whole_number("gpu_bytes", self.gpu_bytes, 0)
         if self.host_bytes is not None:
             whole_number("host_bytes", self.host_bytes, MIN_HOST_BYTES)
 

@@ -383,3 +383,24 @@ def test_every_change_to_the_model_between_saves_is_seen(ranks):
         assert loaded["optimizer"]["param_groups"][0]["param_names"][0] == "2.weight"
 
     ranks(1, scenario)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("gpu_bytes", [1 << 30, 40 << 20])
+def test_spare_gpu_memory_lets_the_optimizer_go_on_and_the_checkpoint_has_the_earlier_values(
+    cluster, tmp_path, gpu_bytes
+):
+    kinds = [torch.float32, torch.bfloat16, torch.float64] * 3
+    model = torch.nn.ParameterList(torch.randn(2049, 1025, dtype=kind, device="cuda").t() for kind in kinds)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1)
+    staging = Staging(host_bytes=16 << 20, gpu_bytes=gpu_bytes)
+    with Checkpointer(tmp_path, {"model": model, "optimizer": optimizer}, staging=staging) as ckpt:
+        for step in (1, 2):
+            for parameter in model:
+                parameter.grad = torch.ones_like(parameter)
+            before, allocated = zoo.whole(model), torch.cuda.memory_allocated()
+            pending = ckpt.save(step)
+            optimizer.step()
+            assert pending._job.capture._spare._views[1], "the spare memory was not used"
+            assert torch.cuda.memory_allocated() - allocated <= gpu_bytes + (2 << 20)
+            zoo.assert_same(load(pending.wait().path)["model"], before)

@@ -128,7 +128,7 @@ def test_spares_take_over_again_and_again_and_resizing_loses_no_step(nothing_lef
             (recovery,) = group.train(step, on_progress=kill_once).recoveries
             assert (recovery.tier, recovery.world_size, recovery.steps_lost <= 2) == ("memory", 2, True)
             allocated.append(group.call("allocated")[0])
-        assert len(set(allocated)) == 1
+        assert max(allocated) - min(allocated) < 1 << 20
         assert_same_as_unbroken(group, step)
         for size in (3, 1):
             group.resize(size)

@@ -20,17 +20,18 @@ from ckpt_service.format.layout import Entry, Role
 from ckpt_service.format.manifest import Kind
 from ckpt_service.format.part import block_checksums, data_name, part_name
 from ckpt_service.format.regions import Region, tile_exactly
-from ckpt_service.protocol.coordinator import Coordinator
 from ckpt_service.protocol.messages import Receipt, SaveRequest
-from ckpt_service.protocol.settings import Settings
 from ckpt_service.state.pieces import Agreement, Description, Shard
 from ckpt_service.state.plan import Read
 from ckpt_service.storage.checkpoint import Checkpoint
 from ckpt_service.storage.location import Location
 from ckpt_service.storage.run import Run
 from ckpt_service.transfer.capture import Capture
+from ckpt_service.transfer.catalog import Catalog
 from ckpt_service.transfer.fetching import run_fetches
 from ckpt_service.transfer.reading import plan_fetches
+from ckpt_service.transfer.spare import Spare
+from tests.support.simulated import Simulated
 
 NAME = ("model", "weight")
 
@@ -89,25 +90,22 @@ class Objects:
 
 
 async def save(location, whole, regions, kind, object_bytes):
-    coordinator, captures = Coordinator(Settings(location, len(regions))), []
-    await coordinator.open()
+    job, captures, receipts = await Simulated(location.url, len(regions)).open(), [], []
     for region in regions:
         description = Description(len(regions), {"model": Entry.MODULE})
         shard = Shard(tuple(whole.shape), region, part_of(whole, region))
         description.add(NAME, Role.PARAMETER, shard, Agreement.TRUSTED, guarded=whole)
-        captures.append(Capture(description, overlap=True))
-    joins = (coordinator.join_save(rank, SaveRequest(1, kind), c.holdings()) for rank, c in enumerate(captures))
-    for rank, ticket in enumerate(await asyncio.gather(*joins)):
+        captures.append(Capture(description, True, lambda: False, Catalog(), Spare(0)))
+    tickets = await job.join(SaveRequest(1, kind), [capture.holdings() for capture in captures])
+    for rank, ticket in enumerate(tickets):
         sink = Objects(Run(location.open()).folder_of(ticket.attempt), rank)
         pool = SimpleNamespace(buffer_bytes=object_bytes)
         copying = asyncio.to_thread(captures[rank].copy, ticket.writes, pool, sink.open)
         (_, digests), _ = await asyncio.gather(copying, asyncio.to_thread(captures[rank].fence, 60))
         sealed = replace(sink.part, checksums=sink.checksums).encode()
         sink.folder.put(part_name(rank), sealed)
-        await coordinator.report(
-            ticket.attempt.position, rank, Receipt(checksum_of(sealed), sink.part.stream_bytes, digests)
-        )
-    return await coordinator.outcome(ticket.attempt.position)
+        receipts.append(Receipt(checksum_of(sealed), sink.part.stream_bytes, digests))
+    return await job.commit(tickets, receipts)
 
 
 def reshard(shape, saved, wanted, kind, object_bytes):

@@ -1,5 +1,6 @@
 """The index: the layout, and the checksum of each rank's part. The manifest holds its checksum."""
 
+import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Self
@@ -10,6 +11,8 @@ from ckpt_service.format.envelope import parsing, seal, unseal
 from ckpt_service.format.layout import Layout, Name
 
 INDEX = "index"
+# A job's checkpoints nearly always have the same one.
+_decode_layout = functools.lru_cache(1)(Layout.decode)
 
 
 def encode_index(layout: bytes, part_checksums: Sequence[int], diverged: Iterable[Name]) -> bytes:
@@ -29,4 +32,4 @@ class Index:
         body = unseal(data, path, checksum)
         with parsing(path):
             parts = np.frombuffer(body["parts"], "<u8").tolist()
-            return cls(Layout.decode(body["layout"]), parts, frozenset(body["diverged"]))
+            return cls(_decode_layout(body["layout"]), parts, frozenset(body["diverged"]))

@@ -30,12 +30,20 @@ def as_asked(saved: Saved, source: Source, state: Mapping[str, Any] | None) -> S
         if saved.entries[old] is Entry.MODULE and (source.rename or is_wanted):
             with parsing(saved.path):
                 stored = list(codec.decode(saved.value((old,)), saved.path)["names"])
+            if not source.rename and isinstance(module, nn.Module) and _starts_alike(module, stored):
+                continue
             target = Tree(new, module, Locator()).by_name if isinstance(module, nn.Module) else None
             if source.rename or not any(name in (target or ()) for name in stored):
                 said: list[str] = []
                 names[old] = new_names(stored, source.rename, target, said.append)
                 notes += [f"{new}: {text}" for text in said]
     return _Renamed(saved, keys, names, notes) if moved or names else saved
+
+
+def _starts_alike(module: nn.Module, stored: Sequence[str]) -> bool:
+    """A quick sign that the names need no change, which spares a walk over the model."""
+    first = next((name for name, _ in module.named_parameters()), None)
+    return first in stored and "module" not in str(first).split(".")
 
 
 class _Renamed:

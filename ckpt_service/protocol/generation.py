@@ -27,6 +27,7 @@ class Generation:
         self.behind: set[int] = set()
         self._entered = asyncio.Event()
         self._holdings: dict[int, tuple[int, Holdings]] = {}
+        self._catalogs: dict[bytes, bytes] = {}  # since the last plan
         self._plans: dict[Kind, SavePlan] = {}
 
     def open(self, opened: Opened) -> None:
@@ -56,12 +57,15 @@ class Generation:
         if rank in self._holdings and self._holdings[rank][0] == digest:
             return True
         if isinstance(holdings, Holdings):
-            self._holdings[rank] = digest, holdings
+            # Thousands of ranks send the same catalog.
+            catalog = self._catalogs.setdefault(holdings.catalog, holdings.catalog)
+            self._holdings[rank] = digest, holdings._replace(catalog=catalog)
             self._plans.clear()
         return isinstance(holdings, Holdings)
 
     async def plan(self, kind: Kind) -> SavePlan:
         if kind not in self._plans:
+            self._catalogs.clear()
             holdings = [self._holdings[rank][1] for rank in range(self.world_size)]
             self._plans[kind] = await asyncio.to_thread(make_plan, holdings, kind)
         return self._plans[kind]

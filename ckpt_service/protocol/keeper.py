@@ -26,12 +26,13 @@ from ckpt_service.protocol.settings import Settings
 from ckpt_service.protocol.shelf import Inventory, Shelf
 from ckpt_service.protocol.tasks import Tasks
 from ckpt_service.storage.run import Attempt, Run
+from ckpt_service.storage.store import THREADS
 from ckpt_service.storage.writer import Claim
 from ckpt_service.transfer.arena import Arena, ArenaHandle
 
 T = TypeVar("T")
 
-_THREADS = 8
+_HASHERS = 8
 # Each takes a buffer's worth of Ray's object store, on both nodes.
 _REPLICAS_IN_FLIGHT = 2
 
@@ -74,8 +75,8 @@ class Keeper:
         self._buffers = Buffers(self._arena)
         self._shelf = Shelf(self._buffers)
         # Apart, so that uploads that hang hold no snapshot back.
-        self._uploaders = ThreadPoolExecutor(_THREADS, "ckpt-upload")
-        self._hashers = ThreadPoolExecutor(_THREADS, "ckpt-hash")
+        self._uploaders = ThreadPoolExecutor(THREADS, "ckpt-upload")
+        self._hashers = ThreadPoolExecutor(_HASHERS, "ckpt-hash")
         self._replicating = asyncio.Semaphore(_REPLICAS_IN_FLIGHT)
         self._intakes: dict[Position, _Intake] = {}
         self._for_storage = 0  # buffers that are lent for an upload, or in one
@@ -118,10 +119,11 @@ class Keeper:
             raise as_checkpoint_error(intake.error)
         return self._lend(intake, wanted)
 
-    async def filled(self, position: Position, number: int, buffer: int) -> None:
-        """`buffer` holds the stream's object `number`. Never raises: nobody waits for it."""
+    async def filled(self, position: Position, first: int, buffers: list[int]) -> None:
+        """`buffers` hold the stream's objects from the `first` on. Never raises: nobody waits for it."""
         if intake := self._intakes.get(position):
-            self._take_in(intake, number, buffer)
+            for number, buffer in enumerate(buffers, first):
+                self._take_in(intake, number, buffer)
 
     async def finish(self, position: Position, buffers: list[int], values: dict[Name, bytes], digests: bytes) -> None:
         """Returns once the coordinator has been told, whether of success or failure.
@@ -129,8 +131,7 @@ class Keeper:
         Calls overtake each other, so `buffers` says again which holds each object.
         """
         intake = self._intakes[position]
-        for number, buffer in enumerate(buffers):
-            self._take_in(intake, number, buffer)
+        await self.filled(position, 0, buffers)
         intake.ending = values, digests
         await self._end(intake)
 

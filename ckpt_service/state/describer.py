@@ -5,9 +5,11 @@ decides whether the last answer for the modules and optimizers still holds. What
 to tensors by their place in the survey, and keeps no memory alive.
 """
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from operator import attrgetter, itemgetter, methodcaller
 from typing import Any, Self
 
 import torch
@@ -16,11 +18,21 @@ from torch.optim import Optimizer
 
 from ckpt_service.format.layout import Entry
 from ckpt_service.state import data, fsdp1, module, optimizer_save, per_rank, random_states
-from ckpt_service.state.dtensor import Locator, local_and_layout
+from ckpt_service.state.dtensor import Locator, locals_and_layouts
 from ckpt_service.state.entries import check_keys, entry_of
 from ckpt_service.state.owners import Owners
 from ckpt_service.state.per_rank import PerRank
 from ckpt_service.state.pieces import Description
+
+_chain = itertools.chain.from_iterable
+_MODULE_FIELDS = itemgetter("_state_dict_hooks", "_non_persistent_buffers_set", "_parameters", "_buffers", "_modules")
+_REQUIRES_GRAD, _VALUES = attrgetter("requires_grad"), methodcaller("values")
+_GEOMETRY: tuple[Callable[[Tensor], Any], ...] = (
+    type,
+    *map(attrgetter, ("dtype", "device", "shape")),
+    Tensor.stride,
+    Tensor.storage_offset,
+)
 
 
 class Describer:
@@ -88,12 +100,16 @@ class Describer:
 
 
 class _Survey:
-    """Every tensor of the modules and optimizers, and `marks`: all that their description depends on."""
+    """Every tensor of the modules and optimizers, and `marks`: all that their description depends on.
+
+    The GPU may be idle meanwhile. So it goes over whole lists with `map`, which keeps out of the interpreter.
+    """
 
     def __init__(self, state: Mapping[str, Any]) -> None:
         self.tensors: list[Tensor] = []
         self.locals: list[Tensor] = []
         self.marks: list[Any] = []
+        self._has_flat_parameters = False
         for key, value in state.items():
             if isinstance(value, nn.Module):
                 self.marks.append(key)
@@ -101,40 +117,45 @@ class _Survey:
             elif isinstance(value, Optimizer):
                 self.marks.append(key)
                 self._optimizer(value)
-        places: dict[int, int] = {}
-        self.marks += [places.setdefault(id(tensor), at) for at, tensor in enumerate(self.tensors)]  # which are one
+        places = dict(zip(map(id, self.tensors), itertools.count()))
+        self.marks.append(list(map(places.__getitem__, map(id, self.tensors))))  # which are one
         try:
-            for tensor in self.tensors:
-                local, layout = local_and_layout(tensor)
-                local = fsdp1.local_shard(local)
-                self.locals.append(local)
-                self.marks += type(local), layout, tensor.requires_grad, local.dtype, local.device
-                self.marks += (*local.shape, *local.stride(), local.storage_offset())
+            held, layouts = locals_and_layouts(self.tensors)
+            held = list(map(fsdp1.local_shard, held)) if self._has_flat_parameters else held
+            self.marks += layouts, list(map(_REQUIRES_GRAD, self.tensors))
+            self.marks += [list(map(read, held)) for read in _GEOMETRY]
+            self.locals = held
         except (RuntimeError, ValueError):
             # Sparse and lazy tensors have no strides. The full description says so in its own words.
             self.marks.append(object())
 
     def _module(self, root: nn.Module) -> None:
-        marks, left = self.marks, [root]
-        while left:
-            fields = vars(owner := left.pop())
-            marks += id(owner), type(owner), len(fields["_state_dict_hooks"]), fields.get("max_norm")
-            marks += fields["_non_persistent_buffers_set"]
-            for held in (fields["_parameters"], fields["_buffers"], fields["_modules"]):
-                marks += (len(held), *held.keys(), *map(id, held.values()))
-            found = (*fields["_parameters"].values(), *fields["_buffers"].values(), fsdp1.flat_parameter(owner))
-            self.tensors += [tensor for tensor in found if tensor is not None]
-            left += [child for child in fields["_modules"].values() if child is not None]
+        level = [root]
+        while level:
+            fields = list(map(vars, level))
+            hooks, transient, parameters, buffers, children = zip(*map(_MODULE_FIELDS, fields), strict=True)
+            self.marks += list(map(id, level)), list(map(type, level)), list(map(len, hooks)), list(_chain(transient))
+            self.marks.append(list(map(methodcaller("get", "max_norm"), fields)))
+            self.tensors += self._items((*parameters, *buffers))
+            if flat := fsdp1.flat_parameters(level):
+                self.tensors += flat
+                self._has_flat_parameters = True
+            level = self._items(children)
+
+    def _items(self, dicts: Sequence[Mapping[str, Any]]) -> list[Any]:
+        items = list(_chain(map(_VALUES, dicts)))
+        self.marks += list(map(len, dicts)), list(_chain(dicts)), list(map(id, items))
+        return [item for item in items if item is not None]
 
     def _optimizer(self, optimizer: Optimizer) -> None:
-        marks, states = self.marks, optimizer.state
-        marks.append(type(optimizer))
-        for group in optimizer.param_groups:
-            marks += (len(group["params"]), *map(id, group["params"]))
-            for parameter in group["params"]:
-                state = states.get(parameter) or {}
-                marks += (len(state), *state, *map(type, state.values()))
-                self.tensors += [item for item in state.values() if isinstance(item, Tensor)]
+        groups = [group["params"] for group in optimizer.param_groups]
+        states = [state or {} for state in map(optimizer.state.get, _chain(groups))]
+        items = list(_chain(map(_VALUES, states)))
+        kinds = list(map(type, items))
+        self.marks += type(optimizer), list(map(len, groups)), list(map(id, _chain(groups)))
+        self.marks += list(map(len, states)), list(_chain(states)), kinds
+        is_tensor = {kind: issubclass(kind, Tensor) for kind in set(kinds)}
+        self.tensors += itertools.compress(items, map(is_tensor.__getitem__, kinds))
 
 
 @dataclass(frozen=True)
@@ -168,7 +189,7 @@ class _Recipe:
         return cls(survey.marks, _copy(description, [], []), sources, views, guarded)
 
     def follow(self, survey: _Survey) -> Description:
-        tensors = [survey.locals[at].detach() for at in self.sources]
+        tensors = list(map(Tensor.detach, map(survey.locals.__getitem__, self.sources)))
         for at, geometry in self.views.items():
             tensors[at] = tensors[at].as_strided(*geometry)
         return _copy(self.description, tensors, [None if at is None else survey.tensors[at] for at in self.guarded])

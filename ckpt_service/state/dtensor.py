@@ -1,5 +1,6 @@
 """Which part of a plain tensor or a DTensor this rank holds. Touches DTensor's private attributes."""
 
+import itertools
 import math
 from typing import Any
 
@@ -47,9 +48,12 @@ class Locator:
         return Shard(shape, region, local, replicas, tensor)
 
 
-def local_and_layout(tensor: Tensor) -> tuple[Tensor, object]:
-    """What this rank holds, and something that is equal for tensors that are spread alike."""
-    return (tensor._local_tensor, tensor._spec) if isinstance(tensor, DTensor) else (tensor, None)
+def locals_and_layouts(tensors: list[Tensor]) -> tuple[list[Tensor], list[object]]:
+    """What this rank holds of each, and something that is equal for tensors that are spread alike."""
+    return (
+        list(map(getattr, tensors, itertools.repeat("_local_tensor"), tensors)),
+        list(map(getattr, tensors, itertools.repeat("_spec"), itertools.repeat(None))),
+    )
 
 
 def plain(tensor: Tensor, name: Name) -> Tensor:

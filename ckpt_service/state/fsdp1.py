@@ -62,6 +62,11 @@ def flat_parameter(module: nn.Module) -> Tensor | None:
     return None if handle is None else handle.flat_param
 
 
+def flat_parameters(modules: list[nn.Module]) -> list[Tensor]:
+    has_units = any(issubclass(kind, Wrapper) for kind in set(map(type, modules)))
+    return [flat for flat in map(flat_parameter, modules) if flat is not None] if has_units else []
+
+
 def local_shard(tensor: Tensor) -> Tensor:
     """Before its first forward pass a flat parameter is its shard. Later it may be the gathered whole."""
     return vars(tensor).get("_local_shard", tensor) if type(tensor) is nn.Parameter else tensor

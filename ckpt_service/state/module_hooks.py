@@ -9,7 +9,7 @@ from torch.nn.modules.module import _IncompatibleKeys
 
 from ckpt_service.format.layout import spell
 from ckpt_service.state.codec import add_value
-from ckpt_service.state.dtensor import local_and_layout
+from ckpt_service.state.dtensor import locals_and_layouts
 from ckpt_service.state.pieces import Agreement, Description
 from ckpt_service.state.plan import Plan
 from ckpt_service.state.tree import Tree
@@ -122,5 +122,5 @@ def _additions(tree: Tree, prefix: str, module: nn.Module) -> dict[str, Any]:
 
 
 def _address(tensor: Tensor) -> tuple[int, int]:
-    local = local_and_layout(tensor)[0]
+    (local,), _ = locals_and_layouts([tensor])
     return local.data_ptr(), local.nbytes

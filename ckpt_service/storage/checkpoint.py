@@ -41,6 +41,14 @@ class RankStream:
             self._read_from_object(offset, into[:count])
             offset, into = offset + count, into[count:]
 
+    def view(self, offset: int, count: int) -> memoryview | None:
+        number, start = divmod(offset, self.part.object_bytes)
+        if start + count > self.part.object_bytes:
+            return None
+        place = self.folder / data_name(self.rank, number)
+        data = place.store.view(place.path, start, count)
+        return data if data is not None and self.part.matches(offset, data) else None
+
     def _read_from_object(self, offset: int, into: memoryview) -> None:
         number, start = divmod(offset, self.part.object_bytes)
         name = data_name(self.rank, number)

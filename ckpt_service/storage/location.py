@@ -12,7 +12,7 @@ from ckpt_service.arrow_paths import ARROW_OPTION
 from ckpt_service.errors import CheckpointError, StorageError
 from ckpt_service.storage.generic import GenericStore
 from ckpt_service.storage.local import LocalStore
-from ckpt_service.storage.store import Folder
+from ckpt_service.storage.store import Folder, Store
 
 # How long passing storage faults are retried.
 PATIENCE_S = 120.0
@@ -20,6 +20,8 @@ PATIENCE_S = 120.0
 _URL = re.compile(r"([a-zA-Z][\w+.:-]*)://(.*)", re.DOTALL)
 _PASSWORD = re.compile(r"(://[^/:@]*):([^/]*)@")
 _SECRET_NAME = re.compile(r"secret|passw|token|key|credential|auth|connection_string", re.IGNORECASE)
+
+_last_s3: tuple[object, Store] | None = None
 
 
 @dataclass(frozen=True)
@@ -65,14 +67,12 @@ class Location:
         return other
 
     def open(self, patience_s: float = PATIENCE_S) -> Folder:
-        """Make a client for this process."""
+        """With a client for this process."""
         if self.protocol == "file":
             return Folder(LocalStore(), self.target, self.url)
         try:
             if self.protocol == "s3":
-                from ckpt_service.storage.s3 import S3Store  # slow to import
-
-                return Folder(S3Store(self.options, min(patience_s, PATIENCE_S), self.redact), self.target, self.url)
+                return Folder(self._s3_store(min(patience_s, PATIENCE_S)), self.target, self.url)
             if ARROW_OPTION in self.options:
                 from fsspec.implementations.arrow import ArrowFSWrapper
 
@@ -82,6 +82,16 @@ class Location:
             return Folder(GenericStore(fs, self.redact), path, self.url)
         except Exception as error:  # back ends raise their client library's errors
             raise StorageError(self.redact(f"cannot open {self.url}: {type(error).__name__}: {error}")) from None
+
+    def _s3_store(self, patience_s: float) -> Store:
+        """The last one is used again, since a client takes a tenth of a second to make. None survives a fork."""
+        from ckpt_service.storage.s3 import S3Store  # slow to import
+
+        global _last_s3
+        last, wanted = _last_s3, (os.getpid(), self.options, patience_s)
+        if last is None or last[0] != wanted:
+            last = _last_s3 = wanted, S3Store(self.options, patience_s, self.redact)
+        return last[1]
 
     def redact(self, text: str) -> str:
         """A back end's own words, which may repeat the credentials that it was given."""

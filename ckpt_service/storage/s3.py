@@ -12,7 +12,7 @@ import os
 import random
 import time
 import zlib
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -20,6 +20,7 @@ from botocore import exceptions as boto
 from s3fs import S3FileSystem
 
 from ckpt_service.errors import MissingError, StorageError
+from ckpt_service.storage.s3_direct import Direct
 from ckpt_service.storage.store import THREADS, Bytes, Store, in_parallel
 
 T = TypeVar("T")
@@ -100,12 +101,17 @@ class S3Store(Store):
         self._extras = {**self._fs.s3_additional_kwargs, **self._fs.req_kw}
         self._patience_s, self._redact = patience_s, redact
         self._has_answered = False
+        verify = (options.get("client_kwargs") or {}).get("verify", self._fs.session.get_config_variable("ca_bundle"))
+        self._direct = Direct(self._client, self._with_client, verify)
+        self._stall_s = min(STALL_S, patience_s)
 
     def put(self, path: str, data: Bytes) -> None:
-        self._retry("write", path, self._upload(path, data))
+        crc = _crc(data)
+        if not (self._has_answered and self._direct.put(path, data, {"x-amz-checksum-crc32": crc}, self._stall_s)):
+            self._retry("write", path, self._upload(path, data, crc))
 
     def create(self, path: str, data: bytes) -> bool:
-        upload = self._upload(path, data, IfNoneMatch="*")
+        upload = self._upload(path, data, _crc(data), IfNoneMatch="*")
 
         async def attempt(progress: _Progress) -> bool:
             try:
@@ -128,7 +134,7 @@ class S3Store(Store):
                     progress.mark()
             return b"".join(chunks)
 
-        return self._retry("read", path, attempt)
+        return (self._has_answered and self._direct.get(path, self._stall_s)) or self._retry("read", path, attempt)
 
     def put_file(self, path: str, file: str) -> None:
         """In parts, since one request carries at most 5 GiB."""
@@ -175,6 +181,8 @@ class S3Store(Store):
                     progress.mark()
             return filled
 
+        if self._has_answered and self._direct.read_into(path, offset, into, self._stall_s):
+            return len(into)
         return self._retry("read", path, attempt)
 
     def names(self, path: str) -> list[str]:
@@ -196,9 +204,10 @@ class S3Store(Store):
 
         in_parallel(delete_one, paths)
 
-    def _upload(self, path: str, data: Bytes, **conditions: str) -> Callable[[_Progress], Awaitable[Any]]:
-        # Computed here, off the event loop. With it the server rejects an upload damaged on the way.
-        crc = base64.b64encode(zlib.crc32(data).to_bytes(4, "big")).decode()
+    def _with_client(self, use: Callable[[Any], Coroutine[Any, Any, T]]) -> T:
+        return asyncio.run_coroutine_threadsafe(use(self._call), self._fs.loop).result(self._stall_s)
+
+    def _upload(self, path: str, data: Bytes, crc: str, **conditions: str) -> Callable[[_Progress], Awaitable[Any]]:
         fields = {**_address(path), "ContentLength": len(data), "ChecksumCRC32": crc, **conditions}
         return lambda progress: self._call("put_object", Body=_Body(data, progress), **fields)
 
@@ -252,6 +261,11 @@ async def _watch(attempt: Callable[[_Progress], Awaitable[T]], stall_s: float) -
             raise TimeoutError(f"no byte moved for {stall_s:.0f} s")
         await asyncio.wait([task], timeout=left_s)
     return task.result()
+
+
+def _crc(data: Bytes) -> str:
+    """With it the server rejects an upload that was damaged on the way."""
+    return base64.b64encode(zlib.crc32(data).to_bytes(4, "big")).decode()
 
 
 def _address(path: str) -> dict[str, str]:

@@ -56,6 +56,10 @@ class Store(ABC):
     def modified_at(self, path: str) -> float:
         """In Unix time, by the store's clock."""
 
+    def view(self, path: str, offset: int, count: int) -> memoryview | None:
+        """A range with no copy, if this process has it in memory that a GPU can read quickly."""
+        return None
+
     def distrust_last_read(self) -> None:  # noqa: B027
         """What this thread has just read was damaged. A store with several copies turns to another."""
 

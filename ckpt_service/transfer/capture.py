@@ -7,41 +7,50 @@ waits, then the late ones, for which only `fence` does.
 
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from operator import attrgetter
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from ckpt_service.errors import CheckpointError, ServiceError, some
 from ckpt_service.format.envelope import pack
 from ckpt_service.format.layout import Name, spell
-from ckpt_service.format.part import Part, block_bytes_for, encode_offsets
+from ckpt_service.format.part import Part, block_bytes_for
 from ckpt_service.protocol.messages import Holdings
 from ckpt_service.state.pieces import Agreement, Description, bits_of
+from ckpt_service.transfer.catalog import Catalog
 from ckpt_service.transfer.fingerprint import fingerprint
-from ckpt_service.transfer.packing import Packer, Sink, lay_out
+from ckpt_service.transfer.packing import Packer, Sink
 from ckpt_service.transfer.pool import Pool
+from ckpt_service.transfer.spare import Spare
 
 # Up to this much is cloned where it is, so that `save` need not wait for it to be copied.
 CLONE_BYTES = 8 << 20
 # A version goes up only when a write ends. So versions are read when the training thread next calls
 # us, or else after as long as a write that overlapped the copy can have lasted.
 _WRITE_S = 0.5
+_DEVICE, _VERSION = attrgetter("device"), attrgetter("_version")
+_NBYTES, _KIND = attrgetter("nbytes"), attrgetter("device", "dtype")
 _COMPARED = (Agreement.EXPECTED, Agreement.REQUIRED)
 
 
 class Capture:
     """`is_poisoned` turns true before the process group is aborted, after which the tensors may hold garbage."""
 
-    def __init__(self, description: Description, overlap: bool, is_poisoned: Callable[[], bool]) -> None:
-        self._description, self._is_poisoned = description, is_poisoned
+    def __init__(
+        self, description: Description, overlap: bool, is_poisoned: Callable[[], bool], catalog: Catalog, spare: Spare
+    ) -> None:
+        self._description, self._is_poisoned, self._catalog, self._spare = description, is_poisoned, catalog, spare
         self._pieces, self._tensors, guarded = description.pieces, description.tensors, description.guarded
         self._late = [at for at, owner in enumerate(guarded) if overlap and owner is not None]
         self._clones: list[tuple[list[int], Tensor]] = []
         self._early = self._clone_smallest([at for at, owner in enumerate(guarded) if not overlap or owner is None])
-        self._versions = self._read_versions()
-        devices = {tensor.device for tensor in self._tensors if tensor.is_cuda}
+        # A write to a DTensor or a flat parameter shows in its version, and one to its shard in the shard's.
+        self._watched = [item for held in (self._tensors, guarded) for item in map(held.__getitem__, self._late)]
+        self._versions = list(map(_VERSION, self._watched))
+        devices = {device for device in set(map(_DEVICE, self._tensors)) if device.type == "cuda"}
         self._ready = {device: torch.cuda.current_stream(device).record_event() for device in devices}
         self.cuda_device = next(iter(devices), None)
         self._early_copied = threading.Event()
@@ -87,10 +96,7 @@ class Capture:
     # On the copying thread
 
     def holdings(self) -> Holdings:
-        pieces = [(p.name, p.info, p.region.flat, p.region.order, len(p.region.sizes)) for p in self._pieces]
-        regions = [number for piece in self._pieces for number in piece.region.starts + piece.region.sizes]
-        values = [(name, value.agreement is Agreement.OWN) for name, value in self._description.values.items()]
-        return Holdings(pack((self._description.entries, pieces, values)), np.array(regions, np.int64).tobytes())
+        return self._catalog.holdings(self._description)
 
     def copy(self, writes: bytes, pool: Pool, open_sink: Callable[[Part], Sink]) -> tuple[dict[Name, bytes], bytes]:
         """Copy the pieces that this rank `writes`. Returns its values and digests once the save is staged."""
@@ -100,29 +106,32 @@ class Capture:
             torch.cuda.set_stream(stream)
             stream.wait_event(self._ready[device])
         cloned = self._split_clones()
-        written = [at for at in self._early + self._late + cloned if writes[at]]
-        offsets, nbytes = lay_out([self._tensors[at] for at in written])
-        offset_of = dict(zip(written, offsets, strict=True))
-        table = encode_offsets({self._pieces[at].name: offset for at, offset in offset_of.items()})
+        late, early = ([at for at in group if writes[at]] for group in (self._late, self._early))
+        offsets, nbytes, table = self._catalog.layout(early + late + [at for at in cloned if writes[at]], self._tensors)
         part = Part(nbytes, pool.buffer_bytes, block_bytes_for(nbytes, pool.buffer_bytes), table, {})
         packer = Packer(open_sink(part), streams, self._is_paced)
-        # Each optimizer's step counters are one copy, not hundreds.
-        runs = {members[0]: clone for members, clone in self._clones if all(writes[at] for at in members)}
-        inside_runs = {at for members, _ in self._clones if members[0] in runs for at in members[1:]}
-        digests = []
         try:
-            for group, done in ((self._early, self._early_copied), (self._late + cloned, self._copied)):
-                digests += self._digests(group)
-                for at in group:
-                    if writes[at] and at not in inside_runs:
-                        packer.add(runs.get(at, self._tensors[at]), offset_of[at])
-                if group:
-                    packer.wait()
-                done.set()
-            packer.finish()
+            digests = self._digests(self._early)
+            for at in early:
+                packer.add(self._tensors[at], offsets[at])
+            if self._early:
+                packer.wait()
+            self._early_copied.set()
+            digests += self._digests(self._late + cloned)
+            spared = self._copy_late(late, packer, offsets)
+            packer.wait()
+            self._copied.set()
+            for at, tensor in spared:
+                packer.add(tensor, offsets[at])
+            for members, clone in self._clones:
+                # Each optimizer's step counters are one copy, not hundreds.
+                whole = [(members[0], clone)] if all(writes[at] for at in members) else []
+                for at, tensor in whole or [(at, self._tensors[at]) for at in members if writes[at]]:
+                    packer.add(tensor, offsets[at])
+            packer.wait()
         finally:
             # The keeper lends these buffers again once it hears of a failure.
-            packer.wait()
+            packer.abandon()
         # Only now has the device finished all that came before the copy, which the CPU may have run ahead of.
         self._check_poison()
         self._judged.wait(max(_WRITE_S, time.monotonic() - began) if self._late else 0)
@@ -144,24 +153,38 @@ class Capture:
         with self._lock:
             self._judged.set()
             self._description = Description(self._description.world_size)
-            self._pieces, self._tensors, self._clones = [], [], []
+            self._pieces, self._tensors, self._clones, self._watched = [], [], [], []
         self._early_copied.set()
         self._copied.set()
 
+    def _copy_late(self, late: list[int], packer: Packer, offsets: dict[int, int]) -> list[tuple[int, Tensor]]:
+        """Returns the pieces that were put in spare GPU memory instead, once training had to wait."""
+        spared: list[Tensor] | None = None
+        for done, at in enumerate(late):
+            if spared is None and self._waiters:
+                spared = self._spare.take_last([self._tensors[other] for other in late[done:]])
+            if spared and done + len(spared) == len(late):
+                return list(zip(late[done:], spared, strict=True))
+            packer.add(self._tensors[at], offsets[at])
+        return []
+
     def _clone_smallest(self, early: list[int]) -> list[int]:
         """Clone pieces with one kernel for each dtype. Returns those that are left."""
-        groups: dict[tuple[torch.device, torch.dtype], list[int]] = {}
+        tensors = list(map(self._tensors.__getitem__, early))
+        if any(map(Tensor.is_conj, tensors)) or any(map(Tensor.is_neg, tensors)):
+            for at in early:
+                self._tensors[at] = self._tensors[at].resolve_conj().resolve_neg()
+        groups: dict[tuple[torch.device, torch.dtype], list[int]] = defaultdict(list)
         left: list[int] = []
         budget = CLONE_BYTES
-        for at in sorted(early, key=lambda at: self._tensors[at].nbytes):
-            tensor = self._tensors[at] = self._tensors[at].resolve_conj().resolve_neg()
-            budget -= tensor.nbytes
-            (groups.setdefault((tensor.device, tensor.dtype), []) if budget >= 0 else left).append(at)
+        for nbytes, at, kind in sorted(zip(map(_NBYTES, tensors), early, map(_KIND, tensors), strict=True)):
+            budget -= nbytes
+            (groups[kind] if budget >= 0 else left).append(at)
         for (_, dtype), members in groups.items():
-            tensors: Iterable[Tensor] = (self._tensors[at] for at in members)
+            group: Iterable[Tensor] = map(self._tensors.__getitem__, members)
             if dtype not in (torch.float32, torch.int64):
-                tensors = map(bits_of, tensors)
-            self._clones.append((members, _joined(list(tensors))))
+                group = map(bits_of, group)
+            self._clones.append((members, _joined(list(group))))
         return left
 
     def _split_clones(self) -> list[int]:
@@ -175,11 +198,6 @@ class Capture:
             return []
         compared = [(self._pieces[at], self._tensors[at]) for at in group if self._pieces[at].agreement in _COMPARED]
         return [(piece.name, fingerprint(tensor), piece.agreement is Agreement.REQUIRED) for piece, tensor in compared]
-
-    def _read_versions(self) -> list[int]:
-        # A write to a DTensor or a flat parameter shows in its version, and one to its shard in the shard's.
-        tensors, guarded = self._tensors, self._description.guarded
-        return [tensors[at]._version + getattr(guarded[at], "_version", 0) for at in self._late]
 
     def _check_poison(self) -> None:
         if self._is_poisoned():
@@ -210,13 +228,10 @@ class Capture:
     def _judge(self) -> None:
         with self._lock:
             if not self._judged.is_set():
-                now = self._read_versions()
-                changed = [
-                    spell(self._pieces[at].name)
-                    for at, a, b in zip(self._late, self._versions, now, strict=True)
-                    if a != b
-                ]
-                if changed:
+                now = list(map(_VERSION, self._watched))
+                if now != self._versions:
+                    pairs = zip(self._late * 2, self._versions, now, strict=True)
+                    changed = dict.fromkeys(spell(self._pieces[at].name) for at, was, new in pairs if was != new)
                     self._error = CheckpointError(
                         f"{some(changed)} changed outside optimizer.step while being copied. Call fence() before "
                         "such a change, or use Staging(overlap=False)"
@@ -225,6 +240,6 @@ class Capture:
 
 
 def _joined(tensors: list[Tensor]) -> Tensor:
-    if all(tensor.ndim == 0 for tensor in tensors):
+    if not any(map(Tensor.dim, tensors)):
         return torch.stack(tensors)
     return torch.cat([tensor.reshape(-1) for tensor in tensors])

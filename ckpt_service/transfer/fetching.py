@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ckpt_service.state.pieces import bits_of
+from ckpt_service.storage.checkpoint import RankStream
 from ckpt_service.storage.store import in_parallel
 from ckpt_service.transfer.reading import Copy, Fetch
 
@@ -19,28 +20,41 @@ def run_fetches(fetches: Sequence[Fetch], on_progress: Callable[[int, int], None
     done: list[int] = []
 
     def run(fetch: Fetch) -> None:
+        count = fetch.end - fetch.start
         if not hasattr(local, "scratch"):
+            local.scratch = None
             if devices:
                 torch.cuda.set_device(next(iter(devices)))
-            local.scratch = torch.empty(scratch_bytes, dtype=torch.uint8, device="cpu", pin_memory=bool(devices))
-        scratch = local.scratch[: fetch.end - fetch.start]
-        fetch.stream.read_into(fetch.start, scratch.numpy().data)
+        # Only our own checkpoints can be in memory already.
+        view = fetch.stream.view(fetch.start, count) if isinstance(fetch.stream, RankStream) else None
+        if view is None:
+            if local.scratch is None:
+                local.scratch = torch.empty(scratch_bytes, dtype=torch.uint8, device="cpu", pin_memory=bool(devices))
+                local.bytes = local.scratch.numpy().data
+            fetch.stream.read_into(fetch.start, local.bytes[:count])
+        data = local.scratch if view is None else torch.frombuffer(view, dtype=torch.uint8)
         for copy in fetch.copies:
-            _place(copy, scratch[copy.start - fetch.start : copy.end - fetch.start])
+            _place(copy, data[copy.start - fetch.start : copy.end - fetch.start], stays=view is not None)
         if on_progress:
-            done.append(len(scratch))
+            done.append(count)
             on_progress(sum(done), total)
 
     # Kernels still queued on other streams may be using, or about to initialise, the targets.
     for device in devices:
         torch.cuda.synchronize(device)
-    with torch.cuda.device(next(iter(devices), -1)):
-        in_parallel(run, fetches)
-    for device in devices:
-        torch.cuda.synchronize(device)
+    try:
+        with torch.cuda.device(next(iter(devices), -1)):
+            in_parallel(run, fetches)
+    finally:
+        for device in devices:
+            torch.cuda.synchronize(device)
 
 
-def _place(copy: Copy, data: Tensor) -> None:
+def _place(copy: Copy, data: Tensor, stays: bool) -> None:
+    """Unless `data` `stays` as it is, this returns only when it has been read."""
+    if copy.dtype is copy.target.dtype is torch.uint8 and copy.strides == (1,):
+        copy.target.copy_(data, non_blocking=stays)
+        return
     if data.storage_offset() % copy.dtype.itemsize:
         data = data.clone()
     source = data.view(copy.dtype).as_strided(copy.target.shape, copy.strides)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ckpt_service.format.regions import Region, slabs
 from ckpt_service.state.pieces import bits_of, bytes_of
+from ckpt_service.transfer import dma
 
 # With more than this in flight, the training's own small copies (loss.item()) queue behind ours.
 SLICE_BYTES = 16 << 20
@@ -24,7 +25,8 @@ class Sink(Protocol):
     def take(self, number: int) -> Tensor:
         """The bytes that will hold the stream's object `number`."""
 
-    def filled(self, number: int) -> None: ...
+    def filled(self, number: int) -> None:
+        """Called in order."""
 
 
 def lay_out(tensors: Sequence[Tensor]) -> tuple[list[int], int]:
@@ -58,62 +60,73 @@ class Packer:
     ) -> None:
         self._sink, self._streams, self._paced = sink, streams, paced
         self._buffer: Tensor | None = None
-        self._number = self._used = self._position = self._in_flight = 0
+        self._number = self._size = self._used = self._position = self._in_flight = 0
         self._landing: deque[tuple[int, list[torch.cuda.Event]]] = deque()  # full buffers, not yet handed over
 
     def add(self, tensor: Tensor, offset: int) -> None:
         """Enqueue the copy of `tensor` to `offset`, which is at or just after the end of the last."""
-        if offset > self._position:
-            self._claim(offset - self._position).zero_()
-            self._advance(offset - self._position)
-        size, done, total = tensor.itemsize, 0, tensor.nbytes
-        source = bytes_of(tensor) if tensor.is_contiguous() else None
+        if gap := offset - self._position:
+            self._room()[self._used : self._used + gap].zero_()
+            self._advance(gap)
+        done, total, is_dense = 0, tensor.nbytes, tensor.is_contiguous()
+        stream = self._streams[tensor.device] if is_dense and tensor.is_cuda and dma.is_available() else None
         while done < total:
             paced = self._paced()
             if self._in_flight >= SLICE_BYTES:
                 self._in_flight = 0
                 if paced:
-                    self.wait()
+                    self._synchronize()
+            buffer = self._room()
             # A strided copy goes through a temporary on the device, so it is never large.
-            into = self._claim(total - done if source is not None and not paced else min(total - done, SLICE_BYTES))
-            if source is not None:
-                into.copy_(source[done : done + len(into)], non_blocking=tensor.is_cuda)
+            count = min(total - done, self._size - self._used, total if is_dense and not paced else SLICE_BYTES)
+            if stream is not None:
+                dma.copy(buffer.data_ptr() + self._used, tensor.data_ptr() + done, count, stream)
             else:
-                bits = bits_of(tensor)
-                for at, view in elements(bits, done // size, len(into) // size):
-                    target = into[at * size : (at + view.numel()) * size].view(bits.dtype).view(view.shape)
-                    target.copy_(view, non_blocking=tensor.is_cuda)
-            done += len(into)
-            self._in_flight += len(into)
-            self._advance(len(into))
+                _copy(buffer[self._used : self._used + count], tensor, done)
+            done += count
+            self._in_flight += count
+            self._advance(count)
 
     def wait(self) -> None:
         """Wait until all that was added is in host memory."""
+        self._hand_over(wait=True)
+        self._synchronize()
+
+    def abandon(self) -> None:
+        """Afterwards nothing more is written to the buffers."""
+        self._synchronize()
+
+    def _synchronize(self) -> None:
         for stream in self._streams.values():
             stream.synchronize()
 
-    def finish(self) -> None:
-        self._hand_over(wait=True)
-
-    def _claim(self, wanted: int) -> Tensor:
+    def _room(self) -> Tensor:
         if self._buffer is None:
-            if not self._sink.has_buffer:
-                self._hand_over(wait=True)
+            self._hand_over(wait=not self._sink.has_buffer)
             self._buffer, self._used = self._sink.take(self._number), 0
-        return self._buffer[self._used : self._used + wanted]
+            self._size = self._buffer.numel()
+        return self._buffer
 
     def _advance(self, nbytes: int) -> None:
         self._used += nbytes
         self._position += nbytes
-        # Just after a copy was enqueued, so that the bus is busy while the keeper is told.
-        self._hand_over(wait=False)
-        if self._buffer is not None and self._used == len(self._buffer):
+        if self._used == self._size:
             self._landing.append((self._number, [stream.record_event() for stream in self._streams.values()]))
             self._buffer, self._number = None, self._number + 1
 
     def _hand_over(self, wait: bool) -> None:
         while self._landing and (wait or all(event.query() for event in self._landing[0][1])):
             number, events = self._landing.popleft()
-            for event in events:
+            for event in events if wait else ():
                 event.synchronize()
             self._sink.filled(number)
+
+
+def _copy(into: Tensor, tensor: Tensor, start_bytes: int) -> None:
+    if tensor.is_contiguous():
+        into.copy_(bytes_of(tensor)[start_bytes : start_bytes + len(into)], non_blocking=tensor.is_cuda)
+        return
+    bits, size = bits_of(tensor), tensor.itemsize
+    for at, view in elements(bits, start_bytes // size, len(into) // size):
+        target = into[at * size : (at + view.numel()) * size].view(bits.dtype).view(view.shape)
+        target.copy_(view, non_blocking=tensor.is_cuda)

@@ -35,6 +35,11 @@ class Pool:
                 self._prepare(number, nbytes, device)
         return self._ready[number][:nbytes]
 
+    def view(self, number: int, offset: int, count: int) -> memoryview | None:
+        """Part of a buffer that this process has written."""
+        is_mine = self._is_ready(number, offset + count, None)
+        return self._arena.view(number, offset + count)[offset:] if is_mine else None
+
     def side_stream(self, device: torch.device) -> torch.cuda.Stream:
         if device not in self._streams:
             self._streams[device] = torch.cuda.Stream(device)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ckpt_service.errors import DamageError
 from ckpt_service.format.envelope import parsing
-from ckpt_service.format.layout import spell
+from ckpt_service.format.layout import TensorInfo, spell
 from ckpt_service.format.regions import (
     Region,
     Shape,
@@ -25,7 +25,7 @@ from ckpt_service.format.regions import (
     tile_exactly,
 )
 from ckpt_service.format.saved import Saved, StoredPiece, Stream
-from ckpt_service.state.pieces import Shard, bytes_of, dtype_named
+from ckpt_service.state.pieces import Shard, bytes_of, dtype_name, dtype_named
 from ckpt_service.state.plan import Read
 
 # The most that one request reads. Requests keep to windows of this size, and so to one object.
@@ -60,6 +60,9 @@ def plan_fetches(saved: Saved, reads: Sequence[Read]) -> list[Fetch]:
     for (name, shard), pieces in zip(
         reads, saved.locate([(read.name, read.shard.region) for read in reads]), strict=True
     ):
+        if _is_one_run(pieces, shard, saved.tensors[name]):
+            copies.setdefault(pieces[0].stream, []).extend(_cut_bytes(pieces[0].offset, shard.tensor))
+            continue
         with parsing(saved.path):
             dtype = dtype_named(saved.tensors[name].dtype)
         stored = [(piece, slab) for piece in pieces for slab in _stored_slabs(piece, shard.shape)]
@@ -74,6 +77,19 @@ def plan_fetches(saved: Saved, reads: Sequence[Read]) -> list[Fetch]:
                 cut = _cut(start, dtype, slab.strides, _view(shard, wanted, box), piece.stream.block_bytes)
                 copies.setdefault(piece.stream, []).extend(cut)
     return [fetch for stream, found_copies in copies.items() for fetch in _coalesce(stream, found_copies)]
+
+
+def _is_one_run(pieces: Sequence[StoredPiece], shard: Shard, info: TensorInfo) -> bool:
+    """The usual case, in which nothing has changed since the save."""
+    is_same = len(pieces) == 1 and pieces[0].strides is None and pieces[0].region == shard.region
+    return is_same and info.dtype == dtype_name(shard.tensor.dtype) and shard.tensor.is_contiguous()
+
+
+def _cut_bytes(start: int, target: Tensor) -> Iterator[Copy]:
+    data, end = bytes_of(target), start + target.nbytes
+    edges = [start, *range(start - start % FETCH_BYTES + FETCH_BYTES, end, FETCH_BYTES), end]
+    for low, high in itertools.pairwise(edges) if end > start else ():
+        yield Copy(low, high, torch.uint8, (1,), data if len(edges) == 2 else data[low - start : high - start])
 
 
 def _stored_slabs(piece: StoredPiece, shape: Shape) -> Iterator[Slab]:
@@ -106,10 +122,7 @@ def _cut(start: int, dtype: torch.dtype, strides: Shape, target: Tensor, block_b
     long = [dim for dim in range(len(sizes)) if sizes[dim] > 1]
     dense = dense_strides(sizes)
     if dtype == target.dtype and target.is_contiguous() and all(strides[dim] == dense[dim] for dim in long):
-        data = bytes_of(target)
-        edges = [start, *range(start - start % FETCH_BYTES + FETCH_BYTES, end, FETCH_BYTES), end]
-        for low, high in itertools.pairwise(edges):
-            yield Copy(low, high, torch.uint8, (1,), data[low - start : high - start])
+        yield from _cut_bytes(start, target)
         return
     if long:
         dim = max(long, key=lambda dim: strides[dim])

@@ -50,6 +50,8 @@ class Tally(Task):
         self.batches = sampler.batches(DataLoader(range(SAMPLES), batch_sampler=sampler))
         (self.folder / f"pid-{ctx.rank}").write_text(str(os.getpid()))
         mine = {"tally": self.tally, "counter": self.counter, "sampler": sampler, "marker": Marker(self.folder)}
+        if ctx.device.type == "cuda":
+            mine["ballast"] = fully_shard(torch.nn.Linear(2048, 2048), mesh=ctx.mesh)  # so that a leak shows
         return state | mine | {"used": []}
 
     def step(self, ctx):

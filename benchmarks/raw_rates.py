@@ -1,0 +1,75 @@
+"""What storage itself can do: objects of 64 MiB from host memory on many threads, with no checksum and no metadata."""
+
+import http.client
+import os
+import shutil
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import botocore.session
+import numpy as np
+from botocore.config import Config
+
+from tests.support import s3
+
+OBJECT_BYTES = 64 << 20
+THREADS = 16
+
+
+class Raw:
+    def __init__(self, nbytes):
+        self.sizes = [min(OBJECT_BYTES, nbytes - start) for start in range(0, nbytes, OBJECT_BYTES)]
+        self.data = [np.random.default_rng(n).bytes(OBJECT_BYTES) for n in range(min(THREADS, len(self.sizes)))]
+
+    def write_s(self, folder):
+        def write(number):
+            with open(Path(folder, str(number)), "wb", buffering=0) as file:
+                file.write(self._object(number))
+                os.fsync(file.fileno())
+
+        os.makedirs(folder)
+        seconds = self._timed(write)
+        shutil.rmtree(folder)
+        return seconds
+
+    def put_and_get_s(self, server, bucket_folder):
+        keys = {"aws_access_key_id": s3.KEY, "aws_secret_access_key": s3.SECRET, "region_name": "us-east-1"}
+        config, local = Config(signature_version="s3v4"), threading.local()
+        client = botocore.session.get_session().create_client("s3", endpoint_url=server.endpoint, config=config, **keys)
+        targets = [bytearray(data) for data in self.data]
+
+        def signed(method):
+            names = ({"Bucket": s3.BUCKET, "Key": f"raw/{number}"} for number in range(len(self.sizes)))
+            return ["{0.path}?{0.query}".format(urlsplit(client.generate_presigned_url(method, one))) for one in names]
+
+        def request(method, path, body=None):
+            local.connection = getattr(local, "connection", None) or http.client.HTTPConnection(
+                "127.0.0.1", server.port
+            )
+            local.connection.request(method, path, body)
+            reply = local.connection.getresponse()
+            assert reply.status == 200, reply.read()
+            return reply
+
+        def get(number):
+            assert request("GET", gets[number]).readinto(targets[number % len(targets)]) == self.sizes[number]
+
+        puts, gets = signed("put_object"), signed("get_object")
+        seconds = (
+            self._timed(lambda number: request("PUT", puts[number], self._object(number)).read()),
+            self._timed(get),
+        )
+        shutil.rmtree(Path(bucket_folder, s3.BUCKET, "raw"))
+        return seconds
+
+    def _object(self, number):
+        return memoryview(self.data[number % len(self.data)])[: self.sizes[number]]
+
+    def _timed(self, move):
+        began = time.perf_counter()
+        with ThreadPoolExecutor(THREADS) as threads:
+            list(threads.map(move, range(len(self.sizes))))
+        return time.perf_counter() - began

@@ -1,0 +1,32 @@
+"""A copy between two addresses, by the CUDA driver.
+
+Through torch, each slice takes half a dozen views and calls, and each of those takes the GIL from the training thread.
+"""
+
+import ctypes
+import functools
+from typing import Any
+
+import torch
+
+from ckpt_service.errors import CheckpointError
+
+
+@functools.cache
+def _driver_copy() -> Any:
+    try:
+        function = ctypes.CDLL("libcuda.so.1").cuMemcpyAsync
+    except OSError:
+        return None
+    function.argtypes = ctypes.c_uint64, ctypes.c_uint64, ctypes.c_size_t, ctypes.c_void_p
+    return function if torch.version.cuda else None
+
+
+def is_available() -> bool:
+    return _driver_copy() is not None
+
+
+def copy(target: int, source: int, nbytes: int, stream: torch.cuda.Stream) -> None:
+    """Call on a thread that has used the stream through torch, which gives it the device's context."""
+    if status := _driver_copy()(target, source, nbytes, stream.cuda_stream):
+        raise CheckpointError(f"a copy from the GPU failed with CUDA error {status}. Call fence() before freeing state")
