@@ -27,7 +27,7 @@ from ckpt_service.transfer.pool import Pool
 log = logging.getLogger("ckpt_service")
 
 _JOIN_TRIES = 8
-# A call to the keeper holds the GIL for as long as a hundred slices do.
+# A call to the keeper holds the GIL for as long as the copies to ten buffers do.
 _TELL_EVERY_S = 0.025
 
 

@@ -28,11 +28,17 @@ _WARM_BEFORE_STEPS = (2, 9)
 
 
 class Stopwatch:
-    """How long the training thread has been held up. Other threads may read it."""
+    """How long training has been held up, on its thread or its stream. Other threads may read it."""
 
     def __init__(self) -> None:
         self.total_s = 0.0
         self.is_running = False
+        self.stream_waits: list[tuple[torch.cuda.Event, torch.cuda.Event]] = []
+
+    def count_stream_waits(self) -> None:
+        while self.stream_waits and not torch.cuda.is_current_stream_capturing() and self.stream_waits[0][1].query():
+            before, after = self.stream_waits.pop(0)
+            self.total_s += before.elapsed_time(after) / 1000
 
     @contextmanager
     def running(self, counted: bool = True) -> Iterator[None]:
@@ -176,7 +182,10 @@ class Saver:
             self._failed = deque((other for other in self._failed if not other.request.scheduled), self._failed.maxlen)
 
     def _before_optimizer_step(self, _optimizer: Optimizer, _args: Any, _kwargs: Any) -> None:
-        self.fence()
+        self.held_up.count_stream_waits()
+        if self.last and self.last.capture and not self.last.staged.is_set():
+            with self.held_up.running():
+                self.held_up.stream_waits += self.last.capture.fence_streams(self._session.settings.stall_s)
         self._held = None
         self._optimizer_steps += 1
         if self._optimizer_steps in _WARM_BEFORE_STEPS:

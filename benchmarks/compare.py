@@ -31,6 +31,7 @@ from ckpt_service.actors.cluster import Lease
 from tests.support import s3
 
 PARTS = ("lost", "spare", "snapshots", "storage", "peers")
+PEERS = {"dcp-tuned": TunedDcp, "torch_checkpointing": TorchCheckpointing, "dcp": Dcp}
 
 
 def report(measure, name, figures):
@@ -113,7 +114,7 @@ class Run:
 
     def peers(self):
         workload = self.workload
-        for kind in (TunedDcp, TorchCheckpointing, Dcp):
+        for kind in map(PEERS.get, self.args.peers):
             workload.use(self.long)
             url = f"{self.ram}/{kind.__name__}"
             peer, first = lost_time.first_save(workload, lambda kind=kind, url=url: kind(workload, url), 0)
@@ -154,10 +155,11 @@ def main():
     on_gpu = torch.cuda.is_available()
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS))
     parser.add_argument("--layers", type=int, default=20 if on_gpu else 2)
     parser.add_argument("--width", type=int, default=2048 if on_gpu else 256)
     parser.add_argument("--step-ms", type=float, nargs=2, default=[487, 134])
-    parser.add_argument("--gpu-gb", type=float, default=8, help="for Staging(gpu_bytes=...)")
+    parser.add_argument("--gpu-gb", type=float, default=10, help="for Staging(gpu_bytes=...)")
     parser.add_argument("--pairs", type=int, default=20 if on_gpu else 4)
     parser.add_argument("--peer-pairs", type=int, default=8 if on_gpu else 2)
     parser.add_argument("--repeats", type=int, default=3 if on_gpu else 1, help="of each save to disk and to MinIO")

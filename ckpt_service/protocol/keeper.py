@@ -32,7 +32,8 @@ from ckpt_service.transfer.arena import Arena, ArenaHandle
 
 T = TypeVar("T")
 
-_HASHERS = 8
+# More would slow the trainer, which shares the cores. Only a network needs more, to fill it.
+_THREADS = 8
 # Each takes a buffer's worth of Ray's object store, on both nodes.
 _REPLICAS_IN_FLIGHT = 2
 
@@ -75,8 +76,10 @@ class Keeper:
         self._buffers = Buffers(self._arena)
         self._shelf = Shelf(self._buffers)
         # Apart, so that uploads that hang hold no snapshot back.
-        self._uploaders = ThreadPoolExecutor(THREADS, "ckpt-upload")
-        self._hashers = ThreadPoolExecutor(_HASHERS, "ckpt-hash")
+        self._uploaders = ThreadPoolExecutor(
+            _THREADS if settings.location.protocol == "file" else THREADS, "ckpt-upload"
+        )
+        self._hashers = ThreadPoolExecutor(_THREADS, "ckpt-hash")
         self._replicating = asyncio.Semaphore(_REPLICAS_IN_FLIGHT)
         self._intakes: dict[Position, _Intake] = {}
         self._for_storage = 0  # buffers that are lent for an upload, or in one

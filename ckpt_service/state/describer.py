@@ -26,7 +26,7 @@ from ckpt_service.state.pieces import Description
 
 _chain = itertools.chain.from_iterable
 _MODULE_FIELDS = itemgetter("_state_dict_hooks", "_non_persistent_buffers_set", "_parameters", "_buffers", "_modules")
-_REQUIRES_GRAD, _VALUES = attrgetter("requires_grad"), methodcaller("values")
+_REQUIRES_GRAD, _KEYS, _VALUES = attrgetter("requires_grad"), methodcaller("keys"), methodcaller("values")
 _GEOMETRY: tuple[Callable[[Tensor], Any], ...] = (
     type,
     *map(attrgetter, ("dtype", "device", "shape")),
@@ -144,7 +144,7 @@ class _Survey:
 
     def _items(self, dicts: Sequence[Mapping[str, Any]]) -> list[Any]:
         items = list(_chain(map(_VALUES, dicts)))
-        self.marks += list(map(len, dicts)), list(_chain(dicts)), list(map(id, items))
+        self.marks += list(map(len, dicts)), list(_chain(map(_KEYS, dicts))), list(map(id, items))
         return [item for item in items if item is not None]
 
     def _optimizer(self, optimizer: Optimizer) -> None:

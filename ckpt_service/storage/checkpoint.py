@@ -41,13 +41,13 @@ class RankStream:
             self._read_from_object(offset, into[:count])
             offset, into = offset + count, into[count:]
 
-    def view(self, offset: int, count: int) -> memoryview | None:
+    def unchecked_view(self, offset: int, count: int) -> memoryview | None:
+        """The range in place, if the store has it in memory. Check it with `part.matches`."""
         number, start = divmod(offset, self.part.object_bytes)
         if start + count > self.part.object_bytes:
             return None
         place = self.folder / data_name(self.rank, number)
-        data = place.store.view(place.path, start, count)
-        return data if data is not None and self.part.matches(offset, data) else None
+        return place.store.view(place.path, start, count)
 
     def _read_from_object(self, offset: int, into: memoryview) -> None:
         number, start = divmod(offset, self.part.object_bytes)

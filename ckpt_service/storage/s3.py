@@ -11,13 +11,13 @@ import io
 import os
 import random
 import time
-import zlib
 from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
 
 from botocore import exceptions as boto
 from s3fs import S3FileSystem
+from zlib_ng import zlib_ng
 
 from ckpt_service.errors import MissingError, StorageError
 from ckpt_service.storage.s3_direct import Direct
@@ -265,7 +265,7 @@ async def _watch(attempt: Callable[[_Progress], Awaitable[T]], stall_s: float) -
 
 def _crc(data: Bytes) -> str:
     """With it the server rejects an upload that was damaged on the way."""
-    return base64.b64encode(zlib.crc32(data).to_bytes(4, "big")).decode()
+    return base64.b64encode(zlib_ng.crc32(data).to_bytes(4, "big")).decode()
 
 
 def _address(path: str) -> dict[str, str]:

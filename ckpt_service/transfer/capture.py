@@ -54,6 +54,8 @@ class Capture:
         self._ready = {device: torch.cuda.current_stream(device).record_event() for device in devices}
         self.cuda_device = next(iter(devices), None)
         self._early_copied = threading.Event()
+        self._enqueued = threading.Event()
+        self._landed: dict[torch.device, torch.cuda.Event] = {}
         self._copied = threading.Event()
         self._judged = threading.Event()
         if not self._early:
@@ -69,9 +71,28 @@ class Capture:
 
     def fence(self, timeout_s: float) -> None:
         """Afterwards the live state may change: it has been copied, or the save will fail."""
-        if not self._judged.is_set():
+        if not self._error:
             self._wait(self._copied, timeout_s)
             self._judge()
+
+    def fence_streams(self, timeout_s: float) -> list[tuple[torch.cuda.Event, torch.cuda.Event]]:
+        """As `fence`, for changes made on the current streams. Those wait, so this thread can run ahead.
+
+        Returns events from before and after each such wait.
+        """
+        if self._ready and torch.cuda.is_current_stream_capturing():
+            self.fence(timeout_s)
+        if self._error:
+            return []
+        self._wait(self._enqueued, timeout_s)
+        self._judge()
+        waits = []
+        for device, landed in () if self._copied.is_set() else self._landed.items():
+            stream = torch.cuda.current_stream(device)
+            before = stream.record_event(torch.cuda.Event(enable_timing=True))
+            stream.wait_event(landed)
+            waits.append((before, stream.record_event(torch.cuda.Event(enable_timing=True))))
+        return waits
 
     def hurry(self, timeout_s: float | None) -> None:
         """Like `fence`, but the save goes on after a timeout."""
@@ -119,6 +140,8 @@ class Capture:
             self._early_copied.set()
             digests += self._digests(self._late + cloned)
             spared = self._copy_late(late, packer, offsets)
+            self._landed = {device: stream.record_event() for device, stream in streams.items()}
+            self._enqueued.set()
             packer.wait()
             self._copied.set()
             for at, tensor in spared:
@@ -131,7 +154,7 @@ class Capture:
             packer.wait()
         finally:
             # The keeper lends these buffers again once it hears of a failure.
-            packer.abandon()
+            packer.synchronize()
         # Only now has the device finished all that came before the copy, which the CPU may have run ahead of.
         self._check_poison()
         self._judged.wait(max(_WRITE_S, time.monotonic() - began) if self._late else 0)
@@ -154,8 +177,8 @@ class Capture:
             self._judged.set()
             self._description = Description(self._description.world_size)
             self._pieces, self._tensors, self._clones, self._watched = [], [], [], []
-        self._early_copied.set()
-        self._copied.set()
+        for event in (self._early_copied, self._enqueued, self._copied):
+            event.set()
 
     def _copy_late(self, late: list[int], packer: Packer, offsets: dict[int, int]) -> list[tuple[int, Tensor]]:
         """Returns the pieces that were put in spare GPU memory instead, once training had to wait."""

@@ -13,9 +13,9 @@ from ckpt_service.errors import CheckpointError
 
 
 @functools.cache
-def _driver_copy() -> Any:
+def _driver_copy(keeps_gil: bool) -> Any:
     try:
-        function = ctypes.CDLL("libcuda.so.1").cuMemcpyAsync
+        function = (ctypes.PyDLL if keeps_gil else ctypes.CDLL)("libcuda.so.1").cuMemcpyAsync
     except OSError:
         return None
     function.argtypes = ctypes.c_uint64, ctypes.c_uint64, ctypes.c_size_t, ctypes.c_void_p
@@ -23,10 +23,13 @@ def _driver_copy() -> Any:
 
 
 def is_available() -> bool:
-    return _driver_copy() is not None
+    return _driver_copy(False) is not None
 
 
-def copy(target: int, source: int, nbytes: int, stream: torch.cuda.Stream) -> None:
-    """Call on a thread that has used the stream through torch, which gives it the device's context."""
-    if status := _driver_copy()(target, source, nbytes, stream.cuda_stream):
+def copy(target: int, source: int, nbytes: int, stream: int, may_block: bool) -> None:
+    """Call on a thread that has used the stream through torch, which gives it the device's context.
+
+    It takes microseconds unless the stream's queue is full, and that is less than handing the GIL over would.
+    """
+    if status := _driver_copy(not may_block)(target, source, nbytes, stream):
         raise CheckpointError(f"a copy from the GPU failed with CUDA error {status}. Call fence() before freeing state")

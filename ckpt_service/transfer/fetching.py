@@ -1,7 +1,7 @@
 """Reading planned ranges on several threads, and copying the verified bytes into place."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -19,35 +19,48 @@ def run_fetches(fetches: Sequence[Fetch], on_progress: Callable[[int, int], None
     local, total = threading.local(), sum(fetch.end - fetch.start for fetch in fetches)
     done: list[int] = []
 
-    def run(fetch: Fetch) -> None:
-        count = fetch.end - fetch.start
-        if not hasattr(local, "scratch"):
-            local.scratch = None
-            if devices:
-                torch.cuda.set_device(next(iter(devices)))
-        # Only our own checkpoints can be in memory already.
-        view = fetch.stream.view(fetch.start, count) if isinstance(fetch.stream, RankStream) else None
-        if view is None:
-            if local.scratch is None:
+    def run(job: tuple[Fetch, memoryview | None]) -> None:
+        fetch, view = job
+        if not (view and isinstance(fetch.stream, RankStream) and fetch.stream.part.matches(fetch.start, view)):
+            if not hasattr(local, "scratch"):
+                if devices:
+                    torch.cuda.set_device(next(iter(devices)))
                 local.scratch = torch.empty(scratch_bytes, dtype=torch.uint8, device="cpu", pin_memory=bool(devices))
                 local.bytes = local.scratch.numpy().data
-            fetch.stream.read_into(fetch.start, local.bytes[:count])
-        data = local.scratch if view is None else torch.frombuffer(view, dtype=torch.uint8)
-        for copy in fetch.copies:
-            _place(copy, data[copy.start - fetch.start : copy.end - fetch.start], stays=view is not None)
+            if view:
+                _synchronize(devices)
+            fetch.stream.read_into(fetch.start, local.bytes[: fetch.end - fetch.start])
+            _place_all(fetch, local.scratch, stays=False)
         if on_progress:
-            done.append(count)
+            done.append(fetch.end - fetch.start)
             on_progress(sum(done), total)
 
     # Kernels still queued on other streams may be using, or about to initialise, the targets.
-    for device in devices:
-        torch.cuda.synchronize(device)
+    _synchronize(devices)
     try:
         with torch.cuda.device(next(iter(devices), -1)):
-            in_parallel(run, fetches)
+            in_parallel(run, [(fetch, _place_unchecked(fetch)) for fetch in fetches])
     finally:
-        for device in devices:
-            torch.cuda.synchronize(device)
+        _synchronize(devices)
+
+
+def _synchronize(devices: Iterable[torch.device]) -> None:
+    for device in devices:
+        torch.cuda.synchronize(device)
+
+
+def _place_unchecked(fetch: Fetch) -> memoryview | None:
+    """What is in memory already crosses the bus while it is being checked, and is written again if that fails."""
+    stream = fetch.stream
+    view = stream.unchecked_view(fetch.start, fetch.end - fetch.start) if isinstance(stream, RankStream) else None
+    if view:
+        _place_all(fetch, torch.frombuffer(view, dtype=torch.uint8), stays=True)
+    return view
+
+
+def _place_all(fetch: Fetch, data: Tensor, stays: bool) -> None:
+    for copy in fetch.copies:
+        _place(copy, data[copy.start - fetch.start : copy.end - fetch.start], stays)
 
 
 def _place(copy: Copy, data: Tensor, stays: bool) -> None:

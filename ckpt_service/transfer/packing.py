@@ -1,4 +1,4 @@
-"""Laying a rank's pieces end to end, and copying them into buffers one paced slice at a time."""
+"""Laying a rank's pieces end to end, and copying them into one buffer after another."""
 
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -11,7 +11,7 @@ from ckpt_service.format.regions import Region, slabs
 from ckpt_service.state.pieces import bits_of, bytes_of
 from ckpt_service.transfer import dma
 
-# With more than this in flight, the training's own small copies (loss.item()) queue behind ours.
+# The most that goes through a temporary on the device at once.
 SLICE_BYTES = 16 << 20
 
 
@@ -51,73 +51,73 @@ def elements(tensor: Tensor, start: int, count: int) -> Iterator[tuple[int, Tens
 
 
 class Packer:
-    """Runs on a thread whose current CUDA streams are `streams`. `paced` is asked before each slice. Once it
-    says no, training is waiting, and the rest is enqueued at once.
+    """Runs on a thread whose current CUDA streams are `streams`.
+
+    While `paced` says so, one buffer is in flight at a time, since the training's own small copies (loss.item())
+    queue behind ours. Otherwise training is waiting, and the rest is enqueued at once. All that this does for a
+    tensor or a buffer takes the GIL from the training thread.
     """
 
     def __init__(
         self, sink: Sink, streams: Mapping[torch.device, torch.cuda.Stream], paced: Callable[[], bool]
     ) -> None:
         self._sink, self._streams, self._paced = sink, streams, paced
-        self._buffer: Tensor | None = None
-        self._number = self._size = self._used = self._position = self._in_flight = 0
+        self._handles = {device.index: stream.cuda_stream for device, stream in streams.items() if dma.is_available()}
+        self._buffer: Tensor
+        self._is_paced = True
+        self._number = self._address = self._used = self._left = self._position = 0
         self._landing: deque[tuple[int, list[torch.cuda.Event]]] = deque()  # full buffers, not yet handed over
 
     def add(self, tensor: Tensor, offset: int) -> None:
         """Enqueue the copy of `tensor` to `offset`, which is at or just after the end of the last."""
-        if gap := offset - self._position:
-            self._room()[self._used : self._used + gap].zero_()
-            self._advance(gap)
+        if offset > self._position:
+            self.add(torch.zeros(offset - self._position, dtype=torch.uint8, device="cpu"), self._position)
         done, total, is_dense = 0, tensor.nbytes, tensor.is_contiguous()
-        stream = self._streams[tensor.device] if is_dense and tensor.is_cuda and dma.is_available() else None
+        handle = self._handles.get(tensor.get_device()) if is_dense else None
         while done < total:
-            paced = self._paced()
-            if self._in_flight >= SLICE_BYTES:
-                self._in_flight = 0
-                if paced:
-                    self._synchronize()
-            buffer = self._room()
-            # A strided copy goes through a temporary on the device, so it is never large.
-            count = min(total - done, self._size - self._used, total if is_dense and not paced else SLICE_BYTES)
-            if stream is not None:
-                dma.copy(buffer.data_ptr() + self._used, tensor.data_ptr() + done, count, stream)
+            if not self._left:
+                self._take_buffer()
+            count = min(total - done, self._left, total if is_dense else SLICE_BYTES)
+            if handle is None:
+                _copy(self._buffer[self._used : self._used + count], tensor, done)
             else:
-                _copy(buffer[self._used : self._used + count], tensor, done)
+                dma.copy(self._address + self._used, tensor.data_ptr() + done, count, handle, not self._is_paced)
             done += count
-            self._in_flight += count
-            self._advance(count)
+            self._used += count
+            self._left -= count
+            if not self._left:
+                self._end_buffer()
+        self._position += total
 
     def wait(self) -> None:
         """Wait until all that was added is in host memory."""
-        self._hand_over(wait=True)
-        self._synchronize()
+        self._hand_over()
+        self.synchronize()
 
-    def abandon(self) -> None:
+    def synchronize(self) -> None:
         """Afterwards nothing more is written to the buffers."""
-        self._synchronize()
-
-    def _synchronize(self) -> None:
         for stream in self._streams.values():
             stream.synchronize()
 
-    def _room(self) -> Tensor:
-        if self._buffer is None:
-            self._hand_over(wait=not self._sink.has_buffer)
-            self._buffer, self._used = self._sink.take(self._number), 0
-            self._size = self._buffer.numel()
-        return self._buffer
+    def _take_buffer(self) -> None:
+        if not self._sink.has_buffer:
+            self._hand_over()
+        self._buffer, self._used = self._sink.take(self._number), 0
+        self._address, self._left = self._buffer.data_ptr(), self._buffer.numel()
 
-    def _advance(self, nbytes: int) -> None:
-        self._used += nbytes
-        self._position += nbytes
-        if self._used == self._size:
+    def _end_buffer(self) -> None:
+        self._is_paced = self._paced()
+        if self._is_paced or not self._streams:
+            self.wait()
+            self._sink.filled(self._number)
+        else:
             self._landing.append((self._number, [stream.record_event() for stream in self._streams.values()]))
-            self._buffer, self._number = None, self._number + 1
+        self._number += 1
 
-    def _hand_over(self, wait: bool) -> None:
-        while self._landing and (wait or all(event.query() for event in self._landing[0][1])):
+    def _hand_over(self) -> None:
+        while self._landing:
             number, events = self._landing.popleft()
-            for event in events if wait else ():
+            for event in events:
                 event.synchronize()
             self._sink.filled(number)
 

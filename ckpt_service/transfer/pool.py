@@ -33,7 +33,8 @@ class Pool:
         if not self._is_ready(number, nbytes, device):
             with self._lock:
                 self._prepare(number, nbytes, device)
-        return self._ready[number][:nbytes]
+        buffer = self._ready[number]
+        return buffer if buffer.numel() == nbytes else buffer[:nbytes]
 
     def view(self, number: int, offset: int, count: int) -> memoryview | None:
         """Part of a buffer that this process has written."""
@@ -79,7 +80,7 @@ class Pool:
 
     def _is_ready(self, number: int, nbytes: int, device: torch.device | None) -> bool:
         ready = self._ready.get(number)
-        return ready is not None and len(ready) >= nbytes and (device is None or number in self._pinned)
+        return ready is not None and ready.numel() >= nbytes and (device is None or number in self._pinned)
 
     def _prepare(self, number: int, nbytes: int, device: torch.device | None) -> None:
         if self._closed:
