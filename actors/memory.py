@@ -8,6 +8,7 @@ import functools
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from operator import methodcaller
 from typing import Any, NoReturn, TypeVar
 
 import numpy as np
@@ -46,14 +47,14 @@ class MemoryStore(Store):
     def folder(self) -> Folder:
         return Folder(self, "", Snapshot.path_of(self._snapshot.attempt))
 
-    def get(self, path: str) -> bytes:
+    def get(self, path: str, max_bytes: int) -> bytes:
         name = path.lstrip("/")
+        stored = methodcaller("get", name, max_bytes)
         if name in (MANIFEST, INDEX):
-            read = lambda keeper: self._call(keeper, "metadata", name)  # noqa: E731
-            return self._nearest(name, self._snapshot.sealers, read, lambda folder: folder.get(name))
+            return self._nearest(name, self._snapshot.sealers, lambda one: self._call(one, "metadata", name), stored)
         (rank,) = _numbers(name)
         holders = self._snapshot.holders[rank]
-        return self._nearest(name, holders, lambda keeper: self._locate(keeper, rank)[0], lambda f: f.get(name))
+        return self._nearest(name, holders, lambda keeper: self._locate(keeper, rank)[0], stored)
 
     def read_into(self, path: str, offset: int, into: memoryview) -> int:
         name = path.lstrip("/")
@@ -91,7 +92,7 @@ class MemoryStore(Store):
 
     @functools.cached_property
     def _storage(self) -> Folder:
-        return self._stored.open()
+        return self._stored.open(is_known=True)
 
     def _nearest(self, name: str, keepers: list[str], read: Callable[[str], T], stored: Callable[[Folder], T]) -> T:
         for keeper in sorted(keepers, key=lambda keeper: self._snapshot.nodes.get(keeper) != self._node):

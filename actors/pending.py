@@ -3,32 +3,25 @@
 import logging
 import threading
 import time
-from collections import deque
 from concurrent import futures
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Self
 
 import ray
-import torch
-from torch import Tensor
 
 from ckpt_service.actors.coordinator import Call
+from ckpt_service.actors.keeper_sink import KeeperSink
 from ckpt_service.actors.rpc import GoneError, Remote
 from ckpt_service.actors.session import Session
 from ckpt_service.errors import CheckpointError, ServiceError, as_checkpoint_error
-from ckpt_service.format.part import Part
 from ckpt_service.options import seconds
 from ckpt_service.protocol.messages import Again, Holdings, SaveRequest, Ticket, Tier
 from ckpt_service.results import CheckpointInfo
 from ckpt_service.transfer.capture import Capture
-from ckpt_service.transfer.pool import Pool
 
 log = logging.getLogger("ckpt_service")
 
 _JOIN_TRIES = 8
-# A call to the keeper holds the GIL for as long as the copies to ten buffers do.
-_TELL_EVERY_S = 0.025
 
 
 class PendingSave:
@@ -125,7 +118,7 @@ class SaveJob:
                 tier = Tier.STORAGE if ticket.durable else Tier.MEMORY
                 outcome = session.coordinator.begin("outcome", tier, ticket.attempt)
             try:
-                sink = _KeeperSink(session, remote, pool, ticket, capture.cuda_device)
+                sink = KeeperSink(remote, pool, ticket, capture.cuda_device, session.stop)
                 values, digests = capture.copy(ticket.writes, pool, sink.open)
                 ending, failure = remote.send("finish", position, sink.taken, values, digests), None
             except Exception as error:
@@ -191,40 +184,3 @@ class _Ending:
             failure = as_checkpoint_error(error)
         for tier in Tier if failure and not session.stop.done() else ():
             session.coordinator.send("report", tier, self.ticket.attempt.position, session.rank, failure)
-
-
-class _KeeperSink:
-    def __init__(
-        self, session: Session, keeper: Remote, pool: Pool, ticket: Ticket, device: torch.device | None
-    ) -> None:
-        self._stop, self._keeper, self._pool, self._ticket, self._device = session.stop, keeper, pool, ticket, device
-        self._position = ticket.attempt.position
-        self.taken: list[int] = []  # the buffer of each object
-        self._filled = self._told = 0
-        self._told_at = 0.0
-
-    def open(self, part: Part) -> Self:
-        self._part, self._lent = part, deque(self._keeper.call("begin", self._ticket, part))
-        return self
-
-    @property
-    def has_buffer(self) -> bool:
-        return bool(self._lent)
-
-    def take(self, number: int) -> Tensor:
-        if not self._lent:
-            self._tell()
-            wanted = self._part.objects - number
-            self._lent.extend(self._keeper.call("acquire", self._position, wanted, stop=self._stop))
-        self.taken.append(self._lent.popleft())
-        return self._pool.buffer(self.taken[number], self._part.size_of(number), self._device)
-
-    def filled(self, number: int) -> None:
-        self._filled = number + 1
-        if time.monotonic() > self._told_at + _TELL_EVERY_S:
-            self._tell()
-
-    def _tell(self) -> None:
-        if self._told < self._filled:
-            self._keeper.send("filled", self._position, self._told, self.taken[self._told : self._filled])
-            self._told, self._told_at = self._filled, time.monotonic()

@@ -1,5 +1,6 @@
 """Telling whether a process on this host is still the one that it was: ids are used again."""
 
+import os
 from typing import NamedTuple, Self
 
 
@@ -18,4 +19,7 @@ class Process(NamedTuple):
 
     @property
     def is_alive(self) -> bool:
-        return self.started is not None and Process.of(self.pid) == self
+        try:
+            return self.started is not None and Process.of(self.pid) == self
+        except OSError:  # this process has no descriptor to spare
+            return os.path.exists(f"/proc/{self.pid}")

@@ -1,6 +1,12 @@
 """The errors that we raise. Each holds only its message, so it survives pickling."""
 
+import errno
 from collections.abc import Iterable
+
+_REMEDIES: dict[int | None, str] = {
+    errno.EMFILE: "raise the limit with `ulimit -n`",
+    errno.ENOSPC: "free some, or keep fewer checkpoints with Keep or `ckpt-service prune`",
+}
 
 
 class CheckpointError(Exception):
@@ -40,6 +46,11 @@ def as_checkpoint_error(error: BaseException) -> CheckpointError:
     if isinstance(error, CheckpointError):
         return type(error)(str(error))
     return CheckpointError(f"{type(error).__name__}: {error}")
+
+
+def explain(error: OSError) -> str:
+    """The system's words, and what to do about a resource that has run out."""
+    return f"{error.strerror or error}" + (f" ({_REMEDIES[error.errno]})" if error.errno in _REMEDIES else "")
 
 
 def some(items: Iterable[object], limit: int = 8) -> str:

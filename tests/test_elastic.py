@@ -46,33 +46,36 @@ def scrape(port):
 @in_a_process_of_its_own
 def test_a_killed_worker_and_a_wait_for_the_minimum_end_bit_identical(tmp_path):
     gate = Gate(Path(tmp_path))
-    with Nodes(2) as nodes, group_on_nodes(gate, 2) as group:
-        group.save()
-        with training(group, gate.url) as live:
-            live.settled(2)
-            survivor = pid_of(tmp_path, 1)
-            os.kill(pid_of(tmp_path, 0), signal.SIGKILL)
-            live.settled(2, recoveries=1)
-            assert survivor in (pid_of(tmp_path, 0), pid_of(tmp_path, 1))
+    with Nodes(2) as nodes:
+        with group_on_nodes(gate, 2) as group:
+            group.save()
+            with training(group, gate.url) as live:
+                live.settled(2)
+                survivor = pid_of(tmp_path, 1)
+                os.kill(pid_of(tmp_path, 0), signal.SIGKILL)
+                live.settled(2, recoveries=1)
+                assert survivor in (pid_of(tmp_path, 0), pid_of(tmp_path, 1))
 
-            nodes.lose(node_of(gate, 1))
-            durable = live.until(lambda status: status.commits == 2).latest
-            check_samples(load(gate.url), durable.step)
-            nodes.add()
-            live.settled(2, recoveries=2)
-        killed, lost = live.result.recoveries
-        assert (killed.tier, killed.world_size, lost.step) == ("memory", 2, durable.step)
-        assert killed.steps_lost <= 2 and lost.steps_lost <= 2 and "rank 0" in killed.cause
+                nodes.lose(node_of(gate, 1))
+                durable = live.until(lambda status: status.commits == 2).latest
+                check_samples(load(gate.url), durable.step)
+                nodes.add()
+                live.settled(2, recoveries=2)
+            killed, lost = live.result.recoveries
+            assert (killed.tier, killed.world_size, lost.step) == ("memory", 2, durable.step)
+            assert killed.steps_lost <= 2 and lost.steps_lost <= 2 and "rank 0" in killed.cause
 
-        def metrics_are_current():
-            found = scrape(nodes.metrics_port)
-            return found.get("latest_step", ("", 0))[1] == live.result.step and found
+            def metrics_are_current():
+                found = scrape(nodes.metrics_port)
+                return found.get("latest_step", ("", 0))[1] == live.result.step and found
 
-        found = until(metrics_are_current)
-        assert found.keys() == FIGURES.keys()
-        assert [found[name][1] for name in ("workers", "commits", "recoveries", "failed_saves")] == [2, 3, 2, 0]
-        assert f'run="{gate.url}"' in found["step"][0]
-        assert_same_as_unbroken(group, live.result.step)
+            found = until(metrics_are_current)
+            assert found.keys() == FIGURES.keys()
+            assert [found[name][1] for name in ("workers", "commits", "recoveries", "failed_saves")] == [2, 3, 2, 0]
+            assert f'run="{gate.url}"' in found["step"][0]
+            broken = group.call("whole")[0]
+        with group_on_nodes(gate, 2) as group:
+            assert_same_as_unbroken(broken, group, live.result.step)
 
 
 @pytest.mark.timeout(600)
@@ -129,7 +132,7 @@ def test_spares_take_over_again_and_again_and_resizing_loses_no_step(nothing_lef
             assert (recovery.tier, recovery.world_size, recovery.steps_lost <= 2) == ("memory", 2, True)
             allocated.append(group.call("allocated")[0])
         assert max(allocated) - min(allocated) < 1 << 20
-        assert_same_as_unbroken(group, step)
+        assert_same_as_unbroken(group.call("whole")[0], group, step)
         for size in (3, 1):
             group.resize(size)
             assert (len(group.call("pid")), group.status().step) == (size, step)

@@ -1,6 +1,5 @@
 """`ckpt-service show`"""
 
-from collections import Counter
 from dataclasses import asdict
 
 import click
@@ -19,11 +18,14 @@ def show(url: str, step: int | None, as_json: bool) -> None:
     """Describe the checkpoint or run at URL: its keys, metrics, tensors and their layout."""
     checkpoint = Checkpoint(checkpoint_at(url, step))
     info = checkpoint.manifest.info(checkpoint.path)
-    stored: Counter[Name] = Counter()
-    pieces: Counter[Name] = Counter()
-    for held in checkpoint.pieces_by_rank().values():
-        stored.update(dict(held))
-        pieces.update(name for name, _ in held)
+    stored: dict[Name, int] = {}
+    spread: dict[Name, dict[str, object]] = {}
+    for names in checkpoint.names_by_table():
+        table = checkpoint.table_of(names[0])
+        numel = int(table.sizes.prod(axis=1).sum())
+        for name in names:
+            stored[name] = numel * checkpoint.tensors[name].itemsize
+            spread[name] = {"pieces": len(table.ranks), "layout": "flat" if table.flat else "box"}
     tensors = [
         {
             "name": spell(name),
@@ -31,8 +33,7 @@ def show(url: str, step: int | None, as_json: bool) -> None:
             "shape": None if tensor.role is Role.BOUND else list(tensor.shape),
             "role": tensor.role.value,
             "nbytes": stored[name],
-            "pieces": pieces[name],
-            "layout": "flat" if checkpoint.is_flat(name) else "box",
+            **spread[name],
         }
         for name, tensor in checkpoint.tensors.items()
     ]

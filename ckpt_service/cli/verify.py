@@ -12,6 +12,8 @@ from ckpt_service.storage.location import Location
 from ckpt_service.storage.run import Run, read_manifest
 from ckpt_service.storage.store import Folder
 
+_SETTLING_S = 2.0
+
 
 @click.command()
 @click.argument("url")
@@ -22,7 +24,8 @@ def verify(url: str, step: int | None, structure_only: bool, as_json: bool) -> N
     """Check every byte of the checkpoint or run at URL. Exits with 1 if any is damaged."""
     run = Run(Location.of(url).open())
     folders = [run.folder_of(attempt) for attempt in run.attempts() if step is None and run.is_committed(attempt)]
-    folders = folders or [checkpoint_at(url, step)]
+    in_run = verifying.verify_run(run, _SETTLING_S) if step is None else []
+    folders = folders or ([] if in_run else [checkpoint_at(url, step)])
     total, done = sum(map(_nbytes, folders)), []
     with byte_bar("verifying") as show:
 
@@ -31,6 +34,10 @@ def verify(url: str, step: int | None, structure_only: bool, as_json: bool) -> N
             show(sum(done), total)
 
         results = {folder.url: verifying.verify(folder, not structure_only, advance) for folder in folders}
+    for path in [path for path, found in results.items() if found]:
+        if (attempt := run.attempt_at(path)) and not run.is_committed(attempt):
+            del results[path]  # a live job has removed it meanwhile
+    results |= {run.folder.url: in_run} if in_run else {}
     if as_json:
         print_json([{"path": path, "damage": [item._asdict() for item in found]} for path, found in results.items()])
     for path, found in () if as_json else results.items():

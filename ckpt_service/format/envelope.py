@@ -14,6 +14,8 @@ VERSION = 1
 MAGIC = b"CKPTSVC\n"
 _HEADER = struct.Struct("<8sQI")
 _CHECKED_FROM = 16
+# For every object but the index and the parts.
+MAX_RECORD_BYTES = 16 << 20
 
 
 def pack(body: Any) -> bytes:
@@ -23,11 +25,20 @@ def pack(body: Any) -> bytes:
 
 def unpack(data: bytes | memoryview) -> Any:
     """Parse msgpack. Arrays become tuples, so that names can be dict keys."""
+    if len(data) > 1024:
+        # msgpack allocates each array at the length that it claims. Skipping allocates nothing, and finds a false one.
+        walker = msgpack.Unpacker(max_buffer_size=len(data))
+        walker.feed(data)
+        walker.skip()
+        del walker
     return msgpack.unpackb(data, use_list=False, unicode_errors="surrogatepass")
 
 
-def seal(body: Any) -> bytes:
+def seal(body: Any, what: str, max_bytes: int = MAX_RECORD_BYTES) -> bytes:
+    """Refuses to make what a reader would refuse."""
     checked = struct.pack("<I", VERSION) + pack(body)
+    if _CHECKED_FROM + len(checked) > max_bytes:
+        raise CheckpointError(f"{what} would be past the limit of {max_bytes >> 20} MiB")
     return MAGIC + struct.pack("<Q", xxh3_64_intdigest(checked)) + checked
 
 
@@ -59,8 +70,10 @@ def parsing(path: str) -> Iterator[None]:
     """Report metadata of the wrong structure as damage to `path`."""
     try:
         yield
-    except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError) as error:
-        raise DamageError(f"{path} is malformed: {type(error).__name__}: {error}") from error
+    except (RecursionError, msgpack.StackError):
+        raise DamageError(f"{path} is malformed: it nests too deep") from None
+    except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, msgpack.UnpackException) as error:
+        raise DamageError(f"{path} is malformed: {type(error).__name__}: {error!s:.300}") from error
 
 
 def natural(value: Any) -> int:

@@ -8,9 +8,10 @@ from typing import Self
 import numpy as np
 
 from ckpt_service.format.envelope import parsing, seal, unseal
-from ckpt_service.format.layout import Layout, Name
+from ckpt_service.format.layout import MAX_RANKS, Layout, Name, as_name
 
 INDEX = "index"
+MAX_INDEX_BYTES = 256 << 20
 # A job's checkpoints nearly always have the same one.
 _decode_layout = functools.lru_cache(1)(Layout.decode)
 
@@ -18,7 +19,7 @@ _decode_layout = functools.lru_cache(1)(Layout.decode)
 def encode_index(layout: bytes, part_checksums: Sequence[int], diverged: Iterable[Name]) -> bytes:
     """Takes the layout encoded, since it seldom changes between saves."""
     parts = np.array(part_checksums, "<u8").tobytes()
-    return seal({"layout": layout, "parts": parts, "diverged": list(diverged)})
+    return seal({"layout": layout, "parts": parts, "diverged": list(diverged)}, "the index", MAX_INDEX_BYTES)
 
 
 @dataclass(frozen=True)
@@ -31,5 +32,7 @@ class Index:
     def decode(cls, data: bytes, path: str, checksum: int) -> Self:
         body = unseal(data, path, checksum)
         with parsing(path):
+            if len(body["parts"]) > 8 * MAX_RANKS:
+                raise ValueError(f"it is past the limit of {MAX_RANKS} ranks")
             parts = np.frombuffer(body["parts"], "<u8").tolist()
-            return cls(_decode_layout(body["layout"]), parts, frozenset(body["diverged"]))
+            return cls(_decode_layout(body["layout"]), parts, frozenset(map(as_name, body["diverged"])))

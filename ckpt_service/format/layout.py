@@ -5,6 +5,7 @@ tables are delta-coded and compressed, so thousands of ranks cost little and a r
 as arrays.
 """
 
+import functools
 import math
 import zlib
 from dataclasses import dataclass
@@ -14,13 +15,14 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from ckpt_service.format.envelope import natural, pack, unpack
-from ckpt_service.format.regions import Ints, Region, Shape
+from ckpt_service.format.regions import Ints, Region, Shape, best_of_groups, group_rows, tile_exactly
 
 # The state key, then the place inside that value.
 Name = tuple[str, ...]
 
 MAX_DIMS = 32
-MAX_RANKS = 1 << 20
+MAX_ELEMENTS = 1 << 48
+MAX_RANKS = 1 << 18
 # State keys are never empty, so this name is ours.
 RANDOM_STATES: Name = ("", "random")
 
@@ -77,6 +79,23 @@ class Table(NamedTuple):
     def region(self, row: int) -> Region:
         return Region(tuple(self.starts[row].tolist()), tuple(self.sizes[row].tolist()), self.flat, self.order)
 
+    def check_within(self, shape: Shape) -> None:
+        """Call while `parsing`."""
+        bounds = np.array([math.prod(shape)] if self.flat else shape, np.int64)
+        if self.starts.shape[1] != len(bounds) or (self.sizes > bounds - self.starts).any():
+            raise ValueError("a piece lies outside its tensor")
+        if self.order and sorted(self.order) != list(range(len(shape))):
+            raise ValueError("a piece's order does not list its tensor's dimensions")
+
+    def distinct(self) -> "Table":
+        """Of the ranks that hold one region, only the lowest."""
+        return self.take(best_of_groups(group_rows(np.hstack([self.starts, self.sizes])), self.ranks))
+
+    def tiles(self, shape: Shape) -> bool:
+        """Whether the pieces hold each element once."""
+        whole = Region.span(0, math.prod(shape)) if self.flat else Region.whole(shape)
+        return tile_exactly(self.starts, self.sizes, whole)
+
     def take(self, rows: Any) -> "Table":
         return Table(self.flat, self.order, self.ranks[rows], self.starts[rows], self.sizes[rows])
 
@@ -94,19 +113,21 @@ class PackedTable(NamedTuple):
     dims: int
     data: bytes
 
-    def decode(self) -> Table:
+    def decode(self, world_size: int) -> Table:
         """Raises ValueError if malformed."""
-        if natural(self.rows) > MAX_RANKS or natural(self.dims) > MAX_DIMS:
-            raise ValueError(f"a table is past the limit of {MAX_RANKS} ranks or {MAX_DIMS} dimensions")
+        if natural(self.rows) > world_size or natural(self.dims) > MAX_DIMS:
+            raise ValueError(f"a table has more rows than there are ranks, or more than {MAX_DIMS} dimensions")
         width = 1 + 2 * self.dims
         try:
             raw = zlib.decompressobj().decompress(self.data, self.rows * width * 8 + 1)
         except zlib.error as error:
             raise ValueError(str(error)) from error
         columns = np.frombuffer(raw, "<i8").reshape(width, self.rows).cumsum(axis=1)
-        if (columns < 0).any() or (np.diff(columns[0]) <= 0).any():
-            raise ValueError("a table has negative numbers or repeats a rank")
+        if (columns < 0).any() or (np.diff(columns[0], append=world_size) <= 0).any():
+            raise ValueError("a table has negative numbers, repeats a rank or names one that there is not")
         starts, sizes = columns[1 : 1 + self.dims].T, columns[1 + self.dims :].T
+        if (np.log2(sizes.clip(1)).sum(axis=1) > math.log2(MAX_ELEMENTS)).any():
+            raise ValueError("a piece is past the limit of 2**48 elements")
         return Table(bool(self.flat), tuple(map(natural, self.order)), columns[0], starts, sizes)
 
 
@@ -118,6 +139,11 @@ class Layout:
     tables: list[PackedTable]
     values: dict[Name, int]  # the lowest rank that stored each
     per_rank: frozenset[Name]  # the values that each rank stored its own of
+
+    @functools.cached_property
+    def whole_bytes(self) -> int:
+        """The least that the ranks must have stored between them."""
+        return sum(info.nbytes for info in self.tensors.values() if info.role is not Role.BOUND)
 
     def encode(self) -> bytes:
         return pack(
@@ -136,22 +162,32 @@ class Layout:
         tables = [PackedTable(*table) for table in body["tables"]]
         tensors, table_of = {}, {}
         for name, dtype, itemsize, shape, role, device, table in body["tensors"]:
-            info = TensorInfo(str(dtype), natural(itemsize), tuple(map(natural, shape)), Role(role), str(device))
-            natural(info.nbytes)
-            if len(shape) > MAX_DIMS or natural(table) >= len(tables):
-                raise ValueError(f"tensor {spell(name)} has too many dimensions or no table")
-            tensors[_name(name)], table_of[name] = info, table
+            info = TensorInfo(str(dtype), natural(itemsize), as_shape(shape), Role(role), str(device))
+            if not 0 < itemsize <= 16 or natural(table) >= len(tables):
+                raise ValueError(f"tensor {spell(name)} has an impossible item size, or no table")
+            tensors[as_name(name)], table_of[name] = info, table
         return cls(
             entries={str(key): Entry(entry) for key, entry in body["entries"].items()},
             tensors=tensors,
             table_of=table_of,
             tables=tables,
-            values={_name(name): natural(rank) for name, rank, _ in body["values"]},
+            values={as_name(name): natural(rank) for name, rank, _ in body["values"]},
             per_rank=frozenset(name for name, _, own in body["values"] if own),
         )
 
 
-def _name(name: Any) -> Name:
+def as_shape(sizes: Any) -> Shape:
+    """Check a stored shape while `parsing`."""
+    if not isinstance(sizes, tuple | list) or len(sizes) > MAX_DIMS:
+        raise ValueError(f"a shape is not a list of up to {MAX_DIMS} sizes")
+    shape = tuple(map(natural, sizes))
+    # The strides of an empty tensor must fit in 64 bits too.
+    if math.prod(filter(None, shape)) > MAX_ELEMENTS:
+        raise ValueError(f"the shape {shape} is past the limit of 2**48 elements")
+    return shape
+
+
+def as_name(name: Any) -> Name:
     if type(name) is not tuple or not name or any(type(part) is not str for part in name):
         raise ValueError(f"{name!r:.80} is not a name")
     return name

@@ -29,6 +29,10 @@ class Position(NamedTuple):
     epoch: int
     sequence: int
 
+    @property
+    def name(self) -> str:
+        return f"{self.epoch:06d}-{self.sequence:06d}"
+
 
 @dataclass(frozen=True)
 class Manifest:
@@ -45,12 +49,14 @@ class Manifest:
     index_checksum: int
 
     def encode(self) -> bytes:
-        return seal(asdict(self))
+        return seal(asdict(self), "the manifest, with its metrics,")
 
     @classmethod
     def decode(cls, data: bytes, path: str) -> Self:
         body = unseal(data, path)
         with parsing(path):
+            if not 0 <= body["created_at"] < 1e11 or not body["world_size"]:
+                raise ValueError("it has no ranks, or no time of saving")
             return cls(
                 run_id=str(body["run_id"]),
                 position=Position(*map(natural, body["position"])),

@@ -17,8 +17,10 @@ from ckpt_service.format.layout import Name
 
 CHECKSUM_BYTES = 8
 MIN_BLOCK_BYTES = 64 << 10
-MAX_BLOCK_BYTES = 1 << 20
+MAX_BLOCK_BYTES = 4 << 20
 MAX_VALUE_BYTES = 1 << 30
+MAX_PART_BYTES = 2 << 30
+MAX_OBJECT_BYTES = 64 << 20
 
 _OFFSET = np.dtype([("name", "<u8"), ("offset", "<u8")])
 
@@ -79,7 +81,7 @@ class Part:
         return int(rows[at + 1]) if at < len(rows) and int(rows[at]) == hashed_name else None
 
     def encode(self) -> bytes:
-        return seal({**vars(self), "values": list(self.values.items())})
+        return seal({**vars(self), "values": list(self.values.items())}, "a rank's plain data", MAX_PART_BYTES)
 
     @classmethod
     def decode(cls, data: bytes, path: str, checksum: int) -> Self:
@@ -97,6 +99,8 @@ class Part:
             if (
                 not part.block_bytes <= min(part.object_bytes, MAX_BLOCK_BYTES)
                 or part.object_bytes % part.block_bytes
+                or part.object_bytes > MAX_OBJECT_BYTES
+                or not {bytes}.issuperset(map(type, part.values.values()))
                 or len(part.checksums) != blocks * CHECKSUM_BYTES
                 or len(part.offsets) % _OFFSET.itemsize
             ):

@@ -18,6 +18,7 @@ from numpy.lib.format import descr_to_dtype, dtype_to_descr
 
 from ckpt_service.errors import CheckpointError
 from ckpt_service.format.envelope import parsing, unpack
+from ckpt_service.format.layout import as_shape
 
 MAX_DEPTH = 100
 
@@ -36,7 +37,11 @@ _RECORDS: dict[str, tuple[type, Callable[[Any], tuple[Any, ...]], Callable[..., 
     "complex": (complex, lambda v: (v.real, v.imag), complex),
     "range": (range, lambda v: (v.start, v.stop, v.step), range),
     "Decimal": (Decimal, lambda v: (str(v),), Decimal),
-    "Fraction": (Fraction, lambda v: (v.numerator, v.denominator), Fraction),
+    "Fraction": (
+        Fraction,
+        lambda v: (v.numerator, v.denominator),
+        lambda a, b: Fraction(int.__index__(a), int.__index__(b)),
+    ),
     "Path": (PosixPath, lambda v: (str(v),), PosixPath),
     "PurePath": (PurePosixPath, lambda v: (str(v),), PurePosixPath),
     "date": (datetime.date, lambda v: (v.isoformat(),), datetime.date.fromisoformat),
@@ -147,7 +152,7 @@ def _build(tree: Any, extensions: Mapping[str, Callable[..., Any]], depth: int) 
     if tag in _RECORDS:
         return _RECORDS[tag][2](*fields)
     if tag == "int":
-        return int.from_bytes(fields[0], "little", signed=True)
+        return int.from_bytes(memoryview(fields[0]), "little", signed=True)
     if tag == "deque":
         return deque(fields[1:], fields[0])
     if tag == "defaultdict":
@@ -164,4 +169,4 @@ def _paired(fields: list[Any]) -> dict[Any, Any]:
 
 def _array(descr: Any, shape: tuple[int, ...], data: bytes) -> np.ndarray:
     # frombuffer refuses dtypes that hold objects, so stored bytes never become pointers.
-    return np.frombuffer(data, descr_to_dtype(descr)).reshape(shape).copy()
+    return np.frombuffer(data, descr_to_dtype(descr)).reshape(as_shape(shape)).copy()

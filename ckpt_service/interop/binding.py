@@ -46,7 +46,6 @@ class _Binder:
         self._notes = [
             f"read as {contents.format}, " + (f"at the step in {step[0]!r}" if step else "which names no step")
         ]
-        self._notes += contents.notes
         self._saved = Foreign(path, step[1] if step else 0, self._notes, source.trust_pickle)
         if unbuilt := sorted(
             {leaf.name for item in finder.others.values() for leaf in leaves(item) if isinstance(leaf, Unbuilt)}

@@ -2,12 +2,14 @@
 
 import functools
 import io
+import math
 import re
 from collections import Counter
 from typing import Any
 
-from ckpt_service.errors import CheckpointError, DamageError, MissingError
+from ckpt_service.errors import CheckpointError, DamageError
 from ckpt_service.format.envelope import natural, parsing
+from ckpt_service.format.layout import as_shape
 from ckpt_service.format.regions import Region
 from ckpt_service.format.saved import StoredPiece
 from ckpt_service.interop.files import File
@@ -31,7 +33,7 @@ def read_dcp(folder: Folder, trust_pickle: bool) -> Contents:
                 f"{folder.url} was written with a stream transform, such as compression: not supported"
             )
         names = sorted({place["relative_path"] for place in places.values()})
-        files = dict(zip(names, in_parallel(functools.partial(_data_file, folder), names), strict=True))
+        files = dict(zip(names, in_parallel(file.shard, names), strict=True))
         blobs = {
             address: files[place["relative_path"]].part(natural(place["offset"]), natural(place["length"]))
             for address, place in places.items()
@@ -53,15 +55,6 @@ def _address(index: dict[str, Any]) -> tuple[str, tuple[int, ...] | None]:
     return index["fqn"], None if index.get("offset") is None else tuple(index["offset"])
 
 
-def _data_file(folder: Folder, name: str) -> File:
-    if name.startswith("/") or ".." in name.split("/"):
-        raise DamageError(f"{folder.url_of(METADATA)} names a file outside its folder: {name}")
-    try:
-        return File.at(folder / name)
-    except MissingError:
-        raise DamageError(f"the shard {name}, which {folder.url_of(METADATA)} lists, is missing") from None
-
-
 def _tensor(name: str, fields: dict[str, Any], blobs: dict[Any, File]) -> LazyTensor:
     properties = fields["properties"].state
     dtype = properties["dtype"] if isinstance(properties, dict) else properties[0]
@@ -72,12 +65,16 @@ def _tensor(name: str, fields: dict[str, Any], blobs: dict[Any, File]) -> LazyTe
             raise DamageError(f"{blob.url} is damaged: a chunk of {name} is not what {METADATA} says")
         return inner.chunks[0].find()._replace(region=region)
 
-    chunks = []
+    chunks, shape = [], as_shape(fields["size"])
     for chunk in fields["chunks"]:
-        region = Region(tuple(map(natural, chunk.state["offsets"])), tuple(map(natural, chunk.state["sizes"])))
+        region = Region(as_shape(chunk.state["offsets"]), as_shape(chunk.state["sizes"]))
+        if any(start + size > bound for start, size, bound in zip(region.starts, region.sizes, shape, strict=True)):
+            raise ValueError(f"a chunk of {name} lies outside it")
         if region.numel:
             chunks.append(Chunk(region, functools.cache(functools.partial(find, region, blobs[name, region.starts]))))
-    return LazyTensor(dtype, tuple(map(natural, fields["size"])), chunks)
+    if sum(chunk.region.numel for chunk in chunks) < math.prod(shape):
+        raise ValueError(f"the chunks of {name} leave a gap")
+    return LazyTensor(dtype, shape, chunks)
 
 
 def _with_lists(tree: Any, values: set[int]) -> Any:

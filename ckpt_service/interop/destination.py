@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from types import TracebackType
 from typing import BinaryIO, Self
 
-from ckpt_service.errors import CheckpointError, StorageError
+from ckpt_service.errors import CheckpointError, StorageError, explain
 from ckpt_service.storage.local import LocalStore
 from ckpt_service.storage.store import Folder
 
@@ -43,7 +43,7 @@ class Destination:
             place.store.put_file(place.path, staged)
             self._written.append(name)
         except OSError as error:
-            raise StorageError(f"cannot write {place.url}: {error.strerror or error}") from error
+            raise StorageError(f"cannot write {place.url}: {explain(error)}") from error
         finally:
             with suppress(OSError):
                 os.unlink(staged)

@@ -5,7 +5,7 @@ import json
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from ckpt_service.errors import DamageError
+from ckpt_service.errors import DamageError, MissingError
 from ckpt_service.storage.store import Folder
 
 MAX_METADATA_BYTES = 1 << 30
@@ -25,6 +25,15 @@ class File:
     def at(cls, place: Folder) -> Self:
         """Raises MissingError if there is no such file."""
         return cls(place, place.store.size(place.path))
+
+    def shard(self, name: str) -> "File":
+        """A file beside this one, which lists it."""
+        if name.startswith("/") or ".." in name.split("/") or "\0" in name:
+            raise DamageError(f"{self.url} names a shard outside its folder: {name!r:.200}")
+        try:
+            return File.at(self.place.parent / name)
+        except MissingError:
+            raise DamageError(f"the shard {name}, which {self.url} lists, is missing") from None
 
     @property
     def url(self) -> str:

@@ -46,7 +46,7 @@ def import_into(location: Location, saved: Saved, source: Source, on_progress: O
         return _write(writer, attempt, saved, keys, on_progress)
     except BaseException:
         with suppress(CheckpointError):
-            writer.discard(attempt)
+            writer.abandon(attempt)
         raise
 
 

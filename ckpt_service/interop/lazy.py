@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
+from ckpt_service.format.layout import as_shape
 from ckpt_service.format.regions import Region, Shape
 from ckpt_service.format.saved import StoredPiece
 from ckpt_service.state.pieces import bits_of, bytes_of
@@ -24,6 +25,12 @@ class LazyTensor:
     shape: Shape
     chunks: list[Chunk]
     identity: object = None  # equal for the names of one tied tensor, where the format shows ties
+
+    def __post_init__(self) -> None:
+        """Raises ValueError, for `parsing`."""
+        as_shape(self.shape)
+        if not isinstance(self.dtype, torch.dtype):
+            raise ValueError("a tensor has no dtype")
 
     @classmethod
     def of(cls, tensor: Tensor) -> Self:
@@ -63,8 +70,8 @@ class Unbuilt:
     """An object of a class that we do not know, as the pickle describes it. None of its code has run."""
 
     name: str
-    args: tuple[Any, ...] = ()
-    state: Any = None
+    args: tuple[Any, ...] = field(default=(), repr=False)
+    state: Any = field(default=None, repr=False)
 
 
 @dataclass
@@ -73,7 +80,6 @@ class Contents:
     format: str
     keeps_order: bool = False  # whether a state dict's names are in the order of the model's
     has_string_keys: bool = False  # the format has turned every key of a dict into a string
-    notes: list[str] = field(default_factory=list)
 
 
 def leaves(tree: Any, seen: set[int] | None = None) -> Iterator[Any]:

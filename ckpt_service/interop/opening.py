@@ -34,7 +34,7 @@ def open_saved(
     folder: Folder | None = None,
 ) -> Saved:
     """`state` is what it will be restored into, by `rank` of `world_size`, if anything. `folder` replaces storage."""
-    folder, source = folder or candidate.location.open(patience_s), candidate.source
+    folder, source = folder or candidate.location.open(patience_s, is_known=True), candidate.source
     if candidate.is_ours or MANIFEST in folder.names():
         return as_asked(Checkpoint(folder, rank, world_size), source, state)
     contents = read_foreign(folder, source.trust_pickle)

@@ -1,11 +1,6 @@
-"""Reading a pickle without running any of it.
-
-The unpickler is given no real class or function, only inert stand-ins that record how they were called.
-A second pass turns the records of harmless classes into values, with code of ours.
-"""
+"""Reading a pickle without running any of it: the records of harmless classes become values, with code of ours."""
 
 import collections
-import pickle
 from collections.abc import Callable, Mapping
 from pathlib import PurePosixPath
 from typing import IO, Any
@@ -14,100 +9,104 @@ import numpy as np
 import torch
 
 from ckpt_service.errors import CheckpointError, DamageError
-from ckpt_service.format.envelope import natural, parsing
+from ckpt_service.format.envelope import parsing
+from ckpt_service.format.layout import as_shape
 from ckpt_service.interop.lazy import Unbuilt
+from ckpt_service.interop.unpickler import Record, check_keys, unpickle
 
 MAX_DEPTH = 200
+# A pickle can refer to one part many times over. This bounds what it comes to with each reference written out.
+_FREE_ITEMS, _ITEMS_PER_BYTE = 1 << 21, 4
 
 # Builds a value from the arguments and the state that its class was given.
 Builder = Callable[[tuple[Any, ...], Any], Any]
 
 
-class _Record:
-    name: str
-    recorded: dict[str, Any]
-
-    def __new__(cls, *args: Any, **_: Any) -> "_Record":
-        record = super().__new__(cls)
-        record.recorded = {"args": args, "state": None, "pairs": [], "items": []}
-        return record
-
-    def __init__(self, *_: Any, **__: Any) -> None:
-        pass
-
-    def __call__(self, *args: Any) -> "_Record":
-        return type(self)(*args)
-
-    def __setstate__(self, state: Any) -> None:
-        self.recorded["state"] = state
-
-    def __setitem__(self, key: Any, value: Any) -> None:
-        self.recorded["pairs"].append((key, value))
-
-    def append(self, item: Any) -> None:
-        self.recorded["items"].append(item)
-
-    add = append
-
-
-class _Unpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> type:
-        module = "builtins" if module == "__builtin__" else module.replace("numpy._core", "numpy.core")
-        return type("StandIn", (_Record,), {"name": f"{module}.{name}"})
-
-    def persistent_load(self, reference: Any) -> _Record:
-        return self.find_class("", "persistent")(reference)
-
-
 def read_pickle(file: IO[bytes], path: str, builders: Mapping[str, Builder] | None = None) -> Any:
     """`builders` are by qualified name; that of ".persistent" gets persistent references."""
+    start = file.tell()
     try:
-        raw = _Unpickler(file, encoding="utf-8").load()
+        raw = unpickle(file)
     except CheckpointError:
         raise
-    except Exception as error:  # a damaged pickle can raise anything
-        raise DamageError(f"{path} is truncated or damaged: {type(error).__name__}: {error}") from None
+    except Exception as error:
+        raise DamageError(f"{path} is truncated or damaged: {type(error).__name__}: {error!s:.300}") from None
+    resolver = _Resolver({**_BUILDERS, **(builders or {})}, _FREE_ITEMS + _ITEMS_PER_BYTE * (file.tell() - start))
     with parsing(path):
-        return _Resolver({**_BUILDERS, **(builders or {})}).value(raw, 0)
+        value = resolver.value(raw, 0)
+        resolver.check_size(0)
+    return value
 
 
 class _Resolver:
-    def __init__(self, builders: Mapping[str, Builder]) -> None:
-        self._builders = builders
-        self._done: dict[int, Any] = {}
+    def __init__(self, builders: Mapping[str, Builder], max_items: int) -> None:
+        self._builders, self._max_items = builders, max_items
+        self._done: dict[int, tuple[Any, int, int]] = {}  # with its items and its height
+        self._items = self._deepest = 0
 
     def value(self, raw: Any, depth: int) -> Any:
-        if isinstance(raw, type):
-            name = raw.name  # type: ignore[attr-defined]
-            dtype = vars(torch).get(name.removeprefix("torch.")) if name.startswith("torch.") else None
-            return dtype if isinstance(dtype, torch.dtype) else Unbuilt(name)
-        if not isinstance(raw, _Record | dict | list | tuple | set | frozenset):
-            return raw
-        if depth > MAX_DEPTH:
+        if not isinstance(raw, Record | dict | list | tuple | set | frozenset):
+            return self._leaf(raw)
+        items_before, deepest_before, self._deepest = self._items, self._deepest, depth
+        if id(raw) not in self._done and depth <= MAX_DEPTH:
+            self._done[id(raw)] = Unbuilt("a reference to itself"), 1, 0
+            built = self._build(raw, depth + 1)
+            self._done[id(raw)] = built, self._items - items_before + 1, self._deepest - depth
+        built, items, height = self._done.get(id(raw), (None, 0, 0))
+        if depth + height > MAX_DEPTH:
             raise ValueError(f"it nests deeper than the limit of {MAX_DEPTH} levels")
-        if id(raw) not in self._done:
-            self._done[id(raw)] = Unbuilt("a reference to itself")
-            self._done[id(raw)] = self._build(raw, depth + 1)
-        return self._done[id(raw)]
+        self._items, self._deepest = items_before + items, max(deepest_before, depth + height)
+        return built
+
+    def check_size(self, items_before: int) -> None:
+        if self._items - items_before > self._max_items:
+            raise ValueError(f"it repeats its parts past the limit of {self._max_items} items for its size")
+
+    def _leaf(self, raw: Any) -> Any:
+        self._items += 1 + (len(raw) >> 4 if isinstance(raw, str | bytes | bytearray) else 0)
+        if isinstance(raw, int):
+            self._items += raw.bit_length() >> 7
+        if not isinstance(raw, type):
+            return raw
+        name = raw.name  # type: ignore[attr-defined]
+        dtype = vars(torch).get(name.removeprefix("torch.")) if name.startswith("torch.") else None
+        return dtype if isinstance(dtype, torch.dtype) else Unbuilt(name)
 
     def _build(self, raw: Any, depth: int) -> Any:
         if isinstance(raw, dict):
-            return {self.value(key, depth): self.value(item, depth) for key, item in raw.items()}
-        if not isinstance(raw, _Record):
-            return type(raw)([self.value(item, depth) for item in raw])
+            return _as_dict([(self.value(key, depth), self.value(item, depth)) for key, item in raw.items()])
+        if not isinstance(raw, Record):
+            items = [self.value(item, depth) for item in raw]
+            return type(raw)(_as_keys(items) if isinstance(raw, set | frozenset) else items)
+        items_before = self._items
         args, state, pairs, items = (
             self.value(raw.recorded[key], depth) for key in ("args", "state", "pairs", "items")
         )
         builder = self._builders.get(raw.name)
-        if builder is None:
-            # Subclasses of dict, such as Lightning's AttributeDict, are used for their items.
-            return dict(pairs) if pairs else Unbuilt(raw.name, args, state)
-        built = builder(args, state)
-        for key, item in pairs:
+        if builder is None and not pairs:
+            if self._items - items_before <= self._max_items:
+                return Unbuilt(raw.name, args, state)
+            # Trainers and configurations are saved with webs of references, and nobody asks for those.
+            self._items = items_before
+            return Unbuilt(raw.name)
+        self.check_size(items_before)
+        # Subclasses of dict, such as Lightning's AttributeDict, are used for their items.
+        built: Any = builder(args, state) if builder else {}
+        for key, item in _as_dict(pairs).items():
             built[key] = item
         if items:
             built.extend(items)
         return built
+
+
+def _as_keys(keys: list[Any]) -> list[Any]:
+    check_keys(keys)
+    return keys
+
+
+def _as_dict(pairs: list[Any]) -> dict[Any, Any]:
+    check_keys(key for key, _ in pairs)
+    return dict(pairs)
 
 
 def _numpy_dtype(args: tuple[Any, ...], state: Any) -> Any:
@@ -118,7 +117,7 @@ def _numpy_dtype(args: tuple[Any, ...], state: Any) -> Any:
 def _numpy_array(dtype: Any, shape: tuple[int, ...], data: Any, order: Any = "C") -> Any:
     if not isinstance(dtype, np.dtype):
         return Unbuilt("numpy.ndarray of objects or records")
-    return np.frombuffer(data, dtype).reshape(tuple(map(natural, shape)), order=order).copy()
+    return np.frombuffer(data, dtype).reshape(as_shape(shape), order=order).copy()
 
 
 def _numpy_scalar(args: tuple[Any, ...], _: Any) -> Any:
@@ -127,7 +126,8 @@ def _numpy_scalar(args: tuple[Any, ...], _: Any) -> Any:
 
 
 def _device(args: tuple[Any, ...], _: Any) -> Any:
-    return torch.device(*args) if args[0] in ("cpu", "cuda") else str(args[0])
+    is_known = args[0] in ("cpu", "cuda") and all(type(index) is int and 0 <= index < 128 for index in args[1:])
+    return torch.device(*args) if is_known else str(args[0])
 
 
 def _first(args: tuple[Any, ...], kinds: Any, default: Any) -> Any:
@@ -143,10 +143,10 @@ _BUILDERS: dict[str, Builder] = {
     "builtins.bytearray": lambda args, _: bytearray(_first(args, bytes, b"")),
     "builtins.bytes": lambda args, _: _first(args, bytes, b""),
     "builtins.complex": lambda args, _: complex(*args),
-    "builtins.frozenset": lambda args, _: frozenset(_first(args, list, ())),
-    "builtins.set": lambda args, _: set(_first(args, list, ())),
+    "builtins.frozenset": lambda args, _: frozenset(_as_keys(_first(args, list, ()))),
+    "builtins.set": lambda args, _: set(_as_keys(_first(args, list, ()))),
     "collections.Counter": lambda args, _: collections.Counter(_first(args, dict, {})),
-    "collections.OrderedDict": lambda args, _: collections.OrderedDict(_first(args, list, ())),
+    "collections.OrderedDict": lambda args, _: collections.OrderedDict(_as_dict(_first(args, list, ()))),
     "collections.defaultdict": lambda *_: {},
     "collections.deque": lambda args, _: collections.deque(_first(args, list | tuple, ()), *args[1:]),
     "numpy.core.multiarray._reconstruct": lambda _, s: _numpy_array(s[2], s[1], s[4], "F" if s[3] else "C"),

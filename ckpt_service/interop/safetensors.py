@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 
-from ckpt_service.errors import CheckpointError, DamageError, MissingError, some
+from ckpt_service.errors import CheckpointError, DamageError, some
 from ckpt_service.format.envelope import natural, parsing
+from ckpt_service.format.layout import as_shape
 from ckpt_service.format.regions import Region, Shape
 from ckpt_service.format.saved import StoredPiece
 from ckpt_service.interop.files import File
@@ -52,7 +53,7 @@ def read_safetensors(file: File) -> dict[str, LazyTensor]:
         for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
             if entry["dtype"] not in DTYPES:
                 raise CheckpointError(f"{name} in {file.url} has the dtype {entry['dtype']}, which is not supported")
-            dtype, region = DTYPES[entry["dtype"]], Region.whole(tuple(map(natural, entry["shape"])))
+            dtype, region = DTYPES[entry["dtype"]], Region.whole(as_shape(entry["shape"]))
             start, end = map(natural, entry["data_offsets"])
             if start < end_before or end - start != region.numel * dtype.itemsize:
                 raise ValueError(f"the bytes of {name} do not fit its shape, or overlap another's")
@@ -69,17 +70,9 @@ def read_index(file: File, read_shard: Callable[[File], Any]) -> dict[str, Any]:
     if not isinstance(index, dict) or not isinstance(index.get("weight_map"), dict):
         raise CheckpointError(f"{file.url} is JSON, but no index of weights: give the checkpoint's folder")
 
-    def read(name: str) -> Any:
-        if name.startswith("/") or ".." in name.split("/"):
-            raise DamageError(f"{file.url} names a shard outside its folder: {name}")
-        try:
-            return read_shard(File.at(file.place.parent / name))
-        except MissingError:
-            raise DamageError(f"the shard {name}, which {file.url} lists, is missing") from None
-
     with parsing(file.url):
         names = sorted(set(index["weight_map"].values()))
-        shards = dict(zip(names, in_parallel(read, names), strict=True))
+        shards = dict(zip(names, in_parallel(lambda name: read_shard(file.shard(name)), names), strict=True))
         if absent := [name for name, shard in index["weight_map"].items() if name not in shards[shard]]:
             raise DamageError(f"{file.url} lists tensors that its shards do not have: {some(absent)}")
         return {name: shards[shard][name] for name, shard in index["weight_map"].items()}

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from ckpt_service.errors import CheckpointError, DamageError
 from ckpt_service.format.envelope import natural, parsing
+from ckpt_service.format.layout import as_shape
 from ckpt_service.format.regions import Region, extent
 from ckpt_service.format.saved import StoredPiece
 from ckpt_service.interop.files import MAX_METADATA_BYTES, File
@@ -20,6 +21,8 @@ from ckpt_service.interop.pickles import Builder, read_pickle
 
 _ZIP = b"PK\x03\x04"
 _OLD_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
+# Views can repeat their storage any number of times.
+_VIEWS_PER_BYTE, _FREE_VIEW_BYTES = 16, 256 << 20
 _STORAGES = {
     "Double": torch.float64,
     "Float": torch.float32,
@@ -70,12 +73,12 @@ def _read_zip(file: File) -> Any:
             raise CheckpointError(f"{file.url} is a {kind}")
         if any(info.compress_type != zipfile.ZIP_STORED for info in records.values()):
             raise CheckpointError(f"{file.url} was compressed after torch.save wrote it. Load it and save it again")
-        if records["data.pkl"].file_size > MAX_METADATA_BYTES:
+        if max(records["data.pkl"].file_size, records["data.pkl"].compress_size) > MAX_METADATA_BYTES:
             raise CheckpointError(f"{file.url} has more than the limit of 1 GiB outside its tensors")
-        if "byteorder" in records and archive.read(records["byteorder"]) != b"little":
+        if "byteorder" in records and archive.open(records["byteorder"]).read(8) != b"little":
             raise CheckpointError(f"{file.url} was written on a big-endian machine, which is not supported")
         pickled = archive.read(records["data.pkl"])
-    except (zipfile.BadZipFile, OSError, EOFError, NotImplementedError, RuntimeError, ValueError) as error:
+    except (zipfile.BadZipFile, struct.error, OSError, EOFError, RuntimeError, ValueError, OverflowError) as error:
         raise DamageError(f"{file.url} is truncated or damaged: {error}") from None
 
     @functools.cache
@@ -113,6 +116,9 @@ def _read_old(file: File) -> Any:
 
 
 def _builders(file: File, start_of: Callable[[_Storage], int], storages: dict[str, _Storage]) -> dict[str, Builder]:
+    views: set[object] = set()
+    viewed_bytes = 0
+
     def storage(args: tuple[Any, ...], _: Any) -> Any:
         kind, owner, key, _, numel, *view = args[0]
         if kind != "storage" or any(view):
@@ -120,17 +126,25 @@ def _builders(file: File, start_of: Callable[[_Storage], int], storages: dict[st
         dtype = _STORAGES.get(owner.name.rpartition(".")[2].removesuffix("Storage"))
         if dtype is None:
             return Unbuilt(owner.name)
-        return storages.setdefault(key, _Storage(str(key), dtype, natural(numel) * dtype.itemsize))
+        if type(key) is not str:
+            raise ValueError("a storage has no name")
+        return storages.setdefault(key, _Storage(key, dtype, natural(numel) * dtype.itemsize))
 
     def tensor(held: Any, offset: int, sizes: Any, strides: Any, dtype: Any = None, flags: Any = None) -> Any:
         if not isinstance(held, _Storage) or (flags and any(flags.values())):
             return Unbuilt("a quantized or conjugated tensor")
-        dtype, shape, strides = dtype or held.dtype, tuple(map(natural, sizes)), tuple(map(natural, strides))
+        dtype, shape, strides = dtype or held.dtype, as_shape(sizes), tuple(map(natural, strides))
         region = Region.whole(shape)
         if region.numel and (natural(offset) + extent(shape, strides)) * dtype.itemsize > held.nbytes:
             raise ValueError("a tensor lies outside its storage")
+        identity = (file, held.key, offset, shape, strides) if region.numel else None
+        nonlocal viewed_bytes
+        viewed_bytes += 0 if identity in views else region.numel * dtype.itemsize
+        views.add(identity)
+        if viewed_bytes > _FREE_VIEW_BYTES + _VIEWS_PER_BYTE * file.size:
+            raise ValueError(f"its tensors are past the limit of {_VIEWS_PER_BYTE} times its size, and 256 MiB more")
         chunk = Chunk(region, lambda: StoredPiece(region, file, start_of(held) + offset * dtype.itemsize, strides))
-        return LazyTensor(dtype, shape, [chunk], (file, held.key, offset, shape, strides) if region.numel else None)
+        return LazyTensor(dtype, shape, [chunk], identity)
 
     builders: dict[str, Builder] = {
         ".persistent": storage,

@@ -95,7 +95,7 @@ class Commits:
             save.all_reported, self._settings.join_timeout_s
         ):
             with suppress(CheckpointError):
-                await asyncio.to_thread(self._writer.discard, save.attempt)
+                await asyncio.to_thread(self._writer.abandon, save.attempt)
 
     def _commit(self, save: Receipts, index: bytes, manifest: Manifest) -> CheckpointInfo:
         run = self._writer.run

@@ -327,6 +327,7 @@ class Coordinator:
         settings, run = self._settings, await asyncio.to_thread(lambda: self._run)
         standing = max((item.standing for item in members if item.standing), key=lambda s: s.recency, default=None)
         if standing:
+            await asyncio.to_thread(settings.location.open, settings.timeout_s, is_known=True)
             writer = Writer(run, standing.claim, standing.sequence + _UNHEARD)
         elif not settings.read_only:
             writer = await asyncio.to_thread(Writer.take_over, run, members[0].known_claim)

@@ -89,7 +89,7 @@ class Keeper:
 
     @functools.cached_property
     def _run(self) -> Run:
-        return Run(self._settings.location.open(self._settings.timeout_s))
+        return Run(self._settings.location.open(self._settings.timeout_s, is_known=True))
 
     # For its trainer
 

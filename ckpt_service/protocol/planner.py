@@ -1,6 +1,5 @@
 """Who writes what. Worked out once for each layout, from every rank's holdings."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -11,7 +10,7 @@ from ckpt_service.errors import CheckpointError, name_ranks
 from ckpt_service.format.envelope import unpack
 from ckpt_service.format.layout import Entry, Layout, Name, PackedTable, Role, Table, TensorInfo, spell
 from ckpt_service.format.manifest import Kind
-from ckpt_service.format.regions import Ints, Marks, Region, best_of_groups, group_rows, tile_exactly
+from ckpt_service.format.regions import Ints, Marks, best_of_groups, group_rows
 from ckpt_service.protocol.messages import Holdings
 
 # These are small, or may differ by rank, and so come from the lowest rank that has them.
@@ -121,9 +120,7 @@ class _Assigner:
         key = (info.shape, table.flat, rows.shape, rows.tobytes())
         if key not in self._sound:
             groups = group_rows(rows)
-            distinct = table.take(best_of_groups(groups, table.ranks))
-            whole = Region.span(0, math.prod(info.shape)) if table.flat else Region.whole(info.shape)
-            if not tile_exactly(distinct.starts, distinct.sizes, whole):
+            if not table.take(best_of_groups(groups, table.ranks)).tiles(info.shape):
                 raise CheckpointError(
                     f"cannot save {spell(name)}: the pieces on {name_ranks(table.ranks.tolist())} do not make up "
                     f"a tensor of shape {info.shape}. Every rank that holds some of it must list it"

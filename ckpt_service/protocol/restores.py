@@ -20,7 +20,7 @@ from ckpt_service.protocol.settings import Settings
 from ckpt_service.protocol.snapshots import describe_loss
 from ckpt_service.storage import choice
 from ckpt_service.storage.choice import Candidate, Snapshot
-from ckpt_service.storage.marks import Mark, Marks
+from ckpt_service.storage.marks import LAPSE_S, Purpose
 from ckpt_service.storage.run import Attempt, Run
 
 T = TypeVar("T")
@@ -117,28 +117,33 @@ class Restores:
     def _find(self, restore: _Restore, snapshots: dict[Attempt, Snapshot]) -> Iterator[Candidate]:
         request, location = restore.request, self._settings.location
         if request.source is not None:
-            yield from map(functools.partial(self._mark, restore), choice.from_source(*request.source, request.step))
+            yield from (self._mark(restore, item) for item in choice.from_source(*request.source, request.step))
         elif request.step is not None:
-            yield from map(
-                functools.partial(self._mark, restore), choice.at_step(location, self._run, request.step, snapshots)
+            yield from (
+                self._mark(restore, item) for item in choice.at_step(location, self._run, request.step, snapshots)
             )
         else:
-            # No pruning removes the latest, and nothing is saved meanwhile.
-            for candidate in choice.latest(location, self._run, snapshots):
-                yield self._mark(restore, candidate) if restore.damaged else candidate
+            latest = functools.partial(choice.latest, location, self._run, snapshots)
+            yield from (self._mark(restore, item, latest) for item in latest())
             # A run whose checkpoints are all damaged must not start again from the beginning.
             if request.init_from is not None and not restore.damaged:
                 restore.needs_head = False
                 yield from choice.from_source(*request.init_from, None)
 
-    def _mark(self, restore: _Restore, candidate: Candidate) -> Candidate:
-        """Keep a pruning away from it."""
+    def _mark(
+        self, restore: _Restore, candidate: Candidate, latest: Callable[[], Iterator[Candidate]] | None = None
+    ) -> Candidate:
+        """Keep a pruning away from it. Even the latest needs that, since a replaced writer may yet commit another."""
         if self._saves and (attempt := self._run.attempt_at(candidate.location.url)):
             restore.marked.append(attempt)
-            marks = Marks(self._run)
-            marks.add(Mark.restoring(self._saves.writer.claim.epoch), [attempt])
-            if attempt in marks.with_mark(Mark.PRUNING):
-                raise CheckpointError(f"{candidate.location.url} is being pruned, or its pruning was interrupted")
+            marks = self._saves.writer.marks
+            marks.add(Purpose.RESTORING, [attempt])
+            # Nobody goes on to delete what is still the latest, whatever mark they have left on it.
+            if marks.is_being_deleted(attempt) and not (latest and next(latest(), None) == candidate):
+                raise CheckpointError(
+                    f"{candidate.location.url} is being removed. If that was cut short, it can be restored again "
+                    f"{LAPSE_S / 60:.0f} minutes after, or from a copy of its folder"
+                )
         return candidate
 
     async def _unmark(self, restore: _Restore) -> None:
@@ -146,7 +151,7 @@ class Restores:
         if marked and self._saves:
             # One that stays only keeps a checkpoint for as long as this job lives.
             with suppress(CheckpointError):
-                await asyncio.to_thread(Marks(self._run).remove, Mark.restoring(self._saves.writer.claim.epoch), marked)
+                await asyncio.to_thread(self._saves.writer.marks.remove, Purpose.RESTORING, marked)
 
     async def _judge(self, restore: _Restore, reports: list[Progress]) -> Verdict:
         errors = {rank: report.error for rank, report in enumerate(reports) if report.error}
@@ -171,7 +176,10 @@ class Restores:
         if verdict.fallback or saves is None or restore.current is None:
             return verdict
         if restore.needs_head:
+            # After a failure the head may yet appear, so what it names stays marked.
+            marked, restore.marked = restore.marked, []
             await self._record(saves, restore.current)
+            restore.marked = marked
         if snapshot := restore.current.snapshot:
             saves.snapshots.newest = snapshot.manifest
         elif restore.needs_head:

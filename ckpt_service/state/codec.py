@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 from xxhash import xxh3_64_intdigest
 
 from ckpt_service.format import values
-from ckpt_service.format.layout import Name
+from ckpt_service.format.layout import Name, as_shape
 from ckpt_service.format.part import MAX_VALUE_BYTES
 from ckpt_service.format.values import Path, refusal, spell_path
 from ckpt_service.state.dtensor import plain
@@ -67,7 +67,7 @@ def decode(
 
     def tensor(dtype: str, shape: tuple[int, ...], device: str, form: str, raw: bytes) -> Tensor:
         kind = dtype_named(dtype)
-        if min(shape, default=0) < 0 or math.prod(shape) * kind.itemsize != len(raw):
+        if math.prod(as_shape(shape)) * kind.itemsize != len(raw):
             raise ValueError("a tensor's bytes do not fit its shape")
         built = torch.empty(shape, dtype=kind, device="cpu")
         bytes_of(built).numpy().data[:] = raw
@@ -90,6 +90,8 @@ def form_of(tensor: Tensor) -> str:
 
 def in_form(tensor: Tensor, form: str) -> Tensor:
     requires_grad = form.endswith("+grad")
+    if requires_grad and not (tensor.is_floating_point() or tensor.is_complex()):
+        raise ValueError(f"a tensor of {tensor.dtype} cannot have a gradient")
     return nn.Parameter(tensor, requires_grad) if form.startswith("parameter") else tensor.requires_grad_(requires_grad)
 
 

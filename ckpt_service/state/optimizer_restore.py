@@ -63,6 +63,8 @@ class StoredOptimizer:
 
 
 def _pairs(names: list[str]) -> list[Parameter]:
+    if type(names) is not list or not all(type(name) is str for name in names):
+        raise ValueError("an optimizer's parameters are not a list of names")
     return list(zip(names[::2], names[1::2], strict=True))
 
 
@@ -203,7 +205,7 @@ class _OptimizerPlan:
         dtype = self._dtype_for(held[0][0], name)
         if info.role is Role.DERIVED:
             item = _reuse(existing, owner, info.shape, dtype)
-            item = owner.new_zeros(info.shape, dtype=dtype).detach() if item is None else item
+            item = owner.new_empty(info.shape, dtype=dtype).detach() if item is None else item
         else:
             item = _reuse(existing, owner, tuple(owner.shape), dtype) if len(held) == len(members) else None
             item = torch.zeros_like(owner, dtype=dtype).detach() if item is None else item

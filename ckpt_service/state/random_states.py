@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from xxhash import xxh3_64_intdigest
 
+from ckpt_service.format.envelope import parsing
 from ckpt_service.format.layout import RANDOM_STATES
 from ckpt_service.state import codec
 from ckpt_service.state.pieces import Agreement, Description
@@ -60,7 +61,25 @@ def plan_restore(plan: Plan) -> Callable[[], None] | None:
     if is_new:
         plan.note("random states were derived afresh", f"ranks {saved.world_size} and up")
         return functools.partial(_seed, xxh3_64_intdigest(data, seed=plan.rank))
-    return functools.partial(put_back, codec.decode(data, saved.path))
+    states = codec.decode(data, saved.path, cpu=True)
+    with parsing(saved.path):
+        _check(states)
+    return functools.partial(put_back, states)
+
+
+def _check(states: dict[str, Any]) -> None:
+    """They are set last, when it is too late to refuse them."""
+    random.Random(0).setstate(states["python"])
+    numpy = states["numpy"]
+    # NumPy takes any position, and then reads from it.
+    if numpy["bit_generator"] == "MT19937" and not 0 <= numpy["state"]["pos"] <= len(numpy["state"]["key"]) == 624:
+        raise ValueError("NumPy's random state is out of range")
+    with preserved():
+        np.random.set_state(numpy)
+    try:
+        torch.Generator().set_state(states["torch"])
+    except RuntimeError as error:
+        raise ValueError(str(error)) from error
 
 
 def _seed(seed: int) -> None:

@@ -8,17 +8,14 @@ import numpy as np
 
 from ckpt_service.errors import DamageError
 from ckpt_service.format.envelope import parsing
-from ckpt_service.format.index import INDEX, Index
+from ckpt_service.format.index import INDEX, MAX_INDEX_BYTES, Index
 from ckpt_service.format.layout import Name, Role, Table, spell
 from ckpt_service.format.manifest import Kind
-from ckpt_service.format.part import Part, data_name, name_hash, part_name
-from ckpt_service.format.regions import Region, Shape, best_of_groups, group_rows, touching
+from ckpt_service.format.part import MAX_PART_BYTES, Part, data_name, name_hash, part_name
+from ckpt_service.format.regions import Region, Shape, touching
 from ckpt_service.format.saved import StoredPiece
 from ckpt_service.storage.run import read_manifest
 from ckpt_service.storage.store import Folder, in_parallel
-
-# A range can be damaged on the way with no error. Only one that fails every time is damaged at rest.
-_READ_TRIES = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,7 +35,7 @@ class RankStream:
     def read_into(self, offset: int, into: memoryview) -> None:
         while len(into):
             count = min(len(into), self.part.object_bytes - offset % self.part.object_bytes)
-            self._read_from_object(offset, into[:count])
+            self.folder.store.reread(functools.partial(self._read_from_object, offset, into[:count]))
             offset, into = offset + count, into[count:]
 
     def unchecked_view(self, offset: int, count: int) -> memoryview | None:
@@ -52,14 +49,11 @@ class RankStream:
     def _read_from_object(self, offset: int, into: memoryview) -> None:
         number, start = divmod(offset, self.part.object_bytes)
         name = data_name(self.rank, number)
-        for _ in range(_READ_TRIES):
-            self.folder.read_into(name, start, into)
-            if self.part.matches(offset, into):
-                return
-            self.folder.store.distrust_last_read()
-        raise DamageError(
-            f"{self.folder.url_of(name)} is damaged: bytes {start} to {start + len(into)} fail their checksum"
-        )
+        self.folder.read_into(name, start, into)
+        if not self.part.matches(offset, into):
+            raise DamageError(
+                f"{self.folder.url_of(name)} is damaged: bytes {start} to {start + len(into)} fail their checksum"
+            )
 
 
 class Checkpoint:
@@ -70,9 +64,10 @@ class Checkpoint:
         self.path = folder.url
         self.manifest = read_manifest(folder)
         self.step, self.world_size = self.manifest.step, self.manifest.world_size
-        self._index = Index.decode(folder.get(INDEX), folder.url_of(INDEX), self.manifest.index_checksum)
-        if len(self._index.part_checksums) != self.world_size:
-            raise DamageError(f"{folder.url_of(INDEX)} is malformed: it does not list {self.world_size} ranks")
+        decode = functools.partial(Index.decode, checksum=self.manifest.index_checksum)
+        self._index = folder.read(INDEX, decode, MAX_INDEX_BYTES)
+        if len(self._index.part_checksums) != self.world_size or self._index.layout.whole_bytes > self.manifest.nbytes:
+            raise DamageError(f"{folder.url_of(INDEX)} is malformed: its ranks or its bytes are not the manifest's")
         self._layout = layout = self._index.layout
         self.entries, self.tensors, self.values = layout.entries, layout.tensors, layout.values
         self.per_rank, self.diverged = layout.per_rank, self._index.diverged
@@ -119,24 +114,26 @@ class Checkpoint:
         self._load_parts([rank])
         return self._streams[rank]
 
-    def is_flat(self, name: Name) -> bool:
-        return bool(self._layout.tables[self._layout.table_of[name]].flat)
+    def table_of(self, name: Name) -> Table:
+        """The pieces of a tensor. For looking at a checkpoint: a restore never needs all of them."""
+        return self._table(self._layout.table_of[name])
 
-    def pieces_by_rank(self) -> dict[int, list[tuple[Name, int]]]:
-        """Each piece's name and bytes. For looking at a checkpoint: a restore never needs all of them."""
-        found: dict[int, list[tuple[Name, int]]] = {}
-        for name, info in self.tensors.items():
-            table = self._table(self._layout.table_of[name])
-            for rank, numel in zip(table.ranks.tolist(), table.sizes.prod(axis=1).tolist(), strict=True):
-                found.setdefault(rank, []).append((name, numel * info.itemsize))
-        return found
+    def names_by_table(self) -> list[list[Name]]:
+        """The tensors, in groups that are spread alike."""
+        groups: dict[int, list[Name]] = {}
+        for name, number in self._layout.table_of.items():
+            groups.setdefault(number, []).append(name)
+        return list(groups.values())
+
+    def forget(self, rank: int) -> None:
+        self._streams.pop(rank, None)
 
     def _shape(self, name: Name, region: Region) -> Shape:
         return region.sizes if self.tensors[name].role is Role.BOUND else self.tensors[name].shape
 
     def _decode_table(self, number: int) -> Table:
         with parsing(self.folder.url_of(INDEX)):
-            return self._layout.tables[number].decode()
+            return self._layout.tables[number].decode(self.world_size)
 
     def _own_region(self, number: int) -> Region | None:
         if self._own_rank is None:
@@ -152,23 +149,20 @@ class Checkpoint:
             return [(self._own_rank, region)]
         table = self._table(number)
         with parsing(self.folder.url_of(INDEX)):
-            bounds = np.array([np.prod(shape)] if table.flat else shape, np.int64)
-            if table.starts.shape[1] != len(bounds) or (table.sizes > bounds - table.starts).any():
-                raise ValueError("a piece lies outside its tensor")
-            if table.order and sorted(table.order) != list(range(len(shape))):
-                raise ValueError("a piece's order does not list its tensor's dimensions")
+            table.check_within(shape)
             flat_order = table.order if table.flat else None
             table = table.take(touching(table.starts, table.sizes, flat_order, region, shape))
         if self._is_local:
-            table = table.take(best_of_groups(group_rows(np.hstack([table.starts, table.sizes])), table.ranks))
+            table = table.distinct()
         return [(rank, table.region(row)) for row, rank in enumerate(table.ranks.tolist())]
 
     def _load_parts(self, ranks: Iterable[int]) -> None:
         def load(rank: int) -> None:
             if rank >= self.world_size:
                 raise DamageError(f"{self.folder.url_of(INDEX)} is malformed: it names rank {rank}")
-            name = part_name(rank)
-            part = Part.decode(self.folder.get(name), self.folder.url_of(name), self._index.part_checksums[rank])
-            self._streams[rank] = RankStream(self.folder, rank, part)
+            decode = functools.partial(Part.decode, checksum=self._index.part_checksums[rank])
+            self._streams[rank] = RankStream(
+                self.folder, rank, self.folder.read(part_name(rank), decode, MAX_PART_BYTES)
+            )
 
         in_parallel(load, sorted(set(ranks) - self._streams.keys()))

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from fsspec import AbstractFileSystem
 
 from ckpt_service.errors import MissingError, StorageError
-from ckpt_service.storage.store import Bytes, Store
+from ckpt_service.storage.store import Bytes, Store, too_large
 
 
 class GenericStore(Store):
@@ -20,16 +20,15 @@ class GenericStore(Store):
             self._fs.pipe_file(path, bytes(data))
 
     def create(self, path: str, data: bytes) -> bool:
-        with self._reporting("write", path):
+        with self._reporting("write", path), suppress(FileExistsError):
             self._fs.makedirs(posixpath.dirname(path), exist_ok=True)
-            try:
-                self._fs.pipe_file(path, data, mode="create")
-            except FileExistsError:
-                return False
+            self._fs.pipe_file(path, data, mode="create")
         # Most back ends look and then write, so two writers can both get this far.
-        return self.get(path) == data
+        return self.holds(path, data)
 
-    def get(self, path: str) -> bytes:
+    def get(self, path: str, max_bytes: int) -> bytes:
+        if self.size(path) > max_bytes:
+            raise too_large(self._redact(self._fs.unstrip_protocol(path)), max_bytes)
         with self._reporting("read", path):
             return self._fs.cat_file(path)
 

@@ -1,14 +1,16 @@
 """A store on a local or network file system. fsspec's own never syncs, and its create is not atomic."""
 
 import errno
+import io
 import os
 import shutil
+import stat
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
-from ckpt_service.errors import MissingError, StorageError
-from ckpt_service.storage.store import Bytes, Store
+from ckpt_service.errors import DamageError, MissingError, StorageError, explain
+from ckpt_service.storage.store import Bytes, Store, too_large
 
 _NO_HARD_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS)
 
@@ -32,10 +34,16 @@ class LocalStore(Store):
                         "If it is a mounted bucket, give the bucket's URL instead"
                     ) from error
                 raise
+            # A writer that crashed may have made these folders, and never synced their names.
+            with suppress(PermissionError):
+                _sync_folder(parent := os.path.dirname(os.path.dirname(path)))
+                _sync_folder(os.path.dirname(parent))
         return True
 
-    def get(self, path: str) -> bytes:
-        with _reporting("read", path), open(path, "rb") as file:
+    def get(self, path: str, max_bytes: int) -> bytes:
+        with _reading(path) as file:
+            if os.fstat(file.fileno()).st_size > max_bytes:
+                raise too_large(path, max_bytes)
             return file.read()
 
     def put_file(self, path: str, file: str) -> None:
@@ -45,7 +53,7 @@ class LocalStore(Store):
             _sync_folder(os.path.dirname(path))
 
     def size(self, path: str) -> int:
-        with _reporting("read", path), open(path, "rb") as file:
+        with _reading(path) as file:
             return os.fstat(file.fileno()).st_size
 
     def modified_at(self, path: str) -> float:
@@ -53,7 +61,7 @@ class LocalStore(Store):
             return os.stat(path).st_mtime
 
     def read_into(self, path: str, offset: int, into: memoryview) -> int:
-        with _reporting("read", path), open(path, "rb") as file:
+        with _reading(path) as file:
             file.seek(offset)
             return file.readinto(into)
 
@@ -84,7 +92,19 @@ def _reporting(action: str, path: str) -> Iterator[None]:
     except OSError as error:
         if action == "read" and isinstance(error, FileNotFoundError | NotADirectoryError | IsADirectoryError):
             raise MissingError(f"{path} is missing") from error
-        raise StorageError(f"cannot {action} {path}: {error.strerror or error}") from error
+        raise StorageError(f"cannot {action} {path}: {explain(error)}") from error
+
+
+@contextmanager
+def _reading(path: str) -> Iterator[io.BufferedReader]:
+    # Opening a named pipe would wait for a writer, and a device may have no end.
+    with (
+        _reporting("read", path),
+        open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file,
+    ):
+        if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+            raise DamageError(f"{path} is not a regular file")
+        yield file
 
 
 @contextmanager

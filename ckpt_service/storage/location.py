@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import fsspec
 
@@ -14,6 +14,9 @@ from ckpt_service.storage.generic import GenericStore
 from ckpt_service.storage.local import LocalStore
 from ckpt_service.storage.store import Folder, Store
 
+if TYPE_CHECKING:
+    from ckpt_service.storage.s3 import S3Store
+
 # How long passing storage faults are retried.
 PATIENCE_S = 120.0
 
@@ -21,7 +24,7 @@ _URL = re.compile(r"([a-zA-Z][\w+.:-]*)://(.*)", re.DOTALL)
 _PASSWORD = re.compile(r"(://[^/:@]*):([^/]*)@")
 _SECRET_NAME = re.compile(r"secret|passw|token|key|credential|auth|connection_string", re.IGNORECASE)
 
-_last_s3: tuple[object, Store] | None = None
+_last_s3: "tuple[object, S3Store] | None" = None
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,7 @@ class Location:
         match = _URL.fullmatch(text)
         protocol, path = (match[1].lower(), match[2]) if match else ("file", text)
         if protocol in ("file", "local"):
+            path = path.removeprefix("localhost") if match and path.startswith("localhost/") else path
             path = os.path.realpath(os.path.expanduser(path))
             return cls(path, "file", path, {})
         if protocol in ("s3", "s3a"):
@@ -66,13 +70,13 @@ class Location:
             return Location.of(self.target + other.url.removeprefix(self.url) if inside else url, self.options)
         return other
 
-    def open(self, patience_s: float = PATIENCE_S) -> Folder:
-        """With a client for this process."""
+    def open(self, patience_s: float = PATIENCE_S, *, is_known: bool = False) -> Folder:
+        """With a client for this process. If it `is_known` to work, silence is an outage and no mistyped address."""
         if self.protocol == "file":
             return Folder(LocalStore(), self.target, self.url)
         try:
             if self.protocol == "s3":
-                return Folder(self._s3_store(min(patience_s, PATIENCE_S)), self.target, self.url)
+                return Folder(self._s3_store(min(patience_s, PATIENCE_S), is_known), self.target, self.url)
             if ARROW_OPTION in self.options:
                 from fsspec.implementations.arrow import ArrowFSWrapper
 
@@ -83,7 +87,7 @@ class Location:
         except Exception as error:  # back ends raise their client library's errors
             raise StorageError(self.redact(f"cannot open {self.url}: {type(error).__name__}: {error}")) from None
 
-    def _s3_store(self, patience_s: float) -> Store:
+    def _s3_store(self, patience_s: float, is_known: bool) -> Store:
         """The last one is used again, since a client takes a tenth of a second to make. None survives a fork."""
         from ckpt_service.storage.s3 import S3Store  # slow to import
 
@@ -91,6 +95,7 @@ class Location:
         last, wanted = _last_s3, (os.getpid(), self.options, patience_s)
         if last is None or last[0] != wanted:
             last = _last_s3 = wanted, S3Store(self.options, patience_s, self.redact)
+        last[1].client.is_known |= is_known
         return last[1]
 
     def redact(self, text: str) -> str:

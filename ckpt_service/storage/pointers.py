@@ -16,7 +16,7 @@ POINTERS = "pointers"
 
 
 def write(run: Run, attempt: Attempt) -> None:
-    (run.folder / POINTERS / attempt.name).put(POINTER, seal({"checkpoint": run.folder_of(attempt).url}))
+    (run.folder / POINTERS / attempt.name).put(POINTER, seal({"checkpoint": run.folder_of(attempt).url}, "a pointer"))
 
 
 def remove(run: Run, attempt: Attempt) -> None:
@@ -43,7 +43,6 @@ def follow(folder: Folder) -> str:
     """The URL of the checkpoint. A pointer that is still in its run goes with it, wherever that was moved."""
     if folder.parent.name == POINTERS and (attempt := Attempt.parse(folder.name)):
         return Run(folder.parent.parent).folder_of(attempt).url
-    path = folder.url_of(POINTER)
-    body = unseal(folder.get(POINTER), path)
-    with parsing(path):
+    body = folder.read(POINTER, unseal)
+    with parsing(folder.url_of(POINTER)):
         return str(body["checkpoint"])

@@ -69,5 +69,5 @@ class Retention:
     def clear(self) -> None:
         """Delete the data of what was withdrawn."""
         for attempt in sorted(self._withdrawn):
-            self._writer.discard(attempt)
+            self._writer.clear(attempt)
             self._withdrawn.discard(attempt)

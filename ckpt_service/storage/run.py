@@ -9,6 +9,7 @@ Checkpoints and heads form one history, ordered by position. The lineage is read
 end: a checkpoint belongs to it, and a head skips back to the place that it names.
 """
 
+import functools
 import logging
 import os
 import re
@@ -16,28 +17,22 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ckpt_service.errors import CheckpointError, DamageError, MissingError
-from ckpt_service.format.envelope import natural, parsing, seal, unseal
+from ckpt_service.errors import DamageError, MissingError
 from ckpt_service.format.index import INDEX
 from ckpt_service.format.manifest import MANIFEST, Manifest, Position
 from ckpt_service.options import Source
 from ckpt_service.results import CheckpointInfo
+from ckpt_service.storage.heads import Heads
 from ckpt_service.storage.location import Location
 from ckpt_service.storage.store import Folder, in_parallel
 
 log = logging.getLogger("ckpt_service")
 
+_EPOCH = re.compile(r"[0-9]{6,18}")
 _ATTEMPT = re.compile(r"([0-9]{6,18})-([0-9]{6,18})-step-([0-9]{1,19})")
-_HEAD = re.compile(r"([0-9]{6,18})-([0-9]{6,18})")
 # With the temporary names that a local store gives them at first.
 _NAMES = rf"({INDEX}|rank-\d+\.part|rank-\d+-\d+\.data)"
 _OUR_FILE = re.compile(rf"{_NAMES}|\.({MANIFEST}|{_NAMES})\.[0-9a-f]{{32}}\.tmp")
-# What a head keeps of a Source. Never trust_pickle: reading a run must not be able to run code.
-_RECORDED = ("only", "strict", "start_step", "keys", "rename", "param_names")
-
-
-def position_name(position: Position) -> str:
-    return f"{position.epoch:06d}-{position.sequence:06d}"
 
 
 class Attempt(NamedTuple):
@@ -48,7 +43,7 @@ class Attempt(NamedTuple):
 
     @property
     def name(self) -> str:
-        return f"{position_name(self.position)}-step-{self.step}"
+        return f"{self.position.name}-step-{self.step}"
 
     @classmethod
     def parse(cls, name: str) -> "Attempt | None":
@@ -63,24 +58,14 @@ def position_of(path: str) -> Position:
     return attempt.position if attempt else Position(0, 0)
 
 
-def encode_head(position: Position, target: Position | Source) -> bytes:
-    if isinstance(target, Position):
-        return seal({"position": position, "checkpoint": target})
-    options = {name: getattr(target, name) for name in _RECORDED}
-    options["rename"] = callable(target.rename) or target.rename
-    return seal({"position": position, "source": os.fspath(target.path), "options": options})
-
-
-def _lost_function(name: str) -> str:
-    raise CheckpointError(
-        "the run went on from a source whose rename was a function, which cannot be recorded. "
-        "Restore from that Source again"
-    )
-
-
 def read_manifest(folder: Folder) -> Manifest:
     """Raises MissingError if `folder` is no checkpoint."""
-    return Manifest.decode(folder.get(MANIFEST), folder.url_of(MANIFEST))
+    manifest, named = folder.read(MANIFEST, Manifest.decode), Attempt.parse(folder.name)
+    written_as = Attempt(manifest.position, manifest.step)
+    # Elsewhere a name means nothing. In a run it decides which checkpoint is the latest.
+    if named and named != written_as and folder.parent.name == "checkpoints":
+        raise DamageError(f"{folder.url_of(MANIFEST)} is in the wrong folder: it belongs to {written_as.name}")
+    return manifest
 
 
 @dataclass(frozen=True)
@@ -91,9 +76,9 @@ class Run:
     def epochs(self) -> Folder:
         return self.folder / "epochs"
 
-    @property
-    def heads(self) -> Folder:
-        return self.folder / "heads"
+    @functools.cached_property
+    def heads(self) -> Heads:
+        return Heads(self.folder / "heads")
 
     def folder_of(self, attempt: Attempt) -> Folder:
         return self.folder / "checkpoints" / attempt.name
@@ -103,8 +88,11 @@ class Run:
         parent, _, name = url.rpartition("/")
         return Attempt.parse(name) if parent == self.folder.url_of("checkpoints") else None
 
+    def claimed_epochs(self) -> list[int]:
+        return sorted(map(int, filter(_EPOCH.fullmatch, self.epochs.names())))
+
     def newest_epoch(self) -> int:
-        return max((int(name) for name in self.epochs.names() if name.isdecimal()), default=0)
+        return max(self.claimed_epochs(), default=0)
 
     def files_of(self, attempt: Attempt) -> list[str]:
         """The files of ours in its folder, apart from the manifest."""
@@ -120,16 +108,12 @@ class Run:
         """In the order saved."""
         return sorted(filter(None, map(Attempt.parse, (self.folder / "checkpoints").names())))
 
-    def head_positions(self) -> list[Position]:
-        matches = filter(None, map(_HEAD.fullmatch, self.heads.names()))
-        return sorted(Position(int(match[1]), int(match[2])) for match in matches)
-
     def is_committed(self, attempt: Attempt) -> bool:
         """Whether it has a manifest, sound or not."""
         try:
             self.folder_of(attempt).get(MANIFEST)
-        except MissingError:
-            return False
+        except DamageError as error:
+            return not isinstance(error, MissingError)
         return True
 
     def lineage(self, snapshots: Iterable[Attempt] = ()) -> Iterator[Attempt | Source]:
@@ -139,12 +123,12 @@ class Run:
         in the history as if they had folders.
         """
         history: dict[Position, Attempt | None] = {item.position: item for item in (*snapshots, *self.attempts())}
-        history.update(dict.fromkeys(self.head_positions()))
+        history.update(dict.fromkeys(self.heads.positions()))
         limit = None
         for position in sorted(history, reverse=True):
             if limit is not None and position > limit:
                 continue
-            event = history[position] or self._read_head(position)
+            event = history[position] or self.heads.read(position)
             if isinstance(event, Position):
                 limit = event
                 continue
@@ -166,20 +150,6 @@ class Run:
                 return None
 
         return list(filter(None, in_parallel(info, self.attempts())))
-
-    def _read_head(self, position: Position) -> Position | Source:
-        name = position_name(position)
-        path = self.heads.url_of(name)
-        body = unseal(self.heads.get(name), path)
-        with parsing(path):
-            if body["position"] != position:
-                raise ValueError("it was written under another name")
-            if "source" in body:
-                options = {name: body["options"][name] for name in _RECORDED}
-                if options["rename"] is True:
-                    options["rename"] = _lost_function
-                return Source(body["source"], **options)
-            return Position(*map(natural, body["checkpoint"]))
 
 
 def list_checkpoints(

@@ -47,10 +47,10 @@ class _Built(Exception):
 
 
 class Direct:
-    """Each method returns None or False if the client has to make the request. `run` makes a call of the client's."""
+    """Each method returns None if the client has to make the request. `run` makes a call of the client's."""
 
-    def __init__(self, client: Any, run: Callable[..., Any], verify: bool | str | None) -> None:
-        self._client, self._run, self._verify = client, run, verify
+    def __init__(self, client: Any, run: Callable[..., Any], verify: bool | str | None, stall_s: float) -> None:
+        self._client, self._run, self._verify, self._stall_s = client, run, verify, stall_s
         self._lock = threading.Lock()
         self._templates: dict[tuple[str, str], tuple[float, _Template | None]] = {}
         self._idle: dict[str, deque[tuple[float, http.client.HTTPConnection]]] = {}
@@ -58,25 +58,24 @@ class Direct:
         for operation in ("GetObject", "PutObject"):
             client.meta.events.register_last(f"before-sign.s3.{operation}", _stop_for_template)
 
-    def put(self, path: str, data: Bytes, headers: Mapping[str, str], stall_s: float) -> bool:
+    def put(self, path: str, data: Bytes, headers: Mapping[str, str]) -> bool | None:
         def end(reply: http.client.HTTPResponse) -> bool:
             return reply.status == 200 and not reply.read()
 
-        headers = {**headers, "Content-Length": str(len(data))}
-        return bool(self._request("PUT", path, headers, memoryview(data), end, stall_s))
+        return self._request("PUT", path, {**headers, "Content-Length": str(len(data))}, memoryview(data), end)
 
-    def get(self, path: str, stall_s: float) -> bytes | None:
-        return self._request(
-            "GET", path, {}, None, lambda reply: reply.read() if reply.status == 200 else None, stall_s
-        )
+    def get(self, path: str, max_bytes: int) -> bytes | None:
+        def read(reply: http.client.HTTPResponse) -> bytes | None:
+            return reply.read() if reply.status == 200 and 0 < (reply.length or 0) <= max_bytes else None
 
-    def read_into(self, path: str, offset: int, into: memoryview, stall_s: float) -> bool:
-        def fill(reply: http.client.HTTPResponse) -> bool:
-            return reply.status == 206 and reply.length == len(into) and reply.readinto(into) == len(into)
+        return self._request("GET", path, {}, None, read)
 
-        return bool(
-            self._request("GET", path, {"Range": f"bytes={offset}-{offset + len(into) - 1}"}, None, fill, stall_s)
-        )
+    def read_into(self, path: str, offset: int, into: memoryview) -> int | None:
+        def fill(reply: http.client.HTTPResponse) -> int:
+            is_whole = reply.status == 206 and reply.length == len(into) and reply.readinto(into) == len(into)
+            return len(into) if is_whole else 0
+
+        return self._request("GET", path, {"Range": f"bytes={offset}-{offset + len(into) - 1}"}, None, fill)
 
     def _request(
         self,
@@ -85,7 +84,6 @@ class Direct:
         headers: Mapping[str, str],
         body: memoryview | None,
         use: Callable[[http.client.HTTPResponse], T],
-        stall_s: float,
     ) -> T | None:
         bucket, _, key = path.partition("/")
         template = self._template(method, bucket) if key else None
@@ -97,7 +95,7 @@ class Direct:
             template.auth.add_auth(request)
         url, connection, status = urlsplit(request.url), None, 0
         try:
-            connection = self._connection(url.scheme, url.netloc, stall_s)
+            connection = self._connection(url.scheme, url.netloc)
             connection.request(method, url.path, headers=dict(request.headers.items()))
             # The timeout of a socket bounds a whole call to send.
             for start in range(0, len(body), _SEND_BYTES) if body else ():
@@ -140,19 +138,18 @@ class Direct:
                 return template
         return None
 
-    def _connection(self, scheme: str, host: str, stall_s: float) -> http.client.HTTPConnection:
+    def _connection(self, scheme: str, host: str) -> http.client.HTTPConnection:
         idle = self._idle.setdefault(host, deque())
         with suppress(IndexError):
             while True:
                 since, connection = idle.pop()
                 if connection.sock and time.monotonic() < since + _IDLE_S:
-                    connection.sock.settimeout(stall_s)
                     return connection
                 connection.close()
         if scheme == "http":
-            return http.client.HTTPConnection(host, timeout=stall_s)
+            return http.client.HTTPConnection(host, timeout=self._stall_s)
         self._tls = self._tls or _tls_context(self._verify)
-        return http.client.HTTPSConnection(host, timeout=stall_s, context=self._tls)
+        return http.client.HTTPSConnection(host, timeout=self._stall_s, context=self._tls)
 
 
 async def _stop_for_template(

@@ -1,15 +1,19 @@
 """The few operations that we need from storage, and a folder within a store."""
 
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import TypeVar
 
-from ckpt_service.errors import DamageError
+from ckpt_service.errors import DamageError, MissingError, StorageError
+from ckpt_service.format.envelope import MAX_RECORD_BYTES
 
 Bytes = bytes | memoryview
 THREADS = 16
+_READ_TRIES = 4
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -31,7 +35,8 @@ class Store(ABC):
         """Store an object durably if there is none. Return False if another is there."""
 
     @abstractmethod
-    def get(self, path: str) -> bytes: ...
+    def get(self, path: str, max_bytes: int) -> bytes:
+        """Raises `too_large` before it has read more than `max_bytes`."""
 
     @abstractmethod
     def put_file(self, path: str, file: str) -> None:
@@ -59,6 +64,29 @@ class Store(ABC):
     def view(self, path: str, offset: int, count: int) -> memoryview | None:
         """A range with no copy, if this process has it in memory that a GPU can read quickly."""
         return None
+
+    def reread(self, read: Callable[[], T]) -> T:
+        """Bytes can be damaged on the way with no error. Only what fails every time is damaged at rest."""
+        for _ in range(_READ_TRIES - 1):
+            try:
+                return read()
+            except MissingError:
+                raise
+            except DamageError:
+                self.distrust_last_read()
+        return read()
+
+    def holds(self, path: str, data: bytes) -> bool:
+        """Whether an object that is there is the one that we wrote."""
+
+        def compare() -> None:
+            if self.get(path, len(data)) != data:
+                raise DamageError("it is another")
+
+        with suppress(DamageError):
+            self.reread(compare)
+            return True
+        return False
 
     def distrust_last_read(self) -> None:  # noqa: B027
         """What this thread has just read was damaged. A store with several copies turns to another."""
@@ -98,8 +126,18 @@ class Folder:
     def create(self, name: str, data: bytes) -> bool:
         return self.store.create(self._path_of(name), data)
 
-    def get(self, name: str) -> bytes:
-        return self.store.get(self._path_of(name))
+    def get(self, name: str, max_bytes: int = MAX_RECORD_BYTES) -> bytes:
+        return self.store.get(self._path_of(name), max_bytes)
+
+    def read(self, name: str, decode: Callable[[bytes, str], T], max_bytes: int = MAX_RECORD_BYTES) -> T:
+        """`decode` is given the object and its URL, and checks it."""
+        return self.store.reread(lambda: decode(self.get(name, max_bytes), self.url_of(name)))
+
+    def age_s(self, name: str) -> float | None:
+        """None if it is not there."""
+        with suppress(MissingError):
+            return max(0.0, time.time() - self.store.modified_at(self._path_of(name)))
+        return None
 
     def read_into(self, name: str, offset: int, into: memoryview) -> None:
         if len(into) and self.store.read_into(self._path_of(name), offset, into) != len(into):
@@ -110,6 +148,17 @@ class Folder:
 
     def delete(self, names: Iterable[str]) -> None:
         self.store.delete([self._path_of(name) for name in names])
+
+
+def no_conditional_write(url: str) -> StorageError:
+    return StorageError(
+        f"cannot create {url} only if it is absent: this storage has no conditional write, which keeps two jobs apart. "
+        "On S3, if no two will ever start at the same moment, pass storage_options={'conditional_put': False}"
+    )
+
+
+def too_large(path: str, max_bytes: int) -> DamageError:
+    return DamageError(f"{path} is damaged, or past the limit of {max_bytes >> 20} MiB for such an object")
 
 
 def in_parallel(request: Callable[[T], R], items: Sequence[T], threads: int = THREADS) -> list[R]:

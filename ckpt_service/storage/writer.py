@@ -1,19 +1,25 @@
 """The run's one writer: claims an epoch, commits checkpoints and records heads."""
 
 import uuid
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Self
 
 from ckpt_service.errors import CheckpointError, DamageError, MissingError, StorageError, SupersededError
-from ckpt_service.format.envelope import parsing, seal, unseal
+from ckpt_service.format.envelope import natural, parsing, seal, unseal
 from ckpt_service.format.index import INDEX
 from ckpt_service.format.manifest import MANIFEST, Manifest, Position
 from ckpt_service.options import Source
 from ckpt_service.storage import pointers
-from ckpt_service.storage.marks import Mark, Marks
-from ckpt_service.storage.run import Attempt, Run, encode_head, position_name
+from ckpt_service.storage.marks import Marks, Purpose
+from ckpt_service.storage.run import Attempt, Run
+from ckpt_service.storage.store import no_conditional_write
 
+PROBE = "probe"
 _CLAIM_TRIES = 100
+
+
+def epoch_name(epoch: int) -> str:
+    return f"{epoch:06d}"
 
 
 @dataclass(frozen=True)
@@ -23,13 +29,18 @@ class Claim:
     epoch: int
     run_id: str
     token: str
+    previous: int = 0  # the newest epoch before it, so that a missing claim shows
 
     @classmethod
-    def read(cls, run: Run, epoch: int) -> Self:
-        name = f"{epoch:06d}"
-        body = unseal(run.epochs.get(name), run.epochs.url_of(name))
-        with parsing(run.epochs.url_of(name)):
-            return cls(epoch, str(body["run_id"]), str(body["token"]))
+    def read(cls, run: Run, epoch: int) -> "Claim":
+        def decode(data: bytes, path: str) -> "Claim":
+            body = unseal(data, path)
+            with parsing(path):
+                if body["epoch"] != epoch:
+                    raise ValueError("it was written under another name")
+                return cls(epoch, str(body["run_id"]), str(body["token"]), natural(body["previous"]))
+
+        return run.epochs.read(epoch_name(epoch), decode)
 
     def is_in(self, run: Run) -> bool:
         """Whether `run` is the very folder in which this claim was made."""
@@ -44,6 +55,8 @@ class Writer:
 
     def __init__(self, run: Run, claim: Claim, sequence: int = 0) -> None:
         self.run, self.claim, self.sequence = run, claim, sequence
+        self.marks = Marks(run, epoch_name(claim.epoch))
+        self._offered: set[Attempt] = set()  # whose manifests may have been written
 
     @classmethod
     def take_over(cls, run: Run, previous: Claim | None = None) -> Self:
@@ -76,38 +89,61 @@ class Writer:
     def commit(self, attempt: Attempt, index: bytes, manifest: Manifest) -> None:
         """Call when every rank's data and part are durable. Returning acknowledges the commit."""
         folder = self.run.folder_of(attempt)
-        self.check()
+        sealed = manifest.encode()
         folder.put(INDEX, index)
-        if not folder.create(MANIFEST, manifest.encode()):
+        # A pruning looks for the index after it marks, and leaves its mark for as long as we hold the epoch.
+        if attempt in self.marks.on(Purpose.ABANDONING):
+            raise CheckpointError(f"{folder.url} was pruned as abandoned while it was being written")
+        self.check()
+        self._offered.add(attempt)
+        if not folder.create(MANIFEST, sealed):
             raise StorageError(f"{folder.url} already has another manifest")
         # A successor lists after it claims. If it has not claimed by now, it will see this commit.
         self.check()
-        # Likewise a pruning looks for the manifest after it marks.
-        if Marks(self.run).has(Mark.PRUNING, attempt):
-            raise CheckpointError(f"{folder.url} was pruned as abandoned while it was being written")
+        self._offered.remove(attempt)
 
     def record_head(self, target: Position | Source, position: Position) -> None:
         """Durably note that the run goes on from one of its checkpoints or snapshots, or from outside."""
         self.check()
-        if not self.run.heads.create(position_name(position), encode_head(position, target)):
-            raise StorageError(f"{self.run.heads.url_of(position_name(position))} already exists")
+        self.run.heads.write(position, target)
         self.check()
+
+    def abandon(self, attempt: Attempt) -> None:
+        """Delete the remains of a save that has failed.
+
+        One that failed at its manifest stays. It is whole, and older checkpoints may have been removed in its favour.
+        """
+        if attempt not in self._offered:
+            self._delete_files(attempt)
 
     def withdraw(self, attempt: Attempt) -> None:
         """Delete its manifest, after which it is no checkpoint."""
-        self.check()
+        # A successor that has claimed by now stops us, and one that has not will see the mark.
+        self.marks.add(Purpose.DELETING, [attempt])
+        try:
+            self.check()
+        except CheckpointError:
+            self.marks.remove(Purpose.DELETING, [attempt])
+            raise
         self.run.folder_of(attempt).delete([MANIFEST])
 
-    def discard(self, attempt: Attempt) -> None:
-        """Delete the files of ours in its folder, the manifest first."""
-        self.withdraw(attempt)
+    def clear(self, attempt: Attempt) -> None:
+        """Delete the rest of what was withdrawn."""
+        self._delete_files(attempt)
+        self.marks.remove(Purpose.DELETING, [attempt])
+
+    def _delete_files(self, attempt: Attempt) -> None:
+        self.check()
         self.run.delete_files(attempt)
         pointers.remove(self.run, attempt)
 
 
 def _claim(run: Run) -> Claim:
+    # Some stores take a conditional write for a plain one. The probe stays, so later jobs need only one try.
+    if all(run.epochs.create(PROBE, uuid.uuid4().bytes) for _ in range(2)):
+        raise no_conditional_write(run.epochs.url_of(PROBE))
     # Checkpoints may have been copied here without the epochs that they were written in.
-    positions = [attempt.position for attempt in run.attempts()] + run.head_positions()
+    positions = [attempt.position for attempt in run.attempts()] + run.heads.positions()
     used = max((position.epoch for position in positions), default=0)
     for _ in range(_CLAIM_TRIES):
         newest = run.newest_epoch()
@@ -115,7 +151,7 @@ def _claim(run: Run) -> Claim:
             run_id = Claim.read(run, newest).run_id
         except DamageError:
             run_id = uuid.uuid4().hex
-        claim = Claim(max(newest, used) + 1, run_id, uuid.uuid4().hex)
-        if run.epochs.create(f"{claim.epoch:06d}", seal({"run_id": run_id, "token": claim.token})):
+        claim = Claim(max(newest, used) + 1, run_id, uuid.uuid4().hex, newest)
+        if run.epochs.create(epoch_name(claim.epoch), seal(asdict(claim), "a claim")):
             return claim
     raise StorageError(f"cannot claim {run.folder.url}: other jobs keep claiming it first")

@@ -9,9 +9,11 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from ckpt_service.errors import CheckpointError
+from ckpt_service.errors import BudgetError, CheckpointError, explain
+from ckpt_service.format.part import MAX_OBJECT_BYTES
+from ckpt_service.transfer import host_memory
 
-BUFFER_BYTES = 64 << 20
+BUFFER_BYTES = MAX_OBJECT_BYTES
 
 
 class ArenaHandle(NamedTuple):
@@ -26,6 +28,7 @@ class Arena:
     def __init__(self, descriptor: int, buffer_bytes: int, buffers: int) -> None:
         self.buffer_bytes, self.buffers = buffer_bytes, buffers
         self._descriptor = descriptor
+        self._reserved: dict[int, int] = {}
         self._map = mmap.mmap(descriptor, buffer_bytes * buffers)
         # DataLoader workers are forks, and would keep the memory alive.
         self._map.madvise(mmap.MADV_DONTFORK)
@@ -37,9 +40,15 @@ class Arena:
         total = min(total, host_bytes or total)
         # At least two, so that one fills while the other drains.
         buffer_bytes = min(BUFFER_BYTES, 1 << ((total // (64 if fine else 2)).bit_length() - 1))
-        descriptor = os.memfd_create("ckpt-service")
-        os.ftruncate(descriptor, total // buffer_bytes * buffer_bytes)
-        return cls(descriptor, buffer_bytes, total // buffer_bytes)
+        try:
+            descriptor = os.memfd_create("ckpt-service")
+            os.ftruncate(descriptor, total // buffer_bytes * buffer_bytes)
+            return cls(descriptor, buffer_bytes, total // buffer_bytes)
+        except OSError as error:
+            raise BudgetError(
+                f"cannot map {total} bytes for buffers: {explain(error)}. Lower Staging(host_bytes=...), or raise "
+                "this process's limits"
+            ) from error
 
     @classmethod
     def attach(cls, handle: ArenaHandle) -> Self:
@@ -50,8 +59,8 @@ class Arena:
             return cls(os.open(path, os.O_RDWR), handle.buffer_bytes, handle.buffers)
         except OSError as error:
             raise CheckpointError(
-                f"cannot share memory with this rank's keeper through {path}: {error}. The trainer must run in "
-                "the same container as its Ray node, and as the same user"
+                f"cannot share memory with this rank's keeper through {path}: {explain(error)}. The trainer must "
+                "run in the same container as its Ray node, and as the same user"
             ) from error
 
     @property
@@ -61,19 +70,22 @@ class Arena:
 
     def reserve(self, buffer: int, nbytes: int) -> None:
         """Writing to shared memory that was not reserved ends in SIGBUS when the host runs out."""
+        if (more := nbytes - self._reserved.get(buffer, 0)) <= 0:
+            return
+        what, advice = f"buffer {buffer + 1}", "Set Staging(host_bytes=...) to what the host can spare"
+        host_memory.require(more, what, advice)
         try:
             os.posix_fallocate(self._descriptor, buffer * self.buffer_bytes, nbytes)
         except OSError as error:
-            raise CheckpointError(
-                f"cannot reserve host memory for buffer {buffer + 1} of {self.buffer_bytes >> 20} MiB: "
-                f"{error.strerror}. Set Staging(host_bytes=...) to what the host can spare"
-            ) from error
+            raise BudgetError(f"cannot reserve host memory for {what}: {error.strerror}. {advice}") from error
+        self._reserved[buffer] = nbytes
 
     def write(self, buffer: int, data: np.ndarray) -> None:
         self.reserve(buffer, len(data))
         np.copyto(np.frombuffer(self.view(buffer, len(data)), np.uint8), data)  # without the GIL
 
     def discard(self, buffer: int) -> None:
+        self._reserved.pop(buffer, None)
         self._map.madvise(mmap.MADV_REMOVE, buffer * self.buffer_bytes, self.buffer_bytes)
 
     def view(self, buffer: int, nbytes: int) -> memoryview:

@@ -32,4 +32,6 @@ def copy(target: int, source: int, nbytes: int, stream: int, may_block: bool) ->
     It takes microseconds unless the stream's queue is full, and that is less than handing the GIL over would.
     """
     if status := _driver_copy(not may_block)(target, source, nbytes, stream):
-        raise CheckpointError(f"a copy from the GPU failed with CUDA error {status}. Call fence() before freeing state")
+        raise CheckpointError(
+            f"a copy to or from the GPU failed with CUDA error {status}. Call fence() before freeing state"
+        )

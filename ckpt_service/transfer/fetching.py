@@ -9,6 +9,7 @@ from torch import Tensor
 from ckpt_service.state.pieces import bits_of
 from ckpt_service.storage.checkpoint import RankStream
 from ckpt_service.storage.store import in_parallel
+from ckpt_service.transfer import dma
 from ckpt_service.transfer.reading import Copy, Fetch
 
 
@@ -30,16 +31,17 @@ def run_fetches(fetches: Sequence[Fetch], on_progress: Callable[[int, int], None
             if view:
                 _synchronize(devices)
             fetch.stream.read_into(fetch.start, local.bytes[: fetch.end - fetch.start])
-            _place_all(fetch, local.scratch, stays=False)
+            _place_all(fetch, local.scratch)
         if on_progress:
             done.append(fetch.end - fetch.start)
             on_progress(sum(done), total)
 
-    # Kernels still queued on other streams may be using, or about to initialise, the targets.
-    _synchronize(devices)
     try:
         with torch.cuda.device(next(iter(devices), -1)):
-            in_parallel(run, [(fetch, _place_unchecked(fetch)) for fetch in fetches])
+            # Kernels still queued on other streams may be using, or about to initialise, the targets.
+            _synchronize(devices)
+            stream = torch.cuda.current_stream() if devices and dma.is_available() else None
+            in_parallel(run, [(fetch, _place_unchecked(fetch, stream)) for fetch in fetches])
     finally:
         _synchronize(devices)
 
@@ -49,24 +51,32 @@ def _synchronize(devices: Iterable[torch.device]) -> None:
         torch.cuda.synchronize(device)
 
 
-def _place_unchecked(fetch: Fetch) -> memoryview | None:
+def _place_unchecked(fetch: Fetch, stream: torch.cuda.Stream | None) -> memoryview | None:
     """What is in memory already crosses the bus while it is being checked, and is written again if that fails."""
-    stream = fetch.stream
-    view = stream.unchecked_view(fetch.start, fetch.end - fetch.start) if isinstance(stream, RankStream) else None
+    stored = fetch.stream
+    view = stored.unchecked_view(fetch.start, fetch.end - fetch.start) if isinstance(stored, RankStream) else None
     if view:
-        _place_all(fetch, torch.frombuffer(view, dtype=torch.uint8), stays=True)
+        _place_all(fetch, torch.frombuffer(view, dtype=torch.uint8), stream)
     return view
 
 
-def _place_all(fetch: Fetch, data: Tensor, stays: bool) -> None:
+def _place_all(fetch: Fetch, data: Tensor, stream: torch.cuda.Stream | None = None) -> None:
+    """With the current `stream`, plain copies to its device are only enqueued, so `data` must stay as it is."""
     for copy in fetch.copies:
-        _place(copy, data[copy.start - fetch.start : copy.end - fetch.start], stays)
+        start = copy.start - fetch.start
+        if stream and _is_bytes(copy) and copy.target.get_device() == stream.device_index:
+            dma.copy(copy.target.data_ptr(), data.data_ptr() + start, copy.end - copy.start, stream.cuda_stream, True)
+        else:
+            _place(copy, data[start : copy.end - fetch.start])
 
 
-def _place(copy: Copy, data: Tensor, stays: bool) -> None:
-    """Unless `data` `stays` as it is, this returns only when it has been read."""
-    if copy.dtype is copy.target.dtype is torch.uint8 and copy.strides == (1,):
-        copy.target.copy_(data, non_blocking=stays)
+def _is_bytes(copy: Copy) -> bool:
+    return copy.dtype is copy.target.dtype is torch.uint8 and copy.strides == copy.target.stride() == (1,)
+
+
+def _place(copy: Copy, data: Tensor) -> None:
+    if _is_bytes(copy):
+        copy.target.copy_(data)
         return
     if data.storage_offset() % copy.dtype.itemsize:
         data = data.clone()

@@ -16,6 +16,7 @@ from ckpt_service.state.module import stored_names
 from ckpt_service.state.optimizer_restore import StoredOptimizer
 from ckpt_service.state.pieces import Shard
 from ckpt_service.state.plan import Plan, Read
+from ckpt_service.transfer import host_memory
 from ckpt_service.transfer.fetching import run_fetches
 from ckpt_service.transfer.reading import plan_fetches
 
@@ -36,7 +37,12 @@ class Loader:
             Entry.OPTIMIZER: self._optimizer,
             Entry.PER_RANK: self._per_rank,
         }
-        loaded = {key: builders.get(entries[key], self._data)(key) for key in keys or entries}
+        keys = list(keys or entries)
+        nbytes = sum(info.nbytes for name, info in self._saved.tensors.items() if name[0] in keys)
+        advice = "Choose keys with only=[...], restore it into a sharded model, or export it as safetensors"
+        host_memory.require(nbytes, f"loading {self._saved.path}", advice)
+        with parsing(self._saved.path):
+            loaded = {key: builders.get(entries[key], self._data)(key) for key in keys}
         run_fetches(plan_fetches(self._saved, self._plan.reads), on_progress)
         return loaded
 
@@ -88,8 +94,7 @@ class Loader:
 
     def _tensor(self, name: Name) -> Tensor:
         if name not in self._tensors:
-            with parsing(self._saved.path):
-                shape = self._saved.tensors[name].shape
+            shape = self._saved.tensors[name].shape
             tensor = self._tensors[name] = torch.empty(shape, dtype=self._plan.dtype(name), device="cpu")
             self._plan.reads.append(Read(name, Shard(shape, Region.whole(shape), tensor.detach())))
         return self._tensors[name]

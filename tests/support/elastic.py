@@ -135,9 +135,8 @@ def training(group, url):
             is_failing.set()
 
 
-def assert_same_as_unbroken(group, step):
+def assert_same_as_unbroken(broken, group, step):
     """Takes the run back to its checkpoint of step 0."""
-    broken = group.call("whole")[0]
     group.restore(step=0)
     assert not group.train(step).recoveries
     zoo.assert_same(broken, group.call("whole")[0])

@@ -1,0 +1,65 @@
+"""python -m tests.faults [--schedules 1000] [--inputs 10000] [--first-seed 0] [--url URL]
+
+It prints the seed and the traceback of whatever goes wrong, and then exits with 1.
+"""
+
+import argparse
+import collections
+import faulthandler
+import logging
+import resource
+import sys
+import tempfile
+import time
+import traceback
+import uuid
+import warnings
+
+from tests.faults.damage import DamagedRun
+from tests.faults.hostile import Corpus
+from tests.faults.schedules import run_schedule
+
+HANG_S = 120
+
+
+def series(name, seeds, try_seed):
+    outcomes, began, slowest_s = collections.Counter(), time.monotonic(), 0
+    for seed in seeds:
+        faulthandler.dump_traceback_later(HANG_S, exit=True)
+        started = time.monotonic()
+        try:
+            outcomes[{None: "passed", True: "refused", False: "read"}[try_seed(seed)]] += 1
+        except Exception:
+            outcomes["FAILED"] += 1
+            print(f"{name}, seed {seed}: {traceback.format_exc()}", file=sys.stderr)
+        slowest_s = max(slowest_s, time.monotonic() - started)
+    faulthandler.cancel_dump_traceback_later()
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    took = f"{time.monotonic() - began:.0f} s, the slowest {slowest_s:.1f} s, peak memory {peak:.0f} MiB"
+    print(f"{name}: {dict(outcomes)} in {took}", flush=True)
+    return outcomes["FAILED"]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--schedules", type=int, default=1000)
+    parser.add_argument("--inputs", type=int, default=10_000, help="half damaged, and half hostile")
+    parser.add_argument("--first-seed", type=int, default=0)
+    parser.add_argument("--url", help="where the schedules make their runs; by default a temporary folder")
+    args = parser.parse_args()
+    logging.getLogger("ckpt_service").setLevel(logging.ERROR)
+    warnings.simplefilter("ignore")
+    schedules, inputs = (range(args.first_seed, args.first_seed + n) for n in (args.schedules, args.inputs // 2))
+
+    def schedule(seed):
+        with tempfile.TemporaryDirectory() as run:
+            run_schedule(seed, f"{args.url}/{uuid.uuid4().hex}" if args.url else run)
+
+    with tempfile.TemporaryDirectory() as folder:
+        failed = series("hostile inputs", inputs, Corpus(f"{folder}/hostile").try_seed)
+        failed += series("damaged runs", inputs, DamagedRun(f"{folder}/damaged").try_seed)
+    sys.exit(bool(failed + series("fault schedules", schedules, schedule)))
+
+
+if __name__ == "__main__":
+    main()

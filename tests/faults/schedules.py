@@ -1,0 +1,215 @@
+"""A run that is put through failures, kills and races, and a record of what it has promised."""
+
+import functools
+import random
+import threading
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+
+from ckpt_service import CheckpointError, Keep, list_checkpoints, load
+from ckpt_service.errors import DamageError, StorageError, SupersededError
+from ckpt_service.format.manifest import Kind
+from ckpt_service.storage.location import Location
+from ckpt_service.storage.pruning import prune
+from ckpt_service.storage.run import Attempt, Run
+from ckpt_service.storage.verify import verify
+from tests.faults.job import HANG_S, Job, check_loaded
+from tests.faults.stores import CountingLocation
+
+# What may rightly go wrong when storage fails or others are at work.
+EXPLAINED = ("storage failed", "has taken over", "pruned as abandoned", "is being removed", "has no checkpoint of step")
+
+
+@dataclass
+class Event:
+    """A save, or a restore. The run may go on from one that was not acknowledged, and must from one that was."""
+
+    epoch: int
+    step: int | None
+    is_acknowledged: bool = False
+    was_latest: bool = False  # a restore that asked for the latest
+
+
+class Process:
+    def __init__(self, world):
+        self.world, self.location = world, CountingLocation.of(world.url)
+        self.points = self.location.points
+
+
+class Trainer(Process):
+    """As a user's loop: it restores first, and again after a restore that has failed."""
+
+    def __init__(self, world, keep=None):
+        super().__init__(world)
+        self.job = world.stack.enter_context(Job(self.location, keep))
+        self.may_save = False
+
+    def start(self):
+        self.job.open()
+        self.restore()
+
+    def save(self, kind=Kind.SHARDED):
+        assert self.may_save
+        self.world.steps += 1
+        self.world.events.append(event := Event(self.job.epoch, self.world.steps))
+        self.job.save(event.step, kind)
+        event.is_acknowledged = True
+
+    def restore(self, step=None):
+        self.world.events.append(event := Event(self.job.epoch, None, was_latest=step is None))
+        self.may_save = False
+        try:
+            event.step = self.job.restore(step)
+            event.is_acknowledged = self.may_save = True
+        except CheckpointError:
+            event.step = self.job.tried and Attempt.parse(self.job.tried.rpartition("/")[2]).step
+            raise
+
+
+class Pruner(Process):
+    def prune(self, keep, abandoned_s=0):
+        prune(Run(self.location.open()), keep, abandoned_s)
+
+
+class World:
+    def __init__(self, url):
+        self.url, self.stack = str(url), ExitStack()
+        self.events, self.steps = [], 0
+        self._verified = set()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.stack.close()
+
+    def trainer(self, keep=None, saves=0):
+        (trainer := Trainer(self, keep)).start()
+        for _ in range(saves):
+            trainer.save()
+        return trainer
+
+    def disturb(self, process, action, point, how):
+        """Fail or kill at a point of `action`. Returns whether it has that many points."""
+        process.points.at(point, getattr(process.points, how))
+        attempt(action)
+        was_reached = process.points.passed > point
+        process.points.at(None, None)
+        return was_reached
+
+    def interleave(self, first, action, point, second, other_action, other_point):
+        """Hold `first` at its point, run `second` up to its own, let `first` end, and then `second`."""
+        second_waits, first_ended, errors = threading.Event(), threading.Event(), []
+
+        def hold_second():
+            second_waits.set()
+            assert first_ended.wait(HANG_S)
+
+        def run_second():
+            try:
+                attempt(other_action, is_racing=True)
+            except BaseException as error:
+                errors.append(error)
+            second_waits.set()
+
+        def hold_first():
+            thread.start()
+            assert second_waits.wait(HANG_S)
+
+        thread = threading.Thread(target=run_second)
+        first.points.at(point, hold_first)
+        second.points.at(other_point, hold_second)
+        attempt(action, is_racing=True)
+        was_reached = first.points.passed > point
+        first.points.at(None, None)
+        first_ended.set()
+        if thread.ident:
+            thread.join()
+        second.points.at(None, None)
+        if errors:
+            raise errors[0]
+        return was_reached
+
+    def check(self):
+        """The run lists only whole checkpoints, and its latest is one that it has a right to go on from."""
+        allowed = {None}
+        for event in sorted(self.events, key=lambda event: event.epoch):
+            assert not (event.was_latest and event.is_acknowledged) or event.step in allowed, self.events
+            if event.step is not None:
+                allowed = {event.step} if event.is_acknowledged else allowed | {event.step}
+        listed = list_checkpoints(self.url)
+        for info in listed:
+            assert verify(Location.of(info.path).open(), every_byte=info.path not in self._verified) == []
+            self._verified.add(info.path)
+        try:
+            loaded = load(self.url)
+        except CheckpointError as error:
+            assert None in allowed and "there is no checkpoint at" in str(error), (error, self.events)
+        else:
+            assert loaded["step"] in allowed, self.events
+            check_loaded(loaded, loaded["step"])
+        return [info.step for info in listed]
+
+    def check_it_goes_on(self):
+        self.check()
+        self.trainer(Keep(last=1), saves=1)
+        assert self.check() == [self.steps]
+
+
+def attempt(action, is_racing=False):
+    try:
+        action()
+    except CheckpointError as error:
+        # A checkpoint can go between being chosen and being marked.
+        is_gone = is_racing and isinstance(error, DamageError) and "is missing" in str(error)
+        if not (is_gone or any(words in str(error) for words in EXPLAINED)):
+            raise
+
+
+def run_schedule(seed, url):
+    """Six turns, in each of which something goes wrong with a start, a save, a rollback or a pruning."""
+    rng = random.Random(seed)
+
+    def a_keep():
+        return rng.choice([Keep(last=1), Keep(last=1), Keep(last=2), Keep(last=1, every_steps=3), Keep()])
+
+    def own_action():
+        step = rng.choice(listed) if listed and rng.random() < 0.4 else None
+        if step or not trainer.may_save:
+            return trainer, functools.partial(trainer.restore, step)
+        return trainer, functools.partial(trainer.save, rng.choice(list(Kind)))
+
+    def pruning():
+        return (pruner := Pruner(world)), functools.partial(pruner.prune, a_keep())
+
+    def rival():
+        def take_over(step=rng.choice([None, *listed]), saves=rng.random() < 0.5):  # noqa: B008
+            other.job.open()
+            other.restore(step)
+            if saves:
+                other.save()
+
+        return (other := Trainer(world, a_keep())), take_over
+
+    def a_point():
+        return rng.randrange(rng.choice([30, 60, 110]))
+
+    with World(url) as world:
+        trainer = world.trainer(a_keep(), saves=rng.randrange(4))
+        for _ in range(6):
+            listed = world.check()
+            if rng.random() < 0.5:
+                parties = [rng.choice([own_action, own_action, pruning, rival])()]
+                world.disturb(*parties[0], a_point(), rng.choice(["fail", "kill"]))
+            else:
+                parties = [make() for make in rng.sample([own_action, pruning, rng.choice([pruning, rival])], 2)]
+                world.interleave(*parties[0], a_point(), *parties[1], a_point())
+            newest = Run(Location.of(url).open()).newest_epoch()
+            alive = [one for one in (trainer, *(party for party, _ in parties)) if not one.points.is_dead]
+            holders = [one for one in alive if isinstance(one, Trainer) and one.job.epoch == newest]
+            if trainer not in holders and trainer.may_save:
+                with suppress(SupersededError, StorageError):
+                    trainer.save()
+                    raise AssertionError("a job that was replaced or killed has committed")
+            trainer = holders[0] if holders else world.trainer(a_keep())
+        world.check_it_goes_on()
