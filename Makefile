@@ -3,26 +3,38 @@ PYTHON ?= python3
 # A command to run the demo and the tests through, such as a sandbox.
 WRAP ?=
 PYTEST_ARGS ?=
+# A folder with KubeRay's definitions, to validate deploy/ against.
+export KUBERAY_CRDS ?=
 
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
-export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/.tools/minio/bin
+export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/.tools/minio/bin:$(CURDIR)/.tools/kustomize/bin:$(CURDIR)/.tools/promtool/usr/bin
 
-.PHONY: demo test lint s3-server
+.PHONY: demo test faults lint check-package s3-server deploy-tools
 
 demo: .venv/core
 	$(WRAP) $(BIN)/ckpt-service demo
 
-test: .venv/dev s3-server
+test: .venv/dev s3-server deploy-tools
 	$(WRAP) $(BIN)/pytest $(PYTEST_ARGS)
+
+faults: .venv/dev
+	$(WRAP) $(BIN)/python -m tests.faults
+
+check-package: .venv/core
+	tests/check-package $(WRAP)
 
 lint: .venv/dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 s3-server: .venv/dev
 	@tests/get-s3-server $(INSTALL)
+
+deploy-tools:
+	@tests/get-deploy-tools
 
 .venv/core: pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

@@ -12,13 +12,13 @@ import ray
 from ckpt_service.actors.coordinator import HEARTBEAT_S
 from ckpt_service.actors.processes import Process
 from ckpt_service.actors.rpc import RayPeers, exit_self
+from ckpt_service.memory.arena import ArenaHandle
 from ckpt_service.protocol.keeper import Keeper
 from ckpt_service.protocol.meetings import DIED
 from ckpt_service.protocol.messages import Caller
 from ckpt_service.protocol.settings import Settings
 from ckpt_service.protocol.tasks import is_set_within
 from ckpt_service.storage.writer import Claim
-from ckpt_service.transfer.arena import ArenaHandle
 
 _WATCH_S = 0.2
 _PROGRESS_S = 0.5

@@ -15,10 +15,10 @@ from ckpt_service.actors.keeper import KeeperActor
 from ckpt_service.actors.processes import Process
 from ckpt_service.actors.rpc import GoneError, Remote
 from ckpt_service.errors import CheckpointError, ServiceError
+from ckpt_service.memory.arena import Arena
 from ckpt_service.protocol.messages import Caller
 from ckpt_service.protocol.settings import Settings
 from ckpt_service.storage.writer import Claim
-from ckpt_service.transfer.arena import Arena
 from ckpt_service.transfer.pool import Pool
 
 log = logging.getLogger("ckpt_service")

@@ -18,10 +18,10 @@ from ckpt_service.actors.session import Session
 from ckpt_service.errors import CheckpointError, DamageError, MissingError, ServiceError
 from ckpt_service.format.index import INDEX
 from ckpt_service.format.manifest import MANIFEST
+from ckpt_service.memory.arena import Arena
 from ckpt_service.storage.choice import Snapshot
 from ckpt_service.storage.location import Location
 from ckpt_service.storage.store import Folder, Store
-from ckpt_service.transfer.arena import Arena
 
 T = TypeVar("T")
 

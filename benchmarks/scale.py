@@ -26,13 +26,13 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 from ckpt_service.format.envelope import checksum_of, pack
 from ckpt_service.format.manifest import MANIFEST, Kind, Manifest, Position
 from ckpt_service.format.part import CHECKSUM_BYTES, Part, block_bytes_for, part_name
+from ckpt_service.memory.arena import BUFFER_BYTES
 from ckpt_service.protocol.messages import Holdings, Receipt, SaveRequest
 from ckpt_service.state.describer import Describer
 from ckpt_service.storage.checkpoint import Checkpoint
 from ckpt_service.storage.location import Location
 from ckpt_service.storage.run import Attempt, Run
 from ckpt_service.storage.store import in_parallel
-from ckpt_service.transfer.arena import BUFFER_BYTES
 from ckpt_service.transfer.catalog import Catalog
 from ckpt_service.transfer.restoration import Restoration
 from tests.support import s3

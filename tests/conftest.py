@@ -100,3 +100,14 @@ def nothing_left(cluster):
 @pytest.fixture
 def placed(device):
     return {"resources_per_worker": {"GPU": 0.25 if device == "cuda" else 0}}
+
+
+@pytest.fixture
+def tiny_llama(tmp_path):
+    """The default model's architecture at a size for CI, with a tokenizer of bytes."""
+    from transformers import ByT5Tokenizer, LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 16, "intermediate_size": 30, "num_hidden_layers": 2, "num_attention_heads": 2}
+    LlamaForCausalLM(LlamaConfig(vocab_size=384, tie_word_embeddings=True, **sizes)).save_pretrained(tmp_path / "tiny")
+    ByT5Tokenizer().save_pretrained(tmp_path / "tiny")
+    return tmp_path / "tiny"

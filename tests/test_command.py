@@ -76,17 +76,6 @@ def test_a_mistake_gets_one_line(s3_url, arguments, message):
     assert message in result.stderr
 
 
-@pytest.fixture
-def tiny_llama(tmp_path):
-    """The default model's architecture at a size for CI, with a tokenizer of bytes."""
-    from transformers import ByT5Tokenizer, LlamaConfig, LlamaForCausalLM
-
-    sizes = {"hidden_size": 16, "intermediate_size": 30, "num_hidden_layers": 2, "num_attention_heads": 2}
-    LlamaForCausalLM(LlamaConfig(vocab_size=384, tie_word_embeddings=True, **sizes)).save_pretrained(tmp_path / "tiny")
-    ByT5Tokenizer().save_pretrained(tmp_path / "tiny")
-    return tmp_path / "tiny"
-
-
 def test_the_hugging_face_example_resumes_on_another_number_of_workers_and_exports(tiny_llama, s3_url, tmp_path):
     example = [sys.executable, ROOT / "examples/finetune_hf.py", s3_url, "--model", tiny_llama, "--gpus-per-worker=0"]
     run(*example, "--workers=2", "--steps=3")

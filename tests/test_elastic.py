@@ -2,11 +2,9 @@
 
 import functools
 import os
-import re
 import signal
 import sys
 import threading
-import urllib.request
 from contextlib import suppress
 from pathlib import Path
 
@@ -19,6 +17,7 @@ from ckpt_service import CheckpointError, Schedule, Staging, TrainerGroup, conne
 from ckpt_service.actors.metrics import FIGURES
 from tests.support.elastic import Tally, assert_same_as_unbroken, check_samples, pid_of, steps_taken, training
 from tests.support.gated import Gate
+from tests.support.metrics import scrape
 from tests.support.nodes import SLOT, Nodes, actors
 from tests.support.processes import in_a_process_of_its_own, run, started
 from tests.support.waiting import until
@@ -33,14 +32,6 @@ def group_on_nodes(gate, workers):
 
 def node_of(gate, rank):
     return actors()[psutil.Process(pid_of(gate.folder, rank))]
-
-
-def scrape(port):
-    request = urllib.request.Request(f"http://127.0.0.1:{port}/metrics", headers=get_auth_headers_if_auth_enabled({}))
-    with suppress(OSError), urllib.request.urlopen(request) as reply:
-        found = re.findall(r"(?m)^ray_ckpt_service_(\w+)\{(.*)\} (\S+)$", reply.read().decode())
-        return {name: (labels, float(value)) for name, labels, value in found}
-    return {}
 
 
 @in_a_process_of_its_own
@@ -66,7 +57,7 @@ def test_a_killed_worker_and_a_wait_for_the_minimum_end_bit_identical(tmp_path):
             assert killed.steps_lost <= 2 and lost.steps_lost <= 2 and "rank 0" in killed.cause
 
             def metrics_are_current():
-                found = scrape(nodes.metrics_port)
+                found = scrape(nodes.metrics_port, get_auth_headers_if_auth_enabled({}))
                 return found.get("latest_step", ("", 0))[1] == live.result.step and found
 
             found = until(metrics_are_current)

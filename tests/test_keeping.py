@@ -12,7 +12,7 @@ import torch
 from ckpt_service import Checkpointer, CheckpointError, Keep, list_checkpoints, load
 from ckpt_service.format.manifest import Position
 from ckpt_service.storage.location import Location
-from ckpt_service.storage.marks import Mark, Marks
+from ckpt_service.storage.marks import Marks, Purpose
 from ckpt_service.storage.retention import retained
 from ckpt_service.storage.run import Attempt, Run
 from tests.support.gated import Gate
@@ -80,7 +80,7 @@ def test_prune_beside_a_live_job_spares_the_latest_a_save_in_progress_and_what_i
         for step in (1, 2, 3, 4):
             ckpt.save(step).wait()
         ckpt.restore(step=3)
-        Marks(run := Run(Location.of(url).open())).add(Mark.restoring(1), run.attempts()[1:2])
+        Marks(run := Run(Location.of(url).open()), "000001").add(Purpose.RESTORING, run.attempts()[1:2])
         gate.hold()
         pending = ckpt.save(5)
         (folder / "000001-000006-step-5").mkdir(exist_ok=True)

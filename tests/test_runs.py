@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from ckpt_service import Checkpointer, CheckpointError, Schedule, Source, Staging, list_checkpoints, load
+from ckpt_service import Checkpointer, CheckpointError, Keep, Schedule, Source, Staging, list_checkpoints, load
 from tests.support import s3
 
 pytestmark = pytest.mark.usefixtures("cluster")
@@ -89,6 +89,18 @@ def test_a_newer_job_takes_over_and_a_reader_does_not(url):
                 save_steps(old, old_state, 9)
             save_steps(new, new_state, 3)
     assert [info.step for info in list_checkpoints(url)] == [1, 2, 3]
+
+
+def test_a_scheduled_job_that_was_taken_over_stops_with_an_error_and_removes_nothing(tmp_path):
+    state = state_at(0)
+    with Checkpointer(tmp_path, state, schedule=Schedule(every_steps=1), keep=Keep(last=1)) as old:
+        save_steps(old, state, 1)
+        with Checkpointer(tmp_path, new_state := state_at(0)) as new:
+            save_steps(new, new_state, new.restore().step + 1)
+        with pytest.raises(CheckpointError, match="another job has taken over"):
+            for step in range(2, 1000):
+                old.step(step)
+    assert [(info.step, load(info.path)["step"]) for info in list_checkpoints(tmp_path)] == [(1, 1), (2, 2)]
 
 
 def test_init_from_serves_until_the_run_has_a_checkpoint_and_a_checkpoint_can_be_moved(tmp_path):

@@ -10,10 +10,12 @@ import fsspec
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
-from ckpt_service import CheckpointError
+from ckpt_service import CheckpointError, Keep, list_checkpoints, load
 from ckpt_service.errors import DamageError, MissingError, StorageError
 from ckpt_service.storage.location import Location
+from tests.faults.job import Job, check_loaded
 from tests.support import s3
+from tests.support.offline import command
 
 
 @pytest.fixture(params=["folder", "s3", "memory"])
@@ -42,8 +44,34 @@ def test_objects_are_stored_listed_read_by_range_and_deleted(folder):
 
 
 def test_only_the_first_create_wins(folder):
-    assert [folder.create("claim", data) for data in (b"first", b"second")] == [True, False]
+    assert [folder.create("claim", data) for data in (b"first", b"second", b"1")] == [True, False, False]
     assert folder.get("claim") == b"first"
+
+
+def test_sizes_ages_limits_and_files(folder, tmp_path_factory):
+    (file := tmp_path_factory.mktemp("source") / "file").write_bytes(b"0123456789")
+    place = folder / "a" / "b"
+    place.store.put_file(place.path, str(file))
+    assert (place.store.size(place.path), place.parent.get("b", 10)) == (10, b"0123456789")
+    assert place.parent.age_s("b") < 600 and place.parent.age_s("c") is None
+    with pytest.raises(DamageError, match="past the limit"):
+        place.parent.get("b", 9)
+    for absent in (place.parent, folder / "c"):
+        with pytest.raises(MissingError):
+            absent.store.size(absent.path)
+
+
+def test_a_run_whose_name_looks_like_a_pattern_saves_rolls_back_and_deletes_only_its_own(folder):
+    urls = [folder.url_of(name) for name in ("é [ab]*? %41+#", "é a1 %41+#")]
+    for url, first in zip(urls, (10, 20), strict=True):
+        with Job(Location.of(url + "/"), Keep(last=2)) as job:
+            job.open()
+            for step in (1, 2, 3):
+                job.save(first + step)
+            assert job.restore(first + 2) == first + 2
+    command("prune", urls[0], "--keep-last=1")
+    assert [[info.step for info in list_checkpoints(url)] for url in urls] == [[12], [22, 23]]
+    check_loaded(load(urls[0]), 12)
 
 
 def test_racing_creates_have_one_winner(url):
@@ -65,7 +93,7 @@ def test_an_outage_is_not_taken_for_an_empty_run():
 def test_urls_as_people_type_them_name_one_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HOME", str(tmp_path))
-    spellings = ["run", "./run/", "~/run", Path("run"), f"file://{tmp_path}/run"]
+    spellings = ["run", "./run/", "~/run", Path("run"), f"file://{tmp_path}/run", f"file://localhost{tmp_path}/run/"]
     assert {Location.of(spelling).url for spelling in spellings} == {str(tmp_path.resolve() / "run")}
     assert Location.of("s3a://bucket//run/").url == "s3://bucket/run"
     for bad in ("", None, Path("s3://bucket/run"), "s3://key:secret@bucket/run"):

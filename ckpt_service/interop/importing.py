@@ -17,6 +17,7 @@ from ckpt_service.format.regions import Shape
 from ckpt_service.format.saved import Saved
 from ckpt_service.interop.foreign import Foreign
 from ckpt_service.interop.streaming import Wanted, aligned, stream
+from ckpt_service.memory.arena import BUFFER_BYTES
 from ckpt_service.options import Source
 from ckpt_service.results import CheckpointInfo
 from ckpt_service.state.pieces import dtype_named
@@ -24,7 +25,6 @@ from ckpt_service.storage import choice
 from ckpt_service.storage.location import Location
 from ckpt_service.storage.run import Attempt, Run
 from ckpt_service.storage.writer import Writer
-from ckpt_service.transfer.arena import BUFFER_BYTES
 
 # Is told the bytes done and the bytes in all.
 OnProgress = Callable[[int, int], None]

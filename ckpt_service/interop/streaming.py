@@ -9,9 +9,9 @@ import torch
 from ckpt_service.format.layout import Name
 from ckpt_service.format.regions import Region
 from ckpt_service.format.saved import Saved
+from ckpt_service.memory.arena import BUFFER_BYTES
 from ckpt_service.state.pieces import Shard
 from ckpt_service.state.plan import Read
-from ckpt_service.transfer.arena import BUFFER_BYTES
 from ckpt_service.transfer.fetching import run_fetches
 from ckpt_service.transfer.reading import plan_fetches
 

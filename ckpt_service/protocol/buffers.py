@@ -4,7 +4,7 @@ import itertools
 from collections import Counter
 from collections.abc import Iterable
 
-from ckpt_service.transfer.arena import Arena
+from ckpt_service.memory.arena import Arena
 
 
 class Buffers:

@@ -20,6 +20,7 @@ from ckpt_service.format.envelope import checksum_of
 from ckpt_service.format.layout import Name
 from ckpt_service.format.manifest import Manifest, Position
 from ckpt_service.format.part import Part, block_checksums, data_name, part_name
+from ckpt_service.memory.arena import Arena, ArenaHandle
 from ckpt_service.protocol.buffers import Buffers
 from ckpt_service.protocol.messages import Peers, Receipt, Ticket, Tier
 from ckpt_service.protocol.settings import Settings
@@ -28,7 +29,6 @@ from ckpt_service.protocol.tasks import Tasks
 from ckpt_service.storage.run import Attempt, Run
 from ckpt_service.storage.store import THREADS
 from ckpt_service.storage.writer import Claim
-from ckpt_service.transfer.arena import Arena, ArenaHandle
 
 T = TypeVar("T")
 

@@ -132,7 +132,7 @@ class _OptimizerPlan:
         plan, key, saved = self._plan, self._key, self._stored.groups
         found = [saved[source] for source in sorted(sources or {number}) if source < len(saved)]
         origin = f"group {number} has parameters of the saved groups {sorted(sources)}"
-        if len({codec.encode(sorted(group.items()), (key,)) for group in found}) > 1:
+        if len({codec.encode(sorted(group.items(), key=lambda item: str(item[0])), (key,)) for group in found}) > 1:
             plan.mismatch(f"the settings of {key}, whose parameters are grouped differently", origin)
             return {}
         if sources - {number}:

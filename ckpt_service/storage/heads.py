@@ -33,10 +33,10 @@ class Heads:
         return sorted(position for name, position in found.items() if name == position.name)
 
     def write(self, position: Position, target: Target) -> None:
-        data = _encode(position, target)
-        for name in _names(position):
-            if not self._folder.create(name, data):
-                raise StorageError(f"{self._folder.url_of(name)} already exists")
+        data, (first, copy) = _encode(position, target), _names(position)
+        if not self._folder.create(first, data):
+            raise StorageError(f"{self._folder.url_of(first)} already exists")
+        self._folder.put(copy, data)  # a pruning may have mended it already
 
     def read(self, position: Position) -> Target:
         if position not in self._read:

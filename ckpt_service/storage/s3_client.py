@@ -147,7 +147,8 @@ class Client:
                     raise MissingError(f"s3://{path} is missing") from None
                 cause = self._redact(f"{self._client.meta.endpoint_url}: {_explain(error)}")
                 failure = f"cannot {action} s3://{path} at {cause}"
-                if not (_is_passing(error) or self._renew_credentials(error)):
+                is_garbled = self._has_served and _code(error) == "404"
+                if not (is_garbled or _is_passing(error) or self._renew_credentials(error)):
                     raise StorageError(failure) from None
                 if time.monotonic() + pause_s - began > patience_s:
                     raise StorageError(f"{failure} (tried for {time.monotonic() - began:.0f} s)") from None

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ckpt_service.errors import CheckpointError
-from ckpt_service.transfer.arena import Arena
+from ckpt_service.memory.arena import Arena
 
 log = logging.getLogger("ckpt_service")
 

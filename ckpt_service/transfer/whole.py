@@ -11,12 +11,12 @@ from ckpt_service.format.envelope import parsing
 from ckpt_service.format.layout import Entry, Name, Role, spell
 from ckpt_service.format.regions import Region
 from ckpt_service.format.saved import Saved
+from ckpt_service.memory import host
 from ckpt_service.state import codec
 from ckpt_service.state.module import stored_names
 from ckpt_service.state.optimizer_restore import StoredOptimizer
 from ckpt_service.state.pieces import Shard
 from ckpt_service.state.plan import Plan, Read
-from ckpt_service.transfer import host_memory
 from ckpt_service.transfer.fetching import run_fetches
 from ckpt_service.transfer.reading import plan_fetches
 
@@ -40,7 +40,7 @@ class Loader:
         keys = list(keys or entries)
         nbytes = sum(info.nbytes for name, info in self._saved.tensors.items() if name[0] in keys)
         advice = "Choose keys with only=[...], restore it into a sharded model, or export it as safetensors"
-        host_memory.require(nbytes, f"loading {self._saved.path}", advice)
+        host.require(nbytes, f"loading {self._saved.path}", advice)
         with parsing(self._saved.path):
             loaded = {key: builders.get(entries[key], self._data)(key) for key in keys}
         run_fetches(plan_fetches(self._saved, self._plan.reads), on_progress)

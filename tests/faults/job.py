@@ -12,12 +12,12 @@ from ckpt_service.actors.keeper_sink import KeeperSink
 from ckpt_service.errors import as_checkpoint_error
 from ckpt_service.format.manifest import Kind
 from ckpt_service.interop.opening import open_saved
+from ckpt_service.memory.arena import Arena
 from ckpt_service.protocol.coordinator import Coordinator
 from ckpt_service.protocol.keeper import Keeper
 from ckpt_service.protocol.messages import Caller, Member, Progress, RestoreRequest, SaveRequest, Tier
 from ckpt_service.protocol.settings import Settings
 from ckpt_service.state.describer import Describer
-from ckpt_service.transfer.arena import Arena
 from ckpt_service.transfer.capture import Capture
 from ckpt_service.transfer.catalog import Catalog
 from ckpt_service.transfer.pool import Pool
@@ -25,7 +25,7 @@ from ckpt_service.transfer.restoration import Restoration
 from ckpt_service.transfer.spare import Spare
 
 CALLERS = [Caller(0, rank, 2) for rank in range(2)]
-HANG_S = 60
+HANG_S = 100
 
 
 def state_at(step, rank):

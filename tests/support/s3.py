@@ -9,6 +9,7 @@ import warnings
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+import botocore.session
 import s3fs
 
 from tests.support.waiting import until
@@ -32,6 +33,14 @@ class Server:
     @property
     def env(self):
         return {"AWS_ENDPOINT_URL": self.endpoint, "AWS_ACCESS_KEY_ID": KEY, "AWS_SECRET_ACCESS_KEY": SECRET}
+
+    def temporary_keys(self, policy=None):
+        """An access key, its secret and its token, with the rights of `policy` or else with all."""
+        keys = {"aws_access_key_id": KEY, "aws_secret_access_key": SECRET, "region_name": "us-east-1"}
+        sts = botocore.session.get_session().create_client("sts", endpoint_url=self.endpoint, **keys)
+        role = {"RoleArn": "arn:aws:iam::123456789012:role/trainer", "RoleSessionName": "test"}
+        found = sts.assume_role(**role, **({"Policy": policy} if policy else {}))["Credentials"]
+        return found["AccessKeyId"], found["SecretAccessKey"], found["SessionToken"]
 
 
 def free_port():

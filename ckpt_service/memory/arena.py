@@ -11,7 +11,7 @@ import numpy as np
 
 from ckpt_service.errors import BudgetError, CheckpointError, explain
 from ckpt_service.format.part import MAX_OBJECT_BYTES
-from ckpt_service.transfer import host_memory
+from ckpt_service.memory import host
 
 BUFFER_BYTES = MAX_OBJECT_BYTES
 
@@ -73,7 +73,7 @@ class Arena:
         if (more := nbytes - self._reserved.get(buffer, 0)) <= 0:
             return
         what, advice = f"buffer {buffer + 1}", "Set Staging(host_bytes=...) to what the host can spare"
-        host_memory.require(more, what, advice)
+        host.require(more, what, advice)
         try:
             os.posix_fallocate(self._descriptor, buffer * self.buffer_bytes, nbytes)
         except OSError as error:

@@ -1,0 +1,1 @@
+"""Host memory: the buffers that a trainer and its keeper share, and how much more there is. Imports no torch."""
