@@ -84,9 +84,9 @@ class Run:
         ours = Ours(self.workload, f"{self.ram}/snapshots", schedule=Schedule(memory_every_steps=1))
         for thread in ours.ckpt._session.keeper.pool._warmers:
             thread.join()
-        for _ in range(3):
+        for _ in range(3):  # the keeper is slow on pages that it reads for the first time
             ours.ckpt.step(lost_time.next_number())
-            self.workload.step()
+            self.workload.timed(3)
         report("snapshots", ours.name, lost_time.snapshots(self.workload, ours, max(2, self.args.pairs // 2)))
         ours.close()
 

@@ -6,8 +6,10 @@ import os
 import signal
 import sys
 import uuid
+from contextlib import contextmanager
 from pathlib import Path
 
+import fsspec
 import pytest
 
 from ckpt_service import Keep, load
@@ -38,8 +40,11 @@ def a_start(world):
     return (trainer := Trainer(world)), trainer.start
 
 
+@contextmanager
 def in_memory():
-    return World(f"memory://{uuid.uuid4().hex}")
+    with World(f"memory://{uuid.uuid4().hex}") as world:
+        yield world
+    fsspec.filesystem("memory").rm(world.url, recursive=True)  # each listing goes over all that it holds
 
 
 @pytest.mark.parametrize("how", ["fail", "kill"])

@@ -280,3 +280,22 @@ def test_bad_files_get_a_message_that_names_the_cause(tmp_path, case):
     make, message = BAD[case]
     with pytest.raises(CheckpointError, match=message):
         load(make(tmp_path))
+
+
+@pytest.mark.parametrize("is_zip", [True, False])
+def test_odd_neighbours_and_a_missing_crc_do_not_keep_the_weights_from_being_read(tmp_path, is_zip):
+    shared, chain = Exception(list(map(str, range(30_000)))), None
+    for _ in range(150):
+        chain = Exception(chain)
+    odd = {"epochs": [{"config": shared} for _ in range(100)], "chain": chain, "empty": np.str_("")}
+    odd["quantized"] = [torch.quantize_per_tensor(torch.ones(3), 1, 0, kind) for kind in (torch.qint8, torch.qint32)]
+    torch.serialization.set_crc32_options(False)
+    try:
+        torch.save(
+            {"odd": [odd], "model": {"weight": torch.arange(5.0)}},
+            tmp_path / "a.pt",
+            _use_new_zipfile_serialization=is_zip,
+        )
+    finally:
+        torch.serialization.set_crc32_options(True)
+    assert load(tmp_path / "a.pt")["model"]["weight"].tolist() == [0, 1, 2, 3, 4]

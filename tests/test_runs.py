@@ -8,6 +8,7 @@ import torch
 
 from ckpt_service import Checkpointer, CheckpointError, Keep, Schedule, Source, Staging, list_checkpoints, load
 from tests.support import s3
+from tests.support.offline import command
 
 pytestmark = pytest.mark.usefixtures("cluster")
 
@@ -101,6 +102,7 @@ def test_a_scheduled_job_that_was_taken_over_stops_with_an_error_and_removes_not
             for step in range(2, 1000):
                 old.step(step)
     assert [(info.step, load(info.path)["step"]) for info in list_checkpoints(tmp_path)] == [(1, 1), (2, 2)]
+    assert command("verify", tmp_path).count("ok ") == 2
 
 
 def test_init_from_serves_until_the_run_has_a_checkpoint_and_a_checkpoint_can_be_moved(tmp_path):

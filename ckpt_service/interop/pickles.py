@@ -1,7 +1,9 @@
 """Reading a pickle without running any of it: the records of harmless classes become values, with code of ours."""
 
 import collections
-from collections.abc import Callable, Mapping
+import gc
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import PurePosixPath
 from typing import IO, Any
 
@@ -17,6 +19,8 @@ from ckpt_service.interop.unpickler import Record, check_keys, unpickle
 MAX_DEPTH = 200
 # A pickle can refer to one part many times over. This bounds what it comes to with each reference written out.
 _FREE_ITEMS, _ITEMS_PER_BYTE = 1 << 21, 4
+_CONTAINERS = frozenset({dict, list, tuple, set, frozenset})
+_CYCLE = Unbuilt("a reference to itself"), 1, 0
 
 # Builds a value from the arguments and the state that its class was given.
 Builder = Callable[[tuple[Any, ...], Any], Any]
@@ -24,48 +28,74 @@ Builder = Callable[[tuple[Any, ...], Any], Any]
 
 def read_pickle(file: IO[bytes], path: str, builders: Mapping[str, Builder] | None = None) -> Any:
     """`builders` are by qualified name; that of ".persistent" gets persistent references."""
-    start = file.tell()
-    try:
-        raw = unpickle(file)
-    except CheckpointError:
-        raise
-    except Exception as error:
-        raise DamageError(f"{path} is truncated or damaged: {type(error).__name__}: {error!s:.300}") from None
-    resolver = _Resolver({**_BUILDERS, **(builders or {})}, _FREE_ITEMS + _ITEMS_PER_BYTE * (file.tell() - start))
-    with parsing(path):
-        value = resolver.value(raw, 0)
-        resolver.check_size(0)
+    with _collector_paused():
+        start = file.tell()
+        try:
+            raw = unpickle(file)
+        except CheckpointError:
+            raise
+        except Exception as error:
+            raise DamageError(f"{path} is truncated or damaged: {type(error).__name__}: {error!s:.300}") from None
+        resolver = _Resolver({**_BUILDERS, **(builders or {})}, _FREE_ITEMS + _ITEMS_PER_BYTE * (file.tell() - start))
+        with parsing(path):
+            value = resolver.value(raw, 0)
+            resolver.check_size(0)
     return value
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """It would go over millions of new objects again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+class _PastLimit(ValueError):
+    pass
+
+
 class _Resolver:
+    """Trainers and configurations are saved as webs of objects that nobody asks for. Where such an object would pass
+    a limit, only its name is kept.
+    """
+
     def __init__(self, builders: Mapping[str, Builder], max_items: int) -> None:
         self._builders, self._max_items = builders, max_items
         self._done: dict[int, tuple[Any, int, int]] = {}  # with its items and its height
         self._items = self._deepest = 0
 
     def value(self, raw: Any, depth: int) -> Any:
-        if not isinstance(raw, Record | dict | list | tuple | set | frozenset):
+        kind = type(raw)
+        if kind is str or kind is int:
+            self._items += 1 + (len(raw) >> 4 if kind is str else raw.bit_length() >> 7)
+            return raw
+        if kind not in _CONTAINERS and not isinstance(raw, Record):
             return self._leaf(raw)
         items_before, deepest_before, self._deepest = self._items, self._deepest, depth
-        if id(raw) not in self._done and depth <= MAX_DEPTH:
-            self._done[id(raw)] = Unbuilt("a reference to itself"), 1, 0
+        done = self._done.get(id(raw))
+        if done is None and depth <= MAX_DEPTH:
+            self._done[id(raw)] = _CYCLE
             built = self._build(raw, depth + 1)
-            self._done[id(raw)] = built, self._items - items_before + 1, self._deepest - depth
-        built, items, height = self._done.get(id(raw), (None, 0, 0))
+            done = self._done[id(raw)] = built, self._items - items_before + 1, self._deepest - depth
+        built, items, height = done or _CYCLE
+        if type(built) is Unbuilt and (items_before + items > self._max_items // 2 or depth + height > MAX_DEPTH):
+            built, items, height = Unbuilt(built.name), 1, 0
         if depth + height > MAX_DEPTH:
-            raise ValueError(f"it nests deeper than the limit of {MAX_DEPTH} levels")
+            raise _PastLimit(f"it nests deeper than the limit of {MAX_DEPTH} levels")
         self._items, self._deepest = items_before + items, max(deepest_before, depth + height)
         return built
 
     def check_size(self, items_before: int) -> None:
         if self._items - items_before > self._max_items:
-            raise ValueError(f"it repeats its parts past the limit of {self._max_items} items for its size")
+            raise _PastLimit(f"it repeats its parts past the limit of {self._max_items} items for its size")
 
     def _leaf(self, raw: Any) -> Any:
-        self._items += 1 + (len(raw) >> 4 if isinstance(raw, str | bytes | bytearray) else 0)
-        if isinstance(raw, int):
-            self._items += raw.bit_length() >> 7
+        self._items += 1 + (len(raw) >> 4 if isinstance(raw, bytes | bytearray) else 0)
         if not isinstance(raw, type):
             return raw
         name = raw.name  # type: ignore[attr-defined]
@@ -73,26 +103,28 @@ class _Resolver:
         return dtype if isinstance(dtype, torch.dtype) else Unbuilt(name)
 
     def _build(self, raw: Any, depth: int) -> Any:
-        if isinstance(raw, dict):
-            return _as_dict([(self.value(key, depth), self.value(item, depth)) for key, item in raw.items()])
-        if not isinstance(raw, Record):
-            items = [self.value(item, depth) for item in raw]
-            return type(raw)(_as_keys(items) if isinstance(raw, set | frozenset) else items)
-        items_before = self._items
-        args, state, pairs, items = (
-            self.value(raw.recorded[key], depth) for key in ("args", "state", "pairs", "items")
-        )
-        builder = self._builders.get(raw.name)
-        if builder is None and not pairs:
-            if self._items - items_before <= self._max_items:
-                return Unbuilt(raw.name, args, state)
-            # Trainers and configurations are saved with webs of references, and nobody asks for those.
-            self._items = items_before
+        kind, value = type(raw), self.value
+        if kind is dict:
+            return _as_dict([(value(key, depth), value(item, depth)) for key, item in raw.items()])
+        if kind in _CONTAINERS:
+            items = [value(item, depth) for item in raw]
+            return kind(items if kind is list or kind is tuple else _as_keys(items))
+        items_before, builder = self._items, self._builders.get(raw.name)
+        is_unbuilt = builder is None and not raw.pairs
+        try:
+            args, state = tuple([value(item, depth) for item in raw.args]), value(raw.state, depth)
+        except _PastLimit:
+            if not is_unbuilt:
+                raise
+            self._items, self._deepest = items_before, depth
             return Unbuilt(raw.name)
+        if is_unbuilt:
+            return Unbuilt(raw.name, args, state)
+        pairs, items = raw.pairs and value(raw.pairs, depth), raw.items and value(raw.items, depth)
         self.check_size(items_before)
         # Subclasses of dict, such as Lightning's AttributeDict, are used for their items.
         built: Any = builder(args, state) if builder else {}
-        for key, item in _as_dict(pairs).items():
+        for key, item in _as_dict(pairs).items() if pairs else ():
             built[key] = item
         if items:
             built.extend(items)
@@ -121,6 +153,8 @@ def _numpy_array(dtype: Any, shape: tuple[int, ...], data: Any, order: Any = "C"
 
 
 def _numpy_scalar(args: tuple[Any, ...], _: Any) -> Any:
+    if isinstance(args[0], np.dtype) and not args[0].itemsize:
+        return args[0].type()  # an empty string
     array = _numpy_array(args[0], (), args[1])
     return array[()] if isinstance(array, np.ndarray) else array
 

@@ -4,6 +4,7 @@ import functools
 import io
 import struct
 import zipfile
+import zlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from ckpt_service.format.envelope import natural, parsing
 from ckpt_service.format.layout import as_shape
 from ckpt_service.format.regions import Region, extent
 from ckpt_service.format.saved import StoredPiece
-from ckpt_service.interop.files import MAX_METADATA_BYTES, File
+from ckpt_service.interop.files import File
 from ckpt_service.interop.lazy import Chunk, LazyTensor, Unbuilt
 from ckpt_service.interop.pickles import Builder, read_pickle
 
@@ -73,27 +74,38 @@ def _read_zip(file: File) -> Any:
             raise CheckpointError(f"{file.url} is a {kind}")
         if any(info.compress_type != zipfile.ZIP_STORED for info in records.values()):
             raise CheckpointError(f"{file.url} was compressed after torch.save wrote it. Load it and save it again")
-        if max(records["data.pkl"].file_size, records["data.pkl"].compress_size) > MAX_METADATA_BYTES:
-            raise CheckpointError(f"{file.url} has more than the limit of 1 GiB outside its tensors")
-        if "byteorder" in records and archive.open(records["byteorder"]).read(8) != b"little":
-            raise CheckpointError(f"{file.url} was written on a big-endian machine, which is not supported")
-        pickled = archive.read(records["data.pkl"])
     except (zipfile.BadZipFile, struct.error, OSError, EOFError, RuntimeError, ValueError, OverflowError) as error:
         raise DamageError(f"{file.url} is truncated or damaged: {error}") from None
 
     @functools.cache
-    def start_of(storage: _Storage) -> int:
-        info = records.get(f"data/{storage.key}")
-        if info is None or info.file_size < storage.nbytes:
-            raise DamageError(f"{file.url} is damaged: it lacks the data of storage {storage.key}")
-        header = file.read(info.header_offset, 30)
+    def start_of(name: str, nbytes: int) -> int:
+        info = records.get(name)
+        if info is None or info.file_size < nbytes:
+            raise DamageError(f"{file.url} is damaged: it lacks its record {name}")
+        header = read(info.header_offset, 30)
         if not header.startswith(_ZIP):
-            raise DamageError(f"{file.url} is damaged: the data of storage {storage.key} is not where it should be")
+            raise DamageError(f"{file.url} is damaged: its record {name} is not where it should be")
         start = info.header_offset + 30 + sum(struct.unpack_from("<HH", header, 26))
-        file.part(start, storage.nbytes)
+        file.part(start, nbytes)
         return start
 
-    return read_pickle(io.BytesIO(pickled), file.url, _builders(file, start_of, {}))
+    def record(name: str) -> bytes:
+        info = records[name]
+        data = read(start_of(name, info.file_size), info.file_size)
+        # After set_crc32_options(False) it is 0, which zipfile would refuse.
+        if info.CRC not in (0, zlib.crc32(data)):
+            raise DamageError(f"{file.url} is damaged: its record {name} fails its checksum")
+        return data
+
+    def read(offset: int, size: int) -> bytes:
+        return opening[offset : offset + size] if 0 <= offset <= len(opening) - size else file.read(offset, size)
+
+    # That has all of a DCP chunk's records, in one request.
+    opening = file.read(0, min(file.size, 4096))
+    if "byteorder" in records and record("byteorder") != b"little":
+        raise CheckpointError(f"{file.url} was written on a big-endian machine, which is not supported")
+    builders = _builders(file, lambda storage: start_of(f"data/{storage.key}", storage.nbytes), {})
+    return read_pickle(io.BytesIO(record("data.pkl")), file.url, builders)
 
 
 def _read_old(file: File) -> Any:
@@ -123,12 +135,13 @@ def _builders(file: File, start_of: Callable[[_Storage], int], storages: dict[st
         kind, owner, key, _, numel, *view = args[0]
         if kind != "storage" or any(view):
             raise ValueError("it refers to something other than a whole storage")
-        dtype = _STORAGES.get(owner.name.rpartition(".")[2].removesuffix("Storage"))
-        if dtype is None:
-            return Unbuilt(owner.name)
         if type(key) is not str:
             raise ValueError("a storage has no name")
-        return storages.setdefault(key, _Storage(key, dtype, natural(numel) * dtype.itemsize))
+        name = owner.name.rpartition(".")[2].removesuffix("Storage")
+        # The older format needs the size of a quantized one too, to find those after it.
+        dtype = _STORAGES.get(name, torch.int32 if name == "QInt32" else torch.uint8)
+        held = storages.setdefault(key, _Storage(key, dtype, natural(numel) * dtype.itemsize))
+        return held if name in _STORAGES else Unbuilt(owner.name)
 
     def tensor(held: Any, offset: int, sizes: Any, strides: Any, dtype: Any = None, flags: Any = None) -> Any:
         if not isinstance(held, _Storage) or (flags and any(flags.values())):

@@ -15,28 +15,30 @@ _MAX_KEY_PARTS = 256
 
 
 class Record:
+    """An object as the pickle builds it. A DCP index has millions, so what is not given takes no room."""
+
     name: str
-    recorded: dict[str, Any]
+    args: tuple[Any, ...] = ()
+    state: Any = None
+    pairs: Any = ()
+    items: Any = ()
 
     def __new__(cls, *args: Any, **_: Any) -> "Record":
-        record = super().__new__(cls)
-        record.recorded = {"args": args, "state": None, "pairs": [], "items": []}
+        record = object.__new__(cls)
+        record.args = args
         return record
-
-    def __init__(self, *_: Any, **__: Any) -> None:
-        pass
 
     def __call__(self, *args: Any) -> "Record":
         return type(self)(*args)
 
     def __setstate__(self, state: Any) -> None:
-        self.recorded["state"] = state
+        self.state = state
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        self.recorded["pairs"].append((key, value))
+        vars(self).setdefault("pairs", []).append((key, value))
 
     def append(self, item: Any) -> None:
-        self.recorded["items"].append(item)
+        vars(self).setdefault("items", []).append(item)
 
     add = append
 
@@ -49,7 +51,9 @@ def unpickle(file: IO[bytes]) -> Any:
 def check_keys(keys: Iterable[Any]) -> None:
     """Call before hashing them."""
     for key in keys:
-        parts, count = [key] if type(key) is not str else [], 0
+        if type(key) is str:
+            continue
+        parts, count = [key], 0
         while parts:
             part = parts.pop()
             count += len(part) if isinstance(part, tuple | frozenset) else 0

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from ckpt_service.format.index import INDEX
 from ckpt_service.format.manifest import MANIFEST
 from ckpt_service.options import Keep
+from ckpt_service.storage import pointers
 from ckpt_service.storage.marks import LAPSE_S, Mark, Marks, Purpose
 from ckpt_service.storage.retention import Selection
 from ckpt_service.storage.run import Attempt, Run
@@ -54,6 +55,7 @@ def prune(run: Run, keep: Keep, abandoned_s: float = ABANDONED_S, dry_run: bool 
         for attempt in checkpoints:
             run.folder_of(attempt).delete([MANIFEST])
         for attempt in checkpoints + abandoned:
+            pointers.remove(run, attempt)
             run.delete_files(attempt)
         marks.clear([mark for mark in marks.all() if _is_over(mark, marks, run)])
         run.heads.mend()

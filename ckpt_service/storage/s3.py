@@ -88,7 +88,7 @@ class S3Store(Store):
                         "write", path, "upload_part", Body=data, ContentMD5=digest, **upload, **number
                     )
                     parts.append({"ETag": reply["ETag"], **number})
-            self.client.request("write", path, "complete_multipart_upload", MultipartUpload={"Parts": parts}, **upload)
+            self._complete(path, upload, parts, os.path.getsize(file))
         except BaseException:
             with suppress(StorageError):
                 self.client.request("write", path, "abort_multipart_upload", **upload)
@@ -153,6 +153,16 @@ class S3Store(Store):
                 self.client.request("delete", path, "delete_object", **_address(path))
 
         in_parallel(delete_one, paths)
+
+    def _complete(self, path: str, upload: dict[str, str], parts: list[dict[str, Any]], nbytes: int) -> None:
+        try:
+            self.client.request("write", path, "complete_multipart_upload", MultipartUpload={"Parts": parts}, **upload)
+        except StorageError as error:
+            # If the reply was lost, the retry finds no such upload.
+            with suppress(MissingError):
+                if "NoSuchUpload" in str(error) and self.size(path) == nbytes:
+                    return
+            raise
 
     def _upload(self, path: str, data: Bytes, crc: str, **conditions: str) -> Callable[[Progress], Awaitable[Any]]:
         fields = {**_address(path), "ContentLength": len(data), "ChecksumCRC32": crc, **conditions}

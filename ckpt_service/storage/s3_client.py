@@ -130,7 +130,7 @@ class Client:
         shortcut: Callable[[Direct], T | None] | None = None,
     ) -> T:
         """The `shortcut` is tried once first, and gives something false unless it simply succeeds."""
-        began, pause_s = time.monotonic(), 0.05
+        failed_at, pause_s = None, 0.05
         if shortcut and self._has_served and (quick := shortcut(self._direct)):
             return quick
         while True:
@@ -150,8 +150,9 @@ class Client:
                 is_garbled = self._has_served and _code(error) == "404"
                 if not (is_garbled or _is_passing(error) or self._renew_credentials(error)):
                     raise StorageError(failure) from None
-                if time.monotonic() + pause_s - began > patience_s:
-                    raise StorageError(f"{failure} (tried for {time.monotonic() - began:.0f} s)") from None
+                failed_at = failed_at or time.monotonic()
+                if time.monotonic() + pause_s - failed_at > patience_s:
+                    raise StorageError(f"{failure} (tried for {time.monotonic() - failed_at:.0f} s)") from None
                 time.sleep(pause_s * _jitter.uniform(0.5, 1))
                 pause_s = min(2 * pause_s, 4.0, patience_s / 8)
             else:

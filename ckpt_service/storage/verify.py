@@ -79,6 +79,7 @@ def _problems_of(run: Run) -> Iterator[str]:
     reads: list[Callable[[], object]] = [
         functools.partial((run.folder / pointers.POINTERS / attempt.name).read, pointers.POINTER, unseal)
         for attempt in pointers.attempts(run)
+        if run.is_committed(attempt)
     ]
     reads.append(lambda: _check_claims(run, [attempt.position.epoch for attempt in attempts]))
     for read in reads:

@@ -90,6 +90,7 @@ class Writer:
         """Call when every rank's data and part are durable. Returning acknowledges the commit."""
         folder = self.run.folder_of(attempt)
         sealed = manifest.encode()
+        self.check()  # an index with no manifest would look like damage
         folder.put(INDEX, index)
         # A pruning looks for the index after it marks, and leaves its mark for as long as we hold the epoch.
         if attempt in self.marks.on(Purpose.ABANDONING):
@@ -113,7 +114,7 @@ class Writer:
 
         One that failed at its manifest stays. It is whole, and older checkpoints may have been removed in its favour.
         """
-        if attempt not in self._offered:
+        if attempt not in self._offered and not self.run.is_committed(attempt):
             self._delete_files(attempt)
 
     def withdraw(self, attempt: Attempt) -> None:
