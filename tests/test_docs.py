@@ -49,7 +49,7 @@ def test_the_command_reference_has_every_command_with_its_options():
     assert rows.keys() == main.commands.keys()
     for name, options in rows.items():
         real = {parameter.opts[0] for parameter in main.commands[name].params if parameter.opts[0].startswith("--")}
-        assert set(re.findall(r"--[\w-]+", options.replace("source", for_sources))) == real - {"--json"}
+        assert set(re.findall(r"--[\w-]+", options.replace(", source", for_sources))) == real - {"--json"}
 
 
 def test_the_commands_in_the_examples_are_accepted():
