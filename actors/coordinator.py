@@ -128,7 +128,7 @@ class CoordinatorLink:
                         self.remote = found
                         break
                     with suppress(ServiceError):
-                        old.result(old.send("__ray_ready__"), 1, self._stop)
+                        old.result(old.ping(), 1, self._stop)
                         break  # only the connection was lost
                 if time.monotonic() > deadline:
                     break

@@ -103,7 +103,7 @@ class KeeperLink:
             try:
                 self.pool = Pool(Arena.attach(handle))
             except CheckpointError:
-                self.remote.call("__ray_ready__")  # raises if the cause is its death
+                self.remote.result(self.remote.ping())  # raises if the cause is its death
                 raise
         self._process = process
         return self.pool

@@ -8,8 +8,8 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from ckpt_service.actors import internals, sockets
-from ckpt_service.actors.placement import Place, Seat, interface_with
+from ckpt_service.actors import group_internals, sockets
+from ckpt_service.actors.placement import Place, Seat
 from ckpt_service.errors import CheckpointError
 from ckpt_service.state.dtensor import forget_meshes
 
@@ -28,7 +28,7 @@ class Membership:
         self._aborting = threading.Lock()
         self.device = torch.device("cpu") if place.gpu is None else torch.device("cuda", place.gpu)
         # Gloo would go by the host's name, which often resolves to loopback.
-        if interface := interface_with(place.address):
+        if interface := sockets.interface_with(place.address):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
         # NCCL's watchdog would end a survivor's process, or abort its collective before its saves are poisoned.
         os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
@@ -74,18 +74,18 @@ class Membership:
         store = self._store
         if "nccl" in self._backend:
             with self._aborting:
-                internals.abort_groups()
+                group_internals.abort_groups()
         ports = sockets.listening_ports() - self._other_ports if "gloo" in self._backend else set()
         sockets.cut_connections_to(ports | ({store.port} if store else set()))
 
     def leave(self) -> None:
         """Call when nothing refers to the model any more."""
         with self._aborting:
-            internals.abort_groups()
+            group_internals.abort_groups()
         self._store = None
         forget_meshes()
         gc.collect()
         if self.device.type == "cuda":
             torch.cuda.synchronize()
-            internals.free_cuda_workspaces()
+            group_internals.free_cuda_workspaces()
             torch.cuda.empty_cache()

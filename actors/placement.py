@@ -1,10 +1,7 @@
 """Where a group's workers run: how many the cluster can hold, their ranks, and each one's GPU."""
 
-import fcntl
 import math
 import os
-import socket
-import struct
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -64,7 +61,7 @@ def seats(places: Sequence[Place]) -> list[Seat]:
 
 
 def worker_resources(use_gpu: bool | None, given: Mapping[str, float] | None) -> dict[str, float]:
-    """By default one CPU, and one GPU if the cluster has or can get any."""
+    """By default one CPU, and one GPU if the cluster has any."""
     resources = dict(given or {})
     if any(
         isinstance(amount, bool) or not isinstance(amount, int | float) or not 0 <= amount < math.inf
@@ -74,7 +71,11 @@ def worker_resources(use_gpu: bool | None, given: Mapping[str, float] | None) ->
             f"resources_per_worker must map names to amounts, as in {{'CPU': 4, 'GPU': 1}}, not {given!r}"
         )
     if use_gpu is None:
-        use_gpu = resources["GPU"] > 0 if "GPU" in resources else capacity({"GPU": 1}) > 0
+        use_gpu = resources["GPU"] > 0 if "GPU" in resources else present_capacity({"GPU": 1}) > 0
+        if not (use_gpu or "GPU" in resources) and internals.may_autoscale():
+            raise CheckpointError(
+                "the cluster has no GPU now, but may add some. Say which to use with use_gpu=, or --gpu or --no-gpu"
+            )
     gpus = resources.setdefault("GPU", float(use_gpu))
     if (gpus > 0) != use_gpu or gpus > 1:
         raise CheckpointError(
@@ -91,12 +92,8 @@ def present_capacity(resources: Mapping[str, float]) -> int:
 
 
 def capacity(resources: Mapping[str, float]) -> float:
-    """How many workers the cluster could ever hold, counting the nodes that its autoscaler may add."""
-    possible = 0.0
-    for offered, count in internals.autoscaler_node_types():
-        if each := _fit([offered], resources):
-            possible += each * (math.inf if count is None else count)
-    return max(present_capacity(resources), possible)
+    """How many workers the cluster could ever hold, as far as can be told."""
+    return math.inf if internals.may_autoscale() else present_capacity(resources)
 
 
 def spell_resources(resources: Mapping[str, float]) -> str:
@@ -113,20 +110,6 @@ def check_capacity(count: int, resources: Mapping[str, float]) -> None:
 
 def free_now(resources: Mapping[str, float]) -> int:
     return _fit(internals.free_resources(), resources)
-
-
-def interface_with(address: str) -> str | None:
-    """The network interface that has an IPv4 `address`."""
-    get_address = 0x8915  # SIOCGIFADDR
-    with socket.socket() as probe:
-        for _, name in socket.if_nameindex():
-            try:
-                reply = fcntl.ioctl(probe, get_address, struct.pack("256s", name.encode()))
-            except OSError:
-                continue
-            if socket.inet_ntoa(reply[20:24]) == address:
-                return name
-    return None
 
 
 def _fit(nodes: Iterable[Mapping[str, float]], resources: Mapping[str, float]) -> int:

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from ckpt_service.actors import internals
+from ckpt_service.actors import group_internals
 from ckpt_service.errors import CheckpointError, name_ranks
 
 
@@ -29,8 +29,8 @@ class Rendezvous:
                 "Call torch.distributed.init_process_group() before building the Checkpointer"
             )
         if self.world_size > 1:
-            self.group_timeout_s = internals.group_timeout_s()
-            self._store = internals.group_store()
+            self.group_timeout_s = group_internals.group_timeout_s()
+            self._store = group_internals.group_store()
             # torchrun's store outlives the workers that it restarts.
             root = f"ckpt-service/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}"
             self._prefix = f"{root}/{self._store.add(f'{root}/count/{self.rank}', 1)}"

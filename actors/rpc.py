@@ -80,6 +80,9 @@ class Remote:
     def call(self, method: str, *args: Any, stop: Stop | None = None) -> Any:
         return self.result(self.send(method, *args), stop=stop)
 
+    def ping(self) -> ray.ObjectRef:
+        return self.send("__ray_ready__")
+
     def kill(self) -> None:
         """Returns once it is dead."""
         if ray.is_initialized():
@@ -87,7 +90,7 @@ class Remote:
             deadline = time.monotonic() + _EXIT_S
             with suppress(RayError):
                 while (left_s := deadline - time.monotonic()) > 0:
-                    ray.get(self.send("__ray_ready__"), timeout=left_s)
+                    ray.get(self.ping(), timeout=left_s)
                     time.sleep(0.02)
 
 

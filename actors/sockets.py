@@ -1,9 +1,25 @@
-"""Waking this process's gloo collectives and store calls, which have no abort, by cutting their connections."""
+"""The sockets of gloo and the group's store: which interface they use, and cutting them, since they have no abort."""
 
+import fcntl
 import os
 import socket
+import struct
 from collections.abc import Collection, Iterator
 from contextlib import suppress
+
+
+def interface_with(address: str) -> str | None:
+    """The network interface that has an IPv4 `address`."""
+    get_address = 0x8915  # SIOCGIFADDR
+    with socket.socket() as probe:
+        for _, name in socket.if_nameindex():
+            try:
+                reply = fcntl.ioctl(probe, get_address, struct.pack("256s", name.encode()))
+            except OSError:
+                continue
+            if socket.inet_ntoa(reply[20:24]) == address:
+                return name
+    return None
 
 
 def listening_ports() -> set[int]:

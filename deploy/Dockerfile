@@ -2,8 +2,9 @@
 # PyPI's torch brings its CUDA libraries, and the node supplies the driver.
 FROM python:3.12-slim
 
-# KubeRay's probes call wget.
-RUN apt-get update && apt-get install --yes --no-install-recommends wget && rm -rf /var/lib/apt/lists/*
+# KubeRay's probes call wget, and Triton calls a C compiler.
+RUN apt-get update && apt-get install --yes --no-install-recommends gcc libc6-dev wget \
+    && rm -rf /var/lib/apt/lists/*
 
 COPY constraints.txt /src/
 RUN pip install --no-cache-dir --constraint /src/constraints.txt torch==2.13.0

@@ -68,7 +68,8 @@ def test_modules_with_code_of_their_own(cpu_ranks):
         def make():
             cached = nn.Linear(2, 2)
             cached.register_load_state_dict_post_hook(lambda module, _: setattr(module, "sum", module.bias.sum()))
-            return nn.Sequential(cached, torch.jit.script(nn.Linear(2, 3)), PerChannelMinMaxObserver(ch_axis=1))
+            script = getattr(torch.jit, "script", lambda module: module)  # later releases have dropped it
+            return nn.Sequential(cached, script(nn.Linear(2, 3)), PerChannelMinMaxObserver(ch_axis=1))
 
         saved, restored, terse, other = make(), make(), Terse(2, 2), Terse(2, 2)
         saved(torch.randn(4, 2))

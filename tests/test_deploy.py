@@ -1,5 +1,6 @@
 """All of deploy/ that can be checked with no container engine and no Kubernetes."""
 
+import importlib
 import json
 import os
 import re
@@ -8,10 +9,11 @@ import shutil
 import socket
 import tempfile
 import uuid
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import jsonschema
+import psutil
 import pytest
 import ray
 import s3fs
@@ -77,9 +79,10 @@ def test_the_manifests_agree_with_each_other_and_with_the_image(built):
     assert built["RayJob"]["spec"]["rayClusterSpec"] == spec
     assert f"\nray=={spec['rayVersion']}\n" in (ROOT / "constraints.txt").read_text()
     head, worker = (group["template"]["spec"] for group in (spec["headGroupSpec"], *spec["workerGroupSpecs"]))
+    accounts = (DEPLOY / "kubernetes/s3-service-account/service-account.yaml").read_text()
     for pod in (head, worker):
         assert pod["containers"][0]["image"] in (DEPLOY / "README.md").read_text().split()
-        assert ("envFrom" in pod["containers"][0]) != (pod.get("serviceAccountName") == "ckpt-service")
+        assert ("envFrom" in pod["containers"][0]) != (f"name: {pod.get('serviceAccountName')}\n" in accounts)
     env = {item["name"]: item["value"] for item in worker["containers"][0]["env"]}
     assert hasattr(ray._private.ray_constants, drain := "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S")
     assert 0 < worker["terminationGracePeriodSeconds"] - int(env[drain]) <= 15
@@ -137,6 +140,90 @@ def test_the_policy_is_enough_and_has_nothing_to_spare(s3_server, files, tmp_pat
         Location.of("s3://my-bucket/elsewhere", options).open().put("object", b"")
 
 
+@contextmanager
+def ray_start(address, env, *options, ports=()):
+    """A head node, once it listens on its port and on `ports`."""
+    host, port = address.split(":")
+    head = "ray", "start", "--head", "--block", f"--node-ip-address={host}", f"--port={port}", "--num-gpus=0", *options
+
+    def listens():
+        assert cluster.poll() is None, cluster.communicate()
+        with suppress(OSError):
+            for one in (port, *ports):
+                socket.create_connection((host, one)).close()
+            return True
+
+    with (
+        tempfile.TemporaryDirectory() as folder,  # a short path, for Ray's sockets
+        started(*head, f"--temp-dir={folder}", f"--object-store-memory={256 << 20}", env=env, cwd=ROOT) as cluster,
+    ):
+        until(listens, 120)
+        yield cluster
+
+        def all_are_killed():
+            for process in (left := cluster.descendants()):
+                with suppress(psutil.Error):
+                    process.kill()
+            return not left
+
+        until(all_are_killed)
+
+
+# Ray's own provider of nodes on this machine. Its wheel lacks the defaults that would let it be named by type.
+LOCAL_NODES = "ray.autoscaler._private.fake_multi_node.node_provider"
+AUTOSCALING = {
+    "cluster_name": "fake",
+    "max_workers": 2,
+    "idle_timeout_minutes": 10,
+    "upscaling_speed": 10,
+    "provider": {
+        "type": "external",
+        "module": f"{LOCAL_NODES}.FakeMultiNodeProvider",
+        "use_node_id_as_ip": True,
+        "launch_multiple": True,
+    }
+    | dict.fromkeys(("disable_node_updaters", "disable_launch_config_check"), True),
+    "head_node_type": "ray.head.default",
+    "available_node_types": {
+        "ray.head.default": {"resources": {"CPU": 0}, "node_config": {}, "max_workers": 0},
+        "worker": {"resources": {"CPU": 1, "object_store_memory": 256 << 20}, "node_config": {}, "max_workers": 2},
+    },
+    "auth": {},
+    "docker": {},
+    "file_mounts": {},
+    **{
+        name: []
+        for name in ("initialization_commands", "setup_commands", "head_setup_commands", "worker_setup_commands")
+    },
+    **{name: [] for name in ("head_start_ray_commands", "worker_start_ray_commands", "cluster_synced_files")},
+}
+
+
+def test_a_group_starts_from_no_worker_node_and_grows_under_an_autoscaler(tmp_path):
+    head = importlib.import_module(LOCAL_NODES).FAKE_HEAD_NODE_ID
+    address, url = f"127.0.0.1:{s3.free_port()}", tmp_path / "run"
+    provider = AUTOSCALING["provider"] | {"head_node_id": head, "gcs_address": address}
+    (tmp_path / "config").write_text(json.dumps(AUTOSCALING | {"provider": provider}))
+    env = {"RAY_AUTH_TOKEN": uuid.uuid4().hex, "RAY_ADDRESS": address}
+    scaling = {"RAY_FAKE_CLUSTER": "1", "RAY_enable_autoscaler_v2": "1", "AUTOSCALER_UPDATE_INTERVAL_S": "1"}
+    scaling |= {"RAY_CLOUD_INSTANCE_ID": head, "RAY_OVERRIDE_NODE_ID_FOR_TESTING": head}
+    train = *COMMAND, "run", url, "tests.support.tasks:Task", "--workers=1:2", "--steps=1000000", "--every-s=3"
+
+    def has_saved_on_two():
+        assert cluster.poll() is None, cluster.communicate()
+        assert job.poll() is None, job.communicate()
+        return 2 in [info.world_size for info in list_checkpoints(url)]
+
+    options = "--num-cpus=0", "--include-dashboard=false", f"--autoscaling-config={tmp_path / 'config'}"
+    with ray_start(address, env | scaling, *options) as cluster:
+        assert "Say which to use" in run(*train, env=env, status=1).stderr
+        with started(*train, "--no-gpu", env=env) as job:
+            until(has_saved_on_two, 200)
+            step = json.loads(run(*COMMAND, "stop", url, "--json", env=env).stdout)["step"]
+            assert job.communicate() and job.returncode == 0
+    assert load(url)["steps"] == list(range(1, step + 1))
+
+
 def test_the_jobs_entry_point_runs_on_a_started_cluster_and_has_the_metrics_of_the_alerts(s3_server, files, tiny_llama):
     entry = shlex.split(yaml.safe_load((DEPLOY / "kubernetes/job/rayjob.yaml").read_text())["spec"]["entrypoint"])
     url, token, (gcs, dashboard, agent, metrics) = entry[2], uuid.uuid4().hex, (s3.free_port() for _ in range(4))
@@ -144,35 +231,20 @@ def test_the_jobs_entry_point_runs_on_a_started_cluster_and_has_the_metrics_of_t
     env = s3_server.env | dict(zip(names, s3_server.temporary_keys(POLICY), strict=True))
     env |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": token, "RAY_ADDRESS": f"127.0.0.1:{gcs}"}
     env["PATH"] = f"{Path(COMMAND[0]).parent}:{os.environ['PATH']}"
-    ports = f"--port={gcs}", f"--dashboard-port={dashboard}", f"--metrics-export-port={metrics}"
-    ports += (f"--dashboard-agent-listen-port={agent}",)
-    # One worker, where the job would have GPUs.
-    head = "ray", "start", "--head", "--block", "--node-ip-address=127.0.0.1", "--num-cpus=1", "--num-gpus=0", *ports
-
-    def takes_jobs():
-        assert cluster.poll() is None, cluster.communicate()
-        with suppress(OSError):
-            for port in (dashboard, agent):
-                socket.create_connection(("127.0.0.1", port)).close()
-            return True
+    ports = {"dashboard": dashboard, "dashboard-agent-listen": agent, "metrics-export": metrics}
+    options = "--num-cpus=1", *(f"--{name}-port={port}" for name, port in ports.items())
 
     def has_committed_and_is_scraped():
         assert job.poll() is None, job.communicate()
         found = scrape(metrics, {"Authorization": f"Bearer {token}"})
         return found.get("commits", ("", 0))[1] > 0 and found
 
-    with (
-        tempfile.TemporaryDirectory() as folder,  # a short path, for Ray's sockets
-        started(*head, f"--temp-dir={folder}", f"--object-store-memory={256 << 20}", env=env, cwd=ROOT) as cluster,
-    ):
-        until(takes_jobs, 120)
+    with ray_start(env["RAY_ADDRESS"], env, *options, ports=(dashboard, agent)):
         submit = "ray", "job", "submit", f"--address=http://127.0.0.1:{dashboard}", "--"
-        with started(*submit, *entry, "--steps=1000000", f"--set=model={tiny_llama}", env=env) as job:
+        with started(*submit, *entry, "--no-gpu", "--steps=1000000", f"--set=model={tiny_llama}", env=env) as job:
             found = until(has_committed_and_is_scraped, 200)
             stopped = json.loads(run(*COMMAND, "stop", url, "--json", env=env).stdout)
             assert "succeeded" in job.communicate()[0] and job.returncode == 0
-        for process in cluster.descendants():
-            process.kill()
     wanted = set(re.findall(r"ray_ckpt_service_(\w+)", (DEPLOY / "prometheus/alerts.yaml").read_text()))
     assert wanted and all(f'run="{url}"' in found[name][0] for name in wanted)
     assert load(url, storage_options=s3_server.options)["warmup"]["last_epoch"] == stopped["step"] >= 100

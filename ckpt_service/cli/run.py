@@ -37,7 +37,7 @@ def _workers(context: click.Context, option: click.Parameter, text: str) -> tupl
 @click.option("--keep-last", type=click.IntRange(1), help="Delete all but this many checkpoints.")
 @kind_option
 @click.option("--init-from", metavar="SOURCE", help="What a run with no checkpoints starts from.")
-@click.option("--gpu/--no-gpu", "use_gpu", default=None, help="By default, GPUs are used if the cluster has any.")
+@click.option("--gpu/--no-gpu", "use_gpu", default=None, help="By default, GPUs are used if the cluster has any now.")
 @click.option("--resource", multiple=True, callback=_amounts, metavar="NAME=AMOUNT", help="For each worker.")
 @click.option("--set", "settings", multiple=True, callback=pairs, metavar="NAME=VALUE", help="An argument of TASK.")
 @source_options

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
+from ckpt_service.errors import MismatchError, some
 from ckpt_service.format.layout import Entry, Name, TensorInfo
 from ckpt_service.format.regions import Region, Shape
 
@@ -81,3 +82,10 @@ class Saved(Protocol):
 
     def rank_values(self, name: Name, ranks: Sequence[int]) -> list[bytes | None]:
         """What each of the saving `ranks` stored under `name`."""
+
+
+def chosen_keys(saved: Saved, only: Collection[str] | None) -> list[str]:
+    """Those of `only`, which it must have, or else all."""
+    if unknown := [key for key in only or () if key not in saved.entries]:
+        raise MismatchError(f"{saved.path} has no {some(unknown)}; it has {some(saved.entries)}")
+    return [key for key in saved.entries if only is None or key in only]

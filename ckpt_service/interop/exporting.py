@@ -9,9 +9,9 @@ import torch
 
 from ckpt_service.errors import CheckpointError, MismatchError, MissingError, some
 from ckpt_service.format.layout import Entry, spell
-from ckpt_service.format.saved import Saved
+from ckpt_service.format.saved import Saved, chosen_keys
 from ckpt_service.interop.destination import Destination
-from ckpt_service.interop.importing import OnProgress, chosen_keys
+from ckpt_service.interop.importing import OnProgress
 from ckpt_service.interop.safetensors import encode_header
 from ckpt_service.interop.streaming import Wanted, aligned, stream
 from ckpt_service.state.module import stored_names

@@ -14,7 +14,7 @@ from ckpt_service.interop.lazy import Chunk, LazyTensor, Unbuilt
 from ckpt_service.interop.pairing import Groups, state_of
 from ckpt_service.state import codec
 from ckpt_service.state.data import piece_name
-from ckpt_service.state.optimizer_save import SCALAR_KEYS
+from ckpt_service.state.optimizer_save import SCALAR_KEYS, settings_of
 from ckpt_service.state.owners import Parameter
 from ckpt_service.state.pieces import Shard, dtype_name
 from ckpt_service.state.plan import Read
@@ -71,10 +71,7 @@ class Foreign:
                     else:
                         role = Role.ELEMENTWISE if shapes.get(name, item.shape) == item.shape else Role.DERIVED
                         self._add_tensor((key, *name, field), item, role)
-        fields = [
-            {field: item for field, item in group.items() if field not in ("params", "param_names")}
-            for group in saved["param_groups"]
-        ]
+        fields = settings_of(saved["param_groups"])
         if all(group.get("lr") == 0 for group in fields):
             self.notes.append(
                 f"the learning rate of {key} is 0, as at the end of a schedule: set a new one to train on"

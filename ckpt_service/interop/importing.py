@@ -2,19 +2,19 @@
 
 import itertools
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from contextlib import suppress
 
 import numpy as np
 
-from ckpt_service.errors import CheckpointError, MismatchError, some
+from ckpt_service.errors import CheckpointError, some
 from ckpt_service.format.envelope import checksum_of
 from ckpt_service.format.index import encode_index
 from ckpt_service.format.layout import Layout, PackedTable, Table
 from ckpt_service.format.manifest import Kind, Manifest
 from ckpt_service.format.part import Part, block_bytes_for, block_checksums, data_name, encode_offsets, part_name
 from ckpt_service.format.regions import Shape
-from ckpt_service.format.saved import Saved
+from ckpt_service.format.saved import Saved, chosen_keys
 from ckpt_service.interop.foreign import Foreign
 from ckpt_service.interop.streaming import Wanted, aligned, stream
 from ckpt_service.memory.arena import BUFFER_BYTES
@@ -48,12 +48,6 @@ def import_into(location: Location, saved: Saved, source: Source, on_progress: O
         with suppress(CheckpointError):
             writer.abandon(attempt)
         raise
-
-
-def chosen_keys(saved: Saved, only: Collection[str] | None) -> list[str]:
-    if unknown := [key for key in only or () if key not in saved.entries]:
-        raise MismatchError(f"{saved.path} has no {some(unknown)}; it has {some(saved.entries)}")
-    return [key for key in saved.entries if only is None or key in only]
 
 
 def _write(writer: Writer, attempt: Attempt, saved: Saved, keys: list[str], on_progress: OnProgress) -> CheckpointInfo:

@@ -4,8 +4,7 @@ from collections.abc import Callable, Collection, Mapping
 
 from ckpt_service.errors import CheckpointError
 from ckpt_service.options import Rename
-
-_WRAPPERS = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
+from ckpt_service.state.tree import WRAPPER_NAMES
 
 
 def new_names(
@@ -28,7 +27,7 @@ def new_names(
 
 
 def _renamed(name: str, rename: Rename | None) -> str:
-    name = ".".join(part for part in name.split(".") if part not in _WRAPPERS)
+    name = ".".join(part for part in name.split(".") if part not in WRAPPER_NAMES)
     if not isinstance(rename, Mapping):
         return name if rename is None else rename(name)
     # The longest key wins. It must be the whole name, or its first parts.

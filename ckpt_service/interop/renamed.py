@@ -5,11 +5,10 @@ from typing import Any
 
 from torch import nn
 
-from ckpt_service.errors import MismatchError, some
 from ckpt_service.format.envelope import parsing
 from ckpt_service.format.layout import Entry, Name
 from ckpt_service.format.regions import Region
-from ckpt_service.format.saved import Saved, StoredPiece
+from ckpt_service.format.saved import Saved, StoredPiece, chosen_keys
 from ckpt_service.interop.naming import new_names
 from ckpt_service.options import Source
 from ckpt_service.state import codec
@@ -19,8 +18,7 @@ from ckpt_service.state.tree import Tree
 
 def as_asked(saved: Saved, source: Source, state: Mapping[str, Any] | None) -> Saved:
     """Apply the source's `keys` and `rename`, and resolve a prefix that all of a model's names share."""
-    if unknown := [old for old in (source.keys or {}).values() if old not in saved.entries]:
-        raise MismatchError(f"{saved.path} has no {some(unknown)}; it has {some(saved.entries)}")
+    chosen_keys(saved, (source.keys or {}).values())
     moved = {old: new for new, old in (source.keys or {}).items()}
     keys = {old: old for old in saved.entries if old not in moved.values()} | moved
     names, notes = {}, list(saved.notes)

@@ -76,7 +76,7 @@ class Orders:
         """A save has ended in a tier, or was put off."""
         if tier is Tier.MEMORY:
             if isinstance(result, CheckpointError):
-                self._snapshot_failed(request, result)
+                self._snapshot_failed(result)
         elif result is None:
             if not self._is_owed:
                 self._is_owed = True
@@ -102,7 +102,7 @@ class Orders:
             error = type(error)(f"{count} saves in a row have failed. The last: {error}") if count > 1 else error
             self._tasks.start(self.give(Order(Action.RAISE, error=error)))
 
-    def _snapshot_failed(self, request: SaveRequest, error: CheckpointError) -> None:
+    def _snapshot_failed(self, error: CheckpointError) -> None:
         self.last_error = str(error)
         if isinstance(error, BudgetError):
             self._tasks.start(self.give(Order(Action.RAISE, error=error)))

@@ -9,7 +9,7 @@ import itertools
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from operator import attrgetter, itemgetter, methodcaller
+from operator import attrgetter, methodcaller
 from typing import Any, Self
 
 import torch
@@ -22,10 +22,10 @@ from ckpt_service.state.dtensor import Locator, locals_and_layouts
 from ckpt_service.state.entries import check_keys, entry_of
 from ckpt_service.state.owners import Owners
 from ckpt_service.state.per_rank import PerRank
-from ckpt_service.state.pieces import Description
+from ckpt_service.state.pieces import Description, version_of
+from ckpt_service.state.tree import module_fields
 
 _chain = itertools.chain.from_iterable
-_MODULE_FIELDS = itemgetter("_state_dict_hooks", "_non_persistent_buffers_set", "_parameters", "_buffers", "_modules")
 _REQUIRES_GRAD, _KEYS, _VALUES = attrgetter("requires_grad"), methodcaller("keys"), methodcaller("values")
 _GEOMETRY: tuple[Callable[[Tensor], Any], ...] = (
     type,
@@ -69,7 +69,7 @@ class Describer:
         """What changes when any tensor of `description` is written to, other than through `.data`."""
         survey = _Survey(self._state)
         tensors = (*survey.tensors, *description.tensors, *(item for item in description.sources if item is not None))
-        return survey.marks + [tensor._version for tensor in tensors if not tensor.is_inference()]
+        return survey.marks + [version_of(tensor) for tensor in tensors if not tensor.is_inference()]
 
     def _modules_and_optimizers(self) -> Description:
         state = self._state
@@ -133,7 +133,7 @@ class _Survey:
         level = [root]
         while level:
             fields = list(map(vars, level))
-            hooks, transient, parameters, buffers, children = zip(*map(_MODULE_FIELDS, fields), strict=True)
+            hooks, transient, parameters, buffers, children = zip(*map(module_fields, fields), strict=True)
             self.marks += list(map(id, level)), list(map(type, level)), list(map(len, hooks)), list(_chain(transient))
             self.marks.append(list(map(methodcaller("get", "max_norm"), fields)))
             self.tensors += self._items((*parameters, *buffers))

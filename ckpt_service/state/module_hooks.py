@@ -12,7 +12,7 @@ from ckpt_service.state.codec import add_value
 from ckpt_service.state.dtensor import locals_and_layouts
 from ckpt_service.state.pieces import Agreement, Description
 from ckpt_service.state.plan import Plan
-from ckpt_service.state.tree import Tree
+from ckpt_service.state.tree import Tree, has_state_dict_hooks
 
 EXTRA_STATE = "_extra_state"
 
@@ -91,7 +91,7 @@ def _has_own_state_dict(module: nn.Module) -> bool:
     return (
         kind.state_dict is not nn.Module.state_dict
         or kind._save_to_state_dict is not nn.Module._save_to_state_dict
-        or bool(module._state_dict_hooks)
+        or has_state_dict_hooks(module)
     )
 
 

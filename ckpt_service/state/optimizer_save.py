@@ -77,11 +77,14 @@ def describe(description: Description, key: str, optimizer: Optimizer, owners: O
     }
 
 
-def describe_settings(description: Description, key: str, optimizer: Optimizer, names: dict[str, Any]) -> None:
-    groups = [
-        {field: item for field, item in group.items() if field not in ("params", "param_names")}
-        for group in optimizer.param_groups
+def settings_of(groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    return [
+        {field: item for field, item in group.items() if field not in ("params", "param_names")} for group in groups
     ]
+
+
+def describe_settings(description: Description, key: str, optimizer: Optimizer, names: dict[str, Any]) -> None:
+    groups = settings_of(optimizer.param_groups)
     other = {field: item for field, item in optimizer.state.items() if not isinstance(field, Tensor)}
     header = {"class": class_name(optimizer), "groups": groups, "other": other, **names}
     add_value(description, (key,), header, (key,), Agreement.REQUIRED)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +19,10 @@ class Agreement(Enum):
     EXPECTED = auto()  # a sharded save fails if they differ, and a local one records it
     REQUIRED = auto()  # any save fails if they differ
     OWN = auto()  # each rank stores its own
+
+
+# It goes up whenever the tensor is written to in place.
+version_of = attrgetter("_version")
 
 
 class Shard(NamedTuple):

@@ -2,6 +2,7 @@
 
 import sys
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any
 
 from torch import Tensor, nn
@@ -13,6 +14,11 @@ from ckpt_service.format.layout import Role, spell
 from ckpt_service.state import fsdp1, fsdp2
 from ckpt_service.state.dtensor import Locator
 from ckpt_service.state.pieces import Shard
+
+# What torch's wrappers add to names.
+WRAPPER_NAMES = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
+# Takes `vars(module)`. A survey maps it over thousands.
+module_fields = itemgetter("_state_dict_hooks", "_non_persistent_buffers_set", "_parameters", "_buffers", "_modules")
 
 
 @dataclass(slots=True, eq=False)
@@ -111,6 +117,10 @@ class Tree:
             f"{spell((self.key, name.rstrip('.')))} is sharded by an FSDP1 unit that is not part of "
             f"state[{self.key!r}]. Put the outermost FullyShardedDataParallel module in the state"
         )
+
+
+def has_state_dict_hooks(module: nn.Module) -> bool:
+    return bool(module._state_dict_hooks)
 
 
 def _wrapped(module: nn.Module) -> nn.Module | None:

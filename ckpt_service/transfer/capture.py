@@ -19,7 +19,7 @@ from ckpt_service.format.envelope import pack
 from ckpt_service.format.layout import Name, spell
 from ckpt_service.format.part import Part, block_bytes_for
 from ckpt_service.protocol.messages import Holdings
-from ckpt_service.state.pieces import Agreement, Description, bits_of
+from ckpt_service.state.pieces import Agreement, Description, bits_of, version_of
 from ckpt_service.transfer.catalog import Catalog
 from ckpt_service.transfer.fingerprint import fingerprint
 from ckpt_service.transfer.packing import Packer, Sink
@@ -31,7 +31,7 @@ CLONE_BYTES = 8 << 20
 # A version goes up only when a write ends. So versions are read when the training thread next calls
 # us, or else after as long as a write that overlapped the copy can have lasted.
 _WRITE_S = 0.5
-_DEVICE, _VERSION = attrgetter("device"), attrgetter("_version")
+_DEVICE = attrgetter("device")
 _NBYTES, _KIND = attrgetter("nbytes"), attrgetter("device", "dtype")
 _COMPARED = (Agreement.EXPECTED, Agreement.REQUIRED)
 
@@ -49,7 +49,7 @@ class Capture:
         self._early = self._clone_smallest([at for at, owner in enumerate(guarded) if not overlap or owner is None])
         # A write to a DTensor or a flat parameter shows in its version, and one to its shard in the shard's.
         self._watched = [item for held in (self._tensors, guarded) for item in map(held.__getitem__, self._late)]
-        self._versions = list(map(_VERSION, self._watched))
+        self._versions = list(map(version_of, self._watched))
         devices = {device for device in set(map(_DEVICE, self._tensors)) if device.type == "cuda"}
         self._ready = {device: torch.cuda.current_stream(device).record_event() for device in devices}
         self.cuda_device = next(iter(devices), None)
@@ -251,7 +251,7 @@ class Capture:
     def _judge(self) -> None:
         with self._lock:
             if not self._judged.is_set():
-                now = list(map(_VERSION, self._watched))
+                now = list(map(version_of, self._watched))
                 if now != self._versions:
                     pairs = zip(self._late * 2, self._versions, now, strict=True)
                     changed = dict.fromkeys(spell(self._pieces[at].name) for at, was, new in pairs if was != new)

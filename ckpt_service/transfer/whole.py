@@ -1,16 +1,16 @@
 """A checkpoint's entries as whole CPU state dicts, which unwrapped objects accept."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ckpt_service.errors import MismatchError, some
+from ckpt_service.errors import MismatchError
 from ckpt_service.format.envelope import parsing
 from ckpt_service.format.layout import Entry, Name, Role, spell
 from ckpt_service.format.regions import Region
-from ckpt_service.format.saved import Saved
+from ckpt_service.format.saved import Saved, chosen_keys
 from ckpt_service.memory import host
 from ckpt_service.state import codec
 from ckpt_service.state.module import stored_names
@@ -28,16 +28,15 @@ class Loader:
         self._tensors: dict[Name, Tensor] = {}
 
     @torch.inference_mode(False)
-    def load(self, keys: Iterable[str] | None, on_progress: Callable[[int, int], None] | None = None) -> dict[str, Any]:
-        entries = self._saved.entries
-        if unknown := [key for key in keys or () if key not in entries]:
-            raise MismatchError(f"{self._saved.path} has no {some(unknown)}; it has {some(entries)}")
+    def load(
+        self, keys: Collection[str] | None, on_progress: Callable[[int, int], None] | None = None
+    ) -> dict[str, Any]:
+        entries, keys = self._saved.entries, chosen_keys(self._saved, keys)
         builders = {
             Entry.MODULE: self._module,
             Entry.OPTIMIZER: self._optimizer,
             Entry.PER_RANK: self._per_rank,
         }
-        keys = list(keys or entries)
         nbytes = sum(info.nbytes for name, info in self._saved.tensors.items() if name[0] in keys)
         advice = "Choose keys with only=[...], restore it into a sharded model, or export it as safetensors"
         host.require(nbytes, f"loading {self._saved.path}", advice)

@@ -8,7 +8,7 @@ patches:
     patch: |
       - op: add
         path: /spec/headGroupSpec/template/spec/serviceAccountName
-        value: ckpt-service
+        value: ckpt-service-head
       - op: add
         path: /spec/workerGroupSpecs/0/template/spec/serviceAccountName
-        value: ckpt-service
+        value: ckpt-service-worker
