@@ -37,6 +37,11 @@ def ray_train_num_to_keep() -> int | None:
     return config.num_to_keep if config else None
 
 
+def stop_relaying_logs() -> None:
+    """Of workers and raylets, to this driver. Turning `log_to_driver` off leaves the raylets'."""
+    ray._private.worker.global_worker_stdstream_dispatcher.remove_handler("ray_print_logs")
+
+
 def quiet_start_options() -> dict[str, Any]:
     """Options for `ray.init` that keep it from starting an idle process for each logical CPU."""
     return {"_system_config": {"enable_worker_prestart": False, "prestart_worker_first_driver": False}}

@@ -1,5 +1,6 @@
 """`ckpt-service demo`"""
 
+import logging
 import statistics
 import tempfile
 import time
@@ -31,10 +32,14 @@ def demo(url: str | None, steps: int) -> None:
     if url and list_checkpoints(url):
         raise CheckpointError(f"{url} already has checkpoints: give the demo a new URL")
     from ckpt_service.actors.cluster import Lease, running_address
+    from ckpt_service.actors.internals import stop_relaying_logs
 
     with ExitStack() as stack:
         url = url or stack.enter_context(tempfile.TemporaryDirectory(prefix="ckpt-service-demo-"))
         stack.callback(Lease(running_address()).release)  # one cluster for both groups
+        # The kill is meant, and the demo tells of it in its own words.
+        stop_relaying_logs()
+        logging.getLogger("ckpt_service").setLevel(logging.ERROR)
         say(f"Training a byte-level transformer on the Python language reference with FSDP2, in {url}")
         _resume(url, 2 * steps, _begin(url, steps))
         checkpoints = list_checkpoints(url)
