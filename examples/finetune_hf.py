@@ -2,6 +2,7 @@
 
     python examples/finetune_hf.py s3://bucket/smol --workers 2 --steps 20
     python examples/finetune_hf.py s3://bucket/smol --workers 3 --steps 40    # resumes at step 20
+    ckpt-service save s3://bucket/smol                                        # from another terminal
 
 It learns from --text FILE, or else from the Python language reference, which comes with Python.
 """
@@ -56,6 +57,16 @@ class FineTune:
         return {"loss": loss}
 
 
+@functools.lru_cache(1)  # so that each step is shown once
+def show(step, loss):
+    print(f"step {step}, loss {loss}", file=sys.stderr)
+
+
+def show_progress(step, metrics):
+    if metrics:
+        show(step, f"{metrics['loss']:.3f}")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("url", help="the run: a folder, or s3://bucket/name")
@@ -73,7 +84,7 @@ def main():
     schedule = Schedule(every_steps=args.every_steps)
     with TrainerGroup(task, args.url, workers=args.workers, resources_per_worker=resources, schedule=schedule) as group:
         print(f"starting at step {group.restored.step} on {args.workers} workers")
-        result = group.train(until_step=args.steps)
+        result = group.train(until_step=args.steps, on_progress=show_progress)
     print(f"step {result.step}, loss {result.metrics['loss']:.3f}, is at {result.checkpoint.path}")
 
 
@@ -82,3 +93,6 @@ if __name__ == "__main__":
         main()
     except CheckpointError as error:
         sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        print("interrupted: the same command resumes from the latest checkpoint", file=sys.stderr)
+        sys.exit(130)
