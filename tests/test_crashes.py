@@ -12,8 +12,9 @@ from pathlib import Path
 import fsspec
 import pytest
 
-from ckpt_service import Keep, load
+from ckpt_service import CheckpointError, Keep, list_checkpoints, load
 from ckpt_service.storage.location import Location
+from ckpt_service.storage.run import Run
 from tests.faults.job import Job, check_loaded
 from tests.faults.schedules import Pruner, Trainer, World, run_schedule
 from tests.support.processes import run
@@ -95,6 +96,17 @@ def test_a_commit_that_is_not_acknowledged_stays_once_a_pruning_has_relied_on_it
                 break
             assert world.check()
     assert point > 20
+
+
+def test_a_rank_that_sees_another_disk_fails_the_start_or_the_commit(tmp_path):
+    elsewhere = Run(Location.of(tmp_path / "other disk").open())
+    for is_open in (False, True):
+        with Job(Location.of(tmp_path / "run")) as job, pytest.raises(CheckpointError, match=r"rank 1 .* another disk"):
+            if is_open:
+                job.open()
+            job._keepers[1]._run = elsewhere
+            job.save(1) if is_open else job.open()
+    assert list_checkpoints(tmp_path / "run") == []
 
 
 @pytest.mark.parametrize("seed", range(4))
