@@ -39,7 +39,7 @@ def ray_train_num_to_keep() -> int | None:
 
 def stop_relaying_logs() -> None:
     """Of workers and raylets, to this driver. Turning `log_to_driver` off leaves the raylets'."""
-    ray._private.worker.global_worker_stdstream_dispatcher.remove_handler("ray_print_logs")
+    ray._private.worker._worker_logs_enabled = False
 
 
 def quiet_start_options() -> dict[str, Any]:
