@@ -42,8 +42,8 @@ class KeeperSink:
         self.taken.append(self._lent.popleft())
         return self._pool.buffer(self.taken[number], self._part.size_of(number), self._device)
 
-    def filled(self, number: int) -> None:
-        self._filled = number + 1
+    def filled(self, count: int) -> None:
+        self._filled = count
         if time.monotonic() > self._told_at + _TELL_EVERY_S:
             self._tell()
 

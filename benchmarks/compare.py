@@ -3,10 +3,12 @@
     pip install '.[benchmarks]'     # and put minio on PATH
     python benchmarks/compare.py
 
-With no GPU it trains a small model. The last checkpoint of each series is restored and compared.
+Each part sets its contenders side by side, and can be run alone. With no GPU it trains a small model.
+The last checkpoint of each series is restored and compared.
 """
 
 import argparse
+import functools
 import json
 import os
 import statistics
@@ -30,7 +32,7 @@ from ckpt_service import Schedule, Staging
 from ckpt_service.actors.cluster import Lease
 from tests.support import s3
 
-PARTS = ("lost", "spare", "snapshots", "storage", "peers")
+PARTS = ("long", "short", "snapshots", "storage")
 PEERS = {"dcp-tuned": TunedDcp, "torch_checkpointing": TorchCheckpointing, "dcp": Dcp}
 
 
@@ -54,33 +56,41 @@ class Run:
     def __init__(self, args, ram, disk, server):
         self.args, self.ram, self.disk, self.server = args, ram, disk, server
         self.workload = workload = Workload(args.layers, args.width)
-        self.long, self.short = (workload.calibrate(ms / 1000) for ms in args.step_ms)
+        self.long_batch, self.short_batch = (workload.calibrate(ms / 1000) for ms in args.step_ms)
+        self.peers = [PEERS[name] for name in args.peers]
+        self.tuned_peers = [kind for kind in self.peers if kind is not Dcp]
         hardware = torch.cuda.get_device_name() if workload.on_gpu else "CPU"
         report(
             "workload", f"{hardware}, {os.cpu_count()} cores, torch {torch.__version__}", {"GB": workload.nbytes / 1e9}
         )
 
-    def lost(self):
-        workload = self.workload
-        workload.use(self.long)
-        ours, first = lost_time.first_save(workload, lambda: Ours(workload, f"{self.ram}/lost"), self.args.warm_s)
-        report("first save", ours.name, first)
-        self._both_steps(ours, self.args.pairs)
-        extra = workload.peak_gpu_bytes(lambda: (ours.delete(), lost_time.save_window(workload, ours)))
-        extra -= workload.peak_gpu_bytes(workload.step)
-        report("memory", ours.name, {"host_per_shard": host_bytes() / workload.nbytes, "gpu_MB": extra / 1e6})
-        self._end(ours)
+    def long(self):
+        """The first save, and then a series, with steps that are longer than the copy to host memory."""
+        workload, args = self.workload, self.args
+        workload.use(self.long_batch)
+        for kind in (Ours, *self.peers):
+            build = functools.partial(kind, workload, f"{self.ram}/long-{kind.__name__}")
+            contender, first = lost_time.first_save(workload, build, args.warm_s if kind is Ours else 0)
+            report("first save", contender.name, first)
+            pairs = {Ours: args.pairs, Dcp: 2}.get(kind, args.peer_pairs)
+            report("long step", contender.name, lost_time.series(workload, contender, pairs))
+            if kind is Ours:
+                self._memory(contender)
+            self._end(contender)
 
-    def spare(self):
-        workload = self.workload
-        workload.use(self.short)
-        ours = Ours(workload, f"{self.ram}/spare", staging=Staging(gpu_bytes=int(self.args.gpu_gb * 1e9)))
-        self._durable_s(ours)
-        report("lost", f"{ours.name}, gpu_bytes", lost_time.series(workload, ours, self.args.pairs))
-        self._end(ours)
+    def short(self):
+        workload, args = self.workload, self.args
+        workload.use(self.short_batch)
+        spare = functools.partial(Ours, staging=Staging(gpu_bytes=int(args.gpu_gb * 1e9)))
+        for number, kind in enumerate((spare, Ours, *self.tuned_peers)):
+            contender = kind(workload, f"{self.ram}/short-{number}")
+            self._durable_s(contender)
+            figures = lost_time.series(workload, contender, args.peer_pairs if kind in self.peers else args.pairs)
+            report("short step", contender.name + ", gpu_bytes" * (kind is spare), figures)
+            self._end(contender)
 
     def snapshots(self):
-        self.workload.use(self.long)
+        self.workload.use(self.long_batch)
         ours = Ours(self.workload, f"{self.ram}/snapshots", schedule=Schedule(memory_every_steps=1))
         for thread in ours.ckpt._session.keeper.pool._warmers:
             thread.join()
@@ -91,52 +101,48 @@ class Run:
         ours.close()
 
     def storage(self):
-        workload, raw, minio, repeats = self.workload, Raw(self.workload.nbytes), f"{self.ram}/minio", self.args.repeats
-        for measure, url in (("disk", f"{self.disk}/ours"), ("MinIO", f"s3://{s3.BUCKET}/ours")):
-            ours, rows = Ours(workload, url, minio), []
-            self._durable_s(ours)  # warms the pool
-            for _ in range(repeats):
-                ours.delete()
-                raw_s = (
-                    (raw.write_s(f"{self.disk}/raw"),) if measure == "disk" else raw.put_and_get_s(self.server, minio)
-                )
-                rows.append((self._durable_s(ours), workload.restored_s(ours.restore), *raw_s))
-            medians = [statistics.median(column) for column in zip(*rows, strict=True)]
-            report(measure, ours.name, dict(zip(("durable_s", "restore_s"), medians, strict=False)))
-            report(measure, "raw", dict(zip(("durable_s", "restore_s"), medians[2:], strict=False)))
-            self._end(ours)
+        """Saves that nothing trains beside, and their restores."""
+        workload, raw, minio = self.workload, Raw(self.workload.nbytes), f"{self.ram}/minio"
+        self._beside_raw("disk", Ours(workload, f"{self.disk}/ours"), lambda: [raw.write_s(f"{self.disk}/raw")])
+        ours = Ours(workload, f"s3://{s3.BUCKET}/ours", minio)
+        self._beside_raw("MinIO", ours, lambda: raw.put_and_get_s(self.server, minio))
         ours = Ours(workload, f"{self.ram}/small", staging=Staging(host_bytes=(budget := workload.nbytes // 6)))
-        figures = {"durable_s": self._durable_s(ours), "restore_s": workload.restored_s(ours.restore)}
-        report(
-            "memory", f"{ours.name}, host_bytes", figures | {"budget_GB": budget / 1e9, "host_GB": host_bytes() / 1e9}
-        )
+        figures = self._save_and_restore(ours) | {"budget_GB": budget / 1e9, "host_GB": host_bytes() / 1e9}
+        report("memory", f"{ours.name}, host_bytes", figures)
         self._end(ours)
-
-    def peers(self):
-        workload = self.workload
-        for kind in map(PEERS.get, self.args.peers):
-            workload.use(self.long)
-            url = f"{self.ram}/{kind.__name__}"
-            peer, first = lost_time.first_save(workload, lambda kind=kind, url=url: kind(workload, url), 0)
-            report("first save", peer.name, first)
-            if kind is Dcp:
-                report("lost", peer.name, lost_time.series(workload, peer, 2))
-            else:
-                self._both_steps(peer, self.args.peer_pairs)
+        for kind in self.tuned_peers:
+            peer = kind(workload, f"{self.ram}/warming")
+            self._durable_s(peer)
+            peer.delete()
+            peer.url = f"{self.disk}/{kind.__name__}"
+            report("disk", peer.name, self._save_and_restore(peer))
+            if kind is TunedDcp:  # the other has no S3 back end
                 peer.delete()
-                peer.url = f"{self.disk}/{kind.__name__}"
-                report("disk", peer.name, {"durable_s": self._durable_s(peer)})
-            if kind is TunedDcp:
-                peer.delete()
-                peer.url, peer.bucket_folder = f"s3://{s3.BUCKET}/dcp", f"{self.ram}/minio"
-                figures = {"durable_s": self._durable_s(peer), "restore_s": workload.restored_s(peer.restore)}
-                report("MinIO", peer.name, figures)
+                peer.url, peer.bucket_folder = f"s3://{s3.BUCKET}/dcp", minio
+                report("MinIO", peer.name, self._save_and_restore(peer))
             self._end(peer)
 
-    def _both_steps(self, contender, pairs):
-        for pace in (self.long, self.short):
-            self.workload.use(pace)
-            report("lost", contender.name, lost_time.series(self.workload, contender, pairs))
+    def _beside_raw(self, measure, ours, raw_s):
+        self._durable_s(ours)  # warms the pool
+        rows = {"raw": [], ours.name: []}
+        for _ in range(self.args.repeats):
+            ours.delete()
+            rows["raw"].append(dict(zip(("durable_s", "restore_s"), raw_s(), strict=False)))
+            rows[ours.name].append(self._save_and_restore(ours))
+        for name, found in rows.items():
+            print(measure, name, found, file=sys.stderr)
+            report(measure, name, {key: statistics.median(row[key] for row in found) for key in found[0]})
+        self._end(ours)
+
+    def _memory(self, ours):
+        workload = self.workload
+        ours.delete()
+        extra = workload.peak_gpu_bytes(lambda: lost_time.save_window(workload, ours))
+        extra -= workload.peak_gpu_bytes(workload.step)
+        report("memory", ours.name, {"host_per_shard": host_bytes() / workload.nbytes, "gpu_MB": extra / 1e6})
+
+    def _save_and_restore(self, contender):
+        return {"durable_s": self._durable_s(contender), "restore_s": self.workload.restored_s(contender.restore)}
 
     def _durable_s(self, contender):
         self.workload.remember()

@@ -22,7 +22,8 @@ THREADS = 16
 class Raw:
     def __init__(self, nbytes):
         self.sizes = [min(OBJECT_BYTES, nbytes - start) for start in range(0, nbytes, OBJECT_BYTES)]
-        self.data = [np.random.default_rng(n).bytes(OBJECT_BYTES) for n in range(min(THREADS, len(self.sizes)))]
+        noise = np.random.default_rng(0).bytes(OBJECT_BYTES)
+        self.data = [bytearray(noise) for _ in range(min(THREADS, len(self.sizes)))]
 
     def write_s(self, folder):
         def write(number):

@@ -121,8 +121,8 @@ class Staging:
 
     With `overlap`, parameters and optimizer state are copied during the next forward and backward
     pass. `host_bytes` caps the rank's buffers; the default is one shard's worth, and up to five with
-    snapshots. Those of a job that has died stay in memory for `linger_s`, for its successor. What is not
-    copied when the optimizer is due goes through up to `gpu_bytes` of spare GPU memory.
+    snapshots. Those of a job that has died stay in memory for `linger_s`, for its successor. Up to
+    `gpu_bytes` of the shard go through spare GPU memory, so that a short step need not wait for the bus.
     """
 
     overlap: bool = True

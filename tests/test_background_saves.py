@@ -12,6 +12,8 @@ import torch.distributed as dist
 from torch import nn
 
 from ckpt_service import Checkpointer, CheckpointError, Schedule, Staging, list_checkpoints, load
+from ckpt_service.memory.arena import Arena
+from ckpt_service.transfer.pool import Pool
 from tests.support import zoo
 from tests.support.gated import Gate
 from tests.support.waiting import until
@@ -404,3 +406,34 @@ def test_spare_gpu_memory_lets_the_optimizer_go_on_and_the_checkpoint_has_the_ea
             assert pending._job.capture._spare._views[1], "the spare memory was not used"
             assert torch.cuda.memory_allocated() - allocated <= gpu_bytes + (2 << 20)
             zoo.assert_same(load(pending.wait().path)["model"], before)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("gpu_bytes", [0, 1 << 30])
+def test_a_shard_of_several_batches_and_thousands_of_tensors_is_exact_paced_or_not(cluster, tmp_path, gpu_bytes):
+    sizes = [7] * 2000 + [5_000_001] * 120
+    model = nn.ParameterList(torch.randn(size, device="cuda") for size in sizes)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1)
+    with Checkpointer(tmp_path, {"model": model, "optimizer": optimizer}, staging=Staging(gpu_bytes=gpu_bytes)) as ckpt:
+        for step, is_paced in enumerate((False, True), 1):
+            for parameter in model:
+                parameter.grad = torch.ones_like(parameter)
+            before = [parameter.detach().clone() for parameter in model]
+            pending = ckpt.save(step)
+            if is_paced:
+                until(pending.done)
+            optimizer.step()
+            assert ckpt.restore().step == step
+            assert all(map(torch.equal, model, before))
+
+
+def test_warming_changes_no_byte_that_the_buffers_hold():
+    arena = Arena.create(8 << 20)
+    held = [torch.randint(256, (arena.buffer_bytes,), dtype=torch.uint8) for _ in range(arena.buffers)]
+    for number, data in enumerate(held):
+        arena.write(number, data.numpy())
+    pool = Pool(arena)
+    pool.warm(8 << 20, None)
+    until(lambda: all(pool.view(number, 0, 1) for number in range(arena.buffers)))
+    assert all(torch.equal(pool.buffer(number, len(data), None), data) for number, data in enumerate(held))
+    pool.close()

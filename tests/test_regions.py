@@ -83,10 +83,11 @@ class Objects:
         size = min(self.part.object_bytes, self.part.stream_bytes - number * self.part.object_bytes)
         return self.buffers.setdefault(number, torch.empty(size, dtype=torch.uint8))
 
-    def filled(self, number):
-        data = self.buffers.pop(number).numpy().data
-        self.checksums += block_checksums(data, self.part.block_bytes)
-        self.folder.put(data_name(self.rank, number), data)
+    def filled(self, count):
+        for number in [number for number in self.buffers if number < count]:
+            data = self.buffers.pop(number).numpy().data
+            self.checksums += block_checksums(data, self.part.block_bytes)
+            self.folder.put(data_name(self.rank, number), data)
 
 
 async def save(location, whole, regions, kind, object_bytes):
@@ -147,7 +148,7 @@ def test_large_strided_pieces_are_cut_into_requests():
     columns = [Region((0, 0, start), (3, 2200, size)) for start, size in ((0, 900), (900, 100))]
     for saved, wanted in itertools.permutations([columns, [Region.span(0, math.prod(shape), (2, 0, 1))]]):
         for fetches, _ in reshard(shape, saved, wanted, Kind.SHARDED, 64 << 20):
-            assert max(fetch.end - fetch.start for fetch in fetches) <= 16 << 20
+            assert max(fetch.end - fetch.start for fetch in fetches) <= 32 << 20
 
 
 @pytest.mark.parametrize(

@@ -80,6 +80,10 @@ class Arena:
             raise BudgetError(f"cannot reserve host memory for {what}: {error.strerror}. {advice}") from error
         self._reserved[buffer] = nbytes
 
+    def touch(self, buffer: int) -> None:
+        """Map the pages of a reserved buffer into this process, without the GIL and without changing a byte."""
+        np.frombuffer(self.view(buffer, self.buffer_bytes), np.uint8)[:: mmap.PAGESIZE].max()
+
     def write(self, buffer: int, data: np.ndarray) -> None:
         self.reserve(buffer, len(data))
         np.copyto(np.frombuffer(self.view(buffer, len(data)), np.uint8), data)  # without the GIL

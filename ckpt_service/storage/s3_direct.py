@@ -5,8 +5,11 @@ which is kept as a template and signed again for each key. Whatever does not sim
 """
 
 import http.client
+import math
 import os
+import socket
 import ssl
+import struct
 import threading
 import time
 from collections import deque
@@ -59,23 +62,37 @@ class Direct:
             client.meta.events.register_last(f"before-sign.s3.{operation}", _stop_for_template)
 
     def put(self, path: str, data: Bytes, headers: Mapping[str, str]) -> bool | None:
-        def end(reply: http.client.HTTPResponse) -> bool:
+        def end(reply: http.client.HTTPResponse, _: socket.socket | None) -> bool:
             return reply.status == 200 and not reply.read()
 
         return self._request("PUT", path, {**headers, "Content-Length": str(len(data))}, memoryview(data), end)
 
     def get(self, path: str, max_bytes: int) -> bytes | None:
-        def read(reply: http.client.HTTPResponse) -> bytes | None:
+        def read(reply: http.client.HTTPResponse, _: socket.socket | None) -> bytes | None:
             return reply.read() if reply.status == 200 and 0 < (reply.length or 0) <= max_bytes else None
 
         return self._request("GET", path, {}, None, read)
 
     def read_into(self, path: str, offset: int, into: memoryview) -> int | None:
-        def fill(reply: http.client.HTTPResponse) -> int:
-            is_whole = reply.status == 206 and reply.length == len(into) and reply.readinto(into) == len(into)
-            return len(into) if is_whole else 0
+        def fill(reply: http.client.HTTPResponse, sock: socket.socket | None) -> int:
+            if reply.status != 206 or reply.length != len(into):
+                return 0
+            count = self._receive(reply, sock, into) if type(sock) is socket.socket else reply.readinto(into)
+            return count if count == len(into) else 0
 
         return self._request("GET", path, {"Range": f"bytes={offset}-{offset + len(into) - 1}"}, None, fill)
+
+    def _receive(self, reply: http.client.HTTPResponse, sock: socket.socket, into: memoryview) -> int:
+        """Have the kernel fill `into` in one call. Python would take the GIL twice for each burst of packets."""
+        filled = reply.readinto(into[: len(reply.peek())])
+        # A socket that Python times is non-blocking, and so ignores MSG_WAITALL.
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", math.ceil(self._stall_s), 0))
+        sock.settimeout(None)
+        while filled < len(into) and (count := sock.recv_into(into[filled:], 0, socket.MSG_WAITALL)):
+            filled += count
+        sock.settimeout(self._stall_s)
+        reply.close()
+        return filled
 
     def _request(
         self,
@@ -83,7 +100,7 @@ class Direct:
         path: str,
         headers: Mapping[str, str],
         body: memoryview | None,
-        use: Callable[[http.client.HTTPResponse], T],
+        use: Callable[[http.client.HTTPResponse, socket.socket | None], T],
     ) -> T | None:
         bucket, _, key = path.partition("/")
         template = self._template(method, bucket) if key else None
@@ -101,7 +118,7 @@ class Direct:
             for start in range(0, len(body), _SEND_BYTES) if body else ():
                 connection.send(body[start : start + _SEND_BYTES])  # type: ignore[index]
             reply = connection.getresponse()
-            status, result = reply.status, use(reply)
+            status, result = reply.status, use(reply, connection.sock)
             if result:
                 self._idle[url.netloc].append((time.monotonic(), connection))
                 return result

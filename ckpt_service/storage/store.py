@@ -161,9 +161,9 @@ def too_large(path: str, max_bytes: int) -> DamageError:
     return DamageError(f"{path} is damaged, or past the limit of {max_bytes >> 20} MiB for such an object")
 
 
-def in_parallel(request: Callable[[T], R], items: Sequence[T], threads: int = THREADS) -> list[R]:
-    """Make a request for each item. After a failure, those not yet begun are dropped."""
-    if len(items) <= 1:
+def in_parallel(request: Callable[[T], R], items: Iterable[T], threads: int = THREADS) -> list[R]:
+    """Make a request for each item, as it comes. After a failure, those not yet begun are dropped."""
+    if isinstance(items, Sequence) and len(items) <= 1:
         return [request(item) for item in items]
     pool = ThreadPoolExecutor(threads, thread_name_prefix="ckpt-io")
     try:

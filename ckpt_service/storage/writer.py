@@ -95,7 +95,7 @@ class Writer:
         # A pruning looks for the index after it marks, and leaves its mark for as long as we hold the epoch.
         if attempt in self.marks.on(Purpose.ABANDONING):
             raise CheckpointError(f"{folder.url} was pruned as abandoned while it was being written")
-        self.check()
+        self.check()  # the mark goes once the epoch has
         self._offered.add(attempt)
         if not folder.create(MANIFEST, sealed):
             raise StorageError(f"{folder.url} already has another manifest")

@@ -139,12 +139,15 @@ class Capture:
                 packer.wait()
             self._early_copied.set()
             digests += self._digests(self._late + cloned)
-            spared = self._copy_late(late, packer, offsets)
+            spared = self._spare.take_last([self._tensors[at] for at in late])
+            direct = len(late) - len(spared)
+            for at in late[:direct]:
+                packer.add(self._tensors[at], offsets[at])
             self._landed = {device: stream.record_event() for device, stream in streams.items()}
             self._enqueued.set()
             packer.wait()
             self._copied.set()
-            for at, tensor in spared:
+            for at, tensor in zip(late[direct:], spared, strict=True):
                 packer.add(tensor, offsets[at])
             for members, clone in self._clones:
                 # Each optimizer's step counters are one copy, not hundreds.
@@ -179,17 +182,6 @@ class Capture:
             self._pieces, self._tensors, self._clones, self._watched = [], [], [], []
         for event in (self._early_copied, self._enqueued, self._copied):
             event.set()
-
-    def _copy_late(self, late: list[int], packer: Packer, offsets: dict[int, int]) -> list[tuple[int, Tensor]]:
-        """Returns the pieces that were put in spare GPU memory instead, once training had to wait."""
-        spared: list[Tensor] | None = None
-        for done, at in enumerate(late):
-            if spared is None and self._waiters:
-                spared = self._spare.take_last([self._tensors[other] for other in late[done:]])
-            if spared and done + len(spared) == len(late):
-                return list(zip(late[done:], spared, strict=True))
-            packer.add(self._tensors[at], offsets[at])
-        return []
 
     def _clone_smallest(self, early: list[int]) -> list[int]:
         """Clone pieces with one kernel for each dtype. Returns those that are left."""

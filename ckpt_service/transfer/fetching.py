@@ -23,15 +23,11 @@ def run_fetches(fetches: Sequence[Fetch], on_progress: Callable[[int, int], None
     def run(job: tuple[Fetch, memoryview | None]) -> None:
         fetch, view = job
         if not (view and isinstance(fetch.stream, RankStream) and fetch.stream.part.matches(fetch.start, view)):
-            if not hasattr(local, "scratch"):
-                if devices:
-                    torch.cuda.set_device(next(iter(devices)))
-                local.scratch = torch.empty(scratch_bytes, dtype=torch.uint8, device="cpu", pin_memory=bool(devices))
-                local.bytes = local.scratch.numpy().data
+            if not hasattr(local, "lane"):
+                local.lane = _Lane(scratch_bytes, next(iter(devices), None))
             if view:
                 _synchronize(devices)
-            fetch.stream.read_into(fetch.start, local.bytes[: fetch.end - fetch.start])
-            _place_all(fetch, local.scratch)
+            local.lane.carry(fetch)
         if on_progress:
             done.append(fetch.end - fetch.start)
             on_progress(sum(done), total)
@@ -41,9 +37,29 @@ def run_fetches(fetches: Sequence[Fetch], on_progress: Callable[[int, int], None
             # Kernels still queued on other streams may be using, or about to initialise, the targets.
             _synchronize(devices)
             stream = torch.cuda.current_stream() if devices and dma.is_available() else None
-            in_parallel(run, [(fetch, _place_unchecked(fetch, stream)) for fetch in fetches])
+            in_parallel(run, ((fetch, _place_unchecked(fetch, stream)) for fetch in fetches))
     finally:
         _synchronize(devices)
+
+
+class _Lane:
+    """One thread's way from storage to the targets."""
+
+    def __init__(self, nbytes: int, device: torch.device | None) -> None:
+        self._stream = None
+        if device is not None:
+            torch.cuda.set_device(device)
+            if dma.is_available():
+                self._stream = torch.cuda.Stream(device)
+                self._stream.synchronize()  # gives this thread the device's context
+        self._scratch = torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=device is not None)
+        self._bytes = self._scratch.numpy().data
+
+    def carry(self, fetch: Fetch) -> None:
+        fetch.stream.read_into(fetch.start, self._bytes[: fetch.end - fetch.start])
+        _place_all(fetch, self._scratch, self._stream)
+        if self._stream:
+            self._stream.synchronize()
 
 
 def _synchronize(devices: Iterable[torch.device]) -> None:
@@ -61,7 +77,7 @@ def _place_unchecked(fetch: Fetch, stream: torch.cuda.Stream | None) -> memoryvi
 
 
 def _place_all(fetch: Fetch, data: Tensor, stream: torch.cuda.Stream | None = None) -> None:
-    """With the current `stream`, plain copies to its device are only enqueued, so `data` must stay as it is."""
+    """With a `stream`, plain copies to its device are only enqueued, so `data` must stay as it is."""
     for copy in fetch.copies:
         start = copy.start - fetch.start
         if stream and _is_bytes(copy) and copy.target.get_device() == stream.device_index:

@@ -13,6 +13,10 @@ from ckpt_service.transfer import dma
 
 # The most that goes through a temporary on the device at once.
 SLICE_BYTES = 16 << 20
+# Buffers that are enqueued together.
+BATCH = 32
+# Well below the number of copies after which the driver makes its caller wait for the device.
+_QUEUE = 256
 
 
 class Sink(Protocol):
@@ -25,8 +29,8 @@ class Sink(Protocol):
     def take(self, number: int) -> Tensor:
         """The bytes that will hold the stream's object `number`."""
 
-    def filled(self, number: int) -> None:
-        """Called in order."""
+    def filled(self, count: int) -> None:
+        """The first `count` objects are complete."""
 
 
 def lay_out(tensors: Sequence[Tensor]) -> tuple[list[int], int]:
@@ -53,9 +57,9 @@ def elements(tensor: Tensor, start: int, count: int) -> Iterator[tuple[int, Tens
 class Packer:
     """Runs on a thread whose current CUDA streams are `streams`.
 
-    While `paced` says so, one buffer is in flight at a time, since the training's own small copies (loss.item())
-    queue behind ours. Otherwise training is waiting, and the rest is enqueued at once. All that this does for a
-    tensor or a buffer takes the GIL from the training thread.
+    While `paced` says so, the copy engine is yielded after each buffer, since the training's own small copies
+    (loss.item()) would queue behind ours. Otherwise training is waiting, and the rest is enqueued at once. Each time
+    that this thread wakes it takes the GIL from the training thread, so it waits only once for a batch of buffers.
     """
 
     def __init__(
@@ -64,9 +68,10 @@ class Packer:
         self._sink, self._streams, self._paced = sink, streams, paced
         self._handles = {device.index: stream.cuda_stream for device, stream in streams.items() if dma.is_available()}
         self._buffer: Tensor
-        self._is_paced = True
-        self._number = self._address = self._used = self._left = self._position = 0
-        self._landing: deque[tuple[int, list[torch.cuda.Event]]] = deque()  # full buffers, not yet handed over
+        self._crumbs = {at: torch.empty(1, dtype=torch.uint8, device=torch.device("cuda", at)) for at in self._handles}
+        self._batch = BATCH if self._handles else 1
+        self._number = self._address = self._used = self._left = self._position = self._queued = 0
+        self._landing: deque[tuple[int, list[torch.cuda.Event]]] = deque()  # batches that are not yet handed over
 
     def add(self, tensor: Tensor, offset: int) -> None:
         """Enqueue the copy of `tensor` to `offset`, which is at or just after the end of the last."""
@@ -81,7 +86,7 @@ class Packer:
             if handle is None:
                 _copy(self._buffer[self._used : self._used + count], tensor, done)
             else:
-                dma.copy(self._address + self._used, tensor.data_ptr() + done, count, handle, not self._is_paced)
+                self._enqueue(self._address + self._used, tensor.data_ptr() + done, count, handle)
             done += count
             self._used += count
             self._left -= count
@@ -91,8 +96,13 @@ class Packer:
 
     def wait(self) -> None:
         """Wait until all that was added is in host memory."""
-        self._hand_over()
-        self.synchronize()
+        self._end_batch()
+        while self._landing:
+            count, events = self._landing.popleft()
+            for event in events:
+                event.synchronize()
+            self._sink.filled(count)
+        self._queued = 0
 
     def synchronize(self) -> None:
         """Afterwards nothing more is written to the buffers."""
@@ -101,25 +111,33 @@ class Packer:
 
     def _take_buffer(self) -> None:
         if not self._sink.has_buffer:
-            self._hand_over()
+            self.wait()
         self._buffer, self._used = self._sink.take(self._number), 0
         self._address, self._left = self._buffer.data_ptr(), self._buffer.numel()
 
     def _end_buffer(self) -> None:
-        self._is_paced = self._paced()
-        if self._is_paced or not self._streams:
-            self.wait()
-            self._sink.filled(self._number)
-        else:
-            self._landing.append((self._number, [stream.record_event() for stream in self._streams.values()]))
+        is_paced = self._paced()
         self._number += 1
+        if self._number % self._batch:
+            if is_paced:
+                self._yield_engine()
+        elif is_paced or not self._streams:
+            self.wait()
+        else:
+            self._end_batch()
 
-    def _hand_over(self) -> None:
-        while self._landing:
-            number, events = self._landing.popleft()
-            for event in events:
-                event.synchronize()
-            self._sink.filled(number)
+    def _end_batch(self) -> None:
+        events = [stream.record_event(torch.cuda.Event(blocking=True)) for stream in self._streams.values()]
+        self._landing.append((self._number, events))
+
+    def _yield_engine(self) -> None:
+        """A stream keeps the engine until it needs another, so copy a byte the other way. Events do not yield it."""
+        for at, handle in self._handles.items():
+            self._enqueue(self._crumbs[at].data_ptr(), self._address, 1, handle)
+
+    def _enqueue(self, target: int, source: int, nbytes: int, handle: int) -> None:
+        self._queued += 1
+        dma.copy(target, source, nbytes, handle, may_block=self._queued > _QUEUE)
 
 
 def _copy(into: Tensor, tensor: Tensor, start_bytes: int) -> None:

@@ -3,6 +3,7 @@
 import logging
 import threading
 import time
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -14,6 +15,7 @@ log = logging.getLogger("ckpt_service")
 
 # A small state takes only the start of its one buffer.
 _GRAIN_BYTES = 2 << 20
+_WARMERS = 2
 _PORTABLE = 1  # cudaHostRegisterPortable: pinned for every device of the process
 
 
@@ -26,6 +28,7 @@ class Pool:
         self._streams: dict[torch.device, torch.cuda.Stream] = {}
         self._lock = threading.Lock()
         self._warmers: list[threading.Thread] = []
+        self._warmed = 0  # buffers that were given to them
         self._closed = False
 
     def buffer(self, number: int, nbytes: int, device: torch.device | None) -> Tensor:
@@ -48,24 +51,13 @@ class Pool:
 
     def warm(self, total_bytes: int, device: torch.device | None) -> None:
         """Prepare buffers in the background, so that the first save does not wait for them."""
-
-        def run() -> None:
-            try:
-                # A last buffer that is needed only in part is left to the save, which knows how much.
-                for number in range(min(total_bytes // self.buffer_bytes, self._arena.buffers)):
-                    with self._lock:
-                        if self._closed:
-                            return
-                        # One that is there may be in use, and only its user may change it.
-                        if number not in self._ready:
-                            self._prepare(number, self.buffer_bytes, device)
-                    time.sleep(0)  # a save may be waiting for the lock
-            except CheckpointError as error:
-                log.warning("%s", error)
-
-        self._warmers = [thread for thread in self._warmers if thread.is_alive()]
-        self._warmers.append(threading.Thread(target=run, name="ckpt-warm", daemon=True))
-        self._warmers[-1].start()
+        # A last buffer that is needed only in part is left to the save, which knows how much.
+        count = min(total_bytes // self.buffer_bytes, self._arena.buffers)
+        cold, self._warmed = range(self._warmed, count), max(self._warmed, count)
+        args = iter(cold), device
+        for _ in cold[:_WARMERS]:
+            self._warmers.append(threading.Thread(target=self._warm, args=args, name="ckpt-warm", daemon=True))
+            self._warmers[-1].start()
 
     def close(self) -> None:
         """Call when no copy is running."""
@@ -77,6 +69,23 @@ class Pool:
                 self._unpin(number)
             self._ready.clear()
             self._arena.close()
+
+    def _warm(self, numbers: Iterator[int], device: torch.device | None) -> None:
+        try:
+            for number in numbers:
+                with self._lock:
+                    if self._closed:
+                        return
+                    self._arena.reserve(number, self.buffer_bytes)
+                # Pinning holds up every kernel launch, and takes eight times as long if it has to clear the pages.
+                self._arena.touch(number)
+                with self._lock:
+                    # One that is there may be in use, and only its user may change it.
+                    if number not in self._ready and not self._closed:
+                        self._prepare(number, self.buffer_bytes, device)
+                time.sleep(0)  # a save may be waiting for the lock
+        except CheckpointError as error:
+            log.warning("%s", error)
 
     def _is_ready(self, number: int, nbytes: int, device: torch.device | None) -> bool:
         ready = self._ready.get(number)

@@ -27,8 +27,9 @@ from ckpt_service.format.regions import (
 from ckpt_service.format.saved import Saved, StoredPiece, Stream
 from ckpt_service.state.pieces import Shard, bytes_of, dtype_name, dtype_named
 from ckpt_service.state.plan import Read
+from ckpt_service.storage.checkpoint import RankStream
 
-# The most that one request reads. Requests keep to windows of this size, and so to one object.
+# Copies keep to windows of this size, and so to one object. A request reads one window, or two of a large object.
 FETCH_BYTES = 16 << 20
 # A strided copy may lie across two windows, and is rounded out to blocks at both ends.
 _STRIDED_BYTES = FETCH_BYTES // 2
@@ -141,15 +142,12 @@ def _cut(start: int, dtype: torch.dtype, strides: Shape, target: Tensor, block_b
 def _coalesce(stream: Stream, copies: list[Copy]) -> list[Fetch]:
     fetches: list[Fetch] = []
     block = stream.block_bytes
+    is_large = isinstance(stream, RankStream) and stream.part.object_bytes > FETCH_BYTES
+    window = 2 * FETCH_BYTES if is_large else FETCH_BYTES
     for copy in sorted(copies, key=lambda copy: copy.start):
         start, end = copy.start // block * block, min(copy.end + -copy.end % block, stream.size)
         last = fetches[-1] if fetches else None
-        if (
-            last
-            and start <= last.end
-            and end - last.start <= FETCH_BYTES
-            and start // FETCH_BYTES == last.start // FETCH_BYTES
-        ):
+        if last and start <= last.end and end - last.start <= window and start // window == last.start // window:
             last.end = max(last.end, end)
             last.copies.append(copy)
         else:

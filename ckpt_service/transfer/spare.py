@@ -1,4 +1,4 @@
-"""Spare GPU memory, where the end of a late copy is put when the optimizer cannot wait for the bus."""
+"""Spare GPU memory, where the end of a late copy is put first, so that the optimizer need not wait for the bus."""
 
 from collections.abc import Sequence
 
