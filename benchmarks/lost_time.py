@@ -49,6 +49,7 @@ def save_window(workload, contender, at_least=0):
 def first_save(workload, build, warm_s):
     """Returns the contender, and what is lost from when it is built until a save `warm_s` later is durable."""
     count = math.ceil(warm_s / workload.step_s)
+    quiet_collector()
     control = [workload.timed(1) for _ in range(max(4, count // 2))]
     contender = build()
     warming = [workload.timed(1) for _ in range(count)]
@@ -56,7 +57,9 @@ def first_save(workload, build, warm_s):
     control += [workload.timed(1) for _ in range(max(4, count // 2))]
     _log(contender, warming=warming, first=saving, control=control)
     parts = {"warming_ms": warming, "first_save_ms": saving, "both_ms": warming + saving}
-    return contender, {key: 1000 * (sum(times) - len(times) * statistics.mean(control)) for key, times in parts.items()}
+    # With one window only, a single slow control step must not count in a contender's favour.
+    step_s = statistics.median(control)
+    return contender, {key: 1000 * (sum(times) - len(times) * step_s) for key, times in parts.items()}
 
 
 def series(workload, contender, pairs):
@@ -75,11 +78,11 @@ def series(workload, contender, pairs):
         saving, call_s, durable_s = save_window(workload, contender, len(control))
         control += [workload.timed(1) for _ in range(len(saving) - len(control))]
         steps = math.ceil(durable_s / statistics.median(control))
-        windows.append((1000 * (sum(saving) - sum(control)), 1000 * call_s, durable_s))
+        windows.append((1000 * (sum(saving) - sum(control)), 1000 * call_s, durable_s, statistics.median(control)))
         _log(contender, save=saving, control=control)
-    lost, calls, durable = zip(*windows, strict=True)
+    lost, calls, durable, steps_s = zip(*windows, strict=True)
     mean, interval = mean_and_interval(lost)
-    figures = {"step_ms": 1000 * workload.step_s, "pairs": pairs, "lost_ms": mean, "interval_ms": interval}
+    figures = {"step_ms": 1000 * statistics.median(steps_s), "pairs": pairs, "lost_ms": mean, "interval_ms": interval}
     figures |= {"median_ms": statistics.median(lost), "call_ms": statistics.median(calls)}
     return figures | {"durable_s": statistics.median(durable), "restore_s": workload.restored_s(contender.restore)}
 

@@ -32,7 +32,7 @@ from ckpt_service.storage.writer import Claim
 
 T = TypeVar("T")
 
-# More would slow the trainer, which shares the cores. Only a network needs more, to fill it.
+# The trainer shares the cores. More are needed only to fill a network, or to hash a snapshot before the next is due.
 _THREADS = 8
 # Each takes a buffer's worth of Ray's object store, on both nodes.
 _REPLICAS_IN_FLIGHT = 2
@@ -79,7 +79,7 @@ class Keeper:
         self._uploaders = ThreadPoolExecutor(
             _THREADS if settings.location.protocol == "file" else THREADS, "ckpt-upload"
         )
-        self._hashers = ThreadPoolExecutor(_THREADS, "ckpt-hash")
+        self._hashers = ThreadPoolExecutor(THREADS if settings.has_memory_tier else _THREADS, "ckpt-hash")
         self._replicating = asyncio.Semaphore(_REPLICAS_IN_FLIGHT)
         self._intakes: dict[Position, _Intake] = {}
         self._for_storage = 0  # buffers that are lent for an upload, or in one

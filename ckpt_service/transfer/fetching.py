@@ -1,5 +1,6 @@
 """Reading planned ranges on several threads, and copying the verified bytes into place."""
 
+import mmap
 import threading
 from collections.abc import Callable, Iterable, Sequence
 
@@ -10,6 +11,7 @@ from ckpt_service.state.pieces import bits_of
 from ckpt_service.storage.checkpoint import RankStream
 from ckpt_service.storage.store import in_parallel
 from ckpt_service.transfer import dma
+from ckpt_service.transfer.pinning import pin, unpin
 from ckpt_service.transfer.reading import Copy, Fetch
 
 
@@ -19,12 +21,14 @@ def run_fetches(fetches: Sequence[Fetch], on_progress: Callable[[int, int], None
     scratch_bytes = max((fetch.end - fetch.start for fetch in fetches), default=0)
     local, total = threading.local(), sum(fetch.end - fetch.start for fetch in fetches)
     done: list[int] = []
+    lanes: list[_Lane] = []
 
     def run(job: tuple[Fetch, memoryview | None]) -> None:
         fetch, view = job
         if not (view and isinstance(fetch.stream, RankStream) and fetch.stream.part.matches(fetch.start, view)):
             if not hasattr(local, "lane"):
                 local.lane = _Lane(scratch_bytes, next(iter(devices), None))
+                lanes.append(local.lane)
             if view:
                 _synchronize(devices)
             local.lane.carry(fetch)
@@ -40,20 +44,31 @@ def run_fetches(fetches: Sequence[Fetch], on_progress: Callable[[int, int], None
             in_parallel(run, ((fetch, _place_unchecked(fetch, stream)) for fetch in fetches))
     finally:
         _synchronize(devices)
+        for lane in lanes:
+            lane.close()
 
 
 class _Lane:
-    """One thread's way from storage to the targets."""
+    """One thread's way from storage to the targets.
+
+    It pins memory of its own. Torch's allocator would clear the pages one thread at a time, and keep them for good.
+    """
 
     def __init__(self, nbytes: int, device: torch.device | None) -> None:
-        self._stream = None
+        self._device, self._stream = device, None
+        self._bytes = memoryview(mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE))
+        self._scratch = torch.frombuffer(self._bytes, dtype=torch.uint8)
         if device is not None:
             torch.cuda.set_device(device)
             if dma.is_available():
                 self._stream = torch.cuda.Stream(device)
                 self._stream.synchronize()  # gives this thread the device's context
-        self._scratch = torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=device is not None)
-        self._bytes = self._scratch.numpy().data
+            self._scratch.numpy()[:: mmap.PAGESIZE] = 0
+            pin(self._scratch, device)
+
+    def close(self) -> None:
+        if self._device is not None:
+            unpin(self._scratch, self._device)
 
     def carry(self, fetch: Fetch) -> None:
         fetch.stream.read_into(fetch.start, self._bytes[: fetch.end - fetch.start])

@@ -10,13 +10,13 @@ from torch import Tensor
 
 from ckpt_service.errors import CheckpointError
 from ckpt_service.memory.arena import Arena
+from ckpt_service.transfer.pinning import pin, unpin
 
 log = logging.getLogger("ckpt_service")
 
 # A small state takes only the start of its one buffer.
 _GRAIN_BYTES = 2 << 20
 _WARMERS = 2
-_PORTABLE = 1  # cudaHostRegisterPortable: pinned for every device of the process
 
 
 class Pool:
@@ -77,8 +77,7 @@ class Pool:
                     if self._closed:
                         return
                     self._arena.reserve(number, self.buffer_bytes)
-                # Pinning holds up every kernel launch, and takes eight times as long if it has to clear the pages.
-                self._arena.touch(number)
+                self._arena.touch(number)  # so that pinning is quick
                 with self._lock:
                     # One that is there may be in use, and only its user may change it.
                     if number not in self._ready and not self._closed:
@@ -101,17 +100,10 @@ class Pool:
         self._arena.reserve(number, nbytes)
         buffer = torch.frombuffer(self._arena.view(number, nbytes), dtype=torch.uint8)
         if device is not None:
-            with torch.cuda.device(device):
-                status = torch.cuda.cudart().cudaHostRegister(buffer.data_ptr(), nbytes, _PORTABLE)
-            if int(status):
-                raise CheckpointError(
-                    f"cannot pin host memory for buffer {number + 1}: {status}. Raise the limit on locked memory, "
-                    "or set Staging(host_bytes=...) lower"
-                )
+            pin(buffer, device)
             self._pinned[number] = device
         self._ready[number] = buffer
 
     def _unpin(self, number: int) -> None:
         if number in self._pinned:
-            with torch.cuda.device(self._pinned.pop(number)):
-                torch.cuda.cudart().cudaHostUnregister(self._ready[number].data_ptr())
+            unpin(self._ready[number], self._pinned.pop(number))
