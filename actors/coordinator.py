@@ -155,11 +155,11 @@ class Call:
     method: str
     args: tuple[Any, ...]
 
-    def result(self, args_again: tuple[Any, ...] | None = None) -> Any:
+    def result(self) -> Any:
         """If the coordinator dies first, its replacement is asked."""
         call = self
         for _ in range(_MAX_REPLACEMENTS):
             with suppress(GoneError):
                 return self.link.wait(call)
-            call = self.link.begin(self.method, *(args_again or self.args))
+            call = self.link.begin(self.method, *self.args)
         raise ServiceError(f"{TITLE} has died {_MAX_REPLACEMENTS} times in a row")

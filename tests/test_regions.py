@@ -148,7 +148,15 @@ def test_large_strided_pieces_are_cut_into_requests():
     columns = [Region((0, 0, start), (3, 2200, size)) for start, size in ((0, 900), (900, 100))]
     for saved, wanted in itertools.permutations([columns, [Region.span(0, math.prod(shape), (2, 0, 1))]]):
         for fetches, _ in reshard(shape, saved, wanted, Kind.SHARDED, 64 << 20):
-            assert max(fetch.end - fetch.start for fetch in fetches) <= 32 << 20
+            assert max(fetch.end - fetch.start for fetch in fetches) <= 16 << 20
+
+
+@pytest.mark.parametrize(("windows", "longest"), [(16, 1), (128, 2)])
+def test_requests_grow_only_when_there_are_enough_for_every_thread(monkeypatch, windows, longest):
+    monkeypatch.setattr("ckpt_service.transfer.reading.FETCH_BYTES", window := 256 << 10)
+    whole = [Region.whole(shape := (windows, window // 4))]
+    ((fetches, _),) = reshard(shape, whole, whole, Kind.SHARDED, 4 * window)
+    assert {fetch.end - fetch.start for fetch in fetches} == {longest * window}
 
 
 @pytest.mark.parametrize(

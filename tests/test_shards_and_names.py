@@ -112,6 +112,17 @@ def test_wrappers_at_any_depth_give_one_name_and_a_real_child_called_module_keep
     cpu_ranks(2, scenario)
 
 
+def test_each_name_that_only_a_tie_restores_is_noted(cpu_ranks):
+    def scenario(rank):
+        saved, tied = nn.Linear(2, 2), nn.Linear(2, 2)
+        tied.second = tied.third = tied.weight
+        restored = rank.restore({"model": tied}, rank.save({"model": saved}))
+        assert torch.equal(tied.third, saved.weight)
+        assert restored.notes == ["not in the checkpoint, and restored through its tie: model.second, model.third"]
+
+    cpu_ranks(1, scenario)
+
+
 def test_ties_come_from_identity(cpu_ranks):
     def scenario(rank):
         def make(seed, tied):

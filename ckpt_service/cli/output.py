@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from ckpt_service.progress import OnProgress
+
 if TYPE_CHECKING:
     from rich.progress import Progress
 
@@ -78,8 +80,7 @@ def step_bar(first: int, last: int) -> Iterator[Callable[[int, Mapping[str, floa
 
 
 @contextmanager
-def byte_bar(doing: str) -> Iterator[Callable[[int, int], None]]:
-    """Gives a function to call with the bytes done and the bytes in all."""
+def byte_bar(doing: str) -> Iterator[OnProgress]:
     from rich.progress import DownloadColumn, TransferSpeedColumn
 
     with _bar(DownloadColumn(), TransferSpeedColumn()) as bar:

@@ -13,8 +13,6 @@ from ckpt_service.cli.source_options import pairs, source_options
 from ckpt_service.cli.tasks import find_task
 from ckpt_service.options import Keep, Schedule, Source
 
-kind_option = click.option("--kind", type=click.Choice(["sharded", "local"]), default="sharded", show_default=True)
-
 
 def _amounts(context: click.Context, option: click.Parameter, items: tuple[str, ...]) -> dict[str, float]:
     return {name: click.FLOAT(text, option, context) for name, text in pairs(context, option, items).items()}
@@ -35,7 +33,7 @@ def _workers(context: click.Context, option: click.Parameter, text: str) -> tupl
 @click.option("--memory-every-steps", type=click.IntRange(1), help="Take a snapshot in memory, to recover from.")
 @click.option("--spares", type=click.IntRange(0), default=0, help="Workers to keep warm.")
 @click.option("--keep-last", type=click.IntRange(1), help="Delete all but this many checkpoints.")
-@kind_option
+@click.option("--kind", type=click.Choice(["sharded", "local"]), default="sharded", show_default=True)
 @click.option("--init-from", metavar="SOURCE", help="What a run with no checkpoints starts from.")
 @click.option("--gpu/--no-gpu", "use_gpu", default=None, help="By default, GPUs are used if the cluster has any now.")
 @click.option("--resource", multiple=True, callback=_amounts, metavar="NAME=AMOUNT", help="For each worker.")

@@ -13,7 +13,6 @@ step_option = click.option("--step", type=click.IntRange(0), help="By default, t
 
 
 def checkpoint_at(url: str, step: int | None) -> Folder:
-
     candidate = next(from_source(Location.of(url), Source(url), step))
     folder = candidate.location.open()
     if not candidate.is_ours and MANIFEST not in folder.names():

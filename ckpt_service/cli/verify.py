@@ -7,6 +7,7 @@ import click
 from ckpt_service.cli.output import byte_bar, json_option, print_json, say
 from ckpt_service.cli.target import checkpoint_at
 from ckpt_service.errors import DamageError, some
+from ckpt_service.progress import Tally
 from ckpt_service.storage import verify as verifying
 from ckpt_service.storage.location import Location
 from ckpt_service.storage.run import Run, read_manifest
@@ -26,14 +27,9 @@ def verify(url: str, step: int | None, structure_only: bool, as_json: bool) -> N
     folders = [run.folder_of(attempt) for attempt in run.attempts() if step is None and run.is_committed(attempt)]
     in_run = verifying.verify_run(run, _SETTLING_S) if step is None else []
     folders = folders or ([] if in_run else [checkpoint_at(url, step)])
-    total, done = sum(map(_nbytes, folders)), []
     with byte_bar("verifying") as show:
-
-        def advance(nbytes: int) -> None:
-            done.append(nbytes)
-            show(sum(done), total)
-
-        results = {folder.url: verifying.verify(folder, not structure_only, advance) for folder in folders}
+        tally = Tally(sum(map(_nbytes, folders)), show)
+        results = {folder.url: verifying.verify(folder, not structure_only, tally.add) for folder in folders}
     for path in [path for path, found in results.items() if found]:
         if (attempt := run.attempt_at(path)) and not run.is_committed(attempt):
             del results[path]  # a live job has removed it meanwhile

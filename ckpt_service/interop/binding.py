@@ -1,7 +1,7 @@
 """Matching what a foreign checkpoint holds to the keys of a state, or with no state to keys of its own."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -77,23 +77,8 @@ class _Binder:
                         key, found, self._evidence_of(key, value), type(value).__module__.startswith("torch.")
                     )
             elif entry_of(value) in (Entry.DATA, Entry.STATEFUL):
-                usual = (
-                    finding.USUAL_SCHEDULER
-                    if isinstance(value, LRScheduler)
-                    else finding.USUAL_SCALER
-                    if isinstance(value, torch.amp.GradScaler)
-                    else ()
-                )
-                is_only = (
-                    sum(
-                        isinstance(other, LRScheduler if usual is finding.USUAL_SCHEDULER else type(value))
-                        for other in state.values()
-                    )
-                    == 1
-                )
-                if found := self._find(
-                    key, finder.others | finder.models, usual, bool(usual) and is_only, lambda _: False
-                ):
+                usual, is_only = _usual_keys(value, state.values())
+                if found := self._find(key, finder.others | finder.models, usual, is_only, lambda _: False):
                     self._add_data(key, found[1], value)
         unused = [
             spell(path) for path in (*finder.models, *finder.optimizers, *finder.others) if path not in self._used
@@ -243,3 +228,11 @@ class _Binder:
         renamed = new_names(list(dict.fromkeys(names)), self._source.rename, known or None, lambda _: None)
         module = next(iter(canonical), ("model", ""))[0]
         return [known.get(renamed[name], (module, renamed[name])) for name in names]
+
+
+def _usual_keys(value: Any, values: Collection[Any]) -> tuple[tuple[str, ...], bool]:
+    """The keys that people save such a value under, and whether it is the only one of its kind."""
+    for kind, usual in ((LRScheduler, finding.USUAL_SCHEDULER), (torch.amp.GradScaler, finding.USUAL_SCALER)):
+        if isinstance(value, kind):
+            return usual, sum(isinstance(other, kind) for other in values) == 1
+    return (), False

@@ -11,9 +11,9 @@ from ckpt_service.errors import CheckpointError, MismatchError, MissingError, so
 from ckpt_service.format.layout import Entry, spell
 from ckpt_service.format.saved import Saved, chosen_keys
 from ckpt_service.interop.destination import Destination
-from ckpt_service.interop.importing import OnProgress
 from ckpt_service.interop.safetensors import encode_header
 from ckpt_service.interop.streaming import Wanted, aligned, stream
+from ckpt_service.progress import OnProgress
 from ckpt_service.state.module import stored_names
 from ckpt_service.state.pieces import dtype_name, dtype_named
 from ckpt_service.state.plan import Plan

@@ -2,7 +2,6 @@
 
 import itertools
 import time
-from collections.abc import Callable
 from contextlib import suppress
 
 import numpy as np
@@ -19,15 +18,13 @@ from ckpt_service.interop.foreign import Foreign
 from ckpt_service.interop.streaming import Wanted, aligned, stream
 from ckpt_service.memory.arena import BUFFER_BYTES
 from ckpt_service.options import Source
+from ckpt_service.progress import OnProgress
 from ckpt_service.results import CheckpointInfo
 from ckpt_service.state.pieces import dtype_named
 from ckpt_service.storage import choice
 from ckpt_service.storage.location import Location
 from ckpt_service.storage.run import Attempt, Run
 from ckpt_service.storage.writer import Writer
-
-# Is told the bytes done and the bytes in all.
-OnProgress = Callable[[int, int], None]
 
 
 def import_into(location: Location, saved: Saved, source: Source, on_progress: OnProgress) -> CheckpointInfo:

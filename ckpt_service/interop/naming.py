@@ -1,5 +1,6 @@
 """From the names that a checkpoint gives a model's tensors to those of the model being restored."""
 
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 
 from ckpt_service.errors import CheckpointError
@@ -20,9 +21,9 @@ def new_names(
     if found and (dropped or added):
         note(f"read the prefix {dropped!r} of every name as {added!r}")
     found = {old: added + new.removeprefix(dropped) for old, new in found.items()}
-    if len(set(found.values())) < len(found):
-        twice = next(new for new in found.values() if list(found.values()).count(new) > 1)
-        raise CheckpointError(f"several saved tensors would be called {twice}: correct Source(rename=...)")
+    for new, count in Counter(found.values()).items():
+        if count > 1:
+            raise CheckpointError(f"several saved tensors would be called {new}: correct Source(rename=...)")
     return found
 
 

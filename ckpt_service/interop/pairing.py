@@ -85,7 +85,6 @@ def _by_order(key: str, states: list[list[dict[str, Any]]], evidence: Evidence) 
     order, source = list(evidence.shapes), f"the order of parameters in {evidence.order_source}"
     trainable = [name for name in order if name not in evidence.frozen]
     counts = [len(group) for group in states]
-    problem = f"its groups have {counts} parameters, which {source} does not split into in just one way"
     if evidence.groups is not None:
         wanted = [set(group) for group in evidence.groups]
         # Either optimizer may or may not have been given the frozen parameters.
@@ -104,7 +103,7 @@ def _by_order(key: str, states: list[list[dict[str, Any]]], evidence: Evidence) 
         groups = [group for group in placed if group is not None]
         if len(groups) == len(states) and len({name for group in groups for name in group}) == sum(counts):
             return groups, f"{source}, split in the only way that fits the shapes"
-    raise _refusal(key, problem)
+    raise _refusal(key, f"its groups have {counts} parameters, which {source} does not split into in just one way")
 
 
 def _only_placement(

@@ -25,7 +25,7 @@ _WARN_EVERY_S = 60.0
 
 
 class Orders:
-    """`generation` waits for one that can take an order. Set `saves` before any other call."""
+    """`generation` waits for one that can take an order. Call `start` first."""
 
     def __init__(self, settings: Settings, generation: Callable[[], Awaitable[Generation]]) -> None:
         self._settings, self._generation = settings, generation

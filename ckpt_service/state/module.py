@@ -62,11 +62,9 @@ def plan_restore(plan: Plan, tree: Tree) -> None:
                 _compare_tied(plan, member, sources)
             if sources[0] in taken:
                 plan.note("saved as a tied tensor, and restored as a separate copy", label)
-            if len(held) < len(member.names):
-                plan.note(
-                    "not in the checkpoint, and restored through its tie",
-                    spell((key, *set(member.names) - set(held))),
-                )
+            for name in member.names:
+                if name not in held:
+                    plan.note("not in the checkpoint, and restored through its tie", spell((key, name)))
             taken.add(sources[0])
     module_hooks.plan_restore(plan, tree, left)
     for name in left:

@@ -25,6 +25,7 @@ from ckpt_service.state.tree import Member
 _VARIANTS = ("fused", "foreach", "capturable", "decoupled_weight_decay")
 # Which of these settings an optimizer has tells its family, where a checkpoint does not name its class.
 _TELLING = frozenset({"betas", "momentum", "alpha", "rho", "lr_decay", "etas", "momentum_decay", "d", "ns_steps"})
+_MIXED = "different within one FSDP1 unit, which can hold only one; pass use_orig_params=True"
 _BOUND = "bound to the shards that it was saved from, so only a local save on that very layout can restore it"
 
 
@@ -233,9 +234,7 @@ class _OptimizerPlan:
             if not self._is_bound_here(members):
                 raise self._unfit(_BOUND, name)
         elif len({plan.saved.value(other) for _, other in held}) > 1:
-            raise self._unfit(
-                "different within one FSDP1 unit, which can hold only one; pass use_orig_params=True", name
-            )
+            raise self._unfit(_MIXED, name)
         elif members[0].offset is not None and mixes_elements(self._optimizer) and not self._is_bound_here(members):
             raise self._unfit(_BOUND, name)
         return plan.value(name)
@@ -250,18 +249,11 @@ class _OptimizerPlan:
 
         def check() -> None:
             if any(not torch.equal(probe, probes[0]) for probe in probes[1:]):
-                plan.refuse(
-                    "different within one FSDP1 unit, which can hold only one; pass use_orig_params=True",
-                    spell(name),
-                )
+                plan.refuse(_MIXED, spell(name))
 
         plan.checks.append(check)
         item = torch.empty_like(probes[0], device=device)
-        if type(existing) is Tensor and (existing.shape, existing.dtype, existing.device) == (
-            item.shape,
-            item.dtype,
-            item.device,
-        ):
+        if type(existing) is Tensor and is_like(existing, item) and existing.device == item.device:
             item = existing
         self._placed_scalars.append((item, probes[0]))
         return item

@@ -2,11 +2,12 @@
 
 import mmap
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
 
+from ckpt_service.progress import OnProgress, Tally
 from ckpt_service.state.pieces import bits_of
 from ckpt_service.storage.checkpoint import RankStream
 from ckpt_service.storage.store import in_parallel
@@ -15,12 +16,11 @@ from ckpt_service.transfer.pinning import pin, unpin
 from ckpt_service.transfer.reading import Copy, Fetch
 
 
-def run_fetches(fetches: Sequence[Fetch], on_progress: Callable[[int, int], None] | None = None) -> None:
+def run_fetches(fetches: Sequence[Fetch], on_progress: OnProgress | None = None) -> None:
     """Returns when every byte is on its device. Needs one request's worth of memory a thread."""
     devices = {copy.target.device for fetch in fetches for copy in fetch.copies if copy.target.is_cuda}
     scratch_bytes = max((fetch.end - fetch.start for fetch in fetches), default=0)
-    local, total = threading.local(), sum(fetch.end - fetch.start for fetch in fetches)
-    done: list[int] = []
+    local, tally = threading.local(), Tally(sum(fetch.end - fetch.start for fetch in fetches), on_progress)
     lanes: list[_Lane] = []
 
     def run(job: tuple[Fetch, memoryview | None]) -> None:
@@ -32,9 +32,7 @@ def run_fetches(fetches: Sequence[Fetch], on_progress: Callable[[int, int], None
             if view:
                 _synchronize(devices)
             local.lane.carry(fetch)
-        if on_progress:
-            done.append(fetch.end - fetch.start)
-            on_progress(sum(done), total)
+        tally.add(fetch.end - fetch.start)
 
     try:
         with torch.cuda.device(next(iter(devices), -1)):

@@ -28,8 +28,9 @@ from ckpt_service.format.saved import Saved, StoredPiece, Stream
 from ckpt_service.state.pieces import Shard, bytes_of, dtype_name, dtype_named
 from ckpt_service.state.plan import Read
 from ckpt_service.storage.checkpoint import RankStream
+from ckpt_service.storage.store import THREADS
 
-# Copies keep to windows of this size, and so to one object. A request reads one window, or two of a large object.
+# Copies keep to windows of this size, and so to one object. A request reads one window, or two.
 FETCH_BYTES = 16 << 20
 # A strided copy may lie across two windows, and is rounded out to blocks at both ends.
 _STRIDED_BYTES = FETCH_BYTES // 2
@@ -77,7 +78,9 @@ def plan_fetches(saved: Saved, reads: Sequence[Read]) -> list[Fetch]:
                 start = piece.offset + _offset_in(slab, box) * dtype.itemsize
                 cut = _cut(start, dtype, slab.strides, _view(shard, wanted, box), piece.stream.block_bytes)
                 copies.setdefault(piece.stream, []).extend(cut)
-    return [fetch for stream, found_copies in copies.items() for fetch in _coalesce(stream, found_copies)]
+    # Longer requests are faster, but only while there are enough of them to keep every thread busy.
+    is_plenty = sum(read.shard.tensor.nbytes for read in reads) >= 4 * THREADS * FETCH_BYTES
+    return [fetch for stream, its_copies in copies.items() for fetch in _coalesce(stream, its_copies, is_plenty)]
 
 
 def _is_one_run(pieces: Sequence[StoredPiece], shard: Shard, info: TensorInfo) -> bool:
@@ -139,11 +142,11 @@ def _cut(start: int, dtype: torch.dtype, strides: Shape, target: Tensor, block_b
     yield Copy(start, end, dtype, strides, target)
 
 
-def _coalesce(stream: Stream, copies: list[Copy]) -> list[Fetch]:
+def _coalesce(stream: Stream, copies: list[Copy], is_plenty: bool) -> list[Fetch]:
     fetches: list[Fetch] = []
     block = stream.block_bytes
     is_large = isinstance(stream, RankStream) and stream.part.object_bytes > FETCH_BYTES
-    window = 2 * FETCH_BYTES if is_large else FETCH_BYTES
+    window = 2 * FETCH_BYTES if is_large and is_plenty else FETCH_BYTES
     for copy in sorted(copies, key=lambda copy: copy.start):
         start, end = copy.start // block * block, min(copy.end + -copy.end % block, stream.size)
         last = fetches[-1] if fetches else None

@@ -1,6 +1,6 @@
 """A checkpoint's entries as whole CPU state dicts, which unwrapped objects accept."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from ckpt_service.format.layout import Entry, Name, Role, spell
 from ckpt_service.format.regions import Region
 from ckpt_service.format.saved import Saved, chosen_keys
 from ckpt_service.memory import host
+from ckpt_service.progress import OnProgress
 from ckpt_service.state import codec
 from ckpt_service.state.module import stored_names
 from ckpt_service.state.optimizer_restore import StoredOptimizer
@@ -28,9 +29,7 @@ class Loader:
         self._tensors: dict[Name, Tensor] = {}
 
     @torch.inference_mode(False)
-    def load(
-        self, keys: Collection[str] | None, on_progress: Callable[[int, int], None] | None = None
-    ) -> dict[str, Any]:
+    def load(self, keys: Collection[str] | None, on_progress: OnProgress | None = None) -> dict[str, Any]:
         entries, keys = self._saved.entries, chosen_keys(self._saved, keys)
         builders = {
             Entry.MODULE: self._module,
