@@ -4,9 +4,11 @@ Calls to the coordinator are made in its own process, so Ray's cost for each is 
 """
 
 import asyncio
+import gc
 import json
 import multiprocessing
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -39,6 +41,7 @@ from tests.support import s3
 from tests.support.simulated import Simulated
 
 ROWS = 40960
+REPEATS = 10
 # Ranks, tensors and columns. The first has 0.8 TB; the others have a tenth of its tensors, ranks or bytes.
 CASES = [(4096, 3000, 1640), (4096, 300, 1640), (410, 3000, 1640), (4096, 3000, 164)]
 
@@ -54,7 +57,7 @@ def sharded_state(rank, ranks, tensors, shape):
     return {"model": torch.nn.ParameterList(spread)}
 
 
-async def save_twice(url, ranks, tensors, shape):
+async def save_repeatedly(url, ranks, tensors, shape):
     description, catalog = Describer(sharded_state(0, ranks, tensors, shape), ranks).describe(), Catalog()
     first = catalog.holdings(description)
     _, nbytes, table = catalog.layout(list(range(tensors)), description.tensors)
@@ -63,8 +66,11 @@ async def save_twice(url, ranks, tensors, shape):
     regions, shift = np.frombuffer(first.regions, np.int64), np.tile([shape[0] // ranks, 0, 0, 0], tensors)
     holdings = [Holdings(bytes(bytearray(first.catalog)), (regions + rank * shift).tobytes()) for rank in range(ranks)]
     digests, sealed = [held.digest for held in holdings], part.encode()
+    # A coordinator never imports torch, whose objects would add 0.2 s to each full collection here.
+    gc.collect()
+    gc.freeze()
     job, seconds = await Simulated(url, ranks).open(), []
-    for step, sent in enumerate((holdings, digests)):
+    for step, sent in enumerate([holdings] + REPEATS * [digests]):
         began = time.perf_counter()
         tickets = await job.join(SaveRequest(step, Kind.SHARDED), sent)
         info = await job.commit(tickets, [Receipt(checksum_of(sealed), nbytes, pack([]))] * ranks)
@@ -72,11 +78,11 @@ async def save_twice(url, ranks, tensors, shape):
     Path(info.path, part_name(0)).write_bytes(sealed)
     for rank in range(1, ranks):
         os.link(Path(info.path, part_name(0)), Path(info.path, part_name(rank)))
-    return info, seconds
+    return info, (seconds[0], statistics.mean(seconds[1:]))
 
 
 def save(*args):
-    return asyncio.run(save_twice(*args))
+    return asyncio.run(save_repeatedly(*args))
 
 
 def plan_restore(path, ranks, tensors, shape):
@@ -122,7 +128,7 @@ def main():
         figures = {"GB": info.nbytes / 1e9, "first_s": first_s, "repeat_s": repeat_s}
         figures |= {"plan_restore_s": plan_s, "plan_restore_MB": plan_bytes / 1e6}
         print(
-            json.dumps({"ranks": ranks, "tensors": tensors} | {k: round(v, 2) for k, v in figures.items()}), flush=True
+            json.dumps({"ranks": ranks, "tensors": tensors} | {k: round(v, 3) for k, v in figures.items()}), flush=True
         )
     with tempfile.TemporaryDirectory() as folder:
         print(json.dumps({"ls_of_1000_s": round(time_ls(folder), 2)}))
