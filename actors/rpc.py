@@ -15,6 +15,7 @@ from ckpt_service.actors import names
 from ckpt_service.errors import CheckpointError, ServiceError, as_checkpoint_error
 
 _EXIT_S = 10.0
+_RESEND_S = 0.1
 
 
 class Stop(futures.Future[None]):
@@ -105,19 +106,34 @@ class RayPeers:
         return await asyncio.to_thread(names.live, names.keepers(self._url, with_memory=True))
 
     async def call(self, name: str, method: str, *args: Any, timeout_s: float) -> Any:
-        title = f"a {name.partition('/')[0]}"
+        return await self._call(await self._find(name, timeout_s), name, method, args, timeout_s)
+
+    async def deliver(self, name: str, method: str, *args: Any, timeout_s: float) -> Any:
+        deadline = time.monotonic() + timeout_s
+        while True:
+            remote = await self._find(name, timeout_s)  # raises once Ray knows that nobody has the name
+            try:
+                return await self._call(remote, name, method, args, timeout_s)
+            except GoneError:
+                if time.monotonic() > deadline:
+                    raise
+            await asyncio.sleep(_RESEND_S)
+
+    async def _find(self, name: str, timeout_s: float) -> Remote:
         if name not in self._found:
-            self._found[name] = await asyncio.to_thread(Remote.find, name, title, timeout_s)
-        send = self._found[name].send
+            self._found[name] = await asyncio.to_thread(Remote.find, name, f"a {name.partition('/')[0]}", timeout_s)
+        return self._found[name]
+
+    async def _call(self, remote: Remote, name: str, method: str, args: tuple[Any, ...], timeout_s: float) -> Any:
         # Sending an array copies it.
         is_bulky = any(isinstance(item, np.ndarray) for item in args)
-        call = await asyncio.to_thread(send, method, *args) if is_bulky else send(method, *args)
+        call = await asyncio.to_thread(remote.send, method, *args) if is_bulky else remote.send(method, *args)
         try:
             return await asyncio.wait_for(call, timeout_s)
         except (RayError, TimeoutError) as error:
             if isinstance(error, RayActorError):
                 self._found.pop(name, None)
-            raise _translated(error, title, timeout_s) from None
+            raise _translated(error, remote.title, timeout_s) from None
 
 
 def _check_connected(title: str) -> None:

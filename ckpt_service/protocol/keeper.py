@@ -325,9 +325,9 @@ class Keeper:
         self._intakes.pop(intake.ticket.attempt.position, None)
 
     async def _tell(self, method: str, *args: Any) -> Any:
-        # If the coordinator is gone, the trainer hears so from its own call.
+        # If there is no coordinator, none is waiting for this, and the trainer hears so from its own call.
         with suppress(ServiceError):
-            return await self._peers.call(self._coordinator, method, *args, timeout_s=self._settings.timeout_s)
+            return await self._peers.deliver(self._coordinator, method, *args, timeout_s=self._settings.timeout_s)
 
     def _put_part(self, attempt: Attempt, rank: int, sealed: bytes) -> None:
         self._run.folder_of(attempt).put(part_name(rank), sealed)

@@ -26,6 +26,9 @@ class Peers(Protocol):
     async def call(self, name: str, method: str, *args: Any, timeout_s: float) -> Any:
         """Raises ServiceError if it is gone or silent."""
 
+    async def deliver(self, name: str, method: str, *args: Any, timeout_s: float) -> Any:
+        """A call that may be made twice. It follows the name to a replacement, and outlasts a broken connection."""
+
 
 class Caller(NamedTuple):
     """A rank. A job has a new generation for each process group that it forms."""

@@ -119,7 +119,7 @@ class Job:
                 return opened[0][0]
         return None
 
-    async def call(self, _name, method, *args, timeout_s):
+    async def deliver(self, _name, method, *args, timeout_s):
         """Implements `Peers`, for keepers that report."""
         return await getattr(self._coordinator, method)(*args)
 
