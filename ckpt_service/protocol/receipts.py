@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import cast
 
 from ckpt_service.errors import CheckpointError, as_checkpoint_error, name_ranks, some
 from ckpt_service.format.envelope import checksum_of, unpack
@@ -47,7 +48,9 @@ class Receipts:
 
     def report(self, rank: int, report: Receipt | CheckpointError) -> None:
         """A rank's keeper writes no more for this save. Only its first word counts."""
-        self.reports.setdefault(rank, report)
+        if rank in self.reports:
+            return
+        self.reports[rank] = report
         if len(self.reports) == len(self.keepers):
             self.all_reported.set()
         if self.all_reported.is_set() or isinstance(report, CheckpointError):
@@ -74,7 +77,8 @@ class Receipts:
         errors = {rank: report for rank, report in self.reports.items() if isinstance(report, CheckpointError)}
         if errors:
             raise common_error(errors, len(self.keepers))
-        receipts = [report for _, report in sorted(self.reports.items()) if isinstance(report, Receipt)]
+        # By rank, so that one that is missing can never pass for a smaller world.
+        receipts = [cast(Receipt, self.reports[rank]) for rank in range(len(self.keepers))]
         return await asyncio.to_thread(self._describe, receipts, run_id)
 
     def _describe(self, receipts: list[Receipt], run_id: str) -> tuple[bytes, Manifest]:

@@ -26,6 +26,9 @@ class Gate:
     def hold(self):
         (self.folder / "hold").touch()
 
+    def exempt(self, rank):
+        (self.folder / f"exempt-rank-{rank:05}").touch()
+
     def fail(self):
         (self.folder / "fail").touch()
 
@@ -39,8 +42,9 @@ class Gate:
     def is_holding(self):
         return (self.folder / "held").exists()
 
-    def pass_through(self):
-        while (self.folder / "hold").exists():
+    def pass_through(self, path):
+        is_exempt = (self.folder / f"exempt-{Path(path).name.rpartition('-')[0]}").exists()
+        while (self.folder / "hold").exists() and not is_exempt:
             (self.folder / "held").touch()
             time.sleep(0.01)
         if (self.folder / "fail").exists():
@@ -69,7 +73,7 @@ class GatedFileSystem(LocalFileSystem):
     def pipe_file(self, path, value, **options):
         self._reach()
         if self._gate and path.endswith(".data"):
-            self._gate.pass_through()
+            self._gate.pass_through(path)
         super().pipe_file(path, value, **options)
 
     def _reach(self):
