@@ -1,6 +1,7 @@
 """The interface for a training loop."""
 
 import atexit
+import itertools
 import logging
 import os
 from collections.abc import Iterable, Mapping
@@ -162,6 +163,7 @@ class Checkpointer:
         self._is_closed = False
         self._pid = os.getpid()
         self._step = 0
+        self._pulses = itertools.count()
         self._old_count: tuple[int, int] | None = None  # after a remote restore: the step before it, and the stride
         self._quiet_from: float = 0
         self._quiet_until: float = 0
@@ -248,7 +250,7 @@ class Checkpointer:
         self._session.coordinator.send("acted", self._session.caller, order.ballot, result, self._pulse())
 
     def _pulse(self) -> Pulse:
-        return Pulse(self._step, self._saver.held_up.total_s)
+        return Pulse(next(self._pulses), self._step, self._saver.held_up.total_s)
 
     def _refresh(self) -> None:
         is_plain = not (self._is_closed or self._restorer.is_half_written or self._old_count)

@@ -166,7 +166,8 @@ class TrainerGroup:
         """As `connect(url).status()`. Any thread may call it, at any time."""
         supervisor = self._live()
         status: RunStatus = supervisor.coordinator.call("status")
-        step = status.step if self._is_training else supervisor.step
+        # A coordinator that has just replaced another has not heard from the workers.
+        step = supervisor.step if status.state == "starting" else status.step
         return replace(status, step=step, recoveries=supervisor.recoveries)
 
     def close(self) -> None:

@@ -59,6 +59,12 @@ class GroupCheckpointer(Checkpointer):
         with self._saver.held_up.running():
             return job.info if job and job.request.step == step and job.request.durable and job.wait() else None
 
+    def tell_step(self) -> None:
+        """Call before the driver hears of a new step, since the control thread may take a second to pass it on."""
+        if self._session.rank == 0:
+            with suppress(ServiceError):
+                self._session.coordinator.call("stands_at", self._session.caller, self._pulse())
+
     def before_change(self) -> None:
         """The state may be about to change with no step."""
         self.fence()

@@ -189,6 +189,7 @@ class Trainer:
                 as_metrics(metrics)  # refuse now what the first save would
             self._step, self._metrics = context.step, metrics
             self._boundary()
+        ckpt.tell_step()
         if self._step < until_step and not ckpt.should_stop:
             return Trained(self._step, {}, None, False)
         checkpoint = self._checkpoint = self._checkpoint or ckpt.committed_at(self._step)
@@ -225,6 +226,7 @@ class Trainer:
         if restored.source is not None:
             self._step = self._context.step = restored.step
             self._checkpoint, self._metrics = self._ckpt.restored_from
+        self._ckpt.tell_step()
         return restored
 
     def _call(self, name: str, payload: bytes) -> Any:

@@ -52,6 +52,8 @@ _THREADS = 32
 # More positions than a coordinator can have given out with no rank hearing of it.
 _UNHEARD = 16
 _READY_POLL_S = 0.05
+# How long after a restore a status waits for storage to name the latest checkpoint.
+_FINDING_S = 5.0
 
 
 class Coordinator:
@@ -68,7 +70,8 @@ class Coordinator:
         self._recoveries: list[Recovery] = []
         self._failed_label = ""
         self._is_over = False
-        self._earlier = Pulse(0, 0.0)  # where the generations before ended
+        self._earlier = Pulse(0, 0, 0.0)  # where the generations before ended
+        self._finding: tuple[asyncio.Task[None], float] | None = None  # the latest checkpoint, with a deadline
 
     @functools.cached_property
     def _run(self) -> Run:
@@ -97,16 +100,19 @@ class Coordinator:
 
     async def poll(self, caller: Caller, pulse: Pulse, timeout_s: float) -> str | Again | None:
         generation = self._generation_of(caller)
-        generation.pulses[caller.rank] = pulse
+        generation.hear_pulse(caller.rank, pulse)
         return await generation.ballots.poll(caller.rank, timeout_s) if generation.opened else Again.ENTER
 
     async def vote(self, caller: Caller, ballot: str, boundary: int) -> Order | Again | None:
         generation = self._generation_of(caller)
         return await generation.ballots.vote(caller.rank, ballot, boundary) if generation.opened else Again.ENTER
 
+    async def stands_at(self, caller: Caller, pulse: Pulse) -> None:
+        self._generation_of(caller).hear_pulse(caller.rank, pulse)
+
     async def acted(self, caller: Caller, ballot: str, result: Any, pulse: Pulse) -> None:
         if caller.generation == self._generation.number:
-            self._generation.pulses[caller.rank] = pulse
+            self._generation.hear_pulse(caller.rank, pulse)
             self._generation.ballots.acted(caller.rank, ballot, result)
 
     async def join_save(
@@ -237,6 +243,9 @@ class Coordinator:
         return await self._orders.restore(source, step, timeout_s)
 
     async def status(self) -> RunStatus:
+        if self._finding:
+            task, deadline = self._finding
+            await asyncio.wait([task], timeout=max(0, deadline - time.monotonic()))
         generation, orders, saves = self._generation, self._orders, self._saves
         snapshot, pulse = saves.snapshots.newest if saves else None, self._pulse()
         return RunStatus(
@@ -274,7 +283,7 @@ class Coordinator:
     def _pulse(self) -> Pulse:
         pulses = self._generation.pulses
         lost_s = self._earlier.lost_s + max((pulse.lost_s for pulse in pulses.values()), default=0.0)
-        return Pulse(pulses.get(0, self._earlier).step, lost_s)
+        return pulses.get(0, self._earlier)._replace(lost_s=lost_s)
 
     def _generation_of(self, caller: Caller) -> Generation:
         if caller.generation < self._generation.number:
@@ -355,7 +364,9 @@ class Coordinator:
                 if commits == self._orders.commits:
                     self._orders.latest = latest
 
-        self._tasks.start(find(self._orders.commits))
+        if self._finding:
+            self._finding[0].cancel()  # its answer is out of date, and might come last
+        self._finding = self._tasks.start(find(self._orders.commits)), time.monotonic() + _FINDING_S
 
     def _read_info(self, attempt: Attempt) -> CheckpointInfo:
         folder = self._run.folder_of(attempt)

@@ -51,6 +51,9 @@ class Generation:
         self.ballots.leave(-1, error)
         self._entered.set()
 
+    def hear_pulse(self, rank: int, pulse: Pulse) -> None:
+        self.pulses[rank] = max(pulse, self.pulses.get(rank, pulse), key=lambda item: item.serial)
+
     def hear_holdings(self, rank: int, holdings: Holdings | int) -> bool:
         """A rank sends only their digest while they stay the same. False if we need more than that."""
         digest = holdings if isinstance(holdings, int) else holdings.digest

@@ -105,6 +105,7 @@ class Opened(NamedTuple):
 
 
 class Pulse(NamedTuple):
+    serial: int  # two threads of a rank send these, so they may arrive out of order
     step: int
     lost_s: float
 

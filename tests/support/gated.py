@@ -35,8 +35,11 @@ class Gate:
     def cut_off(self):
         (self.folder / "down").touch()
 
+    def slow_down(self):
+        (self.folder / "slow").touch()
+
     def open(self):
-        for name in ("hold", "fail", "down", "held"):
+        for name in ("hold", "fail", "down", "slow", "held"):
             (self.folder / name).unlink(missing_ok=True)
 
     def is_holding(self):
@@ -79,6 +82,8 @@ class GatedFileSystem(LocalFileSystem):
     def _reach(self):
         if self._gate and (self._gate.folder / "down").exists():
             raise ConnectionError("storage is unreachable")
+        if self._gate and (self._gate.folder / "slow").exists():
+            time.sleep(0.05)
 
 
 fsspec.register_implementation("gated", GatedFileSystem)

@@ -1,0 +1,64 @@
+"""A status that is asked for after a call has returned shows what that call did."""
+
+import functools
+import logging
+import os
+import signal
+from pathlib import Path
+
+import ray
+
+from ckpt_service import TrainerGroup, connect
+from ckpt_service.actors import names
+from ckpt_service.protocol.generation import Generation
+from ckpt_service.protocol.messages import Pulse
+from ckpt_service.protocol.settings import Settings
+from tests.support.gated import Gate
+from tests.support.tasks import Task
+from tests.support.waiting import until
+
+
+class Dawdles(Task):
+    """Rank 0 logs a remote restore after it has answered. It stays there for as long as the test says."""
+
+    def __init__(self, folder):
+        super().__init__()
+        self.dawdle = Path(folder) / "dawdle"
+
+    def setup(self, ctx):
+        logging.getLogger("ckpt_service").addFilter(lambda _: until(lambda: not self.dawdle.exists()))
+        return super().setup(ctx)
+
+
+def test_driver_and_operator_see_the_step_and_the_latest_that_each_call_left(nothing_left, tmp_path):
+    def seen():
+        return {(status.step, status.latest.step) for status in (group.status(), client.status())}
+
+    gate, task = Gate(tmp_path), functools.partial(Dawdles, tmp_path)
+    with TrainerGroup(task, gate.url, workers=2, storage_options=gate.options, use_gpu=False) as group:
+        client = connect(gate.url)
+        for step in (1, 2, 3):
+            group.train(step)
+            assert seen() == {(step, step)}
+        gate.slow_down()
+        group.restore(step=2)
+        assert seen() == {(2, 2)}
+        (tmp_path / "dawdle").touch()
+        try:
+            client.restore(step=1)
+            assert seen() == {(1, 1)}
+        finally:
+            (tmp_path / "dawdle").unlink()
+        assert group.call("facts")[0][1] == [1]
+
+        coordinator = ray.get_actor(names.live(names.coordinators(gate.url))[0], names.NAMESPACE)
+        os.kill(ray.get(coordinator.__ray_call__.remote(lambda _: os.getpid())), signal.SIGKILL)
+        assert group.status().step == 1
+
+
+def test_a_pulse_that_was_overtaken_changes_nothing(tmp_path):
+    generation = Generation(0, 2, Settings.of(tmp_path))
+    before, after = Pulse(serial=1, step=16, lost_s=0), Pulse(serial=2, step=14, lost_s=0)
+    for rank, pulse in [(0, after), (0, before), (1, before), (1, after)]:
+        generation.hear_pulse(rank, pulse)
+    assert generation.pulses == {0: after, 1: after}
