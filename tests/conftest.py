@@ -2,6 +2,7 @@
 
 import os
 import uuid
+from contextlib import suppress
 from pathlib import Path
 
 # Nothing in the tests may call out of this machine.
@@ -85,15 +86,17 @@ def url(request, tmp_path):
 def nothing_left(cluster):
     """No actor, process or reservation of the test outlives it."""
 
-    def running():
-        actors = ray._private.state.actors().values()
-        return {actor["ActorID"]: actor["Pid"] for actor in actors if actor["State"] != "DEAD"}
+    def surviving():
+        return [(actor["ActorClassName"], pid) for actor in actors if (pid := actor["Pid"]) and psutil.pid_exists(pid)]
 
-    before = running()
+    # With the dead, whose process ids other processes may have by now.
+    before = ray._private.state.actors()
     yield
-    assert running().keys() <= before.keys()
-    pids = [actor["Pid"] for actor in ray._private.state.actors().values() if actor["ActorID"] not in before]
-    until(lambda: not any(psutil.pid_exists(pid) for pid in pids if pid))
+    actors = [actor for name, actor in ray._private.state.actors().items() if name not in before]
+    assert [actor for actor in actors if actor["State"] != "DEAD"] == []
+    with suppress(AssertionError):
+        until(lambda: not surviving())
+    assert surviving() == []
     assert {group["state"] for group in ray.util.placement_group_table().values()} <= {"REMOVED"}
 
 
