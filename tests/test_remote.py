@@ -1,20 +1,18 @@
 """Requests from another process to a live job, and saves by the clock."""
 
-import os
-import signal
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 
 import pytest
-import ray
 import torch
 
 from ckpt_service import Checkpointer, CheckpointError, Schedule, connect, list_checkpoints, load
 from ckpt_service.actors import names
 from tests.support.counting import Counting, steps_in
 from tests.support.gated import Gate
+from tests.support.nodes import actor_named, crash
 from tests.support.processes import started
 from tests.support.waiting import until
 
@@ -111,8 +109,7 @@ def test_timed_saves_are_agreed_and_go_on_when_the_coordinator_or_a_keeper_is_ki
     with live(cpu_ranks, 2, tmp_path, schedule=Schedule(every_s=0.3)):
         for prefix in (names.coordinators(str(tmp_path)), names.keepers(str(tmp_path), False)):
             two_more_saves()
-            actor = ray.get_actor(names.live(prefix)[0], names.NAMESPACE)
-            os.kill(ray.get(actor.__ray_call__.remote(lambda _: os.getpid())), signal.SIGKILL)
+            crash(actor_named(prefix))
         two_more_saves()
     saved = list_checkpoints(tmp_path)
     assert [steps_in(load(info.path)) for info in saved] == [{info.step} for info in saved]

@@ -24,11 +24,8 @@ from ckpt_service.storage.run import Attempt
 from tests.support.counting import Counting, steps_in
 from tests.support.elastic import Tally, check_samples, pid_of, training
 from tests.support.gated import Gate
+from tests.support.nodes import actor_named, crash
 from tests.support.waiting import until
-
-
-def actor_named(prefix):
-    return next((ray.get_actor(name, names.NAMESPACE) for name in names.live(prefix)), None)
 
 
 def stop_heartbeats(keeper):
@@ -43,7 +40,7 @@ def test_a_keeper_that_has_not_noticed_the_coordinators_death_reports_to_the_nex
         ray.get(keeper.__ray_call__.remote(stop_heartbeats))
         job.step()
         ckpt.save(1).wait()
-        os.kill(ray.get(first.__ray_call__.remote(lambda _: os.getpid())), signal.SIGKILL)
+        crash(first)
         until(lambda: ckpt._session.coordinator.remote.handle != first)
         job.step()
         assert ckpt.save(2).wait().step == 2

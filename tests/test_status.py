@@ -2,11 +2,7 @@
 
 import functools
 import logging
-import os
-import signal
 from pathlib import Path
-
-import ray
 
 from ckpt_service import TrainerGroup, connect
 from ckpt_service.actors import names
@@ -14,6 +10,7 @@ from ckpt_service.protocol.generation import Generation
 from ckpt_service.protocol.messages import Pulse
 from ckpt_service.protocol.settings import Settings
 from tests.support.gated import Gate
+from tests.support.nodes import actor_named, crash
 from tests.support.tasks import Task
 from tests.support.waiting import until
 
@@ -51,8 +48,7 @@ def test_driver_and_operator_see_the_step_and_the_latest_that_each_call_left(not
             (tmp_path / "dawdle").unlink()
         assert group.call("facts")[0][1] == [1]
 
-        coordinator = ray.get_actor(names.live(names.coordinators(gate.url))[0], names.NAMESPACE)
-        os.kill(ray.get(coordinator.__ray_call__.remote(lambda _: os.getpid())), signal.SIGKILL)
+        crash(actor_named(names.coordinators(gate.url)))
         assert group.status().step == 1
 
 

@@ -1,6 +1,7 @@
 """A Ray cluster of several nodes on this machine. The head holds no worker, and each other node has one slot."""
 
 import os
+import signal
 from contextlib import suppress
 
 import psutil
@@ -8,6 +9,7 @@ import ray
 from ray.cluster_utils import Cluster
 from ray.core.generated.autoscaler_pb2 import DRAIN_NODE_REASON_PREEMPTION
 
+from ckpt_service.actors import names
 from tests.support.s3 import free_port
 
 SLOT = {"slot": 1}
@@ -63,3 +65,11 @@ def actors(kind=""):
                 if (process := psutil.Process(actor["Pid"])).status() != psutil.STATUS_ZOMBIE:
                     found[process] = actor["Address"]["NodeID"]
     return found
+
+
+def actor_named(prefix):
+    return next((ray.get_actor(name, names.NAMESPACE) for name in names.live(prefix)), None)
+
+
+def crash(actor):
+    os.kill(ray.get(actor.__ray_call__.remote(lambda _: os.getpid())), signal.SIGKILL)
