@@ -1,13 +1,14 @@
 """The model that the benchmarks train: FSDP2 on one rank, transformer layers, and fused AdamW."""
 
 import os
-import socket
 import time
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+from tests.support.ports import free_port
 
 CONTEXT = 256
 
@@ -16,9 +17,7 @@ class Workload:
     def __init__(self, layers, width):
         self.on_gpu = torch.cuda.is_available()
         self.device = torch.device("cuda", 0) if self.on_gpu else torch.device("cpu")
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(probe.getsockname()[1]))
+        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port()))
         # DCP's background save needs a CPU back end.
         dist.init_process_group("cpu:gloo,cuda:nccl" if self.on_gpu else "gloo", rank=0, world_size=1)
         with self.device:

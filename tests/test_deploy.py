@@ -22,8 +22,8 @@ import yaml
 from ckpt_service import CheckpointError, Keep, list_checkpoints, load
 from ckpt_service.storage.location import Location
 from tests.faults.job import Job
-from tests.support import s3
 from tests.support.metrics import scrape
+from tests.support.ports import free_port
 from tests.support.processes import COMMAND, ROOT, run, started
 from tests.support.waiting import until
 
@@ -201,7 +201,7 @@ AUTOSCALING = {
 
 def test_a_group_starts_from_no_worker_node_and_grows_under_an_autoscaler(tmp_path):
     head = importlib.import_module(LOCAL_NODES).FAKE_HEAD_NODE_ID
-    address, url = f"127.0.0.1:{s3.free_port()}", tmp_path / "run"
+    address, url = f"127.0.0.1:{free_port()}", tmp_path / "run"
     provider = AUTOSCALING["provider"] | {"head_node_id": head, "gcs_address": address}
     (tmp_path / "config").write_text(json.dumps(AUTOSCALING | {"provider": provider}))
     env = {"RAY_AUTH_TOKEN": uuid.uuid4().hex, "RAY_ADDRESS": address}
@@ -226,7 +226,7 @@ def test_a_group_starts_from_no_worker_node_and_grows_under_an_autoscaler(tmp_pa
 
 def test_the_jobs_entry_point_runs_on_a_started_cluster_and_has_the_metrics_of_the_alerts(s3_server, files, tiny_llama):
     entry = shlex.split(yaml.safe_load((DEPLOY / "kubernetes/job/rayjob.yaml").read_text())["spec"]["entrypoint"])
-    url, token, (gcs, dashboard, agent, metrics) = entry[2], uuid.uuid4().hex, (s3.free_port() for _ in range(4))
+    url, token, (gcs, dashboard, agent, metrics) = entry[2], uuid.uuid4().hex, (free_port() for _ in range(4))
     names = "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"
     env = s3_server.env | dict(zip(names, s3_server.temporary_keys(POLICY), strict=True))
     env |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": token, "RAY_ADDRESS": f"127.0.0.1:{gcs}"}

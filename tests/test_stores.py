@@ -16,6 +16,7 @@ from ckpt_service.storage.location import Location
 from tests.faults.job import Job, check_loaded
 from tests.support import s3
 from tests.support.offline import command
+from tests.support.ports import free_port
 
 
 @pytest.fixture(params=["folder", "s3", "memory"])
@@ -83,7 +84,7 @@ def test_racing_creates_have_one_winner(url):
 
 
 def test_an_outage_is_not_taken_for_an_empty_run():
-    options = {"endpoint_url": f"http://127.0.0.1:{s3.free_port()}", "key": s3.KEY, "secret": s3.SECRET}
+    options = {"endpoint_url": f"http://127.0.0.1:{free_port()}", "key": s3.KEY, "secret": s3.SECRET}
     with pytest.raises(StorageError, match="cannot list s3://runs/a") as caught:
         Location.of("s3://runs/a", options).open(patience_s=0.3).names()
     assert s3.SECRET not in str(caught.value)

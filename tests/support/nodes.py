@@ -10,7 +10,7 @@ from ray.cluster_utils import Cluster
 from ray.core.generated.autoscaler_pb2 import DRAIN_NODE_REASON_PREEMPTION
 
 from ckpt_service.actors import names
-from tests.support.s3 import free_port
+from tests.support.ports import free_port
 
 SLOT = {"slot": 1}
 _NODE = {"num_cpus": 2, "object_store_memory": 200 << 20}

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 import botocore.session
 import s3fs
 
+from tests.support.ports import free_port
 from tests.support.waiting import until
 
 BUCKET, KEY, SECRET = "runs", "test-key", "test-secret-4f1d"
@@ -41,12 +42,6 @@ class Server:
         role = {"RoleArn": "arn:aws:iam::123456789012:role/trainer", "RoleSessionName": "test"}
         found = sts.assume_role(**role, **({"Policy": policy} if policy else {}))["Credentials"]
         return found["AccessKeyId"], found["SecretAccessKey"], found["SessionToken"]
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 @contextmanager
