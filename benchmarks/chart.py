@@ -33,7 +33,7 @@ def main(source, target):
     figure, axes = plt.subplots(len(panels), figsize=(7, 0.6 + 1.8 * len(panels)), layout="tight", squeeze=False)
     for one, (title, found) in zip(axes[:, 0], panels.items(), strict=True):
         draw(one, title, found)
-    axes[-1, 0].set_xlabel("Milliseconds of training lost to one checkpoint, with 95% intervals (log scale)")
+    axes[-1, 0].set_xlabel("Milliseconds lost to a checkpoint (95% intervals, log scale)")
     figure.savefig(target, metadata={"Date": None})
 
 
