@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -42,7 +43,7 @@ def test_commands_drive_a_torchrun_job_on_its_own_ray_and_a_crash_keeps_the_roll
             shown = "".join(watch.stdout.readline() for _ in range(5))
             last = json.loads(ask("stop", "--json").stdout)
             assert (job.wait(), watch.wait()) == (0, 0), watch.stderr.read()
-    assert "on 1 workers" in shown and f"step {first['step']}, " in shown and "\x1b" not in shown
+    assert re.search(r"on 1 worker\b", shown) and f"step {first['step']}, " in shown and "\x1b" not in shown
     assert steps_in(load(s3_url)) == {last["step"]}
     assert [info.world_size for info in list_checkpoints(s3_url)] == [2, 2, 1]
     assert set(os.listdir("/dev/shm")) <= shared_memory

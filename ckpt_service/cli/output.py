@@ -47,6 +47,10 @@ def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None
         click.echo("  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip())
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
 def size(nbytes: float) -> str:
     for unit in ("B", "kB", "MB", "GB", "TB"):
         if nbytes < 999.95 or unit == "TB":

@@ -4,7 +4,7 @@ from dataclasses import asdict
 
 import click
 
-from ckpt_service.cli.output import json_option, print_json, print_table, say, size, spell_metrics
+from ckpt_service.cli.output import counted, json_option, print_json, print_table, say, size, spell_metrics
 from ckpt_service.cli.target import checkpoint_at, step_option
 from ckpt_service.format.layout import Name, Role, spell
 from ckpt_service.storage.checkpoint import Checkpoint
@@ -42,7 +42,8 @@ def show(url: str, step: int | None, as_json: bool) -> None:
         return
     say(info.path)
     metrics = spell_metrics(info.metrics)
-    say(f"step {info.step}, {info.kind}, by {info.world_size} ranks, {size(info.nbytes)}  {metrics}".rstrip())
+    ranks = counted(info.world_size, "rank")
+    say(f"step {info.step}, {info.kind}, by {ranks}, {size(info.nbytes)}  {metrics}".rstrip())
     say("keys: " + ", ".join(f"{key} ({entry})" for key, entry in checkpoint.entries.items()))
     say()
     rows = [

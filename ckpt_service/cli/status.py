@@ -8,7 +8,7 @@ from dataclasses import asdict
 
 import click
 
-from ckpt_service.cli.output import json_option, print_json, printable, say, size, spell_metrics
+from ckpt_service.cli.output import counted, json_option, print_json, printable, say, size, spell_metrics
 from ckpt_service.cli.remote import client
 from ckpt_service.errors import CheckpointError
 from ckpt_service.results import RunStatus
@@ -56,7 +56,7 @@ def _exit_with_the_cluster() -> None:
 
 
 def _rows(run: RunStatus) -> list[tuple[str, str]]:
-    rows = [("run", run.url), ("state", f"{run.state}, at step {run.step} on {run.world_size} workers")]
+    rows = [("run", run.url), ("state", f"{run.state}, at step {run.step} on {counted(run.world_size, 'worker')}")]
     if latest := run.latest:
         age = _duration(max(0.0, time.time() - latest.created_at))
         rows.append(
@@ -73,7 +73,7 @@ def _rows(run: RunStatus) -> list[tuple[str, str]]:
     rows.append(("recoveries", str(len(run.recoveries))))
     for item in run.recoveries[-3:]:
         how = f"from {item.tier or 'the start'} in {item.seconds:.1f} s"
-        rows.append(("", f"at step {item.step} on {item.world_size} workers, {how}: {item.cause:.100}"))
+        rows.append(("", f"at step {item.step} on {counted(item.world_size, 'worker')}, {how}: {item.cause:.100}"))
     return [(label, text.rstrip()) for label, text in rows]
 
 
