@@ -83,7 +83,7 @@ def main():
     resources = None if args.gpus_per_worker is None else {"GPU": args.gpus_per_worker}
     schedule = Schedule(every_steps=args.every_steps)
     with TrainerGroup(task, args.url, workers=args.workers, resources_per_worker=resources, schedule=schedule) as group:
-        print(f"starting at step {group.restored.step} on {args.workers} workers")
+        print(f"starting at step {group.restored.step} with world size {args.workers}")
         result = group.train(until_step=args.steps, on_progress=show_progress)
     print(f"step {result.step}, loss {result.metrics['loss']:.3f}, is at {result.checkpoint.path}")
 

@@ -80,7 +80,7 @@ def test_a_mistake_gets_one_line(s3_url, arguments, message):
 def test_the_hugging_face_example_resumes_on_another_number_of_workers_and_exports(tiny_llama, s3_url, tmp_path):
     example = [sys.executable, ROOT / "examples/finetune_hf.py", s3_url, "--model", tiny_llama, "--gpus-per-worker=0"]
     run(*example, "--workers=2", "--steps=3")
-    assert "starting at step 3 on 1 workers" in run(*example, "--workers=1", "--steps=5").stdout
+    assert "starting at step 3 with world size 1" in run(*example, "--workers=1", "--steps=5").stdout
     loaded = load(s3_url)
     assert {state["step"].item() for state in loaded["optimizer"]["state"].values()} == {5}
     assert (loaded["sampler"]["position"], loaded["warmup"]["last_epoch"]) == (30, 5)
