@@ -17,6 +17,10 @@ class StorageError(CheckpointError):
     """Storage refused a request or did not answer. Says nothing about what it holds."""
 
 
+class VanishedError(StorageError):
+    """Storage answered a write, and its folder or its temporary file is not there."""
+
+
 class DamageError(CheckpointError):
     """Stored bytes are missing, malformed or fail their checksum."""
 

@@ -11,12 +11,18 @@ from pathlib import Path
 
 import fsspec
 import pytest
+import torch
 
 from ckpt_service import CheckpointError, Keep, list_checkpoints, load
+from ckpt_service.format.index import INDEX
+from ckpt_service.format.part import data_name, part_name
 from ckpt_service.storage.location import Location
+from ckpt_service.storage.pruning import prune
 from ckpt_service.storage.run import Run
+from ckpt_service.storage.writer import Writer
 from tests.faults.job import Job, check_loaded
 from tests.faults.schedules import Pruner, Trainer, World, run_schedule
+from tests.support.offline import command
 from tests.support.processes import run
 
 
@@ -96,6 +102,49 @@ def test_a_commit_that_is_not_acknowledged_stays_once_a_pruning_has_relied_on_it
                 break
             assert world.check()
     assert point > 20
+
+
+def prune_within_the_write_of(name, folder, monkeypatch, take_over=False):
+    """When the file has been written under its temporary name."""
+    replace, stored = os.replace, Run(Location.of(folder).open())
+
+    def prune_and_replace(staged, path):
+        if Path(path).name == name:
+            if take_over:
+                Writer.take_over(stored)
+            prune(stored, Keep(), abandoned_s=0)
+        replace(staged, path)
+
+    monkeypatch.setattr(os, "replace", prune_and_replace)
+
+
+@pytest.mark.parametrize("name", [data_name(0, 0), part_name(1), INDEX])
+@pytest.mark.parametrize(("take_over", "cause"), [(False, "pruned as abandoned"), (True, "has taken over")])
+def test_a_save_that_is_pruned_within_a_write_fails_and_says_why(tmp_path, monkeypatch, name, take_over, cause):
+    with Job(Location.of(tmp_path)) as job:
+        job.open().save(1)
+        prune_within_the_write_of(name, tmp_path, monkeypatch, take_over)
+        with pytest.raises(CheckpointError, match=cause):
+            job.save(2)
+    assert [info.step for info in list_checkpoints(tmp_path)] == [1]
+    check_loaded(load(tmp_path), 1)
+
+
+def test_a_write_that_loses_its_file_to_no_pruning_keeps_its_own_error(tmp_path, monkeypatch):
+    with Job(Location.of(tmp_path)) as job:
+        job.open()
+        replace = os.replace
+        monkeypatch.setattr(os, "replace", lambda staged, path: replace(f"{staged}-lost", path))
+        with pytest.raises(CheckpointError, match=r"cannot write .*\.data: No such file"):
+            job.save(1)
+    assert list_checkpoints(tmp_path) == []
+
+
+def test_an_import_that_is_pruned_within_a_write_fails_and_says_why(tmp_path, monkeypatch):
+    torch.save({"weight": torch.ones(3)}, tmp_path / "model.pt")
+    prune_within_the_write_of(data_name(0, 0), tmp_path / "run", monkeypatch)
+    assert "pruned as abandoned" in command("import", tmp_path / "run", tmp_path / "model.pt", status=1)
+    assert list_checkpoints(tmp_path / "run") == []
 
 
 def test_a_rank_that_sees_another_disk_fails_the_start_or_the_commit(tmp_path):

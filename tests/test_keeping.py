@@ -17,6 +17,7 @@ from ckpt_service.storage.retention import retained
 from ckpt_service.storage.run import Attempt, Run
 from tests.support.gated import Gate
 from tests.support.offline import command
+from tests.support.waiting import until
 from tests.support.zoo import build
 
 KINDS = ("checkpoints", "abandoned", "unfinished")
@@ -94,7 +95,7 @@ def test_prune_beside_a_live_job_spares_the_latest_a_save_in_progress_and_what_i
         pending.wait()
         gate.hold()
         pending = ckpt.save(6)
-        (folder / "000001-000007-step-6").mkdir(exist_ok=True)
+        until(gate.is_holding)
         (folder / "000001-000007-step-6/rank-00000-00001.data").touch()
         assert prune("--abandoned-after=0") == [[], [6], []]
         gate.open()

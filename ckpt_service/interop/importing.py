@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from ckpt_service.errors import CheckpointError, some
+from ckpt_service.errors import CheckpointError, VanishedError, some
 from ckpt_service.format.envelope import checksum_of
 from ckpt_service.format.index import encode_index
 from ckpt_service.format.layout import Layout, PackedTable, Table
@@ -41,9 +41,11 @@ def import_into(location: Location, saved: Saved, source: Source, on_progress: O
     attempt = Attempt(writer.next_position(), saved.step if source.start_step is None else source.start_step)
     try:
         return _write(writer, attempt, saved, keys, on_progress)
-    except BaseException:
+    except BaseException as error:
         with suppress(CheckpointError):
             writer.abandon(attempt)
+        if isinstance(error, VanishedError):
+            raise writer.cause_of(error, attempt) from None
         raise
 
 

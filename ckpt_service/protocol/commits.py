@@ -8,7 +8,7 @@ import logging
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
-from ckpt_service.errors import CheckpointError, ServiceError
+from ckpt_service.errors import CheckpointError, ServiceError, VanishedError
 from ckpt_service.format.manifest import Manifest, Position
 from ckpt_service.protocol.messages import Peers
 from ckpt_service.protocol.receipts import Receipts
@@ -81,6 +81,8 @@ class Commits:
     async def _see_through(self, save: Receipts, metadata: Awaitable[tuple[bytes, Manifest]]) -> None:
         try:
             save.result = await asyncio.to_thread(self._commit, save, *await metadata)
+        except VanishedError as error:
+            save.fail("save", await asyncio.to_thread(self._writer.cause_of, error, save.attempt))
         except Exception as error:
             save.fail("save", error)
         # Before the save settles, so that a restore, which waits for that, never picks what is about to go.

@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 
 from fsspec import AbstractFileSystem
 
-from ckpt_service.errors import MissingError, StorageError
+from ckpt_service.errors import MissingError, StorageError, VanishedError
 from ckpt_service.storage.store import Bytes, Store, too_large
 
 
@@ -81,4 +81,5 @@ class GenericStore(Store):
             url = self._fs.unstrip_protocol(path)
             if action == "read" and isinstance(error, FileNotFoundError | NotADirectoryError):
                 raise MissingError(self._redact(f"{url} is missing")) from None
-            raise StorageError(self._redact(f"cannot {action} {url}: {type(error).__name__}: {error}")) from None
+            kind = VanishedError if action == "write" and isinstance(error, FileNotFoundError) else StorageError
+            raise kind(self._redact(f"cannot {action} {url}: {type(error).__name__}: {error}")) from None

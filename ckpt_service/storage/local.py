@@ -9,7 +9,7 @@ import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
-from ckpt_service.errors import DamageError, MissingError, StorageError, explain
+from ckpt_service.errors import DamageError, MissingError, StorageError, VanishedError, explain
 from ckpt_service.storage.store import Bytes, Store, too_large
 
 _NO_HARD_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS)
@@ -92,7 +92,8 @@ def _reporting(action: str, path: str) -> Iterator[None]:
     except OSError as error:
         if action == "read" and isinstance(error, FileNotFoundError | NotADirectoryError | IsADirectoryError):
             raise MissingError(f"{path} is missing") from error
-        raise StorageError(f"cannot {action} {path}: {explain(error)}") from error
+        kind = VanishedError if action == "write" and isinstance(error, FileNotFoundError) else StorageError
+        raise kind(f"cannot {action} {path}: {explain(error)}") from error
 
 
 @contextmanager

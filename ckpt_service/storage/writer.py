@@ -4,7 +4,7 @@ import uuid
 from dataclasses import asdict, dataclass
 from typing import Self
 
-from ckpt_service.errors import CheckpointError, DamageError, MissingError, StorageError, SupersededError
+from ckpt_service.errors import CheckpointError, DamageError, MissingError, StorageError, SupersededError, VanishedError
 from ckpt_service.format.envelope import natural, parsing, seal, unseal
 from ckpt_service.format.index import INDEX
 from ckpt_service.format.manifest import MANIFEST, Manifest, Position
@@ -92,16 +92,22 @@ class Writer:
         sealed = manifest.encode()
         self.check()  # an index with no manifest would look like damage
         folder.put(INDEX, index)
-        # A pruning looks for the index after it marks, and leaves its mark for as long as we hold the epoch.
-        if attempt in self.marks.on(Purpose.ABANDONING):
-            raise CheckpointError(f"{folder.url} was pruned as abandoned while it was being written")
-        self.check()  # the mark goes once the epoch has
+        self._check_not_pruned(attempt)  # a pruning looks for the index after it marks
         self._offered.add(attempt)
         if not folder.create(MANIFEST, sealed):
             raise StorageError(f"{folder.url} already has another manifest")
         # A successor lists after it claims. If it has not claimed by now, it will see this commit.
         self.check()
         self._offered.remove(attempt)
+
+    def cause_of(self, error: VanishedError, attempt: Attempt) -> CheckpointError:
+        """Why a save's files went while they were being written, or `error` itself if the run does not tell."""
+        try:
+            self.check()
+            self._check_not_pruned(attempt)
+        except CheckpointError as cause:
+            return error if isinstance(cause, StorageError) else cause
+        return error
 
     def record_head(self, target: Position | Source, position: Position) -> None:
         """Durably note that the run goes on from one of its checkpoints or snapshots, or from outside."""
@@ -132,6 +138,12 @@ class Writer:
         """Delete the rest of what was withdrawn."""
         self._delete_files(attempt)
         self.marks.remove(Purpose.DELETING, [attempt])
+
+    def _check_not_pruned(self, attempt: Attempt) -> None:
+        if attempt in self.marks.on(Purpose.ABANDONING):
+            url = self.run.folder_of(attempt).url
+            raise CheckpointError(f"{url} was pruned as abandoned while it was being written")
+        self.check()  # a pruning leaves its mark only for as long as we hold the epoch
 
     def _delete_files(self, attempt: Attempt) -> None:
         self.check()
