@@ -22,7 +22,7 @@ import yaml
 from ckpt_service import CheckpointError, Keep, list_checkpoints, load
 from ckpt_service.storage.location import Location
 from tests.faults.job import Job
-from tests.support.metrics import scrape
+from tests.support.metrics import scrape_until
 from tests.support.ports import free_port
 from tests.support.processes import COMMAND, ROOT, run, started
 from tests.support.waiting import until
@@ -233,18 +233,17 @@ def test_the_jobs_entry_point_runs_on_a_started_cluster_and_has_the_metrics_of_t
     env["PATH"] = f"{Path(COMMAND[0]).parent}:{os.environ['PATH']}"
     ports = {"dashboard": dashboard, "dashboard-agent-listen": agent, "metrics-export": metrics}
     options = "--num-cpus=1", *(f"--{name}-port={port}" for name, port in ports.items())
+    wanted = set(re.findall(r"ray_ckpt_service_(\w+)", (DEPLOY / "prometheus/alerts.yaml").read_text()))
 
-    def has_committed_and_is_scraped():
+    def has_committed_and_is_scraped(values):
         assert job.poll() is None, job.communicate()
-        found = scrape(metrics, {"Authorization": f"Bearer {token}"})
-        return found.get("commits", ("", 0))[1] > 0 and found
+        return values.get("commits", 0) > 0 and wanted <= values.keys()
 
     with ray_start(env["RAY_ADDRESS"], env, *options, ports=(dashboard, agent)):
         submit = "ray", "job", "submit", f"--address=http://127.0.0.1:{dashboard}", "--"
         with started(*submit, *entry, "--no-gpu", "--steps=1000000", f"--set=model={tiny_llama}", env=env) as job:
-            found = until(has_committed_and_is_scraped, 200)
+            labels = scrape_until(metrics, {"Authorization": f"Bearer {token}"}, has_committed_and_is_scraped, 200)
             stopped = json.loads(run(*COMMAND, "stop", url, "--json", env=env).stdout)
             assert "succeeded" in job.communicate()[0] and job.returncode == 0
-    wanted = set(re.findall(r"ray_ckpt_service_(\w+)", (DEPLOY / "prometheus/alerts.yaml").read_text()))
-    assert wanted and all(f'run="{url}"' in found[name][0] for name in wanted)
+    assert wanted and all(f'run="{url}"' in labels[name] for name in wanted)
     assert load(url, storage_options=s3_server.options)["warmup"]["last_epoch"] == stopped["step"] >= 100

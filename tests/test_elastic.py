@@ -17,7 +17,7 @@ from ckpt_service import CheckpointError, Schedule, Staging, TrainerGroup, conne
 from ckpt_service.actors.metrics import FIGURES
 from tests.support.elastic import Tally, assert_same_as_unbroken, check_samples, pid_of, steps_taken, training
 from tests.support.gated import Gate
-from tests.support.metrics import scrape
+from tests.support.metrics import scrape_until
 from tests.support.nodes import SLOT, Nodes, actors
 from tests.support.processes import in_a_process_of_its_own, run, started
 from tests.support.waiting import until
@@ -56,14 +56,15 @@ def test_a_killed_worker_and_a_wait_for_the_minimum_end_bit_identical(tmp_path):
             assert (killed.tier, killed.world_size, lost.step) == ("memory", 2, durable.step)
             assert killed.steps_lost <= 2 and lost.steps_lost <= 2 and "rank 0" in killed.cause
 
-            def metrics_are_current():
-                found = scrape(nodes.metrics_port, get_auth_headers_if_auth_enabled({}))
-                return found.get("latest_step", ("", 0))[1] == live.result.step and found
-
-            found = until(metrics_are_current)
-            assert found.keys() == FIGURES.keys()
-            assert [found[name][1] for name in ("workers", "commits", "recoveries", "failed_saves")] == [2, 3, 2, 0]
-            assert f'run="{gate.url}"' in found["step"][0]
+            status = group.status()
+            assert (status.commits, status.failed_saves) == (3, 0), status
+            wanted = {"latest_step": live.result.step, "workers": 2, "commits": 3, "recoveries": 2, "failed_saves": 0}
+            labels = scrape_until(
+                nodes.metrics_port,
+                get_auth_headers_if_auth_enabled({}),
+                lambda values: values.keys() == FIGURES.keys() and wanted.items() <= values.items(),
+            )
+            assert f'run="{gate.url}"' in labels["step"]
             broken = group.call("whole")[0]
         with group_on_nodes(gate, 2) as group:
             assert_same_as_unbroken(broken, group, live.result.step)
