@@ -1,5 +1,6 @@
 """A rank's saves, in order: starting them, fencing the optimizer, and keeping count of failures."""
 
+import logging
 import time
 from collections import deque
 from collections.abc import Iterator, Mapping
@@ -7,9 +8,8 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
-from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from ckpt_service.actors.optimizer_watch import OptimizerWatch
 from ckpt_service.actors.pending import SaveJob
 from ckpt_service.actors.session import Session
 from ckpt_service.errors import CheckpointError, as_checkpoint_error, some
@@ -21,6 +21,8 @@ from ckpt_service.state.pieces import Description
 from ckpt_service.transfer.capture import Capture
 from ckpt_service.transfer.catalog import Catalog
 from ckpt_service.transfer.spare import Spare
+
+log = logging.getLogger("ckpt_service")
 
 MAX_UNSETTLED = 4
 # Optimizer state appears at the first step; with several optimizers, within the first few.
@@ -61,9 +63,10 @@ class Saver:
         self.last: SaveJob | None = None
         self._held: tuple[Description, list[Any]] | None = None
         self._failures_in_row = 0
-        self._optimizer_steps = 0
-        # On every optimizer: one that is not listed may train the same parameters.
-        self._hook = register_optimizer_step_pre_hook(torch.compiler.disable(self._before_optimizer_step))
+        self._watch = OptimizerWatch(state, self._before_optimizer_step)
+        self._steps_at_save = 0
+        self._is_hooked = True  # as far as the last save could tell
+        self._has_warned_of_gradients = session.rank > 0
 
     @property
     def is_busy(self) -> bool:
@@ -130,14 +133,14 @@ class Saver:
         try:
             self.settle()
         finally:
-            self._hook.remove()
+            self._watch.close()
             self._spare.release()
         return next((job.error for job in self._failed if not job.is_reported), None)
 
     def hold(self) -> None:
         """Describe the state without saving it, in case this boundary turns out to be the last."""
         description = self._describer.describe()
-        self._held = description, self._describer.write_marks(description)
+        self._held = (description, self._describer.write_marks(description)) if self._is_hooked else None
 
     def held(self) -> Description | None:
         """That description, unless one of its tensors has been written to since."""
@@ -160,9 +163,19 @@ class Saver:
             )
         if self.last is None or self.last.staged.is_set():
             self._spare.reserve(description.tensors)
-        return Capture(
-            description, self._session.settings.staging.overlap, self._session.stop.done, self._catalog, self._spare
-        )
+        watch = self._watch
+        if not self._has_warned_of_gradients and watch.has_pending_gradients():
+            self._has_warned_of_gradients = True
+            log.warning(
+                "step %d is saved inside a window of gradient accumulation. Gradients are not saved, so a resume "
+                "from it would not be exact: save only after optimizer.step()",
+                request.step,
+            )
+        on_gpu = any(tensor.is_cuda for tensor in description.tensors)
+        self._is_hooked = not on_gpu or (watch.steps > self._steps_at_save and watch.sees_every_step())
+        self._steps_at_save = watch.steps
+        overlap = self._session.settings.staging.overlap and self._is_hooked
+        return Capture(description, overlap, self._session.stop.done, self._catalog, self._spare)
 
     def _make_room(self) -> None:
         while len(self._jobs) >= MAX_UNSETTLED:
@@ -181,12 +194,11 @@ class Saver:
             self._failures_in_row = 0
             self._failed = deque((other for other in self._failed if not other.request.scheduled), self._failed.maxlen)
 
-    def _before_optimizer_step(self, _optimizer: Optimizer, _args: Any, _kwargs: Any) -> None:
+    def _before_optimizer_step(self) -> None:
         self.held_up.count_stream_waits()
         if self.last and self.last.capture and not self.last.staged.is_set():
             with self.held_up.running():
                 self.held_up.stream_waits += self.last.capture.fence_streams(self._session.settings.stall_s)
         self._held = None
-        self._optimizer_steps += 1
-        if self._optimizer_steps in _WARM_BEFORE_STEPS:
+        if self._watch.steps in _WARM_BEFORE_STEPS:
             self.warm()

@@ -1,5 +1,6 @@
 """A save holds one step's state or fails, whatever training does meanwhile."""
 
+import functools
 import gc
 import logging
 import time
@@ -134,9 +135,9 @@ def test_a_write_outside_the_optimizer_fails_the_save_unless_fenced(ranks, gate)
 def test_forward_and_backward_overlap_the_copy_and_the_optimizer_waits_for_it(ranks, gate):
     def scenario(rank):
         job = build(rank, "fsdp2", model=Wide)
-        job.train(1)
-        expected = job.whole()
         with Checkpointer(gate.url, job.state, staging=TIGHT, storage_options=gate.options) as ckpt:
+            job.train(1)
+            expected = job.whole()
             switch(gate.hold)
             pending = ckpt.save(1)
             # The first buffer is being uploaded, and most of the shard has not been copied.
@@ -214,8 +215,8 @@ def test_an_upload_may_outlast_the_process_groups_timeout_but_a_stall_may_not(ra
                 dist.distributed_c10d._set_pg_timeout(timedelta(seconds=90))
 
         job = build(rank, "fsdp2", model=Wide)
-        job.train(1)
         with connect(TIGHT) as ckpt:
+            job.train(1)
             switch(gate.hold)
             pending = ckpt.save(1)
             job.train(2)
@@ -400,6 +401,7 @@ def test_spare_gpu_memory_lets_the_optimizer_go_on_and_the_checkpoint_has_the_ea
         for step in (1, 2):
             for parameter in model:
                 parameter.grad = torch.ones_like(parameter)
+            optimizer.step()
             before, allocated = zoo.whole(model), torch.cuda.memory_allocated()
             pending = ckpt.save(step)
             optimizer.step()
@@ -418,6 +420,7 @@ def test_a_shard_of_several_batches_and_thousands_of_tensors_is_exact_paced_or_n
         for step, is_paced in enumerate((False, True), 1):
             for parameter in model:
                 parameter.grad = torch.ones_like(parameter)
+            optimizer.step()
             before = [parameter.detach().clone() for parameter in model]
             pending = ckpt.save(step)
             if is_paced:
@@ -425,6 +428,42 @@ def test_a_shard_of_several_batches_and_thousands_of_tensors_is_exact_paced_or_n
             optimizer.step()
             assert ckpt.restore().step == step
             assert all(map(torch.equal, model, before))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("captured", ["before", "after"])
+@pytest.mark.parametrize("make", [functools.partial(torch.optim.AdamW, capturable=True), torch.optim.SGD])
+def test_steps_replayed_from_a_cuda_graph_are_never_torn_and_survive_a_rollback(cluster, tmp_path, make, captured):
+    model = nn.Sequential(*(nn.Linear(2048, 2048) for _ in range(12))).cuda()
+    optimizer, batch, graph = make(model.parameters(), lr=0.01), torch.randn(8, 2048).cuda(), torch.cuda.CUDAGraph()
+
+    def step():
+        optimizer.zero_grad(set_to_none=False)
+        (model(batch) - 1).square().mean().backward()
+        optimizer.step()
+
+    def capture():
+        with torch.cuda.stream(torch.cuda.Stream()):
+            step()
+        with torch.cuda.graph(graph):
+            step()
+
+    torch.cuda.synchronize()
+    if captured == "before":
+        capture()
+    with Checkpointer(tmp_path, {"model": model, "optimizer": optimizer}) as ckpt:
+        if captured == "after":
+            capture()
+        for number in (1, 2):
+            expected, pending = zoo.whole(model), ckpt.save(number)
+            for _ in range(20):
+                graph.replay()
+            assert_same(load(pending.wait().path)["model"], expected)
+        unbroken = zoo.whole(model)
+        ckpt.restore()
+        for _ in range(20):
+            graph.replay()
+        assert_same(zoo.whole(model), unbroken)
 
 
 def test_warming_changes_no_byte_that_the_buffers_hold():

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import pickle
 import random
 import shutil
 from pathlib import Path
@@ -104,6 +105,32 @@ def test_deepspeed_zero(cpu_ranks, stage):
     folder = FIXTURES / f"zero{stage}"
     restored = check_everywhere(cpu_ranks, folder, torch.load(folder / "expected.pt"))
     assert (restored.step, restored.notes[0].startswith(f"read as DeepSpeed ZeRO stage {stage}")) == (2, True)
+
+
+@pytest.mark.parametrize(("in_state", "in_group"), [(5000, 0), (None, 5000)], ids=["FusedAdam", "FusedLamb"])
+def test_deepspeeds_step_is_taken_from_where_its_optimizer_counts(tmp_path, in_state, in_group):
+    shutil.copytree(FIXTURES / "zero2", tmp_path, dirs_exist_ok=True)
+    for file in tmp_path.glob("*/*optim_states.pt"):
+        saved = torch.load(file, pickle_module=StandIns, weights_only=False)
+        inner = saved["optimizer_state_dict"]["base_optimizer_state"]
+        for state in inner["state"].values():
+            state.pop("step") if in_state is None else state.update(step=in_state)
+        for group in inner["param_groups"]:
+            group["step"] = in_group
+        kept = ("zero_stage", "partition_count", "single_partition_of_fp32_groups", "base_optimizer_state")
+        fields = {name: saved["optimizer_state_dict"][name] for name in kept} | {"zero_stage": 2}
+        torch.save({"optimizer_state_dict": fields}, file)
+    assert {float(state["step"]) for state in load(tmp_path)["optimizer"]["state"].values()} == {5000}
+
+
+class StandIns:
+    """A pickle module that needs no DeepSpeed."""
+
+    class Unpickler(pickle.Unpickler):
+        def find_class(self, module, name):
+            if module.startswith("deepspeed"):
+                return type(name, (), {"__init__": lambda *_: None})
+            return super().find_class(module, name)
 
 
 def test_lightning(cpu_ranks):

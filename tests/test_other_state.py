@@ -4,6 +4,7 @@ import argparse
 import collections
 import math
 import random
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,6 +13,9 @@ from torch import nn
 from torch.optim import lr_scheduler, swa_utils
 
 from ckpt_service import CheckpointError, PerRank, Source, load
+from ckpt_service.state import random_states
+from ckpt_service.state.pieces import Description
+from ckpt_service.state.plan import Plan
 from tests.support import zoo
 from tests.support.zoo import assert_same, build
 
@@ -154,6 +158,34 @@ def test_each_rank_resumes_its_own_random_streams_and_new_ranks_get_distinct_one
     assert grown[:2] == [first, second]
     assert all(len(set(stream)) == 4 for stream in zip(*grown, strict=True))
     assert ranks(4, restore, path) == grown
+
+
+def test_the_generators_of_the_gpus_that_the_state_is_on_are_saved_whichever_is_current(monkeypatch):
+    """Torch's table of generators is played by a dict, since no test host has several GPUs."""
+
+    def on(*indexes):
+        return [SimpleNamespace(device=torch.device("cuda", index)) for index in indexes]
+
+    def seeds(*numbers):
+        generators.update({index: torch.tensor([number], dtype=torch.uint8) for index, number in enumerate(numbers)})
+
+    generators = {}
+    for name in ("is_initialized", "is_available"):
+        monkeypatch.setattr(torch.cuda, name, lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_rng_state", lambda device=None: generators[device.index if device else 0])
+    monkeypatch.setattr(
+        torch.cuda,
+        "set_rng_state",
+        lambda state, device=None: generators.update({device.index if device else 0: state}),
+    )
+    seeds(10, 11, 12, 13)
+    random_states.describe(description := Description(1, tensors=on(2, 1)))
+    stored = {"values": description.values, "rank_values": lambda name, _: [description.values[name].data]}
+    plan = Plan(SimpleNamespace(path="saved", world_size=1, **stored), 0, 1, True)
+    plan.reads = [SimpleNamespace(shard=SimpleNamespace(tensor=tensor)) for tensor in on(2, 3)]
+    seeds(0, 0, 0, 0)
+    random_states.plan_restore(plan)()
+    assert [state.item() for state in generators.values()] == [10, 0, 11, 12]
 
 
 def test_generators_of_ones_own_are_restored_in_place(cpu_ranks):

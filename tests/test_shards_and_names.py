@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
@@ -317,6 +318,60 @@ def test_parameters_that_differ_between_ranks_are_never_mixed(ranks):
     ranks(1, restore, path)
     with pytest.raises(CheckpointError, match=r"model.weight .* is different on each rank"):
         load(path)
+
+
+@pytest.mark.parametrize("wrapper", ["fsdp2 sub-mesh", "ddp subgroup", "fsdp1 subgroup", "ddp hook", "hsdp"])
+def test_no_wrapper_is_trusted_to_keep_replicas_equal(cpu_ranks, wrapper):
+    def scenario(rank):
+        def make(seed):
+            torch.manual_seed(seed + rank.number)
+            mesh, model = rank.mesh(2, 1, names=("ep", "dp")), nn.Linear(3, 3)
+            if wrapper == "ddp hook":
+                (model := DistributedDataParallel(model)).register_comm_hook(None, noop_hook)
+            elif wrapper == "ddp subgroup":
+                model = DistributedDataParallel(model, process_group=mesh["dp"].get_group())
+            elif wrapper == "fsdp1 subgroup":
+                model = zoo.FSDP1(model, mesh["dp"].get_group(), device_id=rank.device, use_orig_params=True)
+            else:
+                fully_shard(model, mesh=mesh if wrapper == "hsdp" else mesh["dp"])
+            optimizer = zoo.adamw(model.parameters())
+            model(torch.randn(2, 3)).square().sum().backward()
+            optimizer.step()
+            return {"model": model, "optimizer": optimizer}
+
+        saved, restored = make(0), make(7)
+        with pytest.raises(CheckpointError, match=r"replicas differ between ranks: .*model.weight .* kind='local'"):
+            rank.save(saved)
+        rank.restore(restored, path := rank.save(saved, "local"))
+        assert_same(zoo.whole(*restored.values()), zoo.whole(*saved.values()))
+        with pytest.raises(CheckpointError, match="only the same layout can restore"):
+            rank.restore({"model": fully_shard(nn.Linear(3, 3), mesh=rank.mesh(2))}, path)
+
+    cpu_ranks(2, scenario)
+
+
+def test_a_restore_that_is_not_strict_must_restore_a_tensor_and_is_not_advised_for_weights(cpu_ranks):
+    def scenario(rank):
+        model, renamed = nn.Sequential(nn.Linear(2, 2)), nn.Sequential(OrderedDict(layer=nn.Linear(2, 2)))
+        path = rank.save({"model": model, "epoch": 1, "mean": torch.ones(2)})
+        others = {"epoch": 0, "mean": torch.zeros(2)}
+        for state in (
+            {"model": renamed, **others},
+            {"net": model, **others},
+            {"epoch": 0, "std": torch.ones(2)},
+            {"a": 1},
+        ):
+            for strict in (True, False):
+                with pytest.raises(CheckpointError, match="No tensor of the state fits") as caught:
+                    rank.restore(state, path, strict=strict)
+                assert "strict=False" not in str(caught.value) and not rank.state.get("epoch")
+        with pytest.raises(CheckpointError, match="Some weights do not fit") as caught:
+            rank.restore({"model": nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))}, path)
+        assert "strict=False" not in str(caught.value)
+        with pytest.raises(CheckpointError, match="strict=False"):
+            rank.restore({"model": model, "added": 1}, path)
+
+    cpu_ranks(1, scenario)
 
 
 def test_dtensors_reshard_across_dimensions(ranks):

@@ -80,10 +80,10 @@ def _assemble(folder: Folder, stage: int, models: list[Any], ranks: list[Any]) -
     for number, shapes in enumerate(first["param_shapes"]):
         flats = [master[number] for master in masters]
         state = dict(inner[0]["state"].get(number, {}))
-        # DeepSpeed's fused optimizers count in the group.
+        # Some fused optimizers count in the group. FusedAdam counts in the state, and leaves the group's at 0.
         for group in groups:
             if state and "step" in group and number in group["params"]:
-                state["step"] = group["step"]
+                state.setdefault("step", group["step"])
         names_of.append(list(shapes))
         shares = _interleaved(shapes, flats) if stage == 3 else _concatenated(shapes, flats, ranks, number)
         for name, held in shares:

@@ -167,7 +167,7 @@ class Tier(Enum):
 
 
 class Receipt(NamedTuple):
-    """A rank's data and part are in a tier. `digests` is msgpack: (name, digest, must be equal) rows."""
+    """A rank's data and part are in a tier. `digests` is msgpack: (name, region, digest, must be equal) rows."""
 
     part_checksum: int
     nbytes: int

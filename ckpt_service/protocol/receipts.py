@@ -104,12 +104,12 @@ def _diverged(receipts: Sequence[Receipt], kind: Kind) -> list[Name]:
     senders: dict[bytes, int] = {}
     for rank, receipt in enumerate(receipts):
         senders.setdefault(receipt.digests, rank)
-    seen: dict[Name, tuple[int, int]] = {}
+    seen: dict[tuple[Name, object], tuple[int, int]] = {}
     required: dict[Name, str] = {}
     expected: dict[Name, str] = {}
     for digests, rank in senders.items():
-        for name, digest, must_match in unpack(digests):
-            first_digest, first_rank = seen.setdefault(name, (digest, rank))
+        for name, region, digest, must_match in unpack(digests):
+            first_digest, first_rank = seen.setdefault((name, region), (digest, rank))
             if digest != first_digest:
                 (required if must_match else expected).setdefault(
                     name, f"{spell(name)} (ranks {first_rank} and {rank})"

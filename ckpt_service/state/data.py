@@ -16,6 +16,7 @@ from ckpt_service.errors import some
 from ckpt_service.format.envelope import parsing
 from ckpt_service.format.layout import Role, spell
 from ckpt_service.format.values import MAX_DEPTH, Path
+from ckpt_service.state import loaders
 from ckpt_service.state.codec import add_value, form_of, in_form
 from ckpt_service.state.dtensor import Locator
 from ckpt_service.state.pieces import Agreement, Description, device_of_type
@@ -25,10 +26,14 @@ from ckpt_service.state.plan import Plan
 class Accessors(NamedTuple):
     get: Callable[[], Any]
     set: Callable[[Any], Any]
+    caveat: str | None = None  # why setting it cannot be exact
 
 
 def accessors(value: Any) -> Accessors | None:
     """How to take and give back the state of an object that is restored in place."""
+    if loaders.is_stateful_loader(value):
+        get, put = (functools.partial(function, value) for function in (loaders.get_state, loaders.set_state))
+        return Accessors(get, put, loaders.caveat(value))
     if callable(getattr(value, "state_dict", None)) and callable(getattr(value, "load_state_dict", None)):
         return Accessors(value.state_dict, value.load_state_dict)
     if isinstance(value, torch.Generator):
@@ -78,7 +83,7 @@ def describe(description: Description, key: str, value: Any, locator: Locator) -
             while name in names:
                 name += "'"
             names.add(name)
-            agreement = Agreement.TRUSTED if sharded else Agreement.REQUIRED
+            agreement = shard.agreement if sharded else Agreement.REQUIRED
             description.add((key, name), Role.DATA, shard, agreement)
             lifted[same] = [name, form_of(tensor), sharded]
         return lifted[same]
@@ -93,6 +98,8 @@ def plan_stateful(plan: Plan, key: str, live: Any, access: Accessors) -> None:
         if problem := _of_another_kind(saved, access.get()):
             plan.mismatch("the state of another kind of object", f"{key} ({problem})")
             return
+    if access.caveat:
+        plan.note(access.caveat, key)
     templates = functools.cache(lambda: tensors_in(access.get()))
     _plan_value(plan, key, lambda name: templates().get(name), lambda _: False, access.set)
 

@@ -44,7 +44,6 @@ class Describer:
         """List this rank's pieces and capture its values. Makes no collective and changes nothing."""
         state, locator = self._state, Locator()
         description = self._modules_and_optimizers()
-        random_states.describe(description)
         others = [key for key in state if key not in description.entries]
         # A state_dict method may draw: a StatefulDataLoader starts its iterator there.
         with random_states.preserved() if others else nullcontext():
@@ -56,6 +55,7 @@ class Describer:
                 else:
                     access = data.accessors(value)
                     data.describe(description, key, access.get() if access else value, locator)
+        random_states.describe(description)
         return description
 
     def estimate(self, share_replicas: bool) -> tuple[int, torch.device | None]:

@@ -25,7 +25,7 @@ class Locator:
         self._regions: dict[Any, tuple[Shape, Region, int]] = {}
 
     def shard(self, tensor: Tensor, name: Name, replicas: int | None = None) -> Shard:
-        """`replicas` is what a wrapper declares about a plain tensor."""
+        """`replicas` is for a plain tensor that belongs to a sharded one."""
         if not isinstance(tensor, DTensor):
             local = plain(tensor, name)
             shape = tuple(local.shape)
@@ -98,11 +98,8 @@ def _place(tensor: DTensor, name: Name) -> tuple[Shape, Region, int]:
     if coordinate is None:
         return shape, Region((0,) * len(shape), (0,) * len(shape)), 1
     splits: list[list[int]] = [[] for _ in shape]
-    replicas = 1
     for mesh_dim, placement in reversed(list(enumerate(placements))):
-        if isinstance(placement, Replicate):
-            replicas *= mesh.size(mesh_dim)
-        elif isinstance(placement, _StridedShard):
+        if isinstance(placement, _StridedShard):
             # This is how FSDP2 marks a split that it made after those of the later mesh dimensions.
             later = splits[placement.dim]
             if placement.split_factor != math.prod(mesh.size(other) for other in later):
@@ -110,7 +107,7 @@ def _place(tensor: DTensor, name: Name) -> tuple[Shape, Region, int]:
             later.append(mesh_dim)
         elif type(placement) is ShardPlacement:
             splits[placement.dim].insert(0, mesh_dim)
-        else:
+        elif not isinstance(placement, Replicate):
             raise _unsupported(name, placement, "redistribute it to Shard or Replicate")
     starts, sizes = [0] * len(shape), list(shape)
     for dim, mesh_dims in enumerate(splits):
@@ -119,7 +116,9 @@ def _place(tensor: DTensor, name: Name) -> tuple[Shape, Region, int]:
             skipped = min(chunk * coordinate[mesh_dim], sizes[dim])
             starts[dim] += skipped
             sizes[dim] = min(chunk, sizes[dim] - skipped)
-    return shape, Region(tuple(starts), tuple(sizes)), replicas
+    # Ranks outside the mesh may hold the same part on meshes of their own.
+    shards = math.prod(mesh.size(mesh_dim) for mesh_dims in splits for mesh_dim in mesh_dims)
+    return shape, Region(tuple(starts), tuple(sizes)), -(-dist.get_world_size() // shards)
 
 
 def _unsupported(name: Name, placement: Any, reason: str) -> CheckpointError:

@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from ckpt_service.errors import CheckpointError, some
 from ckpt_service.format.layout import Entry
-from ckpt_service.state import data, module, optimizer_restore, per_rank, random_states
+from ckpt_service.state import data, gradients, module, optimizer_restore, per_rank, random_states
 from ckpt_service.state.owners import Owners
 from ckpt_service.state.per_rank import PerRank
 from ckpt_service.state.plan import Plan
@@ -43,7 +43,7 @@ def entry_of(value: Any) -> Entry:
 def plan_restore(
     plan: Plan, state: State, only: Collection[str] | None
 ) -> tuple[Callable[[], None], Callable[[], None] | None]:
-    """Fill in `plan`. Returns what to call before the first write, and what to call after the last."""
+    """Fill in `plan`, or raise. Returns what to call before the first write, and what to call after the last."""
     check_keys(state)
     saved, owners = plan.saved, Owners(state, plan.locator)
     if unknown := [key for key in only or () if key not in state]:
@@ -57,6 +57,8 @@ def plan_restore(
     for key in keys:
         value = state[key]
         entry, stored = entry_of(value), saved.entries.get(key)
+        if entry is Entry.MODULE and stored is not entry:
+            plan.weights_wanted += sum(1 for _ in value.parameters())
         if stored is None:
             plan.mismatch(f"missing from the checkpoint, which has {some(saved.offered)}", key)
         elif stored is not entry and {stored, entry} != {Entry.DATA, Entry.STATEFUL}:
@@ -73,8 +75,14 @@ def plan_restore(
         else:
             data.plan_data(plan, key, state)
 
-    def reshard() -> None:
+    has_tensors = {name[0] for name in saved.tensors}
+    plan.raise_problems(any(key in has_tensors or data.tensors_in(state[key]) for key in keys))
+
+    def prepare() -> None:
         for tree in restored_modules:
             tree.reshard()
+        # Those of the abandoned steps would be added to the next.
+        bare = [(tensor, "grad") for key in keys for tensor in data.tensors_in(state[key]).values() if tensor.is_leaf]
+        gradients.clear([*bare, *(slot for tree in restored_modules for slot in tree.gradient_slots())])
 
-    return reshard, random_states.plan_restore(plan) if only is None else None
+    return prepare, random_states.plan_restore(plan) if only is None else None

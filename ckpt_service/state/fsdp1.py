@@ -30,7 +30,7 @@ def parameters(unit: Any) -> Iterator[tuple[nn.Module, str, Flattened]]:
         return
     flat = handle.flat_param
     local = plain(local_shard(flat), (flat._fqns[0],))
-    replicas = dist.get_world_size() // (handle.world_size if handle.uses_sharded_strategy else 1)
+    replicas = -(-dist.get_world_size() // (handle.world_size if handle.uses_sharded_strategy else 1))
     found = {}
     for at, (attribute, module, _) in enumerate(flat._param_infos):
         if flat._param_extensions[at] is not None:
@@ -92,6 +92,12 @@ def reshard(unit: Any) -> None:
     if handle is not None and hasattr(handle.flat_param, "_local_shard"):
         handle.reshard(handle.uses_sharded_strategy)
         handle._prefetched = False
+
+
+def gradient_slots(unit: Any) -> Iterator[tuple[Any, str]]:
+    """The objects and attributes in which a unit accumulates gradients."""
+    if (flat := flat_parameter(unit)) is not None:
+        yield from ((flat, "grad"), (flat, "_saved_grad_shard"))
 
 
 def _memory_order(shape: Shape, strides: Shape) -> Shape:

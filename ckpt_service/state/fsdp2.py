@@ -1,6 +1,7 @@
 """FSDP2's sharded parameters, which a module does not show while gathered. Touches private attributes."""
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch import Tensor, nn
@@ -30,7 +31,32 @@ def reshard(unit: Any) -> None:
         group._to_sharded()
 
 
+def gradient_slots(unit: Any) -> Iterator[tuple[Any, str]]:
+    """The objects and attributes in which a unit accumulates gradients that it has not yet reduced."""
+    for group in _groups(unit):
+        yield from _slots(group, group.fsdp_params)
+
+
+def has_unreduced_gradients(root: Any) -> bool:
+    """Whether a backward pass under `set_requires_gradient_sync(False)` has left any. It samples each unit."""
+    for state in root._get_fsdp_state()._state_ctx.all_states:
+        for group in _groups_of(state):
+            trained = (parameter for parameter in group.fsdp_params if parameter.sharded_param.requires_grad)
+            if any(getattr(*slot, None) is not None for slot in _slots(group, itertools.islice(trained, 1))):
+                return True
+    return False
+
+
+def _slots(group: Any, parameters: Iterable[Any]) -> Iterator[tuple[Any, str]]:
+    yield group, "_partial_reduce_output"
+    for parameter in parameters:
+        yield from ((parameter, "unsharded_accumulated_grad"), (vars(parameter).get("_unsharded_param"), "grad"))
+
+
 def _groups(unit: Any) -> list[Any]:
-    state = unit._get_fsdp_state()
+    return _groups_of(unit._get_fsdp_state())
+
+
+def _groups_of(state: Any) -> list[Any]:
     groups = getattr(state, "_fsdp_param_groups", None)
     return [group for group in ([state._fsdp_param_group] if groups is None else groups) if group is not None]

@@ -24,9 +24,8 @@ def describe(description: Description, tree: Tree, trained: Container[int]) -> N
         role, shard = member.role, member.shard
         if role is Role.TRANSIENT and not _is_small_and_whole(shard):
             continue
-        unsynced = role is Role.PARAMETER and shard.replicas is None
         late = id(member.owner) in trained and member.owner.requires_grad and not member.changes_in_forward
-        agreement = Agreement.EXPECTED if unsynced else Agreement.TRUSTED
+        agreement = shard.agreement if role is Role.PARAMETER else Agreement.TRUSTED
         description.add((key, member.names[0]), role, shard, agreement, member.owner if late else None)
     # Each name of the state dict, in order, with the name that its tensor or value is stored under.
     names = {name: member.names[0] for name, member in tree.by_name.items() if member.role is not Role.TRANSIENT}
@@ -55,9 +54,11 @@ def plan_restore(plan: Plan, tree: Tree) -> None:
         held = [name for name in member.names if (key, left.get(name)) in plan.saved.tensors]
         sources = list(dict.fromkeys(left.pop(name) for name in held))
         label = spell((key, member.names[0]))
+        plan.weights_wanted += 1
         if not sources:
             plan.mismatch("missing from the checkpoint", label)
         elif plan.fill((key, sources[0]), _shard_to_fill(plan, member, (key, sources[0]))):
+            plan.weights_found += 1
             if len(sources) > 1:
                 _compare_tied(plan, member, sources)
             if sources[0] in taken:

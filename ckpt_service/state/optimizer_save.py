@@ -21,10 +21,14 @@ from ckpt_service.state.tree import Member
 SCALAR_KEYS = frozenset({"step", "mu_product", "eta", "mu"})
 
 
-def class_name(optimizer: Optimizer) -> str:
+def unwrapped(optimizer: Optimizer) -> Optimizer:
     """Accelerate and Lightning hand out wrappers, which keep the real one as `optimizer`."""
     inner = vars(optimizer).get("optimizer", vars(optimizer).get("_optimizer"))
-    return class_name(inner) if isinstance(inner, Optimizer) else type(optimizer).__name__
+    return unwrapped(inner) if isinstance(inner, Optimizer) else optimizer
+
+
+def class_name(optimizer: Optimizer) -> str:
+    return type(unwrapped(optimizer)).__name__
 
 
 def mixes_elements(optimizer: Optimizer) -> bool:
@@ -140,20 +144,19 @@ def _describe_item(
         name, held = (key, member.key, member.names[0], field), member.shard
         if member.offset is not None and held.tensor.numel() == 0 and 0 not in held.shape:
             continue
-        trusted = Agreement.EXPECTED if held.replicas is None else Agreement.TRUSTED
         if not is_tensor:
             description.has_live_values = True
-            add_value(description, name, item, name, trusted if known_scalar else Agreement.EXPECTED)
+            add_value(description, name, item, name, held.agreement if known_scalar else Agreement.EXPECTED)
         elif known_scalar:
-            description.add(name, Role.SCALAR, whole, trusted)
+            description.add(name, Role.SCALAR, whole, held.agreement)
         elif member.offset is not None:
             view = whole.tensor[member.offset : member.offset + held.region.numel]
-            description.add(name, Role.ELEMENTWISE, held._replace(tensor=view, source=item), trusted, item)
+            description.add(name, Role.ELEMENTWISE, held._replace(tensor=view, source=item), held.agreement, item)
         elif isinstance(owner, DTensor) and not isinstance(item, DTensor):
             description.add(name, Role.SCALAR, whole, Agreement.EXPECTED)
         else:
             role = Role.ELEMENTWISE if whole.shape == held.shape else Role.DERIVED
-            description.add(name, role, whole, trusted, item)
+            description.add(name, role, whole, held.agreement, item)
 
 
 def _refuse_hidden_state(key: str, optimizer: Optimizer) -> None:

@@ -64,6 +64,8 @@ def plan_restore(plan: Plan, key: str, marked: PerRank) -> None:
     live = marked.value
     if access := accessors(live):
         deliver = access.set
+        if access.caveat:
+            plan.note(access.caveat, key)
     elif is_like(live, value) and plan.claim(live):
         deliver = live.copy_
     else:

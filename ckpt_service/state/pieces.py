@@ -15,7 +15,7 @@ from ckpt_service.format.regions import Region, Shape
 class Agreement(Enum):
     """How the copies of one tensor or value on several ranks relate."""
 
-    TRUSTED = auto()  # a wrapper keeps them equal, or any one will do
+    TRUSTED = auto()  # there is only one, or any one will do
     EXPECTED = auto()  # a sharded save fails if they differ, and a local one records it
     REQUIRED = auto()  # any save fails if they differ
     OWN = auto()  # each rank stores its own
@@ -31,9 +31,13 @@ class Shard(NamedTuple):
     shape: Shape
     region: Region
     tensor: Tensor
-    # How many ranks a wrapper keeps this part equal on. None if nothing says that they are equal.
-    replicas: int | None = None
+    replicas: int | None = None  # how many ranks may hold this part; None if the tensor is not sharded
     source: Tensor | None = None  # the live object that `tensor` is a view of
+
+    @property
+    def agreement(self) -> Agreement:
+        """Copies are compared whatever wraps them: subgroups, hooks and unequal seeds all let replicas differ."""
+        return Agreement.TRUSTED if self.replicas == 1 else Agreement.EXPECTED
 
 
 class Piece(NamedTuple):

@@ -10,6 +10,7 @@ import torch
 from ckpt_service.errors import MismatchError, some
 from ckpt_service.format.envelope import parsing
 from ckpt_service.format.layout import Name, spell
+from ckpt_service.format.regions import Region
 from ckpt_service.format.saved import Saved
 from ckpt_service.state import codec
 from ckpt_service.state.dtensor import Locator
@@ -37,6 +38,10 @@ class Plan:
     reads: list[Read] = field(default_factory=list)
     finishers: list[Callable[[], Any]] = field(default_factory=list)
     module_storages: Callable[[], Container[int]] = set  # of every module in the state, restored or not
+    # Of the restored modules' parameters and buffers.
+    weights_wanted: int = 0
+    weights_found: int = 0
+    _mismatches: dict[str, list[str]] = field(default_factory=dict)
     _claimed: set[int] = field(default_factory=set)
     _problems: dict[str, list[str]] = field(default_factory=dict)
     _notes: dict[str, list[str]] = field(default_factory=dict)
@@ -47,19 +52,28 @@ class Plan:
 
     def mismatch(self, what: str, item: str) -> None:
         """Fail a strict restore. Any other notes it, and the caller leaves `item` alone."""
-        if self.strict:
-            self.refuse(what, item)
-        else:
+        self._mismatches.setdefault(what, []).append(item)
+        if not self.strict:
             self.note(f"not restored, {what}", item)
 
     def refuse(self, what: str, item: str) -> None:
         self._problems.setdefault(what, []).append(item)
 
-    def raise_problems(self) -> None:
-        if self._problems:
-            lines = "".join(f"\n  {what}: {some(items, 20)}" for what, items in self._problems.items())
-            advice = "\nPass strict=False to restore what matches, or only=[...] to choose state keys."
-            raise MismatchError(f"{self.saved.path} does not fit the state:{lines}{advice if self.strict else ''}")
+    def raise_problems(self, wants_tensors: bool = False) -> None:
+        """Even a restore that is not strict must restore something: a weight, or else a tensor, if there are any."""
+        is_empty = not (self.weights_found if self.weights_wanted else self.reads or self.probes)
+        is_empty &= bool(self.weights_wanted or wants_tensors or not self.finishers)
+        problems = self._problems | (self._mismatches if self.strict or is_empty else {})
+        if not problems:
+            return
+        if is_empty or self.weights_found < self.weights_wanted:
+            advice = "If it has them under other names, give Source(path, keys=..., rename=...)"
+            advice = f"{'No tensor of the state fits' if is_empty else 'Some weights do not fit'}. {advice}"
+        else:
+            skipping = "" if self._problems else ", or strict=False to leave the rest as it is"
+            advice = f"Pass only=[...] to choose state keys{skipping}"
+        lines = "".join(f"\n  {what}: {some(items, 20)}" for what, items in problems.items())
+        raise MismatchError(f"{self.saved.path} does not fit the state:{lines}\n{advice}.")
 
     @property
     def notes(self) -> list[str]:
@@ -80,7 +94,7 @@ class Plan:
         if stored.shape != shard.shape:
             self.mismatch("of another shape", f"{spell(name)} (saved {stored.shape}, here {shard.shape})")
             return False
-        if not self.agrees(name):
+        if not self.agrees(name, shard.region):
             return False
         if (dtype := self.dtype(name)) != live:
             change = f"from {stored.dtype} to {dtype_name(live)}"
@@ -100,12 +114,15 @@ class Plan:
         self._claimed.add(local.data_ptr())
         return not shared and 0 not in local.stride() and not local.is_conj()
 
-    def agrees(self, name: Name) -> bool:
-        """Report a name that has no one value to give to another number of ranks."""
-        if name in self.saved.diverged and self.saved.world_size != self.world_size:
+    def agrees(self, name: Name, region: Region | None = None) -> bool:
+        """Report a name that differed between the saving ranks, unless this rank wants just the `region` it saved."""
+        if name not in self.saved.diverged:
+            return True
+        is_own = region is None or not region.numel or self.saved.own_region(name) == region
+        if self.saved.world_size != self.world_size or not is_own:
+            count = self.saved.world_size
             self.mismatch(
-                f"different on each of the {self.saved.world_size} ranks that saved, so only as many can restore",
-                spell(name),
+                f"different on each of the {count} ranks that saved, so only the same layout can restore", spell(name)
             )
             return False
         return True

@@ -2,14 +2,16 @@
 
 import functools
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
 import torch
 from xxhash import xxh3_64_intdigest
 
+from ckpt_service.errors import some
 from ckpt_service.format.envelope import parsing
 from ckpt_service.format.layout import RANDOM_STATES
 from ckpt_service.state import codec
@@ -47,7 +49,11 @@ def preserved() -> Iterator[None]:
 
 
 def describe(description: Description) -> None:
-    codec.add_value(description, RANDOM_STATES, capture(), ("random states",), Agreement.OWN)
+    """Call last. A process need not have made the devices that its state is on the current one."""
+    states = capture()
+    if devices := _cuda_devices(description.tensors):
+        states["cuda_devices"] = [torch.cuda.get_rng_state(device) for device in devices]
+    codec.add_value(description, RANDOM_STATES, states, ("random states",), Agreement.OWN)
 
 
 def plan_restore(plan: Plan) -> Callable[[], None] | None:
@@ -64,13 +70,32 @@ def plan_restore(plan: Plan) -> Callable[[], None] | None:
     states = codec.decode(data, saved.path, cpu=True)
     with parsing(saved.path):
         _check(states)
-    return functools.partial(put_back, states)
+    devices = _cuda_devices(read.shard.tensor for read in plan.reads)
+    stored = states.get("cuda_devices", [states["cuda"]] if "cuda" in states else [])
+    if stored and len(devices) > len(stored):
+        plan.note(
+            "random states that were saved for fewer GPUs, and are left as they are", some(devices[len(stored) :])
+        )
+
+    def finish() -> None:
+        put_back(states)
+        for state, device in zip(stored, devices, strict=False):
+            torch.cuda.set_rng_state(state, device)
+
+    return finish
+
+
+def _cuda_devices(tensors: Iterable[torch.Tensor]) -> list[torch.device]:
+    devices = set(map(attrgetter("device"), tensors))
+    return sorted((device for device in devices if device.type == "cuda"), key=attrgetter("index"))
 
 
 def _check(states: dict[str, Any]) -> None:
     """They are set last, when it is too late to refuse them."""
     random.Random(0).setstate(states["python"])
     numpy = states["numpy"]
+    if not all(state.dtype is torch.uint8 for state in states.get("cuda_devices", ())):
+        raise ValueError("a GPU's random state is not bytes")
     # NumPy takes any position, and then reads from it.
     if numpy["bit_generator"] == "MT19937" and not 0 <= numpy["state"]["pos"] <= len(numpy["state"]["key"]) == 624:
         raise ValueError("NumPy's random state is out of range")

@@ -1,6 +1,7 @@
 """A module tree as it was before any wrapper: its tensors under their canonical names."""
 
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any
@@ -47,13 +48,18 @@ class Tree:
         self._units: list[Any] = []
         self._by_identity: dict[int, Member] = {}
         self._replaced: dict[int, dict[str, Tensor | fsdp1.Flattened]] = {}
-        self._synced: dict[int, int] = {}
         self._visit(root, "", False)
 
     def reshard(self) -> None:
         """Make the next forward pass read the shards, whatever an evaluation pass has left gathered."""
         for unit in self._units:
             (fsdp1 if isinstance(unit, fsdp1.Wrapper) else fsdp2).reshard(unit)
+
+    def gradient_slots(self) -> Iterator[tuple[Any, str]]:
+        """Every object and attribute that may hold a gradient of these parameters."""
+        yield from ((member.owner, "grad") for member in self.members if member.role is Role.PARAMETER)
+        for unit in self._units:
+            yield from (fsdp1 if isinstance(unit, fsdp1.Wrapper) else fsdp2).gradient_slots(unit)
 
     def _visit(self, module: nn.Module, prefix: str, in_fsdp1: bool) -> None:
         self._note_sharding(module, prefix)
@@ -87,11 +93,6 @@ class Tree:
         elif isinstance(module, fsdp2.Unit):
             self._units.append(module)
             found = fsdp2.hidden_parameters(module)
-        elif isinstance(module, DistributedDataParallel):
-            size = module.process_group.size()
-            for name, parameter in module.module.named_parameters():
-                if name not in module.parameters_to_ignore:
-                    self._synced[id(parameter)] = size
         for owner, attribute, item in found:
             self._replaced.setdefault(id(owner), {})[attribute] = item
 
@@ -105,8 +106,7 @@ class Tree:
             elif fsdp1.is_flattened(item):
                 raise self._inside_unit(name)
             else:
-                shard = self._locator.shard(item, (self.key, name), self._synced.get(id(item)))
-                member = Member(self.key, [name], role, shard, item)
+                member = Member(self.key, [name], role, self._locator.shard(item, (self.key, name)), item)
             self._by_identity[id(item)] = member
             self.members.append(member)
         self.by_name[name] = member

@@ -10,6 +10,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from operator import attrgetter
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,7 +22,7 @@ from ckpt_service.format.part import Part, block_bytes_for
 from ckpt_service.protocol.messages import Holdings
 from ckpt_service.state.pieces import Agreement, Description, bits_of, version_of
 from ckpt_service.transfer.catalog import Catalog
-from ckpt_service.transfer.fingerprint import fingerprint
+from ckpt_service.transfer.fingerprint import fingerprints
 from ckpt_service.transfer.packing import Packer, Sink
 from ckpt_service.transfer.pool import Pool
 from ckpt_service.transfer.spare import Spare
@@ -166,7 +167,7 @@ class Capture:
             raise self._error
         values = self._description.values
         digests += [
-            (name, value.digest, value.agreement is Agreement.REQUIRED)
+            (name, (), value.digest, value.agreement is Agreement.REQUIRED)
             for name, value in values.items()
             if value.digest
         ]
@@ -208,11 +209,14 @@ class Capture:
                 self._tensors[at] = view
         return [at for members, _ in self._clones for at in members]
 
-    def _digests(self, group: Sequence[int]) -> list[tuple[Name, int, bool]]:
+    def _digests(self, group: Sequence[int]) -> list[tuple[Name, tuple[Any, ...], int, bool]]:
         if self._description.world_size == 1:
             return []
-        compared = [(self._pieces[at], self._tensors[at]) for at in group if self._pieces[at].agreement in _COMPARED]
-        return [(piece.name, fingerprint(tensor), piece.agreement is Agreement.REQUIRED) for piece, tensor in compared]
+        compared = [at for at in group if self._pieces[at].agreement in _COMPARED]
+        found = zip(
+            map(self._pieces.__getitem__, compared), fingerprints([self._tensors[at] for at in compared]), strict=True
+        )
+        return [(piece.name, piece.region, digest, piece.agreement is Agreement.REQUIRED) for piece, digest in found]
 
     def _check_poison(self) -> None:
         if self._is_poisoned():

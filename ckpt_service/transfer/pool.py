@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from ckpt_service.errors import CheckpointError
+from ckpt_service.errors import CheckpointError, as_checkpoint_error
 from ckpt_service.memory.arena import Arena
 from ckpt_service.transfer.pinning import pin, unpin
 
@@ -83,8 +83,8 @@ class Pool:
                     if number not in self._ready and not self._closed:
                         self._prepare(number, self.buffer_bytes, device)
                 time.sleep(0)  # a save may be waiting for the lock
-        except CheckpointError as error:
-            log.warning("%s", error)
+        except Exception as error:
+            log.warning("%s", as_checkpoint_error(error))
 
     def _is_ready(self, number: int, nbytes: int, device: torch.device | None) -> bool:
         ready = self._ready.get(number)

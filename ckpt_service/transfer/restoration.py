@@ -27,8 +27,7 @@ class Restoration:
     ) -> None:
         self._plan = plan = Plan(saved, rank, world_size, strict)
         with torch.no_grad():
-            self._reshard, self._set_random_states = entries.plan_restore(plan, state, only)
-            plan.raise_problems()
+            self._prepare, self._set_random_states = entries.plan_restore(plan, state, only)
             run_fetches(plan_fetches(saved, plan.probes))
             for check in plan.checks:
                 check()
@@ -42,7 +41,7 @@ class Restoration:
     @torch.inference_mode(False)
     def write(self) -> None:
         with torch.no_grad():
-            self._reshard()
+            self._prepare()
             run_fetches(self._fetches)
             for finish in self._plan.finishers:
                 finish()

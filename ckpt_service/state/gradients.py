@@ -1,0 +1,56 @@
+"""Gradients, which no checkpoint holds: dropping them at a restore, and noticing those that a save leaves out."""
+
+import weakref
+from collections.abc import Iterable
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from ckpt_service.state.dtensor import locals_and_layouts
+from ckpt_service.state.pieces import version_of
+
+
+def clear(slots: Iterable[tuple[Any, str]]) -> None:
+    """Drop the gradient in each object's attribute. A CUDA graph goes on writing to its own, so those become zero."""
+    held = [(owner, name, grad) for owner, name in slots if (grad := getattr(owner, name, None)) is not None]
+    is_graphed = any(grad.is_cuda for _, _, grad in held) and _has_cuda_graphs()
+    for owner, name, grad in held:
+        if is_graphed or grad._is_view():  # or it is part of a wrapper's buffer
+            grad.detach().zero_()
+        if not is_graphed and name == "_saved_grad_shard":  # FSDP1 goes by whether it is there
+            delattr(owner, name)
+        elif not is_graphed:
+            setattr(owner, name, None)
+
+
+def _has_cuda_graphs() -> bool:
+    segments = torch.cuda.memory_snapshot() if torch.cuda.get_allocator_backend() == "native" else []
+    return any(any(segment["segment_pool_id"]) for segment in segments)
+
+
+class GradientMark(NamedTuple):
+    """One gradient of an optimizer as it was just after a step, by which a later backward pass shows."""
+
+    storage: "weakref.ref[torch.UntypedStorage] | None"
+    version: int
+
+    @classmethod
+    def of(cls, optimizer: Optimizer) -> Self:
+        grad = _first_gradient(optimizer)
+        return cls(None, 0) if grad is None else cls(weakref.ref(grad.untyped_storage()), version_of(grad))
+
+    def has_accumulated(self, optimizer: Optimizer) -> bool:
+        grad = _first_gradient(optimizer)
+        if grad is None or (
+            self.storage and self.storage() is grad.untyped_storage() and self.version == grad._version
+        ):
+            return False
+        return bool(grad.any())  # zero_grad(set_to_none=False) writes too
+
+
+def _first_gradient(optimizer: Optimizer) -> Tensor | None:
+    grads = (tensor.grad for group in optimizer.param_groups for tensor in group["params"] if tensor.is_leaf)
+    grad = next((grad for grad in grads if grad is not None and grad.layout is torch.strided), None)
+    return None if grad is None else locals_and_layouts([grad])[0][0]
