@@ -5,6 +5,7 @@ import itertools
 import logging
 import os
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from types import TracebackType
 from typing import Any, Self
 
@@ -82,6 +83,8 @@ class Checkpointer:
         Returns the step that the state is now at, which differs after a remote restore. Go on from that.
         """
         has_order = self._boundaries.arrive()
+        if metrics is not None:
+            self._scheduler.metrics.note(metrics)
         if not has_order and type(step) is int and self._quiet_from <= step < self._quiet_until:
             self._step = step
             return step
@@ -112,6 +115,7 @@ class Checkpointer:
         self._check_usable()
         self._check_count(request.step)
         self._scheduler.forgive()
+        request = replace(request, metrics=self._scheduler.metrics.merged_with(request.metrics))
         self._step = request.step
         self._refresh()
         self._saver.raise_if_unheard(self._session.settings.schedule.max_failures)
@@ -190,7 +194,10 @@ class Checkpointer:
                 f"{self._location.url} already has checkpoints, which a save would bury. Call restore() first, "
                 "or give a new run a new URL"
             )
-        return self._saver.start(request)
+        job = self._saver.start(request)
+        if request.durable:
+            self._scheduler.metrics.clear()
+        return job
 
     def _restore(self, request: RestoreRequest) -> Restored:
         self._check_open()
@@ -202,6 +209,7 @@ class Checkpointer:
             self._must_restore = False
             if restored.source is not None:
                 self._scheduler.restart(restored.step)
+                self._scheduler.metrics.clear()
                 self._step, self._old_count = restored.step, None
         finally:
             self._refresh()
@@ -218,11 +226,13 @@ class Checkpointer:
         """A failure is the operator's to hear of, and training goes on."""
         kind = order.kind or Kind(self._session.settings.schedule.kind)
         try:
-            job = self._start(SaveRequest(step, kind, False, as_metrics(metrics), ballot=order.ballot))
+            merged = self._scheduler.metrics.merged_with(metrics)
+            job = self._start(SaveRequest(step, kind, False, merged, ballot=order.ballot))
         except CheckpointError as error:
             self._acted(order, as_checkpoint_error(error))
             return
         self._scheduler.restart(step)
+        self._scheduler.metrics.clear()
         if order.action is Action.STOP:
             with self._saver.held_up.running():
                 job.wait()
@@ -274,6 +284,8 @@ class Checkpointer:
 
     def _check_usable(self) -> None:
         self._check_open()
+        if self._session.lost:
+            raise as_checkpoint_error(self._session.lost)
         if self._restorer.is_half_written:
             raise CheckpointError("a restore failed after it had changed the state. Restore again before going on")
 

@@ -4,7 +4,7 @@ It outlives the trainers, so that saves they have staged still commit.
 """
 
 import asyncio
-import logging
+import functools
 import threading
 import time
 from contextlib import suppress
@@ -22,8 +22,6 @@ from ckpt_service.protocol.coordinator import Coordinator
 from ckpt_service.protocol.messages import Action
 from ckpt_service.protocol.settings import Launcher, Settings
 from ckpt_service.results import Recovery
-
-log = logging.getLogger("ckpt_service")
 
 TITLE = "the coordinator"
 HEARTBEAT_S = 2
@@ -43,7 +41,12 @@ class CoordinatorActor(Coordinator):
         self._preempted: set[str] = set()
         # A reader's has no keepers, and ends with the process that started it.
         if not settings.read_only:
-            self._tasks.start(self._watch())
+            self._tasks.repeat("the watch for the job's end", self._watch_for_orphaning)
+            self._tasks.repeat("publishing metrics", functools.partial(self._publish, Metrics()))
+            self._tasks.repeat("the watch on storage", self._store_watch.check)
+            # A group's driver moves off a draining node by itself.
+            if settings.launcher is not Launcher.GROUP:
+                self._tasks.repeat("the watch for preemption", self._watch_for_preemption)
 
     async def heartbeat(self, uploaded: list[tuple[Position, int, int]]) -> None:
         self._silent_s = 0
@@ -60,21 +63,25 @@ class CoordinatorActor(Coordinator):
         state = super()._state()
         return "ended" if state == "recovering" and self._driver_silent_s > 3 * HEARTBEAT_S else state
 
-    async def _watch(self) -> None:
-        metrics = Metrics()
-        while self._silent_s < ORPHAN_S:
-            await asyncio.sleep(1)
-            self._silent_s += 1
-            self._driver_silent_s += 1
-            metrics.publish(await self.status())
-            # A group's driver moves off a draining node by itself.
-            if self._settings.launcher is not Launcher.GROUP and self._state() == "running":
-                with suppress(ray.exceptions.RayError):
-                    draining = await asyncio.to_thread(internals.draining_nodes)
-                    if nodes := draining.intersection(self._generation.nodes) - self._preempted:
-                        self._preempted |= nodes
-                        self._tasks.start(self._save_before_preemption(nodes))
-        exit_self()
+    async def _watch_for_orphaning(self) -> None:
+        await asyncio.sleep(1)
+        self._silent_s += 1
+        self._driver_silent_s += 1
+        if self._silent_s >= ORPHAN_S:
+            self._journal.flush()
+            exit_self()
+
+    async def _publish(self, metrics: Metrics) -> None:
+        await asyncio.sleep(1)
+        metrics.publish(await self.status())
+
+    async def _watch_for_preemption(self) -> None:
+        await asyncio.sleep(1)
+        if self._state() == "running":
+            draining = await asyncio.to_thread(internals.draining_nodes)
+            if nodes := draining.intersection(self._generation.nodes) - self._preempted:
+                self._preempted |= nodes
+                self._tasks.start(self._save_before_preemption(nodes))
 
     async def _save_before_preemption(self, nodes: set[str]) -> None:
         # Ray Train would take a loop that stops for one that has finished. It restarts the job when the node goes.
@@ -82,7 +89,7 @@ class CoordinatorActor(Coordinator):
         try:
             await self._orders.save(None, self._settings.timeout_s, action)
         except CheckpointError as error:
-            log.warning("a node is being preempted, and %s", error)
+            self._journal.warn(f"a node is being preempted, and {error}")
             self._preempted -= nodes
 
 

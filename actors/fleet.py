@@ -133,7 +133,7 @@ class Fleet:
             return
         if isinstance(answer, Failure):
             self.discard(worker, "could not start")
-            if not answer.is_transport:
+            if not (answer.is_transport or answer.is_device_lost):
                 raise answer.error
         elif isinstance(answer, Beat):
             worker.beat = answer

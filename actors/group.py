@@ -23,7 +23,7 @@ from ckpt_service.actors.fleet import Fleet
 from ckpt_service.actors.supervisor import Limits, OnProgress, Supervisor
 from ckpt_service.actors.trainer import Launch
 from ckpt_service.actors.workers import LostError
-from ckpt_service.errors import CheckpointError
+from ckpt_service.errors import CheckpointError, as_checkpoint_error
 from ckpt_service.format.manifest import Kind
 from ckpt_service.options import Source, SourceLike, as_source, seconds, state_keys, whole_number
 from ckpt_service.protocol.settings import Launcher, Settings
@@ -222,10 +222,10 @@ class TrainerGroup:
                             supervisor.run("boundary")
                     finally:
                         self._lock.release()
-            except CheckpointError as error:
+            except Exception as error:
                 pause_s = HEARTBEAT_S
                 if not (supervisor.stop.done() or self._ended) and ray.is_initialized():
-                    log.warning("%s", error)
+                    log.warning("%s", as_checkpoint_error(error))
             futures.wait([supervisor.stop], pause_s)
 
     def _release(self) -> None:

@@ -51,11 +51,17 @@ class KeeperActor(Keeper):
             os.kill(self._trainer.pid, signal.SIGKILL)
 
     async def _watch(self) -> None:
-        beating = self._tasks.start(self._beat())
+        beating = self._tasks.repeat("a keeper's heartbeat", self._beat)
         while self._trainer.is_alive and not await is_set_within(self._retired, _WATCH_S):
             pass
-        await self.drain(DIED)
-        beating.cancel()
+        try:
+            await self.drain(DIED)
+            beating.cancel()
+            await self._linger()
+        finally:
+            asyncio.get_running_loop().call_later(_WATCH_S, exit_self)  # after an error has been logged
+
+    async def _linger(self) -> None:
         if self._caller and await self._tell("leave", self._caller, DIED):
             await self._tell("exit")
         deadline = time.monotonic() + self._settings.staging.linger_s
@@ -63,11 +69,9 @@ class KeeperActor(Keeper):
             self._buffers.give_back_free()
         while not self._shelf.is_empty and time.monotonic() < deadline:
             await asyncio.sleep(_WATCH_S)
-        exit_self()
 
     async def _beat(self) -> None:
-        while True:
-            uploads = [item for item in self._intakes.values() if item.ticket.durable]
-            uploaded = [(item.ticket.attempt.position, item.ticket.rank, item.uploaded_bytes) for item in uploads]
-            await self._tell("heartbeat", uploaded)
-            await asyncio.sleep(_PROGRESS_S if uploads else HEARTBEAT_S)
+        uploads = [item for item in self._intakes.values() if item.ticket.durable]
+        uploaded = [(item.ticket.attempt.position, item.ticket.rank, item.uploaded_bytes) for item in uploads]
+        await self._tell("heartbeat", uploaded)
+        await asyncio.sleep(_PROGRESS_S if uploads else HEARTBEAT_S)

@@ -58,15 +58,16 @@ class KeeperLink:
     @contextmanager
     def in_use(self) -> Iterator[Pool]:
         with self.undisturbed():
-            yield self.pool if self.pool and self._is_alive else self._replace()
+            yield self.pool if self.pool and self.is_alive else self._replace()
 
     def look_after(self) -> None:
         """Replace a dead keeper now, unless a save is about to."""
-        if not self._is_alive and self._lock.acquire(blocking=False):
+        if not self.is_alive and self._lock.acquire(blocking=False):
             try:
-                with suppress(CheckpointError):
-                    if not self._is_alive:
-                        self._replace()
+                if not self.is_alive:
+                    self._replace()
+            except CheckpointError as error:
+                log.warning("%s could not be replaced: %s", self.remote.title, error)
             finally:
                 self._lock.release()
 
@@ -85,7 +86,7 @@ class KeeperLink:
             self.remote.kill()
 
     @property
-    def _is_alive(self) -> bool:
+    def is_alive(self) -> bool:
         return self._process is not None and self._process.is_alive
 
     def _start(self) -> None:

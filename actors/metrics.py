@@ -1,7 +1,9 @@
 """A job's status as Prometheus metrics, through Ray's exporter, which puts `ray_` before each name."""
 
+import string
 import time
 from collections.abc import Callable
+from urllib.parse import quote
 
 from ray.util.metrics import Gauge
 
@@ -23,6 +25,8 @@ FIGURES: dict[str, tuple[str, Callable[[RunStatus, float], float | None]]] = {
     "upload_total_bytes": ("In saves under way", lambda run, _: sum(u.total_bytes for u in run.uploads)),
     "commits": ("Checkpoints committed", lambda run, _: run.commits),
     "failed_saves": ("Saves that failed", lambda run, _: run.failed_saves),
+    "deferred_saves": ("Scheduled saves that waited for slow storage", lambda run, _: run.deferred_saves),
+    "store_unreachable_seconds": ("For which the store has not answered", lambda run, _: run.store_unreachable_s),
     "lost_seconds": ("Spent by the training thread in saves", lambda run, _: run.lost_s),
     "recoveries": ("Failures that the group has got over", lambda run, _: len(run.recoveries)),
 }
@@ -34,7 +38,7 @@ class Metrics:
         self._gauges = {name: Gauge(PREFIX + name, text, ("run",)) for name, (text, _) in FIGURES.items()}
 
     def publish(self, status: RunStatus) -> None:
-        run = status.url.encode(errors="backslashreplace").decode()
+        run = quote(status.url, safe=string.punctuation + " ", errors="surrogatepass")  # Ray takes only printable ASCII
         for name, (_, figure) in FIGURES.items():
             if (value := figure(status, self._began)) is not None:
                 self._gauges[name].set(float(value), {"run": run})

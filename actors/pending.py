@@ -90,6 +90,8 @@ class SaveJob:
             if is_news and (session.rank == 0 or self.ticket is None):
                 log.warning("%s", self.error)
         finally:
+            if self.info and self.request.durable:
+                session.relay_log()
             if self.capture:
                 self.capture.release()
             for event in (self.joined, self.staged, self.settled):

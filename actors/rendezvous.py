@@ -35,6 +35,10 @@ class Rendezvous:
             root = f"ckpt-service/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}"
             self._prefix = f"{root}/{self._store.add(f'{root}/count/{self.rank}', 1)}"
 
+    def missing(self, topic: str) -> list[int]:
+        """The ranks that have not posted it."""
+        return [rank for rank in range(self.world_size) if not self._store.check([f"{self._prefix}/{topic}/{rank}"])]
+
     def post(self, topic: str, message: Any) -> None:
         if self._store is not None:
             self._store.set(f"{self._prefix}/{topic}/{self.rank}", json.dumps(message))
@@ -47,7 +51,7 @@ class Rendezvous:
             # The store's own wait logs a C++ stack trace when it times out, and ignores Ctrl-C.
             while keys and not self._store.check(keys):
                 if time.monotonic() > deadline:
-                    missing = [rank for rank, key in zip(ranks, keys, strict=True) if not self._store.check([key])]
+                    missing = self.missing(topic) if topic == "hello" else set(self.missing(topic)).intersection(ranks)
                     raise CheckpointError(f"{name_ranks(missing)} did not {doing} within {timeout_s:g} s")
                 time.sleep(pause_s)
                 pause_s = min(2 * pause_s, 0.05 + self.world_size / 4000)

@@ -11,9 +11,10 @@ from dataclasses import replace
 from typing import Any
 
 from ckpt_service.actors.pending import SaveJob
+from ckpt_service.actors.recent_metrics import RecentMetrics
 from ckpt_service.actors.saver import Saver
 from ckpt_service.format.manifest import Kind
-from ckpt_service.options import Schedule, as_metrics
+from ckpt_service.options import Schedule
 from ckpt_service.protocol.messages import Action, SaveRequest
 
 log = logging.getLogger("ckpt_service")
@@ -23,6 +24,7 @@ class Scheduler:
     def __init__(self, schedule: Schedule, saver: Saver, start: Callable[[SaveRequest], SaveJob]) -> None:
         self._schedule, self._saver, self._start = schedule, saver, start
         self._started: SaveJob | None = None  # at the boundary before
+        self.metrics = RecentMetrics()
         self._is_owed = False
         self._at_boundary: SaveRequest | None = None
         self.restart(0)
@@ -41,6 +43,7 @@ class Scheduler:
 
     def forgive(self) -> None:
         """Call before an explicit save, which makes good one that was put off."""
+        self._hear()
         self._started = self._at_boundary = None
         self._is_owed = False
 
@@ -53,7 +56,7 @@ class Scheduler:
         is_due |= self._is_owed and action in (Action.TIMED, Action.CATCH_UP)
         if not (is_due or self._is_owed or step >= self._snapshot_due):
             return
-        request = SaveRequest(step, Kind(self._schedule.kind), True, as_metrics(metrics))
+        request = SaveRequest(step, Kind(self._schedule.kind), True, self.metrics.merged_with(metrics))
         # A save with none ahead of it cannot be put off.
         may_be_owed = self._saver.is_busy if is_due else self._is_owed
         if is_due:
@@ -81,6 +84,8 @@ class Scheduler:
             with self._saver.held_up.running():
                 job.joined.wait()
             self._is_owed = job.was_put_off
+            if self._is_owed:
+                self.metrics.put_back(job.request.metrics)
 
 
 def _next_multiple(step: int, every: int | None) -> float:

@@ -1,6 +1,8 @@
 """One rank's connections for the life of a Checkpointer: Ray, the coordinator and its keeper."""
 
+import logging
 import socket
+from collections.abc import Sequence
 from concurrent.futures import InvalidStateError
 from contextlib import suppress
 from typing import Any
@@ -13,10 +15,12 @@ from ckpt_service.actors.discovery import Notice
 from ckpt_service.actors.keeper_link import KeeperLink
 from ckpt_service.actors.rendezvous import Rendezvous
 from ckpt_service.actors.rpc import Stop
-from ckpt_service.errors import CheckpointError, as_checkpoint_error, name_ranks, some
+from ckpt_service.errors import CheckpointError, ServiceError, as_checkpoint_error, name_ranks, some
 from ckpt_service.protocol.messages import Caller, Member, Opened, Order, Progress, Standing
 from ckpt_service.protocol.settings import Settings
 from ckpt_service.storage.writer import Claim
+
+log = logging.getLogger("ckpt_service")
 
 # How long a rank that is failing waits for the others to close.
 _FAILING_WAIT_S = 5.0
@@ -32,6 +36,7 @@ class Session:
         self.coordinator = CoordinatorLink(coordinator, settings, self.stop)
         self.node = ray.get_runtime_context().get_node_id()
         self.standing: Standing | None = None
+        self.lost: CheckpointError | None = None  # once no save can ever work again
         self.opened: Opened
 
     def open(self, known_claim: Claim | None = None) -> None:
@@ -54,6 +59,22 @@ class Session:
     def hear(self, standing: Standing | None) -> None:
         if standing and (self.standing is None or standing.recency > self.standing.recency):
             self.standing = standing
+
+    def check_node(self) -> None:
+        """Raise if this rank's Ray node has died. A process that Ray did not start outlives it."""
+        if not self.lost and not any(node["Alive"] for node in ray.nodes() if node["NodeID"] == self.node):
+            self.lost = ServiceError(
+                f"the Ray node of rank {self.rank} is gone, and with it the actors that make its saves. "
+                "Start Ray on this host again, and restart the job"
+            )
+        if self.lost:
+            raise as_checkpoint_error(self.lost)
+
+    def relay_log(self) -> None:
+        """On rank 0, log what the coordinator has to say."""
+        with suppress(CheckpointError):
+            for level, text in self.coordinator.remote.call("take_log", stop=self.stop) if self.rank == 0 else ():
+                log.log(level, "%s", text)
 
     def poison(self) -> None:
         """From now on no save is staged, and no call waits. Any thread may call it."""
@@ -105,7 +126,7 @@ class OwnSession(Session):
     def _lead(self) -> str:
         meeting, settings = self._meeting, self.settings
         try:
-            others = meeting.collect("hello", range(1, meeting.world_size), settings.timeout_s, "build a Checkpointer")
+            others = self._greet(range(1, meeting.world_size))
             address = cluster.running_address()
             _check_agreement([self._hello(), *others], address)
             self._lease = cluster.Lease(address)
@@ -122,7 +143,7 @@ class OwnSession(Session):
         return name
 
     def _follow(self) -> str:
-        self._meeting.post("hello", self._hello())
+        self._greet([0])
         (answer,) = self._meeting.collect("answer", [0], self.settings.timeout_s + MARGIN_S, "build a Checkpointer")
         if "error" in answer:
             raise CheckpointError(answer["error"])
@@ -130,6 +151,21 @@ class OwnSession(Session):
         if not names.live(answer["name"]):
             raise CheckpointError("the coordinator is not on this process's Ray cluster: all ranks must use one")
         return answer["name"]
+
+    def _greet(self, ranks: Sequence[int]) -> list[dict[str, Any]]:
+        """Wait until `ranks` build a Checkpointer too. One that comes after another has given up gets its error."""
+        meeting = self._meeting
+        meeting.post("hello", self._hello())
+        try:
+            hellos = meeting.collect("hello", ranks, self.settings.join_timeout_s, "build a Checkpointer")
+        except CheckpointError as error:
+            hellos = [{"error": f"{error}. Every rank must build one. If some take longer, raise join_timeout_s"}]
+            with suppress(RuntimeError):
+                meeting.post("hello", hellos[0])
+        for hello in hellos:
+            if "error" in hello:
+                raise CheckpointError(hello["error"])
+        return hellos
 
     def _hello(self) -> dict[str, Any]:
         settings = self.settings

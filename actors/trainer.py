@@ -29,6 +29,7 @@ from ckpt_service.storage.writer import Claim
 
 # What the first step would otherwise spend seconds importing.
 _WARM_MODULES = ("torch._dynamo", "torch.distributed.fsdp", "torch.distributed.tensor.debug")
+_MISTAKES = ("out of memory", "alloc_failed", "device-side assert", "invalid", "not_supported", "captur")
 
 
 @dataclass
@@ -54,6 +55,7 @@ class Failure(NamedTuple):
     error: CheckpointError
     is_ours: bool  # raised by ckpt-service, on all ranks alike
     is_transport: bool  # more likely the effect of another worker's death than a cause
+    is_device_lost: bool = False  # the worker's CUDA context is of no more use
 
 
 class Beat(NamedTuple):
@@ -258,4 +260,13 @@ def _catching(function: Callable[..., Any], *args: Any) -> Any:
         is_transport = isinstance(error, dist.DistError) or (
             isinstance(error, RuntimeError) and "gloo" in str(error).lower()
         )
-        return Failure(CheckpointError(f"{type(error).__name__}: {error}\n\n{text}"), False, is_transport)
+        return Failure(
+            CheckpointError(f"{type(error).__name__}: {error}\n\n{text}"), False, is_transport, _is_device_lost(error)
+        )
+
+
+def _is_device_lost(error: BaseException) -> bool:
+    """Torch gives all CUDA errors one class or two. Those that the user's code has plainly caused would recur."""
+    summary = str(error).partition("\n")[0].lower()
+    is_cuda = isinstance(error, torch.AcceleratorError) or (isinstance(error, RuntimeError) and "cuda error" in summary)
+    return is_cuda and not any(words in summary for words in _MISTAKES)

@@ -120,7 +120,10 @@ class Workers:
                 except RayError as error:
                     self._fleet.discard(self.members[rank], f"died: {cause_of(error)}")
                     continue
-                if isinstance(result, Failure):
+                if isinstance(result, Failure) and result.is_device_lost:
+                    summary = str(result.error).partition("\n")[0]
+                    self._fleet.discard(self.members[rank], f"lost its GPU: {summary}")
+                elif isinstance(result, Failure):
                     if not failures:
                         deadline = time.monotonic() + (_DEATH_GRACE_S if result.is_transport else _GRACE_S)
                     failures.append((rank, result))

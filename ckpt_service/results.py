@@ -63,6 +63,7 @@ class RunStatus:
     """A live job. `state` is "starting", "running", "recovering", "stopping" or "ended".
 
     `lost_s` is how long the slowest rank's training thread has spent in saves or waiting for them.
+    `store_unreachable_s` is 0 unless the store has failed to answer for a while.
     """
 
     url: str
@@ -78,3 +79,5 @@ class RunStatus:
     last_error: str | None
     lost_s: float
     recoveries: list[Recovery]
+    deferred_saves: int = 0
+    store_unreachable_s: float = 0.0

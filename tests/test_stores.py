@@ -7,7 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import fsspec
+import pyarrow.fs
 import pytest
+import s3fs
 from fsspec.implementations.memory import MemoryFileSystem
 
 from ckpt_service import CheckpointError, Keep, list_checkpoints, load
@@ -19,10 +21,12 @@ from tests.support.offline import command
 from tests.support.ports import free_port
 
 
-@pytest.fixture(params=["folder", "s3", "memory"])
+@pytest.fixture(params=["folder", "s3", "memory", "arrow"])
 def folder(request, tmp_path):
     if request.param == "s3":
         return Location.of(request.getfixturevalue("s3_url")).open()
+    if request.param == "arrow":
+        return Location.of(f"arrow://{tmp_path}", {"arrow_filesystem": pyarrow.fs.LocalFileSystem()}).open()
     return Location.of(tmp_path if request.param == "folder" else f"memory://{uuid.uuid4().hex}").open()
 
 
@@ -62,6 +66,33 @@ def test_sizes_ages_limits_and_files(folder, tmp_path_factory):
             absent.store.size(absent.path)
 
 
+def test_a_folder_is_removed_only_when_it_is_empty(folder):
+    (inner := folder / "inner").put("notes.txt", b"mine")
+    folder.store.remove_empty(inner.path)
+    assert inner.get("notes.txt") == b"mine"
+    inner.delete(["notes.txt"])
+    folder.store.remove_empty(inner.path)
+    assert folder.names() == []
+
+
+def test_a_listing_that_a_back_end_has_cached_hides_nothing(s3_server, s3_url):
+    """s3fs answers from its cache of listings as gcsfs does, and here it goes by another name."""
+
+    class Caching(s3fs.S3FileSystem):
+        protocol = "caching"
+
+    fsspec.register_implementation("caching", Caching, clobber=True)
+    reader, writer = (
+        Location.of(s3_url.replace("s3", "caching", 1), s3_server.options).open(),
+        Location.of(s3_url).open(),
+    )
+    writer.put("first", b"1")
+    assert reader.names() == ["first"]
+    writer.put("second", b"2")
+    assert (reader.get("second"), reader.names()) == (b"2", ["first", "second"])
+
+
+@pytest.mark.parametrize("folder", ["folder", "s3", "memory"], indirect=True)
 def test_a_run_whose_name_looks_like_a_pattern_saves_rolls_back_and_deletes_only_its_own(folder):
     urls = [folder.url_of(name) for name in ("é [ab]*? %41+#", "é a1 %41+#")]
     for url, first in zip(urls, (10, 20), strict=True):

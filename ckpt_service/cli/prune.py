@@ -25,6 +25,7 @@ from ckpt_service.storage.run import Run
     metavar="SECONDS",
     help="The age at which an unfinished save of the newest job counts as abandoned.",
 )
+@click.option("--drop-branches", is_flag=True, help="Also remove every checkpoint that a restore has left behind.")
 @click.option("--dry-run", is_flag=True, help="Say what would be removed, and change nothing.")
 @json_option
 def prune(
@@ -35,6 +36,7 @@ def prune(
     metric: str | None,
     mode: str,
     abandoned_after: float,
+    drop_branches: bool,
     dry_run: bool,
     as_json: bool,
 ) -> None:
@@ -45,15 +47,16 @@ def prune(
     keep, run = Keep(keep_last, keep_every_steps, keep_best, metric, mode), Run(Location.of(url).open())
     if not (run.newest_epoch() or run.attempts()):
         raise CheckpointError(f"there is no run at {run.folder.url}")
-    pruned = pruning.prune(run, keep, abandoned_after, dry_run)
+    pruned = pruning.prune(run, keep, abandoned_after, dry_run, drop_branches)
     paths = {name: [run.folder_of(attempt).url for attempt in attempts] for name, attempts in vars(pruned).items()}
+    reasons = dict(zip(paths["checkpoints"], pruned.checkpoints.values(), strict=True))
     if as_json:
-        print_json({"dry_run": dry_run, **paths})
+        print_json({"dry_run": dry_run, **paths, "reasons": reasons})
         return
     verb = "would remove" if dry_run else "removed"
     for what, name in (("checkpoint", "checkpoints"), ("abandoned save", "abandoned")):
         for path in paths[name]:
-            say(f"{verb} {what} {path}")
+            say(f"{verb} {what} {path}" + (f": {reasons[path]}" if path in reasons else ""))
     for path in paths["unfinished"]:
         click.echo(printable(f"left {path}, which may be in progress; see --abandoned-after"), err=True)
     if not (pruned.checkpoints or pruned.abandoned):

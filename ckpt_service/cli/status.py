@@ -67,7 +67,10 @@ def _rows(run: RunStatus) -> list[tuple[str, str]]:
     if run.snapshot_step is not None:
         rows.append(("in memory", f"step {run.snapshot_step}"))
     rows += [("uploading", f"step {u.step}, {size(u.done_bytes)} of {size(u.total_bytes)}") for u in run.uploads]
-    rows.append(("saves", f"{run.commits} committed, {run.failed_saves} failed, {run.lost_s:.2f} s lost to them"))
+    counts = f"{run.commits} committed, {run.failed_saves} failed, {run.deferred_saves} deferred"
+    rows.append(("saves", f"{counts}, {run.lost_s:.2f} s lost to them"))
+    if run.store_unreachable_s:
+        rows.append(("store", f"unreachable for {_duration(run.store_unreachable_s)}"))
     if run.last_error:
         rows.append(("last error", run.last_error))
     rows.append(("recoveries", str(len(run.recoveries))))

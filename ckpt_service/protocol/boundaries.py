@@ -15,6 +15,7 @@ class Boundaries:
         self._next: float = math.inf  # the first boundary that cannot simply be passed
         self._orders: dict[int, Order] = {}
         self._ended: CheckpointError | None = None
+        self._interruption: CheckpointError | None = None
         self.vote: tuple[str, int] | None = None
         self.last_order: Order | None = None
 
@@ -28,7 +29,11 @@ class Boundaries:
 
     def order(self, timeout_s: float) -> Order | None:
         with self._changed:
-            self._changed.wait_for(lambda: self._ended or not self._is_held(), timeout_s)
+            self._changed.wait_for(lambda: self._ended or self._interruption or not self._is_held(), timeout_s)
+            if error := self._interruption:
+                self._interruption = None
+                self._update()
+                raise as_checkpoint_error(error)
             if self._is_held() or min(self._orders, default=self._count) < self._count:
                 late = ServiceError(f"the ranks did not agree on a step boundary within {timeout_s:g} s")
                 raise as_checkpoint_error(self._ended or late)
@@ -51,6 +56,12 @@ class Boundaries:
             self._update()
             self._changed.notify_all()
 
+    def interrupt(self, error: CheckpointError) -> None:
+        """Raise at this rank's next boundary, since the ranks can agree on none."""
+        with self._changed:
+            self._interruption, self._next = error, 0
+            self._changed.notify_all()
+
     def end(self, error: CheckpointError) -> None:
         with self._changed:
             self._ended = error
@@ -60,4 +71,4 @@ class Boundaries:
         return self.vote is not None and self.vote[1] <= self._count
 
     def _update(self) -> None:
-        self._next = min([self.vote[1] if self.vote else math.inf, *self._orders])
+        self._next = 0 if self._interruption else min([self.vote[1] if self.vote else math.inf, *self._orders])

@@ -4,22 +4,21 @@ They belong to the job, and go on when the ranks that began them have died or re
 """
 
 import asyncio
-import logging
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
-from ckpt_service.errors import CheckpointError, ServiceError, VanishedError
+from ckpt_service.errors import CheckpointError, ServiceError, VanishedError, as_checkpoint_error
 from ckpt_service.format.manifest import Manifest, Position
+from ckpt_service.protocol.journal import Journal
 from ckpt_service.protocol.messages import Peers
 from ckpt_service.protocol.receipts import Receipts
 from ckpt_service.protocol.settings import Launcher, Settings
 from ckpt_service.protocol.tasks import Tasks, is_set_within
 from ckpt_service.results import CheckpointInfo, Upload
 from ckpt_service.storage import pointers
-from ckpt_service.storage.retention import Retention
+from ckpt_service.storage.pruning import Pruner
+from ckpt_service.storage.retention import Selection
 from ckpt_service.storage.writer import Writer
-
-log = logging.getLogger("ckpt_service")
 
 _KEPT_OUTCOMES = 64
 _ASKING_S = 0.5
@@ -29,12 +28,13 @@ class Commits:
     """`on_settled` hears of each save once it is committed or has failed."""
 
     def __init__(
-        self, writer: Writer, settings: Settings, peers: Peers, on_settled: Callable[[Receipts], None]
+        self, writer: Writer, settings: Settings, peers: Peers, journal: Journal, on_settled: Callable[[Receipts], None]
     ) -> None:
         self._writer, self._settings, self._peers, self._on_settled = writer, settings, peers, on_settled
-        self._retention = None if settings.keep.keeps_all else Retention(writer, settings.keep)
+        self._journal = journal
+        self._pruner = Pruner(writer.run, Selection(writer.run, settings.keep), writer, self._log_removal)
         self._retaining = asyncio.Lock()
-        self._tasks = Tasks()
+        self._tasks = Tasks(journal.warn)
         self.saves: dict[Position, Receipts] = {}
 
     @property
@@ -70,9 +70,12 @@ class Commits:
                 await save.settled.wait()
 
     async def retain(self) -> None:
-        if self._retention:
-            await self._retain(self._retention.withdraw)
-            await self._retain(self._retention.clear)
+        await self._retain(self._pruner.withdraw)
+        await self._tidy()
+
+    def tidy_soon(self) -> None:
+        """Clear what earlier jobs, saves and restores have left, in the background."""
+        self._tasks.start(self._tidy())
 
     async def finish(self) -> None:
         """Wait also until the remains of failed saves are cleared."""
@@ -80,24 +83,33 @@ class Commits:
 
     async def _see_through(self, save: Receipts, metadata: Awaitable[tuple[bytes, Manifest]]) -> None:
         try:
-            save.result = await asyncio.to_thread(self._commit, save, *await metadata)
-        except VanishedError as error:
-            save.fail("save", await asyncio.to_thread(self._writer.cause_of, error, save.attempt))
+            try:
+                save.result = await asyncio.to_thread(self._commit, save, *await metadata)
+            except VanishedError as error:
+                raise await asyncio.to_thread(self._writer.cause_of, error, save.attempt) from None
         except Exception as error:
             save.fail("save", error)
         # Before the save settles, so that a restore, which waits for that, never picks what is about to go.
-        if self._retention and isinstance(save.result, CheckpointInfo):
-            await self._retain(self._retention.withdraw)
+        if isinstance(save.result, CheckpointInfo):
+            await self._retain(self._pruner.withdraw)
         save.settled.set()
         self._on_settled(save)
-        if self._retention:
-            await self._retain(self._retention.clear)
-        # Whatever stays is no checkpoint, and pruning clears it.
-        if isinstance(save.result, CheckpointError) and await is_set_within(
-            save.all_reported, self._settings.join_timeout_s
-        ):
+        if isinstance(save.result, CheckpointInfo):
+            await self._tidy()
+        elif await is_set_within(save.all_reported, self._settings.join_timeout_s):
+            # Whatever stays is no checkpoint, and a later pass clears it.
             with suppress(CheckpointError):
                 await asyncio.to_thread(self._writer.abandon, save.attempt)
+
+    async def _tidy(self) -> None:
+        # Saves that begin from now on get later positions.
+        busy = [save.attempt.position for save in self.unsettled]
+        first_busy = min(busy, default=Position(self._writer.claim.epoch, self._writer.sequence + 1))
+        await self._retain(lambda: self._pruner.sweep(lambda attempt, _: attempt.position < first_busy))
+        await self._retain(self._pruner.drop_old_records)
+
+    def _log_removal(self, url: str, reason: str) -> None:
+        self._journal.info(f"removed {url}: {reason}")
 
     def _commit(self, save: Receipts, index: bytes, manifest: Manifest) -> CheckpointInfo:
         run = self._writer.run
@@ -107,12 +119,16 @@ class Commits:
         self._writer.commit(save.attempt, index, manifest)
         return manifest.info(run.folder_of(save.attempt).url)
 
-    async def _retain(self, part: Callable[[], None]) -> None:
+    async def _retain(self, part: Callable[[], object]) -> None:
         try:
-            async with self._retaining:
-                await asyncio.to_thread(part)
-        except CheckpointError as error:
-            log.warning("old checkpoints were not removed, and will be tried again after the next save: %s", error)
+            if not self._settings.keep.keeps_all:
+                async with self._retaining:
+                    await asyncio.to_thread(part)
+        except Exception as error:
+            cause = as_checkpoint_error(error)
+            self._journal.warn(
+                f"old files were not removed, and will be tried again after the next save: {cause}", "keep"
+            )
 
     async def _ask_keeper(self, save: Receipts, rank: int) -> None:
         keeper, position = save.keepers[rank], save.attempt.position

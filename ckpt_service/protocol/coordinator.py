@@ -15,6 +15,7 @@ from ckpt_service.errors import CheckpointError, MissingError, ServiceError
 from ckpt_service.format.manifest import Kind, Position
 from ckpt_service.options import Source
 from ckpt_service.protocol.generation import Generation
+from ckpt_service.protocol.journal import Journal
 from ckpt_service.protocol.meetings import common_error
 from ckpt_service.protocol.messages import (
     Action,
@@ -40,6 +41,7 @@ from ckpt_service.protocol.restores import Restores
 from ckpt_service.protocol.saves import Saves
 from ckpt_service.protocol.settings import Launcher, Settings
 from ckpt_service.protocol.snapshots import replica_ranks
+from ckpt_service.protocol.store_watch import StoreWatch
 from ckpt_service.protocol.tasks import Tasks, is_set_within
 from ckpt_service.results import CheckpointInfo, Recovery, Restored, RunStatus
 from ckpt_service.storage import choice, pointers
@@ -61,12 +63,14 @@ class Coordinator:
 
     def __init__(self, settings: Settings, peers: Peers) -> None:
         self._settings, self._peers = settings, peers
+        self._journal = Journal()
+        self._store_watch = StoreWatch(settings.location.url, self._probe, settings.timeout_s, self._journal)
         self._generation = Generation(-1, 0, settings)
-        self._orders = Orders(settings, self._ready_generation)
+        self._orders = Orders(settings, self._ready_generation, self._journal)
         self._saves: Saves | None = None
         self._restores: Restores
         self._admitting = asyncio.Lock()
-        self._tasks = Tasks()
+        self._tasks = Tasks(self._journal.warn)
         self._recoveries: list[Recovery] = []
         self._failed_label = ""
         self._is_over = False
@@ -76,6 +80,9 @@ class Coordinator:
     @functools.cached_property
     def _run(self) -> Run:
         return Run(self._settings.location.open(self._settings.timeout_s))
+
+    def _probe(self) -> None:
+        self._run.newest_epoch()
 
     # For the ranks
 
@@ -171,6 +178,10 @@ class Coordinator:
         meetings = (await self._entered(caller)).meetings
         return await meetings.attend(caller.rank, "a report to Ray Train", None, decide, self._settings.timeout_s)
 
+    async def take_log(self) -> list[tuple[int, str]]:
+        """For rank 0 to log: the level and the text of each line."""
+        return self._journal.take()
+
     async def retain(self) -> None:
         await self._writing.commits.retain()
 
@@ -228,6 +239,7 @@ class Coordinator:
         if self._saves:
             await self._saves.commits.finish()
             await self._orders.finish()
+        self._journal.flush()
 
     # For operators
 
@@ -262,6 +274,8 @@ class Coordinator:
             last_error=orders.last_error,
             lost_s=pulse.lost_s,
             recoveries=self._recoveries,
+            deferred_saves=orders.deferred_saves,
+            store_unreachable_s=self._store_watch.unreachable_s,
         )
 
     @property
@@ -339,14 +353,15 @@ class Coordinator:
             await asyncio.to_thread(settings.location.open, settings.timeout_s, is_known=True)
             writer = Writer(run, standing.claim, standing.sequence + _UNHEARD)
         elif not settings.read_only:
-            writer = await asyncio.to_thread(Writer.take_over, run, members[0].known_claim)
+            writer = await asyncio.to_thread(Writer.take_over, run, members[0].known_claim, not settings.keep.keeps_all)
         latest = None if standing else await asyncio.to_thread(next, choice.latest(settings.location, run), None)
         if not settings.read_only:
-            self._saves = saves = Saves(writer, standing, settings, self._peers, self._orders.hear)
+            self._saves = saves = Saves(writer, standing, settings, self._peers, self._journal, self._orders.hear)
             if standing and settings.has_memory_tier:
                 found = [item for item in await saves.snapshots.survey() if saves.is_current(item) and not item.lost]
                 saves.snapshots.newest = found[0].manifest if found else None
             self._orders.start(saves)
+            saves.commits.tidy_soon()
             self._find_latest()
         self._restores = Restores(settings, run, self._saves, self._find_latest)
         return not standing, latest is not None

@@ -28,7 +28,7 @@ from ckpt_service.protocol.shelf import Inventory, Shelf
 from ckpt_service.protocol.tasks import Tasks
 from ckpt_service.storage.run import Attempt, Run
 from ckpt_service.storage.store import THREADS
-from ckpt_service.storage.writer import Claim
+from ckpt_service.storage.writer import Claim, Writer
 
 T = TypeVar("T")
 
@@ -251,7 +251,10 @@ class Keeper:
 
     async def _hash(self, intake: _Intake, number: int, buffer: int) -> None:
         data = self._arena.view(buffer, intake.part.size_of(number))
-        intake.checksums[number] = await _on(self._hashers, block_checksums, data, intake.part.block_bytes)
+        try:
+            intake.checksums[number] = await _on(self._hashers, block_checksums, data, intake.part.block_bytes)
+        except Exception as error:
+            intake.fail(as_checkpoint_error(error))
         self._buffers.release([buffer])
         await self._notify()
 
@@ -335,6 +338,8 @@ class Keeper:
 
     def _check_same_storage(self, rank: int) -> None:
         if not (self._claim and self._claim.is_in(self._run)):
+            if self._claim and self._run.newest_epoch() > self._claim.epoch:
+                Writer(self._run, self._claim).check()  # its successor has deleted the claim
             raise StorageError(
                 f"rank {rank} does not find this job's claim in {self._run.folder.url}. Either it sees another "
                 "disk under that path than the coordinator does, or the run was deleted. All ranks need one "

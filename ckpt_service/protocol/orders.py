@@ -1,16 +1,18 @@
 """Why the coordinator asks the ranks to act: an operator's request, the clock, or how a save has ended."""
 
 import asyncio
-import logging
 import time
+import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
+from dataclasses import replace
 from typing import Any
 
 from ckpt_service.errors import BudgetError, CheckpointError, ServiceError, SupersededError
 from ckpt_service.format.manifest import Kind, Position
 from ckpt_service.options import Source
 from ckpt_service.protocol.generation import Generation
+from ckpt_service.protocol.journal import Journal
 from ckpt_service.protocol.messages import Action, Order, SaveRequest, Tier
 from ckpt_service.protocol.saves import Saves
 from ckpt_service.protocol.settings import Launcher, Settings
@@ -18,36 +20,32 @@ from ckpt_service.protocol.tasks import Tasks
 from ckpt_service.results import CheckpointInfo, Restored
 from ckpt_service.storage.run import position_of
 
-log = logging.getLogger("ckpt_service")
-
 MAX_WAITING = 64
-_WARN_EVERY_S = 60.0
 
 
 class Orders:
     """`generation` waits for one that can take an order. Call `start` first."""
 
-    def __init__(self, settings: Settings, generation: Callable[[], Awaitable[Generation]]) -> None:
-        self._settings, self._generation = settings, generation
+    def __init__(self, settings: Settings, generation: Callable[[], Awaitable[Generation]], journal: Journal) -> None:
+        self._settings, self._generation, self._journal = settings, generation, journal
         self._turn = asyncio.Lock()
         self._waiting = 0
-        self._tasks = Tasks()
+        self._tasks = Tasks(journal.warn)
         self._is_owed = False
         self._failures_in_row = 0
-        self._warned_at = -_WARN_EVERY_S
         self._unannounced: dict[Position, CheckpointInfo] = {}
         self._announcing = asyncio.Lock()
         self.saves: Saves
         self.needs_boundary = asyncio.Event()  # an operator is waiting for one
         self.is_stopped = False
-        self.commits = self.failed_saves = 0
+        self.commits = self.failed_saves = self.deferred_saves = 0
         self.last_error: str | None = None
         self.latest: CheckpointInfo | None = None
 
     def start(self, saves: Saves) -> None:
         self.saves = saves
-        if self._settings.schedule.every_s:
-            self._tasks.start(self._keep_time(self._settings.schedule.every_s))
+        if every_s := self._settings.schedule.every_s:
+            self._tasks.repeat("a timed save", lambda: self._keep_time(every_s))
 
     async def save(self, kind: Kind | None, timeout_s: float, action: Action = Action.SAVE) -> CheckpointInfo:
         async with self._in_turn(timeout_s):
@@ -68,9 +66,17 @@ class Orders:
             return
 
     async def give(self, order: Order) -> None:
-        """An order of our own. It lapses if the ranks end first."""
-        with suppress(CheckpointError):
-            await (await self._generation()).ballots.carry_out(order)
+        """An order of our own. It is given again until the ranks have acted on it, or have ended."""
+        while True:
+            generation = await self._generation()
+            try:
+                await generation.ballots.carry_out(replace(order, ballot=uuid.uuid4().hex))
+                return
+            except CheckpointError as error:
+                if generation.ended or generation.meetings.gone:
+                    return
+                self.last_error = f"the ranks could not agree on a step ({order.action.value}): {error}"
+                self._journal.warn(self.last_error, "ballot")
 
     def hear(self, request: SaveRequest, tier: Tier, result: CheckpointInfo | CheckpointError | None) -> None:
         """A save has ended in a tier, or was put off."""
@@ -78,6 +84,12 @@ class Orders:
             if isinstance(result, CheckpointError):
                 self._snapshot_failed(result)
         elif result is None:
+            self.deferred_saves += 1
+            self._journal.warn(
+                f"the save of step {request.step} is deferred until the one before has ended: storage is slower "
+                "than the schedule",
+                "deferred",
+            )
             if not self._is_owed:
                 self._is_owed = True
                 self._tasks.start(self._catch_up())
@@ -106,9 +118,8 @@ class Orders:
         self.last_error = str(error)
         if isinstance(error, BudgetError):
             self._tasks.start(self.give(Order(Action.RAISE, error=error)))
-        elif not isinstance(error, ServiceError) and time.monotonic() > self._warned_at + _WARN_EVERY_S:
-            self._warned_at = time.monotonic()
-            log.warning("%s", error)
+        elif not isinstance(error, ServiceError):
+            self._journal.warn(str(error), "snapshot")
 
     @asynccontextmanager
     async def _in_turn(self, timeout_s: float) -> AsyncIterator[None]:
@@ -138,13 +149,12 @@ class Orders:
             self.needs_boundary.clear()
 
     async def _keep_time(self, every_s: float) -> None:
-        while True:
-            await self.saves.commits.settle()
-            if (left_s := self.saves.last_began + every_s - time.monotonic()) > 0:
-                await asyncio.sleep(left_s)
-            else:
-                await self.give(Order(Action.TIMED))
-                self.saves.last_began = time.monotonic()
+        await self.saves.commits.settle()
+        if (left_s := self.saves.last_began + every_s - time.monotonic()) > 0:
+            await asyncio.sleep(left_s)
+        else:
+            await self.give(Order(Action.TIMED))
+            self.saves.last_began = time.monotonic()
 
     async def _catch_up(self) -> None:
         await self.saves.commits.settle()

@@ -185,6 +185,8 @@ class Restores:
         elif restore.needs_head:
             saves.snapshots.newest = None
         await self._unmark(restore)
+        if restore.needs_head:
+            saves.commits.tidy_soon()
         return verdict._replace(standing=saves.standing)
 
     async def _record(self, saves: Saves, restored: Candidate) -> None:

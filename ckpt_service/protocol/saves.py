@@ -9,6 +9,7 @@ from ckpt_service.errors import CheckpointError, ServiceError
 from ckpt_service.format.manifest import Position
 from ckpt_service.protocol.commits import Commits
 from ckpt_service.protocol.generation import Generation
+from ckpt_service.protocol.journal import Journal
 from ckpt_service.protocol.meetings import common_error
 from ckpt_service.protocol.messages import Peers, Receipt, SaveRequest, Shelving, Standing, Ticket, Tier
 from ckpt_service.protocol.planner import SavePlan
@@ -26,11 +27,17 @@ Listener = Callable[[SaveRequest, Tier, CheckpointInfo | CheckpointError | None]
 
 class Saves:
     def __init__(
-        self, writer: Writer, standing: Standing | None, settings: Settings, peers: Peers, listener: Listener
+        self,
+        writer: Writer,
+        standing: Standing | None,
+        settings: Settings,
+        peers: Peers,
+        journal: Journal,
+        listener: Listener,
     ) -> None:
         self.writer, self._settings, self._listener = writer, settings, listener
-        self.commits = Commits(writer, settings, peers, self._on_commit)
-        self.snapshots = Snapshots(writer.claim.run_id, settings, peers, self._on_snapshot)
+        self.commits = Commits(writer, settings, peers, journal, self._on_commit)
+        self.snapshots = Snapshots(writer.claim.run_id, settings, peers, journal, self._on_snapshot)
         self._floor, self._base = (standing.floor, standing.base) if standing else (0, None)
         self._origins: dict[Position, Position] = {}  # of checkpoints that are made from snapshots
         self.last_began = time.monotonic()

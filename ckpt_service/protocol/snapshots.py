@@ -15,6 +15,7 @@ from dataclasses import replace
 from ckpt_service.errors import CheckpointError, ServiceError, name_ranks
 from ckpt_service.format.index import INDEX
 from ckpt_service.format.manifest import Manifest, Position
+from ckpt_service.protocol.journal import Journal
 from ckpt_service.protocol.messages import Peers, Shelving
 from ckpt_service.protocol.receipts import Receipts
 from ckpt_service.protocol.settings import Settings
@@ -49,9 +50,11 @@ def replica_ranks(nodes: Sequence[str]) -> list[int | None]:
 
 
 class Snapshots:
-    def __init__(self, run_id: str, settings: Settings, peers: Peers, on_settled: Callable[[Receipts], None]) -> None:
+    def __init__(
+        self, run_id: str, settings: Settings, peers: Peers, journal: Journal, on_settled: Callable[[Receipts], None]
+    ) -> None:
         self._run_id, self._settings, self._peers, self._on_settled = run_id, settings, peers, on_settled
-        self._tasks = Tasks()
+        self._tasks = Tasks(journal.warn)
         self._swept_generation = -1
         self.taking: Receipts | None = None  # the last one begun
         self.newest: Manifest | None = None  # complete, or restored from

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from fsspec import AbstractFileSystem
+from fsspec.dircache import DirCache
 
 from ckpt_service.errors import MissingError, StorageError, VanishedError
 from ckpt_service.storage.store import Bytes, Store, too_large
@@ -12,7 +13,9 @@ from ckpt_service.storage.store import Bytes, Store, too_large
 
 class GenericStore(Store):
     def __init__(self, fs: AbstractFileSystem, redact: Callable[[str], str]) -> None:
+        """`fs` must be shared with nobody. A cached listing would hide what other processes have written since."""
         self._fs, self._redact = fs, redact
+        fs.dircache = DirCache(use_listings_cache=False)
 
     def put(self, path: str, data: Bytes) -> None:
         with self._reporting("write", path):
@@ -45,6 +48,7 @@ class GenericStore(Store):
             return int(info["size"])
 
     def modified_at(self, path: str) -> float:
+        self.size(path)  # Arrow gives a missing object the time None
         with self._reporting("read", path):
             return self._fs.modified(path).timestamp()
 
@@ -56,7 +60,6 @@ class GenericStore(Store):
 
     def names(self, path: str) -> list[str]:
         with self._reporting("list", path):
-            self._fs.invalidate_cache()
             try:
                 found = [entry.strip("/") for entry in self._fs.ls(path, detail=False)]
             except (FileNotFoundError, NotADirectoryError):
@@ -70,12 +73,15 @@ class GenericStore(Store):
                 self._fs.rm_file(path)
 
     def remove_empty(self, path: str) -> None:
-        with suppress(OSError):
-            self._fs.rmdir(path)
+        # Arrow's rmdir takes the contents too, and that of an object store is meant for buckets.
+        with suppress(StorageError), self._reporting("delete", path):
+            if not self.names(path) and self._fs.isdir(path):
+                self._fs.rmdir(path)
 
     @contextmanager
     def _reporting(self, action: str, path: str) -> Iterator[None]:
         try:
+            self._fs.invalidate_cache()  # for a file system inside this one, or with a cache of its own making
             yield
         except Exception as error:  # back ends raise their client library's errors
             url = self._fs.unstrip_protocol(path)

@@ -50,6 +50,10 @@ class Heads:
                     raise DamageError(f"{error}, and so is its copy. Restore from a checkpoint's path") from None
         return self._read[position]
 
+    def remove(self, position: Position) -> None:
+        self._folder.delete(_names(position))
+        self._read.pop(position, None)
+
     def damaged(self) -> Iterator[tuple[Position, str, DamageError]]:
         """Each copy that is unsound or missing, with its name."""
         for position in self.positions():

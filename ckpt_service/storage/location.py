@@ -80,9 +80,10 @@ class Location:
             if ARROW_OPTION in self.options:
                 from fsspec.implementations.arrow import ArrowFSWrapper
 
-                fs, path = ArrowFSWrapper(self.options[ARROW_OPTION]), self.target.partition("://")[2]
+                fs = ArrowFSWrapper(self.options[ARROW_OPTION], skip_instance_cache=True)
+                path = self.target.partition("://")[2]
             else:
-                fs, path = fsspec.url_to_fs(self.target, **self.options)
+                fs, path = fsspec.url_to_fs(self.target, **{**self.options, "skip_instance_cache": True})
             return Folder(GenericStore(fs, self.redact), path, self.url)
         except Exception as error:  # back ends raise their client library's errors
             raise StorageError(self.redact(f"cannot open {self.url}: {type(error).__name__}: {error}")) from None

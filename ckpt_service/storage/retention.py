@@ -1,28 +1,39 @@
-"""Which of a run's checkpoints a `Keep` retains, and removing the others."""
+"""Which of a run's checkpoints a `Keep` retains."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from ckpt_service.errors import DamageError
 from ckpt_service.format.manifest import Manifest
 from ckpt_service.options import Keep
 from ckpt_service.storage import pointers
+from ckpt_service.storage.ancestry import Ancestry
 from ckpt_service.storage.run import Attempt, Run, read_manifest
 from ckpt_service.storage.store import in_parallel
-from ckpt_service.storage.writer import Writer
 
 
-def retained(keep: Keep, lineage: Sequence[tuple[Attempt, Manifest]]) -> set[Attempt]:
-    """`lineage` has the committed checkpoints that lead to the present, newest first."""
-    kept = {attempt for attempt, _ in lineage[: keep.last or 1]}
-    if keep.every_steps:
-        # A save that was put off, or a loop that counts in strides, misses the exact multiple.
-        first_in = {manifest.step // keep.every_steps: attempt for attempt, manifest in lineage}
-        kept |= {attempt for period, attempt in first_in.items() if period or attempt.step == 0}
+def retained(
+    keep: Keep,
+    metrics: Mapping[Attempt, Mapping[str, float]],
+    lineage: Sequence[Attempt],
+    parents: Mapping[Attempt, Attempt | None],
+) -> set[Attempt]:
+    """Choose among the checkpoints that `metrics` has. `lineage` lists those that lead to the present, newest first.
+
+    Milestones and the best are chosen on every branch, so that no restore costs one.
+    """
+    newest_first = sorted(metrics, reverse=True)
+    kept = set(list(dict.fromkeys([*lineage, *newest_first]))[: keep.last or 1])
+    if every := keep.every_steps:
+        # A save that was deferred, or a loop that counts in strides, misses the exact multiple.
+        for attempt in metrics:
+            parent, period = parents[attempt], attempt.step // every
+            if (period or attempt.step == 0) and (parent is None or parent.step // every != period):
+                kept.add(attempt)
     if keep.best and keep.metric:
         sign = 1 if keep.mode == "min" else -1
-        scores = {attempt: sign * manifest.metrics.get(keep.metric, math.nan) for attempt, manifest in lineage}
+        scores = {attempt: sign * metrics[attempt].get(keep.metric, math.nan) for attempt in newest_first}
         scored = [attempt for attempt, score in scores.items() if not math.isnan(score)]
         # With no score at all the metric's name is more likely misspelt than every checkpoint bad.
         kept |= set(sorted(scored, key=scores.__getitem__)[: keep.best]) if scored else scores.keys()
@@ -30,44 +41,41 @@ def retained(keep: Keep, lineage: Sequence[tuple[Attempt, Manifest]]) -> set[Att
 
 
 class Selection:
-    """What a `Keep` does not retain. It leaves alone whatever has no sound manifest, or has a pointer."""
+    """Finds what is not retained. It leaves alone whatever has no sound manifest, or has a pointer.
 
-    def __init__(self, run: Run, keep: Keep) -> None:
-        self._run, self._keep = run, keep
+    With `drop_branches`, nothing is retained that does not lead to the latest checkpoint.
+    """
+
+    def __init__(self, run: Run, keep: Keep, drop_branches: bool = False) -> None:
+        self._run, self._keep, self._drop_branches = run, keep, drop_branches
         self.manifests: dict[Attempt, Manifest] = {}
 
-    def surplus(self) -> list[Attempt]:
-        run = self._run
+    def surplus(self) -> dict[Attempt, str]:
+        """Each with the reason, in the order saved."""
+        run, keep = self._run, self._keep
         attempts = run.attempts()
         in_parallel(self._read, [attempt for attempt in attempts if attempt not in self.manifests])
         # Only a checkpoint that is still there can stand in for another.
         self.manifests = present = {item: self.manifests[item] for item in attempts if item in self.manifests}
-        lineage = [(item, present[item]) for item in run.lineage() if isinstance(item, Attempt) and item in present]
-        if self._keep.keeps_all or not lineage:
-            return []
-        return sorted(present.keys() - retained(self._keep, lineage) - set(pointers.attempts(run)))
+        lineage = [item for item in run.lineage() if isinstance(item, Attempt) and item in present]
+        if not lineage:
+            return {}
+        metrics = {item: present[item].metrics for item in (lineage if self._drop_branches else present)}
+        parents = Ancestry(run, metrics).parents if keep.every_steps else {}
+        kept = metrics.keys() if keep.keeps_all else retained(keep, metrics, lineage, parents)
+        surplus, current = sorted(present.keys() - kept), set(lineage)
+        pointed = set(pointers.attempts(run)) if surplus else set()
+        return {item: self._reason(item in current) for item in surplus if item not in pointed}
+
+    def _reason(self, is_in_lineage: bool) -> str:
+        keep = self._keep
+        rules = [f"among the last {keep.last}" if keep.last else "the latest"]
+        rules += [f"the first after a multiple of {keep.every_steps} steps"] * bool(keep.every_steps)
+        rules += [f"among the best {keep.best} by {keep.metric}"] * bool(keep.best)
+        if is_in_lineage:
+            return f"it is not {', nor '.join(rules)}"
+        return "a restore left it behind" + ("" if self._drop_branches else f", and it is not {', nor '.join(rules)}")
 
     def _read(self, attempt: Attempt) -> None:
         with suppress(DamageError):
             self.manifests[attempt] = read_manifest(self._run.folder_of(attempt))
-
-
-class Retention:
-    """For the run's writer, one pass at a time."""
-
-    def __init__(self, writer: Writer, keep: Keep) -> None:
-        self._writer, self._selection = writer, Selection(writer.run, keep)
-        self._withdrawn: set[Attempt] = set()
-
-    def withdraw(self) -> None:
-        """Delete the manifests of what is not retained. That is quick, and ends their life as checkpoints."""
-        for attempt in self._selection.surplus():
-            self._writer.withdraw(attempt)
-            del self._selection.manifests[attempt]
-            self._withdrawn.add(attempt)
-
-    def clear(self) -> None:
-        """Delete the data of what was withdrawn."""
-        for attempt in sorted(self._withdrawn):
-            self._writer.clear(attempt)
-            self._withdrawn.discard(attempt)

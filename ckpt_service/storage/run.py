@@ -122,8 +122,25 @@ class Run:
         If the run went on from somewhere outside it, that source comes last. `snapshots` take their places
         in the history as if they had folders.
         """
-        history: dict[Position, Attempt | None] = {item.position: item for item in (*snapshots, *self.attempts())}
-        history.update(dict.fromkeys(self.heads.positions()))
+        given: set[Attempt] = set()
+        while True:
+            heads = None
+            try:
+                history: dict[Position, Attempt | None] = {
+                    item.position: item for item in (*snapshots, *self.attempts())
+                }
+                history.update(dict.fromkeys(heads := self.heads.positions()))
+                for item in self._follow(history):
+                    if isinstance(item, Source) or item not in given:
+                        yield item
+                    given.update([item] if isinstance(item, Attempt) else ())
+                return
+            except DamageError:
+                # The writer may have deleted a head that a newer event has made needless.
+                if heads is None or set(heads) <= set(self.heads.positions()):
+                    raise
+
+    def _follow(self, history: dict[Position, Attempt | None]) -> Iterator[Attempt | Source]:
         limit = None
         for position in sorted(history, reverse=True):
             if limit is not None and position > limit:

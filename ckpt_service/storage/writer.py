@@ -29,7 +29,7 @@ class Claim:
     epoch: int
     run_id: str
     token: str
-    previous: int = 0  # the newest epoch before it, so that a missing claim shows
+    previous: int = 0  # the newest epoch before it, so that a missing claim shows; 0 if earlier ones may be deleted
 
     @classmethod
     def read(cls, run: Run, epoch: int) -> "Claim":
@@ -59,9 +59,9 @@ class Writer:
         self._offered: set[Attempt] = set()  # whose manifests may have been written
 
     @classmethod
-    def take_over(cls, run: Run, previous: Claim | None = None) -> Self:
+    def take_over(cls, run: Run, previous: Claim | None = None, drops_claims: bool = False) -> Self:
         """No earlier writer acknowledges a commit after this. A job gives its `previous` claim, so that it does
-        not take the run back from a newer one.
+        not take the run back from a newer one. One that `drops_claims` will delete the earlier ones.
         """
         if MANIFEST in run.folder.names():
             raise CheckpointError(
@@ -69,7 +69,9 @@ class Writer:
             )
         if previous:
             cls(run, previous).check()
-        return cls(run, _claim(run))
+        writer = cls(run, _claim(run, drops_claims))
+        writer.check()  # the number may have been free only because a newer job had deleted its claim
+        return writer
 
     def next_position(self) -> Position:
         self.sequence += 1
@@ -121,23 +123,9 @@ class Writer:
         One that failed at its manifest stays. It is whole, and older checkpoints may have been removed in its favour.
         """
         if attempt not in self._offered and not self.run.is_committed(attempt):
-            self._delete_files(attempt)
-
-    def withdraw(self, attempt: Attempt) -> None:
-        """Delete its manifest, after which it is no checkpoint."""
-        # A successor that has claimed by now stops us, and one that has not will see the mark.
-        self.marks.add(Purpose.DELETING, [attempt])
-        try:
             self.check()
-        except CheckpointError:
-            self.marks.remove(Purpose.DELETING, [attempt])
-            raise
-        self.run.folder_of(attempt).delete([MANIFEST])
-
-    def clear(self, attempt: Attempt) -> None:
-        """Delete the rest of what was withdrawn."""
-        self._delete_files(attempt)
-        self.marks.remove(Purpose.DELETING, [attempt])
+            self.run.delete_files(attempt)
+            pointers.remove(self.run, attempt)
 
     def _check_not_pruned(self, attempt: Attempt) -> None:
         if attempt in self.marks.on(Purpose.ABANDONING):
@@ -145,13 +133,8 @@ class Writer:
             raise CheckpointError(f"{url} was pruned as abandoned while it was being written")
         self.check()  # a pruning leaves its mark only for as long as we hold the epoch
 
-    def _delete_files(self, attempt: Attempt) -> None:
-        self.check()
-        self.run.delete_files(attempt)
-        pointers.remove(self.run, attempt)
 
-
-def _claim(run: Run) -> Claim:
+def _claim(run: Run, drops_claims: bool) -> Claim:
     # Some stores take a conditional write for a plain one. The probe stays, so later jobs need only one try.
     if all(run.epochs.create(PROBE, uuid.uuid4().bytes) for _ in range(2)):
         raise no_conditional_write(run.epochs.url_of(PROBE))
@@ -163,8 +146,10 @@ def _claim(run: Run) -> Claim:
         try:
             run_id = Claim.read(run, newest).run_id
         except DamageError:
+            if run.newest_epoch() != newest:
+                continue
             run_id = uuid.uuid4().hex
-        claim = Claim(max(newest, used) + 1, run_id, uuid.uuid4().hex, newest)
+        claim = Claim(max(newest, used) + 1, run_id, uuid.uuid4().hex, 0 if drops_claims else newest)
         if run.epochs.create(epoch_name(claim.epoch), seal(asdict(claim), "a claim")):
             return claim
     raise StorageError(f"cannot claim {run.folder.url}: other jobs keep claiming it first")

@@ -76,6 +76,7 @@ class Job:
         for rank, keeper in enumerate(self._keepers):
             self._pools.append(Pool(Arena.attach(self._wait(keeper.attach(claim, rank, True)))))
         self.epoch = claim.epoch
+        self._wait(self._coordinator._saves.commits.finish())
         return self
 
     def save(self, step, kind=Kind.SHARDED):
@@ -98,6 +99,12 @@ class Job:
 
     def restore(self, step=None):
         """Returns the step, whose values it has checked, or None. `tried` is the last checkpoint that it was given."""
+        try:
+            return self._restore(step)
+        finally:
+            self._wait(self._coordinator._saves.commits.finish())
+
+    def _restore(self, step):
         self.tried = None
         candidate = self._all("begin_restore", lambda _: [RestoreRequest(step=step)])
         while candidate:

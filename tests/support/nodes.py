@@ -24,7 +24,7 @@ class Nodes:
         config |= {"health_check_period_ms": 1000}  # a lost node is noticed in 5 s, not 15
         head = {"include_dashboard": False, "metrics_export_port": self.metrics_port, "_system_config": config}
         self._cluster = Cluster(True, True, _NODE | head | options)
-        self.live = {}
+        self.head, self.live = self._cluster.head_node, {}
         for _ in range(count):
             self.add()
 
