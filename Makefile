@@ -10,13 +10,21 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/.tools/minio/bin:$(CURDIR)/.tools/kustomize/bin:$(CURDIR)/.tools/promtool/usr/bin
 
-.PHONY: demo test faults lint check-package s3-server deploy-tools
+.PHONY: demo test test-slow test-all faults lint check-package s3-server deploy-tools
 
 demo: .venv/core
 	$(WRAP) $(BIN)/ckpt-service demo
 
-test: .venv/dev s3-server deploy-tools
-	$(WRAP) $(BIN)/pytest $(PYTEST_ARGS)
+# Many tests wait for other processes, so more run at once than there are cores.
+PYTEST := $(WRAP) $(BIN)/pytest -n 3 --dist loadgroup
+
+test: .venv/dev s3-server
+	$(PYTEST) -m 'not slow' $(PYTEST_ARGS)
+
+test-slow: .venv/dev s3-server deploy-tools
+	$(PYTEST) -m slow $(PYTEST_ARGS)
+
+test-all: test test-slow
 
 faults: .venv/dev
 	$(WRAP) $(BIN)/python -m tests.faults

@@ -8,19 +8,20 @@ from typing import Any
 import ray.train
 from ray.train import CheckpointConsistencyMode, CheckpointUploadMode
 
-from ckpt_service.actors import internals
-from ckpt_service.actors.checkpointer import Checkpointer
+from ckpt_service.actors.runtime import internals
+from ckpt_service.actors.runtime.transport import RayTransport
 from ckpt_service.arrow_paths import as_url
 from ckpt_service.errors import CheckpointError
-from ckpt_service.format.manifest import Position
-from ckpt_service.options import Keep, SourceLike
-from ckpt_service.protocol.messages import Order
-from ckpt_service.protocol.settings import Launcher, Settings
+from ckpt_service.format import Position
+from ckpt_service.options import Keep
+from ckpt_service.protocol import Settings
+from ckpt_service.protocol.coordinator.coordinator import Coordinator
+from ckpt_service.rank.checkpointer import Checkpointer, as_checkpointer
+from ckpt_service.rank.rank import Hooks, Rank
 from ckpt_service.results import CheckpointInfo
 from ckpt_service.state import random_states
 from ckpt_service.state.entries import State
-from ckpt_service.storage import pointers
-from ckpt_service.storage.run import Run, position_of
+from ckpt_service.storage.run import Run, pointers, position_of
 
 log = logging.getLogger("ckpt_service")
 
@@ -28,7 +29,7 @@ RUN_FOLDER = "ckpt-service"
 
 
 def checkpointer(state: State, **options: Any) -> Checkpointer:
-    """Call on every worker of a TorchTrainer. `options` are those of `Checkpointer`.
+    """Build a Checkpointer for `state`, on every worker of a TorchTrainer. `options` are those of `Checkpointer`.
 
     The run is the folder `ckpt-service` in the experiment's. Ray Train is given a small pointer to each checkpoint,
     with its metrics and step, at a boundary after the commit or else at the close.
@@ -49,70 +50,60 @@ def checkpointer(state: State, **options: Any) -> Checkpointer:
         log.warning(
             "keep removes nothing while Ray Train holds every checkpoint: set CheckpointConfig(num_to_keep=...)"
         )
-    settings = replace(settings, launcher=Launcher.RAY_TRAIN)
-    return _ReportingCheckpointer(settings, state, init_from, storage.storage_filesystem, path)
+    # Ray Train would take a loop that stops for one that has finished. It restarts the job when a node goes.
+    settings = replace(settings, stops_on_preemption=False, announces_commits=True, writes_pointers=True)
+    rank = Rank.join(RayTransport(), settings, state, init_from)
+    try:
+        if not settings.read_only:
+            rank.hooks = _Reporter(rank, storage.storage_filesystem, path)
+    except BaseException:
+        rank.close(failing=True)
+        raise
+    return as_checkpointer(rank)
 
 
-class _ReportingCheckpointer(Checkpointer):
-    def __init__(
-        self, settings: Settings, state: State, init_from: SourceLike | None, filesystem: Any, path: str
-    ) -> None:
-        self._filesystem, self._path = filesystem, path
-        self._open(settings, state, init_from)
-        try:
-            registered = self._registered()
-            self._reported = max(registered, default=Position(0, 0))
-            if not settings.read_only:
-                self._drop_forgotten(registered)
-                self._report_the_rest()
-        except BaseException:
-            self._close(failing=True)
-            raise
+class _Reporter(Hooks):
+    """Gives Ray Train a pointer to each checkpoint, starting with those that it has missed."""
 
-    def _obey(self, order: Order) -> None:
-        super()._obey(order)
-        if order.checkpoint:
-            self._report(order.checkpoint)
-
-    def _before_closing(self) -> None:
-        super()._before_closing()
-        if not self._session.settings.read_only:
-            self._saver.settle()
-            self._report_the_rest()
-            if self._session.rank == 0 and not self._session.settings.keep.keeps_all:
-                self._registered()  # by then Ray Train has deleted the pointers that it does not keep
-                self._session.coordinator.call("retain")
-
-    def _registered(self) -> set[Position]:
-        reports = ray.train.get_all_reported_checkpoints(
-            CheckpointConsistencyMode.COMMITTED, self._session.settings.timeout_s
-        )
-        paths = [report.checkpoint.path for report in reports]
-        return {position_of(path) for path in paths if path.startswith(f"{self._path}/{pointers.POINTERS}/")}
-
-    def _drop_forgotten(self, registered: set[Position]) -> None:
-        """Pointers that Ray Train has passed over would keep their checkpoints for good."""
+    def __init__(self, rank: Rank, filesystem: Any, path: str) -> None:
+        self._rank, self._session, self._filesystem, self._path = rank, rank.session, filesystem, path
+        self._settings = rank.session.settings
+        self._reported = max(registered := self._registered(), default=Position(0, 0))
         if self._session.rank == 0 and registered:
-            run = Run(self._location.open(self._session.settings.timeout_s))
+            # Pointers that Ray Train has passed over would keep their checkpoints for good.
+            run = Run(self._settings.location.open(self._settings.timeout_s))
             for attempt in pointers.attempts(run):
                 if attempt.position < self._reported and attempt.position not in registered:
                     with suppress(CheckpointError):
                         pointers.remove(run, attempt)
+        self._report_the_rest()
 
-    def _report_the_rest(self) -> None:
-        for info in self._session.coordinator.call("pointed", self._session.caller):
-            self._report(info)
-
-    def _report(self, info: CheckpointInfo) -> None:
-        """A barrier."""
-        if position_of(info.path) <= self._reported:
+    def on_commit(self, checkpoint: CheckpointInfo) -> None:
+        """Report it, which is a barrier."""
+        if position_of(checkpoint.path) <= self._reported:
             return
-        self._reported, name = position_of(info.path), info.path.rpartition("/")[2]
+        self._reported, name = position_of(checkpoint.path), checkpoint.path.rpartition("/")[2]
         pointer = ray.train.Checkpoint(f"{self._path}/{pointers.POINTERS}/{name}", self._filesystem)
-        with self._saver.held_up.running(), random_states.preserved():
+        with self._rank.saver.held_up.running(), random_states.preserved():
             ray.train.report(
-                {"step": info.step, **info.metrics},
+                {"step": checkpoint.step, **checkpoint.metrics},
                 pointer if self._session.rank == 0 else None,
                 checkpoint_upload_mode=CheckpointUploadMode.NO_UPLOAD,
                 delete_local_checkpoint_after_upload=False,
             )
+
+    def before_close(self) -> None:
+        self._rank.saver.settle()
+        self._report_the_rest()
+        if self._session.rank == 0 and not self._settings.keep.keeps_all:
+            self._registered()  # by then Ray Train has deleted the pointers that it does not keep
+            self._session.coordinator.call(Coordinator.retain)
+
+    def _registered(self) -> set[Position]:
+        reports = ray.train.get_all_reported_checkpoints(CheckpointConsistencyMode.COMMITTED, self._settings.timeout_s)
+        paths = [report.checkpoint.path for report in reports]
+        return {position_of(path) for path in paths if path.startswith(f"{self._path}/{pointers.POINTERS}/")}
+
+    def _report_the_rest(self) -> None:
+        for checkpoint in self._session.coordinator.call(Coordinator.pointed, self._session.caller):
+            self.on_commit(checkpoint)

@@ -29,7 +29,7 @@ from raw_rates import Raw
 from workload import Workload
 
 from ckpt_service import Schedule, Staging
-from ckpt_service.actors.cluster import Lease
+from ckpt_service.actors.runtime.cluster import Lease
 from tests.support import s3
 
 PARTS = ("long", "short", "snapshots", "storage")
@@ -92,7 +92,7 @@ class Run:
     def snapshots(self):
         self.workload.use(self.long_batch)
         ours = Ours(self.workload, f"{self.ram}/snapshots", schedule=Schedule(memory_every_steps=1))
-        for thread in ours.ckpt._session.keeper.pool._warmers:
+        for thread in ours.ckpt._rank.session.keeper.pool._warmers:
             thread.join()
         for _ in range(3):  # the keeper is slow on pages that it reads for the first time
             ours.ckpt.step(lost_time.next_number())

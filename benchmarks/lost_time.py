@@ -95,7 +95,7 @@ def snapshots(workload, ours, pairs, steps=5):
     def snapshot_and_step():
         ckpt.step(next_number())
         workload.step()
-        return ckpt._saver.last.ticket is not None
+        return ckpt._rank.saver.last.ticket is not None
 
     def with_snapshots():
         began = time.perf_counter()

@@ -28,7 +28,7 @@ from ray.train.torch import TorchTrainer
 from recovery_task import Task, finished_steps, loop_with_dcp
 
 from ckpt_service import Schedule, TrainerGroup, connect
-from tests.support.nodes import SLOT, Nodes, actors
+from tests.support.cluster.nodes import SLOT, Nodes, actors
 from tests.support.waiting import until
 
 

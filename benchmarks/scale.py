@@ -27,16 +27,16 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from ckpt_service.format.envelope import checksum_of, pack
 from ckpt_service.format.manifest import MANIFEST, Kind, Manifest, Position
-from ckpt_service.format.part import CHECKSUM_BYTES, Part, block_bytes_for, part_name
+from ckpt_service.format.part import CHECKSUM_BYTES, Part, part_name
 from ckpt_service.memory.arena import BUFFER_BYTES
-from ckpt_service.protocol.messages import Holdings, Receipt, SaveRequest
+from ckpt_service.protocol.messages import RankInventory, Receipt, SaveRequest
 from ckpt_service.state.describer import Describer
-from ckpt_service.storage.checkpoint import Checkpoint
-from ckpt_service.storage.location import Location
-from ckpt_service.storage.run import Attempt, Run
-from ckpt_service.storage.store import in_parallel
-from ckpt_service.transfer.catalog import Catalog
-from ckpt_service.transfer.restoration import Restoration
+from ckpt_service.storage.run.checkpoint import Checkpoint
+from ckpt_service.storage.run.run import Attempt, Run
+from ckpt_service.storage.stores.location import Location
+from ckpt_service.storage.stores.store import in_parallel
+from ckpt_service.transfer.restore.apply import Restoration
+from ckpt_service.transfer.save.catalog import Catalog
 from tests.support import s3
 from tests.support.simulated import Simulated
 
@@ -59,12 +59,14 @@ def sharded_state(rank, ranks, tensors, shape):
 
 async def save_repeatedly(url, ranks, tensors, shape):
     description, catalog = Describer(sharded_state(0, ranks, tensors, shape), ranks).describe(), Catalog()
-    first = catalog.holdings(description)
+    first = catalog.inventory(description)
     _, nbytes, table = catalog.layout(list(range(tensors)), description.tensors)
-    block_bytes, values = block_bytes_for(nbytes, BUFFER_BYTES), {k: v.data for k, v in description.values.items()}
-    part = Part(nbytes, BUFFER_BYTES, block_bytes, table, values, bytes(CHECKSUM_BYTES * -(-nbytes // block_bytes)))
+    part, values = Part.plan(nbytes, BUFFER_BYTES, table), {k: v.data for k, v in description.values.items()}
+    part = replace(part, values=values, checksums=bytes(CHECKSUM_BYTES * -(-nbytes // part.block_bytes)))
     regions, shift = np.frombuffer(first.regions, np.int64), np.tile([shape[0] // ranks, 0, 0, 0], tensors)
-    holdings = [Holdings(bytes(bytearray(first.catalog)), (regions + rank * shift).tobytes()) for rank in range(ranks)]
+    holdings = [
+        RankInventory(bytes(bytearray(first.catalog)), (regions + rank * shift).tobytes()) for rank in range(ranks)
+    ]
     digests, sealed = [held.digest for held in holdings], part.encode()
     # A coordinator never imports torch, whose objects would add 0.2 s to each full collection here.
     gc.collect()

@@ -7,50 +7,39 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ckpt_service.actors.checkpointer import Checkpointer as Checkpointer
-    from ckpt_service.actors.client import RunClient as RunClient
-    from ckpt_service.actors.client import connect as connect
-    from ckpt_service.actors.group import TrainerGroup as TrainerGroup
-    from ckpt_service.actors.pending import PendingSave as PendingSave
-    from ckpt_service.actors.trainer import TaskContext as TaskContext
+    from ckpt_service.actors.group.group import TrainerGroup as TrainerGroup
+    from ckpt_service.actors.group.trainer import TaskContext as TaskContext
+    from ckpt_service.actors.service.client import RunClient as RunClient, connect as connect
     from ckpt_service.errors import CheckpointError as CheckpointError
     from ckpt_service.loading import load as load
-    from ckpt_service.options import Keep as Keep
-    from ckpt_service.options import Schedule as Schedule
-    from ckpt_service.options import Source as Source
-    from ckpt_service.options import Staging as Staging
-    from ckpt_service.results import CheckpointInfo as CheckpointInfo
-    from ckpt_service.results import Recovery as Recovery
-    from ckpt_service.results import Restored as Restored
-    from ckpt_service.results import RunStatus as RunStatus
-    from ckpt_service.results import TrainResult as TrainResult
+    from ckpt_service.options import Keep as Keep, Schedule as Schedule, Source as Source, Staging as Staging
+    from ckpt_service.rank.checkpointer import Checkpointer as Checkpointer, PendingSave as PendingSave
+    from ckpt_service.results import (
+        CheckpointInfo as CheckpointInfo,
+        Recovery as Recovery,
+        Restored as Restored,
+        RunStatus as RunStatus,
+        TrainResult as TrainResult,
+    )
     from ckpt_service.state.per_rank import PerRank as PerRank
     from ckpt_service.state.sampler import ElasticSampler as ElasticSampler
-    from ckpt_service.storage.run import list_checkpoints as list_checkpoints
+    from ckpt_service.storage.run.run import list_checkpoints as list_checkpoints
 
-_MODULES = {
-    "CheckpointError": "errors",
-    "CheckpointInfo": "results",
-    "Checkpointer": "actors.checkpointer",
-    "ElasticSampler": "state.sampler",
-    "Keep": "options",
-    "PendingSave": "actors.pending",
-    "PerRank": "state.per_rank",
-    "Recovery": "results",
-    "Restored": "results",
-    "RunClient": "actors.client",
-    "RunStatus": "results",
-    "Schedule": "options",
-    "Source": "options",
-    "Staging": "options",
-    "TaskContext": "actors.trainer",
-    "TrainResult": "results",
-    "TrainerGroup": "actors.group",
-    "connect": "actors.client",
-    "list_checkpoints": "storage.run",
-    "load": "loading",
+_NAMES = {
+    "actors.group.group": "TrainerGroup",
+    "actors.group.trainer": "TaskContext",
+    "actors.service.client": "RunClient connect",
+    "errors": "CheckpointError",
+    "loading": "load",
+    "options": "Keep Schedule Source Staging",
+    "rank.checkpointer": "Checkpointer PendingSave",
+    "results": "CheckpointInfo Recovery Restored RunStatus TrainResult",
+    "state.per_rank": "PerRank",
+    "state.sampler": "ElasticSampler",
+    "storage.run.run": "list_checkpoints",
 }
-__all__ = list(_MODULES)
+_MODULES = {name: module for module, names in _NAMES.items() for name in names.split()}
+__all__ = sorted(_MODULES)
 
 
 def __getattr__(name: str) -> Any:

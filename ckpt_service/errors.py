@@ -41,6 +41,14 @@ class ServiceError(CheckpointError):
     """The coordinator or a keeper died or did not answer. It is replaced, so the same call may work again."""
 
 
+class GoneError(ServiceError):
+    """The service has died, or cannot be reached."""
+
+
+class SilenceError(ServiceError):
+    """The service did not answer in time, and may yet act."""
+
+
 class BudgetError(CheckpointError):
     """What was asked for does not fit in the memory that was allowed."""
 
@@ -57,7 +65,7 @@ def explain(error: OSError) -> str:
     return f"{error.strerror or error}" + (f" ({_REMEDIES[error.errno]})" if error.errno in _REMEDIES else "")
 
 
-def some(items: Iterable[object], limit: int = 8) -> str:
+def abbreviate(items: Iterable[object], limit: int = 8) -> str:
     """List the first few `items` for a message."""
     texts = [str(item) for item in items]
     rest = f" and {len(texts) - limit} more" if len(texts) > limit else ""
@@ -67,4 +75,4 @@ def some(items: Iterable[object], limit: int = 8) -> str:
 def name_ranks(ranks: Iterable[int]) -> str:
     """Write "rank 1" or "ranks 1, 2"."""
     ordered = sorted(ranks)
-    return f"rank{'s' if len(ordered) != 1 else ''} {some(ordered)}"
+    return f"rank{'s' if len(ordered) != 1 else ''} {abbreviate(ordered)}"

@@ -6,7 +6,7 @@ from typing import Any
 
 from ckpt_service.interop.opening import with_saved
 from ckpt_service.options import SourceLike, as_source, state_keys, whole_number
-from ckpt_service.transfer.whole import Loader
+from ckpt_service.transfer.restore.whole import Loader
 
 
 def load(
@@ -16,8 +16,9 @@ def load(
     only: Iterable[str] | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
-    """Read a checkpoint of any format, or a run's latest or that of `step`, into CPU memory.
+    """Read `source` into CPU memory: a checkpoint of any format, or a run's latest or that of `step`.
 
+    `only` lists the keys to read, and `storage_options` are for fsspec.
     Under each saved key is what the unwrapped model, a plain optimizer or the object accepts in
     `load_state_dict`, or the plain data itself. A `PerRank` key has a list of the ranks' values.
     """

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from ckpt_service.arrow_paths import as_url
 from ckpt_service.errors import CheckpointError
-from ckpt_service.format.manifest import Kind
+from ckpt_service.format import Kind
 
 MIN_HOST_BYTES = 256 << 10
 
@@ -66,9 +66,10 @@ def option(name: str, value: Option | None, kind: type[Option]) -> Option:
 
 @dataclass(frozen=True)
 class Schedule:
-    """When `Checkpointer.step` saves. A failed save warns; `max_failures` in a row raise.
+    """Says when `Checkpointer.step` saves: at multiples of `every_steps`, and `every_s` after the last save.
 
-    `every_s` counts from the last save. `memory_every_steps` takes snapshots, which stay in host memory.
+    `memory_every_steps` takes snapshots, which stay in host memory. `kind` is as for `Checkpointer.save`. A failed
+    save warns, and `max_failures` in a row raise.
     """
 
     every_steps: int | None = None
@@ -142,10 +143,11 @@ class Staging:
 class Source:
     """A run or checkpoint, of any format, with options that apply to it alone.
 
-    `keys` maps state keys to where the checkpoint has them, as dotted paths. `rename` replaces the starts
-    of tensor names, or is a function of the whole name. `param_names` names the parameters of a saved
-    optimizer in the order in which it was given them; with several, it maps state keys to such lists.
-    `trust_pickle` lets the code in a torch.save file run.
+    `path` is its path or URL, and `storage_options` are for fsspec. `only` and `strict` are as for `restore`, and
+    `start_step` replaces the saved step. `keys` maps state keys to where the checkpoint has them, as dotted paths.
+    `rename` replaces the starts of tensor names, or is a function of the whole name. `param_names` names the
+    parameters of a saved optimizer in the order in which it was given them; with several, it maps state keys to such
+    lists. `trust_pickle` lets the code in a torch.save file run.
     """
 
     path: str | os.PathLike[str]
@@ -189,7 +191,7 @@ def _are_strings(items: Iterable[object]) -> bool:
 
 
 def _names(names: Any) -> tuple[str, ...]:
-    """They may come as a list for each group."""
+    """Flatten the names of parameters, which may come as a list for each group."""
     groups = (
         [[item] if isinstance(item, str) else item for item in names] if isinstance(names, list | tuple) else [None]
     )
@@ -202,7 +204,7 @@ SourceLike = str | os.PathLike[str] | Source
 
 
 def as_source(source: SourceLike) -> Source:
-    """A Ray Train checkpoint is taken too."""
+    """Make a Source of a path, a URL or a Ray Train checkpoint."""
     given: Any = source
     if hasattr(given, "filesystem") and hasattr(given, "path"):
         url, options = as_url(given.filesystem, given.path)

@@ -8,7 +8,7 @@ OnProgress = Callable[[int, int], None]
 
 
 class Tally:
-    """Any thread may add to it. The counts are reported in rising order."""
+    """Counts bytes from any thread, and reports the counts in rising order."""
 
     def __init__(self, total_bytes: int, on_progress: OnProgress | None) -> None:
         self._done_bytes, self._total_bytes, self._on_progress = 0, total_bytes, on_progress

@@ -9,6 +9,9 @@ from pathlib import Path
 os.environ.update(RAY_USAGE_STATS_ENABLED="0", AWS_EC2_METADATA_DISABLED="true", HF_HUB_OFFLINE="1")
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.getenv("PYTHONPATH")]))
 os.environ.pop("RAY_ADDRESS", None)
+# Hundreds of processes import the package, and none of them needs more than one thread for its arithmetic.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 import psutil
 import pytest
@@ -22,7 +25,12 @@ from tests.support.waiting import until
 pytest.register_assert_rewrite("tests.support.zoo")
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
+    # One process of the suite keeps the ranks warm. On a GPU, whose host has cores to spare, each does.
+    for item in items:
+        if "pools" in item.fixturenames and not item.get_closest_marker("gpu"):
+            item.add_marker(pytest.mark.xdist_group("ranks"))
     if not torch.cuda.is_available():
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("gpu")])
         items[:] = [item for item in items if not item.get_closest_marker("gpu")]
@@ -41,7 +49,8 @@ def cluster():
         num_cpus=8,
         include_dashboard=False,
         object_store_memory=256 << 20,
-        _system_config={"enable_worker_prestart": False, "prestart_worker_first_driver": False},
+        _system_config={"enable_worker_prestart": False, "prestart_worker_first_driver": False}
+        | {"enable_metrics_collection": False, "task_events_report_interval_ms": 0},  # idle actors would spend a core
     )
     yield
     ray.shutdown()

@@ -4,17 +4,17 @@ from typing import Any
 
 import click
 
-from ckpt_service.cli.demo import demo
-from ckpt_service.cli.export import export
-from ckpt_service.cli.import_ import import_
-from ckpt_service.cli.ls import ls
+from ckpt_service.cli.commands.demo import demo
+from ckpt_service.cli.commands.export import export
+from ckpt_service.cli.commands.import_ import import_
+from ckpt_service.cli.commands.ls import ls
+from ckpt_service.cli.commands.prune import prune
+from ckpt_service.cli.commands.remote import restore, save, stop
+from ckpt_service.cli.commands.run import run
+from ckpt_service.cli.commands.show import show
+from ckpt_service.cli.commands.status import status
+from ckpt_service.cli.commands.verify import verify
 from ckpt_service.cli.output import printable, show_log
-from ckpt_service.cli.prune import prune
-from ckpt_service.cli.remote import restore, save, stop
-from ckpt_service.cli.run import run
-from ckpt_service.cli.show import show
-from ckpt_service.cli.status import status
-from ckpt_service.cli.verify import verify
 from ckpt_service.errors import CheckpointError
 
 

@@ -39,6 +39,10 @@ def print_json(value: Any) -> None:
     click.echo(json.dumps(strict(value), indent=2))
 
 
+def print_result(as_json: bool, value: Any, text: str) -> None:
+    print_json(value) if as_json else say(text.rstrip())
+
+
 def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
     """Never wraps or cuts a cell, so that paths can be copied."""
     lines = [list(header), *([printable(cell) for cell in row] for row in rows)]
@@ -59,7 +63,7 @@ def size(nbytes: float) -> str:
     return f"{nbytes:.0f} B" if unit == "B" else f"{nbytes:.1f} {unit}"
 
 
-def spell_metrics(metrics: Mapping[str, float]) -> str:
+def format_metrics(metrics: Mapping[str, float]) -> str:
     return " ".join(f"{name}={value:.4g}" for name, value in metrics.items())
 
 
@@ -80,7 +84,7 @@ def step_bar(first: int, last: int) -> Iterator[Callable[[int, Mapping[str, floa
 
     with _bar(MofNCompleteColumn(), TextColumn("{task.fields[metrics]}", markup=False)) as bar:
         task = bar.add_task("training", total=last, completed=first, metrics="")
-        yield lambda step, metrics: bar.update(task, completed=step, metrics=printable(spell_metrics(metrics)))
+        yield lambda step, metrics: bar.update(task, completed=step, metrics=printable(format_metrics(metrics)))
 
 
 @contextmanager

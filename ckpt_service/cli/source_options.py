@@ -1,4 +1,4 @@
-"""The options that say how to read a source, for the commands that take one."""
+"""The options that say which checkpoint a command means, and how to read it."""
 
 import functools
 import json
@@ -8,7 +8,20 @@ from typing import Any
 import click
 
 from ckpt_service.errors import CheckpointError
+from ckpt_service.format import MANIFEST
 from ckpt_service.options import Source
+from ckpt_service.storage.run import from_source
+from ckpt_service.storage.stores import Folder, Location
+
+step_option = click.option("--step", type=click.IntRange(0), help="By default, the run's latest checkpoint.")
+
+
+def checkpoint_at(url: str, step: int | None) -> Folder:
+    candidate = next(from_source(Location.of(url), Source(url), step))
+    folder = candidate.location.open()
+    if not candidate.is_ours and MANIFEST not in folder.names():
+        raise CheckpointError(f"there is no checkpoint of ours at {folder.url}")
+    return folder
 
 
 def pairs(_context: click.Context, _option: click.Parameter, items: tuple[str, ...]) -> dict[str, str]:

@@ -15,7 +15,7 @@ from ckpt_service.errors import CheckpointError
 
 
 def find_task(reference: str, settings: Mapping[str, str]) -> Callable[[], Any]:
-    """`settings` become keyword arguments: Python literals where they are one, and otherwise strings."""
+    """Import a task. `settings` become keyword arguments: Python literals where they are one, or else text."""
     where, _, name = reference.rpartition(":")
     if not where or not name:
         raise CheckpointError(f"give the task as module:Name or file.py:Name, not {reference!r}")

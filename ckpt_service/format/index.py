@@ -17,7 +17,7 @@ _decode_layout = functools.lru_cache(1)(Layout.decode)
 
 
 def encode_index(layout: bytes, part_checksums: Sequence[int], diverged: Iterable[Name]) -> bytes:
-    """Takes the layout encoded, since it seldom changes between saves."""
+    """Seal an index. It takes the layout encoded, since that seldom changes between saves."""
     parts = np.array(part_checksums, "<u8").tobytes()
     return seal({"layout": layout, "parts": parts, "diverged": list(diverged)}, "the index", MAX_INDEX_BYTES)
 

@@ -27,7 +27,7 @@ MAX_RANKS = 1 << 18
 RANDOM_STATES: Name = ("", "random")
 
 
-def spell(name: Name) -> str:
+def format_name(name: Name) -> str:
     """Write a name for people."""
     return "".join(part if part.startswith("[") else f".{part}" for part in name if part).removeprefix(".")
 
@@ -80,7 +80,7 @@ class Table(NamedTuple):
         return Region(tuple(self.starts[row].tolist()), tuple(self.sizes[row].tolist()), self.flat, self.order)
 
     def check_within(self, shape: Shape) -> None:
-        """Call while `parsing`."""
+        """Check that the pieces lie inside a tensor of `shape`. Call it while `parsing`."""
         bounds = np.array([math.prod(shape)] if self.flat else shape, np.int64)
         if self.starts.shape[1] != len(bounds) or (self.sizes > bounds - self.starts).any():
             raise ValueError("a piece lies outside its tensor")
@@ -88,7 +88,7 @@ class Table(NamedTuple):
             raise ValueError("a piece's order does not list its tensor's dimensions")
 
     def distinct(self) -> "Table":
-        """Of the ranks that hold one region, only the lowest."""
+        """Keep only the lowest of the ranks that hold one region."""
         return self.take(best_of_groups(group_rows(np.hstack([self.starts, self.sizes])), self.ranks))
 
     def tiles(self, shape: Shape) -> bool:
@@ -164,7 +164,7 @@ class Layout:
         for name, dtype, itemsize, shape, role, device, table in body["tensors"]:
             info = TensorInfo(str(dtype), natural(itemsize), as_shape(shape), Role(role), str(device))
             if not 0 < itemsize <= 16 or natural(table) >= len(tables):
-                raise ValueError(f"tensor {spell(name)} has an impossible item size, or no table")
+                raise ValueError(f"tensor {format_name(name)} has an impossible item size, or no table")
             tensors[as_name(name)], table_of[name] = info, table
         return cls(
             entries={str(key): Entry(entry) for key, entry in body["entries"].items()},

@@ -38,12 +38,6 @@ def name_hash(name: Name) -> int:
     return xxh3_64_intdigest(pack(name))
 
 
-def block_bytes_for(stream_bytes: int, object_bytes: int) -> int:
-    """Small blocks waste less of a ranged read; large ones take fewer calls to hash."""
-    wanted = 1 << (stream_bytes >> 12).bit_length()
-    return min(max(wanted, MIN_BLOCK_BYTES), MAX_BLOCK_BYTES, object_bytes)
-
-
 def block_checksums(data: memoryview, block_bytes: int) -> bytes:
     return b"".join(xxh3_64_digest(data[at : at + block_bytes]) for at in range(0, len(data), block_bytes))
 
@@ -61,6 +55,12 @@ class Part:
     offsets: bytes
     values: dict[Name, bytes]
     checksums: bytes = b""
+
+    @classmethod
+    def plan(cls, stream_bytes: int, object_bytes: int, offsets: bytes) -> Self:
+        """Describe a stream that is yet to be written. Small blocks waste less of a read; large ones hash faster."""
+        wanted = max(1 << (stream_bytes >> 12).bit_length(), MIN_BLOCK_BYTES)
+        return cls(stream_bytes, object_bytes, min(wanted, MAX_BLOCK_BYTES, object_bytes), offsets, {})
 
     @property
     def objects(self) -> int:

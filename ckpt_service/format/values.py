@@ -51,12 +51,12 @@ _RECORDS: dict[str, tuple[type, Callable[[Any], tuple[Any, ...]], Callable[..., 
 _RECORD_TAGS = {kind: tag for tag, (kind, _, _) in _RECORDS.items()}
 
 
-def spell_path(path: Path) -> str:
+def format_path(path: Path) -> str:
     return "state" + "".join(f"[{key!r}]" for key in path)
 
 
 def refusal(path: Path, reason: str) -> CheckpointError:
-    return CheckpointError(f"cannot save {spell_path(path)}: {reason}")
+    return CheckpointError(f"cannot save {format_path(path)}: {reason}")
 
 
 def encode(value: Any, path: Path, extension: Extension | None = None, *, canonical: bool = False) -> bytes:
@@ -99,11 +99,7 @@ class _Encoder:
         if kind in _TAGS:
             return [_TAGS[kind], *self._pairs(value, path)]
         if kind is defaultdict and value.default_factory in (None, *_FACTORIES.values()):
-            return [
-                "defaultdict",
-                getattr(value.default_factory, "__name__", None),
-                *self._pairs(value, path),
-            ]
+            return ["defaultdict", getattr(value.default_factory, "__name__", None), *self._pairs(value, path)]
         if kind in _RECORD_TAGS:
             return [_RECORD_TAGS[kind], *_RECORDS[_RECORD_TAGS[kind]][1](value)]
         if kind is np.ndarray or isinstance(value, np.generic):

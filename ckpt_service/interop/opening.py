@@ -6,17 +6,15 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from ckpt_service.errors import CheckpointError, DamageError
+from ckpt_service.format import MANIFEST, Saved
 from ckpt_service.format.envelope import parsing
-from ckpt_service.format.manifest import MANIFEST
-from ckpt_service.format.saved import Saved
-from ckpt_service.interop.binding import bind
-from ckpt_service.interop.detect import read_foreign
-from ckpt_service.interop.renamed import as_asked
+from ckpt_service.interop.formats.detect import read_foreign
+from ckpt_service.interop.matching.binding import bind
+from ckpt_service.interop.matching.renamed import as_asked
 from ckpt_service.options import Source
-from ckpt_service.storage.checkpoint import Checkpoint
-from ckpt_service.storage.choice import Candidate, from_source
-from ckpt_service.storage.location import PATIENCE_S, Location
-from ckpt_service.storage.store import Folder
+from ckpt_service.storage.run import Candidate, from_source
+from ckpt_service.storage.run.checkpoint import Checkpoint
+from ckpt_service.storage.stores import PATIENCE_S, Folder, Location
 
 log = logging.getLogger("ckpt_service")
 
@@ -33,7 +31,7 @@ def open_saved(
     optimizers: bool = True,
     folder: Folder | None = None,
 ) -> Saved:
-    """`state` is what it will be restored into, by `rank` of `world_size`, if anything. `folder` replaces storage."""
+    """Open a candidate, for `rank` of `world_size` to restore into `state`. `folder` replaces storage."""
     folder, source = folder or candidate.location.open(patience_s, is_known=True), candidate.source
     if candidate.is_ours or MANIFEST in folder.names():
         return as_asked(Checkpoint(folder, rank, world_size), source, state)

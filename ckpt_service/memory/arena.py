@@ -35,7 +35,7 @@ class Arena:
 
     @classmethod
     def create(cls, host_bytes: int | None, fine: bool = False) -> Self:
-        """Takes no memory until buffers are reserved. A `fine` one wastes less on the ends of many shards."""
+        """Make an arena, which takes memory only as it is reserved. A `fine` one wastes less on the ends of shards."""
         total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         total = min(total, host_bytes or total)
         # At least two, so that one fills while the other drains.
@@ -69,7 +69,7 @@ class Arena:
         return ArenaHandle(os.getpid(), self._descriptor, inode, self.buffer_bytes, self.buffers)
 
     def reserve(self, buffer: int, nbytes: int) -> None:
-        """Writing to shared memory that was not reserved ends in SIGBUS when the host runs out."""
+        """Reserve a buffer's memory. Writing to shared memory that is not ends in SIGBUS when the host runs out."""
         if (more := nbytes - self._reserved.get(buffer, 0)) <= 0:
             return
         what, advice = f"buffer {buffer + 1}", "Set Staging(host_bytes=...) to what the host can spare"

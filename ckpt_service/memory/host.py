@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+import psutil
+
 from ckpt_service.errors import BudgetError
 
 PROC, CGROUPS = Path("/proc"), Path("/sys/fs/cgroup")
@@ -24,9 +26,8 @@ def require(nbytes: int, what: str, advice: str) -> None:
 
 
 def _free_bytes() -> Iterator[int]:
-    with suppress(OSError, KeyError):
-        yield _fields(PROC / "meminfo")["MemAvailable:"] << 10
     with suppress(OSError):
+        yield psutil.virtual_memory().available
         for line in (PROC / "self/cgroup").read_text().splitlines():
             _, controllers, path = line.split(":", 2)
             if controllers in ("", "memory"):

@@ -1,1 +1,17 @@
 """What the coordinator and the keepers do, as plain classes. Imports neither torch nor Ray."""
+
+from ckpt_service.protocol.settings import Settings
+from ckpt_service.protocol.tasks import Tasks, is_set_within, now
+from ckpt_service.protocol.transport import (
+    MARGIN_S,
+    DisconnectedError,
+    Endpoint,
+    Method,
+    P,
+    Peer,
+    Retry,
+    Service,
+    Stop,
+    T,
+    Transport,
+)

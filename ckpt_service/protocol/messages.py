@@ -1,33 +1,21 @@
 """What ranks, keepers and the coordinator tell each other. None of it needs torch to be read."""
 
 import uuid
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from enum import Enum
-from typing import Any, NamedTuple, Protocol
+from enum import Enum, StrEnum
+from typing import NamedTuple, Protocol, Self
 
+import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from ckpt_service.errors import CheckpointError
-from ckpt_service.format.manifest import Kind, Position
+from ckpt_service.format import Entry, Kind, Name, Position, Region, TensorInfo
+from ckpt_service.format.envelope import pack
 from ckpt_service.options import Source
 from ckpt_service.results import CheckpointInfo
-from ckpt_service.storage.choice import Candidate
-from ckpt_service.storage.location import Location
-from ckpt_service.storage.run import Attempt
-from ckpt_service.storage.writer import Claim
-
-
-class Peers(Protocol):
-    """How the coordinator and the keepers reach each other, by name."""
-
-    async def keepers(self) -> list[str]:
-        """Those of this run that may hold snapshots, whichever job started them."""
-
-    async def call(self, name: str, method: str, *args: Any, timeout_s: float) -> Any:
-        """Raises ServiceError if it is gone or silent."""
-
-    async def deliver(self, name: str, method: str, *args: Any, timeout_s: float) -> Any:
-        """A call that may be made twice. It follows the name to a replacement, and outlasts a broken connection."""
+from ckpt_service.storage.run import Attempt, Candidate, Claim
+from ckpt_service.storage.stores import Location
 
 
 class Caller(NamedTuple):
@@ -38,14 +26,22 @@ class Caller(NamedTuple):
     world_size: int
 
 
-class Again(Enum):
-    """A coordinator's answer when it lacks what its predecessor was told."""
+class Resend(Enum):
+    """What a coordinator asks for when it lacks what its predecessor was told."""
 
     ENTER = "enter"
-    SEND_HOLDINGS = "send holdings"
+    INVENTORY = "inventory"
 
 
-class Standing(NamedTuple):
+class Departure(StrEnum):
+    """Why a rank has left its job."""
+
+    CLOSED = "closed its Checkpointer"
+    FAILED = "failed"
+    DIED = "died"
+
+
+class LineageState(NamedTuple):
     """What the ranks remember for the coordinator, so that its replacement need not ask storage.
 
     The snapshots that descend from the run's head are `base`, and those of this epoch past the sequence `floor`.
@@ -66,14 +62,14 @@ class Action(Enum):
     STOP = "stop"  # save, and once that is committed, stop
     RESTORE = "restore"
     TIMED = "timed"  # every_s has passed
-    CATCH_UP = "catch up"  # storage is free for a save that was put off
+    CATCH_UP = "catch up"  # storage is free for a save that was deferred
     RAISE = "raise"
-    ANNOUNCE = "announce"  # tell Ray Train of a commit
+    ANNOUNCE = "announce"  # hear of a commit
     PAUSE = "pause"  # the group is about to change
 
 
 @dataclass(frozen=True)
-class Order:
+class Command:
     """What all ranks do at one boundary, which is counted in calls to `step`."""
 
     action: Action
@@ -86,31 +82,36 @@ class Order:
     ballot: str = field(default_factory=lambda: uuid.uuid4().hex)
 
 
-class Member(NamedTuple):
+class RankInfo(NamedTuple):
     """A rank as it enters a generation, or enters it again under a new coordinator."""
 
     node: str
     keeper: str | None
-    standing: Standing | None
-    order: Order | None  # the last that it heard
-    known_claim: Claim | None = None  # from its driver, if it has no standing
+    lineage: LineageState | None
+    command: Command | None  # the last that it heard
+    known_claim: Claim | None = None  # from its driver, if it has no lineage
 
 
-class Opened(NamedTuple):
-    standing: Standing | None  # None for a reader
+class JoinResult(NamedTuple):
+    """What a rank is told when all have entered."""
+
+    coordinator_id: str  # a replacement has another
+    lineage: LineageState | None  # None for a reader
     is_new: bool  # the run was claimed just now
     has_checkpoints: bool
     is_stopped: bool = False
-    orders: tuple[Order, ...] = ()
+    commands: tuple[Command, ...] = ()
 
 
-class Pulse(NamedTuple):
+class RankProgress(NamedTuple):
+    """How far a rank has got, for the status."""
+
     serial: int  # two threads of a rank send these, so they may arrive out of order
     step: int
     lost_s: float
 
 
-class Holdings(NamedTuple):
+class RankInventory(NamedTuple):
     """A rank's pieces and values. Ranks that hold the same names have the very same `catalog`.
 
     It is msgpack: the entries, then (name, TensorInfo, flat, order, dimensions) for each piece, then
@@ -120,6 +121,17 @@ class Holdings(NamedTuple):
     catalog: bytes
     regions: bytes
 
+    @classmethod
+    def of(
+        cls,
+        entries: Mapping[str, Entry],
+        pieces: Sequence[tuple[Name, TensorInfo, Region]],
+        values: Sequence[tuple[Name, bool]],
+    ) -> Self:
+        forms = [(name, info, region.flat, region.order, len(region.sizes)) for name, info, region in pieces]
+        numbers = [number for _, _, region in pieces for number in region.starts + region.sizes]
+        return cls(pack((entries, forms, values)), np.array(numbers, np.int64).tobytes())
+
     @property
     def digest(self) -> int:
         return xxh3_64_intdigest(self.regions, xxh3_64_intdigest(self.catalog))
@@ -127,14 +139,14 @@ class Holdings(NamedTuple):
 
 @dataclass(frozen=True)
 class SaveRequest:
-    """With a memory tier each save is a snapshot too, and one that is not `durable` is only that."""
+    """What a rank asks for. With a memory tier each save is a snapshot too; if not `durable`, it is only that."""
 
     step: int
     kind: Kind
     scheduled: bool = False
     metrics: dict[str, float] = field(default_factory=dict)
     durable: bool = True
-    ballot: str | None = None  # of the order that asked for it
+    ballot: str | None = None  # of the command that asked for it
 
     @property
     def label(self) -> str:
@@ -142,7 +154,7 @@ class SaveRequest:
         return f"{'a scheduled ' if self.scheduled else ''}{what}({self.step}, kind={self.kind.value!r})"
 
 
-class Shelving(NamedTuple):
+class ReplicaAssignment(NamedTuple):
     """A keeper's part in a snapshot. It may drop every older one but `keep`."""
 
     keep: Position | None
@@ -157,8 +169,8 @@ class Ticket(NamedTuple):
     rank: int
     writes: bytes
     durable: bool
-    shelving: Shelving | None
-    standing: Standing
+    replicas: ReplicaAssignment | None
+    lineage: LineageState
 
 
 class Tier(Enum):
@@ -174,9 +186,19 @@ class Receipt(NamedTuple):
     digests: bytes
 
 
+class KeeperListener(Protocol):
+    """The coordinator, as a keeper knows it."""
+
+    async def report(self, tier: Tier, position: Position, rank: int, report: Receipt | CheckpointError) -> None: ...
+
+    async def heartbeat(self, uploaded: list[tuple[Position, int, int]]) -> None: ...
+
+    async def on_rank_death(self, caller: Caller) -> None: ...
+
+
 @dataclass(frozen=True)
 class RestoreRequest:
-    """`source` is what the caller named, and `init_from` what a run with no checkpoints starts from."""
+    """What a rank asks for. `source` is what the caller named, and `init_from` what an empty run starts from."""
 
     source: tuple[Location, Source] | None = None
     init_from: tuple[Location, Source] | None = None
@@ -184,7 +206,7 @@ class RestoreRequest:
     only: tuple[str, ...] | None = None
     strict: bool = True
     from_memory: bool = True
-    recovering: bool = False  # inside a live TrainerGroup, which knows the run's head without asking storage
+    recovering: bool = False  # inside a supervised job, which knows the run's head without asking storage
 
     @property
     def label(self) -> str:
@@ -192,11 +214,17 @@ class RestoreRequest:
         return f"restore({source!r}, step={self.step}, only={self.only and list(self.only)}, strict={self.strict})"
 
 
-class Progress(NamedTuple):
+class Phase(StrEnum):
+    CHECK = "the check of a restore"
+    WRITE = "the end of a restore"
+
+
+class PhaseReport(NamedTuple):
     """How one phase of a restore ended on one rank."""
 
     error: CheckpointError | None
     notes: list[str]
+    used_storage: bool = False  # for some of a snapshot
 
 
 class Verdict(NamedTuple):
@@ -204,4 +232,5 @@ class Verdict(NamedTuple):
 
     fallback: Candidate | None
     notes: list[str]
-    standing: Standing | None = None
+    used_storage: bool = False
+    lineage: LineageState | None = None

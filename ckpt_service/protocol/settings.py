@@ -3,20 +3,11 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from enum import Enum
 from typing import Any, Self
 
 from ckpt_service.errors import CheckpointError
 from ckpt_service.options import Keep, Schedule, Staging, option, seconds
-from ckpt_service.storage.location import Location
-
-
-class Launcher(Enum):
-    """Who looks after the ranks, and so who deals with a failure or a preemption."""
-
-    USER = "user"
-    GROUP = "group"
-    RAY_TRAIN = "ray-train"
+from ckpt_service.storage.stores import Location
 
 
 @dataclass(frozen=True)
@@ -29,13 +20,15 @@ class Settings:
     timeout_s: float  # for a save to commit, and for each phase of a restore
     join_timeout_s: float  # for the last rank to call save
     stall_s: float  # for anything that holds training up; less than the process group's timeout
-    launcher: Launcher = Launcher.USER
+    is_supervised: bool = False  # a driver replaces ranks that die, moves off draining nodes, and ends the services
+    stops_on_preemption: bool = True  # or else it only saves
+    announces_commits: bool = False  # to all ranks, at an agreed boundary
+    writes_pointers: bool = False  # which keep checkpoints for as long as someone else keeps them
 
     @classmethod
     def of(
         cls,
         url: str | os.PathLike[str],
-        *,
         schedule: Schedule | None = None,
         keep: Keep | None = None,
         staging: Staging | None = None,
@@ -65,6 +58,6 @@ class Settings:
         return self.schedule.memory_every_steps is not None
 
     def within(self, group_timeout_s: float) -> Self:
-        """With waits that end before a collective of the other ranks would."""
+        """Shorten the waits, so that they end before a collective of the other ranks would."""
         stall_s = min(self.timeout_s, 0.9 * group_timeout_s)
         return replace(self, stall_s=stall_s, join_timeout_s=min(self.join_timeout_s, 0.9 * stall_s))

@@ -63,5 +63,11 @@ class Tasks:
 
 async def is_set_within(event: asyncio.Event, timeout_s: float) -> bool:
     with suppress(TimeoutError):
-        await asyncio.wait_for(event.wait(), timeout_s)
+        async with asyncio.timeout(timeout_s):  # unlike wait_for, it never loses a cancellation
+            await event.wait()
     return event.is_set()
+
+
+def now() -> float:
+    """Read the running loop's clock."""
+    return asyncio.get_running_loop().time()

@@ -12,8 +12,7 @@ from xxhash import xxh3_64_intdigest
 from ckpt_service.format import values
 from ckpt_service.format.layout import Name, as_shape
 from ckpt_service.format.part import MAX_VALUE_BYTES
-from ckpt_service.format.values import Path, refusal, spell_path
-from ckpt_service.state.dtensor import plain
+from ckpt_service.format.values import Path, format_path, refusal
 from ckpt_service.state.pieces import (
     Agreement,
     Description,
@@ -24,18 +23,14 @@ from ckpt_service.state.pieces import (
     dtype_name,
     dtype_named,
 )
+from ckpt_service.state.sharding.dtensor import plain
 
 # Makes a piece of a tensor, and returns the fields that stand for it in the value.
 Lift = Callable[[Tensor, Path], list[Any]]
 
 
 def add_value(
-    description: Description,
-    name: Name,
-    value: Any,
-    path: Path,
-    agreement: Agreement,
-    lift: Lift | None = None,
+    description: Description, name: Name, value: Any, path: Path, agreement: Agreement, lift: Lift | None = None
 ) -> None:
     """Capture `value` under `name`. Errors call it `path`."""
 
@@ -99,16 +94,9 @@ def torch_object(value: Any, path: Path) -> list[Any] | None:
     if isinstance(value, DTensor):
         raise refusal(path, "a DTensor cannot be stored here. Use its to_local(), or give it a state key of its own")
     if isinstance(value, Tensor):
-        local = plain(value, (spell_path(path),)).resolve_conj().resolve_neg()
+        local = plain(value, (format_path(path),)).resolve_conj().resolve_neg()
         raw = bytes_of(bits_of(local).cpu().contiguous()).numpy().tobytes()
-        return [
-            "tensor",
-            dtype_name(local.dtype),
-            ["tuple", *local.shape],
-            local.device.type,
-            form_of(value),
-            raw,
-        ]
+        return ["tensor", dtype_name(local.dtype), ["tuple", *local.shape], local.device.type, form_of(value), raw]
     if isinstance(value, torch.dtype):
         return ["dtype", dtype_name(value)]
     if isinstance(value, torch.device):

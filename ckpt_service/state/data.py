@@ -12,15 +12,15 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.optim.lr_scheduler import LRScheduler
 
-from ckpt_service.errors import some
+from ckpt_service.errors import abbreviate
+from ckpt_service.format import Role, format_name
 from ckpt_service.format.envelope import parsing
-from ckpt_service.format.layout import Role, spell
 from ckpt_service.format.values import MAX_DEPTH, Path
 from ckpt_service.state import loaders
 from ckpt_service.state.codec import add_value, form_of, in_form
-from ckpt_service.state.dtensor import Locator
 from ckpt_service.state.pieces import Agreement, Description, device_of_type
-from ckpt_service.state.plan import Plan
+from ckpt_service.state.restore_plan import RestorePlan
+from ckpt_service.state.sharding.dtensor import Locator
 
 
 class Accessors(NamedTuple):
@@ -91,8 +91,8 @@ def describe(description: Description, key: str, value: Any, locator: Locator) -
     add_value(description, (key,), value, (key,), Agreement.REQUIRED, lift)
 
 
-def plan_stateful(plan: Plan, key: str, live: Any, access: Accessors) -> None:
-    """It gets tensors of their own, laid out like those in its present state dict."""
+def plan_stateful(plan: RestorePlan, key: str, live: Any, access: Accessors) -> None:
+    """Plan to give an object its state, in tensors of their own that are laid out like its present ones."""
     if isinstance(live, LRScheduler | torch.amp.GradScaler):
         saved = plan.value((key,), lambda *_: torch.empty(0))
         if problem := _of_another_kind(saved, access.get()):
@@ -105,17 +105,21 @@ def plan_stateful(plan: Plan, key: str, live: Any, access: Accessors) -> None:
 
 
 def _of_another_kind(saved: Any, live: dict[str, Any]) -> str | None:
-    """A scheduler takes any dict without a word. Releases add fields, so it takes fields on both sides to tell."""
+    """Say how a saved dict differs, since a scheduler takes any. Releases add fields, so both must have extras."""
     if not isinstance(saved, dict) or (live and not saved):
         return f"saved as {saved!r:.40}"
     was, now = (
         {name for name in fields if not str(name).startswith("_") or name == "_schedulers"} for fields in (saved, live)
     )
     extra, lacking = was - now - {"verbose"}, now - was
-    return f"saved with {some(sorted(extra))}, but here with {some(sorted(lacking))}" if extra and lacking else None
+    return (
+        f"saved with {abbreviate(sorted(extra))}, but here with {abbreviate(sorted(lacking))}"
+        if extra and lacking
+        else None
+    )
 
 
-def plan_data(plan: Plan, key: str, state: MutableMapping[str, Any]) -> None:
+def plan_data(plan: RestorePlan, key: str, state: MutableMapping[str, Any]) -> None:
     """Tensors that still fit are filled in place. So is a parameter that a module has too."""
 
     def in_place(tensor: Tensor) -> bool:
@@ -125,7 +129,7 @@ def plan_data(plan: Plan, key: str, state: MutableMapping[str, Any]) -> None:
 
 
 def _plan_value(
-    plan: Plan,
+    plan: RestorePlan,
     key: str,
     template_for: Callable[[str], Tensor | None],
     in_place: Callable[[Tensor], bool],
@@ -149,7 +153,7 @@ def _plan_value(
 
 
 def _target(
-    plan: Plan,
+    plan: RestorePlan,
     key: str,
     name: str,
     form: str,
@@ -159,7 +163,7 @@ def _target(
 ) -> Tensor:
     with parsing(plan.saved.path):
         stored = plan.saved.tensors[key, name]
-    dtype, label = plan.dtype((key, name)), spell((key, name))
+    dtype, label = plan.dtype((key, name)), format_name((key, name))
     if live is not None and not live.is_meta:
         # An optimizer or a mesh depends on these, so they cannot be swapped for what was saved.
         fixed = (live.requires_grad and live.is_leaf) or isinstance(live, DTensor)

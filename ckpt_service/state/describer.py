@@ -16,14 +16,17 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ckpt_service.format.layout import Entry
-from ckpt_service.state import data, fsdp1, module, optimizer_save, per_rank, random_states
-from ckpt_service.state.dtensor import Locator, locals_and_layouts
+from ckpt_service.format import Entry
+from ckpt_service.state import data, per_rank, random_states
 from ckpt_service.state.entries import check_keys, entry_of
-from ckpt_service.state.owners import Owners
+from ckpt_service.state.modules import tensors as module
+from ckpt_service.state.modules.tree import module_fields
+from ckpt_service.state.optimizers import describe as optimizer_save
+from ckpt_service.state.optimizers.owners import Owners
 from ckpt_service.state.per_rank import PerRank
 from ckpt_service.state.pieces import Description, version_of
-from ckpt_service.state.tree import module_fields
+from ckpt_service.state.sharding import fsdp1
+from ckpt_service.state.sharding.dtensor import Locator, locals_and_layouts
 
 _chain = itertools.chain.from_iterable
 _REQUIRES_GRAD, _KEYS, _VALUES = attrgetter("requires_grad"), methodcaller("keys"), methodcaller("values")
@@ -168,7 +171,7 @@ class _Recipe:
 
     @classmethod
     def of(cls, description: Description, survey: _Survey) -> Self | None:
-        """None if the description holds anything that has to be read afresh."""
+        """Remember a description, unless it holds anything that has to be read afresh."""
         places = {id(tensor): at for at, tensor in enumerate(survey.tensors)}
         live = [*description.sources, *(tensor for tensor in description.guarded if tensor is not None)]
         if (

@@ -7,12 +7,14 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from ckpt_service.errors import CheckpointError, some
-from ckpt_service.format.layout import Entry
-from ckpt_service.state import data, gradients, module, optimizer_restore, per_rank, random_states
-from ckpt_service.state.owners import Owners
+from ckpt_service.errors import CheckpointError, abbreviate
+from ckpt_service.format import Entry
+from ckpt_service.state import data, gradients, per_rank, random_states
+from ckpt_service.state.modules import tensors as module
+from ckpt_service.state.optimizers import restore as optimizer_restore
+from ckpt_service.state.optimizers.owners import Owners
 from ckpt_service.state.per_rank import PerRank
-from ckpt_service.state.plan import Plan
+from ckpt_service.state.restore_plan import RestorePlan
 
 State = MutableMapping[str, Any]
 
@@ -41,13 +43,13 @@ def entry_of(value: Any) -> Entry:
 
 
 def plan_restore(
-    plan: Plan, state: State, only: Collection[str] | None
+    plan: RestorePlan, state: State, only: Collection[str] | None
 ) -> tuple[Callable[[], None], Callable[[], None] | None]:
     """Fill in `plan`, or raise. Returns what to call before the first write, and what to call after the last."""
     check_keys(state)
     saved, owners = plan.saved, Owners(state, plan.locator)
     if unknown := [key for key in only or () if key not in state]:
-        raise CheckpointError(f"only lists {some(unknown)}, but the state has {some(state)}")
+        raise CheckpointError(f"only lists {abbreviate(unknown)}, but the state has {abbreviate(state)}")
     keys = sorted(state if only is None else only, key=lambda key: _ORDER.index(entry_of(state[key])))
     for key in saved.entries:
         if key not in state and only is None:
@@ -60,7 +62,7 @@ def plan_restore(
         if entry is Entry.MODULE and stored is not entry:
             plan.weights_wanted += sum(1 for _ in value.parameters())
         if stored is None:
-            plan.mismatch(f"missing from the checkpoint, which has {some(saved.offered)}", key)
+            plan.mismatch(f"missing from the checkpoint, which has {abbreviate(saved.offered)}", key)
         elif stored is not entry and {stored, entry} != {Entry.DATA, Entry.STATEFUL}:
             plan.mismatch("of another kind", f"{key} (saved as {stored}, here {entry})")
         elif entry is Entry.MODULE:

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ckpt_service.state.dtensor import locals_and_layouts
 from ckpt_service.state.pieces import version_of
+from ckpt_service.state.sharding.dtensor import locals_and_layouts
 
 
 def clear(slots: Iterable[tuple[Any, str]]) -> None:

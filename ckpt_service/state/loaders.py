@@ -18,13 +18,13 @@ _EXTRAS = "_ckpt_service"
 
 
 def is_stateful_loader(value: Any) -> bool:
-    """Accelerate's loaders pass for the class that they wrap."""
+    """Recognise a StatefulDataLoader. Accelerate's loaders pass for the class that they wrap."""
     module = sys.modules.get("torchdata.stateful_dataloader")
     return module is not None and isinstance(value, module.StatefulDataLoader)
 
 
 def get_state(loader: Any) -> dict[str, Any]:
-    """Call with the random states preserved."""
+    """Take its state, and leave it as it was. Call this with the random states preserved."""
     inner = _inner(loader)
     if inner._iterator is None and inner.next_iter_state is not None:
         state = inner.next_iter_state

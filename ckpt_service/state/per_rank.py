@@ -9,7 +9,7 @@ from ckpt_service.errors import CheckpointError, DamageError
 from ckpt_service.state import codec
 from ckpt_service.state.data import accessors
 from ckpt_service.state.pieces import Agreement, Description, is_like
-from ckpt_service.state.plan import Plan
+from ckpt_service.state.restore_plan import RestorePlan
 
 
 @dataclass
@@ -33,7 +33,7 @@ def describe(description: Description, key: str, marked: PerRank) -> None:
     codec.add_value(description, (key,), access.get() if access else marked.value, (key,), Agreement.OWN)
 
 
-def plan_restore(plan: Plan, key: str, marked: PerRank) -> None:
+def plan_restore(plan: RestorePlan, key: str, marked: PerRank) -> None:
     saved = plan.saved
 
     def values_of(ranks: range) -> list[Any]:
@@ -48,8 +48,7 @@ def plan_restore(plan: Plan, key: str, marked: PerRank) -> None:
         value = own[0]
     elif marked.on_resize is None:
         plan.mismatch(
-            f"saved for each of {saved.world_size} ranks, with no on_resize to say what {plan.world_size} get",
-            key,
+            f"saved for each of {saved.world_size} ranks, with no on_resize to say what {plan.world_size} get", key
         )
         return
     else:

@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ckpt_service.format.layout import Entry, Name, Role, TensorInfo
-from ckpt_service.format.regions import Region, Shape
+from ckpt_service.format import Entry, Name, Region, Role, Shape, TensorInfo
 
 
 class Agreement(Enum):
@@ -89,7 +88,7 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def dtype_named(name: str) -> torch.dtype:
-    """Raises ValueError, so that it can be called while `parsing`."""
+    """Look a dtype up. Raises ValueError, so that it can be called while `parsing`."""
     if name not in _DTYPES or name.startswith(("qint", "quint")):
         raise ValueError(f"torch {torch.__version__} has no plain dtype {name}")
     return _DTYPES[name]

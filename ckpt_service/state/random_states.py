@@ -11,20 +11,16 @@ import numpy as np
 import torch
 from xxhash import xxh3_64_intdigest
 
-from ckpt_service.errors import some
+from ckpt_service.errors import abbreviate
 from ckpt_service.format.envelope import parsing
 from ckpt_service.format.layout import RANDOM_STATES
 from ckpt_service.state import codec
 from ckpt_service.state.pieces import Agreement, Description
-from ckpt_service.state.plan import Plan
+from ckpt_service.state.restore_plan import RestorePlan
 
 
 def capture() -> dict[str, Any]:
-    states = {
-        "python": random.getstate(),
-        "numpy": np.random.get_state(legacy=False),
-        "torch": torch.get_rng_state(),
-    }
+    states = {"python": random.getstate(), "numpy": np.random.get_state(legacy=False), "torch": torch.get_rng_state()}
     if torch.cuda.is_initialized():
         states["cuda"] = torch.cuda.get_rng_state()
     return states
@@ -49,14 +45,14 @@ def preserved() -> Iterator[None]:
 
 
 def describe(description: Description) -> None:
-    """Call last. A process need not have made the devices that its state is on the current one."""
+    """Add the generators' states, after the tensors, since those need not be on the current device."""
     states = capture()
     if devices := _cuda_devices(description.tensors):
         states["cuda_devices"] = [torch.cuda.get_rng_state(device) for device in devices]
     codec.add_value(description, RANDOM_STATES, states, ("random states",), Agreement.OWN)
 
 
-def plan_restore(plan: Plan) -> Callable[[], None] | None:
+def plan_restore(plan: RestorePlan) -> Callable[[], None] | None:
     """Return what sets this rank's generators, to be called last: loading other state may draw."""
     saved = plan.saved
     if RANDOM_STATES not in saved.values:
@@ -74,7 +70,7 @@ def plan_restore(plan: Plan) -> Callable[[], None] | None:
     stored = states.get("cuda_devices", [states["cuda"]] if "cuda" in states else [])
     if stored and len(devices) > len(stored):
         plan.note(
-            "random states that were saved for fewer GPUs, and are left as they are", some(devices[len(stored) :])
+            "random states that were saved for fewer GPUs, and are left as they are", abbreviate(devices[len(stored) :])
         )
 
     def finish() -> None:
@@ -91,7 +87,7 @@ def _cuda_devices(tensors: Iterable[torch.Tensor]) -> list[torch.device]:
 
 
 def _check(states: dict[str, Any]) -> None:
-    """They are set last, when it is too late to refuse them."""
+    """Check the states now, since they are set when it is too late to refuse them."""
     random.Random(0).setstate(states["python"])
     numpy = states["numpy"]
     if not all(state.dtype is torch.uint8 for state in states.get("cuda_devices", ())):

@@ -18,8 +18,9 @@ Batch = TypeVar("Batch")
 
 
 class ElasticSampler:
-    """Give it to a DataLoader as `batch_sampler`, list it in the state, and iterate `batches(loader)`.
+    """Samples a dataset of `size` items, in an order that `seed` fixes, or without `shuffle` in its own.
 
+    Give it to a DataLoader as `batch_sampler`, list it in the state, and iterate `batches(loader)`.
     The epochs' permutations form one sequence, and the whole state is a position in it. `batch_size` is
     global: ranks split each batch as evenly as they can, and none gets an empty share. So a tail of
     fewer samples than ranks joins the batch before it, or the one after if a resize has stranded it.

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from ckpt_service import CheckpointError, load
 from ckpt_service.format.manifest import Kind
-from ckpt_service.storage.location import Location
-from ckpt_service.storage.run import Run
-from ckpt_service.storage.verify import verify, verify_run
+from ckpt_service.storage.run.run import Run
+from ckpt_service.storage.run.verify import verify, verify_run
+from ckpt_service.storage.stores.location import Location
 from tests.faults.job import Job, check_loaded
 
 

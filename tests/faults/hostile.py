@@ -22,8 +22,8 @@ from safetensors.torch import save_file
 from xxhash import xxh3_64_intdigest
 
 from ckpt_service import CheckpointError, load
-from ckpt_service.storage.location import Location
-from ckpt_service.storage.verify import verify
+from ckpt_service.storage.run.verify import verify
+from ckpt_service.storage.stores.location import Location
 from tests.faults.damage import HARMS
 from tests.fixtures import format_1
 from tests.support import zoo

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from ckpt_service import CheckpointError, Keep, list_checkpoints, load
 from ckpt_service.errors import DamageError, StorageError, SupersededError
 from ckpt_service.format.manifest import Kind
-from ckpt_service.storage.location import Location
-from ckpt_service.storage.pruning import prune
-from ckpt_service.storage.run import Attempt, Run
-from ckpt_service.storage.verify import verify
+from ckpt_service.storage.run.pruning import prune
+from ckpt_service.storage.run.run import Attempt, Run
+from ckpt_service.storage.run.verify import verify
+from ckpt_service.storage.stores.location import Location
 from tests.faults.job import HANG_S, Job, check_loaded
 from tests.faults.stores import CountingLocation
 

@@ -4,8 +4,8 @@ import threading
 from dataclasses import dataclass, field
 
 from ckpt_service.errors import StorageError
-from ckpt_service.storage.location import Location
-from ckpt_service.storage.store import Folder, Store
+from ckpt_service.storage.stores.location import Location
+from ckpt_service.storage.stores.store import Folder, Store
 
 
 class Points:

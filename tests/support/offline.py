@@ -5,9 +5,9 @@ from click.testing import CliRunner
 from ckpt_service import Source
 from ckpt_service.cli.main import main
 from ckpt_service.interop.opening import open_saved
-from ckpt_service.storage.choice import Candidate
-from ckpt_service.storage.location import Location
-from ckpt_service.transfer.restoration import Restoration
+from ckpt_service.storage.run.choice import Candidate
+from ckpt_service.storage.stores.location import Location
+from ckpt_service.transfer.restore.apply import Restoration
 
 
 def restore(state, path, **options):

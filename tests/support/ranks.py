@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from ray import cloudpickle
 
-from ckpt_service import Checkpointer
+from tests.support.local import Checkpointer
 
 
 class Rank:

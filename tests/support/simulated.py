@@ -2,26 +2,29 @@
 
 import asyncio
 
-from ckpt_service.protocol.coordinator import Coordinator
-from ckpt_service.protocol.messages import Caller, Member, Tier
+from ckpt_service.protocol.coordinator.coordinator import Coordinator
+from ckpt_service.protocol.in_process import InProcessTransport
+from ckpt_service.protocol.messages import Caller, RankInfo, Tier
 from ckpt_service.protocol.settings import Settings
 
 
 class Simulated:
+    """Build it on a running loop."""
+
     def __init__(self, url, world_size):
-        self.coordinator = Coordinator(Settings.of(url), None)
+        self.coordinator = Coordinator(InProcessTransport(), "job", Settings.of(url))
         self.callers = [Caller(0, rank, world_size) for rank in range(world_size)]
 
     async def open(self):
         await asyncio.gather(
-            *(self.coordinator.enter(one, Member("node", "keeper", None, None)) for one in self.callers)
+            *(self.coordinator.enter(one, RankInfo("node", "keeper", None, None)) for one in self.callers)
         )
         return self
 
     async def join(self, request, holdings):
         """Returns the tickets."""
         pairs = zip(self.callers, holdings, strict=True)
-        return await asyncio.gather(*(self.coordinator.join_save(one, request, held, "", False) for one, held in pairs))
+        return await asyncio.gather(*(self.coordinator.join_save(one, request, held, "", "") for one, held in pairs))
 
     async def commit(self, tickets, receipts):
         outcomes = asyncio.gather(*(self.coordinator.outcome(Tier.STORAGE, ticket.attempt) for ticket in tickets))

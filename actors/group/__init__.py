@@ -1,0 +1,1 @@
+"""TrainerGroup: Ray actors that form the process group and hold the model."""

@@ -1,0 +1,179 @@
+"""The worker processes that a TrainerGroup has or has asked for, whether or not they are in its process group.
+
+The minimum is a placement group, so that it is granted whole or not at all. Further workers and spares are actors that
+wait for room, which is also how the autoscaler hears of them.
+"""
+
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+from ray.exceptions import RayError
+from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from ckpt_service.actors.group import placement
+from ckpt_service.actors.group.trainer import Failure, Heartbeat, Launch, Trainer, run_on
+from ckpt_service.actors.runtime import internals
+from ckpt_service.actors.runtime.transport import RayTransport, cause_of, wait_until_dead
+from ckpt_service.protocol.keeper.keeper import Keeper
+
+_BEAT_S = 0.25
+_SURVEY_S = 1.0
+# A longer gap between two polls is the driver's own, and says nothing about the workers.
+_MAX_GAP_S = 1.0
+
+
+@dataclass(eq=False)
+class Worker:
+    handle: Any
+    bundle: int | None
+    call: ray.ObjectRef | None  # to prepare, and after that a heartbeat
+    location: placement.WorkerLocation | None = None  # once it is warm
+    ready_at: float = 0.0
+    beat: Heartbeat | None = None
+    silent_s: float = 0.0
+    is_draining: bool = False
+    end: str | None = None  # how it was lost
+
+
+class Fleet:
+    def __init__(
+        self, launch: Launch, resources: Mapping[str, float], sizes: tuple[int, int], spares: int, heartbeat_s: float
+    ) -> None:
+        self._launch, self.resources, self._spares, self._heartbeat_s = launch, resources, spares, heartbeat_s
+        self.minimum, self.maximum = sizes
+        placement.check_capacity(self.minimum, resources)
+        self.workers: list[Worker] = []
+        self.last_end: str | None = None
+        self._bundles: PlacementGroup | None = None
+        self._was_granted = False
+        self._polled_at = time.monotonic()
+        self._surveyed_at = self._beat_at = 0.0
+
+    @property
+    def reserves_too_much(self) -> bool:
+        """Whether the placement group is larger than the maximum. It cannot give back only some of its bundles."""
+        return self._bundles is not None and self._bundles.bundle_count > self.maximum
+
+    @property
+    def has_too_few_nodes(self) -> bool:
+        return placement.present_capacity(self.resources) < self.minimum
+
+    def poll(self, may_start: bool = True) -> float:
+        """Hear from the workers, and start those that are missing. Returns the seconds since the last poll."""
+        now = time.monotonic()
+        gap_s, self._polled_at = min(now - self._polled_at, _MAX_GAP_S), now
+        calls = {worker.call: worker for worker in self.workers if worker.call}
+        for call in ray.wait(list(calls), num_returns=len(calls), timeout=0)[0] if calls else ():
+            self._on_answer(calls[call], call)
+        is_due = now > self._beat_at + _BEAT_S
+        self._beat_at = now if is_due else self._beat_at
+        for worker in [worker for worker in self.workers if worker.location]:
+            if worker.call:
+                worker.silent_s += gap_s
+                if worker.silent_s > self._heartbeat_s:
+                    self.discard(worker, f"was silent for {self._heartbeat_s:g} s")
+            elif is_due:
+                worker.call = worker.handle.heartbeat.remote()
+        if may_start and now > self._surveyed_at + _SURVEY_S:
+            self._surveyed_at = now
+            self._survey()
+        return gap_s
+
+    def best(self, members: Sequence[Worker], with_draining: bool = False) -> list[Worker]:
+        """Choose the group. Those of `members` who stay keep their order, and newcomers fill the gaps."""
+        present = set(members)
+        ready = [worker for worker in self.workers if worker.location]
+        ready.sort(key=lambda worker: (worker.is_draining, worker not in present, worker.bundle is None))
+        staying = sum(not worker.is_draining for worker in ready)
+        chosen = ready[: min(self.maximum, max(staying, self.minimum if with_draining else 0))]
+        kept, newcomers = set(chosen), [worker for worker in chosen if worker not in present]
+        ordered = [worker if worker in kept else newcomers.pop() if newcomers else None for worker in members]
+        return [worker for worker in (*ordered, *newcomers) if worker]
+
+    def trim(self, members: Sequence[Worker]) -> None:
+        """Let go of workers that are neither wanted nor in a reserved bundle."""
+        surplus = sum(not worker.is_draining for worker in self.workers) - self.maximum - self._spares
+        idle = set(self.workers) - set(members)
+        for worker in [worker for worker in reversed(self.workers) if worker in idle and worker.bundle is None]:
+            if worker.is_draining or surplus > 0:
+                surplus -= not worker.is_draining
+                self.discard(worker, "was no longer needed")
+
+    def discard(self, worker: Worker, why: str) -> None:
+        if worker.end is None:
+            worker.end = self.last_end = why
+            self.workers.remove(worker)
+            ray.kill(worker.handle)
+            if worker.beat and worker.beat.keeper:
+                RayTransport().peer(Keeper, worker.beat.keeper, 1).tell(Keeper.kill_trainer)
+
+    def release_bundles(self) -> None:
+        for worker in [worker for worker in self.workers if worker.bundle is not None]:
+            self.discard(worker, "was no longer needed")
+        bundles, self._bundles = self._bundles, None
+        if bundles:
+            remove_placement_group(bundles)
+
+    def close(self) -> None:
+        """Kill all the workers, and return once they are dead."""
+        workers = list(self.workers)
+        for worker in workers:
+            self.discard(worker, "was no longer needed")
+        self.release_bundles()
+        for worker in workers:
+            wait_until_dead(worker.handle)
+
+    def _on_answer(self, worker: Worker, call: ray.ObjectRef) -> None:
+        worker.call, worker.silent_s = None, 0.0
+        try:
+            answer = ray.get(call)
+        except RayError as error:
+            self.discard(worker, f"died: {cause_of(error)}")
+            return
+        if isinstance(answer, Failure):
+            self.discard(worker, "could not start")
+            if not (answer.is_transport or answer.is_device_lost):
+                raise answer.error
+        elif isinstance(answer, Heartbeat):
+            worker.beat = answer
+        else:
+            worker.location, worker.ready_at = answer, time.monotonic()
+
+    def _survey(self) -> None:
+        draining = internals.draining_nodes()
+        for worker in self.workers:
+            worker.is_draining = worker.location is not None and worker.location.node in draining
+        if self._bundles is None:
+            self._bundles = placement_group([dict(self.resources)] * self.minimum, strategy="PACK")
+            self._was_granted = False
+        for bundle in set(range(self._bundles.bundle_count)) - {worker.bundle for worker in self.workers}:
+            self._start(bundle)
+        # Until then they could take the room that the minimum needs.
+        self._was_granted = self._was_granted or self._bundles.wait(_BEAT_S)
+        count, wanted = sum(not worker.is_draining for worker in self.workers), self.maximum + self._spares
+        if self._was_granted and count < wanted:
+            # Ray warns for ever of an actor that no node could hold.
+            for _ in range(int(min(wanted, placement.capacity(self.resources))) - count):
+                self._start(None)
+
+    def _start(self, bundle: int | None) -> None:
+        resources = self.resources
+        options: Any = ray.remote(Trainer).options(
+            num_cpus=resources.get("CPU", 0),
+            num_gpus=resources.get("GPU", 0),
+            memory=resources.get("memory"),
+            resources={name: amount for name, amount in resources.items() if name not in ("CPU", "GPU", "memory")},
+            max_concurrency=16,
+            runtime_env={"env_vars": placement.WORKER_ENV} if "GPU" in resources else None,
+            scheduling_strategy=(
+                "DEFAULT"
+                if bundle is None or not self._bundles
+                else PlacementGroupSchedulingStrategy(self._bundles, bundle)
+            ),
+        )
+        handle = options.remote()
+        self.workers.append(Worker(handle, bundle, run_on(handle, Trainer.prepare, self._launch)))

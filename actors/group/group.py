@@ -1,0 +1,291 @@
+"""The interface for training as a service: Ray actors form the process group and hold the model."""
+
+import atexit
+import inspect
+import logging
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent import futures
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from typing import Any, Self
+
+import ray
+from ray import cloudpickle
+
+from ckpt_service.actors.group import placement
+from ckpt_service.actors.group.fleet import Fleet
+from ckpt_service.actors.group.supervisor import Limits, OnProgress, Supervisor
+from ckpt_service.actors.group.trainer import Launch, Trainer
+from ckpt_service.actors.group.workers import LostError
+from ckpt_service.actors.runtime.transport import RayTransport
+from ckpt_service.errors import CheckpointError, as_checkpoint_error
+from ckpt_service.format import Kind
+from ckpt_service.options import Source, SourceLike, as_source, seconds, state_keys, whole_number
+from ckpt_service.protocol import Settings, names
+from ckpt_service.protocol.coordinator.coordinator import Coordinator
+from ckpt_service.protocol.keeper.keeper import HEARTBEAT_S
+from ckpt_service.results import CheckpointInfo, Restored, RunStatus, TrainResult
+
+log = logging.getLogger("ckpt_service")
+
+_BOUNDARY_S = 0.02
+
+
+class TrainerGroup:
+    """Trains on Ray actors, which form the process group, hold the model, and regroup after a failure.
+
+    Args:
+        task: Makes, on each worker, an object whose `setup(ctx)` returns the state and whose `step(ctx)` trains it.
+        url: The run, from which the group resumes.
+        workers: How many, or (min, max) for as many as fit.
+        use_gpu: Whether each worker takes a GPU. By default, if the cluster has any.
+        resources_per_worker: Ray resources, such as {"CPU": 4, "GPU": 1}.
+        spares: More workers to keep warm, which take over at once.
+        heartbeat_s: A worker that is silent for this long is dropped.
+        step_timeout_s: So is one that keeps a step from ending for this long.
+        capacity_timeout_s: How long to wait with fewer than the minimum of workers.
+        max_retries: How many failures with no progress between them to get over.
+        backend: By default NCCL on GPUs, and gloo otherwise.
+        collective_timeout_s: The process group's timeout.
+        init_from: What to start from while the run has no checkpoint.
+        options: The other arguments of `Checkpointer`.
+    """
+
+    def __init__(
+        self,
+        task: Callable[[], Any],
+        url: str | os.PathLike[str],
+        *,
+        workers: int | tuple[int, int],
+        use_gpu: bool | None = None,
+        resources_per_worker: Mapping[str, float] | None = None,
+        spares: int = 0,
+        heartbeat_s: float = 30,
+        step_timeout_s: float = 600,
+        capacity_timeout_s: float = 1800,
+        max_retries: int = 5,
+        backend: str | None = None,
+        collective_timeout_s: float = 1800,
+        init_from: SourceLike | None = None,
+        **options: Any,
+    ) -> None:
+        self._sizes, spares = _worker_range(workers), whole_number("spares", spares, 0)
+        limits = Limits(
+            seconds("heartbeat_s", heartbeat_s),
+            seconds("step_timeout_s", step_timeout_s),
+            seconds("capacity_timeout_s", capacity_timeout_s),
+            whole_number("max_retries", max_retries, 0),
+        )
+        collective_timeout_s = seconds("collective_timeout_s", collective_timeout_s)
+        for name in options.keys() - inspect.signature(Settings.of).parameters:
+            raise TypeError(f"TrainerGroup() got an unexpected keyword argument {name!r}")
+        settings = replace(Settings.of(url, **options).within(collective_timeout_s), is_supervised=True)
+        self._location = settings.location
+        pickled, first = _pickle_task(task), self._settle(init_from)
+        # A wrong bucket or key should not wait for a model to be built.
+        self._location.open(settings.timeout_s).names()
+        self._lock = threading.RLock()
+        self._ended: str | None = None
+        self._is_training = False
+        self._pid = os.getpid()
+        self._supervisor: Supervisor | None = None
+        self._heartbeats: threading.Thread | None = None
+        self._transport = RayTransport()
+        self._transport.connect(self._transport.find_cluster(), self._location.url)
+        atexit.register(self._release_at_exit)
+        try:
+            resources = placement.worker_resources(use_gpu, resources_per_worker)
+            launch = Launch(
+                pickled,
+                [os.path.abspath(entry) for entry in sys.path],
+                os.getcwd(),
+                settings,
+                first,
+                names.new_coordinator(settings),
+                backend,
+                collective_timeout_s,
+                resources.get("GPU", 0),
+            )
+            fleet = Fleet(launch, resources, self._sizes, spares, limits.heartbeat_s)
+            self._supervisor = supervisor = Supervisor(self._transport, launch, fleet, limits)
+            with self._lock:
+                if not settings.read_only:
+                    self._heartbeats = threading.Thread(target=self._send_heartbeats, args=[supervisor], daemon=True)
+                    self._heartbeats.start()
+                self.restored = supervisor.start()
+        except BaseException:
+            self._release()
+            raise
+
+    def train(self, until_step: int, *, on_progress: OnProgress | None = None) -> TrainResult:
+        """Train to `until_step` or a remote stop, through failures, and return once a checkpoint of it is committed.
+
+        `on_progress(step, metrics)` is called a few times a second. An error in the task ends the group.
+        """
+        until_step = whole_number("until_step", until_step, 0)
+        with self._supervised(fatal=True) as supervisor:
+            before, self._is_training = len(supervisor.recoveries), True
+            try:
+                step, metrics, checkpoint, stopped = supervisor.train(until_step, on_progress)
+            finally:
+                self._is_training = False
+            assert checkpoint is not None
+            return TrainResult(step, metrics, checkpoint, supervisor.recoveries[before:], stopped)
+
+    def save(self, *, kind: str = "sharded") -> CheckpointInfo:
+        """Save the present step, and return once it is committed. `kind` is as for `Checkpointer.save`."""
+        kind = Kind.parse(kind).value
+        with self._supervised() as supervisor:
+            return supervisor.run(Trainer.save, kind)[0]
+
+    def restore(
+        self,
+        source: SourceLike | None = None,
+        *,
+        step: int | None = None,
+        only: Iterable[str] | None = None,
+        strict: bool = True,
+    ) -> Restored:
+        """Restore on every rank. The arguments are those of `Checkpointer.restore`."""
+        source, keys = self._settle(source), state_keys(only)
+        with self._supervised() as supervisor:
+            return supervisor.run(Trainer.restore, source, step, keys, strict)[0]
+
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
+        """Call the task's method `name` with `args` and `kwargs`, on every rank. Results are in rank order."""
+        payload = cloudpickle.dumps((args, kwargs))
+        with self._supervised() as supervisor:
+            return [cloudpickle.loads(result) for result in supervisor.call_task(name, payload)]
+
+    def resize(self, workers: int) -> None:
+        """Go on with this many workers, and lose no step. It becomes the maximum, and the minimum if it is below that.
+
+        While `train` runs, in another thread or around `on_progress`, this returns at once and `train` sees to it.
+        """
+        workers, fleet = whole_number("workers", workers, 1), self._live().fleet
+        placement.check_capacity(workers, fleet.resources)
+        fleet.minimum, fleet.maximum = min(self._sizes[0], workers), workers
+        if not self._is_training:
+            with self._supervised() as supervisor:
+                supervisor.wait_for(workers)
+                supervisor.change()
+
+    def status(self) -> RunStatus:
+        """Describe the job, as `connect(url).status()` does. Any thread may call it, at any time."""
+        supervisor = self._live()
+        status = supervisor.coordinator.call(Coordinator.status)
+        # A coordinator that has just replaced another has not heard from the workers.
+        step = supervisor.step if status.state == "starting" else status.step
+        return replace(status, step=step, recoveries=supervisor.recoveries)
+
+    def close(self) -> None:
+        """Wait for pending saves, and end every actor of the group."""
+        try:
+            with self._lock, suppress(LostError):
+                if self._supervisor and not self._ended and not self._supervisor.workers.is_broken:
+                    self._ended = "it was closed"
+                    self._supervisor.workers.run(Trainer.close)
+        finally:
+            self._release()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is None:
+            self.close()
+        else:
+            self._release()
+
+    def _live(self) -> Supervisor:
+        if self._supervisor is None or self._ended:
+            raise CheckpointError(f"this TrainerGroup has ended: {self._ended or 'it was closed'}")
+        return self._supervisor
+
+    @contextmanager
+    def _supervised(self, fatal: bool = False) -> Iterator[Supervisor]:
+        with self._lock:
+            supervisor = self._live()
+            if self._is_training:
+                raise CheckpointError("on_progress runs in the middle of a step, and may only call status and resize")
+            try:
+                yield supervisor
+            except BaseException as error:
+                if fatal or supervisor.workers.is_broken:
+                    self._ended = str(error).partition("\n")[0] or type(error).__name__
+                    supervisor.close()
+                raise
+
+    def _send_heartbeats(self, supervisor: Supervisor) -> None:
+        """Tell the coordinator that the driver lives. An idle group is at a boundary, where it serves requests."""
+        while not supervisor.stop.done():
+            pause_s: float = _BOUNDARY_S
+            try:
+                is_wanted = supervisor.coordinator.call(
+                    Coordinator.driver_heartbeat, supervisor.recoveries, HEARTBEAT_S / 2
+                )
+                if is_wanted and self._lock.acquire(blocking=False):
+                    try:
+                        with self._supervised():
+                            supervisor.run(Trainer.boundary)
+                    finally:
+                        self._lock.release()
+            except Exception as error:
+                pause_s = HEARTBEAT_S
+                if not (supervisor.stop.done() or self._ended) and ray.is_initialized():
+                    log.warning("%s", as_checkpoint_error(error))
+            futures.wait([supervisor.stop], pause_s)
+
+    def _release(self) -> None:
+        atexit.unregister(self._release_at_exit)
+        with self._lock:
+            supervisor, self._supervisor = self._supervisor, None
+        try:
+            if supervisor:
+                try:
+                    supervisor.close()
+                finally:
+                    if self._heartbeats:
+                        self._heartbeats.join()
+                    supervisor.stop_services()
+        finally:
+            self._transport.disconnect()
+
+    def _release_at_exit(self) -> None:
+        if os.getpid() == self._pid and not self._is_training:
+            self._release()
+
+    def _settle(self, source: SourceLike | None) -> Source | None:
+        if source is None:
+            return None
+        source = as_source(source)
+        location = self._location.beside(source.path, source.storage_options)
+        return replace(source, path=location.target_url, storage_options=location.options)
+
+
+def _worker_range(workers: int | tuple[int, int]) -> tuple[int, int]:
+    if isinstance(workers, tuple | list) and len(workers) == 2:
+        minimum = whole_number("the minimum of workers", workers[0], 1)
+        return minimum, whole_number("the maximum of workers", workers[1], minimum)
+    count = whole_number("workers", workers, 1)
+    return count, count
+
+
+def _pickle_task(task: Callable[[], Any]) -> bytes:
+    if not callable(task):
+        raise CheckpointError(
+            f"the task must be a class, or a function that makes one, not an instance of {type(task).__name__}"
+        )
+    made = getattr(task, "func", task)
+    for method in ("setup", "step") if isinstance(made, type) else ():
+        if not callable(getattr(made, method, None)):
+            raise CheckpointError(f"the task {made.__name__} has no {method}(self, ctx) method")
+    try:
+        return cloudpickle.dumps(task)
+    except Exception as error:
+        raise CheckpointError(
+            f"the task cannot be sent to the workers: {error}. Build such objects in setup"
+        ) from error

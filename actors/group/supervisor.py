@@ -1,0 +1,267 @@
+"""Keeping a TrainerGroup's process group alive: forming it, and forming it again after a failure or to change size."""
+
+import logging
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Concatenate
+
+import ray
+
+from ckpt_service.actors.group import placement
+from ckpt_service.actors.group.fleet import Fleet, Worker
+from ckpt_service.actors.group.trainer import Launch, Trained, Trainer
+from ckpt_service.actors.group.workers import LostError, Workers
+from ckpt_service.errors import CheckpointError
+from ckpt_service.protocol import P, Retry, Stop, T, Transport, names
+from ckpt_service.protocol.coordinator.coordinator import Coordinator
+from ckpt_service.protocol.messages import Caller, LineageState
+from ckpt_service.rank.session import start_coordinator
+from ckpt_service.results import Recovery, Restored
+
+log = logging.getLogger("ckpt_service")
+
+_POLL_S = 0.05
+# Workers that were started together are taken in together.
+_GATHERING_S = 2.0
+_EXTRAS_S = 60.0
+# A replacement on a node that is still there should have started by then.
+_PERSIST_AFTER_S = 20.0
+
+OnProgress = Callable[[int, dict[str, float]], None]
+
+
+@dataclass(frozen=True)
+class Limits:
+    heartbeat_s: float
+    step_timeout_s: float
+    capacity_timeout_s: float
+    max_retries: int
+
+
+class Supervisor:
+    """Runs calls on the group through failures, for one thread at a time. Once `workers.is_broken`, close it."""
+
+    def __init__(self, transport: Transport, launch: Launch, fleet: Fleet, limits: Limits) -> None:
+        self._transport, self._launch, self.fleet, self._limits = transport, launch, fleet, limits
+        self.stop = Stop()
+        self.coordinator = start_coordinator(transport, launch.coordinator, launch.settings, self.stop)
+        self.workers = Workers(fleet, [], -1)
+        self.recoveries: list[Recovery] = []
+        self._lineage: LineageState | None = None
+        self._is_lineage_final = False
+        self.step = self._furthest_step = 0
+        self._failures = 0  # since training last got further than before
+        self._saved_for: set[Worker] = set()  # on draining nodes
+
+    def start(self) -> Restored:
+        fleet = self.fleet
+        self.wait_for(min(fleet.maximum, placement.free_now(fleet.resources)))
+        try:
+            return self._form(recovering=False)
+        except LostError as error:
+            return self._recover(error)
+
+    def run(self, method: Callable[Concatenate[Trainer, P], T], *args: P.args, **kwargs: P.kwargs) -> list[T]:
+        """Run a method on every rank, and again after each recovery."""
+        while True:
+            try:
+                results = self.workers.run(method, *args, **kwargs)
+                self.step = self.workers.run(Trainer.current_step)[0]
+                return results
+            except LostError as error:
+                self._recover(error)
+
+    def call_task(self, name: str, payload: bytes) -> list[bytes]:
+        """Call a method of the task. That may not be repeated, so a failure in it raises after the recovery."""
+        self.run(Trainer.current_step)
+        try:
+            return self.workers.run(Trainer.call, name, payload)
+        except LostError as error:
+            raise CheckpointError(f"{error}. The group has recovered, at step {self._recover(error).step}") from None
+
+    def train(self, until_step: int, on_progress: OnProgress | None) -> Trained:
+        while True:
+            try:
+                trained = self.workers.train(until_step, self._watcher(on_progress))
+                self.step = trained.step
+                if trained.checkpoint:
+                    return trained
+                self._change()
+            except LostError as error:
+                self._recover(error)
+
+    def change(self) -> None:
+        """Regroup if that is called for, and lose no step."""
+        try:
+            self._change()
+        except LostError as error:
+            self._recover(error)
+
+    def wait_for(self, wanted: int, on_shortage: Callable[[], None] | None = None) -> None:
+        """Wait for the minimum of workers, and a while longer for those `wanted`."""
+        fleet, limit_s, waited_s, enough_s = self.fleet, self._limits.capacity_timeout_s, 0.0, 0.0
+        fleet.poll(may_start=False)
+        while (count := len(fleet.best(self.workers.members, True))) < max(wanted, fleet.minimum):
+            if count >= fleet.minimum and waited_s > enough_s + min(_EXTRAS_S, limit_s):
+                return
+            if count < fleet.minimum:
+                enough_s = waited_s
+                if on_shortage and (waited_s > min(_PERSIST_AFTER_S, limit_s) or fleet.has_too_few_nodes):
+                    on_shortage()
+                    on_shortage = None
+                if waited_s > limit_s:
+                    last = f" The last one to be lost {fleet.last_end}" if fleet.last_end else ""
+                    raise CheckpointError(
+                        f"only {count} of the {fleet.minimum} workers of {placement.format_resources(fleet.resources)} "
+                        f"that the group needs were there after capacity_timeout_s={limit_s:g}.{last}"
+                    )
+            time.sleep(_POLL_S)
+            waited_s += fleet.poll()
+
+    def close(self) -> None:
+        """End the workers, and wait until the saves that they have staged are committed."""
+        if self.stop.done():
+            return
+        try:
+            if ray.is_initialized():
+                try:
+                    self.workers.wait_until_staged()
+                finally:
+                    self.fleet.close()
+                with suppress(CheckpointError):
+                    self.coordinator.tell(Coordinator.end_generation, self._caller(), "it was closed")
+                    replace(self.coordinator, retry=Retry.NEVER).call(Coordinator.finish)
+        finally:
+            self.stop.set_result(None)
+
+    def stop_services(self) -> None:
+        """End the keepers and the coordinator, after `close` and when no other thread uses them."""
+        launch = self._launch
+        if ray.is_initialized():
+            for name in [
+                *self._transport.names(names.keepers_of(launch.coordinator, launch.settings)),
+                launch.coordinator,
+            ]:
+                with suppress(CheckpointError):
+                    self._transport.find(name).stop()
+
+    def _watcher(self, on_progress: OnProgress | None) -> Callable[[float], None]:
+        workers, limit_s = self.workers, self._limits.step_timeout_s
+        steps, stuck_s, excused_s, paused_by = None, 0.0, 0.0, None
+
+        def on_poll(gap_s: float) -> None:
+            nonlocal steps, stuck_s, excused_s, paused_by
+            beats = [worker.beat for worker in workers.members if worker.beat]
+            if (now := [beat.step for beat in beats]) != steps:
+                steps, stuck_s, excused_s = now, 0.0, 0.0
+            elif any(beat.is_held_up for beat in beats) and excused_s < 2 * self._launch.settings.timeout_s:
+                excused_s += gap_s
+            elif (stuck_s := stuck_s + gap_s) > limit_s:
+                raise LostError(f"step {min(now) + 1} did not end within step_timeout_s={limit_s:g}")
+            # The command lapses with a coordinator that dies, and otherwise ends the call.
+            if paused_by != self.coordinator.endpoint and self._should_change():
+                paused_by = self.coordinator.endpoint
+                self.coordinator.tell(Coordinator.pause)
+            if on_progress and (progress := workers.progress()):
+                on_progress(*progress)
+
+        return on_poll
+
+    def _newly_draining(self) -> set[Worker]:
+        return {worker for worker in self.workers.members if worker.is_draining} - self._saved_for
+
+    def _better_group(self) -> list[Worker]:
+        best = self.fleet.best(self.workers.members)
+        return best if len(best) >= self.fleet.minimum and set(best) != set(self.workers.members) else []
+
+    def _should_change(self) -> bool:
+        best = self._better_group()
+        is_gathered = len(best) == self.fleet.maximum or all(
+            time.monotonic() > worker.ready_at + _GATHERING_S for worker in best
+        )
+        return bool(self._newly_draining() or (best and is_gathered))
+
+    def _change(self) -> None:
+        draining, is_better = self._newly_draining(), bool(self._better_group())
+        if draining or is_better:
+            self.workers.run(Trainer.hold, bool(draining) or self.fleet.reserves_too_much)
+            self._saved_for |= draining
+        if is_better:
+            self._dismiss("it is changing")
+            if self.fleet.reserves_too_much:
+                self.fleet.release_bundles()
+            self.wait_for(0)
+            restored = self._form()
+            log.info("regrouped at step %d on %d workers", restored.step, len(self.workers.members))
+
+    def _recover(self, error: LostError) -> Restored:
+        if self._launch.settings.read_only:
+            raise error  # it cannot tell what had been restored
+        began, cause, step = time.monotonic(), str(error).partition("\n")[0], None
+        while True:
+            log.warning("recovering, since %s", str(error).partition("\n")[0])
+            self._dismiss(cause)
+            step = self.step if step is None else step
+            self._failures = 1 if self.step > self._furthest_step else self._failures + 1
+            self._furthest_step = max(self._furthest_step, self.step)
+            if self._failures > self._limits.max_retries:
+                times = f" {self._failures} times without getting further" if self._failures > 1 else ""
+                raise CheckpointError(f"the group has failed{times}: {error}")
+            self.wait_for(0, self._persist)
+            try:
+                restored = self._form()
+                break
+            except LostError as again:
+                error = again
+        size, seconds = len(self.workers.members), time.monotonic() - began
+        self.recoveries = [
+            *self.recoveries,
+            Recovery(restored.step, size, restored.tier, seconds, max(0, step - restored.step), cause),
+        ]
+        log.warning(
+            "recovered at step %d on %d workers, from %s, in %.1f s",
+            restored.step,
+            size,
+            restored.tier or "the start",
+            seconds,
+        )
+        return restored
+
+    def _dismiss(self, why: str) -> None:
+        self.coordinator.tell(Coordinator.end_generation, self._caller(), why)
+        heard = [worker.beat for worker in self.workers.members if worker.beat]
+        beats = self.workers.dismiss(self._limits.heartbeat_s)
+        self.step = max((beat.step for beat in beats or heard), default=self.step)
+        lineages = [item for item in (self._lineage, *(beat.lineage for beat in heard + beats)) if item]
+        self._lineage = max(lineages, key=lambda lineage: lineage.recency, default=None)
+        # Only a rank that was there to the end has heard of every position in use.
+        self._is_lineage_final = bool(beats)
+
+    def _form(self, recovering: bool = True) -> Restored:
+        members = self.fleet.best(self.workers.members, with_draining=True)
+        self.workers = workers = Workers(self.fleet, members, self.workers.generation + 1)
+        try:
+            workers.set_up(self._lineage.claim if self._lineage else None)
+            restored = (
+                workers.run(Trainer.recover) if recovering else workers.run(Trainer.restore, None, None, None, True)
+            )[0]
+        except BaseException:
+            workers.is_broken = True
+            raise
+        self.step = restored.step
+        self.fleet.trim(workers.members)
+        return restored
+
+    def _persist(self) -> None:
+        log.warning("waiting for the minimum of %d workers", self.fleet.minimum)
+        if self._launch.settings.has_memory_tier:
+            try:
+                self.coordinator.call(Coordinator.end_generation, self._caller(), "there are too few workers")
+                self.coordinator.call(Coordinator.persist, self._lineage if self._is_lineage_final else None)
+            except CheckpointError as error:
+                log.warning("the newest snapshot was not made durable: %s", error)
+
+    def _caller(self) -> Caller:
+        return Caller(self.workers.generation, 0, len(self.workers.members))

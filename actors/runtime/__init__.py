@@ -1,0 +1,1 @@
+"""Starting and finding Ray, and calling through it."""

@@ -1,0 +1,141 @@
+"""The transport that runs each service as a named Ray actor."""
+
+import time
+from collections.abc import Callable
+from concurrent import futures
+from contextlib import suppress
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any
+
+import ray
+from ray.exceptions import ActorUnavailableError, RayError, RayTaskError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from ckpt_service.actors.runtime import cluster, internals
+from ckpt_service.actors.runtime.discovery import JobFile
+from ckpt_service.errors import CheckpointError, GoneError
+from ckpt_service.protocol import DisconnectedError, Endpoint, Transport
+from ckpt_service.protocol.names import READER
+
+NAMESPACE = "ckpt-service"
+_EXIT_S = 10.0
+
+
+@dataclass(frozen=True)
+class Actor:
+    """Implements `Endpoint`."""
+
+    handle: Any
+
+    def send(self, method: str, args: tuple[Any, ...]) -> futures.Future[Any]:
+        def translate(reply: futures.Future[Any]) -> None:
+            error = reply.exception()
+            if error is None:
+                answer.set_result(reply.result())
+            elif isinstance(error, RayTaskError) and not isinstance(error.cause, RayError):
+                answer.set_exception(error.cause)
+            else:
+                answer.set_exception(DisconnectedError(cause_of(error)))
+
+        _check_connected()
+        answer: futures.Future[Any] = futures.Future()
+        # Callers wait outside Ray's own code, which ends the process if Ray is shut down under a thread.
+        getattr(self.handle, method).remote(*args).future().add_done_callback(translate)
+        return answer
+
+    def stop(self) -> None:
+        """Ask it to exit, and kill only one that does not: Ray aborts an actor that is called while it is killed."""
+        if ray.is_initialized():
+            self.handle.exit.remote()
+            if not wait_until_dead(self.handle):
+                ray.kill(self.handle)
+
+
+class RayTransport(Transport):
+    def __init__(self) -> None:
+        super().__init__()
+        self._lease: cluster.Lease | None = None
+        self._job_file: JobFile | None = None
+
+    @property
+    def node(self) -> str:
+        return ray.get_runtime_context().get_node_id()
+
+    def names(self, prefix: str) -> list[str]:
+        actors = ray.util.list_named_actors(all_namespaces=True)
+        return [item["name"] for item in actors if item["namespace"] == NAMESPACE and item["name"].startswith(prefix)]
+
+    def live_nodes(self) -> set[str]:
+        return {node["NodeID"] for node in ray.nodes() if node["Alive"]}
+
+    def draining_nodes(self) -> set[str]:
+        return internals.draining_nodes()
+
+    def find_cluster(self) -> str | None:
+        return cluster.running_address()
+
+    def connect(self, address: str | None, url: str | None = None) -> str:
+        self._lease = cluster.Lease(address)
+        self._job_file = JobFile(url, self._lease.address) if url else None
+        return self._lease.address
+
+    def disconnect(self, before_stopping: Callable[[], None] | None = None) -> None:
+        if self._job_file:
+            self._job_file.remove()
+        lease, self._lease = self._lease, None
+        if lease:
+            lease.release(before_stopping)
+
+    def _start(self, kind: Callable[..., Any], name: str, args: tuple[Any, ...]) -> Endpoint:
+        """Start it on this node. It takes no resources and no bundle."""
+        _check_connected()
+        actor: Any = ray.remote(import_module("ckpt_service.actors.service.hosts").ACTORS[kind]).options(
+            name=name,
+            namespace=NAMESPACE,
+            get_if_exists=True,
+            lifetime=None if name.startswith(READER) else "detached",
+            num_cpus=0,
+            max_concurrency=1 << 16,  # every rank may be waiting in several calls
+            scheduling_strategy=NodeAffinitySchedulingStrategy(self.node, soft=False),
+        )
+        try:
+            return Actor(actor.remote(name, *args))
+        except (ValueError, RayError) as error:  # one that another process had started has died already
+            raise GoneError(f"cannot start a {name.partition('/')[0]}: {cause_of(error)}") from None
+
+    def find(self, name: str) -> Endpoint:
+        _check_connected()
+        try:
+            return Actor(ray.get_actor(name, NAMESPACE))
+        except ValueError:
+            raise GoneError(f"a {name.partition('/')[0]} is not on this process's Ray cluster") from None
+
+
+def wait_until_dead(handle: Any) -> bool:
+    """Wait for an actor that was told to end. It asks Ray, and not the actor."""
+    deadline = time.monotonic() + _EXIT_S
+    with suppress(RayError):
+        while not internals.is_dead(handle):
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(0.01)
+    return True
+
+
+def cause_of(error: BaseException) -> str:
+    """Word Ray's account of a death for people, without its identifiers and its guesses."""
+    text = " ".join(line.strip() for line in str(error).splitlines() if line.strip() and not line.startswith("\t"))
+    if isinstance(error, ActorUnavailableError):
+        return "its process or its node cannot be reached"
+    return (
+        "its process ended abruptly, as after a kill, a crash or running out of memory"
+        if "a connection error" in text
+        else text
+    )
+
+
+def _check_connected() -> None:
+    # Ray would start a new cluster to make the call on.
+    if not ray.is_initialized():
+        raise CheckpointError("cannot reach the service: Ray was shut down first. Close the Checkpointer before that")

@@ -1,0 +1,134 @@
+"""Looking at a live job, and asking it to save, restore or stop, from another process."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from typing import Self
+
+import ray
+
+from ckpt_service.actors.runtime import cluster, discovery
+from ckpt_service.actors.runtime.transport import RayTransport
+from ckpt_service.errors import CheckpointError, GoneError, ServiceError, SilenceError
+from ckpt_service.format import Kind
+from ckpt_service.options import SourceLike, as_source, seconds, whole_number
+from ckpt_service.protocol import Method, P, Peer, T, names
+from ckpt_service.protocol.coordinator.coordinator import Coordinator
+from ckpt_service.protocol.messages import Action
+from ckpt_service.results import CheckpointInfo, Restored, RunStatus
+from ckpt_service.storage.stores import Location
+
+_STATUS_S = 15.0
+
+
+class RunClient:
+    """Talks to the live job on the run at `url`. `timeout_s` bounds each request.
+
+    Requests are served in the order in which they arrive, each at a step boundary that all ranks agree on.
+    A process that is not on a Ray cluster joins the job's for each call, or for the whole of a `with` block.
+    """
+
+    def __init__(self, url: str | os.PathLike[str], *, timeout_s: float = 600) -> None:
+        self.url = Location.of(url).url
+        self._timeout_s = seconds("timeout_s", timeout_s)
+        self._stays = False
+        self._transport: RayTransport | None = None
+
+    def status(self) -> RunStatus:
+        with self._job() as (_, status):
+            return status
+
+    def save(self, *, kind: str | None = None) -> CheckpointInfo:
+        """Save, and return once that is committed. `kind` is by default that of the job's schedule."""
+        return self._request(
+            Coordinator.request_save, Action.SAVE, None if kind is None else Kind.parse(kind), self._timeout_s
+        )
+
+    def restore(self, source: SourceLike | None = None, *, step: int | None = None) -> Restored:
+        """Take the job to `source`, or else to its checkpoint of `step`, or else to its latest checkpoint.
+
+        If that is refused before anything is written, the job trains on.
+        """
+        if source is not None:
+            # The job has another working folder, and credentials of its own.
+            source = as_source(source)
+            source = replace(source, path=Location.of(source.path).target_url)
+        step = None if step is None else whole_number("step", step, 0)
+        return self._request(Coordinator.request_restore, source, step, self._timeout_s)
+
+    def stop(self) -> CheckpointInfo:
+        """Make a final save, after which `should_stop` is true. If the save fails, the job trains on."""
+        try:
+            return self._request(Coordinator.request_save, Action.STOP, None, self._timeout_s)
+        finally:
+            self._disconnect()
+
+    def __enter__(self) -> Self:
+        self._stays = True
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self._stays = False
+        self._disconnect()
+
+    def _request(self, method: Method[Coordinator, P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        with self._job() as (coordinator, _):
+            try:
+                return coordinator.call(method, *args, **kwargs)
+            except GoneError:
+                raise ServiceError("the job ended, or its coordinator died, before it answered") from None
+            except SilenceError as error:
+                raise SilenceError(f"{error}. It may yet act, at its next call to step()") from None
+
+    @contextmanager
+    def _job(self) -> Iterator[tuple[Peer[Coordinator], RunStatus]]:
+        try:
+            yield self._find()
+        finally:
+            if not self._stays:
+                self._disconnect()
+
+    def _find(self) -> tuple[Peer[Coordinator], RunStatus]:
+        if self._transport and (found := self._newest(self._transport)):
+            return found
+        self._disconnect()
+        local, running = discovery.addresses(self.url), cluster.running_address()
+        for address in filter(None, [running] if ray.is_initialized() else dict.fromkeys([*local, running])):
+            self._transport = RayTransport()
+            self._transport.connect(address)
+            if found := self._newest(self._transport):
+                return found
+            self._disconnect()
+        if elsewhere := [address for address in local if address != running and ray.is_initialized()]:
+            raise CheckpointError(
+                f"the job on {self.url} uses Ray at {elsewhere[0]}, and this process that at {running}"
+            )
+        where = f" or on the Ray cluster at {running}" if running else ", and RAY_ADDRESS is not set"
+        raise CheckpointError(f"no live job has the run {self.url} on this host{where}")
+
+    def _newest(self, transport: RayTransport) -> tuple[Peer[Coordinator], RunStatus] | None:
+        """Find the job with the newest epoch. An older one may not yet have noticed that it was replaced."""
+        found = []
+        for name in transport.names(names.coordinator_prefix(self.url)):
+            with suppress(GoneError):
+                job = replace(transport.peer(Coordinator, name, _STATUS_S), title="the job")
+                if (status := job.call(Coordinator.status)).state != "ended":
+                    found.append((replace(job, timeout_s=self._timeout_s), status))
+        return max(found, key=lambda item: item[1].epoch, default=None)
+
+    def _disconnect(self) -> None:
+        # Ray kills a process that is still connected when its cluster stops.
+        transport, self._transport = self._transport, None
+        if transport:
+            transport.disconnect()
+
+
+def connect(url: str | os.PathLike[str], *, timeout_s: float = 600) -> RunClient:
+    """Find the live job on the run at `url`, or raise. `timeout_s` bounds each request.
+
+    It needs Ray's token, and no access to storage.
+    """
+    client = RunClient(url, timeout_s=timeout_s)
+    client.status()
+    return client

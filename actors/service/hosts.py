@@ -1,0 +1,55 @@
+"""The coordinator and the keeper as Ray actors."""
+
+import asyncio
+import functools
+import os
+import threading
+from typing import Any
+
+import ray
+
+from ckpt_service.actors.runtime.transport import RayTransport
+from ckpt_service.actors.service.metrics import Metrics
+from ckpt_service.protocol import Settings
+from ckpt_service.protocol.coordinator.coordinator import Coordinator
+from ckpt_service.protocol.keeper.keeper import Keeper
+
+# Hashing and uploading give way to the thread that feeds the GPU.
+_NICENESS = 5
+# Python would wait for a request to storage that hangs.
+_FINALIZING_S = 2.0
+
+
+class CoordinatorActor(Coordinator):
+    def __init__(self, name: str, settings: Settings) -> None:
+        super().__init__(RayTransport(), name, settings)
+        if not settings.read_only:
+            self._tasks.repeat("publishing metrics", functools.partial(self._publish, Metrics()))
+
+    async def exit(self) -> None:
+        _exit_actor()
+
+    async def _publish(self, metrics: Metrics) -> None:
+        await asyncio.sleep(1)
+        metrics.publish(await self.status())
+
+
+class KeeperActor(Keeper):
+    def __init__(self, name: str, settings: Settings, coordinator: str, trainer_pid: int) -> None:
+        super().__init__(RayTransport(), name, settings, coordinator, trainer_pid)
+        os.nice(_NICENESS)
+
+    async def exit(self) -> None:
+        _exit_actor()
+
+
+ACTORS: dict[Any, type] = {Coordinator: CoordinatorActor, Keeper: KeeperActor}
+
+
+def _exit_actor() -> None:
+    for task in asyncio.all_tasks() - {asyncio.current_task()}:
+        task.cancel()  # Ray would wait for them
+    timer = threading.Timer(_FINALIZING_S, os._exit, [0])
+    timer.daemon = True
+    timer.start()
+    ray.actor.exit_actor()

@@ -1,0 +1,64 @@
+"""`ckpt-service export`"""
+
+import re
+from collections.abc import Callable
+
+import click
+
+from ckpt_service.cli.output import byte_bar, json_option, print_result
+from ckpt_service.cli.source_options import source_options, step_option
+from ckpt_service.format import Saved
+from ckpt_service.options import Source
+from ckpt_service.storage.stores import Location
+
+
+def _bytes(_context: click.Context, _option: click.Parameter, text: str) -> int:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([KMGT])(I)?)?B?", text.strip().upper())
+    if not match:
+        raise click.BadParameter(f"{text!r} is not a size such as 5GB or 512MiB")
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** " KMGT".index(match[2] or " "))
+
+
+@click.command()
+@click.argument("url")
+@click.argument("destination")
+@click.option(
+    "--format", "form", type=click.Choice(["safetensors", "torch"]), help="By default, torch for *.pt or *.pth."
+)
+@step_option
+@click.option("--dtype", type=click.Choice(["float32", "bfloat16", "float16"]), help="Cast safetensors' floats.")
+@click.option("--max-shard-size", default="5GB", callback=_bytes, metavar="SIZE", show_default=True)
+@source_options
+@json_option
+def export(
+    url: str,
+    destination: str,
+    form: str | None,
+    step: int | None,
+    dtype: str | None,
+    max_shard_size: int,
+    make_source: Callable[..., Source],
+    as_json: bool,
+) -> None:
+    """Write the checkpoint or run at URL to DESTINATION.
+
+    That is a folder of Hugging Face safetensors with the model, or a torch.save file with all the state.
+    """
+    form = form or ("torch" if destination.endswith((".pt", ".pth")) else "safetensors")
+    if dtype and form == "torch":
+        raise click.UsageError("--dtype goes only with safetensors: a torch.save file keeps every bit, to train on")
+    from ckpt_service.interop.convert import exporting
+    from ckpt_service.interop.opening import with_saved
+    from ckpt_service.state.pieces import dtype_named
+
+    to = Location.of(destination)
+
+    def write(saved: Saved, source: Source) -> tuple[int, list[str]]:
+        if form == "torch":
+            return saved.step, exporting.export_torch(saved, to, source.only, show)
+        cast = dtype_named(dtype) if dtype else None
+        return saved.step, exporting.export_safetensors(saved, to, source.only, cast, max_shard_size, show)
+
+    with byte_bar("exporting") as show:
+        found, files = with_saved(make_source(url), step, write, optimizers=form == "torch")
+    print_result(as_json, {"step": found, "path": to.url, "files": files}, f"step {found} is at {to.url}")

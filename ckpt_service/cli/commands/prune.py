@@ -1,0 +1,62 @@
+"""`ckpt-service prune`"""
+
+import click
+
+from ckpt_service.cli.output import json_option, print_json, printable, say
+from ckpt_service.errors import CheckpointError
+from ckpt_service.options import Keep
+from ckpt_service.storage.run import Run, pruning
+from ckpt_service.storage.stores import Location
+
+
+@click.command()
+@click.argument("url")
+@click.option("--keep-last", type=click.IntRange(1), metavar="N")
+@click.option("--keep-every-steps", type=click.IntRange(1), metavar="N", help="The first at or after each multiple.")
+@click.option("--keep-best", type=click.IntRange(1), metavar="N", help="By --metric.")
+@click.option("--metric")
+@click.option("--mode", type=click.Choice(["min", "max"]), default="min", show_default=True)
+@click.option(
+    "--abandoned-after",
+    type=click.FloatRange(0),
+    default=pruning.ABANDONED_S,
+    show_default=True,
+    metavar="SECONDS",
+    help="The age at which an unfinished save of the newest job counts as abandoned.",
+)
+@click.option("--drop-branches", is_flag=True, help="Also remove every checkpoint that a restore has left behind.")
+@click.option("--dry-run", is_flag=True, help="Say what would be removed, and change nothing.")
+@json_option
+def prune(
+    url: str,
+    keep_last: int | None,
+    keep_every_steps: int | None,
+    keep_best: int | None,
+    metric: str | None,
+    mode: str,
+    abandoned_after: float,
+    drop_branches: bool,
+    dry_run: bool,
+    as_json: bool,
+) -> None:
+    """Remove abandoned saves from the run at URL and, with any --keep option, the checkpoints that none keeps.
+
+    It is safe beside a live job, and never removes the latest checkpoint.
+    """
+    keep, run = Keep(keep_last, keep_every_steps, keep_best, metric, mode), Run(Location.of(url).open())
+    if not (run.newest_epoch() or run.attempts()):
+        raise CheckpointError(f"there is no run at {run.folder.url}")
+    pruned = pruning.prune(run, keep, abandoned_after, dry_run, drop_branches)
+    paths = {name: [run.folder_of(attempt).url for attempt in attempts] for name, attempts in vars(pruned).items()}
+    reasons = dict(zip(paths["checkpoints"], pruned.checkpoints.values(), strict=True))
+    if as_json:
+        print_json({"dry_run": dry_run, **paths, "reasons": reasons})
+        return
+    verb = "would remove" if dry_run else "removed"
+    for what, name in (("checkpoint", "checkpoints"), ("abandoned save", "abandoned")):
+        for path in paths[name]:
+            say(f"{verb} {what} {path}" + (f": {reasons[path]}" if path in reasons else ""))
+    for path in paths["unfinished"]:
+        click.echo(printable(f"left {path}, which may be in progress; see --abandoned-after"), err=True)
+    if not (pruned.checkpoints or pruned.abandoned):
+        click.echo("nothing to remove", err=True)

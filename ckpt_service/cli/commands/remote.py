@@ -1,0 +1,69 @@
+"""`ckpt-service save`, `restore` and `stop`: requests to a live job."""
+
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import TYPE_CHECKING
+
+import click
+
+from ckpt_service.cli.output import format_metrics, json_option, print_result, printable
+from ckpt_service.cli.source_options import source_options
+from ckpt_service.options import Source
+from ckpt_service.results import CheckpointInfo
+
+if TYPE_CHECKING:
+    from ckpt_service.actors.service.client import RunClient
+
+timeout_option = click.option(
+    "--timeout", type=click.FloatRange(0, min_open=True), default=600, show_default=True, metavar="SECONDS"
+)
+
+
+def client(url: str, timeout_s: float = 600) -> "RunClient":
+    from ckpt_service.actors.service.client import RunClient
+
+    return RunClient(url, timeout_s=timeout_s)
+
+
+def _print_saved(doing: str, info: CheckpointInfo, as_json: bool) -> None:
+    print_result(as_json, asdict(info), f"{doing} step {info.step}: {info.path}  {format_metrics(info.metrics)}")
+
+
+@click.command()
+@click.argument("url")
+@click.option("--kind", type=click.Choice(["sharded", "local"]), help="By default, that of the job's schedule.")
+@timeout_option
+@json_option
+def save(url: str, kind: str | None, timeout: float, as_json: bool) -> None:
+    """Have the live job on the run at URL save at its next step, and wait for the commit."""
+    _print_saved("saved", client(url, timeout).save(kind=kind), as_json)
+
+
+@click.command()
+@click.argument("url")
+@timeout_option
+@json_option
+def stop(url: str, timeout: float, as_json: bool) -> None:
+    """Have the live job on the run at URL make a final save, and then stop."""
+    _print_saved("stopped at", client(url, timeout).stop(), as_json)
+
+
+@click.command()
+@click.argument("url")
+@click.argument("source", required=False)
+@click.option("--step", type=click.IntRange(0), help="By default, the latest checkpoint.")
+@timeout_option
+@source_options
+@json_option
+def restore(
+    url: str, source: str | None, step: int | None, timeout: float, make_source: Callable[..., Source], as_json: bool
+) -> None:
+    """Take the live job on the run at URL back to one of its checkpoints, or to SOURCE.
+
+    The options from --only on say how to read it.
+    """
+    chosen = make_source(source or url)
+    restored = client(url, timeout).restore(None if chosen == Source(url) else chosen, step=step)
+    for note in () if as_json else restored.notes:
+        click.echo(printable(note), err=True)
+    print_result(as_json, asdict(restored), f"restored step {restored.step} from {restored.source}")

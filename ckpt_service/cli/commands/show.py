@@ -1,0 +1,60 @@
+"""`ckpt-service show`"""
+
+from dataclasses import asdict
+
+import click
+
+from ckpt_service.cli.output import counted, format_metrics, json_option, print_json, print_table, say, size
+from ckpt_service.cli.source_options import checkpoint_at, step_option
+from ckpt_service.format import Name, Role, format_name
+from ckpt_service.storage.run.checkpoint import Checkpoint
+
+
+@click.command()
+@click.argument("url")
+@step_option
+@json_option
+def show(url: str, step: int | None, as_json: bool) -> None:
+    """Describe the checkpoint or run at URL: its keys, metrics, tensors and their layout."""
+    checkpoint = Checkpoint(checkpoint_at(url, step))
+    info = checkpoint.manifest.info(checkpoint.path)
+    stored: dict[Name, int] = {}
+    spread: dict[Name, dict[str, object]] = {}
+    for names in checkpoint.names_by_table():
+        table = checkpoint.table_of(names[0])
+        numel = int(table.sizes.prod(axis=1).sum())
+        for name in names:
+            stored[name] = numel * checkpoint.tensors[name].itemsize
+            spread[name] = {"pieces": len(table.ranks), "layout": "flat" if table.flat else "box"}
+    tensors = [
+        {
+            "name": format_name(name),
+            "dtype": tensor.dtype,
+            "shape": None if tensor.role is Role.BOUND else list(tensor.shape),
+            "role": tensor.role.value,
+            "nbytes": stored[name],
+            **spread[name],
+        }
+        for name, tensor in checkpoint.tensors.items()
+    ]
+    if as_json:
+        print_json({**asdict(info), "keys": checkpoint.entries, "tensors": tensors})
+        return
+    say(info.path)
+    metrics = format_metrics(info.metrics)
+    ranks = counted(info.world_size, "rank")
+    say(f"step {info.step}, {info.kind}, by {ranks}, {size(info.nbytes)}  {metrics}".rstrip())
+    say("keys: " + ", ".join(f"{key} ({entry})" for key, entry in checkpoint.entries.items()))
+    say()
+    rows = [
+        (
+            t["name"],
+            t["dtype"],
+            "per rank" if t["shape"] is None else t["shape"],
+            size(stored[name]),
+            t["role"],
+            f"{t['pieces']} {t['layout']}",
+        )
+        for name, t in zip(checkpoint.tensors, tensors, strict=True)
+    ]
+    print_table(("TENSOR", "DTYPE", "SHAPE", "STORED", "ROLE", "PIECES"), rows)

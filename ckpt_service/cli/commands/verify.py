@@ -1,0 +1,48 @@
+"""`ckpt-service verify`"""
+
+from contextlib import suppress
+
+import click
+
+from ckpt_service.cli.output import byte_bar, json_option, print_json, say
+from ckpt_service.cli.source_options import checkpoint_at
+from ckpt_service.errors import DamageError, abbreviate
+from ckpt_service.progress import Tally
+from ckpt_service.storage.run import Run, read_manifest, verify as verifying
+from ckpt_service.storage.stores import Folder, Location
+
+_SETTLING_S = 2.0
+
+
+@click.command()
+@click.argument("url")
+@click.option("--step", type=click.IntRange(0), help="By default, all of the run's checkpoints.")
+@click.option("--structure-only", is_flag=True, help="Check the metadata and the sizes of objects, and read no data.")
+@json_option
+def verify(url: str, step: int | None, structure_only: bool, as_json: bool) -> None:
+    """Check every byte of the checkpoint or run at URL. Exits with 1 if any is damaged."""
+    run = Run(Location.of(url).open())
+    folders = [run.folder_of(attempt) for attempt in run.attempts() if step is None and run.is_committed(attempt)]
+    in_run = verifying.verify_run(run, _SETTLING_S) if step is None else []
+    folders = folders or ([] if in_run else [checkpoint_at(url, step)])
+    with byte_bar("verifying") as show:
+        tally = Tally(sum(map(_nbytes, folders)), show)
+        results = {folder.url: verifying.verify(folder, not structure_only, tally.add) for folder in folders}
+    for path in [path for path, found in results.items() if found]:
+        if (attempt := run.attempt_at(path)) and not run.is_committed(attempt):
+            del results[path]  # a live job has removed it meanwhile
+    results |= {run.folder.url: in_run} if in_run else {}
+    if as_json:
+        print_json([{"path": path, "damage": [item._asdict() for item in found]} for path, found in results.items()])
+    for path, found in () if as_json else results.items():
+        say(f"{'DAMAGED' if found else 'ok':7}  {path}")
+        for problem, tensors in found:
+            say(f"  {problem}" + (f"; it holds {abbreviate(tensors, 20)}" if tensors else ""))
+    if any(results.values()):
+        raise click.exceptions.Exit(1)
+
+
+def _nbytes(folder: Folder) -> int:
+    with suppress(DamageError):
+        return read_manifest(folder).nbytes
+    return 0

@@ -1,0 +1,102 @@
+"""Telling from its content what a file or folder is, and reading it with the right reader."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from ckpt_service.errors import CheckpointError, DamageError, MissingError, abbreviate
+from ckpt_service.interop.formats import dcp, deepspeed, safetensors
+from ckpt_service.interop.formats.files import File
+from ckpt_service.interop.formats.lazy import Contents
+from ckpt_service.interop.formats.torch_file import is_torch_file, read_torch_file
+from ckpt_service.storage.stores import Folder
+
+# The files of Trainer, Accelerate and save_pretrained. Accelerate numbers all but the first of a kind.
+_PART = re.compile(r"(?:pytorch_)?(model|optimizer|scheduler|scaler)(_\d+)?\.(safetensors|bin|pt)(\.index\.json)?")
+_LONE = re.compile(r"[^.].*\.(safetensors|bin|pt|pth|ckpt|pth\.tar|index\.json)")
+_SHARD = re.compile(r".*-\d+-of-\d+\.\w+")
+
+
+def read_foreign(place: Folder, trust_pickle: bool) -> Contents:
+    names = place.names()
+    if names:
+        return _read_folder(place, names, trust_pickle)
+    try:
+        file = File.at(place)
+    except MissingError:
+        raise MissingError(f"there is no checkpoint at {place.url}") from None
+    return _read_file(file, trust_pickle)
+
+
+def _read_file(file: File, trust_pickle: bool, may_be_index: bool = True) -> Contents:
+    head = file.head()
+    if is_torch_file(head):
+        return Contents(read_torch_file(file, trust_pickle), "torch.save", keeps_order=True)
+    if safetensors.is_safetensors(head):
+        return Contents(safetensors.read_safetensors(file), "safetensors")
+    if may_be_index and head.lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n").startswith(b"{"):
+        tree = safetensors.read_index(file, lambda shard: _read_file(shard, trust_pickle, False).tree)
+        return Contents(tree, "sharded weights")
+    raise DamageError(
+        f"{file.url} is truncated, or is not a checkpoint: it starts with {head[:16]!r}, as neither a torch.save "
+        "nor a safetensors file does"
+    )
+
+
+def _read_folder(folder: Folder, names: Sequence[str], trust_pickle: bool) -> Contents:
+    if dcp.METADATA in names:
+        return dcp.read_dcp(folder, trust_pickle)
+    if deepspeed.is_deepspeed(names):
+        return deepspeed.read_deepspeed(folder, names)
+    parts: dict[str, str] = {}
+    # Where both are there, safetensors sorts last and wins.
+    for match in filter(None, map(_PART.fullmatch, names)):
+        parts[match[1] + (match[2] or "")] = match[0]
+    if "latest" in names:
+        contents = _read_latest(folder, names)
+        parts = {key: name for key, name in parts.items() if key not in contents.tree}
+    elif "model" in parts:
+        contents = Contents({}, "Hugging Face")
+    else:
+        return _read_lone_file(folder, names, trust_pickle)
+    for key, name in parts.items():
+        part = _read_file(File.at(folder / name), trust_pickle)
+        if list(parts) == ["model"] and name == "model.pt":
+            return part  # a whole checkpoint, which happens to have this name
+        contents.tree[key] = part.tree
+        contents.keeps_order |= key == "model" and part.keeps_order
+    if "config.json" in names:
+        contents.tree["config"] = File.at(folder / "config.json").json()
+    if "trainer_state.json" in names:
+        progress: Any = File.at(folder / "trainer_state.json").json()
+        contents.tree["trainer_state"] = progress
+        if isinstance(progress, dict) and "global_step" in progress:
+            contents.tree["global_step"] = progress["global_step"]
+    return contents
+
+
+def _read_latest(folder: Folder, names: Sequence[str]) -> Contents:
+    file = File.at(folder / "latest")
+    tag = file.read(0, min(file.size, 1024)).decode("utf-8-sig", "replace").strip()
+    if tag not in names:
+        raise DamageError(f"{file.url} names the step {tag!r}, whose folder is missing")
+    return deepspeed.read_deepspeed(folder / tag, (folder / tag).names())
+
+
+def _read_lone_file(folder: Folder, names: Sequence[str], trust_pickle: bool) -> Contents:
+    files = [name for name in names if _LONE.fullmatch(name) and not _SHARD.fullmatch(name)]
+    if any(name.endswith(".distcp") for name in names):
+        raise DamageError(
+            f"{folder.url} has DCP shards but no {dcp.METADATA}: its save never finished, or a copy left it out"
+        )
+    if any(map(_SHARD.fullmatch, names)) and not any(name.endswith(".index.json") for name in files):
+        raise DamageError(f"{folder.url} has the shards of a model, but their .index.json is missing")
+    if len(files) == 1:
+        return _read_file(File.at(folder / files[0]), trust_pickle)
+    if choices := files or [
+        name for name in names if re.fullmatch(r"(checkpoint|step|epoch|global_step)[-_]?\d+", name)
+    ]:
+        raise CheckpointError(
+            f"{folder.url} holds several checkpoints or files ({abbreviate(choices)}): give the path of one"
+        )
+    raise CheckpointError(f"{folder.url} is no checkpoint in any format that we read: it holds {abbreviate(names)}")

@@ -1,0 +1,92 @@
+"""Safetensors files, and the JSON index of a sharded model."""
+
+import functools
+import json
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from ckpt_service.errors import CheckpointError, DamageError, abbreviate
+from ckpt_service.format import Region, Shape, StoredPiece
+from ckpt_service.format.envelope import natural, parsing
+from ckpt_service.format.layout import as_shape
+from ckpt_service.interop.formats.files import File
+from ckpt_service.interop.formats.lazy import Chunk, LazyTensor
+from ckpt_service.storage.stores import in_parallel
+
+MAX_HEADER_BYTES = 100_000_000
+DTYPES = {
+    "BOOL": torch.bool,
+    "U8": torch.uint8,
+    "I8": torch.int8,
+    "U16": torch.uint16,
+    "I16": torch.int16,
+    "U32": torch.uint32,
+    "I32": torch.int32,
+    "U64": torch.uint64,
+    "I64": torch.int64,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F32": torch.float32,
+    "F64": torch.float64,
+    "C64": torch.complex64,
+}
+
+
+def is_safetensors(head: bytes) -> bool:
+    return head[8:9] == b"{" and int.from_bytes(head[:8], "little") <= MAX_HEADER_BYTES
+
+
+def read_safetensors(file: File) -> dict[str, LazyTensor]:
+    length = int.from_bytes(file.read(0, 8), "little")
+    tensors = {}
+    with parsing(file.url):
+        header = json.loads(file.read(8, length))
+        header.pop("__metadata__", None)
+        end_before = 0
+        for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
+            if entry["dtype"] not in DTYPES:
+                raise CheckpointError(f"{name} in {file.url} has the dtype {entry['dtype']}, which is not supported")
+            dtype, region = DTYPES[entry["dtype"]], Region.whole(as_shape(entry["shape"]))
+            start, end = map(natural, entry["data_offsets"])
+            if start < end_before or end - start != region.numel * dtype.itemsize:
+                raise ValueError(f"the bytes of {name} do not fit its shape, or overlap another's")
+            end_before = end
+            find = functools.partial(StoredPiece, region, file, 8 + length + start)
+            tensors[name] = LazyTensor(dtype, region.sizes, [Chunk(region, find)])
+    file.part(8 + length, end_before)
+    return tensors
+
+
+def read_index(file: File, read_shard: Callable[[File], Any]) -> dict[str, Any]:
+    """Read the shards that an index lists. They lie beside it, and may be torch.save files too."""
+    index = file.json()
+    if not isinstance(index, dict) or not isinstance(index.get("weight_map"), dict):
+        raise CheckpointError(f"{file.url} is JSON, but no index of weights: give the checkpoint's folder")
+
+    with parsing(file.url):
+        names = sorted(set(index["weight_map"].values()))
+        shards = dict(zip(names, in_parallel(lambda name: read_shard(file.shard(name)), names), strict=True))
+        if absent := [name for name, shard in index["weight_map"].items() if name not in shards[shard]]:
+            raise DamageError(f"{file.url} lists tensors that its shards do not have: {abbreviate(absent)}")
+        return {name: shards[shard][name] for name, shard in index["weight_map"].items()}
+
+
+def encode_header(tensors: Mapping[str, tuple[torch.dtype, Shape]]) -> bytes:
+    """What precedes `tensors`, laid end to end in that order."""
+    names = {dtype: name for name, dtype in DTYPES.items()}
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for name, (dtype, shape) in tensors.items():
+        if dtype not in names:
+            raise CheckpointError(f"safetensors has no dtype for {name}, which is {dtype}")
+        start, end = end, end + math.prod(shape) * dtype.itemsize
+        header[name] = {"dtype": names[dtype], "shape": shape, "data_offsets": [start, end]}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text

@@ -1,0 +1,241 @@
+"""Matching what a foreign checkpoint holds to the keys of a state, or with no state to keys of its own."""
+
+import functools
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from ckpt_service.errors import CheckpointError, MismatchError, abbreviate
+from ckpt_service.format import Entry, Role, Shape
+from ckpt_service.interop.formats.dcp import with_integer_keys
+from ckpt_service.interop.formats.lazy import Contents, LazyTensor, Unbuilt, leaves
+from ckpt_service.interop.matching import finding
+from ckpt_service.interop.matching.finding import Finder, Path, as_model, format_name, is_optimizer, title
+from ckpt_service.interop.matching.foreign import Foreign
+from ckpt_service.interop.matching.naming import new_names
+from ckpt_service.interop.matching.pairing import Evidence, pair
+from ckpt_service.options import Source
+from ckpt_service.state.data import accessors
+from ckpt_service.state.entries import entry_of
+from ckpt_service.state.optimizers.owners import Owners, Parameter, parameter_of
+from ckpt_service.state.sharding.dtensor import Locator
+
+_NORM_BUFFERS = ("running_mean", "running_var", "num_batches_tracked")
+
+
+def bind(contents: Contents, path: str, source: Source, state: Mapping[str, Any] | None, optimizers: bool) -> Foreign:
+    """Match a file's contents to a state. With no state and no `optimizers`, those are left out."""
+    binder = _Binder(contents, path, source, state)
+    return binder.alone(optimizers) if state is None else binder.to_state(state)
+
+
+class _Binder:
+    def __init__(self, contents: Contents, path: str, source: Source, state: Mapping[str, Any] | None) -> None:
+        self._contents, self._source = contents, source
+        self._finder = finder = Finder(contents.tree, path)
+        self._owners = None if state is None else Owners(state, Locator())
+        self._used: set[Path] = set()
+        self._models: dict[str, dict[str, str]] = {}  # by state key: each name, and the one it is stored under
+        self._renamed: dict[str, Parameter] = {}  # by the checkpoint's own name
+        step = finder.step()
+        self._notes = [
+            f"read as {contents.format}, " + (f"at the step in {step[0]!r}" if step else "which names no step")
+        ]
+        self._saved = Foreign(path, step[1] if step else 0, self._notes, source.trust_pickle)
+        if unbuilt := sorted(
+            {leaf.name for item in finder.others.values() for leaf in leaves(item) if isinstance(leaf, Unbuilt)}
+        ):
+            self._notes.append(f"left unbuilt, so that none of their code ran: {abbreviate(unbuilt)}")
+        if not (finder.models or finder.optimizers or source.keys):
+            top = abbreviate(contents.tree) if isinstance(contents.tree, dict) else type(contents.tree).__name__
+            raise CheckpointError(
+                f"{path} holds no state dict of a model or an optimizer, only: {abbreviate([top, *unbuilt])}"
+            )
+
+    def to_state(self, state: Mapping[str, Any]) -> Foreign:
+        finder, owners = self._finder, self._owners
+        assert owners is not None
+        wanted = [key for key in state if self._source.only is None or key in self._source.only]
+        modules = [key for key, value in state.items() if isinstance(value, nn.Module)]
+        optimizers = [key for key, value in state.items() if isinstance(value, Optimizer)]
+        # An optimizer's names come by way of its model, even if that is not restored.
+        for key in modules if set(wanted) & set(optimizers) else [key for key in modules if key in wanted]:
+            names = owners.tree(key).by_name
+            fits = functools.partial(self._shares_names, target=names)
+            if found := self._find(key, finder.models, finding.USUAL_MODEL, len(modules) == 1, fits):
+                self._add_module(key, found, names)
+        for key in wanted:
+            value = state[key]
+            if key in optimizers:
+                if found := self._find(key, finder.optimizers, finding.USUAL_OPTIMIZER, len(optimizers) == 1, bool):
+                    self._add_optimizer(
+                        key, found, self._evidence_of(key, value), type(value).__module__.startswith("torch.")
+                    )
+            elif entry_of(value) in (Entry.DATA, Entry.STATEFUL):
+                usual, is_only = _usual_keys(value, state.values())
+                if found := self._find(key, finder.others | finder.models, usual, is_only, lambda _: False):
+                    self._add_data(key, found[1], value)
+        unused = [
+            format_name(path) for path in (*finder.models, *finder.optimizers, *finder.others) if path not in self._used
+        ]
+        if unused and self._source.only is None:
+            self._notes.append(f"in the checkpoint, but not in the state: {abbreviate(unused, 20)}")
+        self._saved.offered = [
+            format_name(path) or "model" for path in (*finder.models, *finder.optimizers, *finder.others)
+        ]
+        return self._saved
+
+    def alone(self, optimizers: bool) -> Foreign:
+        finder, only = self._finder, self._source.only
+        chosen = {key: finder.at(dotted) for key, dotted in (self._source.keys or {}).items()}
+        taken = [path for path, _ in chosen.values()]
+        kinds = [
+            (finder.models, finding.USUAL_MODEL),
+            (finder.optimizers, finding.USUAL_OPTIMIZER),
+            (finder.others, finding.USUAL_SCHEDULER),
+        ]
+        for among, usual in kinds:
+            for path, item in among.items():
+                is_usual = [other for other in among if title(other) in usual or not other] == [path]
+                key = usual[0] if is_usual or (len(among) == 1 and among is not finder.others) else format_name(path)
+                if not any(other[: len(path)] == path for other in taken):
+                    chosen.setdefault(key, (path, item))
+        for key, found in chosen.items():
+            if as_model(found[1]):
+                self._add_module(key, found, None)
+        for key, found in chosen.items():
+            if key in self._models or (only is not None and key not in only):
+                continue
+            if is_optimizer(found[1]):
+                if optimizers:
+                    self._add_optimizer(key, found, self._evidence_alone(), True)
+            elif only is not None or not any(isinstance(leaf, Unbuilt) for leaf in leaves(found[1])):
+                self._add_data(key, found[1], None)
+            else:
+                self._notes.append(f"left out, since it holds an object that was not built: {key}")
+        return self._saved
+
+    def _find(
+        self, key: str, among: Mapping[Path, Any], usual: tuple[str, ...], is_only: bool, fits: Any
+    ) -> tuple[Path, Any] | None:
+        if key in (self._source.keys or {}):
+            path, item = self._finder.at((self._source.keys or {})[key])
+        elif (found := self._finder.choose(key, among, usual, is_only, fits)) is not None:
+            path, item = found, among[found]
+            if path and format_name(path) != key:
+                self._notes.append(f"took {key} from {format_name(path)!r}")
+        else:
+            return None
+        self._used.add(path)
+        return path, item
+
+    def _shares_names(self, model: dict[str, Any], target: Mapping[str, Any]) -> bool:
+        return any(name in target for name in new_names(model, self._source.rename, target, lambda _: None).values())
+
+    def _add_module(self, key: str, found: tuple[Path, Any], target: Mapping[str, Any] | None) -> None:
+        model = as_model(found[1])
+        if model is None:
+            raise MismatchError(f"{format_name(found[0])!r} in {self._saved.path} is not the state dict of a model")
+        if target is not None and "n_averaged" in model and "n_averaged" not in target:
+            model = {name: item for name, item in model.items() if name != "n_averaged"}
+            self._notes.append(f"{key}: took the weights of an AveragedModel, without its count")
+        names = new_names(model, self._source.rename, target, lambda text: self._notes.append(f"{key}: {text}"))
+        items = {names[name]: item for name, item in model.items()}
+        # Old BatchNorm layers had no such counter, and PyTorch's own loading keeps the live one too.
+        counters = {
+            name: LazyTensor.of(member.shard.tensor.clone())
+            for name, member in (target or {}).items()
+            if name.endswith("num_batches_tracked") and name not in items
+        }
+        if counters:
+            self._notes.append(f"{key}: not in the checkpoint, and left as they are: {abbreviate(counters, 3)}")
+        self._models[key] = self._saved.add_module(key, items | counters)
+        self._renamed = {old: (key, new) for old, new in names.items()} | self._renamed
+
+    def _add_data(self, key: str, saved: Any, live: Any) -> None:
+        if self._contents.has_string_keys:
+            access = accessors(live)
+            saved = with_integer_keys(saved, access.get() if access else live)
+        self._saved.add_data(key, saved)
+
+    def _add_optimizer(self, key: str, found: tuple[Path, Any], evidence: Evidence, tensor_steps: bool) -> None:
+        if not is_optimizer(found[1]):
+            raise MismatchError(
+                f"{format_name(found[0])!r} in {self._saved.path} is not the state dict of an optimizer"
+            )
+        given = self._source.param_names
+        groups, source = pair(key, found[1], given.get(key) if isinstance(given, Mapping) else given, evidence)
+        self._notes.append(f"{key}: parameters were matched by {source}")
+        self._saved.add_optimizer(key, found[1], groups, evidence.shapes, tensor_steps)
+
+    def _evidence_of(self, key: str, optimizer: Optimizer) -> Evidence:
+        owners = self._owners
+        assert owners is not None
+        listed = [[member for _, members in group for member in members] for group in owners.groups(key, optimizer)]
+        trees = [
+            owners.tree(module)
+            for module in dict.fromkeys(
+                member.key for group in listed for member in group if member.role is not Role.DATA
+            )
+        ]
+        members = [member for tree in trees for member in tree.members if member.role is Role.PARAMETER]
+        place = {member: at for at, member in enumerate(members)}
+        is_reordered = not any(tree.fsdp1_prefixes for tree in trees) and any(
+            [place.get(member, -1) for member in group] != sorted(place.get(member, len(place)) for member in group)
+            for group in listed
+        )
+        order_source = "the model here, as it was before wrapping"
+        if self._contents.keeps_order and all(tree.key in self._models for tree in trees):
+            order_source = "the checkpoint's state dict"
+            saved = (tree.by_name.get(name) for tree in trees for name in self._models[tree.key])
+            members = list(dict.fromkeys(member for member in saved if member in place))
+        canonical = {(tree.key, name): parameter_of(member) for tree in trees for name, member in tree.by_name.items()}
+        return Evidence(
+            shapes={parameter_of(member): member.shard.shape for member in members},
+            order_source=order_source,
+            named=functools.partial(self._named, canonical),
+            groups=[[parameter_of(member) for member in group] for group in listed],
+            settings=optimizer.param_groups,
+            frozen=frozenset(parameter_of(member) for member in members if not member.owner.requires_grad),
+            is_reordered=is_reordered,
+        )
+
+    def _evidence_alone(self) -> Evidence:
+        """Guess the parameters with no model to ask: each floating tensor that is no statistic may be one."""
+        keys = ["model"] if "model" in self._models and len(self._finder.optimizers) == 1 else list(self._models)
+        canonical = {(key, name): (key, stored) for key in keys for name, stored in self._models[key].items()}
+        shapes: dict[Parameter, Shape] = {}
+        for name in canonical.values():
+            info = self._saved.tensors.get(name)
+            if info and not name[1].endswith(_NORM_BUFFERS) and not info.dtype.startswith(("int", "uint", "bool")):
+                shapes[name] = info.shape
+        order_source = "the checkpoint's state dict" if self._contents.keeps_order and keys else None
+        return Evidence(shapes, order_source, functools.partial(self._named, canonical))
+
+    def _named(
+        self, canonical: Mapping[Parameter, Parameter], names: Sequence[str], from_user: bool
+    ) -> list[Parameter]:
+        """Names may be the checkpoint's, the model's, or a state key and a name where there are several models."""
+        known = {name: parameter for (_, name), parameter in reversed(list(canonical.items()))}
+        known |= {
+            f"{key}.{name}": parameter for (key, name), parameter in canonical.items() if f"{key}.{name}" not in known
+        }
+        as_saved = {old: canonical[new] for old, new in self._renamed.items() if new in canonical}
+        for table in (known, as_saved) if from_user else (as_saved,):
+            if all(name in table for name in names):
+                return [table[name] for name in names]
+        renamed = new_names(list(dict.fromkeys(names)), self._source.rename, known or None, lambda _: None)
+        module = next(iter(canonical), ("model", ""))[0]
+        return [known.get(renamed[name], (module, renamed[name])) for name in names]
+
+
+def _usual_keys(value: Any, values: Collection[Any]) -> tuple[tuple[str, ...], bool]:
+    """The keys that people save such a value under, and whether it is the only one of its kind."""
+    for kind, usual in ((LRScheduler, finding.USUAL_SCHEDULER), (torch.amp.GradScaler, finding.USUAL_SCALER)):
+        if isinstance(value, kind):
+            return usual, sum(isinstance(other, kind) for other in values) == 1
+    return (), False

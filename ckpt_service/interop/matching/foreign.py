@@ -1,0 +1,144 @@
+"""A foreign checkpoint, presented under our names, so that the one restore path serves it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from ckpt_service.errors import CheckpointError
+from ckpt_service.format import Entry, Name, Role, Saved, StoredPiece, TensorInfo, values
+from ckpt_service.format.regions import Region, Shape, intersect, slabs
+from ckpt_service.interop.formats.lazy import Chunk, LazyTensor, Unbuilt
+from ckpt_service.interop.matching.pairing import Groups, state_of
+from ckpt_service.state import codec
+from ckpt_service.state.data import piece_name
+from ckpt_service.state.optimizers.describe import SCALAR_KEYS, settings_of
+from ckpt_service.state.optimizers.owners import Parameter
+from ckpt_service.state.pieces import Shard, dtype_name
+from ckpt_service.state.restore_plan import Read
+from ckpt_service.storage.stores import in_parallel
+from ckpt_service.transfer.restore.fetch import run_fetches
+from ckpt_service.transfer.restore.plan import plan_fetches
+
+
+class Foreign(Saved):
+    """Another tool's checkpoint, once its entries have been added."""
+
+    world_size = 1
+
+    def __init__(self, path: str, step: int, notes: list[str], trust_pickle: bool) -> None:
+        self.path, self.step = path, step
+        self.notes: list[str] = notes
+        self.entries: dict[str, Entry] = {}
+        self.tensors: dict[Name, TensorInfo] = {}
+        self.values: dict[Name, bytes] = {}
+        self.objects: list[Any] = []
+        self.offered: list[str] = []
+        self._lazy: dict[Name, LazyTensor] = {}
+        self._trust_pickle = trust_pickle
+
+    def add_module(self, key: str, items: Mapping[str, Any]) -> dict[str, str]:
+        """Returns each name with the one that it is stored under, which differs for ties."""
+        names: dict[str, str] = {}
+        first: dict[object, str] = {}
+        for name, item in items.items():
+            if isinstance(item, LazyTensor) and not name.endswith("_extra_state"):
+                names[name] = name if item.identity is None else first.setdefault(item.identity, name)
+                self._add_tensor((key, names[name]), item, Role.PARAMETER)
+            else:
+                names[name] = name
+                self._add_value((key, name), item)
+        self._add_value((key,), {"names": names})
+        self.entries[key] = Entry.MODULE
+        return names
+
+    def add_optimizer(
+        self, key: str, saved: Mapping[str, Any], groups: Groups, shapes: Mapping[Parameter, Shape], tensor_steps: bool
+    ) -> None:
+        """Add an optimizer's state. With `tensor_steps` a step that is a number becomes a tensor, as in torch."""
+        for group, names in zip(saved["param_groups"], groups, strict=True):
+            for number, name in zip(group["params"], names, strict=True):
+                for field, item in state_of(saved, number).items():
+                    if field == "step" and tensor_steps and isinstance(item, int | float):
+                        item = LazyTensor.of(torch.tensor(float(item)))
+                    if not isinstance(item, LazyTensor):
+                        self._add_value((key, *name, field), item)
+                    elif item.numel == 1 and (field in SCALAR_KEYS or item.shape == () != shapes.get(name)):
+                        self._add_tensor((key, *name, field), item, Role.SCALAR)
+                    else:
+                        role = Role.ELEMENTWISE if shapes.get(name, item.shape) == item.shape else Role.DERIVED
+                        self._add_tensor((key, *name, field), item, role)
+        fields = settings_of(saved["param_groups"])
+        if all(group.get("lr") == 0 for group in fields):
+            self.notes.append(
+                f"the learning rate of {key} is 0, as at the end of a schedule: set a new one to train on"
+            )
+        parameters = [[part for name in names for part in name] for names in groups]
+        self._add_value(
+            (key,), {"class": None, "groups": fields, "parameters": parameters, "frozen": None, "other": {}}
+        )
+        self.entries[key] = Entry.OPTIMIZER
+
+    def add_data(self, key: str, value: Any) -> None:
+        lifted: dict[Name, LazyTensor] = {}
+
+        def lift(tensor: LazyTensor, path: values.Path) -> list[Any]:
+            lifted[key, piece_name(path[1:])] = tensor
+            return ["piece", piece_name(path[1:]), "", False]
+
+        self._add_value((key,), value, lift)
+        for name, tensor in lifted.items():
+            self._add_tensor(name, tensor, Role.DATA)
+        self.entries[key] = Entry.DATA
+
+    def own_region(self, name: Name) -> Region | None:
+        return None
+
+    def locate(self, wanted: Sequence[tuple[Name, Region]]) -> list[list[StoredPiece]]:
+        needed = [
+            [chunk for chunk in self._lazy[name].chunks if _overlaps(chunk, region, self._lazy[name].shape)]
+            for name, region in wanted
+        ]
+        pieces = iter(in_parallel(lambda chunk: chunk.find(), [chunk for chunks in needed for chunk in chunks]))
+        return [[next(pieces) for _ in chunks] for chunks in needed]
+
+    def value(self, name: Name) -> bytes:
+        return self.values[name]
+
+    def rank_values(self, name: Name, ranks: Sequence[int]) -> list[bytes | None]:
+        return [self.values.get(name) for _ in ranks]
+
+    def _add_tensor(self, name: Name, tensor: LazyTensor, role: Role) -> None:
+        self._lazy[name] = tensor
+        self.tensors[name] = TensorInfo(dtype_name(tensor.dtype), tensor.dtype.itemsize, tensor.shape, role, "cpu")
+
+    def _add_value(
+        self, name: Name, value: Any, lift: Callable[[LazyTensor, values.Path], list[Any]] | None = None
+    ) -> None:
+        def extension(item: Any, path: values.Path) -> list[Any] | None:
+            if isinstance(item, LazyTensor):
+                return lift(item, path) if lift else codec.torch_object(self._read(item), path)
+            if isinstance(item, Unbuilt):
+                raise CheckpointError(
+                    f"{values.format_path(path)} in {self.path} is a {item.name}, which only its own code could "
+                    "build. If you trust the file, pass Source(path, trust_pickle=True)"
+                )
+            tree = codec.torch_object(item, path)
+            if tree is None and self._trust_pickle:
+                self.objects.append(item)
+                return ["object", len(self.objects) - 1]
+            return tree
+
+        self.values[name] = values.encode(value, name, extension)
+
+    def _read(self, lazy: LazyTensor) -> torch.Tensor:
+        """Read a small tensor that is part of a value."""
+        alone, tensor = Foreign(self.path, 0, [], False), torch.empty(lazy.shape, dtype=lazy.dtype, device="cpu")
+        alone._add_tensor(("",), lazy, Role.DATA)
+        run_fetches(plan_fetches(alone, [Read(("",), Shard(lazy.shape, Region.whole(lazy.shape), tensor))]))
+        return tensor
+
+
+def _overlaps(chunk: Chunk, region: Region, shape: Shape) -> bool:
+    wanted = [slab.box for slab in slabs(region, shape)]
+    return any(intersect(held.box, box) is not None for held in slabs(chunk.region, shape) for box in wanted)

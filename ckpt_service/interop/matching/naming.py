@@ -1,0 +1,62 @@
+"""From the names that a checkpoint gives a model's tensors to those of the model being restored."""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping
+
+from ckpt_service.errors import CheckpointError
+from ckpt_service.options import Rename
+from ckpt_service.state.modules.tree import WRAPPER_NAMES
+
+
+def new_names(
+    names: Collection[str], rename: Rename | None, target: Collection[str] | None, note: Callable[[str], None]
+) -> dict[str, str]:
+    """Drop wrappers' names, apply `rename`, then resolve a prefix that all share against `target`."""
+    found = {name: _renamed(name, rename) for name in names}
+    if target is not None:
+        dropped, added = _best_prefixes(list(found.values()), target)
+    else:
+        is_ddp = rename is None and all(name.startswith("module.") for name in found.values())
+        dropped, added = "module." * is_ddp, ""
+    if found and (dropped or added):
+        note(f"read the prefix {dropped!r} of every name as {added!r}")
+    found = {old: added + new.removeprefix(dropped) for old, new in found.items()}
+    for new, count in Counter(found.values()).items():
+        if count > 1:
+            raise CheckpointError(f"several saved tensors would be called {new}: correct Source(rename=...)")
+    return found
+
+
+def _renamed(name: str, rename: Rename | None) -> str:
+    name = ".".join(part for part in name.split(".") if part not in WRAPPER_NAMES)
+    if not isinstance(rename, Mapping):
+        return name if rename is None else rename(name)
+    # The longest key wins. It must be the whole name, or its first parts.
+    for old in sorted(rename, key=len, reverse=True):
+        stem, new = old.rstrip("."), rename[old].rstrip(".")
+        if not stem or name == stem or name.startswith(f"{stem}."):
+            return ".".join(filter(None, (new, name.removeprefix(stem).lstrip("."))))
+    return name
+
+
+def _best_prefixes(names: list[str], target: Collection[str]) -> tuple[str, str]:
+    """The smallest change that matches the most names. So a real child called `module` is left alone."""
+    wanted = set(target)
+
+    def rank(prefixes: tuple[str, str]) -> tuple[int, int]:
+        dropped, added = prefixes
+        return -sum(added + name.removeprefix(dropped) in wanted for name in names), len(dropped) + len(added)
+
+    changes = [(dropped, "") for dropped in _shared_prefixes(names)] + [
+        ("", added) for added in _shared_prefixes(list(target))
+    ]
+    return min(changes, key=rank)
+
+
+def _shared_prefixes(names: list[str]) -> list[str]:
+    prefixes = [""]
+    for part in names[0].split(".")[:-1] if names else ():
+        if not all(name.startswith(f"{prefixes[-1]}{part}.") for name in names):
+            break
+        prefixes.append(f"{prefixes[-1]}{part}.")
+    return prefixes

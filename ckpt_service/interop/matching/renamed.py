@@ -1,0 +1,99 @@
+"""One of our own checkpoints under other state keys or tensor names."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import nn
+
+from ckpt_service.format import Entry, Name, Region
+from ckpt_service.format.envelope import parsing
+from ckpt_service.format.saved import Saved, StoredPiece, chosen_keys
+from ckpt_service.interop.matching.naming import new_names
+from ckpt_service.options import Source
+from ckpt_service.state import codec
+from ckpt_service.state.modules.tree import Tree
+from ckpt_service.state.sharding.dtensor import Locator
+
+
+def as_asked(saved: Saved, source: Source, state: Mapping[str, Any] | None) -> Saved:
+    """Apply the source's `keys` and `rename`, and resolve a prefix that all of a model's names share."""
+    chosen_keys(saved, (source.keys or {}).values())
+    moved = {old: new for new, old in (source.keys or {}).items()}
+    keys = {old: old for old in saved.entries if old not in moved.values()} | moved
+    names, notes = {}, list(saved.notes)
+    for old, new in keys.items():
+        module = (state or {}).get(new)
+        is_wanted = isinstance(module, nn.Module) and (source.only is None or new in source.only)
+        if saved.entries[old] is Entry.MODULE and (source.rename or is_wanted):
+            with parsing(saved.path):
+                stored = list(codec.decode(saved.value((old,)), saved.path)["names"])
+            if not source.rename and isinstance(module, nn.Module) and _starts_alike(module, stored):
+                continue
+            target = Tree(new, module, Locator()).by_name if isinstance(module, nn.Module) else None
+            if source.rename or not any(name in (target or ()) for name in stored):
+                said: list[str] = []
+                names[old] = new_names(stored, source.rename, target, said.append)
+                notes += [f"{new}: {text}" for text in said]
+    return _Renamed(saved, keys, names, notes) if moved or names else saved
+
+
+def _starts_alike(module: nn.Module, stored: Sequence[str]) -> bool:
+    """Look for a quick sign that the names need no change, which spares a walk over the model."""
+    first = next((name for name, _ in module.named_parameters()), None)
+    return first in stored and "module" not in str(first).split(".")
+
+
+class _Renamed(Saved):
+    """A checkpoint under other keys and names."""
+
+    def __init__(self, saved: Saved, keys: dict[str, str], names: dict[str, dict[str, str]], notes: list[str]) -> None:
+        self._saved, self._keys, self._names = saved, keys | {"": ""}, names
+        self.path, self.step, self.world_size, self.notes = saved.path, saved.step, saved.world_size, notes
+        self.objects = saved.objects
+        self.entries = {new: saved.entries[old] for old, new in keys.items()}
+        self.offered = list(self.entries)
+        new_of = {old: self._new(old) for old in (*saved.tensors, *saved.values) if old[0] in self._keys}
+        self._old = {new: old for old, new in new_of.items()}
+        self.tensors = {new_of[old]: info for old, info in saved.tensors.items() if old in new_of}
+        self.values, self.per_rank, self.diverged = (
+            [new_of[old] for old in found if old in new_of] for found in (saved.values, saved.per_rank, saved.diverged)
+        )
+
+    def own_region(self, name: Name) -> Region | None:
+        return self._saved.own_region(self._old[name])
+
+    def locate(self, wanted: Sequence[tuple[Name, Region]]) -> list[list[StoredPiece]]:
+        return self._saved.locate([(self._old[name], region) for name, region in wanted])
+
+    def value(self, name: Name) -> bytes:
+        old = self._old[name]
+        data, entry = self._saved.value(old), self.entries.get(name[0])
+        if len(name) > 1 or entry not in (Entry.MODULE, Entry.OPTIMIZER):
+            return data
+        header = codec.decode(data, self.path)
+        with parsing(self.path):
+            if entry is Entry.MODULE:
+                pairs = header["names"].items()
+                header["names"] = {self._member(old[0], alias)[1]: self._member(old[0], to)[1] for alias, to in pairs}
+            else:
+                header["parameters"] = [self._members(group) for group in header["parameters"]]
+                header["frozen"] = header["frozen"] and self._members(header["frozen"])
+        return codec.encode(header, name)
+
+    def rank_values(self, name: Name, ranks: Sequence[int]) -> list[bytes | None]:
+        return self._saved.rank_values(self._old[name], ranks) if name in self._old else [None] * len(ranks)
+
+    def _new(self, old: Name) -> Name:
+        entry, key = self._saved.entries.get(old[0]), self._keys[old[0]]
+        if entry is Entry.MODULE and len(old) == 2:
+            return self._member(*old)
+        if entry is Entry.OPTIMIZER and len(old) == 4:
+            return key, *self._member(old[1], old[2]), old[3]
+        return key, *old[1:]
+
+    def _member(self, key: str, name: str) -> tuple[str, str]:
+        # The optimizer of a model that another has displaced must not be taken for the newcomer's.
+        return self._keys.get(key, f"the saved {key}"), self._names.get(key, {}).get(name, name)
+
+    def _members(self, by_turns: list[str]) -> list[str]:
+        return [part for pair in zip(by_turns[::2], by_turns[1::2], strict=True) for part in self._member(*pair)]

@@ -1,0 +1,1 @@
+"""The coordinator, which commands a job's saves and restores."""

@@ -1,0 +1,160 @@
+"""Why the coordinator asks the ranks to act: an operator's request, the clock, or how a save has ended."""
+
+import asyncio
+import uuid
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from dataclasses import replace
+from typing import Any
+
+from ckpt_service.errors import BudgetError, CheckpointError, ServiceError
+from ckpt_service.format import Kind, Position
+from ckpt_service.options import Source
+from ckpt_service.protocol import Settings, Tasks, now
+from ckpt_service.protocol.coordinator.generation import Generation
+from ckpt_service.protocol.coordinator.journal import Journal
+from ckpt_service.protocol.coordinator.saves import Saves
+from ckpt_service.protocol.messages import Action, Command, SaveRequest, Tier
+from ckpt_service.results import CheckpointInfo, Restored
+from ckpt_service.storage.run import position_of
+
+MAX_WAITING = 64
+
+
+class Commands:
+    """Gives commands, and counts how saves end. `generation` waits for one that can take a command."""
+
+    def __init__(self, settings: Settings, generation: Callable[[], Awaitable[Generation]], journal: Journal) -> None:
+        self._settings, self._generation, self._journal = settings, generation, journal
+        self._turn = asyncio.Lock()
+        self._waiting = 0
+        self._tasks = Tasks(journal.warn)
+        self._is_deferred = False
+        self._raising: asyncio.Task[None] | None = None
+        self._unannounced: dict[Position, CheckpointInfo] = {}
+        self._announcing = asyncio.Lock()
+        self.saves: Saves
+        self.needs_boundary = asyncio.Event()  # an operator is waiting for one
+        self.is_stopped = False
+        self.commits = self.failed_saves = self.deferred_saves = 0
+        self.last_error: str | None = None
+        self.latest: CheckpointInfo | None = None
+
+    def start(self, saves: Saves) -> None:
+        self.saves = saves
+        if every_s := self._settings.schedule.every_s:
+            self._tasks.repeat("a timed save", lambda: self._keep_time(every_s))
+
+    async def save(self, kind: Kind | None, timeout_s: float, action: Action = Action.SAVE) -> CheckpointInfo:
+        async with self._in_turn(timeout_s):
+            # Training would have to wait for the buffers of a save that is under way.
+            await self.saves.commits.settle()
+            position = await self._request(Command(action, kind))
+            info = await self.saves.commits.saves[position].outcome()
+            self.is_stopped |= action is Action.STOP
+            return info
+
+    async def restore(self, source: Source | None, step: int | None, timeout_s: float) -> Restored:
+        async with self._in_turn(timeout_s):
+            return await self._request(Command(Action.RESTORE, source=source, step=step))
+
+    async def finish(self) -> None:
+        """Wait until the operators have had their answers."""
+        async with self._turn:
+            return
+
+    async def give(self, command: Command) -> None:
+        """Give a command of our own, again and again until the ranks have acted on it or have ended."""
+        while True:
+            generation = await self._generation()
+            try:
+                await generation.ballots.carry_out(replace(command, ballot=uuid.uuid4().hex))
+                return
+            except CheckpointError as error:
+                if generation.ended or generation.barriers.gone:
+                    return
+                self.last_error = f"the ranks could not agree on a step ({command.action.value}): {error}"
+                self._journal.warn(self.last_error, "ballot")
+
+    def on_outcome(self, request: SaveRequest, tier: Tier, result: CheckpointInfo | CheckpointError | None) -> None:
+        """Note that a save has ended in a tier, or with None that it was deferred."""
+        if tier is Tier.MEMORY:
+            if isinstance(result, CheckpointError):
+                self._snapshot_failed(result)
+        elif result is None:
+            self.deferred_saves += 1
+            self._journal.warn(
+                f"the save of step {request.step} is deferred until the one before has ended: storage is slower "
+                "than the schedule",
+                "deferred",
+            )
+            if not self._is_deferred:
+                self._is_deferred = True
+                self._tasks.start(self._catch_up())
+        elif isinstance(result, CheckpointError):
+            self.failed_saves, self.last_error = self.failed_saves + 1, str(result)
+        else:
+            self.commits += 1
+            if self.latest is None or position_of(result.path) > position_of(self.latest.path):
+                self.latest = result
+            if self._settings.announces_commits:
+                self._unannounced[position_of(result.path)] = result
+                self._tasks.start(self._announce())
+
+    def raise_on_all_ranks(self, error: CheckpointError) -> None:
+        """Make the ranks raise at one boundary, unless they are about to."""
+        if self._raising is None or self._raising.done():
+            self._raising = self._tasks.start(self.give(Command(Action.RAISE, error=error)))
+
+    def _snapshot_failed(self, error: CheckpointError) -> None:
+        self.last_error = str(error)
+        if isinstance(error, BudgetError):
+            self.raise_on_all_ranks(error)
+        elif not isinstance(error, ServiceError):
+            self._journal.warn(str(error), "snapshot")
+
+    @asynccontextmanager
+    async def _in_turn(self, timeout_s: float) -> AsyncIterator[None]:
+        """Requests are served one at a time, in the order in which they came."""
+        if self._waiting >= MAX_WAITING:
+            raise CheckpointError(f"{MAX_WAITING} requests are waiting already")
+        self._waiting += 1
+        try:
+            await asyncio.wait_for(self._turn.acquire(), timeout_s)
+        except TimeoutError:
+            raise CheckpointError(
+                f"earlier requests took more than {timeout_s:g} s, and this one was dropped"
+            ) from None
+        finally:
+            self._waiting -= 1
+        try:
+            yield
+        finally:
+            self._turn.release()
+
+    async def _request(self, command: Command) -> Any:
+        generation = await self._generation()
+        self.needs_boundary.set()
+        try:
+            return await generation.ballots.carry_out(command)
+        finally:
+            self.needs_boundary.clear()
+
+    async def _keep_time(self, every_s: float) -> None:
+        await self.saves.commits.settle()
+        if (left_s := self.saves.last_began + every_s - now()) > 0:
+            await asyncio.sleep(left_s)
+        else:
+            await self.give(Command(Action.TIMED))
+            self.saves.last_began = now()
+
+    async def _catch_up(self) -> None:
+        await self.saves.commits.settle()
+        self._is_deferred = False
+        await self.give(Command(Action.CATCH_UP))
+
+    async def _announce(self) -> None:
+        """Announce the oldest commit, since a listener takes the last that it hears of for the latest."""
+        async with self._announcing:
+            await self.saves.commits.settle(before=min(self._unannounced))
+            await self.give(Command(Action.ANNOUNCE, checkpoint=self._unannounced.pop(min(self._unannounced))))

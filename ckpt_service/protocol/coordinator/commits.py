@@ -1,0 +1,142 @@
+"""The saves that are on their way to storage: receipts in, then the commit, then retention.
+
+They belong to the job, and go on when the ranks that began them have died or regrouped.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+
+from ckpt_service.errors import CheckpointError, ServiceError, VanishedError, as_checkpoint_error
+from ckpt_service.format import Manifest, Position
+from ckpt_service.protocol import Settings, Tasks, Transport, is_set_within
+from ckpt_service.protocol.coordinator.journal import Journal
+from ckpt_service.protocol.coordinator.receipts import TierSave
+from ckpt_service.protocol.keeper.keeper import Keeper
+from ckpt_service.results import CheckpointInfo, Upload
+from ckpt_service.storage.run import Writer, pointers
+from ckpt_service.storage.run.pruning import Pruner
+from ckpt_service.storage.run.retention import Selection
+
+_KEPT_OUTCOMES = 64
+_ASKING_S = 0.5
+
+
+class Commits:
+    """Sees each durable save through. `on_settled` is told of it once it is committed or has failed."""
+
+    def __init__(
+        self,
+        writer: Writer,
+        settings: Settings,
+        transport: Transport,
+        journal: Journal,
+        on_settled: Callable[[TierSave], None],
+    ) -> None:
+        self._writer, self._settings, self._transport, self._on_settled = writer, settings, transport, on_settled
+        self._journal = journal
+        self._pruner = Pruner(writer.run, Selection(writer.run, settings.keep), writer, self._log_removal)
+        self._retaining = asyncio.Lock()
+        self._tasks = Tasks(journal.warn)
+        self.saves: dict[Position, TierSave] = {}
+
+    @property
+    def unsettled(self) -> list[TierSave]:
+        return [save for save in self.saves.values() if not save.settled.is_set()]
+
+    @property
+    def uploads(self) -> list[Upload]:
+        def done(save: TierSave) -> int:
+            return min(save.plan.nbytes, sum(save.uploaded_bytes.values()))
+
+        return [Upload(save.request.step, done(save), save.plan.nbytes) for save in self.unsettled]
+
+    def begin(self, save: TierSave, metadata: Awaitable[tuple[bytes, Manifest]] | None = None) -> None:
+        """Begin to wait for a save. `metadata` stands in for its own, when its data does not come from the ranks."""
+        self.saves[save.attempt.position] = save
+        for position in list(self.saves)[:-_KEPT_OUTCOMES]:
+            if self.saves[position].settled.is_set():
+                del self.saves[position]
+        metadata = metadata or save.metadata(self._writer.claim.run_id, self._settings.timeout_s)
+        self._tasks.start(self._see_through(save, metadata))
+
+    def ask_keepers(self, generation: int) -> None:
+        """Find the keepers that died with a generation, since no trainer is left to report them."""
+        for save in self.unsettled:
+            for rank in save.missing if save.generation == generation else ():
+                self._tasks.start(self._ask_keeper(save, rank))
+
+    async def settle(self, before: Position | None = None) -> None:
+        """Wait until each save that has begun is committed or has failed."""
+        for save in self.unsettled:
+            if before is None or save.attempt.position < before:
+                await save.settled.wait()
+
+    async def retain(self) -> None:
+        await self._retain(self._pruner.withdraw)
+        await self._tidy()
+
+    def tidy_soon(self) -> None:
+        """Clear what earlier jobs, saves and restores have left, in the background."""
+        self._tasks.start(self._tidy())
+
+    async def finish(self) -> None:
+        """Wait also until the remains of failed saves are cleared."""
+        await self._tasks.finish()
+
+    async def _see_through(self, save: TierSave, metadata: Awaitable[tuple[bytes, Manifest]]) -> None:
+        try:
+            try:
+                save.result = await asyncio.to_thread(self._commit, save, *await metadata)
+            except VanishedError as error:
+                raise await asyncio.to_thread(self._writer.cause_of, error, save.attempt) from None
+        except Exception as error:
+            save.fail("save", error)
+        # Before the save settles, so that a restore, which waits for that, never picks what is about to go.
+        if isinstance(save.result, CheckpointInfo):
+            await self._retain(self._pruner.withdraw)
+        save.settled.set()
+        self._on_settled(save)
+        if isinstance(save.result, CheckpointInfo):
+            await self._tidy()
+        elif await is_set_within(save.all_reported, self._settings.join_timeout_s):
+            # Whatever stays is no checkpoint, and a later pass clears it.
+            with suppress(CheckpointError):
+                await asyncio.to_thread(self._writer.abandon, save.attempt)
+
+    async def _tidy(self) -> None:
+        # Saves that begin from now on get later positions.
+        busy = [save.attempt.position for save in self.unsettled]
+        first_busy = min(busy, default=Position(self._writer.claim.epoch, self._writer.sequence + 1))
+        await self._retain(lambda: self._pruner.sweep(lambda attempt, _: attempt.position < first_busy))
+        await self._retain(self._pruner.drop_old_records)
+
+    def _log_removal(self, url: str, reason: str) -> None:
+        self._journal.info(f"removed {url}: {reason}")
+
+    def _commit(self, save: TierSave, index: bytes, manifest: Manifest) -> CheckpointInfo:
+        run = self._writer.run
+        if self._settings.writes_pointers:
+            # First, so that retention never sees the checkpoint without it.
+            pointers.write(run, save.attempt)
+        self._writer.commit(save.attempt, index, manifest)
+        return manifest.info(run.folder_of(save.attempt).url)
+
+    async def _retain(self, part: Callable[[], object]) -> None:
+        try:
+            if not self._settings.keep.keeps_all:
+                async with self._retaining:
+                    await asyncio.to_thread(part)
+        except Exception as error:
+            cause = as_checkpoint_error(error)
+            self._journal.warn(
+                f"old files were not removed, and will be tried again after the next save: {cause}", "keep"
+            )
+
+    async def _ask_keeper(self, save: TierSave, rank: int) -> None:
+        keeper = self._transport.peer(Keeper, save.keepers[rank], self._settings.join_timeout_s)
+        with suppress(ServiceError):
+            while await keeper.ask(Keeper.is_busy_with, save.attempt.position):
+                if await is_set_within(save.settled, _ASKING_S):
+                    return
+        save.report(rank, ServiceError("it was lost before its shard was stored"))

@@ -1,0 +1,416 @@
+"""The coordinator of one job: it orders saves and restores, and is the run's only writer of metadata.
+
+Tensor bytes never pass through it, and it holds nothing that storage, the ranks and their keepers do not:
+when it dies the ranks start another and `enter` again, and only the saves then under way are lost.
+"""
+
+import asyncio
+import functools
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any
+
+from ckpt_service.errors import CheckpointError, MissingError, ServiceError
+from ckpt_service.format import Kind, Position
+from ckpt_service.options import Source
+from ckpt_service.protocol import Service, Settings, Tasks, Transport, is_set_within, now
+from ckpt_service.protocol.coordinator.barriers import common_error
+from ckpt_service.protocol.coordinator.commands import Commands
+from ckpt_service.protocol.coordinator.generation import Generation
+from ckpt_service.protocol.coordinator.journal import Journal
+from ckpt_service.protocol.coordinator.restores import Restores
+from ckpt_service.protocol.coordinator.saves import Saves
+from ckpt_service.protocol.coordinator.snapshots import replica_ranks
+from ckpt_service.protocol.coordinator.store_watch import StoreWatch
+from ckpt_service.protocol.keeper.keeper import HEARTBEAT_S
+from ckpt_service.protocol.messages import (
+    Action,
+    Caller,
+    Command,
+    Departure,
+    JoinResult,
+    LineageState,
+    Phase,
+    PhaseReport,
+    RankInfo,
+    RankInventory,
+    RankProgress,
+    Receipt,
+    Resend,
+    RestoreRequest,
+    SaveRequest,
+    Ticket,
+    Tier,
+    Verdict,
+)
+from ckpt_service.results import CheckpointInfo, Recovery, Restored, RunStatus
+from ckpt_service.storage.run import Attempt, Candidate, Run, Writer, choice, pointers
+
+# Enough that requests to storage which hang leave some for planning.
+_THREADS = 32
+# More positions than a coordinator can have given out with no rank hearing of it.
+_UNHEARD = 16
+# With no word from a keeper or a driver for this long, the job is gone.
+ORPHAN_S = 30
+_READY_POLL_S = 0.05
+# How long after a restore a status waits for storage to name the latest checkpoint.
+_FINDING_S = 5.0
+
+
+class Coordinator(Service):
+    """Serves one job. Every rank calls `enter` first, and `leave` last. It outlives them, so staged saves commit."""
+
+    def __init__(self, transport: Transport, name: str, settings: Settings) -> None:
+        self._settings, self._id, self._journal = settings, uuid.uuid4().hex, Journal()
+        super().__init__(transport, name, Tasks(self._journal.warn))
+        self._store_watch = StoreWatch(settings, lambda: self._run.newest_epoch(), self._journal)
+        self._generation = Generation(-1, 0, settings)
+        self._commands = Commands(settings, self._ready_generation, self._journal)
+        self._saves: Saves | None = None
+        self._restores: Restores
+        self._admitting = asyncio.Lock()
+        self._recoveries: list[Recovery] = []
+        self._failed_label = ""
+        self._is_over = False
+        self._earlier = RankProgress(0, 0, 0.0)  # where the generations before ended
+        self._finding: tuple[asyncio.Task[None], float] | None = None  # the latest checkpoint, with a deadline
+        # Counting ticks, unlike reading a clock, does not take a suspended job for a dead one.
+        self._silent_s = self._driver_silent_s = 0
+        self._preempted: set[str] = set()
+        if not settings.read_only:
+            self._tasks.repeat("the watch for the job's end", self._end_if_orphaned)
+            self._tasks.repeat("the watch on storage", self._store_watch.check)
+            if not settings.is_supervised:
+                self._tasks.repeat("the watch for preemption", self._save_if_preempted)
+
+    @functools.cached_property
+    def _run(self) -> Run:
+        return Run(self._settings.location.open(self._settings.timeout_s))
+
+    # For the ranks
+
+    async def enter(self, caller: Caller, member: RankInfo) -> JoinResult:
+        """Wait for all ranks. The first generation takes the run over, unless the job only reads."""
+        generation = self._generation_of(caller)
+        admit = functools.partial(self._admit, generation)
+        timeout_s = self._settings.timeout_s
+        return generation.joined or await generation.barriers.wait(
+            caller.rank, "Checkpointer()", member, admit, timeout_s
+        )
+
+    async def ready(self, caller: Caller, report: PhaseReport) -> None:
+        """Wait until every rank has its keeper, or raise what one has met instead."""
+
+        async def decide(reports: list[PhaseReport]) -> None:
+            if errors := {rank: report.error for rank, report in enumerate(reports) if report.error}:
+                raise common_error(errors, len(reports))
+
+        barriers = (await self._entered(caller)).barriers
+        await barriers.wait(caller.rank, "Checkpointer()", report, decide, self._settings.timeout_s)
+
+    async def poll(self, caller: Caller, progress: RankProgress, timeout_s: float) -> str | Resend | None:
+        generation = self._generation_of(caller)
+        generation.on_progress(caller.rank, progress)
+        return await generation.ballots.poll(caller.rank, timeout_s) if generation.joined else Resend.ENTER
+
+    async def vote(self, caller: Caller, ballot: str, boundary: int) -> Command | Resend | None:
+        generation = self._generation_of(caller)
+        return await generation.ballots.vote(caller.rank, ballot, boundary) if generation.joined else Resend.ENTER
+
+    async def on_progress(self, caller: Caller, progress: RankProgress) -> None:
+        self._generation_of(caller).on_progress(caller.rank, progress)
+
+    async def acted(self, caller: Caller, ballot: str, result: Any, progress: RankProgress) -> None:
+        if caller.generation == self._generation.number:
+            self._generation.on_progress(caller.rank, progress)
+            self._generation.ballots.acted(caller.rank, ballot, result)
+
+    async def join_save(
+        self,
+        caller: Caller,
+        request: SaveRequest,
+        inventory: RankInventory | int | CheckpointError,
+        keeper: str,
+        to: str,
+    ) -> Ticket | Resend | None:
+        """Wait for all ranks. Returns None if the save is deferred. `to` is the coordinator that it was meant for."""
+        generation, rank, settings = await self._entered(caller), caller.rank, self._settings
+        if not isinstance(inventory, CheckpointError) and not generation.on_inventory(rank, inventory):
+            return Resend.INVENTORY
+        was_behind = rank in generation.behind
+        generation.behind.discard(rank)
+        if to != self._id and was_behind:
+            raise ServiceError(f"{request.label} failed: the coordinator died as it began")
+        generation.keepers[rank] = keeper
+        payload = inventory if isinstance(inventory, CheckpointError) else request
+        begin = functools.partial(self._writing.begin, generation)
+        timeout_s = settings.stall_s if request.ballot else settings.join_timeout_s
+        try:
+            tickets = await generation.barriers.wait(rank, request.label, payload, begin, timeout_s)
+        except CheckpointError as error:
+            if self._failed_label != request.label:
+                self._failed_label = request.label
+                self._commands.on_outcome(request, Tier.STORAGE if request.durable else Tier.MEMORY, error)
+            generation.ballots.acted(rank, request.ballot or "", error)
+            raise
+        generation.ballots.acted(rank, request.ballot or "", tickets and tickets[0].attempt.position)
+        return tickets[rank] if tickets else None
+
+    async def outcome(self, tier: Tier, attempt: Attempt) -> CheckpointInfo:
+        if self._saves and (save := self._saves.find(tier, attempt.position)):
+            return await save.outcome()
+        # It was our predecessor's, which may have got as far as the manifest.
+        with suppress(MissingError):
+            if tier is Tier.STORAGE:
+                return await asyncio.to_thread(self._run.info, attempt)
+        raise ServiceError(f"the save of step {attempt.step} failed: the coordinator died before it was complete")
+
+    async def begin_restore(self, caller: Caller, request: RestoreRequest) -> Candidate | None:
+        generation = await self._entered(caller)
+        return await self._restores.begin(generation, caller.rank, request)
+
+    async def end_restore_phase(self, caller: Caller, phase: Phase, report: PhaseReport) -> Verdict:
+        generation = await self._entered(caller)
+        return await self._restores.end_phase(generation, caller.rank, phase, report)
+
+    async def pointed(self, caller: Caller) -> list[CheckpointInfo]:
+        """Give all ranks the same list of the checkpoints that have pointers, in the order saved."""
+
+        async def decide(_: list[None]) -> list[CheckpointInfo]:
+            return await asyncio.to_thread(lambda: self._run.checkpoints(pointers.attempts(self._run)))
+
+        barriers = (await self._entered(caller)).barriers
+        return await barriers.wait(caller.rank, "a report of checkpoints", None, decide, self._settings.timeout_s)
+
+    async def raise_on_all_ranks(self, error: CheckpointError) -> None:
+        self._commands.raise_on_all_ranks(error)
+
+    async def take_log(self) -> list[tuple[int, str]]:
+        """Hand over the lines that rank 0 is to log, each with its level."""
+        return self._journal.take()
+
+    async def retain(self) -> None:
+        await self._writing.commits.retain()
+
+    async def leave(self, caller: Caller, why: Departure) -> bool:
+        """Note that a rank has left. The last of a job that no driver holds gets True, once no work is left."""
+        if caller.generation < self._generation.number:
+            return False
+        generation = self._generation_of(caller)
+        generation.leave(caller.rank, why)
+        is_last = len(generation.barriers.gone) == generation.world_size
+        is_last &= not self._settings.is_supervised
+        if self._saves:
+            self._saves.rank_left(generation.number, caller.rank, why)
+            if is_last:
+                await self.finish()
+        return is_last
+
+    # For the keepers
+
+    async def report(self, tier: Tier, position: Position, rank: int, report: Receipt | CheckpointError) -> None:
+        if self._saves and (save := self._saves.find(tier, position)):
+            save.report(rank, report)
+
+    async def heartbeat(self, uploaded: list[tuple[Position, int, int]]) -> None:
+        """Note that a keeper lives, and the bytes that it has stored of each save, by position and rank."""
+        self._silent_s = 0
+        for position, rank, nbytes in uploaded:
+            if self._saves and (save := self._saves.find(Tier.STORAGE, position)):
+                save.uploaded_bytes[rank] = nbytes
+
+    async def on_rank_death(self, caller: Caller) -> None:
+        if await self.leave(caller, Departure.DIED):
+            self._end_soon()
+
+    # For the driver of a supervised job
+
+    async def driver_heartbeat(self, recoveries: list[Recovery], timeout_s: float) -> bool:
+        """Note that the driver lives. Returns True as soon as an operator is waiting for a boundary."""
+        self._silent_s = self._driver_silent_s = 0
+        self._recoveries = max(recoveries, self._recoveries, key=len)
+        return await is_set_within(self._commands.needs_boundary, timeout_s)
+
+    async def pause(self) -> None:
+        await self._commands.give(Command(Action.PAUSE))
+
+    async def end_generation(self, caller: Caller, why: str) -> None:
+        if caller.generation >= self._generation.number:
+            self._generation_of(caller)
+            self._end(why)
+
+    async def persist(self, lineage: LineageState | None) -> CheckpointInfo | None:
+        """Make the newest snapshot durable, between generations. `lineage` is the last that the driver knows."""
+        if self._saves is None and lineage:
+            async with self._admitting:
+                await self._open([RankInfo("", None, lineage, None)])
+        return await self._saves.persist() if self._saves and self._generation.ended else None
+
+    async def finish(self) -> None:
+        """End the job. Wait for its last commits, and for the answers to its operators."""
+        self._is_over = True
+        if self._saves:
+            await self._saves.commits.finish()
+            await self._commands.finish()
+        self._journal.flush()
+
+    # For operators
+
+    async def request_save(self, action: Action, kind: Kind | None, timeout_s: float) -> CheckpointInfo:
+        await self._ready_generation()
+        return await self._commands.save(kind, timeout_s, action)
+
+    async def request_restore(self, source: Source | None, step: int | None, timeout_s: float) -> Restored:
+        return await self._commands.restore(source, step, timeout_s)
+
+    async def status(self) -> RunStatus:
+        if self._finding:
+            task, deadline = self._finding
+            await asyncio.wait([task], timeout=max(0, deadline - now()))
+        generation, commands, saves = self._generation, self._commands, self._saves
+        snapshot, progress = saves.snapshots.newest if saves else None, self._progress()
+        return RunStatus(
+            url=self._settings.location.url,
+            state=self._state(),
+            epoch=saves.writer.claim.epoch if saves else 0,
+            step=progress.step,
+            world_size=generation.world_size,
+            latest=commands.latest,
+            snapshot_step=snapshot.step if snapshot else None,
+            uploads=saves.commits.uploads if saves else [],
+            commits=commands.commits,
+            failed_saves=commands.failed_saves,
+            last_error=commands.last_error,
+            lost_s=progress.lost_s,
+            recoveries=self._recoveries,
+            deferred_saves=commands.deferred_saves,
+            store_unreachable_s=self._store_watch.unreachable_s,
+        )
+
+    @property
+    def _writing(self) -> Saves:
+        if self._saves is None:
+            raise CheckpointError("this job only reads")
+        return self._saves
+
+    def _state(self) -> str:
+        generation = self._generation
+        if self._is_over:
+            return "ended"
+        recovering = "recovering" if self._driver_silent_s <= 3 * HEARTBEAT_S else "ended"
+        if generation.ended or generation.barriers.gone:
+            return recovering if self._settings.is_supervised else "ended"
+        if generation.joined is None:
+            return (recovering if self._settings.is_supervised else "recovering") if self._saves else "starting"
+        return "stopping" if self._commands.is_stopped else "running"
+
+    def _progress(self) -> RankProgress:
+        progress = self._generation.progress
+        lost_s = self._earlier.lost_s + max((progress.lost_s for progress in progress.values()), default=0.0)
+        return progress.get(0, self._earlier)._replace(lost_s=lost_s)
+
+    def _generation_of(self, caller: Caller) -> Generation:
+        if caller.generation < self._generation.number:
+            raise ServiceError("the group has ended")
+        if caller.generation > self._generation.number:
+            self._end("a new one has formed")
+            self._earlier = self._progress()
+            self._generation = Generation(caller.generation, caller.world_size, self._settings)
+        return self._generation
+
+    def _end(self, why: str) -> None:
+        if self._saves and not self._generation.ended:
+            self._saves.commits.ask_keepers(self._generation.number)
+        self._generation.end(why)
+
+    async def _entered(self, caller: Caller) -> Generation:
+        generation = self._generation_of(caller)
+        await generation.wait_until_entered()
+        return generation
+
+    async def _ready_generation(self) -> Generation:
+        deadline = now() + self._settings.timeout_s
+        while (state := self._state()) in ("starting", "recovering"):
+            if now() > deadline:
+                raise CheckpointError(f"the job is still {state} after {self._settings.timeout_s:g} s")
+            await asyncio.sleep(_READY_POLL_S)
+        return self._generation
+
+    async def _admit(self, generation: Generation, members: list[RankInfo]) -> JoinResult:
+        async with self._admitting:
+            is_new = has_checkpoints = False
+            if not hasattr(self, "_restores"):
+                is_new, has_checkpoints = await self._open(members)
+            elif self._saves:
+                await self._saves.snapshots.abandon()
+        generation.nodes = [member.node for member in members]
+        generation.keepers = [member.keeper or "" for member in members]
+        generation.replicas = replica_ranks(generation.nodes)
+        heard = [member.lineage.sequence if member.lineage else 0 for member in members]
+        generation.behind = {rank for rank, sequence in enumerate(heard) if sequence < max(heard)}
+        commands = {member.command.ballot: member.command for member in members if member.command}
+        lineage = self._saves.lineage if self._saves else None
+        joined = JoinResult(
+            self._id, lineage, is_new, has_checkpoints, self._commands.is_stopped, tuple(commands.values())
+        )
+        generation.joined = joined
+        generation.entered.set()
+        return joined
+
+    async def _open(self, members: list[RankInfo]) -> tuple[bool, bool]:
+        """Open the run. Returns whether it was claimed, and if so whether it has checkpoints."""
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS, "ckpt-coordinator"))
+        settings, run = self._settings, await asyncio.to_thread(lambda: self._run)
+        lineage = max((item.lineage for item in members if item.lineage), key=lambda s: s.recency, default=None)
+        if lineage:
+            await asyncio.to_thread(settings.location.open, settings.timeout_s, is_known=True)
+            writer = Writer(run, lineage.claim, lineage.sequence + _UNHEARD)
+        elif not settings.read_only:
+            writer = await asyncio.to_thread(Writer.take_over, run, members[0].known_claim, not settings.keep.keeps_all)
+        latest = None if lineage else await asyncio.to_thread(next, choice.latest(settings.location, run), None)
+        if not settings.read_only:
+            self._saves = saves = Saves(
+                writer, lineage, settings, self._transport, self._journal, self._commands.on_outcome
+            )
+            if lineage and settings.has_memory_tier:
+                found = [item for item in await saves.snapshots.survey() if saves.is_current(item) and not item.lost]
+                saves.snapshots.newest = found[0].manifest if found else None
+            self._commands.start(saves)
+            saves.commits.tidy_soon()
+            self._find_latest()
+        self._restores = Restores(settings, run, self._saves, self._find_latest)
+        return not lineage, latest is not None
+
+    async def _end_if_orphaned(self) -> None:
+        await asyncio.sleep(1)
+        self._silent_s += 1
+        self._driver_silent_s += 1
+        if self._silent_s >= ORPHAN_S:
+            self._journal.flush()
+            self._end_soon()
+
+    async def _save_if_preempted(self) -> None:
+        await asyncio.sleep(1)
+        draining = await asyncio.to_thread(self._transport.draining_nodes) if self._state() == "running" else set()
+        if nodes := draining.intersection(self._generation.nodes) - self._preempted:
+            action = Action.STOP if self._settings.stops_on_preemption else Action.SAVE
+            await self._commands.save(None, self._settings.timeout_s, action)
+            self._preempted |= nodes
+
+    def _find_latest(self) -> None:
+        """Find the latest checkpoint for the status, in the background."""
+
+        def read() -> CheckpointInfo | None:
+            attempts = (item for item in self._run.lineage() if isinstance(item, Attempt))
+            return next((self._run.info(item) for item in attempts if self._run.is_committed(item)), None)
+
+        async def find(commits: int) -> None:
+            with suppress(CheckpointError):
+                latest = await asyncio.to_thread(read)
+                if commits == self._commands.commits:
+                    self._commands.latest = latest
+
+        if self._finding:
+            self._finding[0].cancel()  # its answer is out of date, and might come last
+        self._finding = self._tasks.start(find(self._commands.commits)), now() + _FINDING_S

@@ -1,0 +1,69 @@
+"""One process group of a job, as the coordinator sees it."""
+
+import asyncio
+
+from ckpt_service.errors import CheckpointError, ServiceError, as_checkpoint_error
+from ckpt_service.format import Kind
+from ckpt_service.protocol import Settings, is_set_within
+from ckpt_service.protocol.coordinator.ballots import Ballots
+from ckpt_service.protocol.coordinator.barriers import Barriers
+from ckpt_service.protocol.coordinator.planner import SavePlan, make_plan
+from ckpt_service.protocol.messages import Departure, JoinResult, RankInventory, RankProgress
+
+
+class Generation:
+    def __init__(self, number: int, world_size: int, settings: Settings) -> None:
+        self.number, self.world_size, self._settings = number, world_size, settings
+        self.barriers = Barriers(world_size)
+        self.ballots = Ballots(world_size, settings.join_timeout_s)
+        self.nodes: list[str] = []
+        self.keepers: list[str] = []
+        self.replicas: list[int | None] = []
+        self.progress: dict[int, RankProgress] = {}
+        self.joined: JoinResult | None = None
+        self.ended: CheckpointError | None = None
+        # Ranks that may have missed a ticket which others got from the coordinator before.
+        self.behind: set[int] = set()
+        self.entered = asyncio.Event()
+        self._inventory: dict[int, tuple[int, RankInventory]] = {}
+        self._catalogs: dict[bytes, bytes] = {}  # since the last plan
+        self._plans: dict[Kind, SavePlan] = {}
+
+    async def wait_until_entered(self) -> None:
+        """Wait until all ranks have entered. A call can reach a new coordinator before they have."""
+        await is_set_within(self.entered, self._settings.join_timeout_s)
+        if self.ended or self.joined is None:
+            raise as_checkpoint_error(self.ended or ServiceError("the coordinator was replaced, and a rank is missing"))
+
+    def leave(self, rank: int, why: Departure) -> None:
+        self.barriers.leave(rank, why)
+        self.ballots.leave(rank, CheckpointError(f"the job is ending: rank {rank} {why}"))
+        self.entered.set()
+
+    def end(self, why: str) -> None:
+        self.ended = error = self.ended or ServiceError(f"the group has ended: {why}")
+        self.barriers.end(error)
+        self.ballots.leave(-1, error)
+        self.entered.set()
+
+    def on_progress(self, rank: int, progress: RankProgress) -> None:
+        self.progress[rank] = max(progress, self.progress.get(rank, progress), key=lambda item: item.serial)
+
+    def on_inventory(self, rank: int, inventory: RankInventory | int) -> bool:
+        """Note a rank's inventory, or only its digest while it stays the same. False if the digest is not enough."""
+        digest = inventory if isinstance(inventory, int) else inventory.digest
+        if rank in self._inventory and self._inventory[rank][0] == digest:
+            return True
+        if isinstance(inventory, RankInventory):
+            # Thousands of ranks send the same catalog.
+            catalog = self._catalogs.setdefault(inventory.catalog, inventory.catalog)
+            self._inventory[rank] = digest, inventory._replace(catalog=catalog)
+            self._plans.clear()
+        return isinstance(inventory, RankInventory)
+
+    async def plan(self, kind: Kind) -> SavePlan:
+        if kind not in self._plans:
+            self._catalogs.clear()
+            inventory = [self._inventory[rank][1] for rank in range(self.world_size)]
+            self._plans[kind] = await asyncio.to_thread(make_plan, inventory, kind)
+        return self._plans[kind]

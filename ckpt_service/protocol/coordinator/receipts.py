@@ -1,0 +1,118 @@
+"""One save in one tier, as the coordinator sees it: every rank's report, and then the metadata or a failure."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import cast
+
+from ckpt_service.errors import CheckpointError, abbreviate, as_checkpoint_error, name_ranks
+from ckpt_service.format import Kind, Manifest, Name, format_name
+from ckpt_service.format.envelope import checksum_of, unpack
+from ckpt_service.format.index import encode_index
+from ckpt_service.protocol import is_set_within, now
+from ckpt_service.protocol.coordinator.barriers import common_error
+from ckpt_service.protocol.coordinator.planner import SavePlan
+from ckpt_service.protocol.messages import Receipt, SaveRequest
+from ckpt_service.results import CheckpointInfo
+from ckpt_service.storage.run import Attempt
+
+# A save this small for each rank is about to end, so the next one waits for it and is not deferred.
+_SMALL_BYTES = 64 << 20
+_SMALL_S = 2.0
+
+
+@dataclass
+class TierSave:
+    attempt: Attempt
+    request: SaveRequest
+    plan: SavePlan
+    keepers: Sequence[str]  # by rank
+    generation: int
+    began: float = 0.0  # by the loop's clock
+    reports: dict[int, Receipt | CheckpointError] = field(default_factory=dict)
+    uploaded_bytes: dict[int, int] = field(default_factory=dict)
+    decisive: asyncio.Event = field(default_factory=asyncio.Event)  # all have reported, or one has failed
+    all_reported: asyncio.Event = field(default_factory=asyncio.Event)
+    settled: asyncio.Event = field(default_factory=asyncio.Event)
+    result: CheckpointInfo | CheckpointError | None = None
+
+    @property
+    def missing(self) -> set[int]:
+        return set(range(len(self.keepers))) - self.reports.keys()
+
+    @property
+    def worth_waiting_s(self) -> float:
+        is_small = self.plan.nbytes <= _SMALL_BYTES * len(self.keepers)
+        return max(0.0, self.began + _SMALL_S - now()) if is_small else 0.0
+
+    def report(self, rank: int, report: Receipt | CheckpointError) -> None:
+        """Note that a rank's keeper writes no more for this save. Only its first report counts."""
+        if rank in self.reports:
+            return
+        self.reports[rank] = report
+        if len(self.reports) == len(self.keepers):
+            self.all_reported.set()
+        if self.all_reported.is_set() or isinstance(report, CheckpointError):
+            self.decisive.set()
+
+    def fail(self, what: str, error: Exception) -> None:
+        failure = as_checkpoint_error(error)
+        self.result = type(failure)(f"the {what} of step {self.request.step} failed: {failure}")
+
+    async def outcome(self) -> CheckpointInfo:
+        await self.settled.wait()
+        if isinstance(self.result, CheckpointInfo):
+            return self.result
+        raise as_checkpoint_error(self.result or CheckpointError("the save has no outcome"))
+
+    async def metadata(self, run_id: str, timeout_s: float) -> tuple[bytes, Manifest]:
+        """Wait for all ranks, and return the index and the manifest."""
+        if not await is_set_within(self.decisive, timeout_s):
+            raise CheckpointError(f"{name_ranks(self.missing)} did not finish writing within timeout_s={timeout_s:g}")
+        errors = {rank: report for rank, report in self.reports.items() if isinstance(report, CheckpointError)}
+        if errors:
+            raise common_error(errors, len(self.keepers))
+        # By rank, so that one that is missing can never pass for a smaller world.
+        receipts = [cast(Receipt, self.reports[rank]) for rank in range(len(self.keepers))]
+        return await asyncio.to_thread(assemble, run_id, self.attempt, self.request, self.plan, receipts)
+
+
+def assemble(
+    run_id: str, attempt: Attempt, request: SaveRequest, plan: SavePlan, receipts: Sequence[Receipt]
+) -> tuple[bytes, Manifest]:
+    """Make a checkpoint's index and manifest from the receipts of all its ranks."""
+    index = encode_index(plan.layout, [item.part_checksum for item in receipts], _diverged(receipts, request.kind))
+    sizes = len(receipts), sum(receipt.nbytes for receipt in receipts)
+    return index, Manifest(
+        run_id, attempt.position, attempt.step, request.kind, *sizes, request.metrics, time.time(), checksum_of(index)
+    )
+
+
+def _diverged(receipts: Sequence[Receipt], kind: Kind) -> list[Name]:
+    """The names whose copies differ. Raises for those that the save cannot hold."""
+    # Ranks nearly always send the same bytes, which are then parsed once.
+    senders: dict[bytes, int] = {}
+    for rank, receipt in enumerate(receipts):
+        senders.setdefault(receipt.digests, rank)
+    seen: dict[tuple[Name, object], tuple[int, int]] = {}
+    required: dict[Name, str] = {}
+    expected: dict[Name, str] = {}
+    for digests, rank in senders.items():
+        for name, region, digest, must_match in unpack(digests):
+            first_digest, first_rank = seen.setdefault((name, region), (digest, rank))
+            if digest != first_digest:
+                (required if must_match else expected).setdefault(
+                    name, f"{format_name(name)} (ranks {first_rank} and {rank})"
+                )
+    if required:
+        raise CheckpointError(
+            f"state differs between ranks: {abbreviate(required.values())}. Make it equal, mark it with PerRank, or "
+            "give each pipeline stage state keys of its own"
+        )
+    if expected and kind is Kind.SHARDED:
+        raise CheckpointError(
+            f"replicas differ between ranks: {abbreviate(expected.values())}. A sharded save would keep only one of "
+            "each: synchronise them, or save with kind='local'"
+        )
+    return list(expected)

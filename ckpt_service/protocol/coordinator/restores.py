@@ -1,0 +1,192 @@
+"""The coordinator's side of restoring: one checkpoint for all, and one outcome.
+
+The ranks pass three barriers: to learn which checkpoint to try, when each has checked it against its
+state, and when each has written it. Damage sends all of them back to the checkpoint before.
+"""
+
+import asyncio
+import functools
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
+
+from ckpt_service.errors import CheckpointError, DamageError, ServiceError, name_ranks
+from ckpt_service.protocol import Settings
+from ckpt_service.protocol.coordinator.barriers import common_error
+from ckpt_service.protocol.coordinator.generation import Generation
+from ckpt_service.protocol.coordinator.saves import Saves
+from ckpt_service.protocol.messages import Phase, PhaseReport, RestoreRequest, Verdict
+from ckpt_service.storage.run import LAPSE_S, Attempt, Candidate, Purpose, Run, Snapshot, choice
+
+T = TypeVar("T")
+
+
+@dataclass
+class _Restore:
+    generation: Generation
+    request: RestoreRequest
+    candidates: AsyncIterator[Candidate] = field(init=False)
+    current: Candidate | None = None
+    needs_head: bool = True
+    marked: list[Attempt] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    damaged: int = 0  # checkpoints in storage
+
+
+class Restores:
+    """Leads restores. `saves` is None for a job that only reads. `on_head` is told when the latest may have changed."""
+
+    def __init__(self, settings: Settings, run: Run, saves: Saves | None, on_head: Callable[[], None]) -> None:
+        self._settings, self._run, self._saves, self._on_head = settings, run, saves, on_head
+        self._restore: _Restore | None = None
+
+    async def begin(self, generation: Generation, rank: int, request: RestoreRequest) -> Candidate | None:
+        """Wait for all ranks, and pick the first checkpoint to try. Returns None if there is nothing to restore."""
+
+        async def decide(requests: list[RestoreRequest]) -> Candidate | None:
+            self._restore = restore = _Restore(generation, requests[0])
+            restore.candidates = self._offer(restore)
+            return await self._guarded(restore, self._next(restore))
+
+        return await generation.barriers.wait(rank, request.label, request, decide, self._settings.timeout_s)
+
+    async def end_phase(self, generation: Generation, rank: int, phase: Phase, report: PhaseReport) -> Verdict:
+        """Wait for all ranks' reports, and decide how the restore goes on."""
+        restore = self._restore
+        if restore is None or restore.generation is not generation:
+            raise ServiceError("the coordinator died during the restore. Restore again")
+
+        def guarded(reports: list[PhaseReport]) -> Awaitable[Verdict]:
+            return self._guarded(restore, (self._judge if phase is Phase.CHECK else self._end)(restore, reports))
+
+        return await generation.barriers.wait(rank, phase, report, guarded, self._settings.timeout_s)
+
+    async def _guarded(self, restore: _Restore, work: Awaitable[T]) -> T:
+        try:
+            return await work
+        except CheckpointError:
+            await self._unmark(restore)
+            raise
+
+    async def _next(self, restore: _Restore) -> Candidate | None:
+        request, found = restore.request, await anext(restore.candidates, None)
+        if found:
+            only, strict = request.only or found.source.only, request.strict and found.source.strict
+            found = replace(found, source=replace(found.source, only=only, strict=strict))
+        restore.current = found
+        return found
+
+    async def _offer(self, restore: _Restore) -> AsyncIterator[Candidate]:
+        request, saves, location = restore.request, self._saves, self._settings.location
+        snapshots: list[Snapshot] = []
+        if saves and self._settings.has_memory_tier and request.from_memory and request.source is None:
+            await saves.snapshots.is_free(patient=not request.recovering)
+            snapshots = await saves.snapshots.survey()
+        if saves and request.recovering:
+            restore.needs_head = False
+            for snapshot in [item for item in snapshots if saves.is_current(item)]:
+                if snapshot.lost:
+                    loss = f"step {snapshot.manifest.step} has lost the shard of {name_ranks(snapshot.lost)}"
+                    restore.notes.append(f"fell back, since the snapshot of {loss}")
+                else:
+                    snapshots.remove(snapshot)
+                    yield choice.in_run(location, self._run, snapshot.attempt, snapshot)
+            restore.needs_head = True
+        if saves:
+            await saves.commits.settle()
+        found = self._find(restore, {snapshot.attempt: snapshot for snapshot in snapshots})
+        while candidate := await asyncio.to_thread(next, found, None):
+            yield candidate
+
+    def _find(self, restore: _Restore, snapshots: dict[Attempt, Snapshot]) -> Iterator[Candidate]:
+        request, location = restore.request, self._settings.location
+        if request.source is not None:
+            yield from (self._mark(restore, item) for item in choice.from_source(*request.source, request.step))
+        elif request.step is not None:
+            yield from (
+                self._mark(restore, item) for item in choice.at_step(location, self._run, request.step, snapshots)
+            )
+        else:
+            latest = functools.partial(choice.latest, location, self._run, snapshots)
+            yield from (self._mark(restore, item, latest) for item in latest())
+            # A run whose checkpoints are all damaged must not start again from the beginning.
+            if request.init_from is not None and not restore.damaged:
+                restore.needs_head = False
+                yield from choice.from_source(*request.init_from, None)
+
+    def _mark(
+        self, restore: _Restore, candidate: Candidate, latest: Callable[[], Iterator[Candidate]] | None = None
+    ) -> Candidate:
+        """Keep a pruning away from it. Even the latest needs that, since a replaced writer may yet commit another."""
+        if self._saves and (attempt := self._run.attempt_at(candidate.location.url)):
+            restore.marked.append(attempt)
+            marks = self._saves.writer.marks
+            marks.add(Purpose.RESTORING, [attempt])
+            # Nobody goes on to delete what is still the latest, whatever mark they have left on it.
+            if marks.is_being_deleted(attempt) and not (latest and next(latest(), None) == candidate):
+                raise CheckpointError(
+                    f"{candidate.location.url} is being removed. If that was cut short, it can be restored again "
+                    f"{LAPSE_S / 60:.0f} minutes after, or from a copy of its folder"
+                )
+        return candidate
+
+    async def _unmark(self, restore: _Restore) -> None:
+        marked, restore.marked = restore.marked, []
+        if marked and self._saves:
+            # One that stays only keeps a checkpoint for as long as this job lives.
+            with suppress(CheckpointError):
+                await asyncio.to_thread(self._saves.writer.marks.remove, Purpose.RESTORING, marked)
+
+    async def _judge(self, restore: _Restore, reports: list[PhaseReport]) -> Verdict:
+        errors = {rank: report.error for rank, report in enumerate(reports) if report.error}
+        if not errors:
+            notes = dict.fromkeys(restore.notes + [note for report in reports for note in report.notes])
+            return Verdict(None, list(notes), any(report.used_storage for report in reports))
+        lasting = {rank: error for rank, error in errors.items() if not isinstance(error, DamageError)}
+        error = common_error(lasting or errors, len(reports))
+        if lasting:
+            raise error
+        was_snapshot = restore.current is not None and restore.current.snapshot is not None
+        restore.damaged += not was_snapshot
+        restore.notes.append(f"fell back past a damaged {'snapshot' if was_snapshot else 'checkpoint'}: {error}")
+        if await self._next(restore) is None:
+            if not restore.damaged:
+                raise ServiceError(f"the snapshot was lost during the restore, and there is no checkpoint: {error}")
+            count = restore.damaged
+            raise (error if count == 1 else DamageError(f"all {count} checkpoints are damaged; the oldest: {error}"))
+        return Verdict(restore.current, [])
+
+    async def _end(self, restore: _Restore, reports: list[PhaseReport]) -> Verdict:
+        verdict, saves = await self._judge(restore, reports), self._saves
+        if verdict.fallback or saves is None or restore.current is None:
+            return verdict
+        if restore.needs_head:
+            # After a failure the head may yet appear, so what it names stays marked.
+            marked, restore.marked = restore.marked, []
+            await self._record(saves, restore.current)
+            restore.marked = marked
+        if snapshot := restore.current.snapshot:
+            saves.snapshots.newest = snapshot.manifest
+        elif restore.needs_head:
+            saves.snapshots.newest = None
+        await self._unmark(restore)
+        if restore.needs_head:
+            saves.commits.tidy_soon()
+        return verdict._replace(lineage=saves.lineage)
+
+    async def _record(self, saves: Saves, restored: Candidate) -> None:
+        """Make the restore survive a crash. Even from the latest: a replaced writer may yet commit another."""
+        source, attempt = restored.source, self._run.attempt_at(restored.location.url)
+        as_saved = source.start_step is None and not (source.keys or source.rename)
+        position = attempt.position if attempt and as_saved else None
+        # Part of a source says nothing of the other keys: going on from it alone would reset them.
+        if position is None and source.only is not None:
+            return
+        target = position or replace(source, path=restored.location.url)
+        try:
+            await asyncio.to_thread(saves.writer.record_head, target, saves.writer.next_position())
+        except CheckpointError as error:
+            raise type(error)(f"the state was restored, but the run could not record it: {error}") from None
+        saves.moved_head(position)
+        self._on_head()

@@ -1,0 +1,136 @@
+"""A job's saves, as the coordinator begins them: which tiers each goes to, and a ticket for every rank."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+
+from ckpt_service.errors import CheckpointError, ServiceError
+from ckpt_service.format import Position
+from ckpt_service.protocol import Settings, Transport, now
+from ckpt_service.protocol.coordinator.barriers import common_error
+from ckpt_service.protocol.coordinator.commits import Commits
+from ckpt_service.protocol.coordinator.generation import Generation
+from ckpt_service.protocol.coordinator.journal import Journal
+from ckpt_service.protocol.coordinator.planner import SavePlan
+from ckpt_service.protocol.coordinator.receipts import TierSave
+from ckpt_service.protocol.coordinator.snapshots import Snapshots
+from ckpt_service.protocol.messages import Departure, LineageState, ReplicaAssignment, SaveRequest, Ticket, Tier
+from ckpt_service.results import CheckpointInfo
+from ckpt_service.storage.run import Attempt, Snapshot, Writer
+
+# What was asked, the tier, and how it ended there: None if it was deferred.
+Listener = Callable[[SaveRequest, Tier, CheckpointInfo | CheckpointError | None], None]
+
+
+class Saves:
+    def __init__(
+        self,
+        writer: Writer,
+        lineage: LineageState | None,
+        settings: Settings,
+        transport: Transport,
+        journal: Journal,
+        listener: Listener,
+    ) -> None:
+        self.writer, self._settings, self._listener = writer, settings, listener
+        self.commits = Commits(writer, settings, transport, journal, self._on_commit)
+        self.snapshots = Snapshots(
+            writer.claim.run_id,
+            settings,
+            transport,
+            journal,
+            lambda one: listener(one.request, Tier.MEMORY, one.result),
+        )
+        self._floor, self._base = (lineage.floor, lineage.base) if lineage else (0, None)
+        self._origins: dict[Position, Position] = {}  # of checkpoints that are made from snapshots
+        self.last_began = now()
+
+    @property
+    def lineage(self) -> LineageState:
+        return LineageState(self.writer.claim, self.writer.sequence, self._floor, self._base)
+
+    def moved_head(self, target: Position | None) -> None:
+        """Note that a head was recorded. Of the snapshots before it, only its target leads to the present."""
+        self._floor, self._base, self.last_began = self.writer.sequence, target, now()
+
+    def is_current(self, snapshot: Snapshot) -> bool:
+        position = snapshot.attempt.position
+        return position == self._base or (position.epoch == self.writer.claim.epoch and position.sequence > self._floor)
+
+    async def begin(self, generation: Generation, payloads: list[SaveRequest | CheckpointError]) -> list[Ticket] | None:
+        """Begin a save that all ranks have joined. Returns None if it is deferred in every tier."""
+        errors = {rank: item for rank, item in enumerate(payloads) if isinstance(item, CheckpointError)}
+        request = payloads[0]
+        if errors or not isinstance(request, SaveRequest):
+            raise common_error(errors, generation.world_size)
+        plan = await generation.plan(request.kind)
+        in_memory = self._settings.has_memory_tier and await self.snapshots.is_free(patient=not request.scheduled)
+        durable = request.durable and (not request.scheduled or await self._has_caught_up())
+        if generation.ended:
+            raise generation.ended
+        if request.durable and not durable:
+            self._listener(request, Tier.STORAGE, None)
+        if not (durable or in_memory):
+            return None
+        attempt, keepers = Attempt(self.writer.next_position(), request.step), list(generation.keepers)
+        assignments: list[ReplicaAssignment] | list[None] = [None] * generation.world_size
+        if in_memory:
+            snapshot = TierSave(attempt, request, plan, keepers, generation.number, now())
+            assignments = self.snapshots.begin(snapshot, generation.replicas)
+        if durable:
+            self.last_began = now()
+            self.commits.begin(TierSave(attempt, request, plan, keepers, generation.number, now()))
+        for rank, why in generation.barriers.gone.items():
+            self.rank_left(generation.number, rank, why)
+        lineage = self.lineage
+        return [
+            Ticket(attempt, rank, writes, durable, replicas, lineage)
+            for rank, (writes, replicas) in enumerate(zip(plan.writes, assignments, strict=True))
+        ]
+
+    def find(self, tier: Tier, position: Position) -> TierSave | None:
+        if tier is Tier.STORAGE:
+            return self.commits.saves.get(position)
+        taking = self.snapshots.taking
+        return taking if taking and taking.attempt.position == position else None
+
+    def rank_left(self, generation: int, rank: int, why: Departure) -> None:
+        for save in (*self.commits.saves.values(), self.snapshots.taking):
+            if save and save.generation == generation:
+                save.report(rank, ServiceError(f"it {why} before its shard was staged"))
+
+    async def persist(self) -> CheckpointInfo | None:
+        """Make the newest snapshot durable, with no rank's help. None if there is none, or storage has it."""
+        sequence = self.writer.sequence
+        await self.snapshots.abandon()
+        found = [item for item in await self.snapshots.survey() if self.is_current(item) and not item.lost]
+        if not found:
+            return None
+        manifest, position = found[0].manifest, found[0].attempt.position
+        for save in list(self.commits.saves.values()):
+            if position in (save.attempt.position, self._origins.get(save.attempt.position)):
+                with suppress(CheckpointError):
+                    await save.outcome()
+                    return None
+        if self.writer.sequence != sequence or not self.is_current(found[0]):
+            return None  # training has gone on meanwhile
+        attempt = Attempt(self.writer.next_position(), manifest.step)
+        self._origins = {attempt.position: position}
+        request = SaveRequest(manifest.step, manifest.kind, metrics=manifest.metrics)
+        save = TierSave(attempt, request, SavePlan(b"", [], [], manifest.nbytes), [], -1)
+        self.commits.begin(save, self.snapshots.upload(found[0], attempt))
+        return await save.outcome()
+
+    async def _has_caught_up(self) -> bool:
+        # With a memory tier the wait would hold a snapshot back.
+        if self.commits.unsettled and not self._settings.has_memory_tier:
+            with suppress(TimeoutError):
+                wait_s = min(save.worth_waiting_s for save in self.commits.unsettled)
+                await asyncio.wait_for(self.commits.settle(), wait_s)
+        return not self.commits.unsettled
+
+    def _on_commit(self, save: TierSave) -> None:
+        position = save.attempt.position
+        if isinstance(save.result, CheckpointInfo) and position.sequence > self._floor:
+            self._floor, self._base = position.sequence - 1, self._origins.get(position)
+        self._listener(save.request, Tier.STORAGE, save.result)

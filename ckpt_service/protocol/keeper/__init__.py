@@ -1,0 +1,1 @@
+"""The keeper, which holds a rank's buffers and uploads them."""

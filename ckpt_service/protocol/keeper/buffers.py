@@ -1,0 +1,122 @@
+"""What a keeper's buffers hold. One may be uploading, replicating and part of a snapshot at once."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ckpt_service.errors import BudgetError, MissingError, ServiceError
+from ckpt_service.format import MANIFEST, Manifest, Position
+from ckpt_service.format.index import INDEX
+from ckpt_service.memory.arena import Arena
+
+
+class Buffers:
+    def __init__(self, arena: Arena) -> None:
+        self.arena = arena
+        self._users: Counter[int] = Counter()
+
+    @property
+    def free(self) -> int:
+        return self.arena.buffers - len(self._users)
+
+    def take(self, count: int, *, for_trainer: bool = True) -> list[int]:
+        """Up to `count` free ones. The trainer pins those it is given, so it always gets the lowest."""
+        numbers = range(self.arena.buffers)
+        free = (number for number in (numbers if for_trainer else reversed(numbers)) if number not in self._users)
+        taken = list(itertools.islice(free, max(count, 0)))
+        self._users.update(taken)
+        return taken
+
+    def share(self, buffers: Iterable[int]) -> None:
+        self._users.update(buffers)
+
+    def release(self, buffers: Iterable[int]) -> None:
+        for buffer in buffers:
+            self._users[buffer] -= 1
+            if not self._users[buffer]:
+                del self._users[buffer]
+
+    def give_back_free(self) -> None:
+        """Return the free buffers' memory to the host, once no trainer will write again."""
+        for number in range(self.arena.buffers):
+            if number not in self._users:
+                self.arena.discard(number)
+
+
+class CacheInventory(NamedTuple):
+    run_id: str | None
+    node: str
+    shards: list[tuple[Position, int]]
+    manifests: list[Manifest]
+
+
+@dataclass
+class CachedShard:
+    """One rank's data objects, by number. It is whole once it has its part."""
+
+    buffers: dict[int, int] = field(default_factory=dict)
+    part: bytes | None = None
+
+
+class SnapshotCache:
+    """Holds its own rank's shards, replicas of other ranks', and perhaps their metadata."""
+
+    def __init__(self, buffers: Buffers) -> None:
+        self._buffers = buffers
+        self._shards: dict[tuple[Position, int], CachedShard] = {}
+        self._metadata: dict[Position, tuple[Manifest, bytes]] = {}
+        self._current: Position | None = None
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._shards
+
+    def inventory(self, run_id: str | None, node: str) -> CacheInventory:
+        whole = [key for key, shard in self._shards.items() if shard.part]
+        return CacheInventory(run_id, node, whole, [manifest for manifest, _ in self._metadata.values()])
+
+    def advance(self, position: Position, keep: Position | None) -> None:
+        """The snapshot at `position` is being taken, so of the older ones only `keep` can be of use."""
+        if self._current is None or position > self._current:
+            self._current = position
+            self.drop(position, keep)
+
+    def drop(self, before: Position | None = None, keep: Position | None = None) -> None:
+        def goes(position: Position) -> bool:
+            return position != keep and (before is None or position < before)
+
+        for key in [key for key in self._shards if goes(key[0])]:
+            self._buffers.release(self._shards.pop(key).buffers.values())
+        self._metadata = {position: item for position, item in self._metadata.items() if not goes(position)}
+
+    def check_room(self, own: int, replicas: int) -> None:
+        """Raise unless there are buffers for the last snapshot, the next, and a shard that an upload holds on to."""
+        held = sum(len(shard.buffers) for (at, _), shard in self._shards.items() if at != self._current)
+        needed, arena = max(held, own + replicas) + 2 * own + replicas, self._buffers.arena
+        if needed > arena.buffers:
+            raise BudgetError(
+                f"the memory tier needs Staging(host_bytes={needed * arena.buffer_bytes}) or more, and has "
+                f"{arena.buffers * arena.buffer_bytes}: three of this rank's shards, and two of each replica it holds"
+            )
+
+    def filling(self, position: Position, rank: int) -> CachedShard:
+        if position != self._current:
+            raise ServiceError("a newer snapshot has begun")
+        return self._shards.setdefault((position, rank), CachedShard())
+
+    def shard(self, position: Position, rank: int) -> CachedShard:
+        shard = self._shards.get((position, rank))
+        if shard is None or shard.part is None:
+            raise MissingError(f"the shard of rank {rank} is no longer in memory")
+        return shard
+
+    def keep_metadata(self, manifest: Manifest, index: bytes) -> None:
+        self._metadata[manifest.position] = manifest, index
+
+    def metadata(self, position: Position, name: str) -> bytes:
+        if position not in self._metadata:
+            raise MissingError(f"the snapshot's {name} is no longer in memory")
+        manifest, index = self._metadata[position]
+        return {MANIFEST: manifest.encode(), INDEX: index}[name]

@@ -1,0 +1,399 @@
+"""A rank's keeper: owns its buffers, and hashes, uploads and replicates each as soon as it is full.
+
+For one save the trainer calls `begin`, then `acquire` and `filled` for each buffer, and last `finish`
+or `abort`. After `finish` the save needs nothing more from the trainer. A save has an upload for each tier
+that it goes to, and neither upload waits for the other or fails with it. This never imports torch.
+"""
+
+import asyncio
+import functools
+from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
+
+import numpy as np
+
+from ckpt_service.errors import CheckpointError, DamageError, ServiceError, StorageError, as_checkpoint_error
+from ckpt_service.format import Manifest, Name, Position
+from ckpt_service.format.envelope import checksum_of
+from ckpt_service.format.part import Part, block_checksums, data_name, part_name
+from ckpt_service.memory.arena import Arena, ArenaHandle
+from ckpt_service.protocol import Retry, Service, Settings, Tasks, Transport, is_set_within, now
+from ckpt_service.protocol.keeper.buffers import Buffers, CacheInventory, SnapshotCache
+from ckpt_service.protocol.messages import Caller, KeeperListener, Receipt, Ticket, Tier
+from ckpt_service.protocol.processes import Process
+from ckpt_service.storage.run import Attempt, Claim, Run, Writer
+from ckpt_service.storage.stores import THREADS
+
+T = TypeVar("T")
+
+HEARTBEAT_S = 2
+_PROGRESS_S = 0.5
+_WATCH_S = 0.2
+# The trainer shares the cores. More are needed only to fill a network, or to hash a snapshot before the next is due.
+_THREADS = 8
+# Each takes a buffer's worth of the transport's memory, on both nodes.
+_REPLICAS_IN_FLIGHT = 2
+
+
+@dataclass
+class _TierUpload:
+    running: int = 0
+    error: CheckpointError | None = None
+
+
+@dataclass
+class _IncomingSave:
+    ticket: Ticket
+    part: Part
+    uploads: dict[Tier, _TierUpload]
+    lent: set[int] = field(default_factory=set)  # buffers that the trainer may be writing to
+    filled: set[int] = field(default_factory=set)  # by the number of the object
+    checksums: dict[int, bytes] = field(default_factory=dict)
+    uploaded_bytes: int = 0
+    ending: tuple[dict[Name, bytes], bytes] | None = None  # values and digests
+    tasks: list[asyncio.Task[None]] = field(default_factory=list)
+
+    @property
+    def error(self) -> CheckpointError | None:
+        """Set once no upload is left."""
+        errors = [upload.error for upload in self.uploads.values()]
+        return errors[0] if all(errors) else None
+
+    def fail(self, error: CheckpointError) -> None:
+        for upload in self.uploads.values():
+            upload.error = upload.error or error
+
+
+class Keeper(Service):
+    """Serves one trainer, through each of its generations. If the trainer dies, the keeper finishes its uploads,
+    holds its snapshots for a successor, and exits.
+    """
+
+    def __init__(self, transport: Transport, name: str, settings: Settings, coordinator: str, trainer_pid: int) -> None:
+        super().__init__(transport, name, Tasks())
+        self._settings, self._node = settings, transport.node
+        self._coordinator = transport.peer(KeeperListener, coordinator, settings.timeout_s, Retry.ALWAYS)  # type: ignore[type-abstract]
+        self._trainer, self._retired = Process(trainer_pid), asyncio.Event()
+        self._caller: Caller | None = None
+        self._arena = Arena.create(settings.staging.host_bytes, fine=settings.has_memory_tier)
+        self._buffers = Buffers(self._arena)
+        self._cache = SnapshotCache(self._buffers)
+        # Apart, so that uploads that hang hold no snapshot back.
+        self._uploaders = ThreadPoolExecutor(
+            _THREADS if settings.location.protocol == "file" else THREADS, "ckpt-upload"
+        )
+        self._hashers = ThreadPoolExecutor(THREADS if settings.has_memory_tier else _THREADS, "ckpt-hash")
+        self._replicating = asyncio.Semaphore(_REPLICAS_IN_FLIGHT)
+        self._saves: dict[Position, _IncomingSave] = {}
+        self._for_storage = 0  # buffers that are lent for an upload, or in one
+        self._changed = asyncio.Condition()
+        self._claim: Claim | None = None
+        self._tasks.start(self._outlive_trainer(self._tasks.repeat("a keeper's heartbeat", self._send_heartbeat)))
+
+    @functools.cached_property
+    def _run(self) -> Run:
+        return Run(self._settings.location.open(self._settings.timeout_s, is_known=True))
+
+    # For its trainer
+
+    async def attach(self, caller: Caller, claim: Claim, check_storage: bool) -> ArenaHandle:
+        """Begin to serve a generation. Returns where the trainer finds the buffers."""
+        self._caller, self._claim = caller, claim
+        if check_storage:
+            await _on(self._uploaders, self._check_same_storage, caller.rank)
+        return self._arena.handle
+
+    async def begin(self, ticket: Ticket, part: Part) -> list[int]:
+        """Begin a save, and lend the buffers that are free. `part` has no values or checksums yet."""
+        position, replicas = ticket.attempt.position, ticket.replicas
+        uploads = {
+            tier: _TierUpload() for tier, used in ((Tier.STORAGE, ticket.durable), (Tier.MEMORY, replicas)) if used
+        }
+        save = self._saves[position] = _IncomingSave(ticket, part, uploads)
+        if replicas:
+            self._cache.advance(position, replicas.keep)
+            try:
+                incoming = sum(-(-nbytes // part.object_bytes) for nbytes in replicas.incoming_bytes)
+                self._cache.check_room(part.objects, incoming)
+            except CheckpointError as error:
+                uploads[Tier.MEMORY].error = error
+        save.tasks = [asyncio.create_task(self._see_through(save, tier)) for tier in uploads]
+        return self._lend(save, part.objects)
+
+    async def acquire(self, position: Position, wanted: int) -> list[int]:
+        """Wait for a free buffer, and lend as many of those `wanted` as are free."""
+        save = self._saves[position]
+        await self._until(lambda: save.error or self._room(save) > 0)
+        if save.error:
+            raise as_checkpoint_error(save.error)
+        return self._lend(save, wanted)
+
+    async def filled(self, position: Position, first: int, buffers: list[int]) -> None:
+        """Take back `buffers`, which hold the stream's objects from the `first` on. Never raises: nobody waits."""
+        if save := self._saves.get(position):
+            for number, buffer in enumerate(buffers, first):
+                self._take_in(save, number, buffer)
+
+    async def finish(self, position: Position, buffers: list[int], values: dict[Name, bytes], digests: bytes) -> None:
+        """End a save. Returns once the coordinator has been told, whether of success or failure.
+
+        Calls overtake each other, so `buffers` says again which holds each object.
+        """
+        save = self._saves[position]
+        await self.filled(position, 0, buffers)
+        save.ending = values, digests
+        await self._end(save)
+
+    async def abort(self, position: Position, error: CheckpointError) -> bool:
+        """Fail a save whose buffers the trainer has stopped writing to. False if it had not begun, or is over."""
+        save = self._saves.get(position)
+        if save:
+            save.fail(error)
+            await self._end(save)
+        return save is not None
+
+    async def give_up_upload(self, position: Position, error: CheckpointError) -> None:
+        if save := self._saves.get(position):
+            upload = save.uploads[Tier.STORAGE]
+            upload.error = upload.error or error
+            await self._notify()
+
+    async def retire(self) -> None:
+        """Go on as if the trainer had died."""
+        self._retired.set()
+
+    async def exit(self) -> None:
+        for threads in (self._uploaders, self._hashers):
+            threads.shutdown(wait=False, cancel_futures=True)
+        self._arena.close()
+
+    # For the coordinator, other keepers and a driver
+
+    async def kill_trainer(self) -> None:
+        """Kill it at once. Ray would first ask a frozen one to exit, and wait."""
+        self._trainer.kill()
+
+    async def is_busy_with(self, position: Position) -> bool:
+        return position in self._saves
+
+    async def inventory(self) -> CacheInventory:
+        return self._cache.inventory(self._claim.run_id if self._claim else None, self._node)
+
+    async def receive(
+        self, position: Position, keep: Position | None, rank: int, number: int | None, data: Any
+    ) -> None:
+        """Take one object of a replica, or with no number its part."""
+        self._cache.advance(position, keep)
+        if number is None:
+            self._cache.filling(position, rank).part = data
+            return
+        shard, taken = self._cache.filling(position, rank), self._buffers.take(1, for_trainer=False)
+        if not taken:
+            raise ServiceError("the keeper that holds its replica has no free buffer")
+        shard.buffers[number] = taken[0]
+        self._buffers.share(taken)
+        try:
+            await _on(self._hashers, self._arena.write, taken[0], data)
+        finally:
+            self._buffers.release(taken)
+
+    async def keep_metadata(self, manifest: Manifest, index: bytes) -> None:
+        self._cache.keep_metadata(manifest, index)
+
+    async def release(self, run_id: str, newer: Position) -> None:
+        """Drop the snapshots before a `newer` one, which is complete in other keepers."""
+        self._cache.drop(newer if self._claim and self._claim.run_id == run_id else None)
+
+    async def store(self, position: Position, rank: int, attempt: Attempt) -> None:
+        """Upload a shard from the cache."""
+        shard, folder = self._cache.shard(position, rank), self._run.folder_of(attempt)
+        sealed, buffers = shard.part or b"", dict(shard.buffers)
+        part = Part.decode(sealed, "a snapshot's part", checksum_of(sealed))
+
+        def put(number: int) -> None:
+            data = self._arena.view(buffers[number], part.size_of(number))
+            if not part.matches(number * part.object_bytes, data):
+                raise DamageError(f"the shard of rank {rank} is damaged in memory")
+            folder.put(data_name(rank, number), data)
+
+        self._buffers.share(buffers.values())
+        results = await asyncio.gather(*(_on(self._uploaders, put, n) for n in buffers), return_exceptions=True)
+        self._buffers.release(buffers.values())
+        await self._notify()
+        for error in filter(None, results):
+            raise error
+        await _on(self._uploaders, self._put_part, attempt, rank, sealed)
+
+    # For ranks that restore
+
+    async def metadata(self, position: Position, name: str) -> bytes:
+        return self._cache.metadata(position, name)
+
+    async def locate(self, position: Position, rank: int) -> tuple[bytes | None, ArenaHandle, dict[int, int]]:
+        """Give a shard's part, and where a process on this node finds its objects."""
+        shard = self._cache.shard(position, rank)
+        return shard.part, self._arena.handle, shard.buffers
+
+    async def read(self, position: Position, rank: int, number: int, start: int, count: int) -> np.ndarray:
+        buffer = self._cache.shard(position, rank).buffers[number]
+        return np.frombuffer(self._arena.view(buffer, start + count)[start:], np.uint8)
+
+    def _room(self, save: _IncomingSave) -> int:
+        """Uploads have one shard's worth between them, or a budget that no snapshot needs."""
+        settings, objects = self._settings, save.part.objects
+        if not save.ticket.durable or (settings.staging.host_bytes and not settings.has_memory_tier):
+            return self._buffers.free
+        quota = objects if settings.has_memory_tier else max(objects, 2)
+        return min(self._buffers.free, quota - self._for_storage)
+
+    def _lend(self, save: _IncomingSave, wanted: int) -> list[int]:
+        lent = self._buffers.take(0 if save.error else min(wanted, self._room(save)))
+        save.lent.update(lent)
+        self._for_storage += len(lent) * save.ticket.durable
+        return lent
+
+    def _take_in(self, save: _IncomingSave, number: int, buffer: int) -> None:
+        if buffer in save.lent and number not in save.filled:
+            save.lent.remove(buffer)
+            save.filled.add(number)
+            for tier, upload in save.uploads.items():
+                upload.running += 1
+                self._buffers.share([buffer])
+                self._tasks.start(self._carry(save, tier, number, buffer))
+            self._tasks.start(self._hash(save, number, buffer))
+
+    async def _hash(self, save: _IncomingSave, number: int, buffer: int) -> None:
+        data = self._arena.view(buffer, save.part.size_of(number))
+        try:
+            save.checksums[number] = await _on(self._hashers, block_checksums, data, save.part.block_bytes)
+        except Exception as error:
+            save.fail(as_checkpoint_error(error))
+        self._buffers.release([buffer])
+        await self._notify()
+
+    async def _carry(self, save: _IncomingSave, tier: Tier, number: int, buffer: int) -> None:
+        upload, ticket = save.uploads[tier], save.ticket
+        data = self._arena.view(buffer, save.part.size_of(number))
+
+        def put() -> None:
+            if not upload.error:
+                self._run.folder_of(ticket.attempt).put(data_name(ticket.rank, number), data)
+
+        try:
+            if tier is Tier.STORAGE:
+                await _on(self._uploaders, put)
+                save.uploaded_bytes += len(data)
+            elif not upload.error:
+                self._cache.filling(ticket.attempt.position, ticket.rank).buffers[number] = buffer
+                self._buffers.share([buffer])
+                await self._replicate(save, number, np.frombuffer(data, np.uint8))
+        except Exception as error:
+            upload.error = upload.error or as_checkpoint_error(error)
+        upload.running -= 1
+        self._for_storage -= tier is Tier.STORAGE
+        self._buffers.release([buffer])
+        await self._notify()
+
+    async def _replicate(self, save: _IncomingSave, number: int | None, data: Any) -> None:
+        """Send one object, or with no number the part, to the keeper that holds this rank's replica."""
+        ticket, replicas = save.ticket, save.ticket.replicas
+        async with self._replicating:
+            if replicas and replicas.replica_to and not save.uploads[Tier.MEMORY].error:
+                other = self._transport.peer(Keeper, replicas.replica_to, self._settings.join_timeout_s)
+                await other.ask(Keeper.receive, ticket.attempt.position, replicas.keep, ticket.rank, number, data)
+
+    async def _see_through(self, save: _IncomingSave, tier: Tier) -> None:
+        upload, ticket, timeout_s = save.uploads[tier], save.ticket, self._settings.timeout_s
+
+        def is_over() -> bool:
+            is_staged = save.ending is not None and len(save.checksums) == save.part.objects
+            return not upload.running and (is_staged or upload.error is not None)
+
+        report: Receipt | CheckpointError
+        try:
+            await asyncio.wait_for(self._until(is_over), timeout_s)
+            receipt = upload.error or await self._conclude(save, tier)
+            report = upload.error or receipt
+        except TimeoutError:
+            late = CheckpointError(f"it did not finish writing within timeout_s={timeout_s:g}")
+            report = upload.error = upload.error or late
+        except Exception as error:
+            report = upload.error = as_checkpoint_error(error)
+        # If there is no coordinator, none is waiting for this, and the trainer learns so from its own call.
+        with suppress(ServiceError):
+            await self._coordinator.ask(KeeperListener.report, tier, ticket.attempt.position, ticket.rank, report)
+
+    async def _conclude(self, save: _IncomingSave, tier: Tier) -> Receipt:
+        ticket, (values, digests) = save.ticket, save.ending or ({}, b"")
+        checksums = b"".join(save.checksums[number] for number in range(save.part.objects))
+        sealed = replace(save.part, values=values, checksums=checksums).encode()
+        if tier is Tier.STORAGE:
+            await _on(self._uploaders, self._put_part, ticket.attempt, ticket.rank, sealed)
+        else:
+            self._cache.filling(ticket.attempt.position, ticket.rank).part = sealed
+            await self._replicate(save, None, sealed)
+        return Receipt(checksum_of(sealed), save.part.stream_bytes, digests)
+
+    async def _end(self, save: _IncomingSave) -> None:
+        self._buffers.release(save.lent)
+        self._for_storage -= len(save.lent) * save.ticket.durable
+        save.lent.clear()
+        await self._notify()
+        await asyncio.gather(*save.tasks)
+        self._saves.pop(save.ticket.attempt.position, None)
+
+    async def _send_heartbeat(self) -> None:
+        saves = [save for save in self._saves.values() if save.ticket.durable]
+        uploaded = [(save.ticket.attempt.position, save.ticket.rank, save.uploaded_bytes) for save in saves]
+        with suppress(ServiceError):
+            await self._coordinator.ask(KeeperListener.heartbeat, uploaded)
+        await asyncio.sleep(_PROGRESS_S if saves else HEARTBEAT_S)
+
+    async def _outlive_trainer(self, heartbeats: asyncio.Task[None]) -> None:
+        while self._trainer.is_alive and not await is_set_within(self._retired, _WATCH_S):
+            pass
+        try:
+            for save in self._saves.values():
+                if save.ending is None:
+                    save.fail(ServiceError("it died before its shard was staged"))
+            await asyncio.gather(*map(self._end, list(self._saves.values())))
+            heartbeats.cancel()
+            with suppress(ServiceError):
+                if self._caller:
+                    await self._coordinator.ask(KeeperListener.on_rank_death, self._caller)
+            deadline = now() + self._settings.staging.linger_s
+            if not self._cache.is_empty:
+                self._buffers.give_back_free()
+            while not self._cache.is_empty and now() < deadline:
+                await asyncio.sleep(_WATCH_S)
+        finally:
+            asyncio.get_running_loop().call_later(0.01, self._end_soon)  # after an error has been logged
+
+    def _put_part(self, attempt: Attempt, rank: int, sealed: bytes) -> None:
+        self._run.folder_of(attempt).put(part_name(rank), sealed)
+        self._check_same_storage(rank)
+
+    def _check_same_storage(self, rank: int) -> None:
+        if not (self._claim and self._claim.is_in(self._run)):
+            if self._claim and self._run.newest_epoch() > self._claim.epoch:
+                Writer(self._run, self._claim).check()  # its successor has deleted the claim
+            raise StorageError(
+                f"rank {rank} does not find this job's claim in {self._run.folder.url}. Either it sees another "
+                "disk under that path than the coordinator does, or the run was deleted. All ranks need one "
+                "shared file system or bucket"
+            )
+
+    async def _until(self, holds: Callable[[], object]) -> None:
+        async with self._changed:
+            await self._changed.wait_for(holds)
+
+    async def _notify(self) -> None:
+        async with self._changed:
+            self._changed.notify_all()
+
+
+def _on(threads: ThreadPoolExecutor, function: Callable[..., T], *args: Any) -> Awaitable[T]:
+    return asyncio.get_running_loop().run_in_executor(threads, function, *args)

@@ -1,0 +1,232 @@
+"""Typed calls between ranks, keepers and the coordinator, over Ray or within one process.
+
+A call names its method by the function itself, as in `keeper.call(Keeper.begin, ticket, part)`, so that mypy checks
+the arguments and the result. Every wait has a deadline, and every error is a CheckpointError.
+"""
+
+import asyncio
+import functools
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable
+from concurrent import futures
+from contextlib import suppress
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Any, Concatenate, Generic, ParamSpec, Protocol, TypeVar
+
+from ckpt_service.errors import CheckpointError, GoneError, ServiceError, SilenceError, as_checkpoint_error
+from ckpt_service.protocol.tasks import Tasks
+
+S = TypeVar("S")
+T = TypeVar("T")
+P = ParamSpec("P")
+Method = Callable[Concatenate[S, P], Awaitable[T]]
+
+# Added to a service's own deadline, since it knows better what it was waiting for.
+MARGIN_S = 30.0
+_RESEND_S = 0.05
+_REPLACING_S = 60.0
+_MAX_REPLACEMENTS = 5  # in one call
+
+
+class Stop(futures.Future[None]):
+    """Ends the waits of the peers that were given it, once it is set."""
+
+
+class DisconnectedError(Exception):
+    """Raised by an endpoint whose service has died, or whose connection has broken."""
+
+
+class Endpoint(Protocol):
+    """One running service, as a transport reaches it. Two that are equal lead to the same one."""
+
+    def send(self, method: str, args: tuple[Any, ...]) -> futures.Future[Any]: ...
+
+    def stop(self) -> None:
+        """End the service, and return once it has ended."""
+
+
+class Service:
+    """A coordinator or a keeper. All its methods run on one event loop."""
+
+    def __init__(self, transport: "Transport", name: str, tasks: Tasks) -> None:
+        self._transport, self._name, self._tasks = transport, name, tasks
+
+    async def ping(self) -> None:
+        """Answer, which shows that it is alive."""
+
+    async def exit(self) -> None:
+        """Let go of what it holds. The transport then ends it, and the calls that are under way."""
+
+    def _end_soon(self) -> None:
+        self._transport.find(self._name).send("exit", ())
+
+
+class Retry(Enum):
+    """What a call does when it is disconnected."""
+
+    NEVER = auto()
+    REPLACEMENT = auto()  # goes to the service that has taken the name over; never twice to one
+    ALWAYS = auto()  # for calls that may arrive twice, so it outlasts a broken connection too
+
+
+@dataclass
+class _Route:
+    locate: Callable[[], Endpoint]
+    endpoint: Endpoint | None = None
+    starts: bool = False  # whether `locate` starts a service if there is none
+    lock: threading.Lock = field(default_factory=threading.Lock)
+
+
+@dataclass(frozen=True)
+class Peer(Generic[S]):
+    """Calls one service. Errors call it `title`. Copies made with `dataclasses.replace` share the connection."""
+
+    route: _Route
+    title: str
+    timeout_s: float
+    retry: Retry = Retry.NEVER
+    stop: Stop | None = None
+
+    @property
+    def endpoint(self) -> Endpoint:
+        endpoint = self.route.endpoint = self.route.endpoint or self.route.locate()
+        return endpoint
+
+    def call(self, method: Method[S, P, T], *args: P.args, **_: P.kwargs) -> T:
+        """Make a call, and block for its result."""
+        return self.wait(self._send(method.__name__, args))
+
+    def send(self, method: Method[S, P, T], *args: P.args, **_: P.kwargs) -> futures.Future[T]:
+        """Begin a call."""
+        return self._send(method.__name__, args)
+
+    def tell(self, method: Method[S, P, Any], *args: P.args, **_: P.kwargs) -> None:
+        """Send news that needs no answer, and is worth nothing to a replacement."""
+        with suppress(CheckpointError):
+            self.endpoint.send(method.__name__, args)
+
+    async def ask(self, method: Method[S, P, T], *args: P.args, **_: P.kwargs) -> T:
+        """Make a call from an event loop."""
+        # Looking a name up blocks, and so does copying an array.
+        may_block = self.route.endpoint is None or any(hasattr(item, "__array__") for item in args)
+        send = functools.partial(self._send, method.__name__, args)
+        try:
+            answer = await asyncio.to_thread(send) if may_block else send()
+            async with asyncio.timeout(self.timeout_s):
+                return await asyncio.wrap_future(answer)
+        except TimeoutError:
+            raise self._silence() from None
+
+    def wait(self, answer: futures.Future[T]) -> T:
+        """Block for the result of `send`."""
+        awaited: list[futures.Future[Any]] = [answer, self.stop] if self.stop else [answer]
+        futures.wait(awaited, self.timeout_s, futures.FIRST_COMPLETED)
+        if not answer.done():
+            raise ServiceError("the group has ended") if self.stop and self.stop.done() else self._silence()
+        if error := answer.exception():
+            raise as_checkpoint_error(error)  # a copy, so that the future holds on to no stack frame
+        return answer.result()
+
+    def _silence(self) -> SilenceError:
+        return SilenceError(f"{self.title} did not answer within {self.timeout_s:g} s")
+
+    def _send(self, method: str, args: tuple[Any, ...]) -> futures.Future[Any]:
+        answer: futures.Future[Any] = futures.Future()
+        answer.set_running_or_notify_cancel()
+        deadline, tried = time.monotonic() + self.timeout_s, []
+
+        def attempt(endpoint: Endpoint) -> None:
+            tried.extend([] if endpoint in tried else [endpoint])
+            endpoint.send(method, args).add_done_callback(on_reply)
+
+        def on_reply(reply: futures.Future[Any]) -> None:
+            if isinstance(error := reply.exception(), DisconnectedError):
+                threading.Thread(target=resend, args=[error], name="ckpt-resend", daemon=True).start()
+            elif error:
+                answer.set_exception(as_checkpoint_error(error))
+            else:
+                answer.set_result(reply.result())
+
+        def resend(cause: DisconnectedError) -> None:
+            try:
+                is_allowed = len(tried) < _MAX_REPLACEMENTS and time.monotonic() < deadline
+                if not (is_allowed and (endpoint := self._reroute(tried[-1]))):
+                    raise GoneError(f"{self.title} is gone: {cause}")
+                attempt(endpoint)
+            except Exception as error:
+                answer.set_exception(as_checkpoint_error(error))
+
+        attempt(self.endpoint)
+        return answer
+
+    def _reroute(self, old: Endpoint) -> Endpoint | None:
+        """Find where a call that was disconnected from `old` may go next, if anywhere."""
+        route, deadline = self.route, time.monotonic() + _REPLACING_S
+        if self.retry is not Retry.REPLACEMENT:
+            route.endpoint = route.endpoint if route.starts else None  # the name may lead to a replacement by now
+            time.sleep(_RESEND_S if self.retry is Retry.ALWAYS else 0)
+            return self.endpoint if self.retry is Retry.ALWAYS else None
+        with route.lock:
+            while route.endpoint == old and time.monotonic() < deadline and not (self.stop and self.stop.done()):
+                # Until the transport has noticed the death, the name leads to the old one.
+                with suppress(GoneError):
+                    route.endpoint = route.locate()
+                if route.endpoint == old:
+                    ping = old.send("ping", ())
+                    if futures.wait([ping], 1).done and not ping.exception():
+                        break  # only the connection was lost
+                    time.sleep(_RESEND_S)
+            return None if route.endpoint == old else route.endpoint
+
+
+class Transport(ABC):
+    """Starts services on this node, and finds them by name on any."""
+
+    def __init__(self) -> None:
+        self._route = functools.lru_cache(1 << 14)(lambda name: _Route(functools.partial(self.find, name)))
+
+    def start(
+        self, kind: Callable[Concatenate["Transport", str, P], S], name: str, *args: P.args, **_: P.kwargs
+    ) -> Peer[S]:
+        """Start a service unless one has that name. A peer that retries starts another when it has died."""
+        locate = functools.partial(self._start, kind, name, args)
+        return Peer(_Route(locate, locate(), starts=True), name, MARGIN_S)
+
+    def peer(self, kind: type[S], name: str, timeout_s: float, retry: Retry = Retry.NEVER) -> Peer[S]:
+        """Refer to a service by name. A call raises GoneError if none has it."""
+        return Peer(self._route(name), f"a {name.partition('/')[0]}", timeout_s, retry)
+
+    @property
+    @abstractmethod
+    def node(self) -> str: ...
+
+    @abstractmethod
+    def names(self, prefix: str) -> list[str]:
+        """List the live services whose names start so."""
+
+    def live_nodes(self) -> set[str]:
+        return {self.node}
+
+    def draining_nodes(self) -> set[str]:
+        """Find the nodes that are about to be taken away."""
+        return set()
+
+    def find_cluster(self) -> str | None:
+        """Find the address that `connect` would join. None if it would have to start a cluster of one node."""
+        return None
+
+    def connect(self, address: str | None, url: str | None = None) -> str:
+        """Join a cluster or start one, and return its address. With `url`, let operators find that run's job."""
+        return ""
+
+    def disconnect(self, before_stopping: Callable[[], None] | None = None) -> None:  # noqa: B027
+        """Leave the cluster. `before_stopping` runs first if that stops it."""
+
+    @abstractmethod
+    def _start(self, kind: Callable[..., Any], name: str, args: tuple[Any, ...]) -> Endpoint: ...
+
+    @abstractmethod
+    def find(self, name: str) -> Endpoint: ...

@@ -1,0 +1,1 @@
+"""The Checkpointer, and all else that a training process does. Imports no Ray."""

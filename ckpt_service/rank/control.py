@@ -1,0 +1,139 @@
+"""A rank's side of a ballot: its count of boundaries, and the control thread that votes and reports its progress."""
+
+import logging
+import math
+import threading
+import time
+from collections.abc import Callable
+from concurrent import futures
+
+from ckpt_service.errors import CheckpointError, ServiceError, as_checkpoint_error
+from ckpt_service.protocol.coordinator.coordinator import Coordinator
+from ckpt_service.protocol.messages import Command, RankProgress, Resend
+from ckpt_service.rank.session import Session
+
+log = logging.getLogger("ckpt_service")
+
+_POLL_S = 1.0
+# All ranks together make no more polls than this in a second.
+_POLLS_PER_S = 200
+
+
+class Boundaries:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._changed = threading.Condition(self._lock)
+        self._count = 0
+        self._next: float = math.inf  # the first boundary that cannot simply be passed
+        self._commands: dict[int, Command] = {}
+        self._ended: CheckpointError | None = None
+        self._interruption: CheckpointError | None = None
+        self.vote: tuple[str, int] | None = None
+        self.last_command: Command | None = None
+
+    # On the training thread
+
+    def arrive(self) -> bool:
+        """Count a boundary. If this is true, call `command` before passing it."""
+        with self._lock:
+            self._count += 1
+            return self._count >= self._next
+
+    def command(self, timeout_s: float) -> Command | None:
+        with self._changed:
+            self._changed.wait_for(lambda: self._ended or self._interruption or not self._is_held(), timeout_s)
+            if error := self._interruption:
+                self._interruption = None
+                self._update()
+                raise as_checkpoint_error(error)
+            if self._is_held() or min(self._commands, default=self._count) < self._count:
+                late = ServiceError(f"the ranks did not agree on a step boundary within {timeout_s:g} s")
+                raise as_checkpoint_error(self._ended or late)
+            command = self._commands.pop(self._count, None)
+            self._update()
+            return command
+
+    # On the control thread
+
+    def cast(self, ballot: str) -> None:
+        with self._lock:
+            self.vote = ballot, max([self._count, *self._commands]) + 1
+            self._update()
+
+    def decide(self, command: Command | None) -> None:
+        with self._changed:
+            self.vote = None
+            if command:
+                self._commands[command.boundary] = self.last_command = command
+            self._update()
+            self._changed.notify_all()
+
+    def interrupt(self, error: CheckpointError) -> None:
+        """Raise at this rank's next boundary, since the ranks can agree on none."""
+        with self._changed:
+            self._interruption, self._next = error, 0
+            self._changed.notify_all()
+
+    def end(self, error: CheckpointError) -> None:
+        with self._changed:
+            self._ended = error
+            self._changed.notify_all()
+
+    def _is_held(self) -> bool:
+        return self.vote is not None and self.vote[1] <= self._count
+
+    def _update(self) -> None:
+        self._next = 0 if self._interruption else min([self.vote[1] if self.vote else math.inf, *self._commands])
+
+
+class Control:
+    """Runs until the session's `stop` is set."""
+
+    def __init__(self, session: Session, boundaries: Boundaries, progress: Callable[[], RankProgress]) -> None:
+        self._session, self._boundaries, self._progress = session, boundaries, progress
+        self._poll_s = max(_POLL_S, session.world_size / _POLLS_PER_S) if session.rank else _POLL_S
+        self._thread = threading.Thread(target=self._run, name="ckpt-control", daemon=True)
+        self._thread.start()
+
+    def join(self) -> None:
+        self._thread.join()
+
+    def _run(self) -> None:
+        stop, last_error, served_at = self._session.stop, "", time.monotonic()
+        while not stop.done():
+            try:
+                self._turn()
+                last_error, served_at = "", time.monotonic()
+            except Exception as caught:
+                error = as_checkpoint_error(caught)
+                if not futures.wait([stop], _POLL_S).done and str(error) != last_error:
+                    log.warning("remote requests and timed saves cannot be served: %s", error)
+                last_error, silent_s = str(error), time.monotonic() - served_at
+                # The coordinator keeps the time for saves, and cannot report its own loss.
+                if self._session.lost:
+                    self._boundaries.interrupt(self._session.lost)
+                elif silent_s > self._session.settings.timeout_s:
+                    self._boundaries.interrupt(ServiceError(f"no save could be made for {silent_s:.0f} s: {error}"))
+                    served_at = time.monotonic()
+        self._boundaries.end(ServiceError("the group has ended"))
+
+    def _turn(self) -> None:
+        session, boundaries, coordinator = self._session, self._boundaries, self._session.coordinator
+        if vote := boundaries.vote:
+            decision = coordinator.call(Coordinator.vote, session.caller, *vote)
+            if isinstance(decision, Resend):
+                # If any rank heard the last coordinator's decision, it stands.
+                commands = session.enter(boundaries.last_command).commands
+                decision = next((command for command in commands if command.ballot == vote[0]), None)
+            boundaries.decide(decision)
+            return
+        if session.keeper and not session.keeper.is_alive:
+            session.check_node()
+            session.keeper.restart_if_dead()
+        ballot = coordinator.call(Coordinator.poll, session.caller, self._progress(), self._poll_s)
+        if isinstance(ballot, Resend):
+            session.enter(boundaries.last_command)
+        elif ballot:
+            boundaries.cast(ballot)
+        else:
+            session.relay_log()

@@ -1,0 +1,121 @@
+"""A trainer's keeper, and its view of that keeper's buffers. Both are replaced when the keeper dies."""
+
+import logging
+import os
+import threading
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+
+import torch
+
+from ckpt_service.errors import CheckpointError, GoneError, ServiceError
+from ckpt_service.memory.arena import Arena
+from ckpt_service.protocol import MARGIN_S, Peer, Settings, Transport, names
+from ckpt_service.protocol.keeper.keeper import Keeper
+from ckpt_service.protocol.messages import Caller
+from ckpt_service.protocol.processes import Process
+from ckpt_service.storage.run import Claim
+from ckpt_service.transfer.host.pool import Pool
+
+log = logging.getLogger("ckpt_service")
+
+
+class KeeperLink:
+    """Starts a keeper, without waiting for it. It can serve one generation after another."""
+
+    def __init__(self, transport: Transport, settings: Settings, coordinator: str) -> None:
+        self._transport, self._settings, self._coordinator = transport, settings, coordinator
+        self._lock = threading.Lock()
+        self._serving: tuple[Caller, Claim]
+        self._warmth: tuple[int, torch.device | None] = (0, None)
+        self.process: Process | None = None
+        self.pool: Pool | None = None
+        self.peer: Peer[Keeper]
+        self._start("this rank's keeper")
+
+    def serve(self, caller: Caller, claim: Claim, check_storage: bool) -> None:
+        with self._lock:
+            self._serving = caller, claim
+            self.peer = replace(self.peer, title=f"the keeper of rank {caller.rank}")
+            try:
+                self._attach(check_storage)
+            except GoneError:
+                self._replace()
+
+    @contextmanager
+    def undisturbed(self) -> Iterator[None]:
+        """Keep other threads from copying to its buffers, or replacing it."""
+        if not self._lock.acquire(timeout=self._settings.stall_s):
+            raise ServiceError("the copy of an earlier save has not ended")
+        try:
+            yield
+        finally:
+            self._lock.release()
+
+    @contextmanager
+    def in_use(self) -> Iterator[Pool]:
+        with self.undisturbed():
+            yield self.pool if self.pool and self.is_alive else self._replace()
+
+    def restart_if_dead(self) -> None:
+        """Replace a dead keeper now, unless a save is about to."""
+        if not self.is_alive and self._lock.acquire(blocking=False):
+            try:
+                if not self.is_alive:
+                    self._replace()
+            except CheckpointError as error:
+                log.warning("%s could not be replaced: %s", self.peer.title, error)
+            finally:
+                self._lock.release()
+
+    def warm(self, total_bytes: int, device: torch.device | None) -> None:
+        self._warmth = total_bytes, device
+        if self.pool:
+            self.pool.warm(*self._warmth)
+
+    def close(self, linger: bool) -> None:
+        """End the keeper, when no save is running. With `linger`, it first holds its snapshots for a successor."""
+        self._close_pool()
+        if linger:
+            with suppress(CheckpointError):
+                self.peer.call(Keeper.retire)
+        else:
+            self.peer.endpoint.stop()
+
+    @property
+    def is_alive(self) -> bool:
+        return self.process is not None and self.process.is_alive
+
+    def _start(self, title: str) -> None:
+        settings, coordinator = self._settings, self._coordinator
+        self.name = names.keepers_of(coordinator, settings) + uuid.uuid4().hex
+        started = self._transport.start(Keeper, self.name, settings, coordinator, os.getpid())
+        self.peer = replace(started, title=title, timeout_s=settings.timeout_s + MARGIN_S)
+
+    def _attach(self, check_storage: bool) -> Pool:
+        handle = self.peer.call(Keeper.attach, *self._serving, check_storage)
+        process = Process(handle.pid)
+        if self.pool is None:
+            try:
+                self.pool = Pool(Arena.attach(handle))
+            except CheckpointError:
+                self.peer.call(Keeper.ping)  # raises if the cause is its death
+                raise
+        self.process = process
+        return self.pool
+
+    def _replace(self) -> Pool:
+        log.warning("%s has died, and is being replaced", self.peer.title)
+        self.process = None
+        self._close_pool()
+        self._start(self.peer.title)
+        pool = self._attach(check_storage=False)
+        pool.warm(*self._warmth)
+        return pool
+
+    def _close_pool(self) -> None:
+        pool, self.pool = self.pool, None
+        if pool:
+            pool.close()

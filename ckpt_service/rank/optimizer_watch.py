@@ -1,0 +1,89 @@
+"""Watching the training loop from outside: its optimizer steps, and how long we hold it up."""
+
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from ckpt_service.state.gradients import GradientMark
+from ckpt_service.state.optimizers.describe import unwrapped
+from ckpt_service.state.sharding import fsdp2
+
+
+class Stopwatch:
+    """Measures how long training has been held up, on its thread or its stream."""
+
+    def __init__(self) -> None:
+        self.total_s = 0.0
+        self.is_running = False
+        self.stream_waits: list[tuple[torch.cuda.Event, torch.cuda.Event]] = []
+
+    def count_stream_waits(self) -> None:
+        while self.stream_waits and not torch.cuda.is_current_stream_capturing() and self.stream_waits[0][1].query():
+            before, after = self.stream_waits.pop(0)
+            self.total_s += before.elapsed_time(after) / 1000
+
+    @contextmanager
+    def running(self, counted: bool = True) -> Iterator[None]:
+        was_running, began, self.is_running = self.is_running, time.perf_counter(), True
+        try:
+            yield
+        finally:
+            self.is_running = was_running
+            self.total_s += (time.perf_counter() - began) * (counted and not was_running)
+
+
+class OptimizerWatch:
+    """Calls `before_step` before the step of any optimizer, since one that is not listed may train the same tensors."""
+
+    def __init__(self, state: Mapping[str, Any], before_step: Callable[[], None]) -> None:
+        self._state, self._before_step = state, before_step
+        self._marks: WeakKeyDictionary[Optimizer, GradientMark] = WeakKeyDictionary()
+        self._was_captured = False
+        self.steps = self._steps_when_asked = 0
+        self._hooks = [
+            register_optimizer_step_pre_hook(torch.compiler.disable(self._before)),
+            register_optimizer_step_post_hook(torch.compiler.disable(self._after)),
+        ]
+
+    def close(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+
+    def sees_every_step(self) -> bool:
+        """Say whether the hook has run since this was last asked, and no CUDA graph seems to step without it."""
+        has_run, self._steps_when_asked = self.steps > self._steps_when_asked, self.steps
+        return (
+            has_run
+            and not self._was_captured
+            and all(
+                optimizer in self._marks and not any(group.get("capturable") for group in optimizer.param_groups)
+                for optimizer in self._optimizers()
+            )
+        )
+
+    def has_pending_gradients(self) -> bool:
+        """Whether a backward pass has run since the last step. It looks at a sample, so that it is quick."""
+        units = (value for value in self._state.values() if isinstance(value, fsdp2.Unit))
+        return any(map(fsdp2.has_unreduced_gradients, units)) or any(
+            self._marks[optimizer].has_accumulated(optimizer)
+            if optimizer in self._marks
+            else not optimizer.state and GradientMark(None, 0).has_accumulated(optimizer)
+            for optimizer in self._optimizers()
+        )
+
+    def _optimizers(self) -> list[Optimizer]:
+        return [unwrapped(value) for value in self._state.values() if isinstance(value, Optimizer)]
+
+    def _before(self, _optimizer: Optimizer, _args: Any, _kwargs: Any) -> None:
+        self.steps += 1
+        self._was_captured |= torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+        self._before_step()
+
+    def _after(self, optimizer: Optimizer, _args: Any, _kwargs: Any) -> None:
+        self._marks[optimizer] = GradientMark.of(optimizer)

@@ -1,0 +1,265 @@
+"""One rank of a job: what happens at a step boundary, and the hooks by which launchers and frameworks join in."""
+
+import atexit
+import itertools
+import logging
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any, Self
+
+from ckpt_service.errors import CheckpointError, as_checkpoint_error
+from ckpt_service.format import Kind
+from ckpt_service.options import Source, SourceLike, as_source, state_keys, whole_number
+from ckpt_service.protocol import Settings, Transport
+from ckpt_service.protocol.coordinator.coordinator import Coordinator
+from ckpt_service.protocol.messages import Action, Command, RankProgress, RestoreRequest, SaveRequest
+from ckpt_service.rank.control import Boundaries, Control
+from ckpt_service.rank.rendezvous import open_session
+from ckpt_service.rank.restore import Restorer
+from ckpt_service.rank.save import SaveJob, Saver
+from ckpt_service.rank.scheduler import RecentMetrics, Scheduler
+from ckpt_service.rank.session import Session
+from ckpt_service.results import CheckpointInfo, Restored
+from ckpt_service.state import entries, random_states
+from ckpt_service.storage.stores import Location
+
+log = logging.getLogger("ckpt_service")
+
+Metrics = Mapping[str, Any] | None
+
+
+class Hooks:
+    """What a plug-in is told. Each is called on the training thread of every rank, at the same point of the loop."""
+
+    def on_commit(self, checkpoint: CheckpointInfo) -> None:
+        """Act on a commit, in the order saved. It needs `Settings.announces_commits`."""
+
+    def on_restore(self, restored: Restored) -> None:
+        """Act on a restore, whether the loop or an operator asked for it."""
+
+    def on_pause(self) -> None:
+        """Leave the loop, since the job's driver is about to change the group."""
+
+    def before_close(self) -> None:
+        """Do what is left while the services still run. A job that is failing skips this."""
+
+
+class Rank:
+    """Does the work of a `Checkpointer`, on a session that is open."""
+
+    def __init__(
+        self, session: Session, state: entries.State, init_from: SourceLike | None = None, hooks: Hooks | None = None
+    ) -> None:
+        self.session, self.hooks = session, hooks or Hooks()
+        self._init_from = self._locate(init_from)
+        self._boundaries, self._metrics = Boundaries(), RecentMetrics()
+        self.restorer, self.saver = Restorer(session, state), Saver(session, state, self._boundaries.interrupt)
+        self._scheduler = Scheduler(session.settings.schedule, self.saver, self._metrics, self._start)
+        self._must_restore, self.should_stop = session.joined.has_checkpoints, session.joined.is_stopped
+        self._is_closed, self._pid = False, os.getpid()
+        self._step, self._serials = 0, itertools.count()
+        self._old_count: tuple[int, int] | None = None  # after a remote restore: the step before it, and the stride
+        self._refresh()
+        self._control = None if session.settings.read_only else Control(session, self._boundaries, self.progress)
+        self.saver.warm()
+        atexit.register(self._close_at_exit)
+
+    @classmethod
+    def join(cls, transport: Transport, settings: Settings, state: entries.State, init_from: SourceLike | None) -> Self:
+        """Start a job together with the other ranks of the default process group."""
+        entries.check_keys(state)
+        if init_from is not None:
+            settings.location.beside((init_from := as_source(init_from)).path)  # raises before anything is started
+        with random_states.preserved():
+            return cls(open_session(transport, settings), state, init_from)
+
+    def step(self, step: int, metrics: Metrics) -> int:
+        has_command = self._boundaries.arrive()
+        if metrics is not None:
+            self._metrics.note(metrics)
+        if not has_command and type(step) is int and self._quiet_from <= step < self._quiet_until:
+            self._step = step
+            return step
+        step = self._checked(step)
+        stride, self._step = step - self._step, step
+        try:
+            with self.saver.held_up.running():
+                command = self._boundaries.command(self.session.settings.stall_s) if has_command else None
+            if command is None:
+                self._scheduler.at_boundary(step, metrics, None)
+            elif command.action in (Action.SAVE, Action.STOP):
+                self._save_on_command(command, step, metrics)
+            elif command.action is Action.RESTORE:
+                self._restore_on_command(command, max(stride, 1))
+            else:
+                self._obey(command)
+                self._scheduler.at_boundary(step, metrics, command.action)
+        finally:
+            self._refresh()
+        return self._step
+
+    def save(self, step: int, kind: str, metrics: Metrics, durable: bool = True) -> SaveJob:
+        """Start a save. One that is not `durable` is only a snapshot."""
+        step, parsed = self._checked(step), Kind.parse(kind)
+        if durable:
+            self._scheduler.cancel_deferred()
+        request = SaveRequest(step, parsed, False, self._metrics.merged_with(metrics), durable)
+        self._step = step
+        self._refresh()
+        self.saver.raise_unheard_failures()
+        return self._start(request)
+
+    def restore(
+        self, source: SourceLike | None, step: int | None, only: Iterable[str] | None, strict: bool
+    ) -> Restored:
+        step = None if step is None else whole_number("step", step, 0)
+        return self._restore(
+            RestoreRequest(self._locate(source), self._init_from, step, state_keys(only), bool(strict))
+        )
+
+    def recover(self) -> Restored:
+        """Restore the newest state of a supervised job that has regrouped."""
+        return self._restore(RestoreRequest(init_from=self._init_from, recovering=True))
+
+    def progress(self) -> RankProgress:
+        return RankProgress(next(self._serials), self._step, self.saver.held_up.total_s)
+
+    def close(self, failing: bool = False) -> None:
+        """Wait for pending saves. Unless the job is `failing`, make a deferred one, and raise an unheard failure."""
+        if self._is_closed:
+            return
+        self._is_closed = True
+        self._refresh()
+        atexit.unregister(self._close_at_exit)
+        try:
+            try:
+                if not failing:
+                    self._scheduler.save_deferred()
+                    self.hooks.before_close()
+            finally:
+                error = self.saver.close()
+        finally:
+            self.session.poison()
+            if self._control:
+                self._control.join()
+            self.session.close(failing)
+        if error and not failing:
+            raise as_checkpoint_error(error)
+
+    def _start(self, request: SaveRequest) -> SaveJob:
+        if self.session.settings.read_only:
+            raise CheckpointError("this Checkpointer is read_only, and cannot save")
+        if self._must_restore:
+            raise CheckpointError(
+                f"{self.session.settings.location.url} already has checkpoints, which a save would bury. "
+                "Call restore() first, or give a new run a new URL"
+            )
+        job = self.saver.start(request)
+        if request.durable:
+            self._metrics.clear()
+        return job
+
+    def _restore(self, request: RestoreRequest) -> Restored:
+        self._check_open()
+        self.saver.settle()
+        self.saver.forget_last()
+        try:
+            with self.saver.held_up.running(counted=False):
+                restored = self.restorer.restore(request)
+            self._must_restore = False
+            if restored.source is not None:
+                self._scheduler.restart(restored.step)
+                self._metrics.clear()
+                self._step, self._old_count = restored.step, None
+        finally:
+            self._refresh()
+        self.saver.warm()
+        self.hooks.on_restore(restored)
+        return restored
+
+    def _obey(self, command: Command) -> None:
+        if command.error:
+            self.saver.forget_failures()
+        self._acted(command, None)
+        if command.error:
+            raise command.error
+        if command.checkpoint:
+            self.hooks.on_commit(command.checkpoint)
+        if command.action is Action.PAUSE:
+            self.hooks.on_pause()
+
+    def _save_on_command(self, command: Command, step: int, metrics: Metrics) -> None:
+        """Save for an operator, who is the one to hear of a failure. Training goes on."""
+        kind = command.kind or Kind(self.session.settings.schedule.kind)
+        try:
+            self._scheduler.check_deferred()
+            job = self._start(SaveRequest(step, kind, False, self._metrics.merged_with(metrics), ballot=command.ballot))
+        except CheckpointError as error:
+            self._acted(command, as_checkpoint_error(error))
+            return
+        self._scheduler.restart(step)
+        if command.action is Action.STOP:
+            with self.saver.held_up.running():
+                job.wait()
+            self.should_stop |= job.info is not None
+
+    def _restore_on_command(self, command: Command, stride: int) -> None:
+        before = self._step
+        try:
+            # A snapshot is as good as the present state, which is what an operator wants to get away from.
+            restored = self._restore(
+                RestoreRequest(self._locate(command.source), None, command.step, from_memory=False)
+            )
+        except CheckpointError as error:
+            self._acted(command, as_checkpoint_error(error))
+            if self.restorer.is_half_written:
+                raise
+            return
+        if restored.source is None:
+            self._acted(command, CheckpointError(f"{self.session.settings.location.url} has no checkpoint to restore"))
+            return
+        self._old_count = None if restored.step == before else (before, stride)
+        self._acted(command, restored)
+        if self.session.rank == 0:
+            log.warning("on request, went from step %d to step %d of %s", before, restored.step, restored.source)
+
+    def _acted(self, command: Command, result: Restored | CheckpointError | None) -> None:
+        self.session.coordinator.tell(Coordinator.acted, self.session.caller, command.ballot, result, self.progress())
+
+    def _locate(self, source: SourceLike | None) -> tuple[Location, Source] | None:
+        if source is None:
+            return None
+        source = as_source(source)
+        return self.session.settings.location.beside(source.path, source.storage_options), source
+
+    def _refresh(self) -> None:
+        """Work out the steps at which `step` has nothing to do."""
+        is_plain = not (self._is_closed or self.restorer.is_half_written or self._old_count)
+        self._quiet_from, self._quiet_until = self._scheduler.quiet_steps if is_plain else (0.0, 0.0)
+
+    def _checked(self, step: int) -> int:
+        """Raise unless the state can be saved, as that of `step`."""
+        step = whole_number("step", step, 0)
+        self._check_open()
+        if self.session.lost:
+            raise as_checkpoint_error(self.session.lost)
+        if self.restorer.is_half_written:
+            raise CheckpointError("a restore failed after it had changed the state. Restore again before going on")
+        if self._old_count and step != self._step:
+            before, stride = self._old_count
+            is_nearer_before = step == before or abs(step - before - stride) < abs(step - self._step - stride)
+            if step != self._step + stride and is_nearer_before:
+                raise CheckpointError(
+                    f"a remote restore took the state from step {before} to step {self._step}, but the loop has gone "
+                    f"on to {step}. Count from what step() returns, as in step = ckpt.step(step + 1)"
+                )
+            self._old_count = None
+        return step
+
+    def _check_open(self) -> None:
+        if self._is_closed:
+            raise CheckpointError("this Checkpointer is closed")
+
+    def _close_at_exit(self) -> None:
+        if os.getpid() == self._pid:
+            self.close(failing=True)

@@ -1,0 +1,121 @@
+"""A restore, from top to bottom.
+
+The coordinator picks a checkpoint for all ranks. Each rank opens it and checks it against its state, and they all wait
+at a barrier. Each then reads its bytes into place, and they wait again, while the coordinator records the new head of
+the run. Damage in either phase sends all ranks on to the checkpoint before.
+"""
+
+import logging
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import TypeVar
+
+from ckpt_service.errors import CheckpointError, MismatchError, abbreviate, as_checkpoint_error
+from ckpt_service.format import Name, Saved, format_name
+from ckpt_service.interop.opening import open_saved
+from ckpt_service.protocol.coordinator.coordinator import Coordinator
+from ckpt_service.protocol.messages import Phase, PhaseReport, RestoreRequest, Tier, Verdict
+from ckpt_service.rank.session import Session
+from ckpt_service.rank.snapshot_store import SnapshotStore
+from ckpt_service.results import CheckpointInfo, Restored
+from ckpt_service.state.entries import State
+from ckpt_service.storage.run import Candidate
+from ckpt_service.storage.run.checkpoint import Checkpoint
+from ckpt_service.transfer.restore.apply import Restoration
+
+log = logging.getLogger("ckpt_service")
+
+T = TypeVar("T")
+
+_FROM_STORAGE = "some of the snapshot was lost from memory, and was read from storage"
+
+
+class Restorer:
+    def __init__(self, session: Session, state: State) -> None:
+        self._session, self._state = session, state
+        # True from the first write until a restore succeeds.
+        self.is_half_written = False
+        # The checkpoint of this run that the last restore took all of, if there is one.
+        self.whole: CheckpointInfo | None = None
+        self.metrics: dict[str, float] | None = None  # of that, or of such a snapshot
+
+    def restore(self, request: RestoreRequest) -> Restored:
+        session = self._session
+        candidate = session.coordinator.call(Coordinator.begin_restore, session.caller, request)
+        spoiled: set[Name] = set()
+        while candidate is not None:
+            snapshot = candidate.snapshot
+            memory = SnapshotStore(snapshot, candidate.location, session) if snapshot else None
+            try:
+                # The keeper's buffers are read in place, so they must not be unmapped meanwhile.
+                with session.keeper.undisturbed() if memory and session.keeper else nullcontext():
+                    result = self._try(candidate, memory, spoiled)
+            finally:
+                if memory:
+                    memory.close()
+            if isinstance(result, Restored):
+                for note in result.notes if session.rank == 0 else ():
+                    log.warning("restore: %s", note)
+                return result
+            candidate = result
+        return Restored(0)
+
+    def _try(self, candidate: Candidate, memory: SnapshotStore | None, spoiled: set[Name]) -> Restored | Candidate:
+        """Restore from one candidate, or return the next if it is damaged. `spoiled` collects what those wrote."""
+        session, source = self._session, candidate.source
+
+        def check() -> tuple[Saved, Restoration]:
+            saved = open_saved(
+                candidate,
+                self._state,
+                session.rank,
+                session.world_size,
+                session.settings.timeout_s,
+                folder=memory.folder if memory else None,
+            )
+            restoration = Restoration(saved, self._state, source.only, source.strict, session.rank, session.world_size)
+            if left := [format_name(name) for name in spoiled - restoration.written if len(name) == 2]:
+                raise MismatchError(
+                    f"{saved.path} does not replace what a damaged checkpoint has overwritten: {abbreviate(left)}"
+                )
+            notes.extend(restoration.notes)
+            return saved, restoration
+
+        notes: list[str] = []
+        checked, verdict = self._phase(Phase.CHECK, check, notes)
+        if verdict.fallback or checked is None:
+            return verdict.fallback or candidate
+        saved, restoration = checked
+        self.is_half_written, self.whole, self.metrics = True, None, None
+        spoiled |= restoration.written
+        _, verdict = self._phase(Phase.WRITE, restoration.write, notes, memory)
+        if verdict.fallback:
+            return verdict.fallback
+        restoration.conclude()
+        self.is_half_written = False
+        session.on_lineage(verdict.lineage)
+        is_ours = memory or saved.path.startswith(f"{session.settings.location.url}/checkpoints/")
+        is_as_saved = source.only is None and source.strict and source.start_step is None
+        if is_ours and is_as_saved and isinstance(saved, Checkpoint):
+            self.metrics, self.whole = saved.manifest.metrics, None if memory else saved.manifest.info(saved.path)
+        step = saved.step if source.start_step is None else source.start_step
+        if memory and not verdict.used_storage:
+            return Restored(step, saved.path, Tier.MEMORY.value, verdict.notes)
+        notes = verdict.notes + [_FROM_STORAGE] * verdict.used_storage
+        return Restored(step, candidate.location.url if memory else saved.path, Tier.STORAGE.value, notes)
+
+    def _phase(
+        self, phase: Phase, work: Callable[[], T], notes: list[str], memory: SnapshotStore | None = None
+    ) -> tuple[T | None, Verdict]:
+        """Do this rank's `work`, and wait for how it has gone on all ranks."""
+        session, result, cause = self._session, None, None
+        try:
+            result = work()
+        except Exception as error:
+            cause = error
+        report = PhaseReport(as_checkpoint_error(cause) if cause else None, notes, bool(memory and memory.used_storage))
+        try:
+            return result, session.coordinator.call(Coordinator.end_restore_phase, session.caller, phase, report)
+        except CheckpointError as error:
+            # An error from the user's own load_state_dict keeps its traceback.
+            raise error from None if isinstance(cause, CheckpointError) else cause

@@ -1,0 +1,385 @@
+"""A save, from top to bottom.
+
+On the training thread, `Saver.start` describes the state, captures what may change at once, and returns. A thread of
+the save's own then joins the other ranks at the coordinator, copies the rest into the keeper's buffers, and waits for
+the commit. The keeper uploads and reports by itself, so a save that is staged needs nothing more from this process.
+"""
+
+import logging
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Mapping
+from concurrent import futures
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from typing import Any, Self
+
+import torch
+
+from ckpt_service.errors import CheckpointError, ServiceError, SupersededError, abbreviate, as_checkpoint_error
+from ckpt_service.format import Kind, format_name
+from ckpt_service.format.part import Part
+from ckpt_service.protocol import Peer
+from ckpt_service.protocol.coordinator.coordinator import Coordinator
+from ckpt_service.protocol.keeper.keeper import Keeper
+from ckpt_service.protocol.messages import RankInventory, Resend, SaveRequest, Ticket, Tier
+from ckpt_service.rank.optimizer_watch import OptimizerWatch, Stopwatch
+from ckpt_service.rank.session import Session
+from ckpt_service.results import CheckpointInfo
+from ckpt_service.state.describer import Describer
+from ckpt_service.state.pieces import Description
+from ckpt_service.transfer.host.pool import Pool
+from ckpt_service.transfer.save.capture import Capture
+from ckpt_service.transfer.save.catalog import Catalog
+from ckpt_service.transfer.save.spare import Spare
+
+log = logging.getLogger("ckpt_service")
+
+MAX_UNSETTLED = 4
+# Optimizer state appears at the first step; with several optimizers, within the first few.
+_WARM_BEFORE_STEPS = (2, 9)
+# A call to the keeper holds the GIL for as long as the copies to ten buffers do.
+_TELL_EVERY_S = 0.025
+
+
+class Saver:
+    """Starts a rank's saves in order, fences the optimizer, and counts failures.
+
+    `interrupt` raises an error at this rank's next boundary, for when the ranks cannot agree on one.
+    """
+
+    def __init__(
+        self, session: Session, state: Mapping[str, Any], interrupt: Callable[[CheckpointError], None]
+    ) -> None:
+        self._session, self._settings, self._interrupt = session, session.settings, interrupt
+        self.held_up = Stopwatch()
+        self._describer = Describer(state, session.world_size)
+        self._catalog, self._spare = Catalog(), Spare(session.settings.staging.gpu_bytes)
+        self._watch = OptimizerWatch(state, self._before_optimizer_step)
+        self.last: SaveJob | None = None
+        self._recent: list[SaveJob] = []  # the newest durable saves, and the failures that still matter
+        self._held: tuple[Description, list[Any]] | None = None
+        self._is_hooked = True  # as far as the last save could tell
+        self._has_warned_of_gradients = session.rank > 0
+
+    @property
+    def is_busy(self) -> bool:
+        return any(not job.settled.is_set() for job in self._recent)
+
+    def start(self, request: SaveRequest, description: Description | None = None) -> "SaveJob":
+        """Start a save, and return when all but the late pieces are captured."""
+        with self.held_up.running():
+            self.fence()
+            if self.last:
+                self.last.joined.wait()
+            if request.durable:
+                self._make_room()
+            try:
+                capture = self._capture(request, description or self._describer.describe())
+            except Exception as error:
+                self.last = SaveJob(self._session, request, as_checkpoint_error(error)).start()
+                raise
+            job = self.last = SaveJob(self._session, request, capture, self._on_failure)
+            self._recent = self._recent + [job] * request.durable
+            job.start()
+            capture.wait_early(self._settings.stall_s)
+        return job
+
+    def fence(self) -> None:
+        if self.last and self.last.capture and not self.last.staged.is_set():
+            with self.held_up.running():
+                self.last.capture.fence(self._settings.stall_s)
+
+    def settle(self) -> None:
+        """Wait for the outcomes of all saves."""
+        with self.held_up.running():
+            for job in filter(None, [*self._recent, self.last]):
+                job.wait()
+
+    def forget_last(self) -> None:
+        """Forget the last save, since after a restore its step may come round again with another state."""
+        self.last = self._held = None
+
+    def hold(self) -> None:
+        """Describe the state without saving it, in case this boundary turns out to be the last."""
+        description = self._describer.describe()
+        self._held = (description, self._describer.write_marks(description)) if self._is_hooked else None
+
+    def held(self) -> Description | None:
+        """Give that description, unless one of its tensors has been written to since."""
+        return self._held[0] if self._held and self._held[1] == self._describer.write_marks(self._held[0]) else None
+
+    def warm(self) -> None:
+        """Prepare buffers for the state. One that cannot be described yet gets its error at the save."""
+        with suppress(Exception):
+            if keeper := self._session.keeper:
+                nbytes, device = self._describer.estimate(Kind(self._settings.schedule.kind) is Kind.SHARDED)
+                # The last snapshot, the next, and one that an upload holds on to.
+                keeper.warm(nbytes * (3 if self._settings.has_memory_tier else 1), device)
+
+    def close(self) -> CheckpointError | None:
+        """Wait for all saves. Returns the first failure that nobody has heard of, and no later save has made up for."""
+        try:
+            self.settle()
+        finally:
+            self._watch.close()
+            self._spare.release()
+        return next((job.error for job in _still_failed(self._recent) if not job.is_reported), None)
+
+    def raise_unheard_failures(self) -> None:
+        """Raise for a loop that saves and never waits. Only what all ranks have waited for counts, so they agree."""
+        with self.held_up.running():
+            self._make_room()
+        older = self._recent[: 1 - MAX_UNSETTLED]
+        if self._too_many_failures(older) and not older[-1].is_reported:
+            self.settle()
+            if error := self._too_many_failures(self._recent):
+                self.forget_failures()
+                raise error
+
+    def forget_failures(self) -> None:
+        """Start counting again, since the failures so far are being raised."""
+        self.settle()
+        self._recent = []
+
+    def _too_many_failures(self, jobs: list["SaveJob"]) -> CheckpointError | None:
+        """Count the failures since the last commit among `jobs`. Returns the error to raise, if it is time to."""
+        errors: list[CheckpointError] = []
+        for job in jobs:
+            # A death is no sign that the next save will fail too, and a driver counts deaths itself.
+            if job.error and not (self._settings.is_supervised and isinstance(job.error, ServiceError)):
+                errors.append(job.error)
+            errors = [] if job.info else errors
+        if not errors or (
+            len(errors) < self._settings.schedule.max_failures and not isinstance(errors[-1], SupersededError)
+        ):
+            return None
+        return type(errors[-1])(
+            f"{len(errors)} saves in a row have failed. The last: " * (len(errors) > 1) + str(errors[-1])
+        )
+
+    def _on_failure(self, job: "SaveJob") -> None:
+        """Have the ranks raise if a scheduled save is one failure too many. Runs on the save's thread."""
+        if job.request.scheduled and self._session.rank == 0 and (error := self._too_many_failures(self._recent)):
+            try:
+                self._session.coordinator.call(Coordinator.raise_on_all_ranks, error)
+            except ServiceError:
+                self._interrupt(error)
+
+    def _make_room(self) -> None:
+        """Wait until fewer than MAX_UNSETTLED saves can be under way."""
+        jobs = [job for job in self._recent if not job.was_deferred]
+        older, newest = jobs[: 1 - MAX_UNSETTLED], jobs[1 - MAX_UNSETTLED :]
+        if not all(job.wait(self._settings.stall_s) for job in older):
+            raise CheckpointError(
+                f"{MAX_UNSETTLED} saves are still uploading after {self._settings.stall_s:g} s: "
+                "storage is too slow for this rate of saves"
+            )
+        kept = {
+            *_still_failed(older)[-16 - self._settings.schedule.max_failures :],
+            *[job for job in older if job.info][-1:],
+        }
+        self._recent = [job for job in older if job in kept] + newest
+
+    def _capture(self, request: SaveRequest, description: Description) -> Capture:
+        if description.bound and request.kind is Kind.SHARDED:
+            raise CheckpointError(
+                f"optimizer state that is bound to this rank's shard cannot be resharded: "
+                f"{abbreviate(map(format_name, description.bound), 3)}. Save with kind='local'"
+            )
+        if self.last is None or self.last.staged.is_set():
+            self._spare.reserve(description.tensors)
+        if not self._has_warned_of_gradients and self._watch.has_pending_gradients():
+            self._has_warned_of_gradients = True
+            log.warning(
+                "step %d is saved inside a window of gradient accumulation. Gradients are not saved, so a resume "
+                "from it would not be exact: save only after optimizer.step()",
+                request.step,
+            )
+        self._is_hooked = self._watch.sees_every_step() or not any(tensor.is_cuda for tensor in description.tensors)
+        overlap = self._settings.staging.overlap and self._is_hooked
+        return Capture(description, overlap, self._session.stop.done, self._catalog, self._spare)
+
+    def _before_optimizer_step(self) -> None:
+        self.held_up.count_stream_waits()
+        if self.last and self.last.capture and not self.last.staged.is_set():
+            with self.held_up.running():
+                self.held_up.stream_waits += self.last.capture.fence_streams(self._settings.stall_s)
+        self._held = None
+        if self._watch.steps in _WARM_BEFORE_STEPS:
+            self.warm()
+
+
+def _still_failed(jobs: list["SaveJob"]) -> list["SaveJob"]:
+    """Pick the failures, but for scheduled saves that a later commit has made up for."""
+    last_commit = max((at for at, job in enumerate(jobs) if job.info), default=-1)
+    return [job for at, job in enumerate(jobs) if job.error and not (job.request.scheduled and at < last_commit)]
+
+
+class SaveJob:
+    """One save on one rank. Give it an error in place of a capture to fail the save on the other ranks too."""
+
+    def __init__(
+        self,
+        session: Session,
+        request: SaveRequest,
+        capture: Capture | CheckpointError,
+        on_failure: Callable[["SaveJob"], None] = lambda _: None,
+    ) -> None:
+        self._session, self.request, self._on_failure = session, request, on_failure
+        self.capture = capture if isinstance(capture, Capture) else None
+        self.error = None if isinstance(capture, Capture) else capture
+        self.ticket: Ticket | None = None
+        self.info: CheckpointInfo | None = None
+        # An operator hears how the save that they asked for has ended.
+        self.is_reported = self.capture is None or request.ballot is not None
+        self.joined, self.staged, self.settled = threading.Event(), threading.Event(), threading.Event()
+        # The keeper, its answer to `finish` or `abort`, and why the save was aborted.
+        self._ending: tuple[Peer[Keeper], futures.Future[Any], CheckpointError | None] | None = None
+
+    @property
+    def was_deferred(self) -> bool:
+        """Whether it is known not to go to storage."""
+        return self.joined.is_set() and (self.error is None if self.ticket is None else not self.ticket.durable)
+
+    def start(self) -> Self:
+        threading.Thread(target=self._run, name="ckpt-save", daemon=True).start()
+        return self
+
+    def wait(self, timeout_s: float | None = None) -> bool:
+        """Wait for the outcome. Whoever waits here is not training, so the copy need not be paced."""
+        deadline = None if timeout_s is None else time.monotonic() + timeout_s
+        if self.capture:
+            self.capture.hurry(timeout_s)
+        return self.settled.wait(None if deadline is None else max(0, deadline - time.monotonic()))
+
+    def _run(self) -> None:
+        session, began = self._session, time.monotonic()
+        try:
+            if outcome := self._stage():
+                self.info = info = self._await_commit(outcome)
+                if session.rank == 0 and self.request.durable:
+                    elapsed_s, size = time.monotonic() - began, info.nbytes / 1e6
+                    log.info("step %d is committed at %s: %.1f MB in %.1f s", info.step, info.path, size, elapsed_s)
+                    session.relay_log()
+        except Exception as error:
+            self.error = as_checkpoint_error(error)
+            if self.request.durable and not (self.is_reported or session.stop.done()):
+                if session.rank == 0 or self.ticket is None:
+                    log.warning("%s", self.error)
+                self._on_failure(self)
+        finally:
+            if self.capture:
+                self.capture.release()
+            for event in (self.joined, self.staged, self.settled):
+                event.set()
+        self._report_for_keeper()
+
+    def _stage(self) -> futures.Future[CheckpointInfo] | None:
+        """Join the other ranks, and copy the shard to the keeper. Returns the outcome to wait for, if one is wanted."""
+        session, link, capture = self._session, self._session.keeper, self.capture
+        assert link is not None
+        with ExitStack() as stack:
+            try:
+                pool = stack.enter_context(link.in_use())
+                inventory = capture.inventory() if capture else self.error
+            except CheckpointError as error:
+                inventory = as_checkpoint_error(error)
+            self.ticket = ticket = self._join(inventory or ServiceError("it has nothing to save"), link.name)
+            self.joined.set()
+            if ticket is None or capture is None:
+                return None
+            session.on_lineage(ticket.lineage)
+            outcome, keeper, position = None, link.peer, ticket.attempt.position
+            if ticket.durable or not self.request.scheduled:
+                tier = Tier.STORAGE if ticket.durable else Tier.MEMORY
+                outcome = session.coordinator.send(Coordinator.outcome, tier, ticket.attempt)
+            try:
+                sink = KeeperSink(keeper, session, pool, ticket, capture.cuda_device)
+                values, digests = capture.copy(ticket.writes, pool, sink.open)
+                self._ending = keeper, keeper.send(Keeper.finish, position, sink.taken, values, digests), None
+            except Exception as error:
+                failure = as_checkpoint_error(error)
+                self._ending = keeper, keeper.send(Keeper.abort, position, failure), failure
+        capture.release()
+        self.staged.set()
+        return outcome
+
+    def _join(self, inventory: RankInventory | CheckpointError, keeper: str) -> Ticket | None:
+        """Wait for all ranks. The digest stands for an inventory that the coordinator has already."""
+        session, to = self._session, self._session.joined.coordinator_id
+        brief = inventory.digest if isinstance(inventory, RankInventory) else inventory
+        answer = session.coordinator.call(Coordinator.join_save, session.caller, self.request, brief, keeper, to)
+        if isinstance(answer, Resend):
+            answer = session.coordinator.call(
+                Coordinator.join_save, session.caller, self.request, inventory, keeper, to
+            )
+        assert not isinstance(answer, Resend)
+        return answer
+
+    def _await_commit(self, outcome: futures.Future[CheckpointInfo]) -> CheckpointInfo:
+        assert self._ending and self.ticket
+        session, (keeper, ending, _) = self._session, self._ending
+        futures.wait([ending, outcome, session.stop], session.settings.timeout_s, futures.FIRST_COMPLETED)
+        if ending.done():
+            self._report_for_keeper()
+        try:
+            return session.coordinator.wait(outcome)
+        except CheckpointError as error:
+            if self.ticket.durable and not session.stop.done():
+                keeper.tell(Keeper.give_up_upload, self.ticket.attempt.position, as_checkpoint_error(error))
+            raise
+
+    def _report_for_keeper(self) -> None:
+        """Wait until the keeper has reported to the coordinator, and report in its place if it could not."""
+        session, ending, self._ending = self._session, self._ending, None
+        if ending is None or self.ticket is None or session.stop.done():
+            return
+        keeper, answer, failure = ending
+        try:
+            failure = failure if replace(keeper, stop=session.stop).wait(answer) is False else None
+        except CheckpointError as error:
+            failure = as_checkpoint_error(error)
+        if failure and not session.stop.done():
+            for tier in Tier:
+                session.coordinator.tell(Coordinator.report, tier, self.ticket.attempt.position, session.rank, failure)
+
+
+class KeeperSink:
+    """Implements `Sink` with the buffers that the keeper lends."""
+
+    def __init__(
+        self, keeper: Peer[Keeper], session: Session, pool: Pool, ticket: Ticket, device: torch.device | None
+    ) -> None:
+        self._keeper, self._stop, self._pool, self._ticket, self._device = keeper, session.stop, pool, ticket, device
+        self._position = ticket.attempt.position
+        self.taken: list[int] = []  # the buffer of each object
+        self._filled = self._told = 0
+        self._told_at = 0.0
+
+    def open(self, part: Part) -> Self:
+        self._part, self._lent = part, deque(self._keeper.call(Keeper.begin, self._ticket, part))
+        return self
+
+    @property
+    def has_buffer(self) -> bool:
+        return bool(self._lent)
+
+    def take(self, number: int) -> torch.Tensor:
+        if not self._lent:
+            self._tell()
+            wanted = self._part.objects - number
+            self._lent.extend(replace(self._keeper, stop=self._stop).call(Keeper.acquire, self._position, wanted))
+        self.taken.append(self._lent.popleft())
+        return self._pool.buffer(self.taken[number], self._part.size_of(number), self._device)
+
+    def filled(self, count: int) -> None:
+        self._filled = count
+        if time.monotonic() > self._told_at + _TELL_EVERY_S:
+            self._tell()
+
+    def _tell(self) -> None:
+        if self._told < self._filled:
+            self._keeper.tell(Keeper.filled, self._position, self._told, self.taken[self._told : self._filled])
+            self._told, self._told_at = self._filled, time.monotonic()

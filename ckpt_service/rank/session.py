@@ -1,0 +1,96 @@
+"""One rank's connections for one generation of a job: to the coordinator, and to its keeper."""
+
+import logging
+from collections.abc import Callable
+from concurrent.futures import InvalidStateError
+from contextlib import suppress
+from dataclasses import replace
+
+from ckpt_service.errors import CheckpointError, ServiceError, as_checkpoint_error
+from ckpt_service.protocol import MARGIN_S, Peer, Retry, Settings, Stop, Transport
+from ckpt_service.protocol.coordinator.coordinator import Coordinator
+from ckpt_service.protocol.messages import Caller, Command, Departure, JoinResult, LineageState, PhaseReport, RankInfo
+from ckpt_service.rank.keeper_link import KeeperLink
+from ckpt_service.storage.run import Claim
+
+log = logging.getLogger("ckpt_service")
+
+
+def start_coordinator(transport: Transport, name: str, settings: Settings, stop: Stop) -> Peer[Coordinator]:
+    """Start it unless it runs. Whoever finds it dead starts another under its name, until `stop` is set."""
+    peer, retry = transport.start(Coordinator, name, settings), Retry.NEVER if settings.read_only else Retry.REPLACEMENT
+    return replace(peer, title="the coordinator", timeout_s=settings.timeout_s + MARGIN_S, retry=retry, stop=stop)
+
+
+class Session:
+    """Starts the coordinator if nobody has. `after_close` is told whether the job is failing."""
+
+    def __init__(
+        self, transport: Transport, settings: Settings, caller: Caller, coordinator: str, keeper: KeeperLink | None
+    ) -> None:
+        self.transport, self.settings, self.caller, self.keeper = transport, settings, caller, keeper
+        self.rank, self.world_size, self.node = caller.rank, caller.world_size, transport.node
+        self.stop = Stop()
+        self.coordinator = start_coordinator(transport, coordinator, settings, self.stop)
+        self.lineage: LineageState | None = None
+        self.lost: CheckpointError | None = None  # once no save can ever work again
+        self.joined: JoinResult
+        self.after_close: Callable[[bool], None] = lambda _: None
+
+    def open(self, known_claim: Claim | None = None) -> None:
+        """Enter the job and attach the keeper. All ranks succeed or fail."""
+        joined, failure = self.enter(None, known_claim), None
+        try:
+            if self.keeper and joined.lineage:
+                self.keeper.serve(self.caller, joined.lineage.claim, joined.is_new)
+        except CheckpointError as error:
+            failure = as_checkpoint_error(error)
+        replace(self.coordinator, retry=Retry.NEVER).call(Coordinator.ready, self.caller, PhaseReport(failure, []))
+
+    def enter(self, last_command: Command | None, known_claim: Claim | None = None) -> JoinResult:
+        """Tell a new coordinator what this rank knows, and wait until all ranks have."""
+        info = RankInfo(self.node, self.keeper.name if self.keeper else None, self.lineage, last_command, known_claim)
+        self.joined = self.coordinator.call(Coordinator.enter, self.caller, info)
+        self.on_lineage(self.joined.lineage)
+        return self.joined
+
+    def on_lineage(self, lineage: LineageState | None) -> None:
+        if lineage and (self.lineage is None or lineage.recency > self.lineage.recency):
+            self.lineage = lineage
+
+    def check_node(self) -> None:
+        """Raise if this rank's node has left the cluster. A process that Ray did not start outlives that."""
+        if self.lost or self.node not in self.transport.live_nodes():
+            self.lost = ServiceError(
+                f"the Ray node of rank {self.rank} is gone, and with it the actors that make its saves. "
+                "Start Ray on this host again, and restart the job"
+            )
+            raise as_checkpoint_error(self.lost)
+
+    def relay_log(self) -> None:
+        """On rank 0, log what the coordinator has to say."""
+        if self.rank == 0:
+            with suppress(CheckpointError):
+                for level, text in self.coordinator.call(Coordinator.take_log):
+                    log.log(level, "%s", text)
+
+    def poison(self) -> None:
+        """Stage no more saves, and end all waits. Any thread may call it."""
+        with suppress(InvalidStateError):
+            self.stop.set_result(None)
+
+    def close(self, failing: bool) -> None:
+        """Leave the job, when no save is running. The last rank ends the services, unless they are a driver's."""
+        self.poison()
+        try:
+            if not self.settings.is_supervised:
+                if self.keeper:
+                    self.keeper.close(linger=failing and self.settings.has_memory_tier)
+                coordinator = replace(self.coordinator, retry=Retry.NEVER, stop=None)
+                with suppress(CheckpointError):
+                    if coordinator.call(
+                        Coordinator.leave, self.caller, Departure.FAILED if failing else Departure.CLOSED
+                    ):
+                        coordinator.endpoint.stop()
+        finally:
+            self.after_close(failing)

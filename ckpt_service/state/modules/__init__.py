@@ -1,0 +1,1 @@
+"""The tensors of a module, under the names that they had before any wrapper."""

@@ -1,0 +1,132 @@
+"""A module tree as it was before any wrapper: its tensors under their canonical names."""
+
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from operator import itemgetter
+from typing import Any
+
+from torch import Tensor, nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import ActivationWrapper
+from torch.nn.parallel import DataParallel, DistributedDataParallel
+
+from ckpt_service.errors import CheckpointError
+from ckpt_service.format import Role, format_name
+from ckpt_service.state.pieces import Shard
+from ckpt_service.state.sharding import fsdp1, fsdp2
+from ckpt_service.state.sharding.dtensor import Locator
+
+# What torch's wrappers add to names.
+WRAPPER_NAMES = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
+# Takes `vars(module)`. A survey maps it over thousands.
+module_fields = itemgetter("_state_dict_hooks", "_non_persistent_buffers_set", "_parameters", "_buffers", "_modules")
+
+
+@dataclass(slots=True, eq=False)
+class ModuleTensor:
+    """A parameter or buffer. A tied one has several names, and is stored under the first."""
+
+    key: str
+    names: list[str]
+    role: Role
+    shard: Shard
+    owner: Tensor  # what an optimizer lists: the tensor itself, or FSDP1's flat parameter
+    offset: int | None = None  # of the shard in a flattened owner
+    changes_in_forward: bool = False
+
+
+class Tree:
+    """Walks the module under the state key `key`. Reads only: no hook runs and no collective is made."""
+
+    def __init__(self, key: str, root: nn.Module, locator: Locator) -> None:
+        self.key = key
+        self.members: list[ModuleTensor] = []
+        self.by_name: dict[str, ModuleTensor] = {}  # in the order of the unwrapped model's state dict
+        self.modules: list[tuple[str, nn.Module]] = []  # each with the prefix of its tensors' names
+        self.fsdp1_prefixes: list[str] = []
+        self._locator = locator
+        self._units: list[Any] = []
+        self._by_identity: dict[int, ModuleTensor] = {}
+        self._replaced: dict[int, dict[str, Tensor | fsdp1.Flattened]] = {}
+        self._visit(root, "", False)
+
+    def reshard(self) -> None:
+        """Make the next forward pass read the shards, whatever an evaluation pass has left gathered."""
+        for unit in self._units:
+            (fsdp1 if isinstance(unit, fsdp1.Wrapper) else fsdp2).reshard(unit)
+
+    def gradient_slots(self) -> Iterator[tuple[Any, str]]:
+        """Every object and attribute that may hold a gradient of these parameters."""
+        yield from ((member.owner, "grad") for member in self.members if member.role is Role.PARAMETER)
+        for unit in self._units:
+            yield from (fsdp1 if isinstance(unit, fsdp1.Wrapper) else fsdp2).gradient_slots(unit)
+
+    def _visit(self, module: nn.Module, prefix: str, in_fsdp1: bool) -> None:
+        self._note_sharding(module, prefix)
+        inner = _wrapped(module)
+        if inner is not None:
+            self._visit(inner, prefix, in_fsdp1 or isinstance(module, fsdp1.Wrapper))
+            return
+        if not in_fsdp1 and fsdp1.has_lost_parameters(module):
+            raise self._inside_unit(prefix)
+        self.modules.append((prefix, module))
+        replaced = self._replaced.get(id(module), {})
+        for attribute, parameter in {**replaced, **module._parameters, **replaced}.items():
+            if parameter is None or (in_fsdp1 and attribute == "_flat_param"):
+                continue
+            member = self._add(prefix + attribute, parameter, Role.PARAMETER)
+            member.changes_in_forward |= module.__dict__.get("max_norm") is not None
+        for attribute, buffer in module._buffers.items():
+            if buffer is not None:
+                transient = attribute in module._non_persistent_buffers_set
+                self._add(prefix + attribute, buffer, Role.TRANSIENT if transient else Role.BUFFER)
+        for attribute, child in module._modules.items():
+            if child is not None:
+                self._visit(child, f"{prefix}{attribute}.", in_fsdp1)
+
+    def _note_sharding(self, module: nn.Module, prefix: str) -> None:
+        found: Any = ()
+        if isinstance(module, fsdp1.Wrapper):
+            self.fsdp1_prefixes.append(prefix)
+            self._units.append(module)
+            found = fsdp1.parameters(module)
+        elif isinstance(module, fsdp2.Unit):
+            self._units.append(module)
+            found = fsdp2.hidden_parameters(module)
+        for owner, attribute, item in found:
+            self._replaced.setdefault(id(owner), {})[attribute] = item
+
+    def _add(self, name: str, item: Tensor | fsdp1.Flattened, role: Role) -> ModuleTensor:
+        member = self._by_identity.get(id(item))
+        if member is not None and (member.role is Role.TRANSIENT) == (role is Role.TRANSIENT):
+            member.names.append(name)
+        else:
+            if isinstance(item, fsdp1.Flattened):
+                member = ModuleTensor(self.key, [name], role, *item)
+            elif fsdp1.is_flattened(item):
+                raise self._inside_unit(name)
+            else:
+                member = ModuleTensor(self.key, [name], role, self._locator.shard(item, (self.key, name)), item)
+            self._by_identity[id(item)] = member
+            self.members.append(member)
+        self.by_name[name] = member
+        return member
+
+    def _inside_unit(self, name: str) -> CheckpointError:
+        return CheckpointError(
+            f"{format_name((self.key, name.rstrip('.')))} is sharded by an FSDP1 unit that is not part of "
+            f"state[{self.key!r}]. Put the outermost FullyShardedDataParallel module in the state"
+        )
+
+
+def _wrapped(module: nn.Module) -> nn.Module | None:
+    """The module inside a wrapper. Going by type leaves alone a real child that is called `module`."""
+    if isinstance(module, DistributedDataParallel | DataParallel | fsdp1.Wrapper):
+        return module.module
+    if isinstance(module, ActivationWrapper):
+        return module._checkpoint_wrapped_module
+    # Slow to import, and nothing can be compiled unless it has been.
+    dynamo = sys.modules.get("torch._dynamo.eval_frame")
+    if dynamo is not None and isinstance(module, dynamo.OptimizedModule):
+        return module._orig_mod
+    return None

@@ -1,0 +1,1 @@
+"""Optimizer state, under the names of its parameters."""

@@ -1,0 +1,134 @@
+"""Which part of a plain tensor or a DTensor this rank holds. Touches DTensor's private attributes."""
+
+import itertools
+import math
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.tensor import DTensor, Replicate, Shard as ShardPlacement
+from torch.distributed.tensor.placement_types import _StridedShard
+from torch.nn.parameter import is_lazy
+
+from ckpt_service.errors import CheckpointError
+from ckpt_service.format import Region, Shape
+from ckpt_service.format.layout import MAX_DIMS, Name, format_name
+from ckpt_service.state.pieces import Shard
+
+
+class Locator:
+    """Finds shards. It remembers regions, so use one for a single pass over the state."""
+
+    def __init__(self) -> None:
+        self._regions: dict[Any, tuple[Shape, Region, int]] = {}
+
+    def shard(self, tensor: Tensor, name: Name, replicas: int | None = None) -> Shard:
+        """Find this rank's part of a tensor. `replicas` is for a plain one that belongs to a sharded one."""
+        if not isinstance(tensor, DTensor):
+            local = plain(tensor, name)
+            shape = tuple(local.shape)
+            return Shard(shape, Region.whole(shape), local, replicas, tensor)
+        spec = tensor._spec
+        key = (id(spec.mesh), spec.placements, tensor.shape)
+        found = self._regions.get(key)
+        if found is None:
+            found = self._regions[key] = _place(tensor, name)
+        shape, region, replicas = found
+        local = tensor._local_tensor
+        local = plain(local if type(local) is Tensor else _wait(local), name)
+        if local.shape != region.sizes:
+            if region.numel == 0 and local.numel() == 0:
+                return Shard(shape, region, local.new_empty(region.sizes), replicas)
+            raise CheckpointError(
+                f"{format_name(name)} has the placements {spec.placements}, by which this rank should hold "
+                f"{region.sizes} of {shape}, but it holds {tuple(local.shape)}. This layout is not supported"
+            )
+        return Shard(shape, region, local, replicas, tensor)
+
+
+def locals_and_layouts(tensors: list[Tensor]) -> tuple[list[Tensor], list[object]]:
+    """What this rank holds of each, and something that is equal for tensors that are spread alike."""
+    return (
+        list(map(getattr, tensors, itertools.repeat("_local_tensor"), tensors)),
+        list(map(getattr, tensors, itertools.repeat("_spec"), itertools.repeat(None))),
+    )
+
+
+def plain(tensor: Tensor, name: Name) -> Tensor:
+    """Give a detached view of `tensor`, which must be made of plain bytes."""
+    kind = type(tensor)
+    if kind is not Tensor and kind is not torch.nn.Parameter:
+        if is_lazy(tensor):
+            raise CheckpointError(f"{format_name(name)} belongs to a lazy module: run a forward pass first")
+        if kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ or kind.__name__ == "ShardedTensor":
+            raise CheckpointError(
+                f"{format_name(name)} is a {kind.__name__}, a tensor subclass whose bytes are not its values. "
+                "Keep plain tensors or DTensors in the state"
+            )
+        tensor = tensor.as_subclass(Tensor)
+    if tensor.is_meta:
+        raise CheckpointError(f"{format_name(name)} is on the meta device and has no memory: call to_empty() first")
+    if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested:
+        raise CheckpointError(
+            f"{format_name(name)} is a sparse, quantized or nested tensor, which has no plain bytes. "
+            "Convert it with to_dense(), int_repr() or unbind()"
+        )
+    if tensor.ndim > MAX_DIMS:
+        raise CheckpointError(f"{format_name(name)} has more than {MAX_DIMS} dimensions")
+    return tensor.detach()
+
+
+def _wait(local: Any) -> Tensor:
+    # The result of a redistribution is wrapped until its collective has been waited for.
+    return local.wait() if type(local).__name__ == "AsyncCollectiveTensor" else local
+
+
+def _place(tensor: DTensor, name: Name) -> tuple[Shape, Region, int]:
+    """Compute the region ourselves: PyTorch's helper is wrong for some uneven FSDP-over-TP layouts."""
+    mesh, placements, shape = tensor.device_mesh, tensor.placements, tuple(tensor.shape)
+    coordinate = mesh.get_coordinate()
+    where = (mesh.mesh == dist.get_rank()).nonzero().tolist()
+    if where != ([] if coordinate is None else [list(coordinate)]):
+        raise CheckpointError(
+            f"{format_name(name)} is on a mesh left from an earlier process group: it puts this rank at {coordinate}, "
+            f"not at {where}. Build the model again in a new process"
+        )
+    if coordinate is None:
+        return shape, Region((0,) * len(shape), (0,) * len(shape)), 1
+    splits: list[list[int]] = [[] for _ in shape]
+    for mesh_dim, placement in reversed(list(enumerate(placements))):
+        if isinstance(placement, _StridedShard):
+            # This is how FSDP2 marks a split that it made after those of the later mesh dimensions.
+            later = splits[placement.dim]
+            if placement.split_factor != math.prod(mesh.size(other) for other in later):
+                raise _unsupported(name, placement, "its elements form no box")
+            later.append(mesh_dim)
+        elif type(placement) is ShardPlacement:
+            splits[placement.dim].insert(0, mesh_dim)
+        elif not isinstance(placement, Replicate):
+            raise _unsupported(name, placement, "redistribute it to Shard or Replicate")
+    starts, sizes = [0] * len(shape), list(shape)
+    for dim, mesh_dims in enumerate(splits):
+        for mesh_dim in mesh_dims:
+            chunk = -(-sizes[dim] // mesh.size(mesh_dim))
+            skipped = min(chunk * coordinate[mesh_dim], sizes[dim])
+            starts[dim] += skipped
+            sizes[dim] = min(chunk, sizes[dim] - skipped)
+    # Ranks outside the mesh may hold the same part on meshes of their own.
+    shards = math.prod(mesh.size(mesh_dim) for mesh_dims in splits for mesh_dim in mesh_dims)
+    return shape, Region(tuple(starts), tuple(sizes)), -(-dist.get_world_size() // shards)
+
+
+def _unsupported(name: Name, placement: Any, reason: str) -> CheckpointError:
+    return CheckpointError(f"{format_name(name)} has the placement {placement!r}, which is not supported: {reason}")
+
+
+def forget_meshes() -> None:
+    """Clear DTensor's caches between process groups. They would give a new mesh the old one's coordinates."""
+    from torch.distributed.tensor import _redistribute, debug
+
+    debug._clear_sharding_prop_cache()
+    _redistribute.clear_redistribute_planner_cache()
+    _redistribute._gen_transform_infos.cache_clear()
+    torch.compiler.reset()

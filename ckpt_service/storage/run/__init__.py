@@ -1,0 +1,6 @@
+"""A run in a store: its checkpoints, its lineage, its one writer, and what it keeps."""
+
+from ckpt_service.storage.run.choice import Candidate, Snapshot, from_source
+from ckpt_service.storage.run.marks import LAPSE_S, Purpose
+from ckpt_service.storage.run.run import Attempt, Run, list_checkpoints, position_of, read_manifest
+from ckpt_service.storage.run.writer import Claim, Writer

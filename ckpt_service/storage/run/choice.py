@@ -1,0 +1,104 @@
+"""Which checkpoint a source, a step or "the latest" means."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from ckpt_service.errors import CheckpointError, abbreviate
+from ckpt_service.format import MANIFEST, Manifest
+from ckpt_service.options import Source
+from ckpt_service.storage.run import pointers
+from ckpt_service.storage.run.run import Attempt, Run, read_manifest
+from ckpt_service.storage.stores import Location
+
+
+class Snapshot(NamedTuple):
+    """A checkpoint in memory, and the keepers that hold its metadata and each rank's shard."""
+
+    manifest: Manifest
+    metadata_holders: list[str]
+    holders: list[list[str]]
+    nodes: dict[str, str]  # of the holders
+
+    @property
+    def attempt(self) -> Attempt:
+        return Attempt(self.manifest.position, self.manifest.step)
+
+    @property
+    def lost(self) -> list[int]:
+        return [rank for rank, names in enumerate(self.holders) if not names]
+
+    @staticmethod
+    def path_of(attempt: Attempt) -> str:
+        return f"memory:{attempt.name}"
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """One checkpoint to try, and the options to restore it with. Storage has what a `snapshot` lacks, if anything."""
+
+    location: Location
+    source: Source
+    is_ours: bool = True  # False if only its content can tell
+    snapshot: Snapshot | None = None
+
+
+def in_run(location: Location, run: Run, attempt: Attempt, snapshot: Snapshot | None = None) -> Candidate:
+    url = run.folder_of(attempt).url
+    return Candidate(location.beside(url), Source(url), snapshot=snapshot)
+
+
+def latest(location: Location, run: Run, snapshots: Mapping[Attempt, Snapshot] = {}) -> Iterator[Candidate]:
+    """The run's latest checkpoint or snapshot, then those to fall back to."""
+    for item in run.lineage(snapshots):
+        if isinstance(item, Source):
+            yield Candidate(location.beside(item.path), item, is_ours=False)
+        else:
+            yield from _tiers(location, run, item, snapshots)
+
+
+def at_step(location: Location, run: Run, step: int, snapshots: Mapping[Attempt, Snapshot] = {}) -> list[Candidate]:
+    """The checkpoint of `step` in the run's lineage, or else the last one saved for it; in each tier that has it."""
+    for items, held in ((run.lineage(snapshots), snapshots), (reversed(run.attempts()), {})):
+        for item in items:
+            if isinstance(item, Attempt) and item.step == step and (found := _tiers(location, run, item, held)):
+                return found
+    steps = sorted({info.step for info in run.checkpoints()}, reverse=True)
+    raise CheckpointError(f"{location.url} has no checkpoint of step {step}; it has {abbreviate(steps) or 'none'}")
+
+
+def from_source(location: Location, source: Source, step: int | None) -> Iterator[Candidate]:
+    """What `source`, which is at `location`, offers. Raises if that is nothing."""
+    run = Run(location.open())
+    names = run.folder.names()
+    if pointers.POINTER in names:
+        location = location.beside(pointers.follow(run.folder))
+        run = Run(location.open())
+        if MANIFEST not in (names := run.folder.names()):
+            raise CheckpointError(f"{source.path} points to {location.url}, which is no longer a checkpoint")
+    if MANIFEST in names:
+        if step is not None and (found := read_manifest(run.folder).step) != step:
+            raise CheckpointError(f"{location.url} is the checkpoint of step {found}, not of step {step}")
+        yield Candidate(location, replace(source, path=location.url))
+        return
+    if any(name.startswith("rank-") and name.endswith((".part", ".data")) for name in names):
+        raise CheckpointError(f"{location.url} has no manifest: its save never finished, or it was deleted")
+    if "epochs" not in names and not run.attempts():
+        if step is not None:
+            raise CheckpointError(
+                f"{location.url} is not a run, so it has no steps to choose from: give one checkpoint's path"
+            )
+        yield Candidate(location, replace(source, path=location.url), is_ours=False)
+        return
+    candidate = None
+    for candidate in latest(location, run) if step is None else at_step(location, run, step):
+        yield replace(candidate, source=candidate.source.overridden_by(source))
+    if candidate is None:
+        raise CheckpointError(f"there is no checkpoint at {location.url}")
+
+
+def _tiers(location: Location, run: Run, attempt: Attempt, snapshots: Mapping[Attempt, Snapshot]) -> list[Candidate]:
+    found = [in_run(location, run, attempt)] if run.is_committed(attempt) else []
+    if attempt in snapshots and (found or not snapshots[attempt].lost):
+        found.insert(0, in_run(location, run, attempt, snapshots[attempt]))
+    return found

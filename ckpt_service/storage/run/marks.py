@@ -1,0 +1,69 @@
+"""How whoever deletes and whoever commits or restores keep out of each other's way, with no lock to stall training.
+
+Each writes its own mark on an attempt, and only then looks for the other's. So at least one sees the other, and
+gives way. A commit's mark is its index. A mark is removed only by its owner, or once it has lapsed.
+"""
+
+import re
+from collections.abc import Iterable, Sequence
+from enum import StrEnum
+from typing import NamedTuple
+
+from ckpt_service.storage.run.run import Attempt, Run
+from ckpt_service.storage.stores import in_parallel
+
+# Ten times as long as a request is retried. By then a process that made a mark has acted on it, or never will.
+LAPSE_S = 1200.0
+
+
+class Purpose(StrEnum):
+    ABANDONING = "abandoning"  # a save that has not reached its commit
+    DELETING = "deleting"  # a checkpoint
+    RESTORING = "restoring"
+
+
+_NAME = re.compile(rf"([^.]+)\.({'|'.join(Purpose)})-([0-9a-z]+)")
+
+
+class Mark(NamedTuple):
+    attempt: Attempt
+    purpose: Purpose
+    owner: str
+
+    @property
+    def name(self) -> str:
+        return f"{self.attempt.name}.{self.purpose}-{self.owner}"
+
+
+class Marks:
+    """The `owner` is a writer's epoch, or a pruning's random token."""
+
+    def __init__(self, run: Run, owner: str = "") -> None:
+        self._folder, self._owner = run.folder / "marks", owner
+
+    def add(self, purpose: Purpose, attempts: Sequence[Attempt]) -> None:
+        in_parallel(lambda attempt: self._folder.put(Mark(attempt, purpose, self._owner).name, b""), attempts)
+
+    def remove(self, purpose: Purpose, attempts: Iterable[Attempt]) -> None:
+        self.clear(Mark(attempt, purpose, self._owner) for attempt in attempts)
+
+    def clear(self, marks: Iterable[Mark]) -> None:
+        self._folder.delete(mark.name for mark in marks)
+
+    def all(self, purpose: Purpose | None = None) -> list[Mark]:
+        matches = filter(None, map(_NAME.fullmatch, self._folder.names()))
+        found = [
+            Mark(attempt, Purpose(match[2]), match[3]) for match in matches if (attempt := Attempt.parse(match[1]))
+        ]
+        return [mark for mark in found if purpose in (None, mark.purpose)]
+
+    def on(self, purpose: Purpose) -> set[Attempt]:
+        return {mark.attempt for mark in self.all(purpose)}
+
+    def has_lapsed(self, mark: Mark) -> bool:
+        """Say whether a mark is too old to count, or is gone."""
+        age_s = self._folder.age_s(mark.name)
+        return age_s is None or age_s >= LAPSE_S
+
+    def is_being_deleted(self, attempt: Attempt) -> bool:
+        return any(mark.attempt == attempt and not self.has_lapsed(mark) for mark in self.all(Purpose.DELETING))

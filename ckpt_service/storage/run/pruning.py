@@ -1,0 +1,165 @@
+"""Deleting from a run: the checkpoints that are not retained, and what failed saves and earlier jobs have left.
+
+The run's writer does it between saves. Anyone else may do it while a job is live, and claims no epoch for that.
+"""
+
+import uuid
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+
+from ckpt_service.format import MANIFEST, Position
+from ckpt_service.format.index import INDEX
+from ckpt_service.options import Keep
+from ckpt_service.storage.run import pointers
+from ckpt_service.storage.run.ancestry import Ancestry
+from ckpt_service.storage.run.marks import LAPSE_S, Mark, Marks, Purpose
+from ckpt_service.storage.run.retention import Selection
+from ckpt_service.storage.run.run import Attempt, Run
+from ckpt_service.storage.run.writer import Writer, epoch_name
+from ckpt_service.storage.stores import in_parallel
+
+# Twice as long as a save may take with the default timeout_s.
+ABANDONED_S = 1200.0
+
+
+@dataclass(frozen=True)
+class Pruned:
+    checkpoints: dict[Attempt, str]  # each with the reason
+    abandoned: list[Attempt]
+    unfinished: list[Attempt]  # left alone, since they may be in progress
+
+
+def prune(
+    run: Run, keep: Keep, abandoned_s: float = ABANDONED_S, dry_run: bool = False, drop_branches: bool = False
+) -> Pruned:
+    """Prune from outside. An attempt is abandoned if its writer was replaced, or if it is older than `abandoned_s`.
+
+    If its job was only slow, that save fails: it never commits without its data.
+    """
+    pruner, epoch = Pruner(run, Selection(run, keep, drop_branches), dry_run=dry_run), run.newest_epoch()
+
+    def is_over(attempt: Attempt, file: str) -> bool:
+        return attempt.position.epoch < epoch or (run.folder_of(attempt).age_s(file) or 0) >= abandoned_s
+
+    checkpoints = pruner.withdraw()
+    abandoned, unfinished = pruner.sweep(is_over)
+    if not dry_run:
+        run.heads.mend()
+    return Pruned(checkpoints, abandoned, unfinished)
+
+
+class Pruner:
+    """Deletes, one pass at a time. `on_removed` is told the URL of each save that goes, and the reason."""
+
+    def __init__(
+        self,
+        run: Run,
+        selection: Selection,
+        writer: Writer | None = None,
+        on_removed: Callable[[str, str], None] = lambda *_: None,
+        dry_run: bool = False,
+    ) -> None:
+        self._run, self._selection, self._writer = run, selection, writer
+        self._on_removed, self._dry_run = on_removed, dry_run
+        self._marks = writer.marks if writer else Marks(run, uuid.uuid4().hex)
+        self._withdrawn: set[Attempt] = set()
+
+    def withdraw(self) -> dict[Attempt, str]:
+        """Delete the manifests of what is not retained. That is quick, and ends their life as checkpoints."""
+        surplus = self._selection.surplus()
+        if not surplus:
+            return {}
+        going: dict[Attempt, str] = {}
+        if self._dry_run:
+            return {attempt: surplus[attempt] for attempt in self._still_unwanted(surplus)}
+        self._marks.add(Purpose.DELETING, list(surplus))
+        try:
+            going = {attempt: surplus[attempt] for attempt in self._still_unwanted(surplus)}
+        finally:
+            self._marks.remove(Purpose.DELETING, surplus.keys() - going.keys())
+        for attempt, reason in going.items():
+            self._run.folder_of(attempt).delete([MANIFEST])
+            self._selection.manifests.pop(attempt, None)
+            self._withdrawn.add(attempt)
+            self._on_removed(self._run.folder_of(attempt).url, reason)
+        return going
+
+    def sweep(self, is_over: Callable[[Attempt, str], bool]) -> tuple[list[Attempt], list[Attempt]]:
+        """Delete the data of what was withdrawn, the saves that will never commit, and spent marks.
+
+        `is_over` is given an attempt with no manifest, and one of its files. Returns the attempts that were
+        abandoned, and those that were left.
+        """
+        run, marks = self._run, self._marks
+        for attempt in sorted(self._withdrawn):
+            self._delete(attempt)
+            marks.remove(Purpose.DELETING, [attempt])
+            self._withdrawn.discard(attempt)
+        withdrawn = marks.on(Purpose.DELETING)
+        begun = [
+            item for item in run.attempts() if item not in self._selection.manifests and not run.is_committed(item)
+        ]
+        files = dict(zip(begun, in_parallel(run.files_of, begun), strict=True))
+        old = [item for item in begun if files[item] and (item in withdrawn or is_over(item, files[item][0]))]
+        # A writer needs no mark: every earlier one finds its claim before it commits.
+        marked = [] if self._dry_run or self._writer else old
+        marks.add(Purpose.ABANDONING, marked)
+        abandoned = [
+            item for item in old if (item in withdrawn or not self._is_committing(item)) and not run.is_committed(item)
+        ]
+        marks.remove(Purpose.ABANDONING, set(marked) - (set(abandoned) - withdrawn))
+        if not self._dry_run:
+            for attempt in abandoned:
+                self._delete(attempt)
+                why = "its deletion was cut short" if attempt in withdrawn else "its save never finished"
+                self._on_removed(run.folder_of(attempt).url, why)
+            for attempt in [item for item in begun if not files[item] and self._writer and is_over(item, "")]:
+                run.folder.store.remove_empty(run.folder_of(attempt).path)
+            marks.clear([mark for mark in marks.all() if self._is_spent(mark)])
+        return abandoned, [item for item in begun if files[item] and item not in abandoned]
+
+    def drop_old_records(self) -> None:
+        """Delete the heads and the claims that nothing depends on. Only the writer may."""
+        run, writer = self._run, self._writer
+        assert writer is not None
+        attempts = run.attempts()
+        newest = next((item.position for item in reversed(attempts) if run.is_committed(item)), Position(0, 0))
+        heads = Ancestry(run, attempts).spent_heads(newest)
+        # Newest first, so that no claim is left that names a missing one.
+        claims = [epoch for epoch in reversed(run.claimed_epochs()) if epoch < writer.claim.epoch]
+        if heads or claims:
+            writer.check()
+        for position in heads:
+            run.heads.remove(position)
+        for epoch in () if writer.claim.previous else claims:
+            run.epochs.delete([epoch_name(epoch)])
+
+    def _still_unwanted(self, surplus: Collection[Attempt]) -> list[Attempt]:
+        """Look again at checkpoints that have been marked, and return those that may go."""
+        if self._writer:
+            # A successor that has claimed by now stops us, and one that has not will see the marks.
+            self._writer.check()
+            return list(surplus)
+        # In this order: a restore records its head before it takes its mark away.
+        in_use = {mark.attempt for mark in self._marks.all(Purpose.RESTORING) if not self._is_spent(mark)}
+        return [item for item in self._selection.surplus() if item in surplus and item not in in_use]
+
+    def _delete(self, attempt: Attempt) -> None:
+        if self._writer:
+            self._writer.check()
+        pointers.remove(self._run, attempt)
+        self._run.delete_files(attempt)
+
+    def _is_committing(self, attempt: Attempt) -> bool:
+        age_s = self._run.folder_of(attempt).age_s(INDEX)
+        return age_s is not None and age_s < LAPSE_S
+
+    def _is_spent(self, mark: Mark) -> bool:
+        run, marks = self._run, self._marks
+        if mark.purpose is Purpose.ABANDONING:
+            # A writer that holds the epoch must find the mark if it gets as far as the commit.
+            return mark.attempt.position.epoch < run.newest_epoch()
+        if mark.purpose is Purpose.RESTORING:
+            # One that has just been replaced may yet record its head.
+            return mark.owner != epoch_name(run.newest_epoch()) and marks.has_lapsed(mark)
+        return marks.has_lapsed(mark) if run.is_committed(mark.attempt) else not run.files_of(mark.attempt)

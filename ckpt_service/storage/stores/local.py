@@ -1,0 +1,146 @@
+"""A store on a local or network file system. fsspec's own never syncs, and its create is not atomic."""
+
+import errno
+import io
+import os
+import shutil
+import stat
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+from ckpt_service.errors import DamageError, MissingError, StorageError, VanishedError, explain
+from ckpt_service.storage.stores.store import Bytes, Store, too_large
+
+_NO_HARD_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS)
+
+
+class LocalStore(Store):
+    def put(self, path: str, data: Bytes) -> None:
+        with _reporting("write", path), _staged(path, data) as staged:
+            os.replace(staged, path)
+
+    def create(self, path: str, data: bytes) -> bool:
+        with _reporting("write", path), _staged(path, data) as staged:
+            try:
+                os.link(staged, path)
+            except FileExistsError:
+                # NFS reports a link that it made and whose reply it lost as a conflict.
+                return os.path.samefile(staged, path)
+            except OSError as error:
+                if error.errno in _NO_HARD_LINKS:
+                    raise StorageError(
+                        f"cannot create {path} atomically: its file system has no hard links. "
+                        "If it is a mounted bucket, give the bucket's URL instead"
+                    ) from error
+                raise
+            # A writer that crashed may have made these folders, and never synced their names.
+            with suppress(PermissionError):
+                _sync_folder(parent := os.path.dirname(os.path.dirname(path)))
+                _sync_folder(os.path.dirname(parent))
+        return True
+
+    def get(self, path: str, max_bytes: int) -> bytes:
+        with _reading(path) as file:
+            if os.fstat(file.fileno()).st_size > max_bytes:
+                raise too_large(path, max_bytes)
+            return file.read()
+
+    def put_file(self, path: str, file: str) -> None:
+        with _reporting("write", path):
+            _make_folder(os.path.dirname(path))
+            shutil.move(file, path)
+            _sync_folder(os.path.dirname(path))
+
+    def size(self, path: str) -> int:
+        with _reading(path) as file:
+            return os.fstat(file.fileno()).st_size
+
+    def modified_at(self, path: str) -> float:
+        with _reporting("read", path):
+            return os.stat(path).st_mtime
+
+    def read_into(self, path: str, offset: int, into: memoryview) -> int:
+        with _reading(path) as file:
+            file.seek(offset)
+            return file.readinto(into)
+
+    def names(self, path: str) -> list[str]:
+        with _reporting("list", path):
+            try:
+                return os.listdir(path)
+            except (FileNotFoundError, NotADirectoryError):
+                return []
+
+    def delete(self, paths: Sequence[str]) -> None:
+        for path in paths:
+            with _reporting("delete", path), suppress(FileNotFoundError):
+                os.unlink(path)
+        for folder in {os.path.dirname(path) for path in paths}:
+            with _reporting("delete in", folder), suppress(FileNotFoundError):
+                _sync_folder(folder)
+
+    def remove_empty(self, path: str) -> None:
+        with suppress(OSError):
+            os.rmdir(path)
+
+
+@contextmanager
+def _reporting(action: str, path: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if action == "read" and isinstance(error, FileNotFoundError | NotADirectoryError | IsADirectoryError):
+            raise MissingError(f"{path} is missing") from error
+        kind = VanishedError if action == "write" and isinstance(error, FileNotFoundError) else StorageError
+        raise kind(f"cannot {action} {path}: {explain(error)}") from error
+
+
+@contextmanager
+def _reading(path: str) -> Iterator[io.BufferedReader]:
+    # Opening a named pipe would wait for a writer, and a device may have no end.
+    with (
+        _reporting("read", path),
+        open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file,
+    ):
+        if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+            raise DamageError(f"{path} is not a regular file")
+        yield file
+
+
+@contextmanager
+def _staged(path: str, data: Bytes) -> Iterator[str]:
+    """Give a synced temporary file beside `path`, and sync the folder once it has its name."""
+    folder, name = os.path.split(path)
+    _make_folder(folder)
+    staged = os.path.join(folder, f".{name}.{uuid.uuid4().hex}.tmp")
+    try:
+        with open(staged, "xb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        yield staged
+    finally:
+        with suppress(FileNotFoundError):
+            os.unlink(staged)
+    _sync_folder(folder)
+
+
+def _make_folder(folder: str) -> None:
+    if not os.path.isdir(folder):
+        parent = os.path.dirname(folder)
+        _make_folder(parent)
+        with suppress(FileExistsError):
+            os.mkdir(folder)
+        _sync_folder(parent)
+
+
+def _sync_folder(folder: str) -> None:
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # some network file systems have nothing to sync
+            raise
+    finally:
+        os.close(descriptor)

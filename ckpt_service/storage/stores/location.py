@@ -1,0 +1,136 @@
+"""A URL as the user gave it, settled so that it means the same in every process."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Self
+
+import fsspec
+
+from ckpt_service.arrow_paths import ARROW_OPTION
+from ckpt_service.errors import CheckpointError, StorageError
+from ckpt_service.storage.stores.generic import GenericStore
+from ckpt_service.storage.stores.local import LocalStore
+from ckpt_service.storage.stores.store import Folder, Store
+
+if TYPE_CHECKING:
+    from ckpt_service.storage.stores.s3 import S3Store
+
+# How long passing storage faults are retried.
+PATIENCE_S = 120.0
+
+_URL = re.compile(r"([a-zA-Z][\w+.:-]*)://(.*)", re.DOTALL)
+_PASSWORD = re.compile(r"(://[^/:@]*):([^/]*)@")
+_SECRET_NAME = re.compile(r"secret|passw|token|key|credential|auth|connection_string", re.IGNORECASE)
+
+_last_s3: "tuple[object, S3Store] | None" = None
+
+
+@dataclass(frozen=True)
+class Location:
+    """Can be sent to actors. `url` is safe to show; the other fields may hold credentials."""
+
+    url: str
+    protocol: str
+    target: str = field(repr=False)
+    options: Mapping[str, Any] = field(repr=False)
+
+    @classmethod
+    def of(cls, url: str | os.PathLike[str], storage_options: Mapping[str, Any] | None = None) -> Self:
+        if not isinstance(url, str | os.PathLike) or not os.fspath(url) or "\0" in os.fspath(url):
+            raise CheckpointError(f"a URL or a path is needed, not {url!r}")
+        text, options = os.fspath(url), dict(storage_options or {})
+        if text.startswith(("s3:/", "gs:/")) and not _URL.fullmatch(text):
+            raise CheckpointError(f"{text} has lost a slash, as URLs do in pathlib.Path: pass it as a string")
+        match = _URL.fullmatch(text)
+        protocol, path = (match[1].lower(), match[2]) if match else ("file", text)
+        if protocol in ("file", "local"):
+            path = path.removeprefix("localhost") if match and path.startswith("localhost/") else path
+            path = os.path.realpath(os.path.expanduser(path))
+            return cls(path, "file", path, {})
+        if protocol in ("s3", "s3a"):
+            path = "/".join(part for part in path.split("/") if part)
+            if not re.fullmatch(r"[\w.-]+", path.partition("/")[0]):
+                raise CheckpointError("an S3 URL is s3://BUCKET/PATH; credentials go in storage_options")
+            return cls(f"s3://{path}", "s3", path, _with_s3_environment(options))
+        target = f"{protocol}://{path.rstrip('/')}"
+        return cls(_PASSWORD.sub(r"\1@", target), protocol, target, options)
+
+    @property
+    def target_url(self) -> str:
+        """What gives this location again, in any process. It may hold a password."""
+        return self.url if self.protocol in ("file", "s3") else self.target
+
+    def beside(self, url: str | os.PathLike[str], storage_options: Mapping[str, Any] | None = None) -> "Location":
+        """Another location, which has our options if it has our protocol and none of its own."""
+        other = Location.of(url, storage_options)
+        if storage_options is None and other.protocol == self.protocol:
+            inside = f"{other.url}/".startswith(f"{self.url}/") and self.protocol not in ("file", "s3")
+            return Location.of(self.target + other.url.removeprefix(self.url) if inside else url, self.options)
+        return other
+
+    def open(self, patience_s: float = PATIENCE_S, *, is_known: bool = False) -> Folder:
+        """Open it with a client for this process. If it `is_known` to work, silence is an outage and no typo."""
+        if self.protocol == "file":
+            return Folder(LocalStore(), self.target, self.url)
+        try:
+            if self.protocol == "s3":
+                return Folder(self._s3_store(min(patience_s, PATIENCE_S), is_known), self.target, self.url)
+            if ARROW_OPTION in self.options:
+                from fsspec.implementations.arrow import ArrowFSWrapper
+
+                fs = ArrowFSWrapper(self.options[ARROW_OPTION], skip_instance_cache=True)
+                path = self.target.partition("://")[2]
+            else:
+                fs, path = fsspec.url_to_fs(self.target, **{**self.options, "skip_instance_cache": True})
+            return Folder(GenericStore(fs, self.redact), path, self.url)
+        except Exception as error:  # back ends raise their client library's errors
+            raise StorageError(self.redact(f"cannot open {self.url}: {type(error).__name__}: {error}")) from None
+
+    def _s3_store(self, patience_s: float, is_known: bool) -> Store:
+        """The last one is used again, since a client takes a tenth of a second to make. None survives a fork."""
+        from ckpt_service.storage.stores.s3 import S3Store  # slow to import
+
+        global _last_s3
+        last, wanted = _last_s3, (os.getpid(), self.options, patience_s)
+        if last is None or last[0] != wanted:
+            last = _last_s3 = wanted, S3Store(self.options, patience_s, self.redact)
+        last[1].client.is_known |= is_known
+        return last[1]
+
+    def redact(self, text: str) -> str:
+        """Take the credentials out of a back end's own words."""
+        text = _PASSWORD.sub(r"\1@", text)
+        for secret in sorted(_secrets({"": self.target, **self.options}), key=len, reverse=True):
+            text = text.replace(secret, "***")
+        return text
+
+
+def _secrets(options: Mapping[str, Any]) -> Iterator[str]:
+    for name, value in options.items():
+        if isinstance(value, Mapping):
+            yield from _secrets(value)
+        elif isinstance(value, str):
+            found = [match[2] for match in _PASSWORD.finditer(value)] + [value] * bool(_SECRET_NAME.search(str(name)))
+            # A very short one would garble the message, and protects nothing.
+            yield from (secret for secret in found if len(secret) >= 4)
+
+
+def _with_s3_environment(options: dict[str, Any]) -> dict[str, Any]:
+    """Add what this process's environment says about S3: actors on a cluster do not inherit it."""
+    options = {**fsspec.config.conf.get("s3", {}), **options}
+    client = dict(options.get("client_kwargs") or {})
+    env = os.environ
+    own_identity = any(options.get(name) for name in ("key", "username", "anon", "profile", "session"))
+    if not own_identity and "aws_access_key_id" not in client and env.get("AWS_ACCESS_KEY_ID"):
+        options["key"] = env["AWS_ACCESS_KEY_ID"]
+        options["secret"] = env.get("AWS_SECRET_ACCESS_KEY")
+        options["token"] = env.get("AWS_SESSION_TOKEN")
+    endpoint = env.get("AWS_ENDPOINT_URL_S3") or env.get("AWS_ENDPOINT_URL")
+    if endpoint and not options.get("endpoint_url") and "endpoint_url" not in client:
+        options["endpoint_url"] = endpoint
+    region = env.get("AWS_REGION") or env.get("AWS_DEFAULT_REGION")
+    if region and "region_name" not in (options.get("config_kwargs") or {}):
+        options["client_kwargs"] = {"region_name": region, **client}
+    return options

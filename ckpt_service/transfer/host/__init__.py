@@ -1,0 +1,1 @@
+"""Pinned host memory, and copies between it and a GPU."""

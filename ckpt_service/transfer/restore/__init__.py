@@ -1,0 +1,1 @@
+"""Reading stored bytes into live tensors: plan, fetch, apply."""

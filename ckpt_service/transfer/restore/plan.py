@@ -1,0 +1,149 @@
+"""Which stored bytes go where: the intersection of the regions that a rank wants with those saved."""
+
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ckpt_service.errors import DamageError
+from ckpt_service.format import Saved, StoredPiece, Stream, TensorInfo, format_name
+from ckpt_service.format.envelope import parsing
+from ckpt_service.format.regions import Region, Shape, Slab, dense_strides, dot, extent, intersect, slabs, tile_exactly
+from ckpt_service.state.pieces import Shard, bytes_of, dtype_name, dtype_named
+from ckpt_service.state.restore_plan import Read
+from ckpt_service.storage.run.checkpoint import RankStream
+from ckpt_service.storage.stores import THREADS
+
+# Copies keep to windows of this size, and so to one object. A request reads one window, or two.
+FETCH_BYTES = 16 << 20
+# A strided copy may lie across two windows, and is rounded out to blocks at both ends.
+_STRIDED_BYTES = FETCH_BYTES // 2
+
+
+class Copy(NamedTuple):
+    """Elements of `dtype` that start at a byte offset of a stream, and the view that they fill."""
+
+    start: int
+    end: int
+    dtype: torch.dtype
+    strides: Shape
+    target: Tensor
+
+
+@dataclass
+class Fetch:
+    """One ranged read of whole blocks."""
+
+    stream: Stream
+    start: int
+    end: int
+    copies: list[Copy]
+
+
+def plan_fetches(saved: Saved, reads: Sequence[Read]) -> list[Fetch]:
+    """Turn reads into ranged requests. Raises DamageError unless each wanted element is stored exactly once."""
+    copies: dict[Stream, list[Copy]] = {}
+    for (name, shard), pieces in zip(
+        reads, saved.locate([(read.name, read.shard.region) for read in reads]), strict=True
+    ):
+        if _is_one_run(pieces, shard, saved.tensors[name]):
+            copies.setdefault(pieces[0].stream, []).extend(_cut_bytes(pieces[0].offset, shard.tensor))
+            continue
+        with parsing(saved.path):
+            dtype = dtype_named(saved.tensors[name].dtype)
+        stored = [(piece, slab) for piece in pieces for slab in _stored_slabs(piece, shard.shape)]
+        for wanted in slabs(shard.region, shard.shape):
+            found = [
+                (piece, slab, box) for piece, slab in stored if (box := intersect(slab.box, wanted.box)) is not None
+            ]
+            if not _covers(tuple(box for _, _, box in found), wanted.box):
+                raise DamageError(
+                    f"{saved.path} is malformed: its pieces of {format_name(name)} overlap or leave a gap"
+                )
+            for piece, slab, box in found:
+                start = piece.offset + _offset_in(slab, box) * dtype.itemsize
+                cut = _cut(start, dtype, slab.strides, _view(shard, wanted, box), piece.stream.block_bytes)
+                copies.setdefault(piece.stream, []).extend(cut)
+    # Longer requests are faster, but only while there are enough of them to keep every thread busy.
+    is_plenty = sum(read.shard.tensor.nbytes for read in reads) >= 4 * THREADS * FETCH_BYTES
+    return [fetch for stream, its_copies in copies.items() for fetch in _coalesce(stream, its_copies, is_plenty)]
+
+
+def _is_one_run(pieces: Sequence[StoredPiece], shard: Shard, info: TensorInfo) -> bool:
+    """The usual case, in which nothing has changed since the save."""
+    is_same = len(pieces) == 1 and pieces[0].strides is None and pieces[0].region == shard.region
+    return is_same and info.dtype == dtype_name(shard.tensor.dtype) and shard.tensor.is_contiguous()
+
+
+def _cut_bytes(start: int, target: Tensor) -> Iterator[Copy]:
+    data, end = bytes_of(target), start + target.nbytes
+    edges = [start, *range(start - start % FETCH_BYTES + FETCH_BYTES, end, FETCH_BYTES), end]
+    for low, high in itertools.pairwise(edges) if end > start else ():
+        yield Copy(low, high, torch.uint8, (1,), data if len(edges) == 2 else data[low - start : high - start])
+
+
+def _stored_slabs(piece: StoredPiece, shape: Shape) -> Iterator[Slab]:
+    for slab in slabs(piece.region, shape):
+        yield slab if piece.strides is None else slab._replace(strides=piece.strides)
+
+
+@functools.lru_cache(256)
+def _covers(boxes: tuple[Region, ...], outer: Region) -> bool:
+    if len(boxes) <= 1:
+        return boxes == (outer,)
+    return tile_exactly(np.array([box.starts for box in boxes]), np.array([box.sizes for box in boxes]), outer)
+
+
+def _offset_in(slab: Slab, box: Region, strides: Shape | None = None) -> int:
+    strides = slab.strides if strides is None else strides
+    return slab.offset + dot(box.starts, strides) - dot(slab.box.starts, strides)
+
+
+def _view(shard: Shard, wanted: Slab, box: Region) -> Tensor:
+    tensor = shard.tensor
+    strides = wanted.strides if shard.region.flat else tensor.stride()
+    return tensor.as_strided(box.sizes, strides, int(tensor.storage_offset()) + _offset_in(wanted, box, strides))
+
+
+def _cut(start: int, dtype: torch.dtype, strides: Shape, target: Tensor, block_bytes: int) -> Iterator[Copy]:
+    """Cut a copy until each part fits in a request, and skips no more than a block or two."""
+    sizes, size = tuple(target.shape), dtype.itemsize
+    end = start + extent(sizes, strides) * size
+    long = [dim for dim in range(len(sizes)) if sizes[dim] > 1]
+    dense = dense_strides(sizes)
+    if dtype == target.dtype and target.is_contiguous() and all(strides[dim] == dense[dim] for dim in long):
+        yield from _cut_bytes(start, target)
+        return
+    if long:
+        dim = max(long, key=lambda dim: strides[dim])
+        stride_bytes = strides[dim] * size
+        inner_bytes = end - start - (sizes[dim] - 1) * stride_bytes
+        sparse = stride_bytes - inner_bytes >= 2 * block_bytes
+        if sparse or end - start > _STRIDED_BYTES:
+            count = 1 if sparse else max(1, (_STRIDED_BYTES - inner_bytes) // stride_bytes)
+            for at in range(0, sizes[dim], count):
+                part = target.narrow(dim, at, min(count, sizes[dim] - at))
+                yield from _cut(start + at * stride_bytes, dtype, strides, part, block_bytes)
+            return
+    yield Copy(start, end, dtype, strides, target)
+
+
+def _coalesce(stream: Stream, copies: list[Copy], is_plenty: bool) -> list[Fetch]:
+    fetches: list[Fetch] = []
+    block = stream.block_bytes
+    is_large = isinstance(stream, RankStream) and stream.part.object_bytes > FETCH_BYTES
+    window = 2 * FETCH_BYTES if is_large and is_plenty else FETCH_BYTES
+    for copy in sorted(copies, key=lambda copy: copy.start):
+        start, end = copy.start // block * block, min(copy.end + -copy.end % block, stream.size)
+        last = fetches[-1] if fetches else None
+        if last and start <= last.end and end - last.start <= window and start // window == last.start // window:
+            last.end = max(last.end, end)
+            last.copies.append(copy)
+        else:
+            fetches.append(Fetch(stream, start, end, [copy]))
+    return fetches

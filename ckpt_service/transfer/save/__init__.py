@@ -1,0 +1,1 @@
+"""Copying live tensors into a keeper's buffers."""

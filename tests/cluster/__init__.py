@@ -1,0 +1,1 @@
+"""Real Ray: launchers, actors that die, commands and deployment."""

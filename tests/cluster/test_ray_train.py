@@ -1,0 +1,79 @@
+"""A real TorchTrainer with FSDP2, which loses a worker."""
+
+import os
+import runpy
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from types import SimpleNamespace
+
+import pyarrow.fs
+import pytest
+import torch
+from ray.train import CheckpointConfig, FailureConfig, RunConfig, ScalingConfig
+from ray.train.torch import TorchTrainer
+
+from ckpt_service import CheckpointError, Schedule, list_checkpoints, load, ray_train
+from tests.support import s3, zoo
+from tests.support.cluster.nodes import SLOT, Nodes, actors
+from tests.support.cluster.ray_train_loop import STEPS, loop
+from tests.support.processes import ROOT, in_a_process_of_its_own
+from tests.support.waiting import until
+
+
+def fit(folder, schedule, fault, scaling, **options):
+    config = RunConfig(name="tried", failure_config=FailureConfig(max_failures=3), **options)
+    loop_config = {"folder": folder, "schedule": schedule, "signal": fault}
+    return TorchTrainer(loop, train_loop_config=loop_config, scaling_config=scaling, run_config=config).fit()
+
+
+def check_same_as_unbroken(result):
+    """Every rank has the same batch, so one plain process is a reference for one rank and for two."""
+    job = zoo.build(SimpleNamespace(device=torch.device("cpu")), "plain")
+    losses = job.train(*range(1, STEPS + 1))
+    assert result.metrics == {"step": STEPS, "loss": losses[-1]}
+    zoo.assert_same(zoo.from_load(load(result.checkpoint)), job.whole())
+
+
+def test_a_killed_worker_on_s3_resumes_from_memory_and_num_to_keep_frees_our_data(cluster, s3_server, tmp_path):
+    files = pyarrow.fs.S3FileSystem(
+        access_key=s3.KEY, secret_key=s3.SECRET, endpoint_override=s3_server.endpoint, region="us-east-1"
+    )
+    where = {"storage_path": f"{s3.BUCKET}/{tmp_path.name}", "storage_filesystem": files}
+    schedule, keep = Schedule(every_steps=3, memory_every_steps=1), CheckpointConfig(num_to_keep=2)
+    result = fit(tmp_path, schedule, signal.SIGKILL, ScalingConfig(num_workers=2), checkpoint_config=keep, **where)
+    assert (tmp_path / "resumed").read_text() == "6 memory 2"
+    check_same_as_unbroken(result)
+    kept = list_checkpoints(f"s3://{result.path}/ckpt-service", storage_options=s3_server.options)
+    assert [info.step for info in kept] == [metrics["step"] for _, metrics in result.best_checkpoints] == [6, STEPS]
+
+
+@pytest.mark.timeout(600)
+@in_a_process_of_its_own
+def test_an_elastic_trainer_on_a_folder_loses_a_node_and_resumes_on_fewer_workers(tmp_path):
+    folder = Path(tmp_path)
+    scaling = ScalingConfig(num_workers=(1, 2), resources_per_worker=SLOT, elastic_resize_monitor_interval_s=3600)
+
+    def lose_the_victims_node():
+        pid = int(until(lambda: (folder / "victim").exists() and (folder / "victim").read_text(), 200))
+        nodes.lose(*(node for process, node in actors().items() if process.pid == pid))
+
+    os.environ["RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S"] = "3"
+    with Nodes(2) as nodes, ThreadPoolExecutor(1) as thread:
+        thread.submit(lose_the_victims_node)
+        result = fit(folder, Schedule(every_steps=3), signal.SIGSTOP, scaling, storage_path=tmp_path)
+    assert (folder / "resumed").read_text() == "6 storage 1"
+    check_same_as_unbroken(result)
+    assert [info.world_size for info in list_checkpoints(f"{result.path}/ckpt-service")] == [2, 2, 2, 1]
+
+
+def test_outside_ray_train_it_says_what_to_use():
+    with pytest.raises(CheckpointError, match="so use Checkpointer"):
+        ray_train.checkpointer({"epoch": 1})
+
+
+def test_the_example_runs(cluster, tmp_path):
+    example = runpy.run_path(str(ROOT / "examples/ray_train_fsdp.py"))
+    result = example["fit"](str(tmp_path), workers=1, steps=20)
+    assert result.metrics["step"] == 20
+    assert {state["step"].item() for state in load(result.checkpoint)["optimizer"]["state"].values()} == {20}

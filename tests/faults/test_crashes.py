@@ -1,0 +1,251 @@
+"""Failures, kills and races at every storage operation."""
+
+import functools
+import itertools
+import os
+import signal
+import sys
+import uuid
+from contextlib import contextmanager
+from pathlib import Path
+
+import fsspec
+import pytest
+import torch
+
+from ckpt_service import CheckpointError, Keep, list_checkpoints, load
+from ckpt_service.format.index import INDEX
+from ckpt_service.format.part import data_name, part_name
+from ckpt_service.storage.run.pruning import prune
+from ckpt_service.storage.run.run import Run
+from ckpt_service.storage.run.writer import Writer
+from ckpt_service.storage.stores.location import Location
+from tests.faults.job import Job, check_loaded
+from tests.faults.schedules import Pruner, Trainer, World, run_schedule
+from tests.support.offline import command
+from tests.support.processes import run
+
+
+def a_save_and_its_retention(world):
+    trainer = world.trainer(Keep(last=1), saves=1)
+    return trainer, trainer.save
+
+
+def a_rollback(world):
+    trainer = world.trainer(saves=2)
+    return trainer, functools.partial(trainer.restore, 1)
+
+
+def a_pruning(world):
+    trainer = world.trainer(saves=2)
+    world.disturb(trainer, trainer.save, 4, "kill")
+    return (pruner := Pruner(world)), functools.partial(pruner.prune, Keep(last=1))
+
+
+def a_start(world):
+    world.trainer(saves=1)
+    return (trainer := Trainer(world)), trainer.start
+
+
+@contextmanager
+def in_memory():
+    with World(f"memory://{uuid.uuid4().hex}") as world:
+        yield world
+    fsspec.filesystem("memory").rm(world.url, recursive=True)  # each listing goes over all that it holds
+
+
+@pytest.mark.parametrize("how", ["fail", "kill"])
+@pytest.mark.parametrize("scene", [a_save_and_its_retention, a_rollback, a_pruning, a_start])
+def test_a_crash_before_or_after_any_operation_loses_nothing(scene, how):
+    for point in itertools.count():
+        with in_memory() as world:
+            process, action = scene(world)
+            if not world.disturb(process, action, point, how):
+                break
+            if how == "fail" and getattr(process, "may_save", False):
+                world.check()
+                process.save()
+            world.check_it_goes_on()
+    assert point > 20
+
+
+@pytest.mark.parametrize("other", ["pruning", "rival", "rival that rolls back"])
+def test_another_process_may_come_between_any_two_operations_of_a_save(other):
+    for point in itertools.count(step=2):
+        with in_memory() as world:
+            trainer, pruner, rival = world.trainer(Keep(last=2), saves=2), Pruner(world), Trainer(world)
+
+            def take_over(rival=rival):
+                rival.job.open()
+                rival.restore(1 if other == "rival that rolls back" else None)
+
+            second = (
+                (pruner, functools.partial(pruner.prune, Keep(last=1))) if other == "pruning" else (rival, take_over)
+            )
+            if not world.interleave(trainer, trainer.save, point, *second, None):
+                break
+            world.check_it_goes_on()
+    assert point > 20
+
+
+def test_a_commit_that_is_not_acknowledged_stays_once_a_pruning_has_relied_on_it():
+    for point in itertools.count():
+        with in_memory() as world:
+            trainer, pruner = world.trainer(saves=1), Pruner(world)
+
+            def prune_and_fail(pruner=pruner, trainer=trainer):
+                pruner.prune(Keep(last=1), abandoned_s=1200)
+                trainer.points.fail()
+
+            trainer.points.prune_and_fail = prune_and_fail
+            if not world.disturb(trainer, trainer.save, point, "prune_and_fail"):
+                break
+            assert world.check()
+    assert point > 20
+
+
+def prune_within_the_write_of(name, folder, monkeypatch, take_over=False):
+    """When the file has been written under its temporary name."""
+    replace, stored = os.replace, Run(Location.of(folder).open())
+
+    def prune_and_replace(staged, path):
+        if Path(path).name == name:
+            if take_over:
+                Writer.take_over(stored)
+            prune(stored, Keep(), abandoned_s=0)
+        replace(staged, path)
+
+    monkeypatch.setattr(os, "replace", prune_and_replace)
+
+
+@pytest.mark.parametrize("name", [data_name(0, 0), part_name(1), INDEX])
+@pytest.mark.parametrize(("take_over", "cause"), [(False, "pruned as abandoned"), (True, "has taken over")])
+def test_a_save_that_is_pruned_within_a_write_fails_and_says_why(tmp_path, monkeypatch, name, take_over, cause):
+    with Job(Location.of(tmp_path)) as job:
+        job.open().save(1)
+        prune_within_the_write_of(name, tmp_path, monkeypatch, take_over)
+        with pytest.raises(CheckpointError, match=cause):
+            job.save(2)
+    assert [info.step for info in list_checkpoints(tmp_path)] == [1]
+    check_loaded(load(tmp_path), 1)
+
+
+def test_a_write_that_loses_its_file_to_no_pruning_keeps_its_own_error(tmp_path, monkeypatch):
+    with Job(Location.of(tmp_path)) as job:
+        job.open()
+        replace = os.replace
+        monkeypatch.setattr(os, "replace", lambda staged, path: replace(f"{staged}-lost", path))
+        with pytest.raises(CheckpointError, match=r"cannot write .*\.data: No such file"):
+            job.save(1)
+    assert list_checkpoints(tmp_path) == []
+
+
+def test_an_import_that_is_pruned_within_a_write_fails_and_says_why(tmp_path, monkeypatch):
+    torch.save({"weight": torch.ones(3)}, tmp_path / "model.pt")
+    prune_within_the_write_of(data_name(0, 0), tmp_path / "run", monkeypatch)
+    assert "pruned as abandoned" in command("import", tmp_path / "run", tmp_path / "model.pt", status=1)
+    assert list_checkpoints(tmp_path / "run") == []
+
+
+def test_a_rank_that_sees_another_disk_fails_the_start_or_the_commit(tmp_path):
+    elsewhere = Run(Location.of(tmp_path / "other disk").open())
+    for is_open in (False, True):
+        with Job(Location.of(tmp_path / "run")) as job, pytest.raises(CheckpointError, match=r"rank 1 .* another disk"):
+            if is_open:
+                job.open()
+            job.keepers[1]._run = elsewhere
+            job.save(1) if is_open else job.open()
+    assert list_checkpoints(tmp_path / "run") == []
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_seeded_schedules(url, seed):
+    run_schedule(seed, url)
+
+
+CALLS = ("fsync", "link", "replace", "unlink")
+
+
+def two_saves(folder, acknowledge=lambda step: None):
+    with Job(Location.of(folder), Keep(last=1)) as job:
+        job.open()
+        for step in (1, 2):
+            acknowledge(job.save(step).step)
+
+
+def kill_at_each_system_call(folder):
+    """In a process that has no threads yet, so that it can fork."""
+    for point in itertools.count():
+        url, (heard, told) = f"{folder}/{point}", os.pipe()
+        if not (pid := os.fork()):
+            left = itertools.count(point, -1)
+
+            def dying(real, *args, left=left):
+                if not next(left):
+                    os.kill(os.getpid(), signal.SIGKILL)
+                return real(*args)
+
+            for name in CALLS:
+                setattr(os, name, functools.partial(dying, getattr(os, name)))
+            two_saves(url, lambda step, told=told: os.write(told, bytes([step])))
+            os._exit(0)
+        os.close(told)
+        if (status := os.waitpid(pid, 0)[1]) == 0:
+            return print(point)
+        assert os.WTERMSIG(status) == signal.SIGKILL
+        with Job(Location.of(url)) as job:
+            assert (job.open().restore() or 0) >= max(os.read(heard, 9), default=0)
+            job.save(3)
+        os.close(heard)
+        check_loaded(load(url), 3)
+
+
+def test_sigkill_at_any_system_call_of_a_local_store_loses_nothing(tmp_path):
+    code = f"import torch, {__name__} as m; torch.set_num_threads(1); m.kill_at_each_system_call({str(tmp_path)!r})"
+    assert int(run(sys.executable, "-c", code).stdout) > 60
+
+
+def test_the_order_of_fsyncs_survives_a_loss_of_power(tmp_path, monkeypatch):
+    """Content is durable once its file is synced, and a name or its removal once its folder is."""
+    root, synced, unsynced, checked = tmp_path.resolve() / "run", set(), set(), []
+    real = {name: getattr(os, name) for name in (*CALLS, "mkdir")}
+
+    def fsync(descriptor):
+        path = Path(os.readlink(f"/proc/self/fd/{descriptor}"))
+        covered = {name for name in unsynced.copy() if name.parent == path}
+        real["fsync"](descriptor)
+        synced.add(path)
+        unsynced.difference_update(covered)
+
+    def name(how, source, target):
+        source, target = Path(source), Path(target)
+        assert source in synced
+        if target.name == "manifest":
+            assert not [name for name in unsynced if name.parent == target.parent or name in target.parents]
+            checked.append("commit")
+        real[how](source, target)
+        unsynced.add(target)
+
+    def unlink(path):
+        path = Path(path)
+        if path.name == "manifest":
+            assert not [name for name in unsynced if name.name == "manifest"]
+            unsynced.add(path)
+        elif path.suffix in (".data", ".part") or path.name == "index":
+            assert path.with_name("manifest") not in unsynced and not path.with_name("manifest").exists()
+            checked.append("delete")
+        real["unlink"](path)
+
+    def mkdir(path):
+        real["mkdir"](path)
+        unsynced.add(Path(path))
+
+    def acknowledge(_):
+        assert not unsynced
+
+    links = {how: functools.partial(name, how) for how in ("link", "replace")}
+    with monkeypatch.context() as patch:
+        for call, function in {"fsync": fsync, "unlink": unlink, "mkdir": mkdir, **links}.items():
+            patch.setattr(os, call, function)
+        two_saves(root, acknowledge)
+    assert checked.count("commit") == 2 and checked.count("delete") == 6

@@ -1,0 +1,206 @@
+"""S3 as it goes wrong, through a proxy in front of a real server."""
+
+import ssl
+import subprocess
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from ckpt_service import Checkpointer, CheckpointError, Keep, list_checkpoints, load
+from ckpt_service.errors import StorageError
+from ckpt_service.storage.stores import s3_client
+from ckpt_service.storage.stores.location import Location
+from tests.faults.job import Job, check_loaded
+from tests.support import proxy as faults, s3
+from tests.support.clock import Sleepless
+from tests.support.counting import Counting, steps_in
+from tests.support.waiting import until
+
+OBJECTS = r"^GET [^?]*$"
+LISTINGS = r"^GET .*list-type"
+
+
+@pytest.fixture
+def proxy(s3_server):
+    with faults.serve(s3_server.port) as proxy:
+        proxy.url = f"s3://{s3.BUCKET}/{uuid.uuid4().hex}"
+        proxy.options = s3_server.options | {"endpoint_url": proxy.endpoint}
+        yield proxy
+
+
+@pytest.mark.parametrize(
+    ("fault", "pattern", "times"),
+    [
+        pytest.param(faults.refusal(503, "SlowDown"), "", 2, id="503"),
+        pytest.param(faults.refusal(503, "SlowDown"), "PUT .*data", 7, id="503-seven-times"),
+        pytest.param(faults.refusal(500, "InternalError"), "", 2, id="500"),
+        pytest.param(faults.refusal(409, "ConditionalRequestConflict"), "PUT", 2, id="409"),
+        pytest.param(faults.refusal(200, None), LISTINGS, 2, id="empty-listing"),
+        (faults.reset, "", 2),
+        (faults.lost_reply, "PUT|DELETE", 1),
+        (faults.cut_reply, "GET", 2),
+        (faults.short_reply, "GET", 2),
+        (faults.damaged_reply, OBJECTS, 2),
+        (faults.damaged_upload, "PUT", 2),
+    ],
+)
+def test_passing_faults_are_ridden_out(proxy, s3_server, fault, pattern, times):
+    """The first tries of every request fail, through a start, saves, retention, a rollback and a resume."""
+    if fault is faults.damaged_upload and not s3_server.is_minio:
+        pytest.skip("moto checks no checksum")
+    proxy.inject(fault, pattern, times)
+    with Job(Location.of(proxy.url, proxy.options), Keep(last=2)) as job:
+        assert job.open().restore() is None
+        for step in (1, 2, 3):
+            job.save(step)
+        assert job.restore(2) == 2
+    assert len(proxy.hits) > len(set(proxy.hits)) or (times == 1 and proxy.hits)
+    proxy.inject(fault, pattern, times)
+    check_loaded(load(proxy.url, storage_options=proxy.options), 2)
+    assert [info.step for info in list_checkpoints(proxy.url, storage_options=s3_server.options)] == [2, 3]
+
+
+@pytest.mark.parametrize(("fault", "method"), [(faults.stalled_upload, "PUT"), (faults.stalled_reply, "GET")])
+def test_a_stall_is_dropped_and_tried_again_until_the_deadline(proxy, fault, method):
+    folder, data = (
+        Location.of(proxy.url, proxy.options).open(patience_s=6),
+        torch.arange(4 << 20).numpy().data.cast("B"),
+    )
+
+    def write_and_read():
+        folder.put("object", data)
+        folder.read_into("object", 0, into := memoryview(bytearray(len(data))))
+        return bytes(into)
+
+    folder.names()
+    proxy.inject(fault, method, times=2)
+    assert write_and_read() == bytes(data)
+    proxy.inject(fault, method)
+    with pytest.raises(StorageError, match="no byte moved"):
+        write_and_read()
+
+
+@pytest.mark.parametrize(
+    "fault", [faults.refusal(503, "SlowDown"), faults.refusal(404, None), faults.refusal(200, None)]
+)
+def test_a_failing_listing_or_gateway_is_never_taken_for_no_checkpoint(proxy, fault):
+    folder = Location.of(proxy.url, proxy.options).open(patience_s=0.5)
+    proxy.inject(fault, LISTINGS)
+    with pytest.raises(StorageError, match="cannot list"):
+        folder.names()
+    proxy.inject(faults.refusal(404, None), OBJECTS)
+    with pytest.raises(StorageError, match="cannot read"):
+        folder.get("manifest")
+
+
+def test_a_lasting_fault_fails_every_rank_and_keeps_the_last_checkpoint_and_the_next_save_works(cpu_ranks, proxy):
+    url, options = proxy.url, proxy.options
+
+    def begin(rank):
+        rank.job = Counting(rank.mesh(2))
+        rank.own = Checkpointer(url, rank.job.state, keep=Keep(last=1), timeout_s=8, storage_options=options)
+
+    def save(rank, steps):
+        for _ in range(steps):
+            rank.job.step()
+        try:
+            return rank.own.save(rank.job.state["count"]).wait().step
+        except CheckpointError as error:
+            return str(error)
+
+    cpu_ranks(2, begin)
+    assert cpu_ranks(2, save, 1) == [1, 1]
+    for fault, pattern, message in (
+        (faults.refusal(403, "AccessDenied"), "PUT .*rank-00001", "access was denied"),
+        (faults.refusal(500, "InternalError"), "PUT .*manifest", "InternalError"),
+        (faults.stalled_upload, "PUT .*rank-00001", "did not finish writing within timeout_s=8"),
+    ):
+        proxy.inject(fault, pattern)
+        first, second = cpu_ranks(2, save, 1)
+        assert message in first and first == second
+        assert steps_in(load(url, storage_options=options)) == {1}
+    proxy.heal()
+    assert cpu_ranks(2, save, 0) == [4, 4]  # the very step that failed
+    cpu_ranks(2, lambda rank: rank.own.close())
+    assert [info.step for info in list_checkpoints(url, storage_options=options)] == [4]
+    assert steps_in(load(url, storage_options=options)) == {4}
+
+
+def test_a_lost_reply_to_the_end_of_a_multipart_upload_is_no_failure(proxy, tmp_path):
+    (tmp_path / "file").write_text("weights")
+    place = Location.of(proxy.url, proxy.options).open() / "exported"
+    proxy.inject(faults.lost_reply, "POST .*uploadId", times=1)
+    place.store.put_file(place.path, tmp_path / "file")
+    assert proxy.hits and place.parent.get("exported") == b"weights"
+
+
+def test_an_outage_of_a_minute_is_ridden_out(proxy, monkeypatch):
+    with Job(Location.of(proxy.url, proxy.options)) as job:
+        job.open()
+        proxy.inject(faults.reset)
+        monkeypatch.setattr(s3_client, "time", Sleepless(lambda slept_s: slept_s > 60 and proxy.heal()))
+        outage = proxy.hits
+        job.save(1)
+        assert job.restore() == 1
+    assert 10 < max(map(outage.count, outage)) < 200, "it backs off"
+
+
+def without_the_condition(exchange):
+    """The header is signed, so the same object is stored by other means."""
+    folder = Location.of(f"s3:/{exchange.path}", exchange.server.proxy.direct).open()
+    folder.store.put(folder.path, exchange.body())
+    exchange.reply(200, {}, b"")
+
+
+@pytest.mark.parametrize("fault", [faults.refusal(501, "NotImplemented"), without_the_condition])
+def test_a_store_with_no_conditional_put_is_refused_unless_the_user_accepts_that(proxy, s3_server, fault):
+    proxy.direct = s3_server.options
+    proxy.inject(fault, "PUT", when=lambda exchange: "If-None-Match" in exchange.headers)
+    with Job(Location.of(proxy.url, proxy.options)) as job, pytest.raises(StorageError, match="no conditional write"):
+        job.open()
+    location = Location.of(proxy.url, proxy.options | {"conditional_put": False})
+    with Job(location) as old, Job(location) as new:
+        old.open().save(1)
+        assert new.open().restore() == 1
+        with pytest.raises(CheckpointError, match="another job has taken over"):
+            old.save(2)
+
+
+def test_credentials_that_rotate_in_mid_save_are_read_again(proxy, s3_server, tmp_path, monkeypatch):
+    def issue():
+        key, secret, token = s3_server.temporary_keys()
+        lines = f"aws_access_key_id={key}", f"aws_secret_access_key={secret}", f"aws_session_token={token}"
+        (tmp_path / "credentials").write_text("\n".join(["[default]", *lines]))
+        return key
+
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID", raising=False)
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "credentials"))
+    first = issue()
+    with Job(Location.of(proxy.url, {"endpoint_url": proxy.endpoint})) as job, ThreadPoolExecutor(1) as thread:
+        job.open().save(1)
+        proxy.inject(
+            faults.refusal(400, "ExpiredToken"), when=lambda exchange: first in exchange.headers["Authorization"]
+        )
+        saving = thread.submit(job.save, 2)
+        until(lambda: len(proxy.hits) > 4)
+        issue()
+        assert saving.result().step == job.restore() == 2
+
+
+def test_over_tls_the_certificate_is_checked_and_data_still_goes_straight_to_the_socket(s3_server, tmp_path):
+    key, certificate, context = tmp_path / "key", tmp_path / "certificate", ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    names = ["-subj", "/CN=test", "-addext", "subjectAltName=IP:127.0.0.1"]
+    subprocess.run(["openssl", "req", "-x509", "-nodes", "-keyout", key, "-out", certificate, *names], check=True)
+    context.load_cert_chain(certificate, key)
+    with faults.serve(s3_server.port, context) as proxy:
+        url, options = f"s3://{s3.BUCKET}/{uuid.uuid4().hex}", s3_server.options | {"endpoint_url": proxy.endpoint}
+        with pytest.raises(StorageError, match="certificate verify failed"):
+            Location.of(url, options).open(patience_s=1).names()
+        # Only the client numbers its attempts.
+        proxy.inject(faults.sound, r"\.data", when=lambda exchange: "amz-sdk-request" not in exchange.headers)
+        with Job(Location.of(url, options | {"client_kwargs": {"verify": str(certificate)}})) as job:
+            job.open().save(1)
+            assert job.restore() == 1
+        assert {line.split()[0] for line, _ in proxy.hits} == {"PUT", "GET"}

@@ -1,0 +1,1 @@
+"""The real ranks, coordinator and keepers, mostly within this process."""

@@ -1,0 +1,1 @@
+"""Real process groups, which are kept warm between tests."""

@@ -1,0 +1,1 @@
+"""What the tests on real Ray run, and how they harm it."""

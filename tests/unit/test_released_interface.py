@@ -1,0 +1,62 @@
+"""All that a release has offered is still there. `python test_released_interface.py` describes the installed one."""
+
+import inspect
+import json
+import pickle
+from pathlib import Path
+
+import pytest
+
+import ckpt_service
+from ckpt_service import errors
+from ckpt_service.cli.main import main
+
+
+def arguments(function):
+    """Each one's name, whether it may be given by position, and its default."""
+    found = inspect.signature(function).parameters.values()
+    return [[item.name, item.kind.name, None if item.default is item.empty else repr(item.default)] for item in found]
+
+
+def describe():
+    calls = {"ray_train.checkpointer": arguments(ckpt_service.ray_train.checkpointer)}
+    for name in set(ckpt_service.__all__) - {"CheckpointError"}:
+        item = getattr(ckpt_service, name)
+        calls[name] = [] if name == "PendingSave" else arguments(item)
+        for member, value in vars(item).items() if inspect.isclass(item) else ():
+            if member in ("__enter__", "__iter__", "__len__") or not member.startswith("_"):
+                calls[f"{name}.{member}"] = arguments(value) if inspect.isfunction(value) else []
+    flags = {
+        name: [flag for item in command.params for flag in (*item.opts, *item.secondary_opts)]
+        for name, command in main.commands.items()
+    }
+    kinds = {name: kind for name, kind in vars(errors).items() if inspect.isclass(kind) and issubclass(kind, Exception)}
+    bases = {name: [base.__name__ for base in kind.__mro__[1:-3]] for name, kind in kinds.items()}
+    return {"calls": calls, "commands": flags, "errors": bases}
+
+
+@pytest.mark.parametrize("file", sorted((Path(__file__).parents[1] / "fixtures").glob("interface-*.json")), ids=str)
+def test_every_released_name_argument_command_flag_and_error_still_works(file):
+    released, now = json.loads(file.read_text()), describe()
+    for name, before in released["calls"].items():
+        after = now["calls"][name]
+        assert [item for item in after if item in before] == before, name
+        positional = [item for item in before if item[1] == "POSITIONAL_OR_KEYWORD"]
+        assert after[: len(positional)] == positional, name
+        assert all(default is not None for *_, default in (item for item in after if item not in before)), name
+    for name, flags in released["commands"].items():
+        assert set(flags) <= set(now["commands"][name]), name
+    for name, bases in released["errors"].items():
+        error = pickle.loads(f"cckpt_service.errors\n{name}\n(Vthe cause\ntR.".encode())
+        assert str(pickle.loads(pickle.dumps(error))) == "the cause"
+        assert all(isinstance(error, getattr(errors, base)) for base in bases)
+
+
+if __name__ == "__main__":
+    parts = [
+        f'"{part}": {{\n'
+        + ",\n".join(f'  "{name}": {json.dumps(item)}' for name, item in sorted(items.items()))
+        + "\n}"
+        for part, items in describe().items()
+    ]
+    print("{" + ",\n".join(parts) + "}")

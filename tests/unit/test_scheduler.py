@@ -1,0 +1,62 @@
+"""Which boundaries save, with the coordinator's answers scripted."""
+
+import threading
+from types import SimpleNamespace
+
+from ckpt_service import Schedule
+from ckpt_service.protocol.messages import Action
+from ckpt_service.rank.optimizer_watch import Stopwatch
+from ckpt_service.rank.scheduler import RecentMetrics, Scheduler
+
+
+class Saves:
+    """Stands in for the Saver. It defers the saves of the steps in `deferred`."""
+
+    is_busy = True
+
+    def __init__(self, deferred=(), **schedule):
+        self.held_up, self.requests, self._deferred, self.description = Stopwatch(), [], deferred, None
+        self.scheduler = Scheduler(Schedule(**schedule), self, RecentMetrics(), self.start)
+
+    def start(self, request, _description=None):
+        self.requests.append(request)
+        (joined := threading.Event()).set()
+        return SimpleNamespace(request=request, joined=joined, was_deferred=request.step in self._deferred)
+
+    def hold(self):
+        self.description = "held"
+
+    def held(self):
+        return self.description
+
+    def run(self, steps, actions=None):
+        for step in steps:
+            low, high = self.scheduler.quiet_steps
+            if step in (actions or {}) or not low <= step < high:
+                self.scheduler.at_boundary(step, None, (actions or {}).get(step))
+        return [request.step if request.durable else f"snapshot {request.step}" for request in self.requests]
+
+
+def test_a_save_is_due_on_reaching_or_passing_a_multiple_and_takes_a_snapshots_place():
+    assert Saves(every_steps=6, memory_every_steps=3).run([1, 3, 4, 7, 8, 9, 12]) == ["snapshot 3", 7, "snapshot 9", 12]
+
+
+def test_a_timed_save_needs_a_step_since_the_last_and_moves_no_multiple():
+    assert Saves(every_steps=10).run([3, 3, 9, 10], {3: Action.TIMED}) == [3, 10]
+
+
+def test_a_count_that_goes_back_saves_at_its_own_multiples():
+    assert Saves(every_steps=10).run([90, 9, 10, 11]) == [90, 10]
+
+
+def test_a_deferred_save_is_made_up_once_at_the_coordinators_command():
+    assert Saves({10}, every_steps=10).run(range(1, 20), {14: Action.CATCH_UP, 16: Action.CATCH_UP}) == [10, 14]
+
+
+def test_closing_saves_the_last_boundary_of_a_deferred_save_unless_the_state_has_changed(caplog):
+    for description, steps in (("held", [10, 12]), (None, [10])):
+        (saves := Saves({10}, every_steps=10)).run(range(1, 13))
+        saves.description = description
+        saves.scheduler.save_deferred()
+        assert saves.run([]) == steps
+    assert caplog.messages == ["the save of step 12 was deferred and never made: the state has changed"]
