@@ -15,8 +15,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/.tools/minio/bin:$(CURDIR)/.to
 demo: .venv/core
 	$(WRAP) $(BIN)/ckpt-service demo
 
-# Many tests wait for other processes, so more run at once than there are cores.
-PYTEST := $(WRAP) $(BIN)/pytest -n 3 --dist loadgroup
+PYTEST := $(WRAP) $(BIN)/pytest -n 2 --dist loadgroup
 
 test: .venv/dev s3-server
 	$(PYTEST) -m 'not slow' $(PYTEST_ARGS)

@@ -12,6 +12,8 @@ os.environ.pop("RAY_ADDRESS", None)
 # Hundreds of processes import the package, and none of them needs more than one thread for its arithmetic.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# Ray would make its actors give way to the other tests, until they miss their heartbeats.
+os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112
 
 import psutil
 import pytest

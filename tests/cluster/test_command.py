@@ -29,6 +29,7 @@ class Count:
 """
 
 
+@pytest.mark.slow
 def test_the_demo_resumes_on_three_workers_and_recovers_from_a_kill(tmp_path):
     out = run(*COMMAND, "demo", tmp_path, "--steps=20").stdout
     checkpoints = list_checkpoints(tmp_path)
@@ -40,6 +41,7 @@ def test_the_demo_resumes_on_three_workers_and_recovers_from_a_kill(tmp_path):
     assert checkpoints[-1].metrics["loss"] < checkpoints[0].metrics["loss"] < 4
 
 
+@pytest.mark.slow
 def test_run_takes_a_file_or_a_module_and_resumes(tmp_path):
     (tmp_path / "counting.py").write_text(TASK)
     common = ["--set", "by=2", "--no-gpu", "--every-steps=2"]
@@ -80,6 +82,7 @@ def test_a_mistake_gets_one_line(s3_url, arguments, message):
     assert message in result.stderr
 
 
+@pytest.mark.slow
 def test_the_hugging_face_example_resumes_on_another_number_of_workers_and_exports(tiny_llama, s3_url, tmp_path):
     example = [sys.executable, ROOT / "examples/finetune_hf.py", s3_url, "--model", tiny_llama, "--gpus-per-worker=0"]
     run(*example, "--workers=2", "--steps=3")

@@ -27,6 +27,8 @@ from tests.support.ports import free_port
 from tests.support.processes import COMMAND, ROOT, run, started
 from tests.support.waiting import until
 
+pytestmark = pytest.mark.slow
+
 DEPLOY = ROOT / "deploy"
 POLICY = (DEPLOY / "s3-policy.json").read_text()
 

@@ -15,6 +15,7 @@ PAGES = [ROOT / "README.md", ROOT / "deploy/README.md", *sorted((ROOT / "docs").
 EXAMPLES = [(page.name, code) for page in PAGES for code in re.findall(r"(?s)```python\n(.*?)```", page.read_text())]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("page", "code"), EXAMPLES, ids=[page for page, _ in EXAMPLES])
 def test_an_example_runs(cluster, tmp_path, monkeypatch, page, code):
     monkeypatch.chdir(tmp_path)

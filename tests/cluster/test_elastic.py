@@ -22,6 +22,8 @@ from tests.support.gated import Gate
 from tests.support.processes import in_a_process_of_its_own, run, started
 from tests.support.waiting import until
 
+pytestmark = pytest.mark.slow
+
 EVERY_STEP = Schedule(memory_every_steps=1)
 
 

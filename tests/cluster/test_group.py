@@ -54,6 +54,7 @@ def test_an_offloaded_model_computes_on_the_gpu_and_restores_to_the_cpu(nothing_
     assert_same(zoo.from_load(load(tmp_path, step=2)), saved)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fail", "message"),
     [

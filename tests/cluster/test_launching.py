@@ -52,6 +52,7 @@ def test_commands_drive_a_torchrun_job_on_its_own_ray_and_a_crash_keeps_the_roll
     assert set(os.listdir("/dev/shm")) <= shared_memory
 
 
+@pytest.mark.slow
 def test_a_script_joins_the_cluster_of_ray_address(cluster, tmp_path):
     jobs = len(ray._private.state.jobs())
     run(sys.executable, LOOP, tmp_path, 5, 5, env={"RAY_ADDRESS": ray.get_runtime_context().gcs_address})
@@ -81,6 +82,7 @@ def service_names():
     return {actor["name"] for actor in ray.util.list_named_actors(all_namespaces=True)}
 
 
+@pytest.mark.slow
 def test_a_staged_save_commits_after_its_trainer_is_killed_and_the_service_then_exits(cluster, tmp_path):
     @ray.remote(num_cpus=0)
     class Trainer:

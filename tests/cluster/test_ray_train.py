@@ -48,6 +48,7 @@ def test_a_killed_worker_on_s3_resumes_from_memory_and_num_to_keep_frees_our_dat
     assert [info.step for info in kept] == [metrics["step"] for _, metrics in result.best_checkpoints] == [6, STEPS]
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(600)
 @in_a_process_of_its_own
 def test_an_elastic_trainer_on_a_folder_loses_a_node_and_resumes_on_fewer_workers(tmp_path):
@@ -72,6 +73,7 @@ def test_outside_ray_train_it_says_what_to_use():
         ray_train.checkpointer({"epoch": 1})
 
 
+@pytest.mark.slow
 def test_the_example_runs(cluster, tmp_path):
     example = runpy.run_path(str(ROOT / "examples/ray_train_fsdp.py"))
     result = example["fit"](str(tmp_path), workers=1, steps=20)

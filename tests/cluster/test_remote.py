@@ -101,6 +101,7 @@ def test_refusals_failures_and_dead_callers_leave_the_job_training(cpu_ranks, tm
         connect(gate.url)
 
 
+@pytest.mark.slow
 def test_timed_saves_are_agreed_and_go_on_when_the_coordinator_or_a_keeper_is_killed(cpu_ranks, tmp_path):
     def two_more_saves():
         count = len(list_checkpoints(tmp_path))

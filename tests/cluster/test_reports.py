@@ -84,6 +84,7 @@ def test_in_any_order_only_each_ranks_first_word_decides():
             assert (save.reports, save.decisive.is_set()) == (first, has_failed or len(first) == 3)
 
 
+@pytest.mark.slow
 def test_a_worker_that_dies_after_its_upload_does_not_end_the_save_while_another_uploads(nothing_left, tmp_path):
     def ranks_heard(coordinator):
         return [list(save.reports) for save in coordinator._saves.commits.unsettled]

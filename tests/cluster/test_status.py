@@ -4,6 +4,8 @@ import functools
 import logging
 from pathlib import Path
 
+import pytest
+
 from ckpt_service import TrainerGroup, connect
 from ckpt_service.protocol import names
 from ckpt_service.protocol.coordinator.generation import Generation
@@ -27,6 +29,7 @@ class Dawdles(Task):
         return super().setup(ctx)
 
 
+@pytest.mark.slow
 def test_driver_and_operator_see_the_step_and_the_latest_that_each_call_left(nothing_left, tmp_path):
     def seen():
         return {(status.step, status.latest.step) for status in (group.status(), client.status())}

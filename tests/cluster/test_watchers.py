@@ -20,6 +20,7 @@ from tests.support.processes import in_a_process_of_its_own
 from tests.support.waiting import until
 
 
+@pytest.mark.slow
 @in_a_process_of_its_own
 def test_a_run_with_any_name_saves_on_preemption_and_ranks_raise_when_their_node_is_gone(tmp_path):
     state = {"weights": torch.ones(3)}
@@ -55,6 +56,7 @@ class Breaks(Task):
         return super().step(ctx)
 
 
+@pytest.mark.slow
 def test_a_worker_with_a_cuda_hardware_error_is_replaced(nothing_left, tmp_path):
     options = {"workers": 2, "use_gpu": False, "schedule": Schedule(memory_every_steps=1)}
     with TrainerGroup(lambda: Breaks(tmp_path), tmp_path / "run", **options) as group:

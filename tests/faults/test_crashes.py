@@ -200,6 +200,7 @@ def kill_at_each_system_call(folder):
         check_loaded(load(url), 3)
 
 
+@pytest.mark.slow
 def test_sigkill_at_any_system_call_of_a_local_store_loses_nothing(tmp_path):
     code = f"import torch, {__name__} as m; torch.set_num_threads(1); m.kill_at_each_system_call({str(tmp_path)!r})"
     assert int(run(sys.executable, "-c", code).stdout) > 60

@@ -75,6 +75,7 @@ def sources(saved, ranks, device):
     return saved[device]
 
 
+@pytest.mark.slow
 @on_each_layout((3, "fsdp2-meta"))
 def test_every_layout_restores_from_every_other(ranks, sources, size, layout):
     # Sources come in pairs, one of each kind. Every pair of layouts is tried, with the kinds by turns.
@@ -82,6 +83,7 @@ def test_every_layout_restores_from_every_other(ranks, sources, size, layout):
     ranks(size, restore_each, layout, [sources[at + (at // 2 + turn) % 2] for at in range(0, len(sources), 2)])
 
 
+@pytest.mark.slow
 def test_load_gives_what_an_unwrapped_model_and_optimizer_accept(sources):
     for path, expected in sources:
         loaded = load(path)
@@ -90,6 +92,7 @@ def test_load_gives_what_an_unwrapped_model_and_optimizer_accept(sources):
         assert loaded["optimizer"]["param_groups"][0]["param_names"] == [n for n, _ in zoo.Net().named_parameters()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["sharded", "local"])
 @on_each_layout()
 def test_resuming_on_the_same_layout_gives_the_same_losses(ranks, size, layout, kind):
