@@ -30,7 +30,7 @@ from workload import Workload
 
 from ckpt_service import Schedule, Staging
 from ckpt_service.actors.runtime.cluster import Lease
-from tests.support import s3
+from tests.support.stores import s3
 
 PARTS = ("long", "short", "snapshots", "storage")
 PEERS = {"dcp-tuned": TunedDcp, "torch_checkpointing": TorchCheckpointing, "dcp": Dcp}

@@ -13,7 +13,7 @@ import botocore.session
 import numpy as np
 from botocore.config import Config
 
-from tests.support import s3
+from tests.support.stores import s3
 
 OBJECT_BYTES = 64 << 20
 THREADS = 16

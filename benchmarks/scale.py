@@ -37,8 +37,8 @@ from ckpt_service.storage.stores.location import Location
 from ckpt_service.storage.stores.store import in_parallel
 from ckpt_service.transfer.restore.apply import Restoration
 from ckpt_service.transfer.save.catalog import Catalog
-from tests.support import s3
 from tests.support.simulated import Simulated
+from tests.support.stores import s3
 
 ROWS = 40960
 REPEATS = 10

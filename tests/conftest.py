@@ -1,5 +1,6 @@
 """One Ray cluster, one S3 server and one set of ranks for each size serve the whole suite."""
 
+import gc
 import os
 import uuid
 from contextlib import suppress
@@ -20,8 +21,8 @@ import pytest
 import ray
 import torch
 
-from tests.support import s3
 from tests.support.ranks import Pools
+from tests.support.stores import s3
 from tests.support.waiting import until
 
 pytest.register_assert_rewrite("tests.support.zoo")
@@ -33,6 +34,7 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if "pools" in item.fixturenames and not item.get_closest_marker("gpu"):
             item.add_marker(pytest.mark.xdist_group("ranks"))
+    gc.freeze()  # or each full collection goes over all that torch has imported
     if not torch.cuda.is_available():
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("gpu")])
         items[:] = [item for item in items if not item.get_closest_marker("gpu")]

@@ -21,7 +21,7 @@ import psutil
 from ckpt_service import CheckpointError, Keep, Schedule, TrainerGroup, connect, list_checkpoints, load
 from tests.support.cluster.elastic import Tally, check_samples, training
 from tests.support.cluster.nodes import SLOT, Nodes, actors
-from tests.support.gated import Gate
+from tests.support.stores.gated import Gate
 from tests.support.waiting import until
 
 VICTIMS = ("Trainer", "Keeper", "Coordinator", "node")

@@ -18,8 +18,8 @@ from ckpt_service.actors.service.metrics import FIGURES
 from tests.support.cluster.elastic import Tally, assert_same_as_unbroken, check_samples, pid_of, steps_taken, training
 from tests.support.cluster.metrics import scrape_until
 from tests.support.cluster.nodes import SLOT, Nodes, actors
-from tests.support.gated import Gate
 from tests.support.processes import in_a_process_of_its_own, run, started
+from tests.support.stores.gated import Gate
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.slow
@@ -46,11 +46,12 @@ def test_a_killed_worker_and_a_wait_for_the_minimum_end_bit_identical(tmp_path):
                 live.settled(2)
                 survivor = pid_of(tmp_path, 1)
                 os.kill(pid_of(tmp_path, 0), signal.SIGKILL)
-                live.settled(2, recoveries=1)
-                assert survivor in (pid_of(tmp_path, 0), pid_of(tmp_path, 1))
+                # If the new worker is slow to start, the snapshot is made durable during this wait too.
+                commits = live.settled(2, recoveries=1).commits
+                assert commits in (1, 2) and survivor in (pid_of(tmp_path, 0), pid_of(tmp_path, 1))
 
                 nodes.lose(node_of(gate, 1))
-                durable = live.until(lambda status: status.commits == 2).latest
+                durable = live.until(lambda status: status.commits == commits + 1).latest
                 check_samples(load(gate.url), durable.step)
                 nodes.add()
                 live.settled(2, recoveries=2)
@@ -59,8 +60,9 @@ def test_a_killed_worker_and_a_wait_for_the_minimum_end_bit_identical(tmp_path):
             assert killed.steps_lost <= 2 and lost.steps_lost <= 2 and "rank 0" in killed.cause
 
             status = group.status()
-            assert (status.commits, status.failed_saves) == (3, 0), status
-            wanted = {"latest_step": live.result.step, "workers": 2, "commits": 3, "recoveries": 2, "failed_saves": 0}
+            assert (status.commits, status.failed_saves) == (commits + 2, 0), status
+            wanted = {"latest_step": live.result.step, "workers": 2, "recoveries": 2, "failed_saves": 0}
+            wanted["commits"] = status.commits
             labels = scrape_until(
                 nodes.metrics_port,
                 get_auth_headers_if_auth_enabled({}),

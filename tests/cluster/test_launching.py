@@ -17,8 +17,8 @@ import torch
 from ckpt_service import Checkpointer, CheckpointError, list_checkpoints, load
 from ckpt_service.protocol.keeper.keeper import Keeper
 from tests.support.counting import steps_in
-from tests.support.gated import Gate
 from tests.support.processes import COMMAND, ROOT, TORCHRUN, run, started
+from tests.support.stores.gated import Gate
 from tests.support.waiting import until
 
 LOOP = ROOT / "tests/support/cluster/loop.py"

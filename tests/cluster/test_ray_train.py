@@ -14,10 +14,11 @@ from ray.train import CheckpointConfig, FailureConfig, RunConfig, ScalingConfig
 from ray.train.torch import TorchTrainer
 
 from ckpt_service import CheckpointError, Schedule, list_checkpoints, load, ray_train
-from tests.support import s3, zoo
+from tests.support import zoo
 from tests.support.cluster.nodes import SLOT, Nodes, actors
 from tests.support.cluster.ray_train_loop import STEPS, loop
 from tests.support.processes import ROOT, in_a_process_of_its_own
+from tests.support.stores import s3
 from tests.support.waiting import until
 
 

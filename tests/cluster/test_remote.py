@@ -12,8 +12,8 @@ from ckpt_service import Checkpointer, CheckpointError, Schedule, connect, list_
 from ckpt_service.protocol import names
 from tests.support.cluster.nodes import actor_named, crash
 from tests.support.counting import Counting, steps_in
-from tests.support.gated import Gate
 from tests.support.processes import started
+from tests.support.stores.gated import Gate
 from tests.support.waiting import until
 
 
@@ -51,6 +51,7 @@ def live(cpu_ranks, size, url, **options):
     assert steps_in(load(url)) == {last.step}
 
 
+@pytest.mark.slow
 def test_fifty_requests_each_act_on_one_step_of_ranks_that_are_far_apart(cpu_ranks, tmp_path):
     saved = []
     with live(cpu_ranks, 3, tmp_path) as client:

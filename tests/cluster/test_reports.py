@@ -26,7 +26,7 @@ from ckpt_service.storage.run.run import Attempt
 from tests.support.cluster.elastic import Tally, check_samples, pid_of, training
 from tests.support.cluster.nodes import actor_named, crash
 from tests.support.counting import Counting, steps_in
-from tests.support.gated import Gate
+from tests.support.stores.gated import Gate
 from tests.support.waiting import until
 
 

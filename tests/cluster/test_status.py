@@ -13,7 +13,7 @@ from ckpt_service.protocol.messages import RankProgress
 from ckpt_service.protocol.settings import Settings
 from tests.support.cluster.nodes import actor_named, crash
 from tests.support.cluster.tasks import Task
-from tests.support.gated import Gate
+from tests.support.stores.gated import Gate
 from tests.support.waiting import until
 
 

@@ -54,6 +54,7 @@ def in_memory():
     fsspec.filesystem("memory").rm(world.url, recursive=True)  # each listing goes over all that it holds
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["fail", "kill"])
 @pytest.mark.parametrize("scene", [a_save_and_its_retention, a_rollback, a_pruning, a_start])
 def test_a_crash_before_or_after_any_operation_loses_nothing(scene, how):
@@ -69,6 +70,7 @@ def test_a_crash_before_or_after_any_operation_loses_nothing(scene, how):
     assert point > 20
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("other", ["pruning", "rival", "rival that rolls back"])
 def test_another_process_may_come_between_any_two_operations_of_a_save(other):
     for point in itertools.count(step=2):
@@ -175,6 +177,7 @@ def two_saves(folder, acknowledge=lambda step: None):
 
 def kill_at_each_system_call(folder):
     """In a process that has no threads yet, so that it can fork."""
+    acknowledged = {}
     for point in itertools.count():
         url, (heard, told) = f"{folder}/{point}", os.pipe()
         if not (pid := os.fork()):
@@ -191,18 +194,21 @@ def kill_at_each_system_call(folder):
             os._exit(0)
         os.close(told)
         if (status := os.waitpid(pid, 0)[1]) == 0:
-            return print(point)
+            break
         assert os.WTERMSIG(status) == signal.SIGKILL
-        with Job(Location.of(url)) as job:
-            assert (job.open().restore() or 0) >= max(os.read(heard, 9), default=0)
-            job.save(3)
+        acknowledged[url] = max(os.read(heard, 9), default=0)
         os.close(heard)
+    for url, step in acknowledged.items():  # only now, since a job starts threads
+        with Job(Location.of(url)) as job:
+            assert (job.open().restore() or 0) >= step
+            job.save(3)
         check_loaded(load(url), 3)
+    print(len(acknowledged))
 
 
 @pytest.mark.slow
 def test_sigkill_at_any_system_call_of_a_local_store_loses_nothing(tmp_path):
-    code = f"import torch, {__name__} as m; torch.set_num_threads(1); m.kill_at_each_system_call({str(tmp_path)!r})"
+    code = f"import {__name__} as m; m.kill_at_each_system_call({str(tmp_path)!r})"
     assert int(run(sys.executable, "-c", code).stdout) > 60
 
 

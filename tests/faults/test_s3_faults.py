@@ -13,9 +13,9 @@ from ckpt_service.errors import StorageError
 from ckpt_service.storage.stores import s3_client
 from ckpt_service.storage.stores.location import Location
 from tests.faults.job import Job, check_loaded
-from tests.support import proxy as faults, s3
 from tests.support.clock import Sleepless
 from tests.support.counting import Counting, steps_in
+from tests.support.stores import proxy as faults, s3
 from tests.support.waiting import until
 
 OBJECTS = r"^GET [^?]*$"
@@ -46,10 +46,11 @@ def proxy(s3_server):
         (faults.damaged_upload, "PUT", 2),
     ],
 )
-def test_passing_faults_are_ridden_out(proxy, s3_server, fault, pattern, times):
+def test_passing_faults_are_ridden_out(proxy, s3_server, monkeypatch, fault, pattern, times):
     """The first tries of every request fail, through a start, saves, retention, a rollback and a resume."""
     if fault is faults.damaged_upload and not s3_server.is_minio:
         pytest.skip("moto checks no checksum")
+    monkeypatch.setattr(s3_client, "time", Sleepless())
     proxy.inject(fault, pattern, times)
     with Job(Location.of(proxy.url, proxy.options), Keep(last=2)) as job:
         assert job.open().restore() is None

@@ -9,8 +9,8 @@ from ckpt_service.storage.run.retention import Selection
 from ckpt_service.storage.stores.location import Location
 from tests.faults.job import Job
 from tests.support import logs
-from tests.support.gated import Gate
 from tests.support.local import Checkpointer, connect
+from tests.support.stores.gated import Gate
 from tests.support.waiting import until
 
 

@@ -17,9 +17,9 @@ from ckpt_service.storage.run.retention import retained
 from ckpt_service.storage.run.run import Attempt, Run
 from ckpt_service.storage.stores.location import Location
 from tests.faults.schedules import Process, World
-from tests.support.gated import Gate
 from tests.support.local import Checkpointer
 from tests.support.offline import command
+from tests.support.stores.gated import Gate
 from tests.support.waiting import until
 from tests.support.zoo import build
 

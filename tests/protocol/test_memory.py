@@ -10,12 +10,13 @@ import pytest
 import torch
 from hypothesis import given, strategies as st
 
+import ckpt_service
 from ckpt_service import CheckpointError, Schedule, Staging, list_checkpoints, load
 from ckpt_service.protocol.coordinator.snapshots import replica_ranks
 from tests.support import zoo
 from tests.support.counting import Counting, steps_in
-from tests.support.gated import Gate
 from tests.support.local import Checkpointer, connect, keepers
+from tests.support.stores.gated import Gate
 from tests.support.waiting import until
 
 EVERY_STEP = Schedule(memory_every_steps=1)
@@ -147,7 +148,7 @@ def test_a_keeper_that_dies_under_a_save_fails_it_on_every_rank_and_the_next_wor
 
     def scenario(rank):
         job = Counting(rank.mesh(rank.size))
-        with Checkpointer(gate.url, job.state, storage_options=gate.options) as ckpt:
+        with ckpt_service.Checkpointer(gate.url, job.state, storage_options=gate.options) as ckpt:  # with processes
             pending = ckpt.save(0)
             ckpt.fence()
             torch.distributed.barrier()

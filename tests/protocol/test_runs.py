@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from ckpt_service import CheckpointError, Keep, Schedule, Source, Staging, list_checkpoints, load
-from tests.support import s3
 from tests.support.local import Checkpointer
 from tests.support.offline import command
+from tests.support.stores import s3
 
 
 def state_at(step):

@@ -17,8 +17,8 @@ from ckpt_service import CheckpointError, Schedule, Staging, list_checkpoints, l
 from ckpt_service.memory.arena import Arena
 from ckpt_service.transfer.host.pool import Pool
 from tests.support import zoo
-from tests.support.gated import Gate
 from tests.support.local import Checkpointer
+from tests.support.stores.gated import Gate
 from tests.support.waiting import until
 from tests.support.zoo import assert_same, build
 

@@ -191,6 +191,7 @@ class LlamaJob(zoo.Job):
         return self.model(words, labels=words).loss
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("decay", "layouts"), [(0.1, LAYOUTS[1:]), (0.0, LAYOUTS[:1])], ids=["two groups", "flat"])
 def test_hugging_face_trainer(cpu_ranks, tmp_path, decay, layouts):
     """A flat parameter cannot be in two groups, so it takes them only if their settings are equal."""

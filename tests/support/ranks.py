@@ -1,5 +1,6 @@
 """Real process groups in Ray actors, kept between tests since starting them takes most of the time."""
 
+import gc
 import io
 import os
 import traceback
@@ -11,7 +12,8 @@ import torch
 import torch.distributed as dist
 from ray import cloudpickle
 
-from tests.support.local import Checkpointer
+import ckpt_service
+from tests.support import local
 
 
 class Rank:
@@ -30,7 +32,7 @@ class Rank:
         backend = "nccl" if device == "cuda" else "gloo"
         dist.init_process_group(backend, f"file://{folder}/store", timedelta(seconds=90), size, number)
         self.state = {"nothing yet": None}
-        self.ckpt = Checkpointer(self.url, self.state)
+        self.ckpt = (ckpt_service if size > 1 else local).Checkpointer(self.url, self.state)
         self._meshes = {}
 
     def mesh(self, *shape, names=None):
@@ -58,6 +60,7 @@ class Rank:
 class _Actor:
     def start(self, *args):
         self.rank = Rank(*args)
+        gc.freeze()
 
     def run(self, payload):
         try:

@@ -16,9 +16,9 @@ from ckpt_service import CheckpointError, Keep, list_checkpoints, load
 from ckpt_service.errors import DamageError, MissingError, StorageError
 from ckpt_service.storage.stores.location import Location
 from tests.faults.job import Job, check_loaded
-from tests.support import s3
 from tests.support.offline import command
 from tests.support.ports import free_port
+from tests.support.stores import s3
 
 
 @pytest.fixture(params=["folder", "s3", "memory", "arrow"])
