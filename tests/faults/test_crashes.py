@@ -22,6 +22,7 @@ from ckpt_service.storage.run.writer import Writer
 from ckpt_service.storage.stores.location import Location
 from tests.faults.job import Job, check_loaded
 from tests.faults.schedules import Pruner, Trainer, World, run_schedule
+from tests.faults.stores import CountingLocation
 from tests.support.offline import command
 from tests.support.processes import run
 
@@ -104,6 +105,17 @@ def test_a_commit_that_is_not_acknowledged_stays_once_a_pruning_has_relied_on_it
                 break
             assert world.check()
     assert point > 20
+
+
+@pytest.mark.parametrize("point", range(3))
+def test_a_writer_whose_claim_a_successor_deletes_says_that_it_was_taken_over(point):
+    with in_memory() as world:
+        location = CountingLocation.of(world.url)
+        writer = Writer.take_over(Run(location.open()))
+        location.points.at(point, lambda: world.trainer(Keep(last=1), saves=1))
+        with pytest.raises(CheckpointError, match="has taken over"):
+            writer.check()
+        assert writer.run.claimed_epochs() == [2]
 
 
 def prune_within_the_write_of(name, folder, monkeypatch, take_over=False):

@@ -79,14 +79,14 @@ class Writer:
 
     def check(self) -> None:
         """Raise unless we still hold the newest epoch."""
-        newest = self.run.newest_epoch()
-        if newest > self.claim.epoch:
+        if self.run.newest_epoch() <= self.claim.epoch and self.claim.is_in(self.run):
+            return
+        if (newest := self.run.newest_epoch()) > self.claim.epoch:  # again: a successor deletes earlier claims
             raise SupersededError(
                 f"another job has taken over {self.run.folder.url} (it has epoch {newest}, this one "
                 f"{self.claim.epoch}). Give each job its own URL, or open the run with read_only=True"
             )
-        if not self.claim.is_in(self.run):
-            raise SupersededError(f"{self.run.folder.url} was deleted or replaced while this job was using it")
+        raise SupersededError(f"{self.run.folder.url} was deleted or replaced while this job was using it")
 
     def commit(self, attempt: Attempt, index: bytes, manifest: Manifest) -> None:
         """Commit a save whose data and parts are all durable. Returning acknowledges the commit."""
