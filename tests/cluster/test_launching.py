@@ -105,6 +105,7 @@ def test_a_staged_save_commits_after_its_trainer_is_killed_and_the_service_then_
     assert load(gate.url)["weights"].tolist() == [0, 1, 2, 3]
 
 
+@pytest.mark.slow
 def test_services_end_cleanly_while_they_are_being_called(nothing_left, tmp_path):
     """Ray aborts an actor that gets a call while it is being killed, and prints pages of C++."""
     for number in range(4):

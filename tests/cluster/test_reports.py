@@ -34,6 +34,7 @@ def stop_heartbeats(keeper):
     keeper._tasks._loops[0].cancel()
 
 
+@pytest.mark.slow
 def test_a_keeper_that_has_not_noticed_the_coordinators_death_reports_to_the_next(cluster, tmp_path):
     job, coordinators = Counting(), names.coordinator_prefix(str(tmp_path))
     with Checkpointer(tmp_path, job.state, timeout_s=20) as ckpt:
@@ -59,6 +60,7 @@ class Listener:
         return self.heard
 
 
+@pytest.mark.slow
 def test_news_is_sent_again_over_a_broken_connection_but_not_to_the_dead(nothing_left):
     name = f"listener/{uuid.uuid4().hex}"
     listener = ray.remote(Listener).options(name=name, namespace=NAMESPACE).remote()

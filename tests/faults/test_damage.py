@@ -229,6 +229,7 @@ def refuse_all(folder):
     assert not Path("ran").exists()
 
 
+@pytest.mark.slow
 def test_hostile_metadata_is_refused_by_its_cause_under_a_cap_on_memory_and_time(tmp_path):
     done = run(sys.executable, "-c", f"import {__name__} as m; m.refuse_all({str(tmp_path)!r})")
     assert done.stdout.splitlines() == list(HOSTILE)

@@ -63,6 +63,7 @@ def test_passing_faults_are_ridden_out(proxy, s3_server, monkeypatch, fault, pat
     assert [info.step for info in list_checkpoints(proxy.url, storage_options=s3_server.options)] == [2, 3]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("fault", "method"), [(faults.stalled_upload, "PUT"), (faults.stalled_reply, "GET")])
 def test_a_stall_is_dropped_and_tried_again_until_the_deadline(proxy, fault, method):
     folder, data = (
@@ -96,6 +97,7 @@ def test_a_failing_listing_or_gateway_is_never_taken_for_no_checkpoint(proxy, fa
         folder.get("manifest")
 
 
+@pytest.mark.slow
 def test_a_lasting_fault_fails_every_rank_and_keeps_the_last_checkpoint_and_the_next_save_works(cpu_ranks, proxy):
     url, options = proxy.url, proxy.options
 
