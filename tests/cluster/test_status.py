@@ -55,9 +55,9 @@ def test_driver_and_operator_see_the_step_and_the_latest_that_each_call_left(not
         assert group.status().step == 1
 
 
-def test_a_pulse_that_was_overtaken_changes_nothing(tmp_path):
+def test_progress_that_was_overtaken_changes_nothing(tmp_path):
     generation = Generation(0, 2, Settings.of(tmp_path))
     before, after = RankProgress(serial=1, step=16, lost_s=0), RankProgress(serial=2, step=14, lost_s=0)
-    for rank, pulse in [(0, after), (0, before), (1, before), (1, after)]:
-        generation.on_progress(rank, pulse)
+    for rank, progress in [(0, after), (0, before), (1, before), (1, after)]:
+        generation.on_progress(rank, progress)
     assert generation.progress == {0: after, 1: after}

@@ -275,7 +275,7 @@ def test_a_schedule_saves_on_crossing_each_multiple(cpu_ranks, tmp_path):
     assert found == [(step, "local", step, step) for step in (4, 9, 12)]
 
 
-def test_scheduled_saves_are_put_off_alike_while_storage_is_slow(cpu_ranks, gate):
+def test_scheduled_saves_are_deferred_alike_while_storage_is_slow(cpu_ranks, gate):
     def scenario(rank):
         state = {"step": 0}
 

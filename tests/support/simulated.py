@@ -21,9 +21,9 @@ class Simulated:
         )
         return self
 
-    async def join(self, request, holdings):
+    async def join(self, request, inventories):
         """Returns the tickets."""
-        pairs = zip(self.callers, holdings, strict=True)
+        pairs = zip(self.callers, inventories, strict=True)
         return await asyncio.gather(*(self.coordinator.join_save(one, request, held, "", "") for one, held in pairs))
 
     async def commit(self, tickets, receipts):
