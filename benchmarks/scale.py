@@ -25,9 +25,10 @@ from torch.distributed.tensor import DTensor, Shard
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
+from ckpt_service.format.blocks import BLOCK_BYTES
 from ckpt_service.format.envelope import checksum_of, pack
 from ckpt_service.format.manifest import MANIFEST, Kind, Manifest, Position
-from ckpt_service.format.part import CHECKSUM_BYTES, Part, part_name
+from ckpt_service.format.part import Part, part_name, piece_key
 from ckpt_service.memory.arena import BUFFER_BYTES
 from ckpt_service.protocol.messages import RankInventory, Receipt, SaveRequest
 from ckpt_service.state.describer import Describer
@@ -60,9 +61,9 @@ def sharded_state(rank, ranks, tensors, shape):
 async def save_repeatedly(url, ranks, tensors, shape):
     description, catalog = Describer(sharded_state(0, ranks, tensors, shape), ranks).describe(), Catalog()
     first = catalog.inventory(description)
-    _, nbytes, table = catalog.layout(list(range(tensors)), description.tensors)
-    part, values = Part.plan(nbytes, BUFFER_BYTES, table), {k: v.data for k, v in description.values.items()}
-    part = replace(part, values=values, checksums=bytes(CHECKSUM_BYTES * -(-nbytes // part.block_bytes)))
+    keys = np.array([piece_key(piece.name) for piece in description.pieces], np.uint64)
+    part = Part.plan(keys, np.array([tensor.nbytes for tensor in description.tensors]), BLOCK_BYTES, BUFFER_BYTES)
+    part, nbytes = replace(part, values={k: v.data for k, v in description.values.items()}), part.stream_bytes
     regions, shift = np.frombuffer(first.regions, np.int64), np.tile([shape[0] // ranks, 0, 0, 0], tensors)
     holdings = [
         RankInventory(bytes(bytearray(first.catalog)), (regions + rank * shift).tobytes()) for rank in range(ranks)

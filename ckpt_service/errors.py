@@ -49,6 +49,10 @@ class SilenceError(ServiceError):
     """The service did not answer in time, and may yet act."""
 
 
+class SpoiledError(CheckpointError):
+    """Tensors were written to while a save was copying them, so it would not have held one step's state."""
+
+
 class BudgetError(CheckpointError):
     """What was asked for does not fit in the memory that was allowed."""
 

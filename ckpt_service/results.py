@@ -5,7 +5,10 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class CheckpointInfo:
-    """A committed checkpoint. `path` can be given to `restore` and `load`; `created_at` is Unix time."""
+    """A committed checkpoint. `path` can be given to `restore` and `load`; `created_at` is Unix time.
+
+    Its folder stores `nbytes` of tensors. An incremental one takes `base_bytes` more from the checkpoint at `base`.
+    """
 
     step: int
     kind: str
@@ -14,6 +17,8 @@ class CheckpointInfo:
     nbytes: int
     metrics: dict[str, float]
     created_at: float
+    base: str | None = None
+    base_bytes: int = 0
 
 
 @dataclass(frozen=True)

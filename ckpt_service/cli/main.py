@@ -4,6 +4,7 @@ from typing import Any
 
 import click
 
+from ckpt_service.cli.commands.copy import copy
 from ckpt_service.cli.commands.demo import demo
 from ckpt_service.cli.commands.export import export
 from ckpt_service.cli.commands.import_ import import_
@@ -30,7 +31,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[run, demo, ls, show, verify, prune, import_, export, status, save, restore, stop],
+    commands=[run, demo, ls, show, verify, prune, copy, import_, export, status, save, restore, stop],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 def main() -> None:

@@ -10,7 +10,7 @@ from xxhash import xxh3_64_intdigest
 
 from ckpt_service.errors import CheckpointError, DamageError
 
-VERSION = 1
+VERSION = 2
 MAGIC = b"CKPTSVC\n"
 _HEADER = struct.Struct("<8sQI")
 _CHECKED_FROM = 16
@@ -45,6 +45,10 @@ def seal(body: Any, what: str, max_bytes: int = MAX_RECORD_BYTES) -> bytes:
 def checksum_of(sealed: bytes) -> int:
     """The checksum by which a parent object refers to a sealed one."""
     return _HEADER.unpack_from(sealed)[1]
+
+
+def version_of(sealed: bytes) -> int:
+    return _HEADER.unpack_from(sealed)[2]
 
 
 def unseal(data: bytes, path: str, expected: int | None = None) -> Any:

@@ -9,6 +9,7 @@ import numpy as np
 
 from ckpt_service.format.envelope import parsing, seal, unseal
 from ckpt_service.format.layout import MAX_RANKS, Layout, Name, as_name
+from ckpt_service.format.manifest import Attempt
 
 INDEX = "index"
 MAX_INDEX_BYTES = 256 << 20
@@ -16,17 +17,27 @@ MAX_INDEX_BYTES = 256 << 20
 _decode_layout = functools.lru_cache(1)(Layout.decode)
 
 
-def encode_index(layout: bytes, part_checksums: Sequence[int], diverged: Iterable[Name]) -> bytes:
+def encode_index(
+    layout: bytes, part_checksums: Sequence[int], diverged: Iterable[Name], base: Attempt | None = None
+) -> bytes:
     """Seal an index. It takes the layout encoded, since that seldom changes between saves."""
     parts = np.array(part_checksums, "<u8").tobytes()
-    return seal({"layout": layout, "parts": parts, "diverged": list(diverged)}, "the index", MAX_INDEX_BYTES)
+    body = {"layout": layout, "parts": parts, "diverged": list(diverged), "base": base}
+    return seal(body, "the index", MAX_INDEX_BYTES)
+
+
+def base_in_index(data: bytes, path: str) -> Attempt | None:
+    """Find which base a save will name, while it has an index and no manifest yet."""
+    body = unseal(data, path)
+    with parsing(path):
+        return Attempt.decode(body["base"]) if body.get("base") else None
 
 
 @dataclass(frozen=True)
 class Index:
     layout: Layout
     part_checksums: list[int]
-    diverged: frozenset[Name]  # replicas that differed between the ranks of a local save
+    diverged: frozenset[Name]  # what differed between ranks, so that each stored its own
 
     @classmethod
     def decode(cls, data: bytes, path: str, checksum: int) -> Self:

@@ -23,6 +23,7 @@ Name = tuple[str, ...]
 MAX_DIMS = 32
 MAX_ELEMENTS = 1 << 48
 MAX_RANKS = 1 << 18
+MAX_PIECES = MAX_RANKS  # of one tensor
 # State keys are never empty, so this name is ours.
 RANDOM_STATES: Name = ("", "random")
 
@@ -68,7 +69,7 @@ class TensorInfo(NamedTuple):
 
 
 class Table(NamedTuple):
-    """The pieces of one tensor, in rank order. A rank has at most one."""
+    """The pieces of one tensor, in rank order."""
 
     flat: bool
     order: Shape
@@ -79,6 +80,11 @@ class Table(NamedTuple):
     def region(self, row: int) -> Region:
         return Region(tuple(self.starts[row].tolist()), tuple(self.sizes[row].tolist()), self.flat, self.order)
 
+    @property
+    def ordinals(self) -> Ints:
+        """For each piece, how many its rank has before it."""
+        return np.arange(len(self.ranks)) - self.ranks.searchsorted(self.ranks)
+
     def check_within(self, shape: Shape) -> None:
         """Check that the pieces lie inside a tensor of `shape`. Call it while `parsing`."""
         bounds = np.array([math.prod(shape)] if self.flat else shape, np.int64)
@@ -87,9 +93,9 @@ class Table(NamedTuple):
         if self.order and sorted(self.order) != list(range(len(shape))):
             raise ValueError("a piece's order does not list its tensor's dimensions")
 
-    def distinct(self) -> "Table":
-        """Keep only the lowest of the ranks that hold one region."""
-        return self.take(best_of_groups(group_rows(np.hstack([self.starts, self.sizes])), self.ranks))
+    def distinct(self) -> Ints:
+        """Pick the row of the lowest of the ranks that hold each region."""
+        return best_of_groups(group_rows(np.hstack([self.starts, self.sizes])), self.ranks)
 
     def tiles(self, shape: Shape) -> bool:
         """Whether the pieces hold each element once."""
@@ -115,16 +121,16 @@ class PackedTable(NamedTuple):
 
     def decode(self, world_size: int) -> Table:
         """Raises ValueError if malformed."""
-        if natural(self.rows) > world_size or natural(self.dims) > MAX_DIMS:
-            raise ValueError(f"a table has more rows than there are ranks, or more than {MAX_DIMS} dimensions")
+        if natural(self.rows) > MAX_PIECES or natural(self.dims) > MAX_DIMS:
+            raise ValueError(f"a table is past the limit of {MAX_PIECES} pieces, or of {MAX_DIMS} dimensions")
         width = 1 + 2 * self.dims
         try:
             raw = zlib.decompressobj().decompress(self.data, self.rows * width * 8 + 1)
         except zlib.error as error:
             raise ValueError(str(error)) from error
         columns = np.frombuffer(raw, "<i8").reshape(width, self.rows).cumsum(axis=1)
-        if (columns < 0).any() or (np.diff(columns[0], append=world_size) <= 0).any():
-            raise ValueError("a table has negative numbers, repeats a rank or names one that there is not")
+        if (columns < 0).any() or (np.diff(columns[0], append=world_size - 1) < 0).any():
+            raise ValueError("a table has negative numbers, ranks out of order or one that there is not")
         starts, sizes = columns[1 : 1 + self.dims].T, columns[1 + self.dims :].T
         if (np.log2(sizes.clip(1)).sum(axis=1) > math.log2(MAX_ELEMENTS)).any():
             raise ValueError("a piece is past the limit of 2**48 elements")

@@ -1,14 +1,16 @@
 """The manifest: a checkpoint's summary, whose existence is the commit."""
 
+import re
 from dataclasses import asdict, dataclass
 from enum import StrEnum
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from ckpt_service.errors import CheckpointError
 from ckpt_service.format.envelope import natural, parsing, seal, unseal
 from ckpt_service.results import CheckpointInfo
 
 MANIFEST = "manifest"
+_ATTEMPT = re.compile(r"([0-9]{6,18})-([0-9]{6,18})-step-([0-9]{1,19})")
 
 
 class Kind(StrEnum):
@@ -34,6 +36,37 @@ class Position(NamedTuple):
         return f"{self.epoch:06d}-{self.sequence:06d}"
 
 
+class Attempt(NamedTuple):
+    """The folder of one save, committed or not."""
+
+    position: Position
+    step: int
+
+    @property
+    def name(self) -> str:
+        return f"{self.position.name}-step-{self.step}"
+
+    @classmethod
+    def parse(cls, name: str) -> "Attempt | None":
+        match = _ATTEMPT.fullmatch(name)
+        attempt = cls(Position(int(match[1]), int(match[2])), int(match[3])) if match else None
+        return attempt if attempt and attempt.name == name else None
+
+    @classmethod
+    def decode(cls, fields: Any) -> "Attempt":
+        """Call while `parsing`."""
+        position, step = fields
+        return cls(Position(*map(natural, position)), natural(step))
+
+
+class Base(NamedTuple):
+    """The whole checkpoint that an incremental one takes `nbytes` from. Its folder lies beside that one's."""
+
+    attempt: Attempt
+    index_checksum: int
+    nbytes: int
+
+
 @dataclass(frozen=True)
 class Manifest:
     """Small whatever the size of the job, so that listing a run stays quick."""
@@ -47,6 +80,16 @@ class Manifest:
     metrics: dict[str, float]
     created_at: float
     index_checksum: int
+    base: Base | None = None
+
+    @property
+    def attempt(self) -> Attempt:
+        return Attempt(self.position, self.step)
+
+    @property
+    def whole_bytes(self) -> int:
+        """What it stores, and what it takes from its base."""
+        return self.nbytes + (self.base.nbytes if self.base else 0)
 
     def encode(self) -> bytes:
         return seal(asdict(self), "the manifest, with its metrics,")
@@ -57,6 +100,7 @@ class Manifest:
         with parsing(path):
             if not 0 <= body["created_at"] < 1e11 or not body["world_size"]:
                 raise ValueError("it has no ranks, or no time of saving")
+            base = body.get("base")
             return cls(
                 run_id=str(body["run_id"]),
                 position=Position(*map(natural, body["position"])),
@@ -67,9 +111,11 @@ class Manifest:
                 metrics={str(name): float(value) for name, value in body["metrics"].items()},
                 created_at=float(body["created_at"]),
                 index_checksum=int(body["index_checksum"]),
+                base=None if base is None else Base(Attempt.decode(base[0]), int(base[1]), natural(base[2])),
             )
 
     def info(self, path: str) -> CheckpointInfo:
+        base = (f"{path.rpartition('/')[0]}/{self.base.attempt.name}", self.base.nbytes) if self.base else (None, 0)
         return CheckpointInfo(
-            self.step, self.kind.value, path, self.world_size, self.nbytes, self.metrics, self.created_at
+            self.step, self.kind.value, path, self.world_size, self.nbytes, self.metrics, self.created_at, *base
         )

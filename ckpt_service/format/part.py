@@ -1,28 +1,27 @@
 """A part: what one rank stored.
 
-The rank's pieces lie end to end in one stream of bytes, which is cut into data objects of equal size
-and checksummed in blocks. The part holds the pieces' offsets, the checksums and the rank's values.
+The rank's pieces lie end to end in one stream of bytes. Each piece is cut into blocks, which have a checksum each, and
+runs of whole blocks make the data objects. The part says where all these lie, and holds the rank's values.
 """
 
+import bisect
 import functools
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Self
+import itertools
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 import numpy as np
-from xxhash import xxh3_64_digest, xxh3_64_intdigest
+from xxhash import xxh3_64_intdigest
 
-from ckpt_service.format.envelope import natural, pack, parsing, seal, unseal
+from ckpt_service.format.blocks import GRAIN_BYTES, Blocks, Hashes, checksums_of, coarser, edges_of
+from ckpt_service.format.envelope import natural, pack, parsing, seal, unseal, version_of
 from ckpt_service.format.layout import Name
+from ckpt_service.format.regions import Ints
 
-CHECKSUM_BYTES = 8
-MIN_BLOCK_BYTES = 64 << 10
 MAX_BLOCK_BYTES = 4 << 20
 MAX_VALUE_BYTES = 1 << 30
 MAX_PART_BYTES = 2 << 30
 MAX_OBJECT_BYTES = 64 << 20
-
-_OFFSET = np.dtype([("name", "<u8"), ("offset", "<u8")])
 
 
 def part_name(rank: int) -> str:
@@ -34,75 +33,155 @@ def data_name(rank: int, number: int) -> str:
 
 
 @functools.lru_cache(1 << 16)
-def name_hash(name: Name) -> int:
-    return xxh3_64_intdigest(pack(name))
+def piece_key(name: Name, ordinal: int = 0) -> int:
+    """What a part calls a piece. `ordinal` counts the pieces of that tensor which the rank has before it."""
+    return xxh3_64_intdigest(pack(name), ordinal)
 
 
-def block_checksums(data: memoryview, block_bytes: int) -> bytes:
-    return b"".join(xxh3_64_digest(data[at : at + block_bytes]) for at in range(0, len(data), block_bytes))
-
-
-def encode_offsets(offsets: Mapping[Name, int]) -> bytes:
-    """Sort by the hash of the name, so that a reader finds a piece without parsing the rest."""
-    return np.array(sorted((name_hash(name), at) for name, at in offsets.items()), _OFFSET).tobytes()
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Part:
-    stream_bytes: int
-    object_bytes: int
+    """`blocks` and `objects` are edges: where each starts in the stream, and then where the stream ends."""
+
+    keys: Hashes  # of the pieces in the stream
+    offsets: Ints
     block_bytes: int
-    offsets: bytes
-    values: dict[Name, bytes]
-    checksums: bytes = b""
+    blocks: Ints
+    objects: Ints
+    checksums: Hashes
+    inherited: Hashes = field(default_factory=lambda: np.zeros(0, np.uint64))  # keys of pieces that the base has
+    values: dict[Name, bytes] = field(default_factory=dict)
+    version: int = 2
 
     @classmethod
-    def plan(cls, stream_bytes: int, object_bytes: int, offsets: bytes) -> Self:
-        """Describe a stream that is yet to be written. Small blocks waste less of a read; large ones hash faster."""
-        wanted = max(1 << (stream_bytes >> 12).bit_length(), MIN_BLOCK_BYTES)
-        return cls(stream_bytes, object_bytes, min(wanted, MAX_BLOCK_BYTES, object_bytes), offsets, {})
+    def plan(cls, keys: Hashes, sizes: Ints, block_bytes: int, object_bytes: int, split: int = 0) -> Self:
+        """Lay out a stream whose checksums are yet to come. The piece numbered `split` starts an object."""
+        offsets, blocks = edges_of(sizes), edges_of(Blocks.of(sizes, block_bytes).sizes)
+        objects, edges = [0], blocks.tolist()
+        for end in offsets[[split, -1]].tolist():
+            objects += coarser(edges, object_bytes, objects[-1], end)[1:]
+        return cls(keys, offsets[:-1], block_bytes, blocks, np.array(objects), np.zeros(len(blocks) - 1, np.uint64))
+
+    def inheriting(self, split: int) -> Self:
+        """Leave the pieces from `split` on to the base. It must be where `plan` has started an object."""
+        end = self.offsets[split] if split < len(self.offsets) else self.stream_bytes
+        blocks = self.blocks[self.blocks <= end]
+        return replace(
+            self,
+            keys=self.keys[:split],
+            offsets=self.offsets[:split],
+            blocks=blocks,
+            objects=self.objects[self.objects <= end],
+            checksums=self.checksums[: len(blocks) - 1],
+            inherited=self.keys[split:],
+        )
 
     @property
-    def objects(self) -> int:
-        return -(-self.stream_bytes // self.object_bytes)
+    def stream_bytes(self) -> int:
+        return int(self.objects[-1])
+
+    @property
+    def sizes(self) -> Ints:
+        """The bytes of each piece. A part of format 1 does not say."""
+        return np.diff(self.offsets, append=self.stream_bytes)
+
+    @property
+    def object_count(self) -> int:
+        return len(self.objects) - 1
+
+    def span_of(self, number: int) -> tuple[int, int]:
+        """Where a data object starts and ends in the stream."""
+        return int(self.objects[number]), int(self.objects[number + 1])
 
     def size_of(self, number: int) -> int:
-        """The bytes in one data object."""
-        return min(self.object_bytes, self.stream_bytes - number * self.object_bytes)
+        return int(self.objects[number + 1] - self.objects[number])
+
+    def object_at(self, offset: int) -> int:
+        return int(self.objects.searchsorted(offset, "right")) - 1
+
+    def blocks_in(self, start: int, end: int) -> slice:
+        """Number the blocks that hold a range of the stream."""
+        return slice(int(self.blocks.searchsorted(start, "right")) - 1, int(self.blocks.searchsorted(end)))
+
+    def windows(self, limit: int) -> list[int]:
+        """Cut the stream into runs of whole blocks, each within one object and of at most `limit` bytes."""
+        spans = itertools.pairwise(self.objects.tolist())
+        return [0, *(edge for span in spans for edge in coarser(self.blocks.data, limit, *span)[1:])]
+
+    def hash(self, offset: int, data: memoryview) -> list[int]:
+        """Work out the checksums of the whole blocks that `data` holds, from `offset` of the stream."""
+        held = self.blocks_in(offset, offset + len(data))
+        edges = self.blocks[held.start : held.stop + 1].tolist()
+        return checksums_of(data, edges, GRAIN_BYTES if self.version > 1 else 1)
 
     def matches(self, offset: int, data: memoryview) -> bool:
-        """Whether whole blocks from `offset` of the stream have their checksums."""
-        first = offset // self.block_bytes * CHECKSUM_BYTES
-        return self.checksums.startswith(block_checksums(data, self.block_bytes), first)
+        return self.hash(offset, data) == self.checksums[self.blocks_in(offset, offset + len(data))].tolist()
 
-    def offset_of(self, hashed_name: int) -> int | None:
-        rows = np.frombuffer(self.offsets, "<u8")
-        at = 2 * int(rows[::2].searchsorted(np.uint64(hashed_name)))
-        return int(rows[at + 1]) if at < len(rows) and int(rows[at]) == hashed_name else None
+    def content_of(self, number: int) -> int:
+        """A number that two data objects share only if they hold the same bytes."""
+        held = self.blocks_in(*self.span_of(number))
+        sizes = np.diff(self.blocks[held.start : held.stop + 1])
+        return xxh3_64_intdigest(sizes.tobytes() + self.checksums[held].tobytes())
+
+    def offset_of(self, key: int) -> int | None:
+        keys, offsets = self._by_key
+        at = bisect.bisect_left(keys, key)
+        return offsets[at] if at < len(keys) and keys[at] == key else None
+
+    def inherits(self, key: int) -> bool:
+        return key in self._inherited
 
     def encode(self) -> bytes:
-        return seal({**vars(self), "values": list(self.values.items())}, "a rank's plain data", MAX_PART_BYTES)
+        body = {
+            "keys": self.keys.astype("<u8").tobytes(),
+            "sizes": self.sizes.astype("<u8").tobytes(),
+            "block_bytes": self.block_bytes,
+            "objects": np.diff(self.objects).astype("<u8").tobytes(),
+            "checksums": self.checksums.astype("<u8").tobytes(),
+            "inherited": self.inherited.astype("<u8").tobytes(),
+            "values": list(self.values.items()),
+        }
+        return seal(body, "a rank's plain data", MAX_PART_BYTES)
 
     @classmethod
     def decode(cls, data: bytes, path: str, checksum: int) -> Self:
         body = unseal(data, path, checksum)
         with parsing(path):
-            part = cls(
-                stream_bytes=natural(body["stream_bytes"]),
-                object_bytes=natural(body["object_bytes"]),
-                block_bytes=natural(body["block_bytes"]),
-                offsets=memoryview(body["offsets"]).tobytes(),
-                values=dict(body["values"]),
-                checksums=memoryview(body["checksums"]).tobytes(),
-            )
-            blocks = -(-part.stream_bytes // part.block_bytes)
-            if (
-                not part.block_bytes <= min(part.object_bytes, MAX_BLOCK_BYTES)
-                or part.object_bytes % part.block_bytes
-                or part.object_bytes > MAX_OBJECT_BYTES
-                or not {bytes}.issuperset(map(type, part.values.values()))
-                or len(part.checksums) != blocks * CHECKSUM_BYTES
-                or len(part.offsets) % _OFFSET.itemsize
-            ):
-                raise ValueError("its sizes do not agree")
-            return part
+            values, block_bytes = dict(body["values"]), natural(body["block_bytes"])
+            _require(0 < block_bytes <= MAX_BLOCK_BYTES and {bytes}.issuperset(map(type, values.values())))
+            decode = cls._decode if version_of(data) > 1 else cls._decode_format_1
+            return replace(decode(body, block_bytes), values=values)
+
+    @classmethod
+    def _decode(cls, body: dict[str, Any], block_bytes: int) -> Self:
+        keys, checksums, inherited = (np.frombuffer(body[name], "<u8") for name in ("keys", "checksums", "inherited"))
+        sizes, object_sizes = (np.frombuffer(body[name], "<i8") for name in ("sizes", "objects"))
+        _require(len(keys) == len(sizes) and ((sizes >= 0) & (sizes <= len(checksums) * block_bytes)).all())
+        _require((-(-sizes // block_bytes)).sum() == len(checksums))
+        _require(((object_sizes > 0) & (object_sizes <= MAX_OBJECT_BYTES)).all())
+        blocks, objects = edges_of(Blocks.of(sizes, block_bytes).sizes), edges_of(object_sizes)
+        _require(objects[-1] == blocks[-1] and (blocks[blocks.searchsorted(objects)] == objects).all())
+        return cls(keys, edges_of(sizes)[:-1], block_bytes, blocks, objects, checksums, inherited)
+
+    @classmethod
+    def _decode_format_1(cls, body: dict[str, Any], block_bytes: int) -> Self:
+        """Its blocks and objects are of even size, and take no notice of where a piece starts."""
+        end, object_bytes = natural(body["stream_bytes"]), natural(body["object_bytes"])
+        checksums, rows = np.frombuffer(body["checksums"], ">u8"), np.frombuffer(body["offsets"], "<u8").reshape(-1, 2)
+        _require(0 < object_bytes <= MAX_OBJECT_BYTES and object_bytes % block_bytes == 0)
+        _require(len(checksums) == -(-end // block_bytes) and (rows[:, 1] <= end).all())
+        blocks, objects = (np.append(np.arange(0, end, size), end) for size in (block_bytes, object_bytes))
+        return cls(rows[:, 0], rows[:, 1].astype(np.int64), block_bytes, blocks, objects, checksums, version=1)
+
+    @functools.cached_property
+    def _by_key(self) -> tuple[memoryview, memoryview]:
+        order = self.keys.argsort()
+        return self.keys[order].astype(np.uint64).data, self.offsets[order].data
+
+    @functools.cached_property
+    def _inherited(self) -> frozenset[int]:
+        return frozenset(self.inherited.tolist())
+
+
+def _require(is_sound: object) -> None:
+    if not is_sound:
+        raise ValueError("its sizes do not agree")

@@ -24,6 +24,14 @@ class ArenaHandle(NamedTuple):
     buffers: int
 
 
+def arena_sizes(host_bytes: int | None, fine: bool) -> tuple[int, int]:
+    """Give the bytes of an arena, and of each of its buffers. A `fine` one wastes less on the ends of shards."""
+    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    total = min(total, host_bytes or total)
+    # At least two, so that one fills while the other drains.
+    return total, min(BUFFER_BYTES, 1 << ((total // (64 if fine else 2)).bit_length() - 1))
+
+
 class Arena:
     def __init__(self, descriptor: int, buffer_bytes: int, buffers: int) -> None:
         self.buffer_bytes, self.buffers = buffer_bytes, buffers
@@ -35,11 +43,8 @@ class Arena:
 
     @classmethod
     def create(cls, host_bytes: int | None, fine: bool = False) -> Self:
-        """Make an arena, which takes memory only as it is reserved. A `fine` one wastes less on the ends of shards."""
-        total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        total = min(total, host_bytes or total)
-        # At least two, so that one fills while the other drains.
-        buffer_bytes = min(BUFFER_BYTES, 1 << ((total // (64 if fine else 2)).bit_length() - 1))
+        """Make an arena, which takes memory only as it is reserved."""
+        total, buffer_bytes = arena_sizes(host_bytes, fine)
         try:
             descriptor = os.memfd_create("ckpt-service")
             os.ftruncate(descriptor, total // buffer_bytes * buffer_bytes)

@@ -10,7 +10,8 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from ckpt_service.errors import CheckpointError
-from ckpt_service.format import Entry, Kind, Name, Position, Region, TensorInfo
+from ckpt_service.format import Entry, Kind, Manifest, Name, Position, Region, TensorInfo
+from ckpt_service.format.blocks import BLOCK_BYTES
 from ckpt_service.format.envelope import pack
 from ckpt_service.options import Source
 from ckpt_service.results import CheckpointInfo
@@ -78,6 +79,7 @@ class Command:
     step: int | None = None
     error: CheckpointError | None = None
     checkpoint: CheckpointInfo | None = None
+    overlap: bool = True  # as in a SaveRequest
     boundary: int = 0
     ballot: str = field(default_factory=lambda: uuid.uuid4().hex)
 
@@ -90,6 +92,7 @@ class RankInfo(NamedTuple):
     lineage: LineageState | None
     command: Command | None  # the last that it heard
     known_claim: Claim | None = None  # from its driver, if it has no lineage
+    block_bytes: int = BLOCK_BYTES  # the largest that suits its buffers
 
 
 class JoinResult(NamedTuple):
@@ -101,6 +104,7 @@ class JoinResult(NamedTuple):
     has_checkpoints: bool
     is_stopped: bool = False
     commands: tuple[Command, ...] = ()
+    block_bytes: int = BLOCK_BYTES  # one for all ranks, so that equal replicas have equal checksums
 
 
 class RankProgress(NamedTuple):
@@ -147,6 +151,12 @@ class SaveRequest:
     metrics: dict[str, float] = field(default_factory=dict)
     durable: bool = True
     ballot: str | None = None  # of the command that asked for it
+    overlap: bool = True  # if false, nothing is copied late, so no write can spoil it
+
+    @property
+    def can_be_made_up(self) -> bool:
+        """Whether the ranks make another at the next boundary if this one is spoiled."""
+        return self.scheduled and self.durable and self.overlap
 
     @property
     def label(self) -> str:
@@ -171,6 +181,7 @@ class Ticket(NamedTuple):
     durable: bool
     replicas: ReplicaAssignment | None
     lineage: LineageState
+    base: Position | None = None  # the checkpoint that it may inherit pieces from
 
 
 class Tier(Enum):
@@ -178,12 +189,23 @@ class Tier(Enum):
     STORAGE = "storage"
 
 
+class Staged(NamedTuple):
+    """What a rank gives its keeper at the end. `digests` is msgpack: (name, region, digest, must be equal)."""
+
+    values: dict[Name, bytes]
+    digests: bytes
+    base_bytes: int  # that it inherits in storage
+    unchanged_bytes: int  # since the save before
+
+
 class Receipt(NamedTuple):
-    """A rank's data and part are in a tier. `digests` is msgpack: (name, region, digest, must be equal) rows."""
+    """A rank's data and part are in a tier. The last three fields are those of `Staged`."""
 
     part_checksum: int
     nbytes: int
     digests: bytes
+    base_bytes: int = 0
+    unchanged_bytes: int = 0
 
 
 class KeeperListener(Protocol):
@@ -225,6 +247,7 @@ class PhaseReport(NamedTuple):
     error: CheckpointError | None
     notes: list[str]
     used_storage: bool = False  # for some of a snapshot
+    base: Manifest | None = None  # of a whole checkpoint, if the rank has now read all of its stream there
 
 
 class Verdict(NamedTuple):

@@ -20,6 +20,7 @@ class Settings:
     timeout_s: float  # for a save to commit, and for each phase of a restore
     join_timeout_s: float  # for the last rank to call save
     stall_s: float  # for anything that holds training up; less than the process group's timeout
+    incremental: bool = False
     is_supervised: bool = False  # a driver replaces ranks that die, moves off draining nodes, and ends the services
     stops_on_preemption: bool = True  # or else it only saves
     announces_commits: bool = False  # to all ranks, at an agreed boundary
@@ -36,11 +37,14 @@ class Settings:
         timeout_s: float = 600,
         join_timeout_s: float = 60,
         storage_options: Mapping[str, Any] | None = None,
+        incremental: bool = False,
     ) -> Self:
         """Check the options of a Checkpointer."""
         schedule = option("schedule", schedule, Schedule)
         if read_only and schedule != Schedule():
             raise CheckpointError("a read_only Checkpointer never saves, so it takes no schedule")
+        if not isinstance(incremental, bool):
+            raise CheckpointError(f"incremental must be True or False, not {incremental!r}")
         timeout_s = seconds("timeout_s", timeout_s)
         return cls(
             Location.of(url, storage_options),
@@ -51,6 +55,7 @@ class Settings:
             timeout_s,
             seconds("join_timeout_s", join_timeout_s),
             timeout_s,
+            incremental,
         )
 
     @property

@@ -27,8 +27,6 @@ class PendingSave:
 
     def done(self) -> bool:
         """Say whether it is committed or has failed, so that `wait` would not block."""
-        if self._job.capture:
-            self._job.capture.poll()
         return self._job.settled.is_set()
 
     def wait(self, timeout_s: float | None = None) -> CheckpointInfo:
@@ -56,6 +54,7 @@ class Checkpointer:
         timeout_s: Bounds a save's upload, and each phase of a restore.
         join_timeout_s: Bounds the wait for the last rank to build its Checkpointer, or to call `save`.
         storage_options: For fsspec, such as an endpoint and credentials.
+        incremental: Store only what differs from a base, which is an earlier whole checkpoint of the run.
     """
 
     def __init__(
@@ -71,8 +70,11 @@ class Checkpointer:
         timeout_s: float = 600,
         join_timeout_s: float = 60,
         storage_options: Mapping[str, Any] | None = None,
+        incremental: bool = False,
     ) -> None:
-        settings = Settings.of(url, schedule, keep, staging, read_only, timeout_s, join_timeout_s, storage_options)
+        settings = Settings.of(
+            url, schedule, keep, staging, read_only, timeout_s, join_timeout_s, storage_options, incremental
+        )
         self._rank = Rank.join(ray_transport(), settings, state, init_from)
 
     @property
@@ -97,7 +99,7 @@ class Checkpointer:
         return PendingSave(self._rank.save(step, kind, metrics))
 
     def fence(self) -> None:
-        """Wait for the late copy. Call it before changing parameters outside `optimizer.step`."""
+        """Wait for the late copy. Without it, a change of parameters outside `optimizer.step` can spoil a save."""
         self._rank.saver.fence()
 
     def restore(

@@ -3,23 +3,30 @@
 import logging
 import os
 import threading
+import time
 import uuid
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from typing import Self
 
 import torch
 
 from ckpt_service.errors import CheckpointError, GoneError, ServiceError
+from ckpt_service.format.part import Part
 from ckpt_service.memory.arena import Arena
-from ckpt_service.protocol import MARGIN_S, Peer, Settings, Transport, names
+from ckpt_service.protocol import MARGIN_S, Peer, Settings, Stop, Transport, names
 from ckpt_service.protocol.keeper.keeper import Keeper
-from ckpt_service.protocol.messages import Caller
+from ckpt_service.protocol.messages import Caller, Ticket, Tier
 from ckpt_service.protocol.processes import Process
 from ckpt_service.storage.run import Claim
 from ckpt_service.transfer.host.pool import Pool
 
 log = logging.getLogger("ckpt_service")
+
+# A call to the keeper holds the GIL for as long as the copies to ten buffers do.
+_TELL_EVERY_S = 0.025
 
 
 class KeeperLink:
@@ -119,3 +126,45 @@ class KeeperLink:
         pool, self.pool = self.pool, None
         if pool:
             pool.close()
+
+
+class KeeperSink:
+    """Implements `Sink` with the buffers that the keeper lends."""
+
+    def __init__(
+        self, keeper: Peer[Keeper], stop: Stop, pool: Pool, ticket: Ticket, device: torch.device | None
+    ) -> None:
+        self._keeper, self._stop, self._pool, self._ticket, self._device = keeper, stop, pool, ticket, device
+        self._position = ticket.attempt.position
+        self.wanted: list[int] = []
+        self.taken: dict[int, int] = {}  # the buffer of each object
+        self._untold: list[int] = []
+        self._told_at = 0.0
+
+    def open(self, parts: Mapping[Tier, Part]) -> Self:
+        self._part = max(parts.values(), key=lambda part: part.object_count)
+        self.wanted, lent = self._keeper.call(Keeper.begin, self._ticket, parts)
+        self._lent = deque(lent)
+        return self
+
+    @property
+    def has_buffer(self) -> bool:
+        return bool(self._lent)
+
+    def take(self, number: int) -> torch.Tensor:
+        if not self._lent:
+            self._tell()
+            wanted = len(self.wanted) - len(self.taken)
+            self._lent.extend(replace(self._keeper, stop=self._stop).call(Keeper.acquire, self._position, wanted))
+        self.taken[number] = self._lent.popleft()
+        return self._pool.buffer(self.taken[number], self._part.size_of(number), self._device)
+
+    def filled(self, numbers: list[int]) -> None:
+        self._untold += numbers
+        if time.monotonic() > self._told_at + _TELL_EVERY_S:
+            self._tell()
+
+    def _tell(self) -> None:
+        if self._untold:
+            self._keeper.tell(Keeper.filled, self._position, {number: self.taken[number] for number in self._untold})
+            self._untold, self._told_at = [], time.monotonic()

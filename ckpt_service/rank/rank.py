@@ -53,7 +53,8 @@ class Rank:
         self.session, self.hooks = session, hooks or Hooks()
         self._init_from = self._locate(init_from)
         self._boundaries, self._metrics = Boundaries(), RecentMetrics()
-        self.restorer, self.saver = Restorer(session, state), Saver(session, state, self._boundaries.interrupt)
+        self.saver = Saver(session, state, self._boundaries.interrupt)
+        self.restorer = Restorer(session, state, self.saver.catalog)
         self._scheduler = Scheduler(session.settings.schedule, self.saver, self._metrics, self._start)
         self._must_restore, self.should_stop = session.joined.has_checkpoints, session.joined.is_stopped
         self._is_closed, self._pid = False, os.getpid()
@@ -131,13 +132,14 @@ class Rank:
         self._is_closed = True
         self._refresh()
         atexit.unregister(self._close_at_exit)
+        error = None
         try:
             try:
                 if not failing:
-                    self._scheduler.save_deferred()
+                    error = self._scheduler.save_deferred()
                     self.hooks.before_close()
             finally:
-                error = self.saver.close()
+                error = self.saver.close() or error
         finally:
             self.session.poison()
             if self._control:
@@ -161,6 +163,7 @@ class Rank:
 
     def _restore(self, request: RestoreRequest) -> Restored:
         self._check_open()
+        self._scheduler.check_deferred()
         self.saver.settle()
         self.saver.forget_last()
         try:
@@ -193,7 +196,8 @@ class Rank:
         kind = command.kind or Kind(self.session.settings.schedule.kind)
         try:
             self._scheduler.check_deferred()
-            job = self._start(SaveRequest(step, kind, False, self._metrics.merged_with(metrics), ballot=command.ballot))
+            noted = self._metrics.merged_with(metrics)
+            job = self._start(SaveRequest(step, kind, False, noted, ballot=command.ballot, overlap=command.overlap))
         except CheckpointError as error:
             self._acted(command, as_checkpoint_error(error))
             return

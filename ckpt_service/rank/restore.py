@@ -10,8 +10,8 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from typing import TypeVar
 
-from ckpt_service.errors import CheckpointError, MismatchError, abbreviate, as_checkpoint_error
-from ckpt_service.format import Name, Saved, format_name
+from ckpt_service.errors import CheckpointError, DamageError, MismatchError, abbreviate, as_checkpoint_error
+from ckpt_service.format import Manifest, Name, Saved, format_name
 from ckpt_service.interop.opening import open_saved
 from ckpt_service.protocol.coordinator.coordinator import Coordinator
 from ckpt_service.protocol.messages import Phase, PhaseReport, RestoreRequest, Tier, Verdict
@@ -22,6 +22,7 @@ from ckpt_service.state.entries import State
 from ckpt_service.storage.run import Candidate
 from ckpt_service.storage.run.checkpoint import Checkpoint
 from ckpt_service.transfer.restore.apply import Restoration
+from ckpt_service.transfer.save.catalog import Catalog
 
 log = logging.getLogger("ckpt_service")
 
@@ -31,8 +32,8 @@ _FROM_STORAGE = "some of the snapshot was lost from memory, and was read from st
 
 
 class Restorer:
-    def __init__(self, session: Session, state: State) -> None:
-        self._session, self._state = session, state
+    def __init__(self, session: Session, state: State, catalog: Catalog) -> None:
+        self._session, self._state, self._catalog = session, state, catalog
         # True from the first write until a restore succeeds.
         self.is_half_written = False
         # The checkpoint of this run that the last restore took all of, if there is one.
@@ -88,21 +89,44 @@ class Restorer:
         saved, restoration = checked
         self.is_half_written, self.whole, self.metrics = True, None, None
         spoiled |= restoration.written
-        _, verdict = self._phase(Phase.WRITE, restoration.write, notes, memory)
+        is_ours = memory or saved.path.startswith(f"{session.settings.location.url}/checkpoints/")
+        is_as_saved = source.only is None and source.strict and source.start_step is None
+        own = saved if is_ours and is_as_saved and isinstance(saved, Checkpoint) else None
+
+        def write() -> Manifest | None:
+            restoration.write()
+            return self._read_base(own, notes) if own and not memory and not (source.keys or source.rename) else None
+
+        _, verdict = self._phase(Phase.WRITE, write, notes, memory)
         if verdict.fallback:
             return verdict.fallback
         restoration.conclude()
         self.is_half_written = False
         session.on_lineage(verdict.lineage)
-        is_ours = memory or saved.path.startswith(f"{session.settings.location.url}/checkpoints/")
-        is_as_saved = source.only is None and source.strict and source.start_step is None
-        if is_ours and is_as_saved and isinstance(saved, Checkpoint):
-            self.metrics, self.whole = saved.manifest.metrics, None if memory else saved.manifest.info(saved.path)
+        if own:
+            self.metrics, self.whole = own.manifest.metrics, None if memory else own.manifest.info(own.path)
         step = saved.step if source.start_step is None else source.start_step
         if memory and not verdict.used_storage:
             return Restored(step, saved.path, Tier.MEMORY.value, verdict.notes)
         notes = verdict.notes + [_FROM_STORAGE] * verdict.used_storage
         return Restored(step, candidate.location.url if memory else saved.path, Tier.STORAGE.value, notes)
+
+    def _read_base(self, restored: Checkpoint, notes: list[str]) -> Manifest | None:
+        """Read what is left of this rank's stream in the base, so that saves can go on inheriting from it."""
+        session = self._session
+        if not session.settings.incremental or session.settings.read_only or restored.world_size != session.world_size:
+            return None
+        try:
+            base = restored.base if restored.manifest.base else restored
+            stream = base.stream(session.rank)
+            if stream.part.version == 1 or stream.block_bytes != session.joined.block_bytes:
+                return None
+            stream.read_rest()
+        except DamageError as error:
+            notes.append(f"the next save will be whole, since the base is not sound: {error}")
+            return None
+        self._catalog.adopt_base(base.manifest.position, stream.part)
+        return base.manifest
 
     def _phase(
         self, phase: Phase, work: Callable[[], T], notes: list[str], memory: SnapshotStore | None = None
@@ -113,7 +137,8 @@ class Restorer:
             result = work()
         except Exception as error:
             cause = error
-        report = PhaseReport(as_checkpoint_error(cause) if cause else None, notes, bool(memory and memory.used_storage))
+        failure, used_storage = as_checkpoint_error(cause) if cause else None, bool(memory and memory.used_storage)
+        report = PhaseReport(failure, notes, used_storage, result if isinstance(result, Manifest) else None)
         try:
             return result, session.coordinator.call(Coordinator.end_restore_phase, session.caller, phase, report)
         except CheckpointError as error:

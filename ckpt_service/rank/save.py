@@ -1,37 +1,44 @@
 """A save, from top to bottom.
 
-On the training thread, `Saver.start` describes the state, captures what may change at once, and returns. A thread of
-the save's own then joins the other ranks at the coordinator, copies the rest into the keeper's buffers, and waits for
-the commit. The keeper uploads and reports by itself, so a save that is staged needs nothing more from this process.
+On the training thread, `Saver.start` describes the state, has its pieces hashed where they are, and returns. A thread
+of the save's own then joins the other ranks at the coordinator, copies the pieces that are wanted into the keeper's
+buffers, checks the copies against those checksums, and waits for the commit. The keeper uploads and reports by itself,
+so a save that is staged needs nothing more from this process.
 """
 
 import logging
 import threading
 import time
-from collections import deque
 from collections.abc import Callable, Mapping
 from concurrent import futures
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Any, Self
 
-import torch
-
-from ckpt_service.errors import CheckpointError, ServiceError, SupersededError, abbreviate, as_checkpoint_error
-from ckpt_service.format import Kind, format_name
-from ckpt_service.format.part import Part
+from ckpt_service.errors import (
+    CheckpointError,
+    ServiceError,
+    SpoiledError,
+    SupersededError,
+    abbreviate,
+    as_checkpoint_error,
+)
+from ckpt_service.format import Kind, Name, format_name
 from ckpt_service.protocol import Peer
 from ckpt_service.protocol.coordinator.coordinator import Coordinator
 from ckpt_service.protocol.keeper.keeper import Keeper
 from ckpt_service.protocol.messages import RankInventory, Resend, SaveRequest, Ticket, Tier
+from ckpt_service.rank.keeper_link import KeeperSink
 from ckpt_service.rank.optimizer_watch import OptimizerWatch, Stopwatch
+from ckpt_service.rank.overlap import Overlap
 from ckpt_service.rank.session import Session
 from ckpt_service.results import CheckpointInfo
 from ckpt_service.state.describer import Describer
-from ckpt_service.state.pieces import Description
-from ckpt_service.transfer.host.pool import Pool
+from ckpt_service.state.pieces import Piece
+from ckpt_service.transfer.save.boundary import Boundary
 from ckpt_service.transfer.save.capture import Capture
 from ckpt_service.transfer.save.catalog import Catalog
+from ckpt_service.transfer.save.hashing import kernel_for
 from ckpt_service.transfer.save.spare import Spare
 
 log = logging.getLogger("ckpt_service")
@@ -39,8 +46,6 @@ log = logging.getLogger("ckpt_service")
 MAX_UNSETTLED = 4
 # Optimizer state appears at the first step; with several optimizers, within the first few.
 _WARM_BEFORE_STEPS = (2, 9)
-# A call to the keeper holds the GIL for as long as the copies to ten buffers do.
-_TELL_EVERY_S = 0.025
 
 
 class Saver:
@@ -55,32 +60,38 @@ class Saver:
         self._session, self._settings, self._interrupt = session, session.settings, interrupt
         self.held_up = Stopwatch()
         self._describer = Describer(state, session.world_size)
-        self._catalog, self._spare = Catalog(), Spare(session.settings.staging.gpu_bytes)
+        self.catalog, self._spare, self._overlap = Catalog(), Spare(session.settings.staging.gpu_bytes), Overlap()
         self._watch = OptimizerWatch(state, self._before_optimizer_step)
         self.last: SaveJob | None = None
         self._recent: list[SaveJob] = []  # the newest durable saves, and the failures that still matter
-        self._held: tuple[Description, list[Any]] | None = None
-        self._is_hooked = True  # as far as the last save could tell
+        self.held: Boundary | None = None  # the last boundary, while it may yet have to be saved
         self._has_warned_of_gradients = session.rank > 0
 
-    @property
-    def is_busy(self) -> bool:
-        return any(not job.settled.is_set() for job in self._recent)
+    def start(self, request: SaveRequest, boundary: Boundary | None = None) -> "SaveJob":
+        """Start a save of the present state or of an earlier `boundary`, and return when only late pieces are left.
 
-    def start(self, request: SaveRequest, description: Description | None = None) -> "SaveJob":
-        """Start a save, and return when all but the late pieces are captured."""
+        Whoever gives a `boundary` must see to its failure.
+        """
+        is_reported = boundary is not None
         with self.held_up.running():
             self.fence()
             if self.last:
                 self.last.joined.wait()
+                self._learn_from(self.last)
             if request.durable:
                 self._make_room()
             try:
-                capture = self._capture(request, description or self._describer.describe())
+                boundary = boundary or self._boundary()
+                capture = self._capture(request, boundary)
             except Exception as error:
                 self.last = SaveJob(self._session, request, as_checkpoint_error(error)).start()
                 raise
             job = self.last = SaveJob(self._session, request, capture, self._on_failure)
+            job.pieces, self.held = (
+                boundary.description.pieces,
+                boundary if request.scheduled and request.durable else None,
+            )
+            job.is_reported |= is_reported
             self._recent = self._recent + [job] * request.durable
             job.start()
             capture.wait_early(self._settings.stall_s)
@@ -99,22 +110,21 @@ class Saver:
 
     def forget_last(self) -> None:
         """Forget the last save, since after a restore its step may come round again with another state."""
-        self.last = self._held = None
+        self._learn_from(self.last)
+        self.last = self.held = None
 
     def hold(self) -> None:
-        """Describe the state without saving it, in case this boundary turns out to be the last."""
-        description = self._describer.describe()
-        self._held = (description, self._describer.write_marks(description)) if self._is_hooked else None
-
-    def held(self) -> Description | None:
-        """Give that description, unless one of its tensors has been written to since."""
-        return self._held[0] if self._held and self._held[1] == self._describer.write_marks(self._held[0]) else None
+        """Note the state without saving it, in case this boundary turns out to be the last."""
+        with self.held_up.running():
+            self.held = self._boundary()
 
     def warm(self) -> None:
         """Prepare buffers for the state. One that cannot be described yet gets its error at the save."""
         with suppress(Exception):
             if keeper := self._session.keeper:
                 nbytes, device = self._describer.estimate(Kind(self._settings.schedule.kind) is Kind.SHARDED)
+                if device:
+                    kernel_for(device)  # now, since on another thread it could fall into the capture of a CUDA graph
                 # The last snapshot, the next, and one that an upload holds on to.
                 keeper.warm(nbytes * (3 if self._settings.has_memory_tier else 1), device)
 
@@ -125,6 +135,7 @@ class Saver:
         finally:
             self._watch.close()
             self._spare.release()
+            self.held = None
         return next((job.error for job in _still_failed(self._recent) if not job.is_reported), None)
 
     def raise_unheard_failures(self) -> None:
@@ -182,7 +193,15 @@ class Saver:
         }
         self._recent = [job for job in older if job in kept] + newest
 
-    def _capture(self, request: SaveRequest, description: Description) -> Capture:
+    def _learn_from(self, job: "SaveJob | None") -> None:
+        if job and job.capture and (job.request.scheduled or job.request.ballot):
+            self._overlap.on_spoiled([*job.capture.spoiled, *(job.spoiled or ())], job.pieces)
+
+    def _boundary(self) -> Boundary:
+        return Boundary(self._describer.describe(), self._session.joined.block_bytes)
+
+    def _capture(self, request: SaveRequest, boundary: Boundary) -> Capture:
+        description = boundary.description
         if description.bound and request.kind is Kind.SHARDED:
             raise CheckpointError(
                 f"optimizer state that is bound to this rank's shard cannot be resharded: "
@@ -197,16 +216,17 @@ class Saver:
                 "from it would not be exact: save only after optimizer.step()",
                 request.step,
             )
-        self._is_hooked = self._watch.sees_every_step() or not any(tensor.is_cuda for tensor in description.tensors)
-        overlap = self._settings.staging.overlap and self._is_hooked
-        return Capture(description, overlap, self._session.stop.done, self._catalog, self._spare)
+        is_hooked = self._watch.sees_every_step() or not boundary.reached
+        is_late = self._overlap.late(description.pieces, request)
+        is_late &= self._settings.staging.overlap and request.overlap and is_hooked
+        return Capture(boundary, is_late, self._session.stop.done, self.catalog, self._spare)
 
     def _before_optimizer_step(self) -> None:
         self.held_up.count_stream_waits()
         if self.last and self.last.capture and not self.last.staged.is_set():
             with self.held_up.running():
                 self.held_up.stream_waits += self.last.capture.fence_streams(self._settings.stall_s)
-        self._held = None
+        self.held = None
         if self._watch.steps in _WARM_BEFORE_STEPS:
             self.warm()
 
@@ -230,7 +250,11 @@ class SaveJob:
         self._session, self.request, self._on_failure = session, request, on_failure
         self.capture = capture if isinstance(capture, Capture) else None
         self.error = None if isinstance(capture, Capture) else capture
+        self.pieces: list[Piece] = []
         self.ticket: Ticket | None = None
+        self.spoiled: list[Name] | None = None  # if the ranks are to make it up: the names that one of them gave
+        self._check: futures.Future[list[Name] | None] | None = None
+        self._checking = threading.Lock()
         self.info: CheckpointInfo | None = None
         # An operator hears how the save that they asked for has ended.
         self.is_reported = self.capture is None or request.ballot is not None
@@ -241,7 +265,15 @@ class SaveJob:
     @property
     def was_deferred(self) -> bool:
         """Whether it is known not to go to storage."""
+        if self.spoiled is not None:
+            return True
         return self.joined.is_set() and (self.error is None if self.ticket is None else not self.ticket.durable)
+
+    def await_check(self) -> None:
+        """Wait until all ranks know whether to make it up. Call it once the live state is copied, or never will be."""
+        with suppress(CheckpointError):
+            if check := self._send_check():
+                self.spoiled = self._session.coordinator.wait(check)
 
     def start(self) -> Self:
         threading.Thread(target=self._run, name="ckpt-save", daemon=True).start()
@@ -257,7 +289,11 @@ class SaveJob:
     def _run(self) -> None:
         session, began = self._session, time.monotonic()
         try:
-            if outcome := self._stage():
+            outcome = self._stage()
+            self.await_check()
+            if self.spoiled is not None:
+                session.relay_log()
+            elif outcome:
                 self.info = info = self._await_commit(outcome)
                 if session.rank == 0 and self.request.durable:
                     elapsed_s, size = time.monotonic() - began, info.nbytes / 1e6
@@ -296,15 +332,37 @@ class SaveJob:
                 tier = Tier.STORAGE if ticket.durable else Tier.MEMORY
                 outcome = session.coordinator.send(Coordinator.outcome, tier, ticket.attempt)
             try:
-                sink = KeeperSink(keeper, session, pool, ticket, capture.cuda_device)
-                values, digests = capture.copy(ticket.writes, pool, sink.open)
-                self._ending = keeper, keeper.send(Keeper.finish, position, sink.taken, values, digests), None
+                sink = KeeperSink(keeper, session.stop, pool, ticket, capture.cuda_device)
+                staged = capture.copy(ticket, pool, sink.open, self._send_check)
+                self._ending = keeper, keeper.send(Keeper.finish, position, sink.taken, staged), None
             except Exception as error:
                 failure = as_checkpoint_error(error)
+                if isinstance(failure, SpoiledError):
+                    failure = self._on_spoiled(failure, capture.spoiled)
                 self._ending = keeper, keeper.send(Keeper.abort, position, failure), failure
         capture.release()
         self.staged.set()
         return outcome
+
+    def _on_spoiled(self, error: SpoiledError, names: list[Name]) -> SpoiledError:
+        """Tell the other ranks, or else add advice for the user."""
+        if self.request.scheduled or self.request.ballot:
+            if check := self._send_check((error, names)):
+                # Before the keeper reports the failure, which would end the save for another reason.
+                with suppress(CheckpointError):
+                    self._session.coordinator.wait(check)
+            return error
+        return SpoiledError(f"{error}. Call fence() before such a change, or use Staging(overlap=False)")
+
+    def _send_check(
+        self, spoilage: tuple[SpoiledError, list[Name]] | None = None
+    ) -> futures.Future[list[Name] | None] | None:
+        """Tell the coordinator, once, whether this rank's copy is sound."""
+        with self._checking:
+            if self._check is None and self.request.can_be_made_up and self.ticket and self.ticket.durable:
+                session, position = self._session, self.ticket.attempt.position
+                self._check = session.coordinator.send(Coordinator.check_save, position, session.rank, spoilage)
+            return self._check
 
     def _join(self, inventory: RankInventory | CheckpointError, keeper: str) -> Ticket | None:
         """Wait for all ranks. The digest stands for an inventory that the coordinator has already."""
@@ -344,42 +402,3 @@ class SaveJob:
         if failure and not session.stop.done():
             for tier in Tier:
                 session.coordinator.tell(Coordinator.report, tier, self.ticket.attempt.position, session.rank, failure)
-
-
-class KeeperSink:
-    """Implements `Sink` with the buffers that the keeper lends."""
-
-    def __init__(
-        self, keeper: Peer[Keeper], session: Session, pool: Pool, ticket: Ticket, device: torch.device | None
-    ) -> None:
-        self._keeper, self._stop, self._pool, self._ticket, self._device = keeper, session.stop, pool, ticket, device
-        self._position = ticket.attempt.position
-        self.taken: list[int] = []  # the buffer of each object
-        self._filled = self._told = 0
-        self._told_at = 0.0
-
-    def open(self, part: Part) -> Self:
-        self._part, self._lent = part, deque(self._keeper.call(Keeper.begin, self._ticket, part))
-        return self
-
-    @property
-    def has_buffer(self) -> bool:
-        return bool(self._lent)
-
-    def take(self, number: int) -> torch.Tensor:
-        if not self._lent:
-            self._tell()
-            wanted = self._part.objects - number
-            self._lent.extend(replace(self._keeper, stop=self._stop).call(Keeper.acquire, self._position, wanted))
-        self.taken.append(self._lent.popleft())
-        return self._pool.buffer(self.taken[number], self._part.size_of(number), self._device)
-
-    def filled(self, count: int) -> None:
-        self._filled = count
-        if time.monotonic() > self._told_at + _TELL_EVERY_S:
-            self._tell()
-
-    def _tell(self) -> None:
-        if self._told < self._filled:
-            self._keeper.tell(Keeper.filled, self._position, self._told, self.taken[self._told : self._filled])
-            self._told, self._told_at = self._filled, time.monotonic()

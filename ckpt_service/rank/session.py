@@ -7,6 +7,8 @@ from contextlib import suppress
 from dataclasses import replace
 
 from ckpt_service.errors import CheckpointError, ServiceError, as_checkpoint_error
+from ckpt_service.format.blocks import block_bytes_for
+from ckpt_service.memory.arena import arena_sizes
 from ckpt_service.protocol import MARGIN_S, Peer, Retry, Settings, Stop, Transport
 from ckpt_service.protocol.coordinator.coordinator import Coordinator
 from ckpt_service.protocol.messages import Caller, Command, Departure, JoinResult, LineageState, PhaseReport, RankInfo
@@ -49,7 +51,9 @@ class Session:
 
     def enter(self, last_command: Command | None, known_claim: Claim | None = None) -> JoinResult:
         """Tell a new coordinator what this rank knows, and wait until all ranks have."""
-        info = RankInfo(self.node, self.keeper.name if self.keeper else None, self.lineage, last_command, known_claim)
+        _, buffer_bytes = arena_sizes(self.settings.staging.host_bytes, self.settings.has_memory_tier)
+        keeper = self.keeper.name if self.keeper else None
+        info = RankInfo(self.node, keeper, self.lineage, last_command, known_claim, block_bytes_for(buffer_bytes))
         self.joined = self.coordinator.call(Coordinator.enter, self.caller, info)
         self.on_lineage(self.joined.lineage)
         return self.joined

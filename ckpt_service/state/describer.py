@@ -24,7 +24,7 @@ from ckpt_service.state.modules.tree import module_fields
 from ckpt_service.state.optimizers import describe as optimizer_save
 from ckpt_service.state.optimizers.owners import Owners
 from ckpt_service.state.per_rank import PerRank
-from ckpt_service.state.pieces import Description, version_of
+from ckpt_service.state.pieces import Description
 from ckpt_service.state.sharding import fsdp1
 from ckpt_service.state.sharding.dtensor import Locator, locals_and_layouts
 
@@ -67,12 +67,6 @@ class Describer:
         for piece, tensor in zip(description.pieces, description.tensors, strict=True):
             nbytes += tensor.nbytes // ((piece.replicas or self._world_size) if share_replicas else 1)
         return nbytes, next((tensor.device for tensor in description.tensors if tensor.is_cuda), None)
-
-    def write_marks(self, description: Description) -> list[Any]:
-        """What changes when any tensor of `description` is written to, other than through `.data`."""
-        survey = _Survey(self._state)
-        tensors = (*survey.tensors, *description.tensors, *(item for item in description.sources if item is not None))
-        return survey.marks + [version_of(tensor) for tensor in tensors if not tensor.is_inference()]
 
     def _modules_and_optimizers(self) -> Description:
         state = self._state
@@ -167,18 +161,16 @@ class _Recipe:
     description: Description  # without its tensors
     sources: list[int]
     views: dict[int, tuple[Any, ...]]  # arguments of as_strided, for pieces that are only part of their source
-    guarded: list[int | None]
 
     @classmethod
     def of(cls, description: Description, survey: _Survey) -> Self | None:
         """Remember a description, unless it holds anything that has to be read afresh."""
         places = {id(tensor): at for at, tensor in enumerate(survey.tensors)}
-        live = [*description.sources, *(tensor for tensor in description.guarded if tensor is not None)]
         if (
             description.bound
             or description.has_live_values
             or len(survey.locals) < len(survey.tensors)
-            or any(id(tensor) not in places for tensor in live)
+            or any(id(tensor) not in places for tensor in description.sources)
             or any(local.__class__ not in (Tensor, nn.Parameter) for local in survey.locals)
         ):
             return None
@@ -188,16 +180,15 @@ class _Recipe:
             geometry = (view.shape, view.stride(), view.storage_offset())
             if geometry != (local.shape, local.stride(), local.storage_offset()):
                 views[at] = geometry
-        guarded = [None if tensor is None else places[id(tensor)] for tensor in description.guarded]
-        return cls(survey.marks, _copy(description, [], []), sources, views, guarded)
+        return cls(survey.marks, _copy(description, []), sources, views)
 
     def follow(self, survey: _Survey) -> Description:
         tensors = list(map(Tensor.detach, map(survey.locals.__getitem__, self.sources)))
         for at, geometry in self.views.items():
             tensors[at] = tensors[at].as_strided(*geometry)
-        return _copy(self.description, tensors, [None if at is None else survey.tensors[at] for at in self.guarded])
+        return _copy(self.description, tensors)
 
 
-def _copy(description: Description, tensors: list[Tensor], guarded: list[Tensor | None]) -> Description:
-    lists = {"pieces": list(description.pieces), "tensors": tensors, "guarded": guarded, "sources": []}
+def _copy(description: Description, tensors: list[Tensor]) -> Description:
+    lists = {"pieces": list(description.pieces), "tensors": tensors, "sources": []}
     return replace(description, entries=dict(description.entries), values=dict(description.values), **lists)  # type: ignore[arg-type]

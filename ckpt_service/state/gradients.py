@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ckpt_service.state.pieces import version_of
 from ckpt_service.state.sharding.dtensor import locals_and_layouts
 
 
@@ -39,7 +38,7 @@ class GradientMark(NamedTuple):
     @classmethod
     def of(cls, optimizer: Optimizer) -> Self:
         grad = _first_gradient(optimizer)
-        return cls(None, 0) if grad is None else cls(weakref.ref(grad.untyped_storage()), version_of(grad))
+        return cls(None, 0) if grad is None else cls(weakref.ref(grad.untyped_storage()), grad._version)
 
     def has_accumulated(self, optimizer: Optimizer) -> bool:
         grad = _first_gradient(optimizer)

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -20,8 +19,12 @@ class Agreement(Enum):
     OWN = auto()  # each rank stores its own
 
 
-# It goes up whenever the tensor is written to in place.
-version_of = attrgetter("_version")
+class Changes(Enum):
+    """When a piece is expected to change. That decides only when it is copied: every copy is checked."""
+
+    IN_STEP = auto()  # of a listed optimizer
+    IN_FORWARD = auto()
+    UNKNOWN = auto()
 
 
 class Shard(NamedTuple):
@@ -45,6 +48,7 @@ class Piece(NamedTuple):
     region: Region
     agreement: Agreement
     replicas: int | None
+    changes: Changes
 
 
 class Value(NamedTuple):
@@ -64,19 +68,18 @@ class Description:
     # For each piece: its memory, and the live object that this is a view of.
     tensors: list[Tensor] = field(default_factory=list)
     sources: list[Tensor | None] = field(default_factory=list)
-    # For each piece that only an optimizer step should change: the object whose version shows other writes.
-    guarded: list[Tensor | None] = field(default_factory=list)
     optimizers: dict[str, dict[str, Any]] = field(default_factory=dict)  # the names that each one lists
     bound: list[Name] = field(default_factory=list)  # state that only a local save can hold
     has_live_values: bool = False  # a module or a parameter's state has values that can change at any step
 
-    def add(self, name: Name, role: Role, shard: Shard, agreement: Agreement, guarded: Tensor | None = None) -> None:
+    def add(
+        self, name: Name, role: Role, shard: Shard, agreement: Agreement, changes: Changes = Changes.UNKNOWN
+    ) -> None:
         tensor = shard.tensor
         info = TensorInfo(dtype_name(tensor.dtype), tensor.itemsize, shard.shape, role, tensor.device.type)
-        self.pieces.append(Piece(name, info, shard.region, agreement, shard.replicas))
+        self.pieces.append(Piece(name, info, shard.region, agreement, shard.replicas, changes))
         self.tensors.append(tensor)
         self.sources.append(shard.source)
-        self.guarded.append(guarded)
 
 
 _DTYPES = {str(kind).removeprefix("torch."): kind for kind in vars(torch).values() if isinstance(kind, torch.dtype)}

@@ -57,7 +57,8 @@ def main():
 
     with tempfile.TemporaryDirectory() as folder:
         failed = series("hostile inputs", inputs, Corpus(f"{folder}/hostile").try_seed)
-        failed += series("damaged runs", inputs, DamagedRun(f"{folder}/damaged").try_seed)
+        runs = DamagedRun(f"{folder}/whole"), DamagedRun(f"{folder}/incremental", incremental=True)
+        failed += series("damaged runs", inputs, lambda seed: runs[seed % 2].try_seed(seed))
     sys.exit(bool(failed + series("fault schedules", schedules, schedule)))
 
 

@@ -4,7 +4,7 @@ import random
 from contextlib import suppress
 from pathlib import Path
 
-from ckpt_service import CheckpointError, load
+from ckpt_service import CheckpointError, list_checkpoints, load
 from ckpt_service.format.manifest import Kind
 from ckpt_service.storage.run.run import Run
 from ckpt_service.storage.run.verify import verify, verify_run
@@ -34,14 +34,17 @@ HARMS = [flipped, flipped, zeroed, cut, lengthened]
 
 
 class DamagedRun:
-    """Two jobs have saved steps 1 to 4, and the second has then gone back to step 3."""
+    """Two jobs have saved steps 1 to 4, and the second has then gone back to step 3.
 
-    def __init__(self, folder):
+    If they are `incremental`, steps 2 to 4 have step 1 for their base.
+    """
+
+    def __init__(self, folder, incremental=False):
         self.folder = Path(folder)
-        with Job(Location.of(folder)) as job:
-            job.open().save(1)
+        with Job(Location.of(folder), incremental=incremental) as job:
+            job.open().save(1, Kind.LOCAL if incremental else Kind.SHARDED)
             job.save(2, Kind.LOCAL)
-        with Job(Location.of(folder)) as job:
+        with Job(Location.of(folder), incremental=incremental) as job:
             job.open().restore()
             job.save(3)
             job.save(4, Kind.LOCAL)
@@ -53,6 +56,10 @@ class DamagedRun:
             if file.is_file() and file.name != "probe"
         }
         self.checkpoints = sorted((self.folder / "checkpoints").iterdir())
+        self.is_incremental = incremental
+        assert [info.base for info in list_checkpoints(folder)[1:]] == [
+            str(self.checkpoints[0]) if incremental else None
+        ] * 3
         assert self.found() == ""
 
     def found(self):
@@ -90,13 +97,16 @@ class DamagedRun:
         harmed = {
             step for step, folder in enumerate(self.checkpoints, 1) if any(folder in file.parents for file in changed)
         }
+        if has_lost_base := self.is_incremental and 1 in harmed:
+            harmed = {1, 2, 3, 4}
         for step in harmed:
             with suppress(CheckpointError):
                 check_loaded(load(self.checkpoints[step - 1]), step)
         try:
             loaded = load(self.folder)
-        except CheckpointError:
-            assert sum(file.parent.name == "heads" for file in changed) == 2, "one sound copy of a head is enough"
+        except CheckpointError as error:
+            heads = sum(file.parent.name == "heads" for file in changed)
+            assert heads == 2 or (has_lost_base and str(self.checkpoints[0]) in str(error)), "one head's copy is enough"
         else:
             # It falls back only past damage, and never to what was rolled back.
             assert loaded["step"] in (1, 2, 3) and harmed >= set(range(loaded["step"] + 1, 4))

@@ -8,6 +8,7 @@ import pickletools
 import random
 import shutil
 import struct
+import tempfile
 import zipfile
 import zlib
 from contextlib import suppress
@@ -22,9 +23,12 @@ from safetensors.torch import save_file
 from xxhash import xxh3_64_intdigest
 
 from ckpt_service import CheckpointError, load
+from ckpt_service.storage.run.checkpoint import Checkpoint
+from ckpt_service.storage.run.copying import copy_checkpoint
 from ckpt_service.storage.run.verify import verify
 from ckpt_service.storage.stores.location import Location
 from tests.faults.damage import HARMS
+from tests.faults.job import Job, state_at
 from tests.fixtures import format_1
 from tests.support import zoo
 from tests.support.offline import restore
@@ -93,7 +97,7 @@ def sealed(payload, version=1):
 def rewrite(folder, name, change):
     """Change the body of one of a checkpoint's metadata objects, and mend the checksums that lead to it."""
     before = (folder / name).read_bytes()
-    (folder / name).write_bytes(after := sealed(msgpack.packb(change(msgpack.unpackb(before[20:])))))
+    (folder / name).write_bytes(after := sealed(msgpack.packb(change(msgpack.unpackb(before[20:]))), before[16]))
     if name == "index":
         rewrite(folder, "manifest", lambda body: body | {"index_checksum": int.from_bytes(after[8:16], "little")})
     elif name != "manifest":
@@ -149,6 +153,8 @@ def _load(folder):
 
 
 def _state_for(folder):
+    if folder.parent.name == "checkpoints":
+        return state_at(0, 0)
     return zoo.build(SimpleNamespace(device="cpu"), "plain").state if folder.name in OTHERS else format_1.build()
 
 
@@ -179,6 +185,8 @@ class Corpus:
         self.ours = [shutil.copytree(one, self.folder / one.name) for one in saved]
         for sound in self.foreign + self.ours:
             assert _load(sound)["model"]
+        with Job(Location.of(self.folder / "format-2"), incremental=True) as job:
+            self.ours += [Path(job.open().save(1).path), Path(job.save(2).path)]
 
     def try_seed(self, seed):
         """Returns whether it was refused. Anything but a CheckpointError is raised."""
@@ -191,6 +199,8 @@ class Corpus:
                 rewrite(folder, name, lambda body: mutated(body, rng, _mutated_bytes))
                 with suppress(CheckpointError):
                     verify(Location.of(folder).open(), every_byte=True)
+                with suppress(CheckpointError), tempfile.TemporaryDirectory() as copy:
+                    copy_checkpoint(Checkpoint(Location.of(folder).open()), Location.of(copy).open())
             else:
                 file = rng.choice(list(files))
                 file.write_bytes(_mutated_file(file, rng))

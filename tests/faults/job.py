@@ -20,27 +20,28 @@ HANG_S = 100
 
 
 def state_at(step, rank):
-    """It takes two data objects, and no two steps or ranks share one."""
-    weights = torch.arange(20_000) * 1000 + step
-    return {"weights": weights, "bias": torch.full((9,), step), "step": step, "own": PerRank((step, rank))}
-
-
-def check_values(step, weights, bias, count, own):
-    expected = state_at(step, 0)
-    assert torch.equal(weights, expected["weights"]) and torch.equal(bias, expected["bias"])
-    assert (count, own) == (step, [(step, 0), (step, 1)])
+    """It takes three data objects. Two thirds of it change only at every fifth step, which then takes a new base."""
+    frozen = [torch.arange(11_000) * factor + step // 5 for factor in (1000, 2000)]
+    tensors = {"weights": torch.arange(10_000) * 1000 + step, "bias": torch.full((9,), step), "frozen": frozen}
+    return tensors | {"step": step, "own": PerRank((step, rank))}
 
 
 def check_loaded(loaded, step):
-    check_values(step, loaded["weights"], loaded["bias"], loaded["step"], loaded["own"])
+    expected = state_at(step, 0)
+    assert torch.equal(loaded["weights"], expected["weights"]) and torch.equal(loaded["bias"], expected["bias"])
+    assert torch.equal(torch.cat(loaded["frozen"]), torch.cat(expected["frozen"]))
+    assert (loaded["step"], loaded["own"]) == (step, [(step, 0), (step, 1)])
 
 
 class Job:
     """Each call is made on both ranks, and returns once the coordinator's background work has ended too."""
 
-    def __init__(self, location, keep=None):
+    def __init__(self, location, keep=None, incremental=False):
         self.location, self._transport = location, InProcessTransport()
-        settings = replace(Settings.of("unused", keep=keep, staging=Staging(host_bytes=256 << 10)), location=location)
+        settings = replace(
+            Settings.of("unused", keep=keep, staging=Staging(host_bytes=256 << 10), incremental=incremental),
+            location=location,
+        )
         self._sessions = [
             Session(self._transport, settings, Caller(0, rank, 2), "job", KeeperLink(self._transport, settings, "job"))
             for rank in RANKS
@@ -81,13 +82,13 @@ class Job:
     def restore(self, step=None):
         """Returns the step, whose values it has checked, or None."""
         for rank in RANKS:
-            self._states[rank].update(state_at(0, rank))
+            self._states[rank].update(state_at(10**6, rank))
         restored = self._on_both(lambda rank: self._ranks[rank].restore(None, step, None, True))
         if restored.source is None:
             return None
         for state in self._states:
             own = [other["own"].value for other in self._states]
-            check_values(restored.step, state["weights"], state["bias"], state["step"], own)
+            check_loaded(state | {"own": own}, restored.step)
         assert step in (None, restored.step)
         return restored.step
 

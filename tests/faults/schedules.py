@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from ckpt_service import CheckpointError, Keep, list_checkpoints, load
 from ckpt_service.errors import DamageError, StorageError, SupersededError
+from ckpt_service.format.index import INDEX, base_in_index
 from ckpt_service.format.manifest import Kind
 from ckpt_service.storage.run.pruning import prune
 from ckpt_service.storage.run.run import Attempt, Run
@@ -39,9 +40,11 @@ class Process:
 class Trainer(Process):
     """As a user's loop: it restores first, and again after a restore that has failed."""
 
-    def __init__(self, world, keep=None):
+    def __init__(self, world, keep=None, incremental=None):
         super().__init__(world)
-        self.job = world.stack.enter_context(Job(self.location, keep))
+        self.job = world.stack.enter_context(
+            Job(self.location, keep, world.is_incremental if incremental is None else incremental)
+        )
         self.may_save = False
 
     def start(self):
@@ -72,8 +75,8 @@ class Pruner(Process):
 
 
 class World:
-    def __init__(self, url):
-        self.url, self.stack = str(url), ExitStack()
+    def __init__(self, url, incremental=False):
+        self.url, self.stack, self.is_incremental = str(url), ExitStack(), incremental
         self.events, self.steps = [], 0
         self._verified = set()
 
@@ -152,8 +155,13 @@ class World:
 
     def check_it_goes_on(self):
         self.check()
-        self.trainer(Keep(last=1), saves=1)
-        assert self.check() == [self.steps]
+        (trainer := Trainer(self, Keep(last=1), incremental=False)).start()
+        trainer.save()
+        # A save that has its index may yet be committed by the job that was replaced, so its base stays too.
+        run = Run(Location.of(self.url).open())
+        unfinished = [run.folder_of(item) for item in run.attempts() if not run.is_committed(item)]
+        bases = [folder.read(INDEX, base_in_index) for folder in unfinished if INDEX in folder.names()]
+        assert set(self.check()) - {base.step for base in bases if base} == {self.steps}
 
 
 def attempt(action, is_racing=False):
@@ -167,7 +175,10 @@ def attempt(action, is_racing=False):
 
 
 def run_schedule(seed, url):
-    """Six turns, in each of which something goes wrong with a start, a save, a rollback or a pruning."""
+    """Six turns, in each of which something goes wrong with a start, a save, a rollback or a pruning.
+
+    The jobs of an odd seed are incremental.
+    """
     rng = random.Random(seed)
 
     def a_keep():
@@ -192,9 +203,9 @@ def run_schedule(seed, url):
         return (other := Trainer(world, a_keep())), take_over
 
     def a_point():
-        return rng.randrange(rng.choice([30, 60, 110]))
+        return rng.randrange(rng.choice([30, 60, 120]))
 
-    with World(url) as world:
+    with World(url, incremental=seed % 2 == 1) as world:
         trainer = world.trainer(a_keep(), saves=rng.randrange(4))
         for _ in range(6):
             listed = world.check()

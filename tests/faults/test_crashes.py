@@ -32,6 +32,13 @@ def a_save_and_its_retention(world):
     return trainer, trainer.save
 
 
+def a_new_base_and_the_end_of_the_old(world):
+    world.is_incremental = True
+    trainer = world.trainer(Keep(last=2), saves=5)
+    assert world.check() == [1, 4, 5]
+    return trainer, trainer.save
+
+
 def a_rollback(world):
     trainer = world.trainer(saves=2)
     return trainer, functools.partial(trainer.restore, 1)
@@ -57,7 +64,9 @@ def in_memory():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("how", ["fail", "kill"])
-@pytest.mark.parametrize("scene", [a_save_and_its_retention, a_rollback, a_pruning, a_start])
+@pytest.mark.parametrize(
+    "scene", [a_save_and_its_retention, a_new_base_and_the_end_of_the_old, a_rollback, a_pruning, a_start]
+)
 def test_a_crash_before_or_after_any_operation_loses_nothing(scene, how):
     for point in itertools.count():
         with in_memory() as world:
@@ -89,6 +98,18 @@ def test_another_process_may_come_between_any_two_operations_of_a_save(other):
                 break
             world.check_it_goes_on()
     assert point > 20
+
+
+def test_a_save_that_a_replaced_job_commits_late_still_has_its_base():
+    late = 0
+    for point in itertools.count(step=2):
+        with in_memory() as world:
+            world.is_incremental = True
+            trainer, rival = world.trainer(saves=1), Trainer(world, Keep(last=1), incremental=False)
+            if not world.interleave(trainer, trainer.save, point, rival, lambda r=rival: (r.start(), r.save()), None):
+                break
+            late += world.check() == [1, 2, 3]
+    assert late
 
 
 def test_a_commit_that_is_not_acknowledged_stays_once_a_pruning_has_relied_on_it():

@@ -26,9 +26,10 @@ from tests.support.offline import command
 from tests.support.processes import run
 
 
-def test_seeded_damage_is_always_found_and_never_restored(tmp_path):
-    damaged = DamagedRun(tmp_path)
-    for seed in range(200):
+@pytest.mark.parametrize("incremental", [False, True])
+def test_seeded_damage_is_always_found_and_never_restored(tmp_path, incremental):
+    damaged = DamagedRun(tmp_path, incremental)
+    for seed in range(150):
         damaged.try_seed(seed)
 
 
@@ -55,6 +56,18 @@ def ours(name, change):
         return corpus.ours[0]
 
     return make
+
+
+def incremental(name, **fields):
+    def make(corpus):
+        rewrite(corpus.ours[-1], name, lambda body: body | fields)
+        return corpus.ours[-1]
+
+    return make
+
+
+def numbers(*items):
+    return np.array(items, "<u8").tobytes()
 
 
 def layout(change):
@@ -161,7 +174,7 @@ def zero_shape(shape):
 CALLS_CODE = b"cos\nsystem\nX\x09\x00\x00\x00touch ran\x85R"
 # What to do to a sound checkpoint, and what the refusal says.
 HOSTILE = {
-    "newer version": (raw("manifest", sealed(b"\x80", version=2)), "format version 2.*upgrade ckpt-service"),
+    "newer version": (raw("manifest", sealed(b"\x80", version=3)), "format version 3.*upgrade ckpt-service"),
     "huge manifest": (raw("manifest", sparse), "past the limit of 16 MiB"),
     "huge index": (raw("index", sparse), "past the limit of 256 MiB"),
     "huge part": (raw("rank-00000.part", sparse), "past the limit of 2048 MiB"),
@@ -176,8 +189,12 @@ HOSTILE = {
     "overlapping regions": (first_table([0, 1], [0, 3], [0, 0], [4, 4], [3, 3]), "overlap or leave a gap"),
     "missing region": (first_table([0], [0], [0], [4], [3], rows=1), "overlap or leave a gap"),
     "region outside": (first_table([0, 1], [0, 4], [0, 0], [4, 4], [3, 3]), "outside its tensor"),
-    "table that inflates": (first_table(rows=2**27, data=zlib.compress(bytes(1 << 26))), "more rows than there are"),
+    "table that inflates": (first_table(rows=2**27, data=zlib.compress(bytes(1 << 26))), "limit of 262144 pieces"),
     "huge objects": (ours("rank-00000.part", lambda body: body | {"object_bytes": 1 << 40}), "sizes do not agree"),
+    "piece beyond its checksums": (incremental("rank-00000.part", sizes=numbers(2**62)), "sizes do not agree"),
+    "object inside a block": (incremental("rank-00000.part", objects=numbers(1, 79_999)), "sizes do not agree"),
+    "base outside the run": (incremental("manifest", base=[["../..", 1], 1, 1]), "malformed"),
+    "base that is itself": (incremental("manifest", base=[[[1, 2], 2], 1, 1 << 20]), "another checkpoint has its name"),
     "deep value": (value(b"\x92\xa4list" * 500 + b"\x00"), "nests too deep"),
     "number with no end": (value(msgpack.packb(["Fraction", "1e9999999999", None])), "malformed"),
     "array of objects": (value(msgpack.packb(["ndarray", "|O", ["tuple", 1], bytes(8)])), "malformed"),

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.distributed.fsdp import fully_shard
 
-from ckpt_service import list_checkpoints, load
+from ckpt_service import Keep, list_checkpoints, load
 from tests.fixtures.format_1 import DATA, build, fsdp1
 from tests.support.local import Checkpointer
 from tests.support.offline import command
@@ -64,6 +64,31 @@ def test_a_job_goes_on_in_it(tmp_path):
         assert ckpt.restore().step == 1
         ckpt.save(3)
     assert repr(load(tmp_path / "run")) == repr({"data": DATA})
+
+
+def test_a_run_holds_both_formats_and_keep_prunes_both(tmp_path):
+    run, state = shutil.copytree(RUN, tmp_path / "run"), {"data": None}
+    with Checkpointer(run, state, incremental=True, keep=Keep(last=3)) as ckpt:
+        ckpt.restore(strict=False)
+        state["frozen"] = torch.arange(1000)
+        base, second = (ckpt.save(step).wait() for step in (3, 4))
+    assert (base.base, second.base) == (None, base.path)
+    assert [info.step for info in list_checkpoints(run)] == [1, 3, 4]
+    assert command("verify", run).count("ok ") == 3
+    command("prune", run, "--keep-last", 1)
+    assert [info.step for info in list_checkpoints(run)] == [3, 4]
+    assert load(run)["frozen"].tolist() == list(range(1000))
+
+
+@pytest.mark.parametrize("step", [1, 2])
+def test_a_copy_of_it_has_the_same_content_in_todays_format(tmp_path, step):
+    command("copy", RUN, tmp_path / "copy", "--step", step)
+    old, new = read_tensors(Path(list_checkpoints(RUN)[step - 1].path)), read_tensors(tmp_path / "copy")
+    assert {name: array.tobytes() for name, array in new.items()} == {
+        name: array.tobytes() for name, array in old.items()
+    }
+    assert (tmp_path / "copy/manifest").read_bytes()[16] == 2
+    check_other_state(load(tmp_path / "copy"))
 
 
 @pytest.mark.parametrize("step", [1, 2])

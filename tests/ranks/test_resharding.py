@@ -10,6 +10,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from ckpt_service import list_checkpoints, load
 from tests.support import zoo
 from tests.support.local import Checkpointer
+from tests.support.offline import command
 from tests.support.zoo import assert_same, build
 
 LAYOUTS = [
@@ -170,3 +171,40 @@ def test_uneven_fsdp_over_tp_keeps_the_order_of_elements(ranks):
 
     path, reference = ranks(4, scenario)[0]
     assert_same(ranks(1, on_one_rank, path)[0], reference)
+
+
+@pytest.mark.parametrize(("layout", "kind"), [("fsdp2", "sharded"), ("fsdp1-orig", "local"), ("ddp", "sharded")])
+def test_an_incremental_checkpoint_reshards_and_exports_and_its_job_resumes_on_the_same_base(
+    ranks, tmp_path, layout, kind
+):
+    def mostly_frozen():
+        model = zoo.Net().requires_grad_(False)
+        model.blocks[0].up.bias.requires_grad = model.gain.requires_grad = True
+        return model
+
+    def save(rank, steps):
+        job = zoo.build(rank, layout, model=mostly_frozen)
+        with Checkpointer(tmp_path / "run", job.state, incremental=True) as ckpt:
+            ckpt.restore()
+            for step in steps:
+                job.train(step)
+                ckpt.save(step, kind=kind).wait()
+        return job.whole()
+
+    def restore(rank):
+        job = zoo.build(rank, "fsdp2", seed=1, model=mostly_frozen)
+        rank.restore(job.state, tmp_path / "run")
+        return job.whole()
+
+    ranks(2, save, (1, 2))
+    expected = ranks(2, save, (3,))[0]
+    base, *others = list_checkpoints(tmp_path / "run")
+    assert [(info.base, info.nbytes < base.nbytes / 5) for info in others] == [(base.path, True)] * 2
+    for found in ranks(3, restore):
+        zoo.assert_same(found, expected)
+    command("export", tmp_path / "run", tmp_path / "out", "--format", "safetensors")
+    exported = load(tmp_path / "out")["model"]
+    zoo.assert_same(
+        {name: exported[name] for name in exported if name in expected},
+        {name: expected[name] for name in expected if "/" not in name},
+    )

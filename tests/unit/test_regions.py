@@ -4,7 +4,6 @@ import asyncio
 import itertools
 import math
 import uuid
-from dataclasses import replace
 from types import SimpleNamespace
 
 import fsspec
@@ -14,19 +13,21 @@ import torch
 from hypothesis import given, settings, strategies as st
 
 from ckpt_service import CheckpointError
+from ckpt_service.format.blocks import block_bytes_for
 from ckpt_service.format.envelope import checksum_of
 from ckpt_service.format.layout import Entry, Role
 from ckpt_service.format.manifest import Kind
-from ckpt_service.format.part import block_checksums, data_name, part_name
+from ckpt_service.format.part import data_name, part_name
 from ckpt_service.format.regions import Region, tile_exactly
 from ckpt_service.protocol.messages import Receipt, SaveRequest
-from ckpt_service.state.pieces import Agreement, Description, Shard
+from ckpt_service.state.pieces import Agreement, Changes, Description, Shard
 from ckpt_service.state.restore_plan import Read
 from ckpt_service.storage.run.checkpoint import Checkpoint
 from ckpt_service.storage.run.run import Run
 from ckpt_service.storage.stores.location import Location
 from ckpt_service.transfer.restore.fetch import run_fetches
 from ckpt_service.transfer.restore.plan import plan_fetches
+from ckpt_service.transfer.save.boundary import Boundary
 from ckpt_service.transfer.save.capture import Capture
 from ckpt_service.transfer.save.catalog import Catalog
 from ckpt_service.transfer.save.spare import Spare
@@ -72,21 +73,19 @@ class Objects:
     has_buffer = True
 
     def __init__(self, folder, rank):
-        self.folder, self.rank, self.buffers, self.checksums = folder, rank, {}, b""
+        self.folder, self.rank, self.buffers = folder, rank, {}
 
-    def open(self, part):
-        self.part = part
+    def open(self, parts):
+        (self.part,) = parts.values()
+        self.wanted = list(range(self.part.object_count))
         return self
 
     def take(self, number):
-        size = min(self.part.object_bytes, self.part.stream_bytes - number * self.part.object_bytes)
-        return self.buffers.setdefault(number, torch.empty(size, dtype=torch.uint8))
+        return self.buffers.setdefault(number, torch.empty(self.part.size_of(number), dtype=torch.uint8))
 
-    def filled(self, count):
-        for number in [number for number in self.buffers if number < count]:
-            data = self.buffers.pop(number).numpy().data
-            self.checksums += block_checksums(data, self.part.block_bytes)
-            self.folder.put(data_name(self.rank, number), data)
+    def filled(self, numbers):
+        for number in numbers:
+            self.folder.put(data_name(self.rank, number), self.buffers.pop(number).numpy().data)
 
 
 async def save(location, whole, regions, kind, object_bytes):
@@ -94,17 +93,15 @@ async def save(location, whole, regions, kind, object_bytes):
     for region in regions:
         description = Description(len(regions), {"model": Entry.MODULE})
         shard = Shard(tuple(whole.shape), region, part_of(whole, region))
-        description.add(NAME, Role.PARAMETER, shard, Agreement.TRUSTED, guarded=whole)
-        captures.append(Capture(description, True, lambda: False, Catalog(), Spare(0)))
+        description.add(NAME, Role.PARAMETER, shard, Agreement.EXPECTED, Changes.IN_STEP)
+        boundary = Boundary(description, block_bytes_for(object_bytes))
+        captures.append(Capture(boundary, np.ones(1, bool), lambda: False, Catalog(), Spare(0)))
     tickets = await job.join(SaveRequest(1, kind), [capture.inventory() for capture in captures])
     for rank, ticket in enumerate(tickets):
         sink = Objects(Run(location.open()).folder_of(ticket.attempt), rank)
-        pool = SimpleNamespace(buffer_bytes=object_bytes)
-        copying = asyncio.to_thread(captures[rank].copy, ticket.writes, pool, sink.open)
-        (_, digests), _ = await asyncio.gather(copying, asyncio.to_thread(captures[rank].fence, 60))
-        sealed = replace(sink.part, checksums=sink.checksums).encode()
-        sink.folder.put(part_name(rank), sealed)
-        receipts.append(Receipt(checksum_of(sealed), sink.part.stream_bytes, digests))
+        staged = captures[rank].copy(ticket, SimpleNamespace(buffer_bytes=object_bytes), sink.open, lambda: None)
+        sink.folder.put(part_name(rank), sealed := sink.part.encode())
+        receipts.append(Receipt(checksum_of(sealed), sink.part.stream_bytes, staged.digests))
     return await job.commit(tickets, receipts)
 
 

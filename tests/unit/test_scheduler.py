@@ -10,24 +10,26 @@ from ckpt_service.rank.scheduler import RecentMetrics, Scheduler
 
 
 class Saves:
-    """Stands in for the Saver. It defers the saves of the steps in `deferred`."""
+    """Stands in for the Saver. It defers the saves of the steps in `deferred`, and finds those in `spoiled` so."""
 
-    is_busy = True
-
-    def __init__(self, deferred=(), **schedule):
-        self.held_up, self.requests, self._deferred, self.description = Stopwatch(), [], deferred, None
+    def __init__(self, deferred=(), spoiled=(), **schedule):
+        self.held_up, self.requests, self._deferred, self._spoiled, self.held = Stopwatch(), [], deferred, spoiled, None
         self.scheduler = Scheduler(Schedule(**schedule), self, RecentMetrics(), self.start)
 
-    def start(self, request, _description=None):
+    def start(self, request, _boundary=None):
         self.requests.append(request)
+        self.hold()
         (joined := threading.Event()).set()
-        return SimpleNamespace(request=request, joined=joined, was_deferred=request.step in self._deferred)
+        job = SimpleNamespace(request=request, joined=joined, was_deferred=request.step in self._deferred)
+        outcome = {"spoiled": ["weight"], "was_deferred": True} if request.step in self._spoiled else {}
+        vars(job).update(spoiled=None, error=None, wait=lambda: True, await_check=lambda: vars(job).update(outcome))
+        return job
 
     def hold(self):
-        self.description = "held"
+        self.held = "a boundary"
 
-    def held(self):
-        return self.description
+    def fence(self):
+        pass
 
     def run(self, steps, actions=None):
         for step in steps:
@@ -53,10 +55,16 @@ def test_a_deferred_save_is_made_up_once_at_the_coordinators_command():
     assert Saves({10}, every_steps=10).run(range(1, 20), {14: Action.CATCH_UP, 16: Action.CATCH_UP}) == [10, 14]
 
 
+def test_a_spoiled_save_is_made_up_at_the_next_step_with_nothing_copied_late():
+    saves = Saves(spoiled={10}, every_steps=10)
+    assert saves.run([9, 10, 10, *range(11, 22)]) == [10, 11, 20]
+    assert [request.overlap for request in saves.requests] == [True, False, True]
+
+
 def test_closing_saves_the_last_boundary_of_a_deferred_save_unless_the_state_has_changed(caplog):
-    for description, steps in (("held", [10, 12]), (None, [10])):
+    for held, steps in (("held", [10, 12]), (None, [10])):
         (saves := Saves({10}, every_steps=10)).run(range(1, 13))
-        saves.description = description
-        saves.scheduler.save_deferred()
+        saves.held = held
+        assert saves.scheduler.save_deferred() is None
         assert saves.run([]) == steps
     assert caplog.messages == ["the save of step 12 was deferred and never made: the state has changed"]

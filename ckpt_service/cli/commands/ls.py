@@ -6,6 +6,7 @@ from dataclasses import asdict
 import click
 
 from ckpt_service.cli.output import format_metrics, json_option, print_json, print_table, printable, size
+from ckpt_service.results import CheckpointInfo
 from ckpt_service.storage.run import list_checkpoints
 
 
@@ -13,23 +14,29 @@ from ckpt_service.storage.run import list_checkpoints
 @click.argument("url")
 @json_option
 def ls(url: str, as_json: bool) -> None:
-    """List a run's committed checkpoints, in the order saved."""
+    """List a run's committed checkpoints, in the order saved.
+
+    SIZE is what each one stores. An incremental one also NEEDS some bytes of its base.
+    """
     checkpoints = list_checkpoints(url)
     if as_json:
         print_json([asdict(info) for info in checkpoints])
     elif not checkpoints:
         click.echo(f"no checkpoints in {printable(url)}", err=True)
     else:
-        rows = [
-            (
-                info.step,
-                info.kind,
-                info.world_size,
-                size(info.nbytes),
-                time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(info.created_at)),
-                format_metrics(info.metrics),
-                info.path,
-            )
-            for info in checkpoints
-        ]
-        print_table(("STEP", "KIND", "RANKS", "SIZE", "SAVED", "METRICS", "PATH"), rows)
+        rows = [_row(info) for info in checkpoints]
+        columns = [name for name in rows[0] if name != "NEEDS" or any(info.base for info in checkpoints)]
+        print_table(columns, [[row[name] for name in columns] for row in rows])
+
+
+def _row(info: CheckpointInfo) -> dict[str, object]:
+    return {
+        "STEP": info.step,
+        "KIND": info.kind,
+        "RANKS": info.world_size,
+        "SIZE": size(info.nbytes),
+        "NEEDS": f"{size(info.base_bytes)} of {info.base.rpartition('/')[2]}" if info.base else "",
+        "SAVED": time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(info.created_at)),
+        "METRICS": format_metrics(info.metrics),
+        "PATH": info.path,
+    }

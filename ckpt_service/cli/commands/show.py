@@ -44,6 +44,8 @@ def show(url: str, step: int | None, as_json: bool) -> None:
     metrics = format_metrics(info.metrics)
     ranks = counted(info.world_size, "rank")
     say(f"step {info.step}, {info.kind}, by {ranks}, {size(info.nbytes)}  {metrics}".rstrip())
+    if info.base:
+        say(f"incremental: it needs {size(info.base_bytes)} of {info.base}")
     say("keys: " + ", ".join(f"{key} ({entry})" for key, entry in checkpoint.entries.items()))
     say()
     rows = [

@@ -8,7 +8,7 @@ from ckpt_service.cli.output import byte_bar, json_option, print_json, say
 from ckpt_service.cli.source_options import checkpoint_at
 from ckpt_service.errors import DamageError, abbreviate
 from ckpt_service.progress import Tally
-from ckpt_service.storage.run import Run, read_manifest, verify as verifying
+from ckpt_service.storage.run import Attempt, Run, read_manifest, verify as verifying
 from ckpt_service.storage.stores import Folder, Location
 
 _SETTLING_S = 2.0
@@ -26,8 +26,8 @@ def verify(url: str, step: int | None, structure_only: bool, as_json: bool) -> N
     in_run = verifying.verify_run(run, _SETTLING_S) if step is None else []
     folders = folders or ([] if in_run else [checkpoint_at(url, step)])
     with byte_bar("verifying") as show:
-        tally = Tally(sum(map(_nbytes, folders)), show)
-        results = {folder.url: verifying.verify(folder, not structure_only, tally.add) for folder in folders}
+        tally, findings = Tally(_nbytes(folders), show), verifying.Findings()
+        results = {folder.url: verifying.verify(folder, not structure_only, tally.add, findings) for folder in folders}
     for path in [path for path, found in results.items() if found]:
         if (attempt := run.attempt_at(path)) and not run.is_committed(attempt):
             del results[path]  # a live job has removed it meanwhile
@@ -42,7 +42,13 @@ def verify(url: str, step: int | None, structure_only: bool, as_json: bool) -> N
         raise click.exceptions.Exit(1)
 
 
-def _nbytes(folder: Folder) -> int:
-    with suppress(DamageError):
-        return read_manifest(folder).nbytes
-    return 0
+def _nbytes(folders: list[Folder]) -> int:
+    """Count about how much there is to read. A base is read once."""
+    sizes: dict[Attempt, int] = {}
+    for folder in folders:
+        with suppress(DamageError):
+            manifest = read_manifest(folder)
+            sizes[manifest.attempt] = manifest.nbytes
+            if manifest.base:
+                sizes.setdefault(manifest.base.attempt, manifest.base.nbytes)
+    return sum(sizes.values())

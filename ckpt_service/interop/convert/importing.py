@@ -1,17 +1,14 @@
 """Converting any checkpoint into the first of a new run, with no Ray and in bounded memory."""
 
-import itertools
 from contextlib import suppress
-from dataclasses import replace
 
 from ckpt_service.errors import CheckpointError, VanishedError, abbreviate
 from ckpt_service.format import Kind, Region
-from ckpt_service.format.envelope import checksum_of, pack
-from ckpt_service.format.part import Part, block_checksums, data_name, encode_offsets, part_name
+from ckpt_service.format.envelope import pack
+from ckpt_service.format.part import piece_key
 from ckpt_service.format.saved import Saved, chosen_keys
-from ckpt_service.interop.convert.streaming import Wanted, aligned, stream
+from ckpt_service.interop.convert.streaming import Wanted, aligned, fill
 from ckpt_service.interop.matching.foreign import Foreign
-from ckpt_service.memory.arena import BUFFER_BYTES
 from ckpt_service.options import Source
 from ckpt_service.progress import OnProgress
 from ckpt_service.protocol.coordinator.planner import make_plan
@@ -20,12 +17,13 @@ from ckpt_service.protocol.messages import RankInventory, Receipt, SaveRequest
 from ckpt_service.results import CheckpointInfo
 from ckpt_service.state.pieces import dtype_named
 from ckpt_service.storage.run import Attempt, Run, Writer, choice
+from ckpt_service.storage.run.copying import write_rank
 from ckpt_service.storage.stores import Location
 
 
 def import_into(location: Location, saved: Saved, source: Source, on_progress: OnProgress) -> CheckpointInfo:
     if not isinstance(saved, Foreign):
-        raise CheckpointError(f"{saved.path} is in our format already: use it as init_from, or copy its folder")
+        raise CheckpointError(f"{saved.path} is in our format already: use it as init_from, or use `ckpt-service copy`")
     if saved.objects:
         kinds = abbreviate({type(item).__name__ for item in saved.objects})
         raise CheckpointError(f"{saved.path} holds objects that need pickle ({kinds}): choose other keys with --only")
@@ -50,19 +48,18 @@ def _write(writer: Writer, attempt: Attempt, saved: Saved, keys: list[str], on_p
     infos = {name: info for name, info in saved.tensors.items() if name[0] in keys}
     values = {name: saved.value(name) for name in saved.values if name[0] in keys}
     tensors = aligned([Wanted(name, dtype_named(info.dtype), info.shape) for name, info in infos.items()])
-    *offsets, total = itertools.accumulate((tensor.nbytes for tensor in tensors), initial=0)
-    table = encode_offsets({tensor.name: offset for tensor, offset in zip(tensors, offsets, strict=True)})
-    part, checksums = Part.plan(total, BUFFER_BYTES, table), []
-    for number, data in enumerate(stream(saved, tensors)):
-        checksums.append(block_checksums(data, part.block_bytes))
-        folder.put(data_name(0, number), data)
-        on_progress(number * BUFFER_BYTES + len(data), total)
-    folder.put(part_name(0), sealed := replace(part, values=values, checksums=b"".join(checksums)).encode())
+    total = sum(tensor.nbytes for tensor in tensors)
+
+    def read(offset: int, into: memoryview) -> None:
+        fill(saved, tensors, offset, into)
+        on_progress(offset + len(into), total)
+
+    checksum = write_rank(folder, 0, [(piece_key(tensor.name), tensor.nbytes) for tensor in tensors], values, read)
 
     # From here on it is a save by one rank.
     pieces = [(name, info, Region.whole(info.shape)) for name, info in infos.items()]
     inventory = RankInventory.of({key: saved.entries[key] for key in keys}, pieces, [(name, False) for name in values])
-    plan, receipt = make_plan([inventory], Kind.SHARDED), Receipt(checksum_of(sealed), total, pack([]))
+    plan, receipt = make_plan([inventory], Kind.SHARDED), Receipt(checksum, total, pack([]))
     index, manifest = assemble(writer.claim.run_id, attempt, SaveRequest(attempt.step, Kind.SHARDED), plan, [receipt])
     writer.commit(attempt, index, manifest)
     return manifest.info(folder.url)

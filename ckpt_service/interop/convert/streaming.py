@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from ckpt_service.format import Name, Region, Saved
@@ -29,22 +30,22 @@ def aligned(tensors: Sequence[Wanted]) -> list[Wanted]:
     return sorted(tensors, key=lambda tensor: -tensor.dtype.itemsize)
 
 
+def fill(saved: Saved, tensors: Sequence[Wanted], offset: int, into: memoryview) -> None:
+    """Read the bytes from `offset` on of `aligned` tensors. The range must hold whole elements."""
+    buffer, reads, start = torch.frombuffer(into, dtype=torch.uint8), [], -offset
+    for tensor in tensors:
+        low, high, size = max(start, 0), min(start + tensor.nbytes, len(into)), tensor.dtype.itemsize
+        if low < high:
+            region = Region.span((low - start) // size, (high - low) // size)
+            reads.append(Read(tensor.name, Shard(tensor.shape, region, buffer[low:high].view(tensor.dtype))))
+        start += tensor.nbytes
+    run_fetches(plan_fetches(saved, reads))
+
+
 def stream(saved: Saved, tensors: Sequence[Wanted]) -> Iterator[memoryview]:
     """Yield the bytes of `aligned` tensors, BUFFER_BYTES at a time. Each view is valid until the next."""
-    buffer = torch.empty(min(BUFFER_BYTES, sum(tensor.nbytes for tensor in tensors)), dtype=torch.uint8, device="cpu")
-    reads: list[Read] = []
-    used = 0
-    for name, dtype, shape in tensors:
-        done, numel = 0, math.prod(shape)
-        while done < numel:
-            count = min(numel - done, (len(buffer) - used) // dtype.itemsize)
-            target = buffer[used : used + count * dtype.itemsize].view(dtype)
-            reads.append(Read(name, Shard(shape, Region.span(done, count), target)))
-            done, used = done + count, used + target.nbytes
-            if used == len(buffer):
-                run_fetches(plan_fetches(saved, reads))
-                yield buffer.numpy().data
-                reads, used = [], 0
-    if used:
-        run_fetches(plan_fetches(saved, reads))
-        yield buffer[:used].numpy().data
+    total = sum(tensor.nbytes for tensor in tensors)
+    buffer = np.empty(min(BUFFER_BYTES, total), np.uint8).data
+    for offset in range(0, total, BUFFER_BYTES):
+        fill(saved, tensors, offset, data := buffer[: total - offset])
+        yield data

@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 from dataclasses import replace
 from typing import Any
 
-from ckpt_service.errors import BudgetError, CheckpointError, ServiceError
+from ckpt_service.errors import BudgetError, CheckpointError, ServiceError, SpoiledError
 from ckpt_service.format import Kind, Position
 from ckpt_service.options import Source
 from ckpt_service.protocol import Settings, Tasks, now
@@ -29,7 +29,7 @@ class Commands:
         self._turn = asyncio.Lock()
         self._waiting = 0
         self._tasks = Tasks(journal.warn)
-        self._is_deferred = False
+        self._is_deferred = self._has_warned_of_writes = False
         self._raising: asyncio.Task[None] | None = None
         self._unannounced: dict[Position, CheckpointInfo] = {}
         self._announcing = asyncio.Lock()
@@ -49,8 +49,10 @@ class Commands:
         async with self._in_turn(timeout_s):
             # Training would have to wait for the buffers of a save that is under way.
             await self.saves.commits.settle()
-            position = await self._request(Command(action, kind))
-            info = await self.saves.commits.saves[position].outcome()
+            try:
+                info = await self._save(Command(action, kind))
+            except SpoiledError:
+                info = await self._save(Command(action, kind, overlap=False))
             self.is_stopped |= action is Action.STOP
             return info
 
@@ -78,7 +80,10 @@ class Commands:
 
     def on_outcome(self, request: SaveRequest, tier: Tier, result: CheckpointInfo | CheckpointError | None) -> None:
         """Note that a save has ended in a tier, or with None that it was deferred."""
-        if tier is Tier.MEMORY:
+        if isinstance(result, SpoiledError) and request.overlap and (request.scheduled or request.ballot):
+            self.deferred_saves += tier is Tier.STORAGE
+            self._warn_of_writes(result)
+        elif tier is Tier.MEMORY:
             if isinstance(result, CheckpointError):
                 self._snapshot_failed(result)
         elif result is None:
@@ -105,6 +110,20 @@ class Commands:
         """Make the ranks raise at one boundary, unless they are about to."""
         if self._raising is None or self._raising.done():
             self._raising = self._tasks.start(self.give(Command(Action.RAISE, error=error)))
+
+    async def _save(self, command: Command) -> CheckpointInfo:
+        position = await self._request(command)
+        return await self.saves.commits.saves[position].outcome()
+
+    def _warn_of_writes(self, error: SpoiledError) -> None:
+        if self._has_warned_of_writes:
+            self._journal.info(str(error))
+            return
+        self._has_warned_of_writes = True
+        self._journal.warn(
+            f"{error}. The job goes on saving: such a save is made up at the next step, and those tensors are copied "
+            "before step() returns from now on. That costs training their copy, as a call of fence() would"
+        )
 
     def _snapshot_failed(self, error: CheckpointError) -> None:
         self.last_error = str(error)

@@ -7,9 +7,10 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
-from ckpt_service.errors import CheckpointError, ServiceError, VanishedError, as_checkpoint_error
+from ckpt_service.errors import CheckpointError, DamageError, ServiceError, VanishedError, as_checkpoint_error
 from ckpt_service.format import Manifest, Position
 from ckpt_service.protocol import Settings, Tasks, Transport, is_set_within
+from ckpt_service.protocol.coordinator.bases import Bases
 from ckpt_service.protocol.coordinator.journal import Journal
 from ckpt_service.protocol.coordinator.receipts import TierSave
 from ckpt_service.protocol.keeper.keeper import Keeper
@@ -38,6 +39,7 @@ class Commits:
         self._pruner = Pruner(writer.run, Selection(writer.run, settings.keep), writer, self._log_removal)
         self._retaining = asyncio.Lock()
         self._tasks = Tasks(journal.warn)
+        self.bases = Bases(settings, journal)
         self.saves: dict[Position, TierSave] = {}
 
     @property
@@ -54,6 +56,7 @@ class Commits:
     def begin(self, save: TierSave, metadata: Awaitable[tuple[bytes, Manifest]] | None = None) -> None:
         """Begin to wait for a save. `metadata` stands in for its own, when its data does not come from the ranks."""
         self.saves[save.attempt.position] = save
+        self.bases.on_begin(save)
         for position in list(self.saves)[:-_KEPT_OUTCOMES]:
             if self.saves[position].settled.is_set():
                 del self.saves[position]
@@ -87,11 +90,15 @@ class Commits:
     async def _see_through(self, save: TierSave, metadata: Awaitable[tuple[bytes, Manifest]]) -> None:
         try:
             try:
-                save.result = await asyncio.to_thread(self._commit, save, *await metadata)
+                index, manifest = await metadata
+                await self.bases.before_commit(save, manifest, self.unsettled)
+                save.result, save.manifest = await asyncio.to_thread(self._commit, save, index, manifest), manifest
             except VanishedError as error:
                 raise await asyncio.to_thread(self._writer.cause_of, error, save.attempt) from None
         except Exception as error:
             save.fail("save", error)
+        save.decided.set()
+        self.bases.on_settled(save, has_lost_base=isinstance(save.result, DamageError))
         # Before the save settles, so that a restore, which waits for that, never picks what is about to go.
         if isinstance(save.result, CheckpointInfo):
             await self._retain(self._pruner.withdraw)

@@ -11,8 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
-from ckpt_service.errors import CheckpointError, MissingError, ServiceError
-from ckpt_service.format import Kind, Position
+from ckpt_service.errors import CheckpointError, MissingError, ServiceError, SpoiledError
+from ckpt_service.format import Kind, Name, Position
 from ckpt_service.options import Source
 from ckpt_service.protocol import Service, Settings, Tasks, Transport, is_set_within, now
 from ckpt_service.protocol.coordinator.barriers import common_error
@@ -156,6 +156,20 @@ class Coordinator(Service):
             raise
         generation.ballots.acted(rank, request.ballot or "", tickets and tickets[0].attempt.position)
         return tickets[rank] if tickets else None
+
+    async def check_save(
+        self, position: Position, rank: int, spoilage: tuple[SpoiledError, list[Name]] | None
+    ) -> list[Name] | None:
+        """Note whether a rank's copy is sound. If any rank's is not, all get the names that it gave."""
+        if not (self._saves and (save := self._saves.find(Tier.STORAGE, position))):
+            return None
+        save.on_check(rank, spoilage)
+        await is_set_within(save.decided, self._settings.stall_s)
+        save.decided.set()
+        if save.spoilage is None:
+            return None
+        await save.settled.wait()  # or the save that makes up for it would be deferred
+        return save.spoilage[1]
 
     async def outcome(self, tier: Tier, attempt: Attempt) -> CheckpointInfo:
         if self._saves and (save := self._saves.find(tier, attempt.position)):
@@ -351,8 +365,9 @@ class Coordinator(Service):
         generation.behind = {rank for rank, sequence in enumerate(heard) if sequence < max(heard)}
         commands = {member.command.ballot: member.command for member in members if member.command}
         lineage = self._saves.lineage if self._saves else None
+        block_bytes = min(member.block_bytes for member in members)
         joined = JoinResult(
-            self._id, lineage, is_new, has_checkpoints, self._commands.is_stopped, tuple(commands.values())
+            self._id, lineage, is_new, has_checkpoints, self._commands.is_stopped, tuple(commands.values()), block_bytes
         )
         generation.joined = joined
         generation.entered.set()

@@ -4,12 +4,13 @@ import asyncio
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import cast
+from typing import Self, cast
 
-from ckpt_service.errors import CheckpointError, abbreviate, as_checkpoint_error, name_ranks
+from ckpt_service.errors import CheckpointError, ServiceError, SpoiledError, abbreviate, as_checkpoint_error, name_ranks
 from ckpt_service.format import Kind, Manifest, Name, format_name
 from ckpt_service.format.envelope import checksum_of, unpack
 from ckpt_service.format.index import encode_index
+from ckpt_service.format.manifest import Base
 from ckpt_service.protocol import is_set_within, now
 from ckpt_service.protocol.coordinator.barriers import common_error
 from ckpt_service.protocol.coordinator.planner import SavePlan
@@ -36,6 +37,21 @@ class TierSave:
     all_reported: asyncio.Event = field(default_factory=asyncio.Event)
     settled: asyncio.Event = field(default_factory=asyncio.Event)
     result: CheckpointInfo | CheckpointError | None = None
+    manifest: Manifest | None = None  # once it is committed
+    base: "TierSave | None" = None  # for as long as it may come to name that
+    has_left_base: asyncio.Event = field(default_factory=asyncio.Event)
+    # Whether the ranks are to make it up is decided once, so that all hear the same.
+    decided: asyncio.Event = field(default_factory=asyncio.Event)
+    spoilage: tuple[SpoiledError, list[Name]] | None = None
+    _sound: set[int] = field(default_factory=set)
+
+    @classmethod
+    def of_checkpoint(cls, manifest: Manifest, info: CheckpointInfo, generation: int) -> Self:
+        """Stand for a save that another job has made."""
+        request, plan = SaveRequest(manifest.step, manifest.kind), SavePlan(b"", [], [], manifest.nbytes)
+        save = cls(manifest.attempt, request, plan, [], generation, result=info, manifest=manifest)
+        save.settled.set()
+        return save
 
     @property
     def missing(self) -> set[int]:
@@ -56,6 +72,19 @@ class TierSave:
         if self.all_reported.is_set() or isinstance(report, CheckpointError):
             self.decisive.set()
 
+    def on_check(self, rank: int, spoilage: tuple[SpoiledError, list[Name]] | None) -> None:
+        """Note whether a rank's copy has matched its boundary."""
+        self._sound.add(rank)
+        if spoilage and not self.decided.is_set():
+            self.spoilage = spoilage
+            self.decisive.set()
+        if spoilage or len(self._sound) == len(self.keepers):
+            self.decided.set()
+
+    def leave_base(self) -> None:
+        self.base = None
+        self.has_left_base.set()
+
     def fail(self, what: str, error: Exception) -> None:
         failure = as_checkpoint_error(error)
         self.result = type(failure)(f"the {what} of step {self.request.step} failed: {failure}")
@@ -70,22 +99,48 @@ class TierSave:
         """Wait for all ranks, and return the index and the manifest."""
         if not await is_set_within(self.decisive, timeout_s):
             raise CheckpointError(f"{name_ranks(self.missing)} did not finish writing within timeout_s={timeout_s:g}")
+        if self.spoilage:
+            raise self.spoilage[0]
         errors = {rank: report for rank, report in self.reports.items() if isinstance(report, CheckpointError)}
         if errors:
             raise common_error(errors, len(self.keepers))
         # By rank, so that one that is missing can never pass for a smaller world.
         receipts = [cast(Receipt, self.reports[rank]) for rank in range(len(self.keepers))]
-        return await asyncio.to_thread(assemble, run_id, self.attempt, self.request, self.plan, receipts)
+        base = await self._await_base(sum(receipt.base_bytes for receipt in receipts))
+        return await asyncio.to_thread(assemble, run_id, self.attempt, self.request, self.plan, receipts, base)
+
+    async def _await_base(self, nbytes: int) -> Base | None:
+        if not (nbytes and self.base):
+            return None
+        await self.base.settled.wait()
+        if self.base.manifest is None:
+            kind = ServiceError if isinstance(self.base.result, ServiceError) else CheckpointError
+            raise kind(f"its base was not committed: {self.base.result}")
+        return Base(self.base.attempt, self.base.manifest.index_checksum, nbytes)
 
 
 def assemble(
-    run_id: str, attempt: Attempt, request: SaveRequest, plan: SavePlan, receipts: Sequence[Receipt]
+    run_id: str,
+    attempt: Attempt,
+    request: SaveRequest,
+    plan: SavePlan,
+    receipts: Sequence[Receipt],
+    base: Base | None = None,
 ) -> tuple[bytes, Manifest]:
     """Make a checkpoint's index and manifest from the receipts of all its ranks."""
-    index = encode_index(plan.layout, [item.part_checksum for item in receipts], _diverged(receipts, request.kind))
+    parts = [item.part_checksum for item in receipts]
+    index = encode_index(plan.layout, parts, _diverged(receipts, request.kind), base.attempt if base else None)
     sizes = len(receipts), sum(receipt.nbytes for receipt in receipts)
     return index, Manifest(
-        run_id, attempt.position, attempt.step, request.kind, *sizes, request.metrics, time.time(), checksum_of(index)
+        run_id,
+        attempt.position,
+        attempt.step,
+        request.kind,
+        *sizes,
+        request.metrics,
+        time.time(),
+        checksum_of(index),
+        base,
     )
 
 

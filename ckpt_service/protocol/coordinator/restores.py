@@ -15,6 +15,7 @@ from ckpt_service.errors import CheckpointError, DamageError, ServiceError, name
 from ckpt_service.protocol import Settings
 from ckpt_service.protocol.coordinator.barriers import common_error
 from ckpt_service.protocol.coordinator.generation import Generation
+from ckpt_service.protocol.coordinator.receipts import TierSave
 from ckpt_service.protocol.coordinator.saves import Saves
 from ckpt_service.protocol.messages import Phase, PhaseReport, RestoreRequest, Verdict
 from ckpt_service.storage.run import LAPSE_S, Attempt, Candidate, Purpose, Run, Snapshot, choice
@@ -47,6 +48,8 @@ class Restores:
         async def decide(requests: list[RestoreRequest]) -> Candidate | None:
             self._restore = restore = _Restore(generation, requests[0])
             restore.candidates = self._offer(restore)
+            if self._saves:
+                self._saves.commits.bases.on_restore(None)
             return await self._guarded(restore, self._next(restore))
 
         return await generation.barriers.wait(rank, request.label, request, decide, self._settings.timeout_s)
@@ -166,6 +169,10 @@ class Restores:
             marked, restore.marked = restore.marked, []
             await self._record(saves, restore.current)
             restore.marked = marked
+            # The head now leads to that base, so no pruning takes it.
+            if (base := reports[0].base) and all(report.base for report in reports):
+                info = base.info(self._run.folder_of(base.attempt).url)
+                saves.commits.bases.on_restore(TierSave.of_checkpoint(base, info, restore.generation.number))
         if snapshot := restore.current.snapshot:
             saves.snapshots.newest = snapshot.manifest
         elif restore.needs_head:

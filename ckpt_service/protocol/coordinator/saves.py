@@ -77,14 +77,16 @@ class Saves:
         if in_memory:
             snapshot = TierSave(attempt, request, plan, keepers, generation.number, now())
             assignments = self.snapshots.begin(snapshot, generation.replicas)
+        base = None
         if durable:
             self.last_began = now()
-            self.commits.begin(TierSave(attempt, request, plan, keepers, generation.number, now()))
+            self.commits.begin(save := TierSave(attempt, request, plan, keepers, generation.number, now()))
+            base = save.base.attempt.position if save.base else None
         for rank, why in generation.barriers.gone.items():
             self.rank_left(generation.number, rank, why)
         lineage = self.lineage
         return [
-            Ticket(attempt, rank, writes, durable, replicas, lineage)
+            Ticket(attempt, rank, writes, durable, replicas, lineage, base)
             for rank, (writes, replicas) in enumerate(zip(plan.writes, assignments, strict=True))
         ]
 

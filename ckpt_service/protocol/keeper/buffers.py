@@ -9,6 +9,7 @@ from typing import NamedTuple
 from ckpt_service.errors import BudgetError, MissingError, ServiceError
 from ckpt_service.format import MANIFEST, Manifest, Position
 from ckpt_service.format.index import INDEX
+from ckpt_service.format.part import Part
 from ckpt_service.memory.arena import Arena
 
 
@@ -57,6 +58,7 @@ class CachedShard:
     """One rank's data objects, by number. It is whole once it has its part."""
 
     buffers: dict[int, int] = field(default_factory=dict)
+    contents: dict[int, int] = field(default_factory=dict)  # the same buffers, by `Part.content_of`
     part: bytes | None = None
 
 
@@ -91,13 +93,23 @@ class SnapshotCache:
             self._buffers.release(self._shards.pop(key).buffers.values())
         self._metadata = {position: item for position, item in self._metadata.items() if not goes(position)}
 
-    def check_room(self, own: int, replicas: int) -> None:
+    def check_room(self, part: Part, replica_sizes: list[int]) -> None:
         """Raise unless there are buffers for the last snapshot, the next, and a shard that an upload holds on to."""
+        arena = self._buffers.arena
         held = sum(len(shard.buffers) for (at, _), shard in self._shards.items() if at != self._current)
-        needed, arena = max(held, own + replicas) + 2 * own + replicas, self._buffers.arena
-        if needed > arena.buffers:
+
+        def at_most(nbytes: int) -> int:
+            """An object ends before a block that does not fit, and one may end early, before the unchanged pieces."""
+            return -(-nbytes // (arena.buffer_bytes - part.block_bytes)) + 1
+
+        def needed(own: int) -> int:
+            replicas = sum(map(at_most, replica_sizes))
+            return max(held, own + replicas) + 2 * own + replicas
+
+        if needed(part.object_count) > arena.buffers:
+            enough = needed(at_most(part.stream_bytes)) * arena.buffer_bytes
             raise BudgetError(
-                f"the memory tier needs Staging(host_bytes={needed * arena.buffer_bytes}) or more, and has "
+                f"the memory tier needs Staging(host_bytes={enough}) or more, and has "
                 f"{arena.buffers * arena.buffer_bytes}: three of this rank's shards, and two of each replica it holds"
             )
 
@@ -105,6 +117,15 @@ class SnapshotCache:
         if position != self._current:
             raise ServiceError("a newer snapshot has begun")
         return self._shards.setdefault((position, rank), CachedShard())
+
+    def hold(self, shard: CachedShard, number: int, content: int, buffer: int) -> None:
+        shard.buffers[number] = shard.contents[content] = buffer
+        self._buffers.share([buffer])
+
+    def find(self, position: Position | None, content: int) -> int | None:
+        """Find the buffer in which a complete snapshot has an object with this content."""
+        shards = (shard for (at, _), shard in self._shards.items() if at == position and shard.part)
+        return next((shard.contents[content] for shard in shards if content in shard.contents), None)
 
     def shard(self, position: Position, rank: int) -> CachedShard:
         shard = self._shards.get((position, rank))

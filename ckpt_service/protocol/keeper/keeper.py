@@ -1,4 +1,4 @@
-"""A rank's keeper: owns its buffers, and hashes, uploads and replicates each as soon as it is full.
+"""A rank's keeper: owns its buffers, and uploads and replicates each as soon as it is full.
 
 For one save the trainer calls `begin`, then `acquire` and `filled` for each buffer, and last `finish`
 or `abort`. After `finish` the save needs nothing more from the trainer. A save has an upload for each tier
@@ -7,22 +7,22 @@ that it goes to, and neither upload waits for the other or fails with it. This n
 
 import asyncio
 import functools
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from ckpt_service.errors import CheckpointError, DamageError, ServiceError, StorageError, as_checkpoint_error
-from ckpt_service.format import Manifest, Name, Position
+from ckpt_service.format import Manifest, Position
 from ckpt_service.format.envelope import checksum_of
-from ckpt_service.format.part import Part, block_checksums, data_name, part_name
+from ckpt_service.format.part import Part, data_name, part_name
 from ckpt_service.memory.arena import Arena, ArenaHandle
-from ckpt_service.protocol import Retry, Service, Settings, Tasks, Transport, is_set_within, now
+from ckpt_service.protocol import Peer, Retry, Service, Settings, Tasks, Transport, is_set_within, now
 from ckpt_service.protocol.keeper.buffers import Buffers, CacheInventory, SnapshotCache
-from ckpt_service.protocol.messages import Caller, KeeperListener, Receipt, Ticket, Tier
+from ckpt_service.protocol.messages import Caller, KeeperListener, Receipt, Staged, Ticket, Tier
 from ckpt_service.protocol.processes import Process
 from ckpt_service.storage.run import Attempt, Claim, Run, Writer
 from ckpt_service.storage.stores import THREADS
@@ -32,14 +32,23 @@ T = TypeVar("T")
 HEARTBEAT_S = 2
 _PROGRESS_S = 0.5
 _WATCH_S = 0.2
-# The trainer shares the cores. More are needed only to fill a network, or to hash a snapshot before the next is due.
+# The trainer shares the cores. More are needed only to fill a network, or to take in replicas as fast as they come.
 _THREADS = 8
 # Each takes a buffer's worth of the transport's memory, on both nodes.
 _REPLICAS_IN_FLIGHT = 2
 
 
+class Replica(NamedTuple):
+    """A rank's shard of a snapshot, and the older snapshot that stays meanwhile."""
+
+    position: Position
+    rank: int
+    keep: Position | None
+
+
 @dataclass
 class _TierUpload:
+    part: Part  # with no values yet
     running: int = 0
     error: CheckpointError | None = None
 
@@ -47,14 +56,17 @@ class _TierUpload:
 @dataclass
 class _IncomingSave:
     ticket: Ticket
-    part: Part
     uploads: dict[Tier, _TierUpload]
     lent: set[int] = field(default_factory=set)  # buffers that the trainer may be writing to
     filled: set[int] = field(default_factory=set)  # by the number of the object
-    checksums: dict[int, bytes] = field(default_factory=dict)
     uploaded_bytes: int = 0
-    ending: tuple[dict[Name, bytes], bytes] | None = None  # values and digests
+    staged: Staged | None = None
     tasks: list[asyncio.Task[None]] = field(default_factory=list)
+
+    @property
+    def part(self) -> Part:
+        """All that the trainer gives. An incremental upload takes only the start of it."""
+        return max((upload.part for upload in self.uploads.values()), key=lambda part: part.object_count)
 
     @property
     def error(self) -> CheckpointError | None:
@@ -85,10 +97,11 @@ class Keeper(Service):
         self._uploaders = ThreadPoolExecutor(
             _THREADS if settings.location.protocol == "file" else THREADS, "ckpt-upload"
         )
-        self._hashers = ThreadPoolExecutor(THREADS if settings.has_memory_tier else _THREADS, "ckpt-hash")
+        self._receivers = ThreadPoolExecutor(_THREADS, "ckpt-receive")
         self._replicating = asyncio.Semaphore(_REPLICAS_IN_FLIGHT)
         self._saves: dict[Position, _IncomingSave] = {}
         self._for_storage = 0  # buffers that are lent for an upload, or in one
+        self._shard_objects = 0  # the most that a save has had
         self._changed = asyncio.Condition()
         self._claim: Claim | None = None
         self._tasks.start(self._outlive_trainer(self._tasks.repeat("a keeper's heartbeat", self._send_heartbeat)))
@@ -106,22 +119,26 @@ class Keeper(Service):
             await _on(self._uploaders, self._check_same_storage, caller.rank)
         return self._arena.handle
 
-    async def begin(self, ticket: Ticket, part: Part) -> list[int]:
-        """Begin a save, and lend the buffers that are free. `part` has no values or checksums yet."""
+    async def begin(self, ticket: Ticket, parts: Mapping[Tier, Part]) -> tuple[list[int], list[int]]:
+        """Begin a save. Returns the objects that the trainer must copy, and lends it the buffers that are free."""
         position, replicas = ticket.attempt.position, ticket.replicas
-        uploads = {
-            tier: _TierUpload() for tier, used in ((Tier.STORAGE, ticket.durable), (Tier.MEMORY, replicas)) if used
-        }
-        save = self._saves[position] = _IncomingSave(ticket, part, uploads)
+        uploads = {tier: _TierUpload(part) for tier, part in parts.items()}
+        save = self._saves[position] = _IncomingSave(ticket, uploads)
+        part = save.part
+        self._shard_objects = max(self._shard_objects, part.object_count)
         if replicas:
             self._cache.advance(position, replicas.keep)
             try:
-                incoming = sum(-(-nbytes // part.object_bytes) for nbytes in replicas.incoming_bytes)
-                self._cache.check_room(part.objects, incoming)
+                self._cache.check_room(part, replicas.incoming_bytes)
             except CheckpointError as error:
                 uploads[Tier.MEMORY].error = error
+            # Storage gets fresh copies, since nothing has checked what has been lying in memory.
+            for number in range(parts[Tier.STORAGE].object_count if ticket.durable else 0, part.object_count):
+                if (buffer := self._cache.find(replicas.keep, part.content_of(number))) is not None:
+                    self._distribute(save, number, buffer)
         save.tasks = [asyncio.create_task(self._see_through(save, tier)) for tier in uploads]
-        return self._lend(save, part.objects)
+        wanted = [number for number in range(part.object_count) if number not in save.filled]
+        return wanted, self._lend(save, len(wanted))
 
     async def acquire(self, position: Position, wanted: int) -> list[int]:
         """Wait for a free buffer, and lend as many of those `wanted` as are free."""
@@ -131,20 +148,24 @@ class Keeper(Service):
             raise as_checkpoint_error(save.error)
         return self._lend(save, wanted)
 
-    async def filled(self, position: Position, first: int, buffers: list[int]) -> None:
-        """Take back `buffers`, which hold the stream's objects from the `first` on. Never raises: nobody waits."""
+    async def filled(self, position: Position, buffers: dict[int, int]) -> None:
+        """Take back `buffers`, which are listed by the object that each holds. Never raises: nobody waits."""
         if save := self._saves.get(position):
-            for number, buffer in enumerate(buffers, first):
-                self._take_in(save, number, buffer)
+            for number, buffer in buffers.items():
+                if buffer in save.lent and number not in save.filled:
+                    save.lent.remove(buffer)
+                    self._for_storage -= save.ticket.durable
+                    self._distribute(save, number, buffer)
+                    self._buffers.release([buffer])
 
-    async def finish(self, position: Position, buffers: list[int], values: dict[Name, bytes], digests: bytes) -> None:
+    async def finish(self, position: Position, buffers: dict[int, int], staged: Staged) -> None:
         """End a save. Returns once the coordinator has been told, whether of success or failure.
 
         Calls overtake each other, so `buffers` says again which holds each object.
         """
         save = self._saves[position]
-        await self.filled(position, 0, buffers)
-        save.ending = values, digests
+        await self.filled(position, buffers)
+        save.staged = staged
         await self._end(save)
 
     async def abort(self, position: Position, error: CheckpointError) -> bool:
@@ -166,7 +187,7 @@ class Keeper(Service):
         self._retired.set()
 
     async def exit(self) -> None:
-        for threads in (self._uploaders, self._hashers):
+        for threads in (self._uploaders, self._receivers):
             threads.shutdown(wait=False, cancel_futures=True)
         self._arena.close()
 
@@ -182,23 +203,26 @@ class Keeper(Service):
     async def inventory(self) -> CacheInventory:
         return self._cache.inventory(self._claim.run_id if self._claim else None, self._node)
 
-    async def receive(
-        self, position: Position, keep: Position | None, rank: int, number: int | None, data: Any
-    ) -> None:
-        """Take one object of a replica, or with no number its part."""
-        self._cache.advance(position, keep)
-        if number is None:
-            self._cache.filling(position, rank).part = data
-            return
-        shard, taken = self._cache.filling(position, rank), self._buffers.take(1, for_trainer=False)
-        if not taken:
+    async def receive(self, replica: Replica, number: int, content: int, data: Any) -> bool:
+        """Take one object of a replica. With no `data`, take it from the last snapshot, or else return False."""
+        self._cache.advance(replica.position, replica.keep)
+        shard = self._cache.filling(replica.position, replica.rank)
+        if data is None:
+            if (buffer := self._cache.find(replica.keep, content)) is not None:
+                self._cache.hold(shard, number, content, buffer)
+            return buffer is not None
+        if not (taken := self._buffers.take(1, for_trainer=False)):
             raise ServiceError("the keeper that holds its replica has no free buffer")
-        shard.buffers[number] = taken[0]
-        self._buffers.share(taken)
+        self._cache.hold(shard, number, content, taken[0])
         try:
-            await _on(self._hashers, self._arena.write, taken[0], data)
+            await _on(self._receivers, self._arena.write, taken[0], data)
         finally:
             self._buffers.release(taken)
+        return True
+
+    async def receive_part(self, replica: Replica, sealed: bytes) -> None:
+        self._cache.advance(replica.position, replica.keep)
+        self._cache.filling(replica.position, replica.rank).part = sealed
 
     async def keep_metadata(self, manifest: Manifest, index: bytes) -> None:
         self._cache.keep_metadata(manifest, index)
@@ -215,7 +239,7 @@ class Keeper(Service):
 
         def put(number: int) -> None:
             data = self._arena.view(buffers[number], part.size_of(number))
-            if not part.matches(number * part.object_bytes, data):
+            if not part.matches(part.span_of(number)[0], data):
                 raise DamageError(f"the shard of rank {rank} is damaged in memory")
             folder.put(data_name(rank, number), data)
 
@@ -243,7 +267,7 @@ class Keeper(Service):
 
     def _room(self, save: _IncomingSave) -> int:
         """Uploads have one shard's worth between them, or a budget that no snapshot needs."""
-        settings, objects = self._settings, save.part.objects
+        settings, objects = self._settings, self._shard_objects
         if not save.ticket.durable or (settings.staging.host_bytes and not settings.has_memory_tier):
             return self._buffers.free
         quota = objects if settings.has_memory_tier else max(objects, 2)
@@ -255,28 +279,19 @@ class Keeper(Service):
         self._for_storage += len(lent) * save.ticket.durable
         return lent
 
-    def _take_in(self, save: _IncomingSave, number: int, buffer: int) -> None:
-        if buffer in save.lent and number not in save.filled:
-            save.lent.remove(buffer)
-            save.filled.add(number)
-            for tier, upload in save.uploads.items():
+    def _distribute(self, save: _IncomingSave, number: int, buffer: int) -> None:
+        """Send an object on its way to each tier that wants it."""
+        save.filled.add(number)
+        for tier, upload in save.uploads.items():
+            if number < upload.part.object_count:
                 upload.running += 1
+                self._for_storage += tier is Tier.STORAGE
                 self._buffers.share([buffer])
                 self._tasks.start(self._carry(save, tier, number, buffer))
-            self._tasks.start(self._hash(save, number, buffer))
-
-    async def _hash(self, save: _IncomingSave, number: int, buffer: int) -> None:
-        data = self._arena.view(buffer, save.part.size_of(number))
-        try:
-            save.checksums[number] = await _on(self._hashers, block_checksums, data, save.part.block_bytes)
-        except Exception as error:
-            save.fail(as_checkpoint_error(error))
-        self._buffers.release([buffer])
-        await self._notify()
 
     async def _carry(self, save: _IncomingSave, tier: Tier, number: int, buffer: int) -> None:
         upload, ticket = save.uploads[tier], save.ticket
-        data = self._arena.view(buffer, save.part.size_of(number))
+        data = self._arena.view(buffer, upload.part.size_of(number))
 
         def put() -> None:
             if not upload.error:
@@ -287,9 +302,7 @@ class Keeper(Service):
                 await _on(self._uploaders, put)
                 save.uploaded_bytes += len(data)
             elif not upload.error:
-                self._cache.filling(ticket.attempt.position, ticket.rank).buffers[number] = buffer
-                self._buffers.share([buffer])
-                await self._replicate(save, number, np.frombuffer(data, np.uint8))
+                await self._keep_in_memory(save, number, buffer, data)
         except Exception as error:
             upload.error = upload.error or as_checkpoint_error(error)
         upload.running -= 1
@@ -297,19 +310,29 @@ class Keeper(Service):
         self._buffers.release([buffer])
         await self._notify()
 
-    async def _replicate(self, save: _IncomingSave, number: int | None, data: Any) -> None:
-        """Send one object, or with no number the part, to the keeper that holds this rank's replica."""
-        ticket, replicas = save.ticket, save.ticket.replicas
-        async with self._replicating:
-            if replicas and replicas.replica_to and not save.uploads[Tier.MEMORY].error:
-                other = self._transport.peer(Keeper, replicas.replica_to, self._settings.join_timeout_s)
-                await other.ask(Keeper.receive, ticket.attempt.position, replicas.keep, ticket.rank, number, data)
+    async def _keep_in_memory(self, save: _IncomingSave, number: int, buffer: int, data: memoryview) -> None:
+        ticket, content = save.ticket, save.part.content_of(number)
+        is_old = ticket.replicas and self._cache.find(ticket.replicas.keep, content) is not None
+        self._cache.hold(self._cache.filling(ticket.attempt.position, ticket.rank), number, content, buffer)
+        if found := self._replica_of(ticket):
+            other, replica = found
+            if not (is_old and await other.ask(Keeper.receive, replica, number, content, None)):
+                async with self._replicating:
+                    if not save.uploads[Tier.MEMORY].error:
+                        await other.ask(Keeper.receive, replica, number, content, np.frombuffer(data, np.uint8))
+
+    def _replica_of(self, ticket: Ticket) -> "tuple[Peer[Keeper], Replica] | None":
+        """Find the keeper that holds this rank's replica."""
+        if not (ticket.replicas and ticket.replicas.replica_to):
+            return None
+        other = self._transport.peer(Keeper, ticket.replicas.replica_to, self._settings.join_timeout_s)
+        return other, Replica(ticket.attempt.position, ticket.rank, ticket.replicas.keep)
 
     async def _see_through(self, save: _IncomingSave, tier: Tier) -> None:
         upload, ticket, timeout_s = save.uploads[tier], save.ticket, self._settings.timeout_s
 
         def is_over() -> bool:
-            is_staged = save.ending is not None and len(save.checksums) == save.part.objects
+            is_staged = save.staged is not None and len(save.filled) == save.part.object_count
             return not upload.running and (is_staged or upload.error is not None)
 
         report: Receipt | CheckpointError
@@ -327,15 +350,17 @@ class Keeper(Service):
             await self._coordinator.ask(KeeperListener.report, tier, ticket.attempt.position, ticket.rank, report)
 
     async def _conclude(self, save: _IncomingSave, tier: Tier) -> Receipt:
-        ticket, (values, digests) = save.ticket, save.ending or ({}, b"")
-        checksums = b"".join(save.checksums[number] for number in range(save.part.objects))
-        sealed = replace(save.part, values=values, checksums=checksums).encode()
+        ticket, staged, part = save.ticket, save.staged, save.uploads[tier].part
+        assert staged is not None
+        sealed = replace(part, values=staged.values).encode()
         if tier is Tier.STORAGE:
             await _on(self._uploaders, self._put_part, ticket.attempt, ticket.rank, sealed)
         else:
             self._cache.filling(ticket.attempt.position, ticket.rank).part = sealed
-            await self._replicate(save, None, sealed)
-        return Receipt(checksum_of(sealed), save.part.stream_bytes, digests)
+            if found := self._replica_of(ticket):
+                await found[0].ask(Keeper.receive_part, found[1], sealed)
+        base_bytes = staged.base_bytes if tier is Tier.STORAGE else 0
+        return Receipt(checksum_of(sealed), part.stream_bytes, staged.digests, base_bytes, staged.unchanged_bytes)
 
     async def _end(self, save: _IncomingSave) -> None:
         self._buffers.release(save.lent)
@@ -357,7 +382,7 @@ class Keeper(Service):
             pass
         try:
             for save in self._saves.values():
-                if save.ending is None:
+                if save.staged is None:
                     save.fail(ServiceError("it died before its shard was staged"))
             await asyncio.gather(*map(self._end, list(self._saves.values())))
             heartbeats.cancel()

@@ -9,7 +9,7 @@ from ckpt_service.format import Name, Region, Role, format_name
 from ckpt_service.state.codec import add_value
 from ckpt_service.state.modules import hooks as module_hooks
 from ckpt_service.state.modules.tree import ModuleTensor, Tree
-from ckpt_service.state.pieces import Agreement, Description, Shard, bits_of
+from ckpt_service.state.pieces import Agreement, Changes, Description, Shard, bits_of
 from ckpt_service.state.restore_plan import Read, RestorePlan
 
 # Non-persistent buffers up to this size are stored, only so that a restore can tell if they are right.
@@ -23,9 +23,11 @@ def describe(description: Description, tree: Tree, trained: Container[int]) -> N
         role, shard = member.role, member.shard
         if role is Role.TRANSIENT and not _is_small_and_whole(shard):
             continue
-        late = id(member.owner) in trained and member.owner.requires_grad and not member.changes_in_forward
+        changes = Changes.IN_STEP if id(member.owner) in trained and member.owner.requires_grad else Changes.UNKNOWN
         agreement = shard.agreement if role is Role.PARAMETER else Agreement.TRUSTED
-        description.add((key, member.names[0]), role, shard, agreement, member.owner if late else None)
+        description.add(
+            (key, member.names[0]), role, shard, agreement, Changes.IN_FORWARD if member.changes_in_forward else changes
+        )
     # Each name of the state dict, in order, with the name that its tensor or value is stored under.
     names = {name: member.names[0] for name, member in tree.by_name.items() if member.role is not Role.TRANSIENT}
     names |= {name: name for name in module_hooks.describe(description, tree)}

@@ -12,7 +12,7 @@ from ckpt_service.state.codec import add_value
 from ckpt_service.state.data import tensors_in
 from ckpt_service.state.modules.tree import ModuleTensor
 from ckpt_service.state.optimizers.owners import Owners, parameter_of
-from ckpt_service.state.pieces import Agreement, Description, Shard
+from ckpt_service.state.pieces import Agreement, Changes, Description, Shard
 from ckpt_service.state.sharding.dtensor import Locator, plain
 from ckpt_service.state.sharding.fsdp1 import is_flat_parameter
 
@@ -122,7 +122,7 @@ def _describe_bound(description: Description, name: Name, item: Any) -> None:
     local = plain(item, name)
     # It is part of no larger tensor. Its region, which each rank has its own of, gives its shape.
     shard = Shard((), Region.whole(tuple(local.shape)), local, 1)
-    description.add(name, Role.BOUND, shard, Agreement.OWN, item)
+    description.add(name, Role.BOUND, shard, Agreement.OWN, Changes.IN_STEP)
 
 
 def _describe_item(
@@ -149,12 +149,14 @@ def _describe_item(
             description.add(name, Role.SCALAR, whole, held.agreement)
         elif member.offset is not None:
             view = whole.tensor[member.offset : member.offset + held.region.numel]
-            description.add(name, Role.ELEMENTWISE, held._replace(tensor=view, source=item), held.agreement, item)
+            description.add(
+                name, Role.ELEMENTWISE, held._replace(tensor=view, source=item), held.agreement, Changes.IN_STEP
+            )
         elif isinstance(owner, DTensor) and not isinstance(item, DTensor):
             description.add(name, Role.SCALAR, whole, Agreement.EXPECTED)
         else:
             role = Role.ELEMENTWISE if whole.shape == held.shape else Role.DERIVED
-            description.add(name, role, whole, held.agreement, item)
+            description.add(name, role, whole, held.agreement, Changes.IN_STEP)
 
 
 def _refuse_hidden_state(key: str, optimizer: Optimizer) -> None:

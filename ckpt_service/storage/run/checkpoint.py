@@ -1,102 +1,144 @@
 """Reading one checkpoint of ours. Every byte is checked against a chain that ends in the manifest."""
 
 import functools
+import itertools
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from ckpt_service.errors import DamageError
-from ckpt_service.format import Kind, Saved, StoredPiece
+from ckpt_service.format import Kind, Manifest, Saved, StoredPiece
 from ckpt_service.format.envelope import parsing
-from ckpt_service.format.index import INDEX, MAX_INDEX_BYTES, Index
+from ckpt_service.format.index import INDEX, MAX_INDEX_BYTES, Index, encode_index
 from ckpt_service.format.layout import Name, Role, Table, format_name
-from ckpt_service.format.part import MAX_PART_BYTES, Part, data_name, name_hash, part_name
-from ckpt_service.format.regions import Region, Shape, touching
-from ckpt_service.storage.run.run import read_manifest
+from ckpt_service.format.part import MAX_PART_BYTES, Part, data_name, part_name, piece_key
+from ckpt_service.format.regions import Ints, Region, Shape, touching
+from ckpt_service.storage.run.run import read_base, read_manifest
 from ckpt_service.storage.stores import Folder, in_parallel
 
+_READ_BYTES = 16 << 20
 
-@dataclass(frozen=True, eq=False)
+
 class RankStream:
-    folder: Folder
-    rank: int
-    part: Part
+    """Implements `Stream` with one rank's data objects."""
 
-    @property
-    def size(self) -> int:
-        return self.part.stream_bytes
-
-    @property
-    def block_bytes(self) -> int:
-        return self.part.block_bytes
+    def __init__(self, folder: Folder, rank: int, part: Part) -> None:
+        self.folder, self.rank, self.part = folder, rank, part
+        self.size, self.block_bytes = part.stream_bytes, part.block_bytes
+        self._was_read = np.zeros(len(part.checksums), np.bool_)
 
     def read_into(self, offset: int, into: memoryview) -> None:
         while len(into):
-            count = min(len(into), self.part.object_bytes - offset % self.part.object_bytes)
-            self.folder.store.reread(functools.partial(self._read_from_object, offset, into[:count]))
+            number = self.part.object_at(offset)
+            count = min(len(into), self.part.span_of(number)[1] - offset)
+            self.folder.store.reread(functools.partial(self._read_from_object, number, offset, into[:count]))
             offset, into = offset + count, into[count:]
+
+    def read(self, start: int, end: int) -> memoryview:
+        """Read any range, with the rest of the blocks that it lies in."""
+        held = self.part.blocks_in(start, end)
+        low, high = self.part.blocks[[held.start, held.stop]].tolist()
+        self.read_into(low, data := np.empty(high - low, np.uint8).data)
+        return data[start - low : end - low]
+
+    def read_rest(self) -> None:
+        """Read and check the blocks that nothing has read yet."""
+
+        def read(window: tuple[int, int]) -> None:
+            held = self.part.blocks_in(*window)
+            if len(left := np.flatnonzero(~self._was_read[held]) + held.start):
+                self.read(*self.part.blocks[[left[0], left[-1] + 1]].tolist())
+
+        in_parallel(read, itertools.pairwise(self.part.windows(_READ_BYTES)))
 
     def unchecked_view(self, offset: int, count: int) -> memoryview | None:
         """The range in place, if the store has it in memory. Check it with `part.matches`."""
-        number, start = divmod(offset, self.part.object_bytes)
-        if start + count > self.part.object_bytes:
-            return None
+        start, end = self.part.span_of(number := self.part.object_at(offset))
         place = self.folder / data_name(self.rank, number)
-        return place.store.view(place.path, start, count)
+        return place.store.view(place.path, offset - start, count) if offset + count <= end else None
 
-    def _read_from_object(self, offset: int, into: memoryview) -> None:
-        number, start = divmod(offset, self.part.object_bytes)
-        name = data_name(self.rank, number)
+    def _read_from_object(self, number: int, offset: int, into: memoryview) -> None:
+        name, start = data_name(self.rank, number), offset - self.part.span_of(number)[0]
         self.folder.read_into(name, start, into)
         if not self.part.matches(offset, into):
             raise DamageError(
                 f"{self.folder.url_of(name)} is damaged: bytes {start} to {start + len(into)} fail their checksum"
             )
+        self._was_read[self.part.blocks_in(offset, offset + len(into))] = True
+
+
+class Extent(NamedTuple):
+    """Where the bytes of a piece are: in the checkpoint's own stream, or in its base's."""
+
+    name: Name
+    key: int
+    stream: RankStream
+    start: int
+    end: int
+
+
+class _Holder(NamedTuple):
+    rank: int
+    ordinal: int
+    region: Region
 
 
 class Checkpoint(Saved):
-    """Reads a checkpoint for `rank` of `world_size`. It reads the parts of other ranks only as needed."""
+    """Reads a checkpoint for `rank` of `world_size`. It reads other ranks' parts, and its base, only as needed.
 
-    def __init__(self, folder: Folder, rank: int = 0, world_size: int = 1) -> None:
+    Give the `manifest` if it has been read already, or is yet to be written.
+    """
+
+    def __init__(self, folder: Folder, rank: int = 0, world_size: int = 1, manifest: Manifest | None = None) -> None:
         self.folder = folder
         self.path = folder.url
-        self.manifest = read_manifest(folder)
+        self.manifest = manifest = manifest or read_manifest(folder)
         self.step, self.world_size = self.manifest.step, self.manifest.world_size
         decode = functools.partial(Index.decode, checksum=self.manifest.index_checksum)
         self._index = folder.read(INDEX, decode, MAX_INDEX_BYTES)
-        if len(self._index.part_checksums) != self.world_size or self._index.layout.whole_bytes > self.manifest.nbytes:
+        if len(self._index.part_checksums) != self.world_size or self._index.layout.whole_bytes > manifest.whole_bytes:
             raise DamageError(f"{folder.url_of(INDEX)} is malformed: its ranks or its bytes are not the manifest's")
         self._layout = layout = self._index.layout
         self.entries, self.tensors, self.values = layout.entries, layout.tensors, layout.values
         self.per_rank, self.diverged = layout.per_rank, self._index.diverged
         self.offered = list(layout.entries)
-        self._is_local = self.manifest.kind is Kind.LOCAL
-        self._own_rank = rank if self._is_local and self.world_size == world_size else None
+        self._own_rank = rank if manifest.kind is Kind.LOCAL and self.world_size == world_size else None
         self._streams: dict[int, RankStream] = {}
         # Tensors that are spread alike ask the same questions.
         self._table = functools.lru_cache(16)(self._decode_table)
         self._holders = functools.lru_cache(1024)(self._find_holders)
 
+    @functools.cached_property
+    def base(self) -> "Checkpoint":
+        """The checkpoint that has the pieces which this one inherits."""
+        if (base := self.manifest.base) is None:
+            raise DamageError(f"{self.path} is malformed: it inherits pieces, and names no base")
+        return Checkpoint(self.folder.parent / base.attempt.name, manifest=read_base(self.folder, base))
+
     def own_region(self, name: Name) -> Region | None:
-        return self._own_region(self._layout.table_of[name]) if name in self.tensors else None
+        own = self._own_holders(self._layout.table_of[name]) if name in self.tensors else []
+        return own[0].region if own else None
 
     def locate(self, wanted: Sequence[tuple[Name, Region]]) -> list[list[StoredPiece]]:
         holders = [
-            self._holders(self._layout.table_of[name], self._shape(name, region), region) for name, region in wanted
+            self._holders(self._layout.table_of[name], self._shape(name, region), region, self.has_copies(name))
+            for name, region in wanted
         ]
-        self._load_parts(rank for found in holders for rank, _ in found)
+        self._load_parts(holder.rank for found in holders for holder in found)
+        keyed = [
+            [(rank, piece_key(name, ordinal), region) for rank, ordinal, region in found]
+            for (name, _), found in zip(wanted, holders, strict=True)
+        ]
+        if self.manifest.base and (
+            ranks := {rank for found in keyed for rank, key, _ in found if self._streams[rank].part.inherits(key)}
+        ):
+            self.base._load_parts(ranks)
         located = []
-        for (name, _), found in zip(wanted, holders, strict=True):
-            hashed, itemsize = name_hash(name), self.tensors[name].itemsize
-            pieces = []
-            for rank, region in found:
-                stream = self._streams[rank]
-                offset = stream.part.offset_of(hashed)
-                if offset is None or offset + region.numel * itemsize > stream.size:
-                    raise DamageError(f"{self.folder.url_of(part_name(rank))} lacks its piece of {format_name(name)}")
-                pieces.append(StoredPiece(region, stream, offset))
-            located.append(pieces)
+        for (name, _), pieces in zip(wanted, keyed, strict=True):
+            itemsize = self.tensors[name].itemsize
+            extents = ((self.extent(rank, name, key, region.numel * itemsize), region) for rank, key, region in pieces)
+            located.append([StoredPiece(region, extent.stream, extent.start) for extent, region in extents])
         return located
 
     def value(self, name: Name) -> bytes:
@@ -110,7 +152,8 @@ class Checkpoint(Saved):
         return [self._streams[rank].part.values.get(name) for rank in ranks]
 
     def stream(self, rank: int) -> RankStream:
-        self._load_parts([rank])
+        if rank not in self._streams:
+            self._load_parts([rank])
         return self._streams[rank]
 
     def table_of(self, name: Name) -> Table:
@@ -124,8 +167,40 @@ class Checkpoint(Saved):
             groups.setdefault(number, []).append(name)
         return list(groups.values())
 
+    def has_copies(self, name: Name) -> bool:
+        """Whether several ranks may have stored the same region of a tensor."""
+        return self.manifest.kind is Kind.LOCAL or name in self.diverged
+
+    def pieces_of(self, rank: int) -> list[tuple[Name, int, int]]:
+        """List a rank's pieces, each with its tensor's name, its key and its bytes."""
+        return [
+            (name, piece_key(name, ordinal), numel * self.tensors[name].itemsize)
+            for names, ranks, numels in self._spreads
+            for ordinal, numel in enumerate(numels[ranks == rank].tolist())
+            for name in names
+        ]
+
+    def extent(self, rank: int, name: Name, key: int, nbytes: int) -> Extent:
+        stream = self.stream(rank)
+        holder = self.base.stream(rank) if stream.part.inherits(key) else stream
+        start = holder.part.offset_of(key)
+        if start is None or start + nbytes > holder.size:
+            raise DamageError(f"{self.folder.url_of(part_name(rank))} lacks its piece of {format_name(name)}")
+        return Extent(name, key, holder, start, start + nbytes)
+
+    def reindexed(self, part_checksums: Sequence[int]) -> bytes:
+        """Make the index of a whole checkpoint with the same content, and other parts."""
+        return encode_index(self._layout.encode(), part_checksums, sorted(self.diverged))
+
     def forget(self, rank: int) -> None:
-        self._streams.pop(rank, None)
+        stream = self._streams.pop(rank, None)
+        if stream and "base" in vars(self):
+            self.base.forget(rank)
+
+    @functools.cached_property
+    def _spreads(self) -> list[tuple[list[Name], Ints, Ints]]:
+        tables = ((names, self.table_of(names[0])) for names in self.names_by_table())
+        return [(names, table.ranks, table.sizes.prod(axis=1)) for names, table in tables]
 
     def _shape(self, name: Name, region: Region) -> Shape:
         return region.sizes if self.tensors[name].role is Role.BOUND else self.tensors[name].shape
@@ -134,26 +209,28 @@ class Checkpoint(Saved):
         with parsing(self.folder.url_of(INDEX)):
             return self._layout.tables[number].decode(self.world_size)
 
-    def _own_region(self, number: int) -> Region | None:
+    def _own_holders(self, number: int) -> list[_Holder]:
         if self._own_rank is None:
-            return None
+            return []
         table = self._table(number)
-        rows = np.flatnonzero(table.ranks == self._own_rank)
-        return table.region(int(rows[0])) if len(rows) else None
+        rows = np.flatnonzero(table.ranks == self._own_rank).tolist()
+        return [_Holder(self._own_rank, ordinal, table.region(row)) for ordinal, row in enumerate(rows)]
 
-    def _find_holders(self, number: int, shape: Shape, region: Region) -> list[tuple[int, Region]]:
+    def _find_holders(self, number: int, shape: Shape, region: Region, has_copies: bool) -> list[_Holder]:
         if region.numel == 0:
             return []
-        if self._own_rank is not None and self._own_region(number) == region:
-            return [(self._own_rank, region)]
+        if own := [holder for holder in self._own_holders(number) if holder.region == region]:
+            return own[:1]
         table = self._table(number)
         with parsing(self.folder.url_of(INDEX)):
             table.check_within(shape)
             flat_order = table.order if table.flat else None
-            table = table.take(touching(table.starts, table.sizes, flat_order, region, shape))
-        if self._is_local:
-            table = table.distinct()
-        return [(rank, table.region(row)) for row, rank in enumerate(table.ranks.tolist())]
+            rows = np.flatnonzero(touching(table.starts, table.sizes, flat_order, region, shape))
+        rows = rows[table.take(rows).distinct()] if has_copies else rows
+        found = zip(
+            table.ranks[rows].tolist(), table.ordinals[rows].tolist(), map(table.region, rows.tolist()), strict=True
+        )
+        return list(itertools.starmap(_Holder, found))
 
     def _load_parts(self, ranks: Iterable[int]) -> None:
         def load(rank: int) -> None:

@@ -22,7 +22,7 @@ class Snapshot(NamedTuple):
 
     @property
     def attempt(self) -> Attempt:
-        return Attempt(self.manifest.position, self.manifest.step)
+        return self.manifest.attempt
 
     @property
     def lost(self) -> list[int]:

@@ -4,7 +4,7 @@ The run's writer does it between saves. Anyone else may do it while a job is liv
 """
 
 import uuid
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from ckpt_service.format import MANIFEST, Position
@@ -66,18 +66,19 @@ class Pruner:
 
     def withdraw(self) -> dict[Attempt, str]:
         """Delete the manifests of what is not retained. That is quick, and ends their life as checkpoints."""
-        surplus = self._selection.surplus()
+        surplus = self._selection.without_bases(self._selection.surplus())
         if not surplus:
             return {}
         going: dict[Attempt, str] = {}
         if self._dry_run:
-            return {attempt: surplus[attempt] for attempt in self._still_unwanted(surplus)}
+            return self._still_unwanted(surplus)
         self._marks.add(Purpose.DELETING, list(surplus))
         try:
-            going = {attempt: surplus[attempt] for attempt in self._still_unwanted(surplus)}
+            going = self._still_unwanted(surplus)
         finally:
             self._marks.remove(Purpose.DELETING, surplus.keys() - going.keys())
-        for attempt, reason in going.items():
+        # A base goes last, so that no checkpoint is left without it if this is cut short.
+        for attempt, reason in sorted(going.items(), key=lambda item: not self._selection.manifests[item[0]].base):
             self._run.folder_of(attempt).delete([MANIFEST])
             self._selection.manifests.pop(attempt, None)
             self._withdrawn.add(attempt)
@@ -134,15 +135,16 @@ class Pruner:
         for epoch in () if writer.claim.previous else claims:
             run.epochs.delete([epoch_name(epoch)])
 
-    def _still_unwanted(self, surplus: Collection[Attempt]) -> list[Attempt]:
+    def _still_unwanted(self, surplus: dict[Attempt, str]) -> dict[Attempt, str]:
         """Look again at checkpoints that have been marked, and return those that may go."""
         if self._writer:
             # A successor that has claimed by now stops us, and one that has not will see the marks.
             self._writer.check()
-            return list(surplus)
+            return surplus
         # In this order: a restore records its head before it takes its mark away.
         in_use = {mark.attempt for mark in self._marks.all(Purpose.RESTORING) if not self._is_spent(mark)}
-        return [item for item in self._selection.surplus() if item in surplus and item not in in_use]
+        again = self._selection.surplus().keys() - in_use
+        return self._selection.without_bases({item: reason for item, reason in surplus.items() if item in again})
 
     def _delete(self, attempt: Attempt) -> None:
         if self._writer:

@@ -6,9 +6,11 @@ from contextlib import suppress
 
 from ckpt_service.errors import DamageError
 from ckpt_service.format import Manifest
+from ckpt_service.format.index import INDEX, MAX_INDEX_BYTES, base_in_index
 from ckpt_service.options import Keep
 from ckpt_service.storage.run import pointers
 from ckpt_service.storage.run.ancestry import Ancestry
+from ckpt_service.storage.run.marks import Marks, Purpose
 from ckpt_service.storage.run.run import Attempt, Run, read_manifest
 from ckpt_service.storage.stores import in_parallel
 
@@ -66,6 +68,34 @@ class Selection:
         surplus, current = sorted(present.keys() - kept), set(lineage)
         pointed = set(pointers.attempts(run)) if surplus else set()
         return {item: self._reason(item in current) for item in surplus if item not in pointed}
+
+    def without_bases(self, going: Mapping[Attempt, str]) -> dict[Attempt, str]:
+        """Spare the bases of the checkpoints that stay, and of the saves that are being committed.
+
+        A job commits a whole checkpoint only when no save that names an older base is under way, so the base of such a
+        save is the latest checkpoint or the latest's base. That is why a save needs no mark. But a save may have been
+        committed since `surplus` looked, and a job that was replaced may yet commit one that has its index.
+        """
+        if not going:
+            return {}
+        run, known = self._run, self.manifests
+        needed = {manifest.base.attempt for item, manifest in known.items() if manifest.base and item not in going}
+        unknown = [item for item in run.attempts() if item not in known]
+        marked = Marks(run).on(Purpose.DELETING) if unknown else set()
+        needed.update(
+            filter(
+                None,
+                in_parallel(
+                    self._base_to_be, [item for item in unknown if item not in marked or run.is_committed(item)]
+                ),
+            )
+        )
+        return {item: reason for item, reason in going.items() if item not in needed}
+
+    def _base_to_be(self, attempt: Attempt) -> Attempt | None:
+        with suppress(DamageError):
+            return self._run.folder_of(attempt).read(INDEX, base_in_index, MAX_INDEX_BYTES)
+        return None
 
     def _reason(self, is_in_lineage: bool) -> str:
         keep = self._keep

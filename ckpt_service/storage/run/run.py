@@ -15,11 +15,12 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from ckpt_service.errors import DamageError, MissingError
-from ckpt_service.format import MANIFEST, Manifest, Position
+from ckpt_service.format import MANIFEST, Attempt, Manifest, Position
 from ckpt_service.format.index import INDEX
+from ckpt_service.format.manifest import Base
 from ckpt_service.options import Source
 from ckpt_service.results import CheckpointInfo
 from ckpt_service.storage.run.heads import Heads
@@ -28,27 +29,9 @@ from ckpt_service.storage.stores import Folder, Location, in_parallel
 log = logging.getLogger("ckpt_service")
 
 _EPOCH = re.compile(r"[0-9]{6,18}")
-_ATTEMPT = re.compile(r"([0-9]{6,18})-([0-9]{6,18})-step-([0-9]{1,19})")
 # With the temporary names that a local store gives them at first.
 _NAMES = rf"({INDEX}|rank-\d+\.part|rank-\d+-\d+\.data)"
 _OUR_FILE = re.compile(rf"{_NAMES}|\.({MANIFEST}|{_NAMES})\.[0-9a-f]{{32}}\.tmp")
-
-
-class Attempt(NamedTuple):
-    """The folder of one save, committed or not."""
-
-    position: Position
-    step: int
-
-    @property
-    def name(self) -> str:
-        return f"{self.position.name}-step-{self.step}"
-
-    @classmethod
-    def parse(cls, name: str) -> "Attempt | None":
-        match = _ATTEMPT.fullmatch(name)
-        attempt = cls(Position(int(match[1]), int(match[2])), int(match[3])) if match else None
-        return attempt if attempt and attempt.name == name else None
 
 
 def position_of(path: str) -> Position:
@@ -57,13 +40,32 @@ def position_of(path: str) -> Position:
     return attempt.position if attempt else Position(0, 0)
 
 
+def our_files(folder: Folder) -> list[str]:
+    """List the files of ours in a checkpoint's folder, apart from the manifest."""
+    return list(filter(_OUR_FILE.fullmatch, folder.names()))
+
+
 def read_manifest(folder: Folder) -> Manifest:
     """Read and check a manifest. Raises MissingError if `folder` is no checkpoint."""
     manifest, named = folder.read(MANIFEST, Manifest.decode), Attempt.parse(folder.name)
-    written_as = Attempt(manifest.position, manifest.step)
     # Elsewhere a name means nothing. In a run it decides which checkpoint is the latest.
-    if named and named != written_as and folder.parent.name == "checkpoints":
-        raise DamageError(f"{folder.url_of(MANIFEST)} is in the wrong folder: it belongs to {written_as.name}")
+    if named and named != manifest.attempt and folder.parent.name == "checkpoints":
+        raise DamageError(f"{folder.url_of(MANIFEST)} is in the wrong folder: it belongs to {manifest.attempt.name}")
+    return manifest
+
+
+def read_base(folder: Folder, base: Base) -> Manifest:
+    """Read the manifest of the base that the checkpoint in `folder` names, and check that it is that very one."""
+    place = folder.parent / base.attempt.name
+    try:
+        manifest = read_manifest(place)
+        if manifest.index_checksum != base.index_checksum or manifest.base:
+            raise DamageError("another checkpoint has its name")
+    except DamageError as error:
+        advice = ". To take an incremental checkpoint elsewhere, use `ckpt-service copy`" * isinstance(
+            error, MissingError
+        )
+        raise DamageError(f"{folder.url} needs its base {place.url}, but {error}{advice}") from None
     return manifest
 
 
@@ -94,8 +96,7 @@ class Run:
         return max(self.claimed_epochs(), default=0)
 
     def files_of(self, attempt: Attempt) -> list[str]:
-        """The files of ours in its folder, apart from the manifest."""
-        return list(filter(_OUR_FILE.fullmatch, self.folder_of(attempt).names()))
+        return our_files(self.folder_of(attempt))
 
     def delete_files(self, attempt: Attempt) -> None:
         """Delete our files from an attempt that has no manifest."""

@@ -6,16 +6,13 @@ import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-import numpy as np
-
 from ckpt_service.errors import DamageError
-from ckpt_service.format import MANIFEST, Kind, Name, Role, format_name
+from ckpt_service.format import MANIFEST, Name, Role, format_name
 from ckpt_service.format.envelope import parsing, unseal
 from ckpt_service.format.index import INDEX
-from ckpt_service.format.part import data_name, name_hash, part_name
-from ckpt_service.format.regions import Ints
+from ckpt_service.format.part import data_name, part_name
 from ckpt_service.storage.run import pointers
-from ckpt_service.storage.run.checkpoint import Checkpoint, RankStream
+from ckpt_service.storage.run.checkpoint import Checkpoint, Extent, RankStream
 from ckpt_service.storage.run.marks import Marks, Purpose
 from ckpt_service.storage.run.run import Run
 from ckpt_service.storage.run.writer import PROBE, Claim
@@ -30,29 +27,40 @@ class Damage(NamedTuple):
     tensors: list[str]  # those with bytes in it
 
 
-class _Spread(NamedTuple):
-    """Tensors that share a table."""
-
-    names: list[Name]
-    ranks: Ints
-    numels: Ints
+# What was found in each data object, by URL, so that a base which many checkpoints share is read once.
+Findings = dict[str, str | None]
 
 
-def verify(folder: Folder, every_byte: bool, on_bytes: Callable[[int], None] = lambda _: None) -> list[Damage]:
-    """Find the damage in a checkpoint. Without `every_byte`, data objects are only checked for their sizes."""
+def verify(
+    checkpoint: Checkpoint | Folder,
+    every_byte: bool,
+    on_bytes: Callable[[int], None] = lambda _: None,
+    findings: Findings | None = None,
+) -> list[Damage]:
+    """Find the damage in a checkpoint, and in what it needs of its base.
+
+    Without `every_byte`, data objects are only checked for their sizes.
+    """
+    findings = {} if findings is None else findings
     try:
-        checkpoint = Checkpoint(folder)
-        spreads = [_checked_spread(checkpoint, names) for names in checkpoint.names_by_table()]
+        checkpoint = Checkpoint(checkpoint) if isinstance(checkpoint, Folder) else checkpoint
+        for names in checkpoint.names_by_table():
+            _check_table(checkpoint, names)
+        base = checkpoint.base if checkpoint.manifest.base else None
     except DamageError as error:
         return [Damage(str(error), [])]
     found: list[Damage] = []
     for rank in range(checkpoint.world_size):
-        pieces = _pieces_of(checkpoint, spreads, rank)
+        pieces = checkpoint.pieces_of(rank)
         try:
-            stream = checkpoint.stream(rank)
-            found += _verify_objects(stream, _extents(stream, pieces), every_byte, on_bytes)
+            own, extents = checkpoint.stream(rank), [checkpoint.extent(rank, *piece) for piece in pieces]
+            for stream in dict.fromkeys([own, *(extent.stream for extent in extents)]):
+                held = _apart([extent for extent in extents if extent.stream is stream and extent.end > extent.start])
+                damage = _verify_objects(stream, held, stream is own, every_byte, on_bytes, findings)
+                whose = f"its base {base.path} is not sound: " if base and stream is not own else ""
+                found += [Damage(whose + problem, tensors) for problem, tensors in damage]
         except DamageError as error:
-            found.append(Damage(str(error), [format_name(name) for name, _ in pieces]))
+            found.append(Damage(str(error), [format_name(name) for name, _, _ in pieces]))
         checkpoint.forget(rank)
         if len(found) >= MAX_REPORTS:
             return [*found[:MAX_REPORTS], Damage(f"the check was stopped after {MAX_REPORTS} damaged objects", [])]
@@ -98,62 +106,61 @@ def _check_claims(run: Run, used: list[int]) -> None:
                 Claim.read(run, claim.previous)
 
 
-def _checked_spread(checkpoint: Checkpoint, names: list[Name]) -> _Spread:
-    table = checkpoint.table_of(names[0])
-    shapes = {info.shape: name for name in names if (info := checkpoint.tensors[name]).role is not Role.BOUND}
+def _check_table(checkpoint: Checkpoint, names: list[Name]) -> None:
+    table, whole = (
+        checkpoint.table_of(names[0]),
+        [name for name in names if checkpoint.tensors[name].role is not Role.BOUND],
+    )
+    forms = {(checkpoint.tensors[name].shape, checkpoint.has_copies(name)): name for name in whole}
     with parsing(checkpoint.folder.url_of(INDEX)):
-        for shape, name in shapes.items():
+        for (shape, has_copies), name in forms.items():
             table.check_within(shape)
-            if not (table.distinct() if checkpoint.manifest.kind is Kind.LOCAL else table).tiles(shape):
+            if not (table.take(table.distinct()) if has_copies else table).tiles(shape):
                 raise ValueError(f"the pieces of {format_name(name)} overlap or leave a gap")
-    return _Spread(names, table.ranks, table.sizes.prod(axis=1))
 
 
-def _pieces_of(checkpoint: Checkpoint, spreads: list[_Spread], rank: int) -> list[tuple[Name, int]]:
-    """Each one's name and bytes."""
-    return [
-        (name, int(spread.numels[row]) * checkpoint.tensors[name].itemsize)
-        for spread in spreads
-        for row in np.flatnonzero(spread.ranks == rank)
-        for name in spread.names
-    ]
-
-
-def _extents(stream: RankStream, pieces: list[tuple[Name, int]]) -> list[tuple[int, int, Name]]:
-    url, extents = stream.folder.url_of(part_name(stream.rank)), []
-    for name, nbytes in pieces:
-        start = stream.part.offset_of(name_hash(name))
-        if start is None or start + nbytes > stream.size:
-            raise DamageError(f"{url} lacks its piece of {format_name(name)}")
-        extents += [(start, start + nbytes, name)] if nbytes else []
-    extents.sort()
-    for (_, end, first), (start, _, second) in itertools.pairwise(extents):
-        if start < end:
-            raise DamageError(
-                f"{url} is malformed: its pieces of {format_name(first)} and {format_name(second)} overlap"
-            )
+def _apart(extents: list[Extent]) -> list[Extent]:
+    """Sort the extents of one stream, and check that none overlaps another."""
+    extents = sorted(extents, key=lambda extent: extent.start)
+    for first, second in itertools.pairwise(extents):
+        if second.start < first.end:
+            url, names = first.stream.folder.url_of(part_name(first.stream.rank)), (first.name, second.name)
+            raise DamageError(f"{url} is malformed: its pieces of {' and '.join(map(format_name, names))} overlap")
     return extents
 
 
 def _verify_objects(
-    stream: RankStream, extents: list[tuple[int, int, Name]], every_byte: bool, on_bytes: Callable[[int], None]
+    stream: RankStream,
+    extents: list[Extent],
+    takes_all: bool,
+    every_byte: bool,
+    on_bytes: Callable[[int], None],
+    findings: Findings,
 ) -> list[Damage]:
-    found: dict[int, Damage] = {}
+    """Check the objects that hold `extents`, or else all."""
+    part = stream.part
+    holders: dict[int, list[str]] = {number: [] for number in range(part.object_count) if takes_all}
+    for extent in extents:
+        for number in range(part.object_at(extent.start), part.object_at(extent.end - 1) + 1):
+            holders.setdefault(number, []).append(format_name(extent.name))
 
-    def check(number: int) -> None:
-        place, start = stream.folder / data_name(stream.rank, number), number * stream.part.object_bytes
-        expected = stream.part.size_of(number)
-        try:
-            if (size := place.store.size(place.path)) != expected:
-                raise DamageError(f"{place.url} is damaged: it has {size} bytes, not {expected}")
-            if every_byte:
-                stream.read_into(start, memoryview(bytearray(expected)))
-        except DamageError as error:
-            held = [format_name(name) for low, high, name in extents if low < start + expected and high > start]
-            found[number] = Damage(str(error), held)
-        on_bytes(expected)
+    def check(number: int) -> Damage | None:
+        place, expected = stream.folder / data_name(stream.rank, number), part.size_of(number)
+        if place.url not in findings:
+            try:
+                if (size := place.store.size(place.path)) != expected:
+                    raise DamageError(f"{place.url} is damaged: it has {size} bytes, not {expected}")
+                if every_byte:
+                    stream.read(*part.span_of(number))
+                findings[place.url] = None
+            except DamageError as error:
+                findings[place.url] = str(error)
+            on_bytes(expected)
+        return Damage(problem, holders[number]) if (problem := findings[place.url]) else None
 
-    for first in range(0, stream.part.objects, 1024):
+    found: list[Damage] = []
+    numbers = sorted(holders)
+    for first in range(0, len(numbers), 1024):
         if len(found) < MAX_REPORTS:
-            in_parallel(check, range(first, min(first + 1024, stream.part.objects)), _THREADS)
-    return [found[number] for number in sorted(found)]
+            found += filter(None, in_parallel(check, numbers[first : first + 1024], _THREADS))
+    return found

@@ -11,7 +11,7 @@ from ckpt_service.format.index import INDEX
 from ckpt_service.options import Source
 from ckpt_service.storage.run import pointers
 from ckpt_service.storage.run.marks import Marks, Purpose
-from ckpt_service.storage.run.run import Attempt, Run
+from ckpt_service.storage.run.run import Attempt, Run, read_base
 from ckpt_service.storage.stores import no_conditional_write
 
 PROBE = "probe"
@@ -93,6 +93,8 @@ class Writer:
         folder = self.run.folder_of(attempt)
         sealed = manifest.encode()
         self.check()  # an index with no manifest would look like damage
+        if manifest.base:
+            read_base(folder, manifest.base)  # someone may have deleted it by hand
         folder.put(INDEX, index)
         self._check_not_pruned(attempt)  # a pruning looks for the index after it marks
         self._offered.add(attempt)

@@ -4,6 +4,8 @@ import logging
 import threading
 import time
 from collections.abc import Iterator
+from contextlib import suppress
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,13 +21,20 @@ _GRAIN_BYTES = 2 << 20
 _WARMERS = 2
 
 
+class Lane(NamedTuple):
+    """A GPU's way to the host. Bytes go through `stage` and are hashed there, where nothing else writes."""
+
+    stream: torch.cuda.Stream
+    stage: Tensor | None  # without it they go straight to the host, and are hashed there
+
+
 class Pool:
     def __init__(self, arena: Arena) -> None:
         self.buffer_bytes = arena.buffer_bytes
         self._arena = arena
         self._ready: dict[int, Tensor] = {}
         self._pinned: dict[int, torch.device] = {}
-        self._streams: dict[torch.device, torch.cuda.Stream] = {}
+        self._lanes: dict[torch.device, Lane] = {}
         self._lock = threading.Lock()
         self._warmers: list[threading.Thread] = []
         self._warmed = 0  # buffers that were given to them
@@ -44,10 +53,17 @@ class Pool:
         is_mine = self._is_ready(number, offset + count, None)
         return self._arena.view(number, offset + count)[offset:] if is_mine else None
 
-    def side_stream(self, device: torch.device) -> torch.cuda.Stream:
-        if device not in self._streams:
-            self._streams[device] = torch.cuda.Stream(device)
-        return self._streams[device]
+    def lane(self, device: torch.device, stage_bytes: int) -> Lane:
+        """Give a GPU's lane, and make its stream this thread's current one. The stage is kept for later saves."""
+        # Its short kernels must not queue behind all of training's.
+        stream, stage = self._lanes.get(device) or (torch.cuda.Stream(device, priority=-1), None)
+        torch.cuda.set_stream(stream)
+        if stage_bytes and cuda.has_driver() and (stage is None or len(stage) < stage_bytes):
+            stage = None
+            with suppress(torch.OutOfMemoryError):
+                stage = torch.empty(stage_bytes, dtype=torch.uint8, device=device)
+        self._lanes[device] = Lane(stream, stage)
+        return self._lanes[device]
 
     def warm(self, total_bytes: int, device: torch.device | None) -> None:
         """Prepare buffers in the background, so that the first save does not wait for them."""
@@ -68,6 +84,7 @@ class Pool:
             for number in list(self._pinned):
                 self._unpin(number)
             self._ready.clear()
+            self._lanes.clear()
             self._arena.close()
 
     def _warm(self, numbers: Iterator[int], device: torch.device | None) -> None:

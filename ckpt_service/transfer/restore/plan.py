@@ -1,10 +1,11 @@
 """Which stored bytes go where: the intersection of the regions that a rank wants with those saved."""
 
+import bisect
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -48,11 +49,14 @@ class Fetch:
 def plan_fetches(saved: Saved, reads: Sequence[Read]) -> list[Fetch]:
     """Turn reads into ranged requests. Raises DamageError unless each wanted element is stored exactly once."""
     copies: dict[Stream, list[Copy]] = {}
+    windows: Callable[[Any], Sequence[int]] = functools.cache(_windows)
     for (name, shard), pieces in zip(
         reads, saved.locate([(read.name, read.shard.region) for read in reads]), strict=True
     ):
         if _is_one_run(pieces, shard, saved.tensors[name]):
-            copies.setdefault(pieces[0].stream, []).extend(_cut_bytes(pieces[0].offset, shard.tensor))
+            copies.setdefault(pieces[0].stream, []).extend(
+                _cut_bytes(pieces[0].offset, shard.tensor, windows(pieces[0].stream))
+            )
             continue
         with parsing(saved.path):
             dtype = dtype_named(saved.tensors[name].dtype)
@@ -67,7 +71,8 @@ def plan_fetches(saved: Saved, reads: Sequence[Read]) -> list[Fetch]:
                 )
             for piece, slab, box in found:
                 start = piece.offset + _offset_in(slab, box) * dtype.itemsize
-                cut = _cut(start, dtype, slab.strides, _view(shard, wanted, box), piece.stream.block_bytes)
+                target, stream = _view(shard, wanted, box), piece.stream
+                cut = _cut(start, dtype, slab.strides, target, stream.block_bytes, windows(stream))
                 copies.setdefault(piece.stream, []).extend(cut)
     # Longer requests are faster, but only while there are enough of them to keep every thread busy.
     is_plenty = sum(read.shard.tensor.nbytes for read in reads) >= 4 * THREADS * FETCH_BYTES
@@ -80,9 +85,14 @@ def _is_one_run(pieces: Sequence[StoredPiece], shard: Shard, info: TensorInfo) -
     return is_same and info.dtype == dtype_name(shard.tensor.dtype) and shard.tensor.is_contiguous()
 
 
-def _cut_bytes(start: int, target: Tensor) -> Iterator[Copy]:
+def _windows(stream: Stream) -> Sequence[int]:
+    """The edges that no copy of plain bytes crosses."""
+    return stream.part.windows(FETCH_BYTES) if isinstance(stream, RankStream) else range(0, stream.size, FETCH_BYTES)
+
+
+def _cut_bytes(start: int, target: Tensor, windows: Sequence[int]) -> Iterator[Copy]:
     data, end = bytes_of(target), start + target.nbytes
-    edges = [start, *range(start - start % FETCH_BYTES + FETCH_BYTES, end, FETCH_BYTES), end]
+    edges = [start, *windows[bisect.bisect_right(windows, start) : bisect.bisect_left(windows, end)], end]
     for low, high in itertools.pairwise(edges) if end > start else ():
         yield Copy(low, high, torch.uint8, (1,), data if len(edges) == 2 else data[low - start : high - start])
 
@@ -110,14 +120,16 @@ def _view(shard: Shard, wanted: Slab, box: Region) -> Tensor:
     return tensor.as_strided(box.sizes, strides, int(tensor.storage_offset()) + _offset_in(wanted, box, strides))
 
 
-def _cut(start: int, dtype: torch.dtype, strides: Shape, target: Tensor, block_bytes: int) -> Iterator[Copy]:
+def _cut(
+    start: int, dtype: torch.dtype, strides: Shape, target: Tensor, block_bytes: int, windows: Sequence[int]
+) -> Iterator[Copy]:
     """Cut a copy until each part fits in a request, and skips no more than a block or two."""
     sizes, size = tuple(target.shape), dtype.itemsize
     end = start + extent(sizes, strides) * size
     long = [dim for dim in range(len(sizes)) if sizes[dim] > 1]
     dense = dense_strides(sizes)
     if dtype == target.dtype and target.is_contiguous() and all(strides[dim] == dense[dim] for dim in long):
-        yield from _cut_bytes(start, target)
+        yield from _cut_bytes(start, target, windows)
         return
     if long:
         dim = max(long, key=lambda dim: strides[dim])
@@ -128,20 +140,29 @@ def _cut(start: int, dtype: torch.dtype, strides: Shape, target: Tensor, block_b
             count = 1 if sparse else max(1, (_STRIDED_BYTES - inner_bytes) // stride_bytes)
             for at in range(0, sizes[dim], count):
                 part = target.narrow(dim, at, min(count, sizes[dim] - at))
-                yield from _cut(start + at * stride_bytes, dtype, strides, part, block_bytes)
+                yield from _cut(start + at * stride_bytes, dtype, strides, part, block_bytes, windows)
             return
     yield Copy(start, end, dtype, strides, target)
 
 
 def _coalesce(stream: Stream, copies: list[Copy], is_plenty: bool) -> list[Fetch]:
     fetches: list[Fetch] = []
-    block = stream.block_bytes
-    is_large = isinstance(stream, RankStream) and stream.part.object_bytes > FETCH_BYTES
-    window = 2 * FETCH_BYTES if is_large and is_plenty else FETCH_BYTES
+    block, size = stream.block_bytes, stream.size
+    blocks: Sequence[int] = range(0, size + block, block)
+    objects: Sequence[int] = ()
+    longest = FETCH_BYTES
+    if isinstance(stream, RankStream):
+        blocks, objects, longest = stream.part.blocks.data, stream.part.objects.data, FETCH_BYTES * (1 + is_plenty)
     for copy in sorted(copies, key=lambda copy: copy.start):
-        start, end = copy.start // block * block, min(copy.end + -copy.end % block, stream.size)
+        start = blocks[bisect.bisect_right(blocks, copy.start) - 1]
+        end = min(blocks[min(bisect.bisect_left(blocks, copy.end), len(blocks) - 1)], size)
         last = fetches[-1] if fetches else None
-        if last and start <= last.end and end - last.start <= window and start // window == last.start // window:
+        if (
+            last
+            and start <= last.end
+            and end - last.start <= longest
+            and bisect.bisect_right(objects, start) == bisect.bisect_right(objects, last.start)
+        ):
             last.end = max(last.end, end)
             last.copies.append(copy)
         else:

@@ -1,44 +1,96 @@
-"""What follows from a rank's list of pieces alone. It is worked out again only when that list changes."""
+"""What a rank remembers from one save to the next: its list of pieces, and what they held."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from torch import Tensor
+import numpy as np
 
-from ckpt_service.format.part import encode_offsets
-from ckpt_service.protocol.messages import RankInventory
-from ckpt_service.state.pieces import Agreement, Description
-from ckpt_service.transfer.save.packing import lay_out
+from ckpt_service.format import Position
+from ckpt_service.format.blocks import Blocks, Hashes, mixed
+from ckpt_service.format.part import Part, piece_key
+from ckpt_service.format.regions import Ints, Marks
+from ckpt_service.protocol.messages import RankInventory, Ticket, Tier
+from ckpt_service.state.pieces import Agreement, Changes, Description
+from ckpt_service.transfer.save.boundary import Boundary
+
+_NOTHING = np.zeros(0, np.uint64)
 
 
-class StreamLayout(NamedTuple):
-    offsets: dict[int, int]  # by the number of the piece
-    nbytes: int
-    table: bytes
+class Arrangement(NamedTuple):
+    """What a rank copies for one save. What storage gets is all of it, or its start."""
+
+    pieces: Ints  # the number of each in the description
+    part: Part
+    parts: dict[Tier, Part]
+    base_bytes: int
+    unchanged_bytes: int  # since the save before, if that was of another step
 
 
 class Catalog:
-    """Remembers the inventory and the layout of the stream, for one save at a time."""
+    """Serves one save at a time. A piece's *content* is a number that stands for its name and its bytes."""
 
     def __init__(self) -> None:
         self._listed: Any = None
-        self._written: list[int] | None = None
+        self._bases: dict[Position, Hashes] = {}  # the contents of its streams that are a base, or may become one
+        self._last: tuple[int, Hashes] | None = None  # the step and the contents of the last save
+        self._settled = _NOTHING  # those of them that were the same in the save before
 
     def inventory(self, description: Description) -> RankInventory:
         values = [(name, value.agreement is Agreement.OWN) for name, value in description.values.items()]
         listed = description.pieces, list(description.entries.items()), values
         if listed != self._listed:
             self._inventory = RankInventory.of(description.entries, [piece[:3] for piece in description.pieces], values)
-            self._written = None
+            self._keys = np.array([piece_key(piece.name) for piece in description.pieces], np.uint64)
         self._listed = listed
         return self._inventory
 
-    def layout(self, written: list[int], tensors: Sequence[Tensor]) -> StreamLayout:
-        """Lay out the pieces last given to `inventory`, in the order `written`."""
-        if written != self._written:
-            offsets, nbytes = lay_out([tensors[at] for at in written])
-            table = encode_offsets(
-                {self._listed[0][at].name: start for at, start in zip(written, offsets, strict=True)}
+    def adopt_base(self, position: Position, part: Part) -> None:
+        """Remember this rank's part of a checkpoint that it has read in full."""
+        self._bases = {position: mixed(Blocks.of(part.sizes, part.block_bytes).digests(part.checksums), part.keys)}
+
+    def arrange(self, boundary: Boundary, ticket: Ticket, is_early: Marks, object_bytes: int) -> Arrangement:
+        """Lay out the pieces last given to `inventory`.
+
+        Those that have not changed go last, in objects of their own. Storage can then do without those objects if the
+        base has the pieces, and a keeper finds the very same objects in its last snapshot.
+        """
+        sizes, contents = boundary.sizes, mixed(boundary.digests, self._keys)
+        is_written = np.frombuffer(ticket.writes, np.bool_, len(sizes))
+        is_settled, unchanged_bytes = self._compare_with_last(boundary, ticket.attempt.step, contents, is_written)
+        in_base = np.isin(contents, self._bases.get(ticket.base, _NOTHING) if ticket.base else _NOTHING)
+        in_base &= is_written & (sizes > 0)
+        # A rank that would store more than it inherits stores all. If all ranks do, the checkpoint is a new base.
+        inherits = bool(in_base.any() and 2 * sizes[in_base].sum() >= sizes[is_written].sum())
+        is_last = in_base if inherits else is_settled & (ticket.replicas is not None)
+
+        places = np.arange(len(sizes))
+        places[boundary.cloned] = len(sizes) + np.arange(len(boundary.cloned))
+        pieces = np.lexsort((places, ~is_early | is_last, is_last))
+        pieces = pieces[is_written[pieces]]
+        split = int(np.count_nonzero(~is_last[pieces]))
+        part = Part.plan(self._keys[pieces], sizes[pieces], boundary.block_bytes, object_bytes, split)
+        part.checksums[:] = boundary.checksums[boundary.blocks.within(pieces)]
+
+        parts = {}
+        if ticket.durable:
+            parts[Tier.STORAGE] = part.inheriting(split) if inherits else part
+            self._bases = {position: held for position, held in self._bases.items() if position == ticket.base}
+            self._bases |= {} if inherits else {ticket.attempt.position: contents[pieces]}
+        if ticket.replicas:
+            parts[Tier.MEMORY] = part
+        part = parts.get(Tier.MEMORY) or parts[Tier.STORAGE]
+        return Arrangement(pieces[: len(part.keys)], part, parts, int(sizes[in_base].sum()) * inherits, unchanged_bytes)
+
+    def _compare_with_last(
+        self, boundary: Boundary, step: int, contents: Hashes, is_written: Marks
+    ) -> tuple[Marks, int]:
+        """Mark the pieces that seem not to change, and count the bytes of those to write that are known not to."""
+        last, self._last = self._last, (step, contents)
+        is_later = last is not None and last[0] != step
+        if last is None:  # a guess, which decides only where they lie
+            is_settled = np.array(
+                [piece.changes is not Changes.IN_STEP for piece in boundary.description.pieces], np.bool_
             )
-            self._written, self._layout = written, StreamLayout(dict(zip(written, offsets, strict=True)), nbytes, table)
-        return self._layout
+        else:
+            is_settled = np.isin(contents, last[1] if is_later else self._settled)
+        self._settled = contents[is_settled]
+        return is_settled, int(boundary.sizes[is_settled & is_written].sum()) * is_later

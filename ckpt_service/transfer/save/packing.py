@@ -1,18 +1,23 @@
-"""Laying a rank's pieces end to end, and copying them into one buffer after another."""
+"""Copying a rank's stream into one buffer after another, and hashing the very bytes that were copied."""
 
+import bisect
+import itertools
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Protocol
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from ckpt_service.format.regions import Region, slabs
-from ckpt_service.state.pieces import bits_of, bytes_of
+from ckpt_service.format.blocks import coarser
+from ckpt_service.format.part import Part
+from ckpt_service.format.regions import Ints
 from ckpt_service.transfer.host import cuda
+from ckpt_service.transfer.host.pool import Lane
+from ckpt_service.transfer.save.hashing import TASK_BYTES, Kernel, as_hashes, kernel_for, on_threads, table_on
+from ckpt_service.transfer.save.spans import copy_span
 
-# The most that goes through a temporary on the device at once.
-SLICE_BYTES = 16 << 20
 # Buffers that are enqueued together.
 BATCH = 32
 # Well below the number of copies after which the driver makes its caller wait for the device.
@@ -20,128 +25,167 @@ _QUEUE = 256
 
 
 class Sink(Protocol):
-    """Where a stream goes, buffer by buffer."""
+    """Where a stream goes, object by object."""
+
+    @property
+    def wanted(self) -> list[int]:
+        """The numbers of the objects that it does not have yet."""
 
     @property
     def has_buffer(self) -> bool:
         """Whether `take` would return without waiting for an upload."""
 
     def take(self, number: int) -> Tensor:
-        """The bytes that will hold the stream's object `number`."""
+        """The bytes that will hold an object."""
 
-    def filled(self, count: int) -> None:
-        """The first `count` objects are complete."""
-
-
-def lay_out(tensors: Sequence[Tensor]) -> tuple[list[int], int]:
-    """Each tensor's offset, aligned to its item size, and the length of the stream."""
-    offsets, end = [], 0
-    for tensor in tensors:
-        offsets.append(end + -end % tensor.itemsize)
-        end = offsets[-1] + tensor.nbytes
-    return offsets, end
+    def filled(self, numbers: list[int]) -> None:
+        """These objects are complete."""
 
 
-def elements(tensor: Tensor, start: int, count: int) -> Iterator[tuple[int, Tensor]]:
-    """Views that make up a range of any tensor in row-major order, each with its place in the range."""
-    if tensor.is_contiguous():
-        yield 0, tensor.as_strided((count,), (1,), int(tensor.storage_offset()) + start)
-        return
-    for box, offset, _ in slabs(Region.span(start, count), tuple(tensor.shape)):
-        yield (offset, tensor[tuple(slice(at, at + size) for at, size in zip(box.starts, box.sizes, strict=True))])
+class _Run(NamedTuple):
+    source: Tensor
+    start: int  # in the source
+    offset: int  # in the stream
+    nbytes: int
+
+
+class _Stage:
+    """Hashes what passes through one GPU's stage."""
+
+    def __init__(self, kernel: Kernel, memory: Tensor, stream: torch.cuda.Stream, part: Part) -> None:
+        self.memory, self.address, self.handle = memory, memory.data_ptr(), stream.cuda_stream
+        self._kernel, starts = kernel, part.blocks[:-1]
+        in_object = starts - part.objects[part.objects.searchsorted(starts, "right") - 1]
+        self._table = table_on(memory.device, self.address + in_object, np.diff(part.blocks))
+        self._found = torch.empty(len(starts), dtype=torch.int64, device=memory.device)
+        self._hashed: list[slice] = []
+
+    def hash(self, blocks: slice) -> None:
+        with torch.cuda.device(self.memory.device):
+            self._kernel(self._table, self._found, blocks.start, blocks.stop - blocks.start)
+        self._hashed.append(blocks)
+
+    def collect(self, into: np.ndarray) -> None:
+        found = as_hashes(self._found.cpu()) if self._hashed else into
+        while self._hashed:
+            blocks = self._hashed.pop()
+            into[blocks] = found[blocks]
 
 
 class Packer:
-    """Copies tensors into a sink's buffers, on a thread whose current CUDA streams are `streams`.
+    """Fills a sink's buffers, on a thread whose current CUDA streams are those of `lanes`.
 
-    While `paced` says so, the copy engine is yielded after each buffer, since the training's own small copies
-    (loss.item()) would queue behind ours. Otherwise training is waiting, and the rest is enqueued at once. Each time
-    that this thread wakes it takes the GIL from the training thread, so it waits only once for a batch of buffers.
+    The stream's piece `i` starts at byte `starts[i]` of `sources[i]`. A kernel runs between one buffer's copy and the
+    next, so the training's own small copies (loss.item()) get the copy engine in between. While `paced` says so, it
+    waits after each batch of buffers. Otherwise training is waiting, and the rest is enqueued at once. Each time that
+    this thread wakes it takes the GIL from the training thread, so it does not wait for single buffers.
     """
 
     def __init__(
-        self, sink: Sink, streams: Mapping[torch.device, torch.cuda.Stream], paced: Callable[[], bool]
+        self,
+        part: Part,
+        sources: list[Tensor],
+        starts: Ints,
+        sink: Sink,
+        lanes: Mapping[torch.device, Lane],
+        paced: Callable[[], bool],
     ) -> None:
-        self._sink, self._streams, self._paced = sink, streams, paced
-        self._handles = {device.index: stream.cuda_stream for device, stream in streams.items() if cuda.has_driver()}
-        self._buffer: Tensor
-        self._crumbs = {at: torch.empty(1, dtype=torch.uint8, device=torch.device("cuda", at)) for at in self._handles}
-        self._batch = BATCH if self._handles else 1
-        self._number = self._address = self._used = self._left = self._position = self._queued = 0
-        self._landing: deque[tuple[int, list[torch.cuda.Event]]] = deque()  # batches that are not yet handed over
+        self._part, self.sources, self._starts = part, sources, starts.tolist()
+        self._sink, self._lanes, self._paced = sink, lanes, paced
+        self._edges = [*part.offsets.tolist(), part.stream_bytes]
+        self._found = part.checksums.copy()
+        self._stages = {
+            device: _Stage(kernel, lane.stage, lane.stream, part)
+            for device, lane in lanes.items()
+            if lane.stage is not None and (kernel := kernel_for(device))
+        }
+        self._queued = 0
+        self._batch: list[int] = []
+        self._landing: deque[tuple[list[int], list[torch.cuda.Event]]] = deque()
+        self._unhashed: dict[int, list[tuple[int, memoryview]]] = {}  # by object: offsets, and the bytes there
 
-    def add(self, tensor: Tensor, offset: int) -> None:
-        """Enqueue the copy of `tensor` to `offset`, which is at or just after the end of the last."""
-        if offset > self._position:
-            self.add(torch.zeros(offset - self._position, dtype=torch.uint8, device="cpu"), self._position)
-        done, total, is_dense = 0, tensor.nbytes, tensor.is_contiguous()
-        handle = self._handles.get(tensor.get_device()) if is_dense else None
-        while done < total:
-            if not self._left:
-                self._take_buffer()
-            count = min(total - done, self._left, total if is_dense else SLICE_BYTES)
-            if handle is None:
-                _copy(self._buffer[self._used : self._used + count], tensor, done)
+    def pieces_in(self, number: int) -> range:
+        start, end = self._part.span_of(number)
+        return range(bisect.bisect_right(self._edges, start) - 1, bisect.bisect_left(self._edges, end))
+
+    def add(self, number: int) -> None:
+        """Enqueue the copy of one object."""
+        if not self._sink.has_buffer:
+            self.wait()
+        buffer, origin = self._sink.take(number), self._part.span_of(number)[0]
+        for device, group in itertools.groupby(self._runs(number), lambda run: run.source.device):
+            runs = list(group)
+            low, high = runs[0].offset - origin, runs[-1].offset + runs[-1].nbytes - origin
+            if stage := self._stages.get(device):
+                self._gather(runs, origin, stage)
+                stage.hash(self._part.blocks_in(origin + low, origin + high))
+                self._enqueue(buffer.data_ptr() + low, stage.address + low, high - low, stage.handle)
             else:
-                self._enqueue(self._address + self._used, tensor.data_ptr() + done, count, handle)
-            done += count
-            self._used += count
-            self._left -= count
-            if not self._left:
-                self._end_buffer()
-        self._position += total
+                for source, start, offset, count in runs:
+                    copy_span(buffer[offset - origin : offset - origin + count], source, start, source.is_cuda)
+                self._unhashed.setdefault(number, []).append((origin + low, buffer.numpy().data[low:high]))
+        self._batch.append(number)
+        is_paced = self._paced()
+        if not self._stages or (is_paced and len(self._batch) >= BATCH):
+            self.wait()
+        elif len(self._batch) >= BATCH:
+            self._end_batch()
 
     def wait(self) -> None:
         """Wait until all that was added is in host memory."""
         self._end_batch()
         while self._landing:
-            count, events = self._landing.popleft()
+            numbers, events = self._landing.popleft()
             for event in events:
                 event.synchronize()
-            self._sink.filled(count)
+            self._hash_on_host([span for number in numbers for span in self._unhashed.pop(number, ())])
+            self._sink.filled(numbers)
         self._queued = 0
 
-    def synchronize(self) -> None:
-        """Wait until nothing more is written to the buffers."""
-        for stream in self._streams.values():
-            stream.synchronize()
+    def spoiled(self) -> list[int]:
+        """Wait as above, and list the pieces whose copies do not match the part's checksums."""
+        self.wait()
+        for stage in self._stages.values():
+            stage.collect(self._found)
+        starts = self._part.blocks[:-1][self._found != self._part.checksums]
+        return np.unique(self._part.offsets.searchsorted(starts, "right") - 1).tolist()
 
-    def _take_buffer(self) -> None:
-        if not self._sink.has_buffer:
-            self.wait()
-        self._buffer, self._used = self._sink.take(self._number), 0
-        self._address, self._left = self._buffer.data_ptr(), self._buffer.numel()
+    def _runs(self, number: int) -> list[_Run]:
+        """Cut an object into runs of bytes. Neighbours in one clone make one run."""
+        (low, high), edges, runs = self._part.span_of(number), self._edges, list[_Run]()
+        for at in self.pieces_in(number):
+            offset, source = max(low, edges[at]), self.sources[at]
+            start, count = self._starts[at] + offset - edges[at], min(high, edges[at + 1]) - offset
+            if runs and runs[-1].source is source and runs[-1].start + runs[-1].nbytes == start:
+                runs[-1] = runs[-1]._replace(nbytes=runs[-1].nbytes + count)
+            elif count:
+                runs.append(_Run(source, start, offset, count))
+        return runs
 
-    def _end_buffer(self) -> None:
-        is_paced = self._paced()
-        self._number += 1
-        if self._number % self._batch:
-            if is_paced:
-                self._yield_engine()
-        elif is_paced or not self._streams:
-            self.wait()
-        else:
-            self._end_batch()
+    def _gather(self, runs: list[_Run], origin: int, stage: _Stage) -> None:
+        for source, start, offset, count in runs:
+            if source.is_contiguous():
+                self._enqueue(stage.address + offset - origin, source.data_ptr() + start, count, stage.handle)
+            else:
+                copy_span(stage.memory[offset - origin : offset - origin + count], source, start)
+
+    def _hash_on_host(self, spans: list[tuple[int, memoryview]]) -> None:
+        def tasks() -> Iterator[tuple[int, memoryview]]:
+            for offset, data in spans:
+                for low, high in itertools.pairwise(coarser(part.blocks.data, TASK_BYTES, offset, offset + len(data))):
+                    yield low, data[low - offset : high - offset]
+
+        def work(task: tuple[int, memoryview]) -> None:
+            self._found[part.blocks_in(task[0], task[0] + len(task[1]))] = part.hash(*task)
+
+        part = self._part
+        on_threads(work, list(tasks()))
 
     def _end_batch(self) -> None:
-        events = [stream.record_event(torch.cuda.Event(blocking=True)) for stream in self._streams.values()]
-        self._landing.append((self._number, events))
-
-    def _yield_engine(self) -> None:
-        """Yield the copy engine by copying a byte the other way. A stream keeps it until it needs another."""
-        for at, handle in self._handles.items():
-            self._enqueue(self._crumbs[at].data_ptr(), self._address, 1, handle)
+        events = [lane.stream.record_event(torch.cuda.Event(blocking=True)) for lane in self._lanes.values()]
+        self._landing.append((self._batch, events))
+        self._batch = []
 
     def _enqueue(self, target: int, source: int, nbytes: int, handle: int) -> None:
         self._queued += 1
         cuda.copy(target, source, nbytes, handle, may_block=self._queued > _QUEUE)
-
-
-def _copy(into: Tensor, tensor: Tensor, start_bytes: int) -> None:
-    if tensor.is_contiguous():
-        into.copy_(bytes_of(tensor)[start_bytes : start_bytes + len(into)], non_blocking=tensor.is_cuda)
-        return
-    bits, size = bits_of(tensor), tensor.itemsize
-    for at, view in elements(bits, start_bytes // size, len(into) // size):
-        target = into[at * size : (at + view.numel()) * size].view(bits.dtype).view(view.shape)
-        target.copy_(view, non_blocking=tensor.is_cuda)

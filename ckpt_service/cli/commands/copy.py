@@ -1,0 +1,27 @@
+"""`ckpt-service copy`"""
+
+from dataclasses import asdict
+
+import click
+
+from ckpt_service.cli.output import byte_bar, json_option, print_result, size
+from ckpt_service.cli.source_options import checkpoint_at, step_option
+from ckpt_service.storage.run.checkpoint import Checkpoint
+from ckpt_service.storage.run.copying import copy_checkpoint
+from ckpt_service.storage.stores import Location
+
+
+@click.command()
+@click.argument("source")
+@click.argument("destination")
+@step_option
+@json_option
+def copy(source: str, destination: str, step: int | None, as_json: bool) -> None:
+    """Copy one checkpoint from the run or checkpoint SOURCE into the new folder DESTINATION, on any store.
+
+    The copy stands alone, even if the checkpoint is incremental. Every byte is checked as it is read, and read back.
+    """
+    checkpoint = Checkpoint(checkpoint_at(source, step))
+    with byte_bar("copying") as show:
+        info = copy_checkpoint(checkpoint, Location.of(destination).open(), show)
+    print_result(as_json, asdict(info), f"step {info.step} is at {info.path}  {size(info.nbytes)}")

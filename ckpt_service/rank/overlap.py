@@ -1,0 +1,40 @@
+"""Which pieces are copied late, while training goes on. A wrong choice costs a save, and never spoils a checkpoint."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from ckpt_service.format import Name, Role
+from ckpt_service.format.regions import Marks
+from ckpt_service.protocol.messages import SaveRequest
+from ckpt_service.state.pieces import Changes, Piece
+
+
+class Overlap:
+    """Learns from spoiled saves what this job writes to outside its optimizer's step."""
+
+    def __init__(self) -> None:
+        self._names: set[Name] = set()
+        self._once: set[tuple[str, Role]] = set()
+        self._twice: set[tuple[str, Role]] = set()
+
+    def late(self, pieces: Sequence[Piece], request: SaveRequest) -> Marks:
+        """Mark the late pieces. An explicit save cannot be made up, so it risks only what an optimizer trains."""
+        is_explicit = not (request.scheduled or request.ballot)
+        trusted = (Changes.IN_STEP,) if is_explicit else (Changes.IN_STEP, Changes.UNKNOWN)
+        marks = np.array([piece.changes in trusted for piece in pieces], np.bool_)
+        if self._names:
+            marks &= [piece.name not in self._names and _group(piece) not in self._twice for piece in pieces]
+        return marks
+
+    def on_spoiled(self, names: Iterable[Name], pieces: Sequence[Piece]) -> None:
+        """Only pieces that lost the race with the writer show. So a second loss counts for all of their kind."""
+        new = set(names) - self._names
+        groups = {_group(piece) for piece in pieces if piece.name in new}
+        self._twice |= groups & self._once
+        self._once |= groups
+        self._names |= new
+
+
+def _group(piece: Piece) -> tuple[str, Role]:
+    return piece.name[0], piece.info.role

@@ -1,0 +1,107 @@
+"""Writing a checkpoint from bytes that are read on demand, and so copying one between stores. Needs no torch."""
+
+import bisect
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+
+from ckpt_service.errors import CheckpointError, DamageError, StorageError
+from ckpt_service.format import MANIFEST, Attempt, Name
+from ckpt_service.format.blocks import BLOCK_BYTES, edges_of
+from ckpt_service.format.envelope import checksum_of
+from ckpt_service.format.index import INDEX
+from ckpt_service.format.part import MAX_OBJECT_BYTES, Part, data_name, part_name
+from ckpt_service.progress import OnProgress, Tally
+from ckpt_service.results import CheckpointInfo
+from ckpt_service.storage.run.checkpoint import Checkpoint, Extent
+from ckpt_service.storage.run.run import our_files
+from ckpt_service.storage.run.verify import verify
+from ckpt_service.storage.stores import Folder, in_parallel
+
+# Each holds two objects' worth of memory.
+_THREADS = 4
+
+
+def write_rank(
+    folder: Folder,
+    rank: int,
+    pieces: Sequence[tuple[int, int]],
+    values: dict[Name, bytes],
+    fill: Callable[[int, memoryview], None],
+    threads: int = 1,
+) -> int:
+    """Store a rank's data and part, and return the part's checksum.
+
+    `pieces` has the key and the size of each. `fill` is given an offset of the stream, and a buffer for its bytes.
+    """
+    keys, sizes = np.array([key for key, _ in pieces], np.uint64), np.array([size for _, size in pieces], np.int64)
+    part = replace(Part.plan(keys, sizes, BLOCK_BYTES, MAX_OBJECT_BYTES), values=values)
+
+    def put(number: int) -> None:
+        start, end = part.span_of(number)
+        fill(start, data := np.empty(end - start, np.uint8).data)
+        part.checksums[part.blocks_in(start, end)] = part.hash(start, data)
+        folder.put(data_name(rank, number), data)
+
+    in_parallel(put, range(part.object_count), threads)
+    folder.put(part_name(rank), sealed := part.encode())
+    return checksum_of(sealed)
+
+
+def copy_checkpoint(source: Checkpoint, folder: Folder, on_progress: OnProgress | None = None) -> CheckpointInfo:
+    """Copy a checkpoint, with all that it takes from its base, into an empty folder.
+
+    The copy is read back before it gets its manifest. A failure leaves nothing behind.
+    """
+    named, own = Attempt.parse(folder.name), source.manifest.attempt
+    if named and named != own and folder.parent.name == "checkpoints":
+        raise CheckpointError(f"in a run a checkpoint keeps its name: copy it to {folder.parent.url_of(own.name)}")
+    if folder.names():
+        raise CheckpointError(f"{folder.url} is not empty: give the copy a folder of its own")
+    if damage := verify(source, every_byte=False):
+        raise DamageError(damage[0].problem)
+    tally = Tally(2 * source.manifest.whole_bytes, on_progress)
+    try:
+        checksums, sizes = zip(
+            *(_copy_rank(source, rank, folder, tally) for rank in range(source.world_size)), strict=True
+        )
+        folder.put(INDEX, index := source.reindexed(checksums))
+        manifest = replace(source.manifest, nbytes=sum(sizes), index_checksum=checksum_of(index), base=None)
+        if damage := verify(Checkpoint(folder, manifest=manifest), True, tally.add):
+            raise StorageError(f"the copy does not read back as it was written: {damage[0].problem}")
+        if not folder.create(MANIFEST, manifest.encode()):
+            raise StorageError(f"{folder.url} already has another manifest")
+    except BaseException:
+        with suppress(CheckpointError):
+            if MANIFEST not in folder.names():
+                folder.delete(our_files(folder))
+                folder.store.remove_empty(folder.path)
+        raise
+    return manifest.info(folder.url)
+
+
+def _copy_rank(source: Checkpoint, rank: int, folder: Folder, tally: Tally) -> tuple[int, int]:
+    """Return the checksum of the new part, and the length of its stream."""
+    own, extents = source.stream(rank), [source.extent(rank, *piece) for piece in source.pieces_of(rank)]
+    extents.sort(key=lambda extent: (extent.stream is own, extent.start))
+    runs: list[Extent] = []  # neighbours are read together
+    for extent in extents:
+        if runs and runs[-1].stream is extent.stream and runs[-1].end == extent.start:
+            runs[-1] = runs[-1]._replace(end=extent.end)
+        elif extent.end > extent.start:
+            runs.append(extent)
+    edges = edges_of([run.end - run.start for run in runs]).tolist()
+
+    def fill(offset: int, into: memoryview) -> None:
+        end = offset + len(into)
+        for at in range(bisect.bisect_right(edges, offset) - 1, bisect.bisect_left(edges, end)):
+            low, high, shift = max(offset, edges[at]), min(end, edges[at + 1]), runs[at].start - edges[at]
+            into[low - offset : high - offset] = runs[at].stream.read(low + shift, high + shift)
+        tally.add(len(into))
+
+    pieces = [(extent.key, extent.end - extent.start) for extent in extents]
+    checksum = write_rank(folder, rank, pieces, own.part.values, fill, _THREADS)
+    source.forget(rank)
+    return checksum, edges[-1]

@@ -1,0 +1,111 @@
+"""XXH3-64 on a GPU, for blocks at any address and of any size. Importing it needs Triton.
+
+XXH3 takes its input 1,024 bytes at a time, as 16 stripes of 8 words. It adds each stripe into 8 accumulators, in any
+order, and then scrambles them. So one warp hashes a block, and each of its threads takes a few words of each round.
+"""
+
+import functools
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+# The default secret of XXH3's specification.
+_SECRET = bytes.fromhex(
+    "b8fe6c3923a44bbe7c01812cf721ad1cded46de9839097db7240a4a4b7b3671fcb79e64eccc0e578825ad07dccff7221"
+    "b8084674f743248ee03590e6813a264c3c2852bb91c300cb88d0658b1b532ea371644897a20df94e3819ef46a9deacd8"
+    "a8fa763fe39c343ff9dcbbc7c70b4f1d8a51e04bcdb45931c89f7ec9d9787364eac5ac8334d3ebc3c581a0fffa1363eb"
+    "170ddd51b7f0da49d316552629d4689e2b16be587d47a1fc8ff8b8d17ad031ce45cb3a8f95160428afd7fbcabb4b407e"
+)
+_FIRST_ACCUMULATORS = (
+    *(0xC2B2AE3D, 0x9E3779B185EBCA87, 0xC2B2AE3D27D4EB4F, 0x165667B19E3779F9),
+    *(0x85EBCA77C2B2AE63, 0x85EBCA77, 0x27D4EB2F165667C5, 0x9E3779B1),
+)
+# Where the constants lie in their tensor, in words.
+_KEYS, _LAST_KEYS, _SCRAMBLE, _MERGE, _START, _PRIMES = map(tl.constexpr, (0, 128, 256, 264, 272, 280))
+
+
+def hash_blocks(table: Tensor, found: Tensor, first: int, count: int) -> None:
+    """Enqueue the hashing of `count` blocks from the `first` on. A row of `table` is an address and a size."""
+    _hash_block[(count,)](table, found, _constants(table.device), first, num_warps=1)
+
+
+@functools.cache
+def _constants(device: torch.device) -> Tensor:
+    def keys(*offsets: int) -> bytes:
+        return b"".join(_SECRET[offset : offset + 64] for offset in offsets)
+
+    numbers = np.array([*_FIRST_ACCUMULATORS, 0x9E3779B185EBCA87, 0x165667919E3779F9], "<u8").tobytes()
+    words = keys(*range(0, 128, 8)) + keys(*range(0, 120, 8), 121) + keys(128, 11) + numbers
+    return torch.frombuffer(bytearray(words), dtype=torch.int64).to(device)
+
+
+@triton.jit(do_not_specialize=["first"])
+def _hash_block(table, found, constants, first):
+    block = first + tl.program_id(0)
+    address, size = tl.load(table + 2 * block), tl.load(table + 2 * block + 1)
+    rounds, skipped = (size + 1023) // 1024, address % 8
+    words = (address - skipped).to(tl.pointer_type(tl.uint64))
+    shift = (8 * skipped).to(tl.uint64)
+    constants = constants.to(tl.pointer_type(tl.uint64))
+    # XXH3 pairs each even word with the odd one after it, so the two are kept apart throughout.
+    pairs = 2 * tl.arange(0, 4)
+    places = 8 * tl.arange(0, 16)[:, None] + pairs[None, :]
+
+    even_sum, odd_sum = _pair(constants + _START + pairs)
+    even_key, odd_key = _pair(constants + _KEYS + places)
+    even_mask, odd_mask = _pair(constants + _SCRAMBLE + pairs)
+    for number in tl.range(0, rounds - 1, loop_unroll_factor=4):
+        at = words + 128 * number + places
+        first_word, second, third = tl.load(at), tl.load(at + 1), tl.load(at + 2, mask=shift != 0, other=0)
+        even, odd = _shifted(first_word, second, shift), _shifted(second, third, shift)
+        even_sum = _scrambled(even_sum + _stripes(even, even_key, odd), even_mask)
+        odd_sum = _scrambled(odd_sum + _stripes(odd, odd_key, even), odd_mask)
+
+    # The last round reads no word that lies wholly past the end, and takes the bytes past it for zeros.
+    last = words + 128 * (rounds - 1) + places
+    left = size - 1024 * (rounds - 1) - 8 * places
+    first_word = tl.load(last, mask=left + skipped > 0, other=0)
+    second = tl.load(last + 1, mask=left + skipped > 8, other=0)
+    third = tl.load(last + 2, mask=left + skipped > 16, other=0)
+    even = _low_bytes(_shifted(first_word, second, shift), left)
+    odd = _low_bytes(_shifted(second, third, shift), left - 8)
+    even_key, odd_key = _pair(constants + _LAST_KEYS + places)
+    even_mask, odd_mask = _pair(constants + _MERGE + pairs)
+    even_sum = (even_sum + _stripes(even, even_key, odd)) ^ even_mask
+    odd_sum = (odd_sum + _stripes(odd, odd_key, even)) ^ odd_mask
+
+    length_prime, avalanche_prime = _pair(constants + _PRIMES)
+    merged = tl.sum((even_sum * odd_sum) ^ tl.umulhi(even_sum, odd_sum)) + (1024 * rounds).to(tl.uint64) * length_prime
+    merged = (merged ^ (merged >> 37)) * avalanche_prime
+    tl.store(found + block, (merged ^ (merged >> 32)).to(tl.int64))
+
+
+@triton.jit
+def _pair(at):
+    return tl.load(at), tl.load(at + 1)
+
+
+@triton.jit
+def _shifted(low, high, shift):
+    """The word that starts `shift` bits into `low`. A shift by all 64 bits is not defined, so it takes two."""
+    return (low >> shift) | ((high << 1) << (63 - shift))
+
+
+@triton.jit
+def _low_bytes(word, count):
+    unwanted = (8 * (8 - tl.minimum(tl.maximum(count, 1), 8))).to(tl.uint64)
+    return tl.where(count > 0, (word << unwanted) >> unwanted, 0)
+
+
+@triton.jit
+def _stripes(own, key, neighbour):
+    keyed = own ^ key
+    return tl.sum((keyed & 0xFFFFFFFF) * (keyed >> 32) + neighbour, axis=0)
+
+
+@triton.jit
+def _scrambled(accumulator, mask):
+    return (accumulator ^ (accumulator >> 47) ^ mask) * 0x9E3779B1

@@ -1,0 +1,33 @@
+"""Ranges of a tensor's bytes in row-major order, whatever its strides."""
+
+from collections.abc import Iterator
+
+from torch import Tensor
+
+from ckpt_service.format.regions import Region, slabs
+from ckpt_service.state.pieces import bits_of, bytes_of
+
+# The most that goes through a temporary on the device at once.
+SLICE_BYTES = 16 << 20
+
+
+def copy_span(into: Tensor, tensor: Tensor, start: int, non_blocking: bool = False) -> None:
+    """Fill `into` with the bytes of `tensor` from `start` on. With strides, the range must hold whole elements."""
+    if tensor.is_contiguous():
+        into.copy_(bytes_of(tensor)[start : start + len(into)], non_blocking=non_blocking)
+        return
+    bits, size = bits_of(tensor), tensor.itemsize
+    for low in range(0, len(into), SLICE_BYTES):
+        part = into[low : low + SLICE_BYTES]
+        for at, view in _elements(bits, (start + low) // size, len(part) // size):
+            target = part[at * size : at * size + view.nbytes]
+            if target.storage_offset() % size:
+                target.copy_(bytes_of(view.contiguous()), non_blocking=non_blocking)
+            else:
+                target.view(bits.dtype).view(view.shape).copy_(view, non_blocking=non_blocking)
+
+
+def _elements(tensor: Tensor, start: int, count: int) -> Iterator[tuple[int, Tensor]]:
+    """Views that make up a range of elements, each with its place in the range."""
+    for box, offset, _ in slabs(Region.span(start, count), tuple(tensor.shape)):
+        yield offset, tensor[tuple(slice(at, at + size) for at, size in zip(box.starts, box.sizes, strict=True))]

@@ -1,0 +1,73 @@
+"""Checksums of live tensors, against xxhash itself."""
+
+import random
+import sys
+
+import numpy as np
+import pytest
+import torch
+from xxhash import xxh3_64_intdigest
+
+from ckpt_service import CheckpointError, load
+from ckpt_service.format.blocks import Blocks
+from ckpt_service.transfer.save.hashing import Hashing, kernel_for
+from tests.support.local import Checkpointer
+
+
+def hashed(tensors, block_bytes):
+    blocks = Blocks.of(np.array([tensor.nbytes for tensor in tensors]), block_bytes)
+    return blocks, Hashing(tensors, np.zeros(len(tensors), np.int64), blocks, block_bytes).result()
+
+
+@pytest.mark.parametrize("block_bytes", [256, 256 << 10])
+def test_any_address_size_and_strides_give_the_checksums_of_the_format(device, block_bytes):
+    rng, scale = random.Random(0), 1 if block_bytes == 256 else 500
+    memory = torch.randint(256, (12_000 * scale,), dtype=torch.uint8, device=device)
+    sizes = [*range(40), 1023, 1024, 1025, 2048, *(rng.randrange(9000 * scale) for _ in range(20))]
+    tensors = [memory[(start := rng.randrange(1000)) : start + size] for size in sizes]
+    words = memory.view(torch.int16).view(-1, 30, 20)
+    tensors += [words.permute(2, 0, 1), words[:, 1:, ::3], memory[3:4].expand(5000), memory.view(torch.complex128)[::2]]
+    tensors += [torch.arange(5), words.transpose(0, 1).expand(4, -1, -1, -1)]
+    contents = [tensor.cpu().clone(memory_format=torch.contiguous_format).numpy().tobytes() for tensor in tensors]
+    blocks = [data[at : at + block_bytes] for data in contents for at in range(0, len(data), block_bytes)]
+    expected = [xxh3_64_intdigest(block + bytes(-len(block) % 1024)) for block in blocks]
+    assert hashed(tensors, block_bytes)[1].tolist() == expected
+    assert bool(kernel_for(memory.device)) == (device == "cuda")
+
+
+def test_a_digest_tells_the_order_of_blocks_and_the_number_of_zeros():
+    halves = torch.arange(64), torch.arange(64, 128)
+    tensors = [torch.cat(halves), torch.cat(halves[::-1]), torch.zeros(1), torch.zeros(2), torch.zeros(0)]
+    blocks, checksums = hashed([*tensors, torch.arange(128)], 512)
+    *different, again = blocks.digests(checksums).tolist()
+    assert len(set(different)) == 5 and again == different[0]
+
+
+@pytest.mark.gpu
+def test_a_tensor_whose_storage_was_freed_is_refused_and_the_gpu_goes_on():
+    view = torch.ones(1000, device="cuda")[10:]
+    view.untyped_storage().resize_(0)
+    with pytest.raises(CheckpointError, match="has been freed"):
+        hashed([view], 1024)
+    assert torch.ones(3, device="cuda").sum() == 3
+
+
+@pytest.mark.gpu
+def test_without_the_kernel_it_says_so_once_and_still_checks_every_byte(tmp_path, monkeypatch, caplog):
+    monkeypatch.setitem(sys.modules, "ckpt_service.transfer.save.kernel", None)
+    kernel_for.cache_clear()
+    model = torch.nn.Linear(4000, 4000).cuda()
+    optimizer = torch.optim.SGD(model.parameters())
+    try:
+        with Checkpointer(tmp_path, {"model": model, "optimizer": optimizer}) as ckpt:
+            assert torch.equal(load(ckpt.save(1).wait().path)["model"]["weight"], model.weight.cpu())
+            optimizer.step()
+            with ckpt._rank.session.keeper.undisturbed():
+                save = ckpt.save(2)
+                model.weight.data[-1, -1] += 1
+                torch.cuda.synchronize()
+            with pytest.raises(CheckpointError, match=r"model\.weight changed outside"):
+                save.wait()
+    finally:
+        kernel_for.cache_clear()
+    assert sum("cannot be built" in message for message in caplog.messages) == 1
