@@ -154,6 +154,11 @@ class SaveRequest:
     overlap: bool = True  # if false, nothing is copied late, so no write can spoil it
 
     @property
+    def is_explicit(self) -> bool:
+        """Whether the loop has called `save`."""
+        return not (self.scheduled or self.ballot)
+
+    @property
     def can_be_made_up(self) -> bool:
         """Whether the ranks make another at the next boundary if this one is spoiled."""
         return self.scheduled and self.durable and self.overlap

@@ -20,8 +20,7 @@ class Overlap:
 
     def late(self, pieces: Sequence[Piece], request: SaveRequest) -> Marks:
         """Mark the late pieces. An explicit save cannot be made up, so it risks only what an optimizer trains."""
-        is_explicit = not (request.scheduled or request.ballot)
-        trusted = (Changes.IN_STEP,) if is_explicit else (Changes.IN_STEP, Changes.UNKNOWN)
+        trusted = (Changes.IN_STEP,) if request.is_explicit else (Changes.IN_STEP, Changes.UNKNOWN)
         marks = np.array([piece.changes in trusted for piece in pieces], np.bool_)
         if self._names:
             marks &= [piece.name not in self._names and _group(piece) not in self._twice for piece in pieces]

@@ -15,6 +15,8 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Any, Self
 
+import numpy as np
+
 from ckpt_service.errors import (
     CheckpointError,
     ServiceError,
@@ -194,7 +196,7 @@ class Saver:
         self._recent = [job for job in older if job in kept] + newest
 
     def _learn_from(self, job: "SaveJob | None") -> None:
-        if job and job.capture and (job.request.scheduled or job.request.ballot):
+        if job and job.capture and not job.request.is_explicit:
             self._overlap.on_spoiled([*job.capture.spoiled, *(job.spoiled or ())], job.pieces)
 
     def _boundary(self) -> Boundary:
@@ -218,6 +220,9 @@ class Saver:
             )
         is_hooked = self._watch.sees_every_step() or not boundary.reached
         is_late = self._overlap.late(description.pieces, request)
+        if self._settings.incremental and request.is_explicit and not np.delete(is_late, boundary.cloned).all():
+            # What the base has is not copied, so `save` need not wait for the other ranks to learn that.
+            is_late |= self.catalog.unchanged(boundary)
         is_late &= self._settings.staging.overlap and request.overlap and is_hooked
         return Capture(boundary, is_late, self._session.stop.done, self.catalog, self._spare)
 
@@ -346,7 +351,7 @@ class SaveJob:
 
     def _on_spoiled(self, error: SpoiledError, names: list[Name]) -> SpoiledError:
         """Tell the other ranks, or else add advice for the user."""
-        if self.request.scheduled or self.request.ballot:
+        if not self.request.is_explicit:
             if check := self._send_check((error, names)):
                 # Before the keeper reports the failure, which would end the save for another reason.
                 with suppress(CheckpointError):

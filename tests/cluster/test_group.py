@@ -17,8 +17,9 @@ from tests.support.zoo import assert_same
 
 def test_a_group_trains_saves_rolls_back_and_resumes_on_more_workers(nothing_left, s3_url, device, placed):
     backend = "nccl" if device == "cuda" else "gloo"
-    with TrainerGroup(Task, s3_url, workers=2, schedule=Schedule(every_steps=2), **placed) as group:
+    with TrainerGroup(Task, s3_url, workers=2, schedule=Schedule(every_steps=2), incremental=True, **placed) as group:
         result = group.train(until_step=4)
+        assert result.checkpoint.base == list_checkpoints(s3_url)[0].path
         assert (result.step, result.checkpoint.step, type(result.metrics["loss"])) == (4, 4, float)
         assert group.train(until_step=4).checkpoint == result.checkpoint
         unbroken = group.train(until_step=5)

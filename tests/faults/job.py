@@ -36,12 +36,10 @@ def check_loaded(loaded, step):
 class Job:
     """Each call is made on both ranks, and returns once the coordinator's background work has ended too."""
 
-    def __init__(self, location, keep=None, incremental=False):
+    def __init__(self, location, keep=None, **options):
         self.location, self._transport = location, InProcessTransport()
-        settings = replace(
-            Settings.of("unused", keep=keep, staging=Staging(host_bytes=256 << 10), incremental=incremental),
-            location=location,
-        )
+        options = {"staging": Staging(host_bytes=256 << 10)} | options
+        settings = replace(Settings.of("unused", keep=keep, **options), location=location)
         self._sessions = [
             Session(self._transport, settings, Caller(0, rank, 2), "job", KeeperLink(self._transport, settings, "job"))
             for rank in RANKS

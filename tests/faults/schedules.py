@@ -43,7 +43,7 @@ class Trainer(Process):
     def __init__(self, world, keep=None, incremental=None):
         super().__init__(world)
         self.job = world.stack.enter_context(
-            Job(self.location, keep, world.is_incremental if incremental is None else incremental)
+            Job(self.location, keep, incremental=world.is_incremental if incremental is None else incremental)
         )
         self.may_save = False
 

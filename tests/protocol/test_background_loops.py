@@ -21,7 +21,7 @@ def test_an_unexpected_error_in_retention_is_reported_and_holds_no_save_up(tmp_p
             patch.setattr(Selection, "surplus", lambda _: 1 / 0)
             job.save(2)
         job.save(3)
-        assert "ZeroDivisionError" in lines[0]
+        assert sum("ZeroDivisionError" in line for line in lines) == 1
     assert [info.step for info in list_checkpoints(tmp_path)] == [3]
 
 

@@ -8,7 +8,10 @@ import pytest
 import torch
 
 from ckpt_service import CheckpointError, Keep, Schedule, Staging, list_checkpoints, load
+from ckpt_service.memory.arena import Arena
 from ckpt_service.rank.keeper_link import KeeperSink
+from ckpt_service.storage.stores import Location
+from tests.faults.job import Job, check_loaded, state_at
 from tests.support import zoo
 from tests.support.local import Checkpointer, connect
 from tests.support.offline import command
@@ -74,6 +77,18 @@ def test_what_equals_the_base_is_neither_copied_nor_stored(tmp_path, device, cop
     assert [found["model", str(at)].tobytes() for at in range(5)] == [
         parameter.detach().cpu().numpy().tobytes() for parameter in state["model"]
     ]
+
+
+def test_an_explicit_save_waits_for_untrained_tensors_only_if_they_have_changed(tmp_path, device):
+    state = {name: torch.rand(3_000_000, device=device) for name in ("frozen", "more", "ema")}
+    with Checkpointer(tmp_path, state, incremental=True) as ckpt:
+        base = ckpt.save(1).wait()
+        with ckpt._rank.session.keeper.undisturbed():  # which holds the save's own thread up
+            pending = ckpt.save(2)
+        assert pending.wait().base == base.path
+        truth, pending = state["ema"].add_(1).clone(), ckpt.save(3)
+        state["ema"].zero_()
+        assert torch.equal(load(pending.wait().path)["ema"], truth.cpu())
 
 
 def test_a_new_base_is_taken_when_most_has_changed_and_keep_then_lets_the_old_one_go(url):
@@ -232,6 +247,30 @@ def test_snapshots_skip_what_has_not_changed(tmp_path, device, copied, increment
     # The second is the first to know what stays, and moves it. Storage gets fresh copies of all that it stores.
     assert found[2:] == [whole, little, little, little if incremental else whole, little, little]
     command("verify", tmp_path)
+
+
+def test_a_replica_is_sent_only_what_has_changed_and_is_whole(tmp_path, monkeypatch):
+    sent, write = [], Arena.write
+    monkeypatch.setattr(Arena, "write", lambda arena, at, data: (sent.append(len(data)), write(arena, at, data)))
+    options = {"schedule": Schedule(memory_every_steps=1), "staging": Staging(host_bytes=16 << 20)}
+    with Job(Location.of(tmp_path), incremental=True, **options) as job:
+        for session in job._sessions:
+            session.node = f"node {session.rank}"
+        job.open()
+        for step in (5, 6, 7, 8):
+            sent.clear()
+            info = job.save(step, "local")
+            until(job._coordinator.service._saves.snapshots.taking.settled.is_set)
+        assert sum(sent) == info.nbytes < info.base_bytes
+        for rank, keeper in enumerate(job.keepers):
+            shards = keeper._cache._shards
+            for key in [key for key in shards if key[1] == rank]:
+                keeper._buffers.release(shards.pop(key).buffers.values())
+            job._states[rank].update(state_at(0, rank))
+        assert job._on_both(lambda rank: job._ranks[rank].restore(None, None, None, True)).tier == "memory"
+        for state in job._states:
+            check_loaded(state | {"own": [other["own"].value for other in job._states]}, 8)
+        list(job._threads.map(lambda rank: rank.close(False), job._ranks.values()))  # or the keepers would linger
 
 
 def test_the_option_must_be_true_or_false(tmp_path):

@@ -42,7 +42,7 @@ class TierSave:
     has_left_base: asyncio.Event = field(default_factory=asyncio.Event)
     # Whether the ranks are to make it up is decided once, so that all hear the same.
     decided: asyncio.Event = field(default_factory=asyncio.Event)
-    spoilage: tuple[SpoiledError, list[Name]] | None = None
+    spoilage: tuple[CheckpointError, list[Name]] | None = None
     _sound: set[int] = field(default_factory=set)
 
     @classmethod
@@ -76,7 +76,7 @@ class TierSave:
         """Note whether a rank's copy has matched its boundary."""
         self._sound.add(rank)
         if spoilage and not self.decided.is_set():
-            self.spoilage = spoilage
+            self.spoilage = common_error({rank: spoilage[0]}, len(self.keepers)), spoilage[1]
             self.decisive.set()
         if spoilage or len(self._sound) == len(self.keepers):
             self.decided.set()

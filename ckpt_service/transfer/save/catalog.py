@@ -31,6 +31,7 @@ class Catalog:
     def __init__(self) -> None:
         self._listed: Any = None
         self._bases: dict[Position, Hashes] = {}  # the contents of its streams that are a base, or may become one
+        self._whole = _NOTHING  # the contents of all its pieces at the last whole checkpoint, whoever wrote them
         self._last: tuple[int, Hashes] | None = None  # the step and the contents of the last save
         self._settled = _NOTHING  # those of them that were the same in the save before
 
@@ -45,7 +46,13 @@ class Catalog:
 
     def adopt_base(self, position: Position, part: Part) -> None:
         """Remember this rank's part of a checkpoint that it has read in full."""
-        self._bases = {position: mixed(Blocks.of(part.sizes, part.block_bytes).digests(part.checksums), part.keys)}
+        self._whole = mixed(Blocks.of(part.sizes, part.block_bytes).digests(part.checksums), part.keys)
+        self._bases = {position: self._whole}
+
+    def unchanged(self, boundary: Boundary) -> Marks:
+        """Mark the pieces that are as in the last whole checkpoint. It waits for the devices to reach the boundary."""
+        keys = np.array([piece_key(piece.name) for piece in boundary.description.pieces], np.uint64)
+        return np.isin(mixed(boundary.digests, keys), self._whole)
 
     def arrange(self, boundary: Boundary, ticket: Ticket, is_early: Marks, object_bytes: int) -> Arrangement:
         """Lay out the pieces last given to `inventory`.
@@ -74,7 +81,8 @@ class Catalog:
         if ticket.durable:
             parts[Tier.STORAGE] = part.inheriting(split) if inherits else part
             self._bases = {position: held for position, held in self._bases.items() if position == ticket.base}
-            self._bases |= {} if inherits else {ticket.attempt.position: contents[pieces]}
+            if not inherits:
+                self._bases[ticket.attempt.position], self._whole = contents[pieces], contents
         if ticket.replicas:
             parts[Tier.MEMORY] = part
         part = parts.get(Tier.MEMORY) or parts[Tier.STORAGE]

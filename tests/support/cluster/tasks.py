@@ -16,7 +16,7 @@ class Task:
     def setup(self, ctx):
         self.ctx, self.device, self.size = ctx, ctx.device, ctx.world_size
         self.job = zoo.build(self, self.layout, seed=ctx.world_size)
-        return {**self.job.state, "steps": []}
+        return {**self.job.state, "steps": [], "frozen": torch.arange(50_000, device=ctx.device)}
 
     def mesh(self, *shape):
         return self.ctx.mesh
