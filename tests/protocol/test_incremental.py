@@ -81,11 +81,14 @@ def test_what_equals_the_base_is_neither_copied_nor_stored(tmp_path, device, cop
 
 def test_an_explicit_save_waits_for_untrained_tensors_only_if_they_have_changed(tmp_path, device):
     state = {name: torch.rand(3_000_000, device=device) for name in ("frozen", "more", "ema")}
+    optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)])
     with Checkpointer(tmp_path, state, incremental=True) as ckpt:
         base = ckpt.save(1).wait()
+        optimizer.step()  # on a GPU, nothing is copied late in a loop that shows no steps
         with ckpt._rank.session.keeper.undisturbed():  # which holds the save's own thread up
             pending = ckpt.save(2)
         assert pending.wait().base == base.path
+        optimizer.step()
         truth, pending = state["ema"].add_(1).clone(), ckpt.save(3)
         state["ema"].zero_()
         assert torch.equal(load(pending.wait().path)["ema"], truth.cpu())
