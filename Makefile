@@ -51,4 +51,5 @@ deploy-tools:
 
 .venv/dev: .venv/core
 	$(INSTALL) --editable '.[test,lint]'
+	$(INSTALL) --no-deps timm  # for its optimizers, which need no torchvision
 	touch $@

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
         RunStatus as RunStatus,
         TrainResult as TrainResult,
     )
+    from ckpt_service.state.parts import Parts as Parts
     from ckpt_service.state.per_rank import PerRank as PerRank
     from ckpt_service.state.sampler import ElasticSampler as ElasticSampler
     from ckpt_service.storage.run.run import list_checkpoints as list_checkpoints
@@ -34,6 +35,7 @@ _NAMES = {
     "options": "Keep Schedule Source Staging",
     "rank.checkpointer": "Checkpointer PendingSave",
     "results": "CheckpointInfo Recovery Restored RunStatus TrainResult",
+    "state.parts": "Parts",
     "state.per_rank": "PerRank",
     "state.sampler": "ElasticSampler",
     "storage.run.run": "list_checkpoints",

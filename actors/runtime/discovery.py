@@ -30,7 +30,8 @@ class JobFile:
         with suppress(OSError):
             _live("")
             self._file = _folder() / f"{names.run_key(url)}-{uuid.uuid4().hex}"
-            self._file.write_text(json.dumps([address, os.getpid(), psutil.Process().create_time()]))
+            # A job of the first release passes over a file of four fields. One of three it would delete as stale.
+            self._file.write_text(json.dumps([address, os.getpid(), psutil.Process().create_time(), None]))
 
     def remove(self) -> None:
         if self._file:
@@ -49,7 +50,7 @@ def _live(key: str) -> list[str]:
     found = []
     for file in _folder().glob(f"{key}*"):
         with suppress(OSError, ValueError):
-            address, pid, started = json.loads(file.read_text())
+            address, pid, started, *_ = json.loads(file.read_text())
             with suppress(psutil.NoSuchProcess):
                 process = psutil.Process(pid)
                 # The first release wrote its start as text. Setting the clock moves it.

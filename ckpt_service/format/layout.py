@@ -5,10 +5,9 @@ tables are delta-coded and compressed, so thousands of ranks cost little and a r
 as arrays.
 """
 
-import functools
 import math
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, NamedTuple, Self
 
@@ -62,6 +61,7 @@ class TensorInfo(NamedTuple):
     shape: Shape
     role: Role
     device: str  # the type of device that it lived on
+    order: Shape | None = None  # of its dimensions in memory, from the outermost. Empty for row-major, None if unknown.
 
     @property
     def nbytes(self) -> int:
@@ -90,8 +90,7 @@ class Table(NamedTuple):
         bounds = np.array([math.prod(shape)] if self.flat else shape, np.int64)
         if self.starts.shape[1] != len(bounds) or (self.sizes > bounds - self.starts).any():
             raise ValueError("a piece lies outside its tensor")
-        if self.order and sorted(self.order) != list(range(len(shape))):
-            raise ValueError("a piece's order does not list its tensor's dimensions")
+        as_order(self.order, shape)
 
     def distinct(self) -> Ints:
         """Pick the row of the lowest of the ranks that hold each region."""
@@ -145,19 +144,24 @@ class Layout:
     tables: list[PackedTable]
     values: dict[Name, int]  # the lowest rank that stored each
     per_rank: frozenset[Name]  # the values that each rank stored its own of
-
-    @functools.cached_property
-    def whole_bytes(self) -> int:
-        """The least that the ranks must have stored between them."""
-        return sum(info.nbytes for info in self.tensors.values() if info.role is not Role.BOUND)
+    # Tensors that other ranks hold in another dtype or shape than the lowest one does, each with its table.
+    variants: list[tuple[Name, TensorInfo, int]] = field(default_factory=list)
+    differing: frozenset[Name] = frozenset()  # buffers and extra state that each rank stored, since they differed
+    writers: dict[Name, list[int]] = field(default_factory=dict)  # of values that are the union of what these stored
 
     def encode(self) -> bytes:
+        def row(name: Name, info: TensorInfo, table: int) -> tuple[Any, ...]:
+            return name, *info[:-1], table, info.order
+
         return pack(
             {
                 "entries": self.entries,
-                "tensors": [(name, *info, self.table_of[name]) for name, info in self.tensors.items()],
+                "tensors": [row(name, info, self.table_of[name]) for name, info in self.tensors.items()],
                 "tables": self.tables,
                 "values": [(name, rank, name in self.per_rank) for name, rank in self.values.items()],
+                "variants": [row(*variant) for variant in self.variants],
+                "differing": sorted(self.differing),
+                "writers": list(self.writers.items()),
             }
         )
 
@@ -166,20 +170,39 @@ class Layout:
         """Call while `parsing`."""
         body = unpack(data)
         tables = [PackedTable(*table) for table in body["tables"]]
-        tensors, table_of = {}, {}
-        for name, dtype, itemsize, shape, role, device, table in body["tensors"]:
-            info = TensorInfo(str(dtype), natural(itemsize), as_shape(shape), Role(role), str(device))
-            if not 0 < itemsize <= 16 or natural(table) >= len(tables):
+
+        def row(
+            name: Any, dtype: Any, itemsize: Any, shape: Any, role: Any, device: Any, table: Any, order: Any = None
+        ) -> tuple[Name, TensorInfo, int]:
+            shape = as_shape(shape)
+            order = None if order is None else as_order(order, shape)
+            if not 0 < natural(itemsize) <= 16 or natural(table) >= len(tables):
                 raise ValueError(f"tensor {format_name(name)} has an impossible item size, or no table")
-            tensors[as_name(name)], table_of[name] = info, table
+            return as_name(name), TensorInfo(str(dtype), itemsize, shape, Role(role), str(device), order), table
+
+        rows = [row(*fields) for fields in body["tensors"]]
+        tensors, variants = {name: info for name, info, _ in rows}, [row(*item) for item in body.get("variants", ())]
+        if any(name not in tensors for name, _, _ in variants):
+            raise ValueError("it has a variant of a tensor that it does not have")
         return cls(
             entries={str(key): Entry(entry) for key, entry in body["entries"].items()},
             tensors=tensors,
-            table_of=table_of,
+            table_of={name: table for name, _, table in rows},
             tables=tables,
             values={as_name(name): natural(rank) for name, rank, _ in body["values"]},
             per_rank=frozenset(name for name, _, own in body["values"] if own),
+            variants=variants,
+            differing=frozenset(map(as_name, body.get("differing", ()))),
+            writers={as_name(name): list(map(natural, ranks)) for name, ranks in body.get("writers", ())},
         )
+
+
+def as_order(dims: Any, shape: Shape) -> Shape:
+    """Check a stored order of dimensions while `parsing`."""
+    order = as_shape(dims)
+    if order and sorted(order) != list(range(len(shape))):
+        raise ValueError("an order does not list its tensor's dimensions")
+    return order
 
 
 def as_shape(sizes: Any) -> Shape:

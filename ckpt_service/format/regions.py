@@ -57,6 +57,13 @@ def dense_strides(shape: Shape, order: Shape = ()) -> Shape:
     return tuple(strides)
 
 
+def memory_order(shape: Shape, strides: Shape) -> Shape:
+    """Give the dimensions from the outermost, or nothing if the tensor is row-major."""
+    order = tuple(sorted(range(len(shape)), key=lambda dim: -strides[dim]))
+    long = [dim for dim in order if shape[dim] > 1]
+    return () if long == sorted(long) else order
+
+
 def dot(index: Shape, strides: Shape) -> int:
     return sum(i * stride for i, stride in zip(index, strides, strict=True))
 

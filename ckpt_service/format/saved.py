@@ -1,6 +1,7 @@
 """What a restore needs from a checkpoint, whatever its format."""
 
 from collections.abc import Collection, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, NamedTuple, Protocol
 
 from ckpt_service.errors import MismatchError, abbreviate
@@ -42,24 +43,32 @@ class Saved(Protocol):
     offered: Sequence[str]  # the keys to tell a user of; a foreign one has entries only for those that were matched
     notes: Sequence[str] = ()  # what was inferred in opening it
     objects: Sequence[Any] = ()  # what a trusted pickle has built, which values refer to by number
+    has_state_dicts: bool = False  # it has what the objects' own code gave, and not the live tensors
     per_rank: Collection[Name] = ()  # the values that each rank stored its own of
     diverged: Collection[Name] = ()  # what should have been equal on the saving ranks, and was not
+    differing: Collection[Name] = ()  # buffers and extra state that each rank stored, since they differed
+    writers: Mapping[Name, Sequence[int]] = MappingProxyType({})  # of values that are the union of what these stored
 
     def own_region(self, name: Name) -> Region | None:
-        """The region that this very rank stored, in a local save by as many ranks."""
+        """The region that this very rank stored, in a save by as many ranks."""
 
     def locate(self, wanted: Sequence[tuple[Name, Region]]) -> list[list[StoredPiece]]:
         """Find, for each wanted region, the stored pieces that may hold some of it."""
 
     def value(self, name: Name) -> bytes:
-        """Read an encoded value: this rank's own from a local save by as many ranks, or else the lowest rank's."""
+        """Read an encoded value: this rank's own from a save by as many ranks, or else the lowest rank's."""
 
     def rank_values(self, name: Name, ranks: Sequence[int]) -> list[bytes | None]:
         """What each of the saving `ranks` stored under `name`."""
 
 
+def is_under(key: str, listed: Collection[str]) -> bool:
+    """Whether `key` is listed, or is that of a member of a listed list or dict, as "optimizers[0]" is."""
+    return key in listed or any(key.startswith(f"{outer}[") for outer in listed)
+
+
 def chosen_keys(saved: Saved, only: Collection[str] | None) -> list[str]:
     """List the keys of `only`, which the checkpoint must have, or else all its keys."""
-    if unknown := [key for key in only or () if key not in saved.entries]:
+    if unknown := [outer for outer in only or () if not any(is_under(key, [outer]) for key in saved.entries)]:
         raise MismatchError(f"{saved.path} has no {abbreviate(unknown)}; it has {abbreviate(saved.entries)}")
-    return [key for key in saved.entries if only is None or key in only]
+    return [key for key in saved.entries if only is None or is_under(key, only)]

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from decimal import Decimal
 from fractions import Fraction
 from pathlib import PosixPath, PurePosixPath
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgpack
 import numpy as np
@@ -23,10 +23,19 @@ from ckpt_service.format.layout import as_shape
 MAX_DEPTH = 100
 
 Path = tuple[Any, ...]
-# Turns a value that this module does not know into a tagged array, or returns None.
-Extension = Callable[[Any, Path], list[Any] | None]
 
-_NATIVE = frozenset({type(None), bool, int, float, str, bytes})
+
+class Tagged(NamedTuple):
+    """An extension's answer whose fields are yet to be encoded. Their names count only as steps of a path."""
+
+    tag: str
+    fields: dict[str, Any]
+
+
+# Turns a value that this module does not know into a tagged array, or returns None.
+Extension = Callable[[Any, Path], list[Any] | Tagged | None]
+
+NATIVE = frozenset({type(None), bool, int, float, str, bytes})
 _SEQUENCES = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
 _MAPPINGS = {"dict": dict, "OrderedDict": OrderedDict, "Counter": Counter}
 _TAGS: dict[type, str] = {kind: tag for tag, kind in (_SEQUENCES | _MAPPINGS).items()}
@@ -86,7 +95,7 @@ class _Encoder:
 
     def tree(self, value: Any, path: Path) -> Any:
         kind = type(value)
-        if kind in _NATIVE:
+        if kind in NATIVE:
             return value
         if len(path) - self._root_depth > MAX_DEPTH:
             raise refusal(path[: self._root_depth + 3], f"it contains itself or nests deeper than {MAX_DEPTH} levels")
@@ -109,13 +118,15 @@ class _Encoder:
             raise refusal(
                 path,
                 f"a {kind.__module__}.{kind.__qualname__} cannot be stored without pickle. Convert it to plain "
-                "data (numbers, strings, lists, dicts, arrays, tensors), or list it in the state under a key "
-                "of its own with state_dict and load_state_dict methods",
+                "data (numbers, strings, lists, dicts, dataclasses, arrays, tensors), give it state_dict and "
+                "load_state_dict methods, or allow its class with torch.serialization.add_safe_globals",
             )
+        if isinstance(tree, Tagged):
+            return [tree.tag, *(self.tree(field, (*path, name)) for name, field in tree.fields.items())]
         return tree
 
     def _items(self, items: Any, path: Path) -> Any:
-        if _NATIVE.issuperset(map(type, items)):
+        if NATIVE.issuperset(map(type, items)):
             return items
         return [self.tree(item, (*path, at)) for at, item in enumerate(items)]
 
@@ -134,12 +145,12 @@ class _Encoder:
 
 
 def _build(tree: Any, extensions: Mapping[str, Callable[..., Any]], depth: int) -> Any:
-    if type(tree) in _NATIVE:
+    if type(tree) in NATIVE:
         return tree
     if type(tree) is not tuple or depth > 2 * MAX_DEPTH:
         raise ValueError("a value is of no known type, or nests too deep")
     tag, *fields = tree
-    if not _NATIVE.issuperset(map(type, fields)):
+    if not NATIVE.issuperset(map(type, fields)):
         fields = [_build(field, extensions, depth + 1) for field in fields]
     if tag in _SEQUENCES:
         return _SEQUENCES[tag](fields)

@@ -1,9 +1,9 @@
 """Opening whatever a source names, in our format or another, as a `Saved`."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from ckpt_service.errors import CheckpointError, DamageError
 from ckpt_service.format import MANIFEST, Saved
@@ -11,7 +11,9 @@ from ckpt_service.format.envelope import parsing
 from ckpt_service.interop.formats.detect import read_foreign
 from ckpt_service.interop.matching.binding import bind
 from ckpt_service.interop.matching.renamed import as_asked
+from ckpt_service.interop.matching.state_dicts import for_state
 from ckpt_service.options import Source
+from ckpt_service.state.containers import Members, State
 from ckpt_service.storage.run import Candidate, from_source
 from ckpt_service.storage.run.checkpoint import Checkpoint
 from ckpt_service.storage.stores import PATIENCE_S, Folder, Location
@@ -23,7 +25,7 @@ T = TypeVar("T")
 
 def open_saved(
     candidate: Candidate,
-    state: Mapping[str, Any] | None = None,
+    state: State | None = None,
     rank: int = 0,
     world_size: int = 0,
     patience_s: float = PATIENCE_S,
@@ -33,11 +35,13 @@ def open_saved(
 ) -> Saved:
     """Open a candidate, for `rank` of `world_size` to restore into `state`. `folder` replaces storage."""
     folder, source = folder or candidate.location.open(patience_s, is_known=True), candidate.source
+    members = None if state is None else Members(state)
     if candidate.is_ours or MANIFEST in folder.names():
-        return as_asked(Checkpoint(folder, rank, world_size), source, state)
+        saved = as_asked(Checkpoint(folder, rank, world_size), source, members)
+        return saved if members is None else for_state(saved, source, members)
     contents = read_foreign(folder, source.trust_pickle)
     with parsing(folder.url):
-        return bind(contents, folder.url, source, state, optimizers)
+        return bind(contents, folder.url, source, members, optimizers)
 
 
 def with_saved(source: Source, step: int | None, use: Callable[[Saved, Source], T], *, optimizers: bool = True) -> T:

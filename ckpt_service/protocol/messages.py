@@ -1,7 +1,8 @@
 """What ranks, keepers and the coordinator tell each other. None of it needs torch to be read."""
 
 import uuid
-from collections.abc import Mapping, Sequence
+import zlib
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, StrEnum
 from typing import NamedTuple, Protocol, Self
@@ -12,7 +13,7 @@ from xxhash import xxh3_64_intdigest
 from ckpt_service.errors import CheckpointError
 from ckpt_service.format import Entry, Kind, Manifest, Name, Position, Region, TensorInfo
 from ckpt_service.format.blocks import BLOCK_BYTES
-from ckpt_service.format.envelope import pack
+from ckpt_service.format.envelope import pack, unpack
 from ckpt_service.options import Source
 from ckpt_service.results import CheckpointInfo
 from ckpt_service.storage.run import Attempt, Candidate, Claim
@@ -115,11 +116,17 @@ class RankProgress(NamedTuple):
     lost_s: float
 
 
+class ValueListing(NamedTuple):
+    name: Name
+    is_own: bool = False  # each rank stores its own
+    scope: int = 0  # it is stored once for each scope that a rank gives
+
+
 class RankInventory(NamedTuple):
     """A rank's pieces and values. Ranks that hold the same names have the very same `catalog`.
 
     It is msgpack: the entries, then (name, TensorInfo, flat, order, dimensions) for each piece, then
-    (name, is per rank) for each value. `regions` has each piece's starts and sizes, as int64.
+    a `ValueListing` for each value. `regions` has each piece's starts and sizes, as int64.
     """
 
     catalog: bytes
@@ -130,7 +137,7 @@ class RankInventory(NamedTuple):
         cls,
         entries: Mapping[str, Entry],
         pieces: Sequence[tuple[Name, TensorInfo, Region]],
-        values: Sequence[tuple[Name, bool]],
+        values: Sequence[ValueListing],
     ) -> Self:
         forms = [(name, info, region.flat, region.order, len(region.sizes)) for name, info, region in pieces]
         numbers = [number for _, _, region in pieces for number in region.starts + region.sizes]
@@ -253,6 +260,25 @@ class PhaseReport(NamedTuple):
     notes: list[str]
     used_storage: bool = False  # for some of a snapshot
     base: Manifest | None = None  # of a whole checkpoint, if the rank has now read all of its stream there
+    leftovers: dict[str, bytes] | None = None  # for each key that it restores: see `Leftover`
+
+
+class Leftover(NamedTuple):
+    """Something in the checkpoint that a rank has no place for. It matters only if no other rank has one either."""
+
+    what: str
+    item: str
+    is_mismatch: bool = True
+
+    @staticmethod
+    def encode(found: Sequence[tuple[str, str, bool]]) -> bytes:
+        return zlib.compress(pack(found), 1)
+
+    @staticmethod
+    def common(encoded: Iterable[bytes]) -> "list[Leftover]":
+        first, *others = (unpack(zlib.decompress(data)) for data in dict.fromkeys(encoded))
+        shared = set(first).intersection(*others)
+        return [Leftover(*fields) for fields in first if fields in shared]
 
 
 class Verdict(NamedTuple):

@@ -1,7 +1,7 @@
 """Watching the training loop from outside: its optimizer steps, and how long we hold it up."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -10,8 +10,10 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from ckpt_service.state.containers import Members, State
 from ckpt_service.state.gradients import GradientMark
-from ckpt_service.state.optimizers.describe import unwrapped
+from ckpt_service.state.optimizers.views import family, inner_optimizers, unwrapped
+from ckpt_service.state.parts import parts_of
 from ckpt_service.state.sharding import fsdp2
 
 
@@ -41,7 +43,7 @@ class Stopwatch:
 class OptimizerWatch:
     """Calls `before_step` before the step of any optimizer, since one that is not listed may train the same tensors."""
 
-    def __init__(self, state: Mapping[str, Any], before_step: Callable[[], None]) -> None:
+    def __init__(self, state: State, before_step: Callable[[], None]) -> None:
         self._state, self._before_step = state, before_step
         self._marks: WeakKeyDictionary[Optimizer, GradientMark] = WeakKeyDictionary()
         self._was_captured = False
@@ -69,7 +71,7 @@ class OptimizerWatch:
 
     def has_pending_gradients(self) -> bool:
         """Whether a backward pass has run since the last step. It looks at a sample, so that it is quick."""
-        units = (value for value in self._state.values() if isinstance(value, fsdp2.Unit))
+        units = (value for value in self._values() if isinstance(value, fsdp2.Unit))
         return any(map(fsdp2.has_unreduced_gradients, units)) or any(
             self._marks[optimizer].has_accumulated(optimizer)
             if optimizer in self._marks
@@ -78,7 +80,12 @@ class OptimizerWatch:
         )
 
     def _optimizers(self) -> list[Optimizer]:
-        return [unwrapped(value) for value in self._state.values() if isinstance(value, Optimizer)]
+        """List those that do the stepping, and not the wrappers around them."""
+        found = (one for value in self._values() if isinstance(value, Optimizer) for one in family(unwrapped(value)))
+        return [one for one in found if not inner_optimizers(one)]
+
+    def _values(self) -> list[Any]:
+        return [part.value for value in Members(self._state).values() for part in parts_of(value)]
 
     def _before(self, _optimizer: Optimizer, _args: Any, _kwargs: Any) -> None:
         self.steps += 1

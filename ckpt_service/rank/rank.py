@@ -60,6 +60,8 @@ class Rank:
         self._is_closed, self._pid = False, os.getpid()
         self._step, self._serials = 0, itertools.count()
         self._old_count: tuple[int, int] | None = None  # after a remote restore: the step before it, and the stride
+        # The steps that are left at which to look for state that cannot be saved. The first may come before training.
+        self._checks_left = 0 if session.settings.read_only else 2
         self._refresh()
         self._control = None if session.settings.read_only else Control(session, self._boundaries, self.progress)
         self.saver.warm()
@@ -95,6 +97,8 @@ class Rank:
             else:
                 self._obey(command)
                 self._scheduler.at_boundary(step, metrics, command.action)
+            if self._checks_left:
+                self._check_state()
         finally:
             self._refresh()
         return self._step
@@ -176,9 +180,18 @@ class Rank:
                 self._step, self._old_count = restored.step, None
         finally:
             self._refresh()
+        if self._checks_left and restored.source is None:
+            self.saver.check_state(is_training=False)
         self.saver.warm()
         self.hooks.on_restore(restored)
         return restored
+
+    def _check_state(self) -> None:
+        """Refuse what cannot be saved now, and not hours later at the first save."""
+        left, self._checks_left = self._checks_left, 0
+        with self.saver.held_up.running():
+            if self.saver.last is None and not self.saver.check_state(is_training=True):
+                self._checks_left = left - 1
 
     def _obey(self, command: Command) -> None:
         if command.error:
@@ -238,7 +251,7 @@ class Rank:
 
     def _refresh(self) -> None:
         """Work out the steps at which `step` has nothing to do."""
-        is_plain = not (self._is_closed or self.restorer.is_half_written or self._old_count)
+        is_plain = not (self._is_closed or self.restorer.is_half_written or self._old_count or self._checks_left)
         self._quiet_from, self._quiet_until = self._scheduler.quiet_steps if is_plain else (0.0, 0.0)
 
     def _checked(self, step: int) -> int:

@@ -14,7 +14,7 @@ from ckpt_service.errors import CheckpointError, DamageError, MismatchError, abb
 from ckpt_service.format import Manifest, Name, Saved, format_name
 from ckpt_service.interop.opening import open_saved
 from ckpt_service.protocol.coordinator.coordinator import Coordinator
-from ckpt_service.protocol.messages import Phase, PhaseReport, RestoreRequest, Tier, Verdict
+from ckpt_service.protocol.messages import Leftover, Phase, PhaseReport, RestoreRequest, Tier, Verdict
 from ckpt_service.rank.session import Session
 from ckpt_service.rank.snapshot_store import SnapshotStore
 from ckpt_service.results import CheckpointInfo, Restored
@@ -80,13 +80,15 @@ class Restorer:
                     f"{saved.path} does not replace what a damaged checkpoint has overwritten: {abbreviate(left)}"
                 )
             notes.extend(restoration.notes)
+            leftovers.update({key: Leftover.encode(found) for key, found in restoration.leftovers.items()})
             return saved, restoration
 
-        notes: list[str] = []
-        checked, verdict = self._phase(Phase.CHECK, check, notes)
+        notes, leftovers = list[str](), dict[str, bytes]()
+        checked, verdict = self._phase(Phase.CHECK, check, notes, leftovers=leftovers)
         if verdict.fallback or checked is None:
             return verdict.fallback or candidate
         saved, restoration = checked
+        notes[:] = verdict.notes if session.rank == 0 else ()  # they now have those about the ranks as a whole
         self.is_half_written, self.whole, self.metrics = True, None, None
         spoiled |= restoration.written
         is_ours = memory or saved.path.startswith(f"{session.settings.location.url}/checkpoints/")
@@ -94,7 +96,9 @@ class Restorer:
         own = saved if is_ours and is_as_saved and isinstance(saved, Checkpoint) else None
 
         def write() -> Manifest | None:
+            said = set(restoration.notes)
             restoration.write()
+            notes.extend(note for note in restoration.notes if note not in said)
             return self._read_base(own, notes) if own and not memory and not (source.keys or source.rename) else None
 
         _, verdict = self._phase(Phase.WRITE, write, notes, memory)
@@ -129,7 +133,12 @@ class Restorer:
         return base.manifest
 
     def _phase(
-        self, phase: Phase, work: Callable[[], T], notes: list[str], memory: SnapshotStore | None = None
+        self,
+        phase: Phase,
+        work: Callable[[], T],
+        notes: list[str],
+        memory: SnapshotStore | None = None,
+        leftovers: dict[str, bytes] | None = None,
     ) -> tuple[T | None, Verdict]:
         """Do this rank's `work`, and wait for how it has gone on all ranks."""
         session, result, cause = self._session, None, None
@@ -138,9 +147,9 @@ class Restorer:
         except Exception as error:
             cause = error
         failure, used_storage = as_checkpoint_error(cause) if cause else None, bool(memory and memory.used_storage)
-        report = PhaseReport(failure, notes, used_storage, result if isinstance(result, Manifest) else None)
+        report = PhaseReport(failure, notes, used_storage, result if isinstance(result, Manifest) else None, leftovers)
         try:
             return result, session.coordinator.call(Coordinator.end_restore_phase, session.caller, phase, report)
         except CheckpointError as error:
             # An error from the user's own load_state_dict keeps its traceback.
-            raise error from None if isinstance(cause, CheckpointError) else cause
+            raise error from cause.__cause__ if isinstance(cause, CheckpointError) else cause

@@ -9,7 +9,7 @@ so a save that is staged needs nothing more from this process.
 import logging
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from concurrent import futures
 from contextlib import ExitStack, suppress
 from dataclasses import replace
@@ -35,8 +35,9 @@ from ckpt_service.rank.optimizer_watch import OptimizerWatch, Stopwatch
 from ckpt_service.rank.overlap import Overlap
 from ckpt_service.rank.session import Session
 from ckpt_service.results import CheckpointInfo
+from ckpt_service.state.containers import State
 from ckpt_service.state.describer import Describer
-from ckpt_service.state.pieces import Piece
+from ckpt_service.state.pieces import Description, Piece
 from ckpt_service.transfer.save.boundary import Boundary
 from ckpt_service.transfer.save.capture import Capture
 from ckpt_service.transfer.save.catalog import Catalog
@@ -56,9 +57,7 @@ class Saver:
     `interrupt` raises an error at this rank's next boundary, for when the ranks cannot agree on one.
     """
 
-    def __init__(
-        self, session: Session, state: Mapping[str, Any], interrupt: Callable[[CheckpointError], None]
-    ) -> None:
+    def __init__(self, session: Session, state: State, interrupt: Callable[[CheckpointError], None]) -> None:
         self._session, self._settings, self._interrupt = session, session.settings, interrupt
         self.held_up = Stopwatch()
         self._describer = Describer(state, session.world_size)
@@ -119,6 +118,20 @@ class Saver:
         """Note the state without saving it, in case this boundary turns out to be the last."""
         with self.held_up.running():
             self.held = self._boundary()
+
+    def check_state(self, is_training: bool) -> bool:
+        """Raise now if the state could not be saved. Returns whether all of it was looked at.
+
+        Before the first optimizer step only plain data is, since an object's `state_dict` may take a step of its own
+        to make the optimizer's state appear, as torch's `get_state_dict` does.
+        """
+        if not (is_training and self._watch.steps):
+            self._describer.check_data()
+            return False
+        schedule, description = self._settings.schedule, self._describer.describe()
+        if schedule.every_steps or schedule.every_s or schedule.memory_every_steps:
+            _refuse_bound(description, Kind(schedule.kind))
+        return True
 
     def warm(self) -> None:
         """Prepare buffers for the state. One that cannot be described yet gets its error at the save."""
@@ -204,11 +217,7 @@ class Saver:
 
     def _capture(self, request: SaveRequest, boundary: Boundary) -> Capture:
         description = boundary.description
-        if description.bound and request.kind is Kind.SHARDED:
-            raise CheckpointError(
-                f"optimizer state that is bound to this rank's shard cannot be resharded: "
-                f"{abbreviate(map(format_name, description.bound), 3)}. Save with kind='local'"
-            )
+        _refuse_bound(description, request.kind)
         if self.last is None or self.last.staged.is_set():
             self._spare.reserve(description.tensors)
         if not self._has_warned_of_gradients and self._watch.has_pending_gradients():
@@ -234,6 +243,14 @@ class Saver:
         self.held = None
         if self._watch.steps in _WARM_BEFORE_STEPS:
             self.warm()
+
+
+def _refuse_bound(description: Description, kind: Kind) -> None:
+    if description.bound and kind is Kind.SHARDED:
+        raise CheckpointError(
+            f"optimizer state that is bound to this rank's shard cannot be resharded: "
+            f"{abbreviate(map(format_name, description.bound), 3)}. Save with kind='local'"
+        )
 
 
 def _still_failed(jobs: list["SaveJob"]) -> list["SaveJob"]:
@@ -372,12 +389,16 @@ class SaveJob:
     def _join(self, inventory: RankInventory | CheckpointError, keeper: str) -> Ticket | None:
         """Wait for all ranks. The digest stands for an inventory that the coordinator has already."""
         session, to = self._session, self._session.joined.coordinator_id
-        brief = inventory.digest if isinstance(inventory, RankInventory) else inventory
-        answer = session.coordinator.call(Coordinator.join_save, session.caller, self.request, brief, keeper, to)
-        if isinstance(answer, Resend):
-            answer = session.coordinator.call(
-                Coordinator.join_save, session.caller, self.request, inventory, keeper, to
+        digests = self.capture.free_digests() if self.capture else b""
+
+        def join(held: RankInventory | int | CheckpointError) -> Ticket | Resend | None:
+            return session.coordinator.call(
+                Coordinator.join_save, session.caller, self.request, held, keeper, to, digests
             )
+
+        answer = join(inventory.digest if isinstance(inventory, RankInventory) else inventory)
+        if isinstance(answer, Resend):
+            answer = join(inventory)
         assert not isinstance(answer, Resend)
         return answer
 

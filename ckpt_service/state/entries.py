@@ -1,43 +1,37 @@
 """A whole state dict: what each key holds, and so how it is restored."""
 
 import functools
-from collections.abc import Callable, Collection, MutableMapping
+from collections.abc import Callable, Collection
 from typing import Any
 
-from torch import nn
+from torch import Tensor
 from torch.optim import Optimizer
 
 from ckpt_service.errors import CheckpointError, abbreviate
 from ckpt_service.format import Entry
+from ckpt_service.format.saved import is_under
 from ckpt_service.state import data, gradients, per_rank, random_states
+from ckpt_service.state.containers import Members, State as State, check_keys as check_keys
 from ckpt_service.state.modules import tensors as module
 from ckpt_service.state.optimizers import restore as optimizer_restore
 from ckpt_service.state.optimizers.owners import Owners
+from ckpt_service.state.optimizers.views import inner_optimizers
+from ckpt_service.state.parts import is_module, optimizers_of, parts_of
 from ckpt_service.state.per_rank import PerRank
 from ckpt_service.state.restore_plan import RestorePlan
-
-State = MutableMapping[str, Any]
+from ckpt_service.state.sharding.dtensor import ShardedTensor
+from ckpt_service.state.values.lifted import tensors_in
 
 # A scheduler may read its optimizer's groups as it loads, and an optimizer nothing but its module.
 _ORDER = [Entry.MODULE, Entry.OPTIMIZER, Entry.DATA, Entry.STATEFUL, Entry.PER_RANK]
 
 
-def check_keys(state: object) -> None:
-    if not isinstance(state, MutableMapping):
-        raise CheckpointError(f"the state must be a dict such as {{'model': model}}, not a {type(state).__name__}")
-    if not state:
-        raise CheckpointError("the state is empty: list at least a model, as in {'model': model}")
-    for key in state:
-        if not isinstance(key, str) or not key:
-            raise CheckpointError(f"state keys must be strings that are not empty, and {key!r} is not")
-
-
 def entry_of(value: Any) -> Entry:
     if isinstance(value, PerRank):
         return Entry.PER_RANK
-    if isinstance(value, nn.Module):
+    if is_module(value):
         return Entry.MODULE
-    if isinstance(value, Optimizer):
+    if optimizers_of(value):
         return Entry.OPTIMIZER
     return Entry.STATEFUL if data.accessors(value) else Entry.DATA
 
@@ -46,45 +40,88 @@ def plan_restore(
     plan: RestorePlan, state: State, only: Collection[str] | None
 ) -> tuple[Callable[[], None], Callable[[], None] | None]:
     """Fill in `plan`, or raise. Returns what to call before the first write, and what to call after the last."""
-    check_keys(state)
-    saved, owners = plan.saved, Owners(state, plan.locator)
-    if unknown := [key for key in only or () if key not in state]:
-        raise CheckpointError(f"only lists {abbreviate(unknown)}, but the state has {abbreviate(state)}")
-    keys = sorted(state if only is None else only, key=lambda key: _ORDER.index(entry_of(state[key])))
-    for key in saved.entries:
-        if key not in state and only is None:
-            plan.note("in the checkpoint, but not in the state", key)
-    plan.module_storages = functools.cache(owners.module_storages)
-    restored_modules = []
+    members = Members(state)
+    saved, owners = plan.saved, Owners(members, plan.locator)
+    keys = sorted(members.listed(only), key=lambda key: _ORDER.index(entry_of(members[key])))
+    plan.live_tensors = functools.cache(lambda: [member.owner for member in owners.members()])
+    plan.module_storages = functools.cache(
+        lambda: {member.shard.tensor.untyped_storage().data_ptr() for member in owners.members()}
+    )
+    trees, taken = [], set(members)
     for key in keys:
-        value = state[key]
+        value, finishers_before = members[key], len(plan.finishers)
         entry, stored = entry_of(value), saved.entries.get(key)
         if entry is Entry.MODULE and stored is not entry:
-            plan.weights_wanted += sum(1 for _ in value.parameters())
+            plan.weights_wanted += sum(1 for part in parts_of(value) for _ in part.value.parameters())
         if stored is None:
             plan.mismatch(f"missing from the checkpoint, which has {abbreviate(saved.offered)}", key)
+        elif entry is Entry.OPTIMIZER and stored in (entry, Entry.STATEFUL):
+            taken.update(_plan_optimizers(plan, key, optimizers_of(value), owners))
         elif stored is not entry and {stored, entry} != {Entry.DATA, Entry.STATEFUL}:
             plan.mismatch("of another kind", f"{key} (saved as {stored}, here {entry})")
         elif entry is Entry.MODULE:
-            module.plan_restore(plan, owners.tree(key))
-            restored_modules.append(owners.tree(key))
-        elif entry is Entry.OPTIMIZER:
-            optimizer_restore.plan_restore(plan, key, value, owners)
+            module.plan_restore(plan, owners.trees(key))
+            trees += owners.trees(key)
         elif entry is Entry.PER_RANK:
-            per_rank.plan_restore(plan, key, value)
+            taken.update(per_rank.plan_restore(plan, key, value))
         elif access := data.accessors(value):
             data.plan_stateful(plan, key, value, access)
         else:
-            data.plan_data(plan, key, state)
+            data.plan_data(plan, key, value, members.assign)
+        own = plan.finishers[finishers_before:]
+        plan.finishers[finishers_before:] = [functools.partial(run_load_code, key, finish) for finish in own]
+    _leave_keys(plan, members, [key for key in saved.entries if key not in taken], only)
 
     has_tensors = {name[0] for name in saved.tensors}
-    plan.raise_problems(any(key in has_tensors or data.tensors_in(state[key]) for key in keys))
+    plan.raise_problems(any(key in has_tensors or tensors_in(members[key]) for key in keys))
 
     def prepare() -> None:
-        for tree in restored_modules:
+        for tree in trees:
             tree.reshard()
         # Those of the abandoned steps would be added to the next.
-        bare = [(tensor, "grad") for key in keys for tensor in data.tensors_in(state[key]).values() if tensor.is_leaf]
-        gradients.clear([*bare, *(slot for tree in restored_modules for slot in tree.gradient_slots())])
+        bare = [(tensor, "grad") for key in keys for tensor in tensors_in(members[key]).values() if _is_leaf(tensor)]
+        gradients.clear([*bare, *(slot for tree in trees for slot in tree.gradient_slots())])
 
     return prepare, random_states.plan_restore(plan) if only is None else None
+
+
+def run_load_code(label: str, function: Callable[[], Any]) -> None:
+    """Call what may be the user's code, so that its error says what was being loaded."""
+    try:
+        function()
+    except CheckpointError:
+        raise
+    except Exception as error:
+        raise CheckpointError(f"{type(error).__name__}: {error} (raised while loading {label})") from error
+
+
+def _plan_optimizers(plan: RestorePlan, key: str, optimizers: list[Optimizer], owners: Owners) -> list[str]:
+    """Plan the optimizers under a key, and then those inside them that were saved apart. Returns the keys."""
+    if plan.saved.entries[key] is Entry.OPTIMIZER:
+        optimizer_restore.plan_restore(plan, key, optimizers, owners)
+    elif len(optimizers) == 1 and (access := data.accessors(optimizers[0])):
+        data.plan_stateful(plan, key, optimizers[0], access)
+    else:
+        plan.mismatch("saved as one state dict that does not name its parameters, and here in several parts", key)
+    inner: dict[str, list[Optimizer]] = {}
+    for optimizer in optimizers:
+        for name, item in inner_optimizers(optimizer).items():
+            inner.setdefault(f"{key}.{name}", []).append(item)
+    found = [key]
+    for name, items in inner.items():
+        if plan.saved.entries.get(name) in (Entry.OPTIMIZER, Entry.STATEFUL):
+            found += _plan_optimizers(plan, name, items, owners)
+    return found
+
+
+def _leave_keys(plan: RestorePlan, members: Members, left: list[str], only: Collection[str] | None) -> None:
+    """A key that the state lacks is worth a note, but a container that has lost a live member is a mismatch."""
+    what, entries = "in the checkpoint, but not in the state", plan.saved.entries
+    left = [key for key in left if only is None or is_under(key, only)]
+    lost = [key for key in left if members.is_in_container(key) and entries[key] is not Entry.DATA]
+    plan.leave("", what, lost)
+    plan.leave("", what, [key for key in left if key not in lost], is_mismatch=False)
+
+
+def _is_leaf(tensor: Tensor) -> bool:
+    return not isinstance(tensor, ShardedTensor) and tensor.is_leaf

@@ -5,11 +5,16 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from torch.optim import Optimizer
+
 from ckpt_service.errors import CheckpointError, DamageError
-from ckpt_service.state import codec
+from ckpt_service.format import Entry
 from ckpt_service.state.data import accessors
+from ckpt_service.state.optimizers.views import inner_optimizers, left_out
 from ckpt_service.state.pieces import Agreement, Description, is_like
 from ckpt_service.state.restore_plan import RestorePlan
+from ckpt_service.state.values import codec
+from ckpt_service.state.values.instances import Classes, require_registered
 
 
 @dataclass
@@ -28,17 +33,36 @@ class PerRank:
             raise CheckpointError(f"on_resize must be a function, not {self.on_resize!r}")
 
 
-def describe(description: Description, key: str, marked: PerRank) -> None:
+def describe(description: Description, key: str, marked: PerRank, outer: tuple[Any, ...] = ()) -> None:
+    """An optimizer inside a marked one gets a key of its own, if the state dict of that one leaves it out."""
     access = accessors(marked.value)
-    codec.add_value(description, (key,), access.get() if access else marked.value, (key,), Agreement.OWN)
+    value, description.entries[key] = access.get() if access else marked.value, Entry.PER_RANK
+    codec.add_value(description, (key,), value, (key,), Agreement.OWN)
+    if isinstance(marked.value, Optimizer):
+        require_registered(value.get("state") if isinstance(value, dict) else None, (key, "state"))
+        for name, inner in left_out(marked.value, value).items():
+            if inner not in outer:
+                describe(description, f"{key}.{name}", PerRank(inner), (*outer, marked.value))
 
 
-def plan_restore(plan: RestorePlan, key: str, marked: PerRank) -> None:
-    saved = plan.saved
+def plan_restore(plan: RestorePlan, key: str, marked: PerRank) -> list[str]:
+    """Returns the keys that it has taken."""
+    _plan_value(plan, key, marked)
+    taken = [key]
+    for name, inner in inner_optimizers(marked.value).items() if isinstance(marked.value, Optimizer) else ():
+        if plan.saved.entries.get(f"{key}.{name}") is Entry.PER_RANK:
+            taken += plan_restore(plan, f"{key}.{name}", PerRank(inner, marked.on_resize))
+    return taken
+
+
+def _plan_value(plan: RestorePlan, key: str, marked: PerRank) -> None:
+    saved, live = plan.saved, marked.value
+    access = accessors(live)
+    classes = Classes(access.get if access else lambda: live)
 
     def values_of(ranks: range) -> list[Any]:
         stored = saved.rank_values((key,), ranks)
-        return [codec.decode(data, saved.path) for data in stored if data is not None]
+        return [codec.decode(data, saved.path, classes=classes) for data in stored if data is not None]
 
     if saved.world_size == plan.world_size:
         own = values_of(range(plan.rank, plan.rank + 1))
@@ -60,8 +84,9 @@ def plan_restore(plan: RestorePlan, key: str, marked: PerRank) -> None:
         except Exception as error:
             raise CheckpointError(f"on_resize of state[{key!r}] raised {type(error).__name__}: {error}") from error
         plan.note(f"given by on_resize for {plan.world_size} ranks in place of {saved.world_size}", key)
-    live = marked.value
-    if access := accessors(live):
+    if not plan.knows(classes, key):
+        return
+    if access:
         deliver = access.set
         if access.caveat:
             plan.note(access.caveat, key)

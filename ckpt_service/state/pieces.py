@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ckpt_service.format import Entry, Name, Region, Role, Shape, TensorInfo
+from ckpt_service.format.regions import dense_strides, memory_order
 
 
 class Agreement(Enum):
@@ -16,6 +17,7 @@ class Agreement(Enum):
     TRUSTED = auto()  # there is only one, or any one will do
     EXPECTED = auto()  # a sharded save fails if they differ, and a local one records it
     REQUIRED = auto()  # any save fails if they differ
+    FREE = auto()  # each rank stores its own if they differ
     OWN = auto()  # each rank stores its own
 
 
@@ -55,6 +57,7 @@ class Value(NamedTuple):
     data: bytes
     agreement: Agreement
     digest: int = 0
+    scope: int = 0  # it is compared only with those of the same scope, and the checkpoint has one of each
 
 
 @dataclass
@@ -68,15 +71,17 @@ class Description:
     # For each piece: its memory, and the live object that this is a view of.
     tensors: list[Tensor] = field(default_factory=list)
     sources: list[Tensor | None] = field(default_factory=list)
-    optimizers: dict[str, dict[str, Any]] = field(default_factory=dict)  # the names that each one lists
+    # For the optimizers under each key: the names that each lists, and the scope that those make.
+    optimizers: dict[str, list[tuple[dict[str, Any], int]]] = field(default_factory=dict)
     bound: list[Name] = field(default_factory=list)  # state that only a local save can hold
     has_live_values: bool = False  # a module or a parameter's state has values that can change at any step
+    has_repeats: bool = False  # it has several pieces of one tensor
 
     def add(
         self, name: Name, role: Role, shard: Shard, agreement: Agreement, changes: Changes = Changes.UNKNOWN
     ) -> None:
-        tensor = shard.tensor
-        info = TensorInfo(dtype_name(tensor.dtype), tensor.itemsize, shard.shape, role, tensor.device.type)
+        tensor, order = shard.tensor, None if shard.region.flat or role is Role.BOUND else order_of(shard)
+        info = TensorInfo(dtype_name(tensor.dtype), tensor.itemsize, shard.shape, role, tensor.device.type, order)
         self.pieces.append(Piece(name, info, shard.region, agreement, shard.replicas, changes))
         self.tensors.append(tensor)
         self.sources.append(shard.source)
@@ -102,6 +107,17 @@ def device_of_type(kind: str) -> torch.device:
     if kind == "cuda" and torch.cuda.is_available():
         return torch.device("cuda", torch.cuda.current_device())
     return torch.device("cpu")
+
+
+def order_of(shard: Shard) -> Shape:
+    """Give the order of a tensor's dimensions in memory. A shard that is one row thick would not show it."""
+    source = shard.source
+    tensor = source if source is not None and source.shape == shard.shape else shard.tensor
+    return () if tensor.is_contiguous() else memory_order(tuple(tensor.shape), tensor.stride())
+
+
+def empty_in_order(shape: Shape, order: Shape | None, dtype: torch.dtype, device: torch.device | str) -> Tensor:
+    return torch.empty_strided(shape, dense_strides(shape, order or ()), dtype=dtype, device=device)
 
 
 def is_like(live: Any, value: Any) -> bool:

@@ -14,9 +14,9 @@ from xxhash import xxh3_64_intdigest
 from ckpt_service.errors import abbreviate
 from ckpt_service.format.envelope import parsing
 from ckpt_service.format.layout import RANDOM_STATES
-from ckpt_service.state import codec
 from ckpt_service.state.pieces import Agreement, Description
 from ckpt_service.state.restore_plan import RestorePlan
+from ckpt_service.state.values import codec
 
 
 def capture() -> dict[str, Any]:
@@ -42,6 +42,19 @@ def preserved() -> Iterator[None]:
         yield
     finally:
         put_back(states)
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Seed the CPU's generators for the block, and put them back after it."""
+    python, numpy, cpu = random.getstate(), np.random.get_state(legacy=False), torch.get_rng_state()
+    random.seed(seed)
+    np.random.seed(divmod(seed, 2**32))
+    torch.default_generator.manual_seed(seed)
+    try:
+        yield
+    finally:
+        put_back({"python": python, "numpy": numpy, "torch": cpu})
 
 
 def describe(description: Description) -> None:

@@ -1,7 +1,6 @@
 """A restore on one rank, worked out in full before any live state is written."""
 
-from collections.abc import Callable, Container, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -10,9 +9,10 @@ import torch
 from ckpt_service.errors import MismatchError, abbreviate
 from ckpt_service.format import Name, Region, Saved, format_name
 from ckpt_service.format.envelope import parsing
-from ckpt_service.state import codec
 from ckpt_service.state.pieces import Shard, dtype_name, dtype_named
-from ckpt_service.state.sharding.dtensor import Locator
+from ckpt_service.state.sharding.dtensor import Locator, is_opaque
+from ckpt_service.state.values import codec
+from ckpt_service.state.values.instances import Classes
 
 
 class Read(NamedTuple):
@@ -29,12 +29,20 @@ class RestorePlan:
     world_size: int
     strict: bool
     locator: Locator = field(default_factory=Locator)
-    # First `probes` are read, into memory of our own, and `checks` look at them. Only then are `reads`
-    # made, into live memory, and `finishers` run.
+    # First `probes` are read, into memory of our own, and `checks` look at them. Only then is live memory written:
+    # those of the `reads` that are `first_reads` are made, modules run their `load_code`, the other reads are made, and
+    # `finishers` run.
     probes: list[Read] = field(default_factory=list)
     checks: list[Callable[[], None]] = field(default_factory=list)
     reads: list[Read] = field(default_factory=list)
+    first_reads: list[Read] = field(default_factory=list)
+    load_code: list[tuple[str, Callable[[], Any]]] = field(default_factory=list)  # each with what it loads
     finishers: list[Callable[[], Any]] = field(default_factory=list)
+    live_tensors: Callable[[], Sequence[torch.Tensor]] = list  # the parameters and buffers of the state
+    converted: set[tuple[str, str]] = field(default_factory=set)  # tensors that only load code can find a value for
+    aliases: dict[tuple[str, str], str] = field(default_factory=dict)  # ties whose other name this rank lacks
+    # By key: what the checkpoint has and this rank has no place for, and whether that is a mismatch or only a note.
+    leftovers: dict[str, list[tuple[str, str, bool]]] = field(default_factory=dict)
     module_storages: Callable[[], Container[int]] = set  # of every module in the state, restored or not
     # Of the restored modules' parameters and buffers.
     weights_wanted: int = 0
@@ -54,16 +62,28 @@ class RestorePlan:
         if not self.strict:
             self.note(f"not restored, {what}", item)
 
+    def leave(self, key: str, what: str, items: Iterable[str], is_mismatch: bool = True) -> None:
+        """Report what this rank does not take. It counts only if no other rank that restores `key` takes it either."""
+        found = self.leftovers.setdefault(key, [])
+        for item in items:
+            if self.world_size > 1:
+                found.append((what, item, is_mismatch))
+            else:
+                (self.mismatch if is_mismatch else self.note)(what, item)
+
     def refuse(self, what: str, item: str) -> None:
         self._problems.setdefault(what, []).append(item)
 
     def raise_problems(self, wants_tensors: bool = False) -> None:
         """Even a restore that is not strict must restore something: a weight, or else a tensor, if there are any."""
         is_empty = not (self.weights_found if self.weights_wanted else self.reads or self.probes)
-        is_empty &= bool(self.weights_wanted or wants_tensors or not self.finishers)
+        is_empty &= bool(self.weights_wanted or wants_tensors or not (self.finishers or self.load_code))
         problems = self._problems | (self._mismatches if self.strict or is_empty else {})
         if not problems:
             return
+        for what, item, is_mismatch in (one for found in self.leftovers.values() for one in found):
+            if is_mismatch and (self.strict or is_empty):
+                problems.setdefault(what, []).append(item)
         if is_empty or self.weights_found < self.weights_wanted:
             advice = "If it has them under other names, give Source(path, keys=..., rename=...)"
             advice = f"{'No tensor of the state fits' if is_empty else 'Some weights do not fit'}. {advice}"
@@ -87,7 +107,7 @@ class RestorePlan:
         return dtype
 
     def fill(self, name: Name, shard: Shard) -> bool:
-        """RestorePlan to read `name` into `shard`. Returns False after reporting why it cannot be."""
+        """Plan to read `name` into `shard`. Returns False after reporting why it cannot be."""
         stored, live = self.saved.tensors[name], shard.tensor.dtype
         if stored.shape != shard.shape:
             self.mismatch("of another shape", f"{format_name(name)} (saved {stored.shape}, here {shard.shape})")
@@ -100,11 +120,15 @@ class RestorePlan:
                 self.mismatch(f"cannot be cast {change}", format_name(name))
                 return False
             self.note(f"cast {change}", format_name(name))
+        if name in self.saved.differing and shard.region.numel and self.saved.own_region(name) != shard.region:
+            self._note_lowest(name)
         self.reads.append(Read(name, shard))
         return True
 
     def claim(self, tensor: torch.Tensor) -> bool:
         """Whether a tensor outside the modules may be written in place, as it shares memory with nothing else."""
+        if is_opaque(tensor):
+            return False
         local = self.locator.shard(tensor, ("a tensor of the state",)).tensor
         if not local.numel():
             return True
@@ -126,12 +150,34 @@ class RestorePlan:
             return False
         return True
 
-    def value(self, name: Name, piece: Callable[..., torch.Tensor] | None = None) -> Any:
-        return codec.decode(self.saved.value(name), self.saved.path, piece, objects=self.saved.objects)
+    def is_own(self, name: Name) -> bool:
+        """Whether this very rank stored the value `name`, in a save by as many ranks."""
+        saved = self.saved
+        is_there = saved.world_size == self.world_size and name in saved.values
+        return is_there and saved.rank_values(name, [self.rank])[0] is not None
 
-    @contextmanager
-    def fields_of(self, name: Name, *fields: str) -> Iterator[list[Any]]:
-        """Give fields of the stored dict `name`, inside a block that treats a wrong structure as damage."""
-        header = self.value(name)
-        with parsing(self.saved.path):
-            yield [header[key] for key in fields]
+    def value(
+        self,
+        name: Name,
+        lifted: Mapping[str, Callable[..., Any]] | None = None,
+        live: Callable[[], Any] = tuple,
+        unfit: Any = None,
+    ) -> Any:
+        """Decode a value, with the classes of what `live` gives. Returns `unfit` if one is not known."""
+        saved, classes = self.saved, Classes(live)
+        if name in saved.differing and not self.is_own(name):
+            self._note_lowest(name)
+        value = codec.decode(saved.value(name), saved.path, lifted, objects=saved.objects, classes=classes)
+        return value if self.knows(classes, format_name(name)) else unfit
+
+    def knows(self, classes: Classes, label: str) -> bool:
+        """Report the classes that were missing when `label` was decoded."""
+        for name in dict.fromkeys(classes.missing):
+            self.mismatch(
+                "of a class that the state has no instance of here; allow it with torch.serialization.add_safe_globals",
+                f"{label} ({name})",
+            )
+        return not classes.missing
+
+    def _note_lowest(self, name: Name) -> None:
+        self.note("different on each rank that saved, and restored as the lowest rank's", format_name(name))

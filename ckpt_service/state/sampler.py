@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 import torch.distributed as dist
+from torch.utils.data import Dataset
 from xxhash import xxh3_64_intdigest
 
 from ckpt_service.errors import CheckpointError, MismatchError
@@ -51,11 +52,21 @@ class ElasticSampler:
         self._position = 0
         self._restores = 0
         self._order: tuple[int, Ints] | None = None
+        self._is_seeding = False
 
     @property
     def epoch(self) -> int:
         """The epoch that the next batch starts in."""
         return self._position // self._size
+
+    def seeded(self, dataset: Any) -> Dataset[Any]:
+        """Wrap a dataset so that what it draws for a sample depends only on the seed, the epoch and the index.
+
+        Give the result to the DataLoader. Augmentation by Python's, NumPy's or torch's global generator on the CPU then
+        resumes exactly, on any number of ranks and loader workers.
+        """
+        self._is_seeding = True
+        return _Seeded(dataset)
 
     def batches(self, loader: Iterable[Batch], *, epochs: int | None = None) -> Iterator[Batch]:
         """Yield the loader's batches, until `epochs` are complete or else without end.
@@ -117,13 +128,38 @@ class ElasticSampler:
 
     def _sample(self, position: int) -> int:
         epoch, at = divmod(position, self._size)
-        if not self._shuffle:
-            return at
+        index = self._shuffled(epoch, at) if self._shuffle else at
+        if self._is_seeding:
+            index = _Index(index)
+            index.seed = xxh3_64_intdigest(pack((self._seed, epoch, int(index))))
+        return index
+
+    def _shuffled(self, epoch: int, at: int) -> int:
         if self._order is None or self._order[0] != epoch:
             # RandomState, unlike Generator, promises the same permutation in every NumPy release.
             generator = np.random.RandomState([*divmod(self._seed, 2**32), epoch])
             self._order = epoch, generator.permutation(self._size)
         return int(self._order[1][at])
+
+
+class _Index(int):
+    """It takes its seed along to the loader's worker."""
+
+    seed: int
+
+
+class _Seeded(Dataset[Any]):
+    def __init__(self, dataset: Any) -> None:
+        self.dataset = dataset
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def __getitem__(self, index: int) -> Any:
+        if not isinstance(index, _Index):
+            return self.dataset[index]
+        with random_states.seeded(index.seed):
+            return self.dataset[int(index)]
 
 
 def _foreign_loader(comparison: str) -> CheckpointError:

@@ -3,7 +3,7 @@
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 
 import pytest
 import torch
@@ -71,7 +71,7 @@ def test_fifty_requests_each_act_on_one_step_of_ranks_that_are_far_apart(cpu_ran
 def test_refusals_failures_and_dead_callers_leave_the_job_training(cpu_ranks, tmp_path):
     gate = Gate(tmp_path)
     torch.save({"model": {"weight": torch.zeros(2, 2)}}, tmp_path / "other.pt")
-    with live(cpu_ranks, 2, gate.url, storage_options=gate.options) as client:
+    with live(cpu_ranks, 2, gate.url, storage_options=gate.options) as client, ExitStack() as cleanup:
         refusals = {
             "no checkpoint to restore": client.restore,
             "no checkpoint of step 7": lambda: client.restore(step=7),
@@ -87,6 +87,7 @@ def test_refusals_failures_and_dead_callers_leave_the_job_training(cpu_ranks, tm
         gate.open()
 
         gate.hold()
+        cleanup.callback(gate.open)  # or after a failure the job could never stop
         code = f"import ckpt_service; ckpt_service.connect({gate.url!r}).save()"
         with started(sys.executable, "-c", code) as caller:
             until(gate.is_holding)

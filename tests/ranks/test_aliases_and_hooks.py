@@ -60,7 +60,8 @@ class Terse(nn.Linear):
         return {"w": self.weight.detach(), "b": self.bias.detach()}
 
     def load_state_dict(self, state):
-        raise AssertionError("it has nothing but its tensors")
+        super().load_state_dict({"weight": state["w"], "bias": state["b"]})
+        self.was_loaded = True
 
 
 def test_modules_with_code_of_their_own(cpu_ranks):
@@ -74,11 +75,11 @@ def test_modules_with_code_of_their_own(cpu_ranks):
         saved, restored, terse, other = make(), make(), Terse(2, 2), Terse(2, 2)
         saved(torch.randn(4, 2))
         path = rank.save({"model": saved, "terse": terse})
-        notes = rank.restore({"model": restored, "terse": other}, path).notes
+        rank.restore({"model": restored, "terse": other}, path)
         assert_same(restored.state_dict(), saved.state_dict())
         assert_same(other.state_dict(), terse.state_dict())
         assert restored[0].sum == saved[0].bias.sum()
-        assert "restored in place, without running their own code for loading: terse" in notes
+        assert other.was_loaded
         assert list(load(path)["terse"]) == ["weight", "bias"]
 
     cpu_ranks(1, scenario)

@@ -5,7 +5,6 @@ import functools
 import pytest
 import torch
 from torch import nn, optim
-from torch.distributed.optim import ZeroRedundancyOptimizer
 
 from ckpt_service import CheckpointError, load
 from tests.support import zoo
@@ -365,9 +364,5 @@ def test_another_kind_of_optimizer_is_refused(cpu_ranks):
         path = rank.save(build(rank, "ddp").state)
         with pytest.raises(CheckpointError, match=r"optimizer \(saved AdamW, here SGD\)"):
             rank.restore(build(rank, "ddp", 0, optim.SGD).state, path)
-        with pytest.raises(CheckpointError, match="ZeroRedundancyOptimizer is not supported"):
-            rank.save(
-                build(rank, "ddp", 0, functools.partial(ZeroRedundancyOptimizer, optimizer_class=optim.Adam)).state
-            )
 
     cpu_ranks(2, scenario)

@@ -237,9 +237,9 @@ def test_a_tensor_that_aliases_the_model_does_not_overwrite_it(cpu_ranks):
 
 def test_what_needs_pickle_is_refused_by_its_path_on_every_rank(cpu_ranks):
     def scenario(rank):
-        state = {"config": {"runs": [0, argparse.Namespace() if rank.number else 1]}}
+        state = {"config": {"runs": [0, argparse.ArgumentParser() if rank.number else 1]}}
         with pytest.raises(
-            CheckpointError, match=r"state\['config'\]\['runs'\]\[1\]: a argparse.Namespace .* plain data"
+            CheckpointError, match=r"state\['config'\]\['runs'\]\[1\]: a argparse.ArgumentParser .* plain data"
         ):
             rank.save(state)
 

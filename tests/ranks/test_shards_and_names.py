@@ -271,7 +271,7 @@ def test_an_evaluation_pass_before_a_save_or_a_restore_changes_nothing(ranks, la
     ranks(2, scenario)
 
 
-def test_a_sharded_save_takes_the_lowest_ranks_buffers_and_a_local_one_each_ranks_own(ranks):
+def test_running_statistics_come_back_to_their_rank_or_else_are_the_lowest_ranks(ranks):
     def make(rank):
         torch.manual_seed(0)
         return zoo.wrap(rank, nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3)), "fsdp2", units=(nn.Linear,))
@@ -290,7 +290,7 @@ def test_a_sharded_save_takes_the_lowest_ranks_buffers_and_a_local_one_each_rank
     (paths, first), (_, second) = ranks(2, save)
     assert first != second
     assert ranks(2, restore, paths["local"]) == [first, second]
-    assert ranks(2, restore, paths["sharded"]) == [first, first]
+    assert ranks(2, restore, paths["sharded"]) == [first, second]
     assert ranks(3, restore, paths["local"]) == [first] * 3
 
 

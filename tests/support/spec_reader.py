@@ -55,7 +55,7 @@ def read_pieces(folder, index_checksum=None):
 def read_tensors(folder):
     """By name, as arrays whose last dimension has the bytes of an element."""
     (layout, pieces), tensors = read_pieces(folder), {}
-    for name, _dtype, itemsize, shape, _role, _device, table in layout["tensors"]:
+    for name, _dtype, itemsize, shape, _role, _device, table, *_order in layout["tensors"]:
         flat, order, rows, dims, data = layout["tables"][table]
         columns = np.frombuffer(zlib.decompress(data), "<i8").reshape(1 + 2 * dims, rows).cumsum(axis=1)
         order, ranks = order or list(range(len(shape))), columns[0].tolist()

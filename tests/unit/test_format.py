@@ -11,7 +11,7 @@ from ckpt_service.format.envelope import checksum_of
 from ckpt_service.format.index import INDEX, encode_index
 from ckpt_service.format.layout import Entry, Layout, Role, Table, TensorInfo
 from ckpt_service.format.part import piece_key
-from ckpt_service.state.codec import encode
+from ckpt_service.state.values.codec import encode
 from ckpt_service.storage.run.copying import write_rank
 from ckpt_service.storage.stores import Location
 from tests.support.offline import command

@@ -1,13 +1,16 @@
 """Each sample is used once an epoch, whatever happens to the number of ranks."""
 
 import itertools
+import random
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings, strategies as st
 from torch.utils.data import DataLoader
 
 from ckpt_service import CheckpointError, ElasticSampler
+from ckpt_service.state import random_states
 
 
 @settings(derandomize=True, deadline=None, max_examples=200)
@@ -80,3 +83,27 @@ def test_loader_workers_get_another_seed_each_epoch():
     sampler = ElasticSampler(4, batch_size=4)
     first, second = sampler.batches(DataLoader(Noise(), batch_sampler=sampler, num_workers=1), epochs=2)
     assert first.tolist() != second.tolist()
+
+
+class Augmented:
+    def __len__(self):
+        return 12
+
+    def __getitem__(self, index):
+        return torch.tensor([index, random.random(), np.random.rand(), torch.rand(())])
+
+
+def test_a_seeded_dataset_draws_the_same_for_a_sample_on_any_ranks_and_workers_and_anew_in_each_epoch():
+    def batches(world_size, workers, start=0):
+        shares = []
+        for rank in range(world_size):
+            sampler = ElasticSampler(12, batch_size=6, seed=3, rank=rank, world_size=world_size)
+            sampler.load_state_dict(sampler.state_dict() | {"position": start})
+            loader = DataLoader(sampler.seeded(Augmented()), batch_sampler=sampler, num_workers=workers)
+            shares.append(list(sampler.batches(loader, epochs=2)))
+        return [sorted(torch.cat(batch).tolist()) for batch in zip(*shares, strict=True)]
+
+    before, unbroken = random_states.capture(), batches(1, 0)
+    assert repr(random_states.capture()) == repr(before) and torch.equal(torch.get_rng_state(), before["torch"])
+    assert batches(2, 2, start=6) == unbroken[1:]
+    assert len({draw for batch in unbroken for _, *draws in batch for draw in draws}) == 2 * 12 * 3

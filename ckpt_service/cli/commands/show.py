@@ -1,5 +1,6 @@
 """`ckpt-service show`"""
 
+from collections import Counter
 from dataclasses import asdict
 
 import click
@@ -18,14 +19,13 @@ def show(url: str, step: int | None, as_json: bool) -> None:
     """Describe the checkpoint or run at URL: its keys, metrics, tensors and their layout."""
     checkpoint = Checkpoint(checkpoint_at(url, step))
     info = checkpoint.manifest.info(checkpoint.path)
-    stored: dict[Name, int] = {}
-    spread: dict[Name, dict[str, object]] = {}
-    for names in checkpoint.names_by_table():
-        table = checkpoint.table_of(names[0])
+    stored, pieces, forms = Counter[Name](), Counter[Name](), {}
+    for table, spread in checkpoint.spreads():
         numel = int(table.sizes.prod(axis=1).sum())
-        for name in names:
-            stored[name] = numel * checkpoint.tensors[name].itemsize
-            spread[name] = {"pieces": len(table.ranks), "layout": "flat" if table.flat else "box"}
+        for name, tensor in spread:
+            stored[name] += numel * tensor.itemsize
+            pieces[name] += len(table.ranks)
+            forms[name] = "flat" if table.flat else "box"
     tensors = [
         {
             "name": format_name(name),
@@ -33,7 +33,8 @@ def show(url: str, step: int | None, as_json: bool) -> None:
             "shape": None if tensor.role is Role.BOUND else list(tensor.shape),
             "role": tensor.role.value,
             "nbytes": stored[name],
-            **spread[name],
+            "pieces": pieces[name],
+            "layout": forms[name],
         }
         for name, tensor in checkpoint.tensors.items()
     ]

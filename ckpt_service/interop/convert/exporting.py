@@ -13,12 +13,13 @@ from ckpt_service.format.saved import Saved, chosen_keys
 from ckpt_service.interop.convert.destination import Destination
 from ckpt_service.interop.convert.streaming import Wanted, aligned, stream
 from ckpt_service.interop.formats.safetensors import encode_header
+from ckpt_service.interop.matching.foreign import Foreign
+from ckpt_service.interop.matching.state_dicts import with_models
 from ckpt_service.progress import OnProgress
 from ckpt_service.state.modules.tensors import stored_names
 from ckpt_service.state.pieces import dtype_name, dtype_named
-from ckpt_service.state.restore_plan import RestorePlan
 from ckpt_service.storage.stores import Location
-from ckpt_service.transfer.restore.whole import Loader
+from ckpt_service.transfer.restore.whole import Loader, warn_of_lowest
 
 log = logging.getLogger("ckpt_service")
 
@@ -37,6 +38,7 @@ def export_safetensors(
 
     Plain data under the key "config" that has a "model_type" becomes config.json.
     """
+    saved = with_models(saved, only)
     tensors = _model_tensors(saved, _model_key(saved, only), dtype)
     shards: list[list[Wanted]] = [[]]
     filled = 0
@@ -92,7 +94,8 @@ def export_torch(saved: Saved, to: Location, only: Collection[str] | None, on_pr
 
 
 def _model_key(saved: Saved, only: Collection[str] | None) -> str:
-    models = [key for key in chosen_keys(saved, only) if saved.entries[key] is Entry.MODULE]
+    keys = saved.entries if saved.has_state_dicts and not isinstance(saved, Foreign) else chosen_keys(saved, only)
+    models = [key for key in keys if saved.entries[key] is Entry.MODULE]
     if len(models) != 1 and "model" not in models:
         raise MismatchError(
             f"safetensors holds one model, and {saved.path} has {abbreviate(models) or 'none'}: choose with --only"
@@ -102,11 +105,12 @@ def _model_key(saved: Saved, only: Collection[str] | None) -> str:
 
 def _model_tensors(saved: Saved, key: str, dtype: torch.dtype | None) -> list[Wanted]:
     """List a model's tensors. A tied one is there once, under its first name, as the format requires."""
-    names = [(key, name) for name in dict.fromkeys(stored_names(RestorePlan(saved, 0, 1, True), key).values())]
+    names = [(key, name) for name in dict.fromkeys(stored_names(saved, key).values())]
     if differing := [format_name(name) for name in names if name in saved.diverged]:
         raise MismatchError(f"different on each rank that saved them, so with no whole value: {abbreviate(differing)}")
     if extra := [format_name(name) for name in names if name not in saved.tensors]:
         log.warning("left out, since safetensors holds only tensors: %s", abbreviate(extra))
+    warn_of_lowest(saved, [key])
     tensors = [Wanted(name, dtype_named(info.dtype), info.shape) for name in names if (info := saved.tensors.get(name))]
     return [tensor._replace(dtype=dtype) if dtype and tensor.dtype.is_floating_point else tensor for tensor in tensors]
 

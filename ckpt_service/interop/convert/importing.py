@@ -13,7 +13,7 @@ from ckpt_service.options import Source
 from ckpt_service.progress import OnProgress
 from ckpt_service.protocol.coordinator.planner import make_plan
 from ckpt_service.protocol.coordinator.receipts import assemble
-from ckpt_service.protocol.messages import RankInventory, Receipt, SaveRequest
+from ckpt_service.protocol.messages import RankInventory, Receipt, SaveRequest, ValueListing
 from ckpt_service.results import CheckpointInfo
 from ckpt_service.state.pieces import dtype_named
 from ckpt_service.storage.run import Attempt, Run, Writer, choice
@@ -58,7 +58,7 @@ def _write(writer: Writer, attempt: Attempt, saved: Saved, keys: list[str], on_p
 
     # From here on it is a save by one rank.
     pieces = [(name, info, Region.whole(info.shape)) for name, info in infos.items()]
-    inventory = RankInventory.of({key: saved.entries[key] for key in keys}, pieces, [(name, False) for name in values])
+    inventory = RankInventory.of({key: saved.entries[key] for key in keys}, pieces, list(map(ValueListing, values)))
     plan, receipt = make_plan([inventory], Kind.SHARDED), Receipt(checksum, total, pack([]))
     index, manifest = assemble(writer.claim.run_id, attempt, SaveRequest(attempt.step, Kind.SHARDED), plan, [receipt])
     writer.commit(attempt, index, manifest)

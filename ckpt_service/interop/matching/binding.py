@@ -5,12 +5,12 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from ckpt_service.errors import CheckpointError, MismatchError, abbreviate
 from ckpt_service.format import Entry, Role, Shape
+from ckpt_service.format.saved import is_under
 from ckpt_service.interop.formats.dcp import with_integer_keys
 from ckpt_service.interop.formats.lazy import Contents, LazyTensor, Unbuilt, leaves
 from ckpt_service.interop.matching import finding
@@ -22,6 +22,8 @@ from ckpt_service.options import Source
 from ckpt_service.state.data import accessors
 from ckpt_service.state.entries import entry_of
 from ckpt_service.state.optimizers.owners import Owners, Parameter, parameter_of
+from ckpt_service.state.optimizers.views import has_own_code
+from ckpt_service.state.parts import is_module, optimizers_of, parts_of
 from ckpt_service.state.sharding.dtensor import Locator
 
 _NORM_BUFFERS = ("running_mean", "running_var", "num_batches_tracked")
@@ -59,12 +61,12 @@ class _Binder:
     def to_state(self, state: Mapping[str, Any]) -> Foreign:
         finder, owners = self._finder, self._owners
         assert owners is not None
-        wanted = [key for key in state if self._source.only is None or key in self._source.only]
-        modules = [key for key, value in state.items() if isinstance(value, nn.Module)]
-        optimizers = [key for key, value in state.items() if isinstance(value, Optimizer)]
+        wanted = [key for key in state if self._source.only is None or is_under(key, self._source.only)]
+        modules = [key for key, value in state.items() if is_module(value)]
+        optimizers = [key for key, value in state.items() if optimizers_of(value)]
         # An optimizer's names come by way of its model, even if that is not restored.
         for key in modules if set(wanted) & set(optimizers) else [key for key in modules if key in wanted]:
-            names = owners.tree(key).by_name
+            names = owners.by_name(key)
             fits = functools.partial(self._shares_names, target=names)
             if found := self._find(key, finder.models, finding.USUAL_MODEL, len(modules) == 1, fits):
                 self._add_module(key, found, names)
@@ -72,9 +74,9 @@ class _Binder:
             value = state[key]
             if key in optimizers:
                 if found := self._find(key, finder.optimizers, finding.USUAL_OPTIMIZER, len(optimizers) == 1, bool):
-                    self._add_optimizer(
-                        key, found, self._evidence_of(key, value), type(value).__module__.startswith("torch.")
-                    )
+                    parts = optimizers_of(value)
+                    is_torchs = type(parts[0]).__module__.startswith("torch.")
+                    self._add_optimizer(key, found, self._evidence_of(key, parts), is_torchs, has_own_code(parts[0]))
             elif entry_of(value) in (Entry.DATA, Entry.STATEFUL):
                 usual, is_only = _usual_keys(value, state.values())
                 if found := self._find(key, finder.others | finder.models, usual, is_only, lambda _: False):
@@ -162,7 +164,9 @@ class _Binder:
             saved = with_integer_keys(saved, access.get() if access else live)
         self._saved.add_data(key, saved)
 
-    def _add_optimizer(self, key: str, found: tuple[Path, Any], evidence: Evidence, tensor_steps: bool) -> None:
+    def _add_optimizer(
+        self, key: str, found: tuple[Path, Any], evidence: Evidence, tensor_steps: bool, extras: bool = False
+    ) -> None:
         if not is_optimizer(found[1]):
             raise MismatchError(
                 f"{format_name(found[0])!r} in {self._saved.path} is not the state dict of an optimizer"
@@ -170,17 +174,22 @@ class _Binder:
         given = self._source.param_names
         groups, source = pair(key, found[1], given.get(key) if isinstance(given, Mapping) else given, evidence)
         self._notes.append(f"{key}: parameters were matched by {source}")
-        self._saved.add_optimizer(key, found[1], groups, evidence.shapes, tensor_steps)
+        self._saved.add_optimizer(key, found[1], groups, evidence.shapes, tensor_steps, extras)
 
-    def _evidence_of(self, key: str, optimizer: Optimizer) -> Evidence:
+    def _evidence_of(self, key: str, optimizers: list[Optimizer]) -> Evidence:
         owners = self._owners
         assert owners is not None
-        listed = [[member for _, members in group for member in members] for group in owners.groups(key, optimizer)]
+        listed = [
+            [member for _, members in group for member in members]
+            for one in optimizers
+            for group in owners.groups(key, one)
+        ]
         trees = [
-            owners.tree(module)
+            tree
             for module in dict.fromkeys(
                 member.key for group in listed for member in group if member.role is not Role.DATA
             )
+            for tree in owners.trees(module)
         ]
         members = [member for tree in trees for member in tree.members if member.role is Role.PARAMETER]
         place = {member: at for at, member in enumerate(members)}
@@ -199,7 +208,7 @@ class _Binder:
             order_source=order_source,
             named=functools.partial(self._named, canonical),
             groups=[[parameter_of(member) for member in group] for group in listed],
-            settings=optimizer.param_groups,
+            settings=[group for one in optimizers for group in one.param_groups],
             frozen=frozenset(parameter_of(member) for member in members if not member.owner.requires_grad),
             is_reordered=is_reordered,
         )
@@ -236,6 +245,6 @@ class _Binder:
 def _usual_keys(value: Any, values: Collection[Any]) -> tuple[tuple[str, ...], bool]:
     """The keys that people save such a value under, and whether it is the only one of its kind."""
     for kind, usual in ((LRScheduler, finding.USUAL_SCHEDULER), (torch.amp.GradScaler, finding.USUAL_SCALER)):
-        if isinstance(value, kind):
-            return usual, sum(isinstance(other, kind) for other in values) == 1
+        if isinstance(parts_of(value)[0].value, kind):
+            return usual, sum(isinstance(parts_of(other)[0].value, kind) for other in values) == 1
     return (), False

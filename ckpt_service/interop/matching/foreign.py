@@ -10,12 +10,13 @@ from ckpt_service.format import Entry, Name, Role, Saved, StoredPiece, TensorInf
 from ckpt_service.format.regions import Region, Shape, intersect, slabs
 from ckpt_service.interop.formats.lazy import Chunk, LazyTensor, Unbuilt
 from ckpt_service.interop.matching.pairing import Groups, state_of
-from ckpt_service.state import codec
-from ckpt_service.state.data import piece_name
-from ckpt_service.state.optimizers.describe import SCALAR_KEYS, settings_of
+from ckpt_service.state.optimizers.describe import SCALAR_KEYS
 from ckpt_service.state.optimizers.owners import Parameter
+from ckpt_service.state.optimizers.views import settings_of
 from ckpt_service.state.pieces import Shard, dtype_name
 from ckpt_service.state.restore_plan import Read
+from ckpt_service.state.values import codec
+from ckpt_service.state.values.lifted import label_of
 from ckpt_service.storage.stores import in_parallel
 from ckpt_service.transfer.restore.fetch import run_fetches
 from ckpt_service.transfer.restore.plan import plan_fetches
@@ -24,7 +25,7 @@ from ckpt_service.transfer.restore.plan import plan_fetches
 class Foreign(Saved):
     """Another tool's checkpoint, once its entries have been added."""
 
-    world_size = 1
+    world_size, has_state_dicts = 1, True
 
     def __init__(self, path: str, step: int, notes: list[str], trust_pickle: bool) -> None:
         self.path, self.step = path, step
@@ -53,16 +54,25 @@ class Foreign(Saved):
         return names
 
     def add_optimizer(
-        self, key: str, saved: Mapping[str, Any], groups: Groups, shapes: Mapping[Parameter, Shape], tensor_steps: bool
+        self,
+        key: str,
+        saved: Mapping[str, Any],
+        groups: Groups,
+        shapes: Mapping[Parameter, Shape],
+        tensor_steps: bool,
+        extras: bool,
     ) -> None:
-        """Add an optimizer's state. With `tensor_steps` a step that is a number becomes a tensor, as in torch."""
+        """Add an optimizer's state. With `tensor_steps` a step that is a number becomes a tensor, as in torch.
+
+        With `extras`, the rest of the state dict is added too, for the optimizer's own code to load.
+        """
         for group, names in zip(saved["param_groups"], groups, strict=True):
             for number, name in zip(group["params"], names, strict=True):
                 for field, item in state_of(saved, number).items():
                     if field == "step" and tensor_steps and isinstance(item, int | float):
                         item = LazyTensor.of(torch.tensor(float(item)))
                     if not isinstance(item, LazyTensor):
-                        self._add_value((key, *name, field), item)
+                        self._add_lifted((key, *name, field), item, Role.DERIVED)
                     elif item.numel == 1 and (field in SCALAR_KEYS or item.shape == () != shapes.get(name)):
                         self._add_tensor((key, *name, field), item, Role.SCALAR)
                     else:
@@ -74,22 +84,25 @@ class Foreign(Saved):
                 f"the learning rate of {key} is 0, as at the end of a schedule: set a new one to train on"
             )
         parameters = [[part for name in names for part in name] for names in groups]
-        self._add_value(
-            (key,), {"class": None, "groups": fields, "parameters": parameters, "frozen": None, "other": {}}
-        )
+        header: dict[str, Any] = {"class": None, "groups": fields, "parameters": parameters, "frozen": None}
+        numbers = {str(number) for group in saved["param_groups"] for number in group["params"]}
+        other = {at: item for at, item in saved.get("state", {}).items() if extras and str(at) not in numbers}
+        if rest := {name: item for name, item in saved.items() if extras and name not in ("state", "param_groups")}:
+            header["extras"] = "extras"
+            self._add_lifted((key, "extras"), rest, Role.DATA)
+        self._add_value((key,), header | {"other": other, "is_state_dict": True, "is_raw": not rest})
         self.entries[key] = Entry.OPTIMIZER
 
     def add_data(self, key: str, value: Any) -> None:
-        lifted: dict[Name, LazyTensor] = {}
-
-        def lift(tensor: LazyTensor, path: values.Path) -> list[Any]:
-            lifted[key, piece_name(path[1:])] = tensor
-            return ["piece", piece_name(path[1:]), "", False]
-
-        self._add_value((key,), value, lift)
-        for name, tensor in lifted.items():
-            self._add_tensor(name, tensor, Role.DATA)
+        self._add_lifted((key,), value, Role.DATA)
         self.entries[key] = Entry.DATA
+
+    def _add_lifted(self, name: Name, value: Any, role: Role) -> None:
+        def lift(tensor: LazyTensor, path: values.Path) -> list[Any]:
+            self._add_tensor((*name, label := label_of(path[len(name) :])), tensor, role)
+            return ["piece", label, "", False]
+
+        self._add_value(name, value, lift)
 
     def own_region(self, name: Name) -> Region | None:
         return None
@@ -115,7 +128,7 @@ class Foreign(Saved):
     def _add_value(
         self, name: Name, value: Any, lift: Callable[[LazyTensor, values.Path], list[Any]] | None = None
     ) -> None:
-        def extension(item: Any, path: values.Path) -> list[Any] | None:
+        def extension(item: Any, path: values.Path) -> list[Any] | values.Tagged | None:
             if isinstance(item, LazyTensor):
                 return lift(item, path) if lift else codec.torch_object(self._read(item), path)
             if isinstance(item, Unbuilt):
@@ -123,7 +136,9 @@ class Foreign(Saved):
                     f"{values.format_path(path)} in {self.path} is a {item.name}, which only its own code could "
                     "build. If you trust the file, pass Source(path, trust_pickle=True)"
                 )
-            tree = codec.torch_object(item, path)
+            # What a trusted pickle has built is passed on as it is.
+            is_ours = isinstance(item, torch.Tensor | torch.dtype | torch.device | torch.Size) or not self._trust_pickle
+            tree = codec.torch_object(item, path) if is_ours else None
             if tree is None and self._trust_pickle:
                 self.objects.append(item)
                 return ["object", len(self.objects) - 1]

@@ -1,18 +1,19 @@
 """From the names that a checkpoint gives a model's tensors to those of the model being restored."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 
 from ckpt_service.errors import CheckpointError
 from ckpt_service.options import Rename
-from ckpt_service.state.modules.tree import WRAPPER_NAMES
+from ckpt_service.state.modules.tree import without_wrappers
+from ckpt_service.state.parts import renamed
 
 
 def new_names(
     names: Collection[str], rename: Rename | None, target: Collection[str] | None, note: Callable[[str], None]
 ) -> dict[str, str]:
     """Drop wrappers' names, apply `rename`, then resolve a prefix that all share against `target`."""
-    found = {name: _renamed(name, rename) for name in names}
+    found = {name: renamed(without_wrappers(name), rename) for name in names}
     if target is not None:
         dropped, added = _best_prefixes(list(found.values()), target)
     else:
@@ -25,18 +26,6 @@ def new_names(
         if count > 1:
             raise CheckpointError(f"several saved tensors would be called {new}: correct Source(rename=...)")
     return found
-
-
-def _renamed(name: str, rename: Rename | None) -> str:
-    name = ".".join(part for part in name.split(".") if part not in WRAPPER_NAMES)
-    if not isinstance(rename, Mapping):
-        return name if rename is None else rename(name)
-    # The longest key wins. It must be the whole name, or its first parts.
-    for old in sorted(rename, key=len, reverse=True):
-        stem, new = old.rstrip("."), rename[old].rstrip(".")
-        if not stem or name == stem or name.startswith(f"{stem}."):
-            return ".".join(filter(None, (new, name.removeprefix(stem).lstrip("."))))
-    return name
 
 
 def _best_prefixes(names: list[str], target: Collection[str]) -> tuple[str, str]:

@@ -7,29 +7,41 @@ from torch import nn
 
 from ckpt_service.format import Entry, Name, Region
 from ckpt_service.format.envelope import parsing
-from ckpt_service.format.saved import Saved, StoredPiece, chosen_keys
+from ckpt_service.format.saved import Saved, StoredPiece, chosen_keys, is_under
 from ckpt_service.interop.matching.naming import new_names
 from ckpt_service.options import Source
-from ckpt_service.state import codec
-from ckpt_service.state.modules.tree import Tree
+from ckpt_service.state.modules.tensors import stored_names
+from ckpt_service.state.optimizers.owners import Owners
+from ckpt_service.state.parts import is_module
 from ckpt_service.state.sharding.dtensor import Locator
+from ckpt_service.state.values import codec
+from ckpt_service.state.values.instances import Verbatim
+
+_DICTS = (Entry.DATA, Entry.STATEFUL)
 
 
 def as_asked(saved: Saved, source: Source, state: Mapping[str, Any] | None) -> Saved:
     """Apply the source's `keys` and `rename`, and resolve a prefix that all of a model's names share."""
-    chosen_keys(saved, (source.keys or {}).values())
-    moved = {old: new for new, old in (source.keys or {}).items()}
+    # A dotted path leads into a plain state dict.
+    paths = [old for old in (source.keys or {}).values() if saved.entries.get(old.partition(".")[0]) not in _DICTS]
+    chosen_keys(saved, paths)
+    # The members of a container, and the optimizers inside one, move with it.
+    moved = {
+        key: new + key.removeprefix(old)
+        for new, old in (source.keys or {}).items()
+        for key, entry in saved.entries.items()
+        if is_under(key, [old]) or (entry is Entry.OPTIMIZER and key.startswith(f"{old}."))
+    }
     keys = {old: old for old in saved.entries if old not in moved.values()} | moved
     names, notes = {}, list(saved.notes)
     for old, new in keys.items():
         module = (state or {}).get(new)
-        is_wanted = isinstance(module, nn.Module) and (source.only is None or new in source.only)
+        is_wanted = is_module(module) and (source.only is None or is_under(new, source.only))
         if saved.entries[old] is Entry.MODULE and (source.rename or is_wanted):
-            with parsing(saved.path):
-                stored = list(codec.decode(saved.value((old,)), saved.path)["names"])
+            stored = list(stored_names(saved, old))
             if not source.rename and isinstance(module, nn.Module) and _starts_alike(module, stored):
                 continue
-            target = Tree(new, module, Locator()).by_name if isinstance(module, nn.Module) else None
+            target = Owners({new: module}, Locator()).by_name(new) if is_module(module) else None
             if source.rename or not any(name in (target or ()) for name in stored):
                 said: list[str] = []
                 names[old] = new_names(stored, source.rename, target, said.append)
@@ -55,40 +67,45 @@ class _Renamed(Saved):
         new_of = {old: self._new(old) for old in (*saved.tensors, *saved.values) if old[0] in self._keys}
         self._old = {new: old for old, new in new_of.items()}
         self.tensors = {new_of[old]: info for old, info in saved.tensors.items() if old in new_of}
-        self.values, self.per_rank, self.diverged = (
-            [new_of[old] for old in found if old in new_of] for found in (saved.values, saved.per_rank, saved.diverged)
+        self.values, self.per_rank, self.diverged, self.differing = (
+            {new_of[old]: None for old in found if old in new_of}
+            for found in (saved.values, saved.per_rank, saved.diverged, saved.differing)
         )
+        self.writers = {new_of[old]: ranks for old, ranks in saved.writers.items() if old in new_of}
 
     def own_region(self, name: Name) -> Region | None:
-        return self._saved.own_region(self._old[name])
+        return self._saved.own_region(self._old[name]) if name in self._old else None
 
     def locate(self, wanted: Sequence[tuple[Name, Region]]) -> list[list[StoredPiece]]:
         return self._saved.locate([(self._old[name], region) for name, region in wanted])
 
     def value(self, name: Name) -> bytes:
-        old = self._old[name]
-        data, entry = self._saved.value(old), self.entries.get(name[0])
+        return self._converted(name, self._saved.value(self._old[name]))
+
+    def rank_values(self, name: Name, ranks: Sequence[int]) -> list[bytes | None]:
+        found = self._saved.rank_values(self._old[name], ranks) if name in self._old else [None] * len(ranks)
+        return [data and self._converted(name, data) for data in found]
+
+    def _converted(self, name: Name, data: bytes) -> bytes:
+        key, entry = self._old[name][0], self.entries.get(name[0])
         if len(name) > 1 or entry not in (Entry.MODULE, Entry.OPTIMIZER):
             return data
-        header = codec.decode(data, self.path)
+        header = codec.decode(data, self.path, classes=Verbatim())
         with parsing(self.path):
             if entry is Entry.MODULE:
                 pairs = header["names"].items()
-                header["names"] = {self._member(old[0], alias)[1]: self._member(old[0], to)[1] for alias, to in pairs}
-            else:
-                header["parameters"] = [self._members(group) for group in header["parameters"]]
-                header["frozen"] = header["frozen"] and self._members(header["frozen"])
+                header["names"] = {self._member(key, alias)[1]: self._member(key, to)[1] for alias, to in pairs}
+            for part in header.get("parts", [header]) if entry is Entry.OPTIMIZER else ():
+                part["parameters"] = [self._members(group) for group in part["parameters"]]
+                part["frozen"] = part["frozen"] and self._members(part["frozen"])
         return codec.encode(header, name)
-
-    def rank_values(self, name: Name, ranks: Sequence[int]) -> list[bytes | None]:
-        return self._saved.rank_values(self._old[name], ranks) if name in self._old else [None] * len(ranks)
 
     def _new(self, old: Name) -> Name:
         entry, key = self._saved.entries.get(old[0]), self._keys[old[0]]
-        if entry is Entry.MODULE and len(old) == 2:
-            return self._member(*old)
-        if entry is Entry.OPTIMIZER and len(old) == 4:
-            return key, *self._member(old[1], old[2]), old[3]
+        if entry is Entry.MODULE and len(old) >= 2:
+            return *self._member(old[0], old[1]), *old[2:]
+        if entry is Entry.OPTIMIZER and len(old) >= 4:
+            return key, *self._member(old[1], old[2]), *old[3:]
         return key, *old[1:]
 
     def _member(self, key: str, name: str) -> tuple[str, str]:

@@ -133,6 +133,7 @@ class Coordinator(Service):
         inventory: RankInventory | int | CheckpointError,
         keeper: str,
         to: str,
+        free_digests: bytes = b"",
     ) -> Ticket | Resend | None:
         """Wait for all ranks. Returns None if the save is deferred. `to` is the coordinator that it was meant for."""
         generation, rank, settings = await self._entered(caller), caller.rank, self._settings
@@ -142,7 +143,7 @@ class Coordinator(Service):
         generation.behind.discard(rank)
         if to != self._id and was_behind:
             raise ServiceError(f"{request.label} failed: the coordinator died as it began")
-        generation.keepers[rank] = keeper
+        generation.keepers[rank], generation.free_digests[rank] = keeper, free_digests
         payload = inventory if isinstance(inventory, CheckpointError) else request
         begin = functools.partial(self._writing.begin, generation)
         timeout_s = settings.stall_s if request.ballot else settings.join_timeout_s

@@ -7,7 +7,7 @@ from ckpt_service.format import Kind
 from ckpt_service.protocol import Settings, is_set_within
 from ckpt_service.protocol.coordinator.ballots import Ballots
 from ckpt_service.protocol.coordinator.barriers import Barriers
-from ckpt_service.protocol.coordinator.planner import SavePlan, make_plan
+from ckpt_service.protocol.coordinator.planner import SavePlan, differing_keys, make_plan
 from ckpt_service.protocol.messages import Departure, JoinResult, RankInventory, RankProgress
 
 
@@ -25,9 +25,10 @@ class Generation:
         # Ranks that may have missed a ticket which others got from the coordinator before.
         self.behind: set[int] = set()
         self.entered = asyncio.Event()
+        self.free_digests: dict[int, bytes] = {}  # of what may differ between ranks, as each last gave them
         self._inventory: dict[int, tuple[int, RankInventory]] = {}
         self._catalogs: dict[bytes, bytes] = {}  # since the last plan
-        self._plans: dict[Kind, SavePlan] = {}
+        self._plans: dict[Kind, tuple[frozenset[int], SavePlan]] = {}
 
     async def wait_until_entered(self) -> None:
         """Wait until all ranks have entered. A call can reach a new coordinator before they have."""
@@ -62,8 +63,11 @@ class Generation:
         return isinstance(inventory, RankInventory)
 
     async def plan(self, kind: Kind) -> SavePlan:
-        if kind not in self._plans:
+        """Plan the save that all ranks have just joined."""
+        digests = set(self.free_digests.values())
+        differing = await asyncio.to_thread(differing_keys, digests) if len(digests) > 1 else frozenset()
+        if kind not in self._plans or self._plans[kind][0] != differing:
             self._catalogs.clear()
             inventory = [self._inventory[rank][1] for rank in range(self.world_size)]
-            self._plans[kind] = await asyncio.to_thread(make_plan, inventory, kind)
-        return self._plans[kind]
+            self._plans[kind] = differing, await asyncio.to_thread(make_plan, inventory, kind, differing)
+        return self._plans[kind][1]

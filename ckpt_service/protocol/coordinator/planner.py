@@ -1,6 +1,6 @@
 """Who writes what. Worked out once for each layout, from every rank's inventory."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,11 +10,13 @@ from ckpt_service.errors import CheckpointError, name_ranks
 from ckpt_service.format import Kind
 from ckpt_service.format.envelope import unpack
 from ckpt_service.format.layout import Entry, Layout, Name, PackedTable, Role, Table, TensorInfo, format_name
+from ckpt_service.format.part import piece_key
 from ckpt_service.format.regions import Ints, Marks, best_of_groups, group_rows
 from ckpt_service.protocol.messages import RankInventory
 
-# These are small, or may differ by rank, and so come from the lowest rank that has them.
+# These are small, and so come from the lowest rank that has them.
 _FROM_LOWEST = (Role.BUFFER, Role.TRANSIENT, Role.SCALAR)
+_OPTIMIZER_ROLES = (Role.ELEMENTWISE, Role.SCALAR, Role.DERIVED, Role.BOUND)
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,7 @@ class SavePlan:
     writes: list[bytes]  # for each rank, as in its ticket
     loads: list[int]  # the bytes that each rank writes
     nbytes: int
+    diverged: tuple[Name, ...] = ()  # optimizer state that the shards hold in different forms
 
 
 class _Cohort(NamedTuple):
@@ -41,14 +44,25 @@ class _Holder(NamedTuple):
     form: tuple[Any, ...]  # flat, order, dimensions
 
 
-def make_plan(inventory: Sequence[RankInventory], kind: Kind) -> SavePlan:
-    """Choose who writes what. Raises CheckpointError unless the ranks' pieces add up to whole tensors."""
+def differing_keys(digests: Iterable[bytes]) -> frozenset[int]:
+    """Find the buffers and extra state whose copies differ. A rank gives the key, a place and the digest of each."""
+    keys, places, contents = np.frombuffer(b"".join(set(digests)), np.uint64).reshape(-1, 3).T
+    order = (keys ^ places).argsort()
+    differs = (np.diff((keys ^ places)[order]) == 0) & (np.diff(contents[order]) != 0)
+    return frozenset(np.unique(keys[order[1:][differs]]).tolist())
+
+
+def make_plan(inventory: Sequence[RankInventory], kind: Kind, differing: Collection[int] = ()) -> SavePlan:
+    """Choose who writes what. Raises CheckpointError unless the ranks' pieces add up to whole tensors.
+
+    Each rank writes its own copy of the names whose keys are `differing`.
+    """
     ranks_by_catalog: dict[bytes, list[int]] = {}
     for rank, held in enumerate(inventory):
         ranks_by_catalog.setdefault(held.catalog, []).append(rank)
     entries: dict[str, Entry] = {}
     holders: dict[Name, list[_Holder]] = {}
-    values: dict[Name, int] = {}
+    writers: dict[Name, dict[int, int]] = {}  # the lowest rank of each scope
     per_rank, cohorts = set(), []
     for catalog, ranks in ranks_by_catalog.items():
         held_entries, pieces, held_values = unpack(catalog)
@@ -62,53 +76,85 @@ def make_plan(inventory: Sequence[RankInventory], kind: Kind) -> SavePlan:
         for index, (name, info, *form) in enumerate(pieces):
             holders.setdefault(name, []).append(_Holder(cohort, index, column, TensorInfo(*info), tuple(form)))
             column += 2 * form[2]
-        for index, (name, own) in enumerate(held_values, len(pieces)):
-            if own:
+        for index, (name, is_own, scope) in enumerate(held_values, len(pieces)):
+            if is_own:
                 per_rank.add(name)
-            lowest = values.setdefault(name, ranks[0])
-            cohort.writes[:, index] = (cohort.ranks == lowest) | (own or kind is Kind.LOCAL)
+            lowest = writers.setdefault(name, {}).setdefault(scope, ranks[0])
+            from_all = is_own or kind is Kind.LOCAL or piece_key(name) in differing
+            cohort.writes[:, index] = (cohort.ranks == lowest) | from_all
 
-    assigner = _Assigner(len(inventory), kind)
+    assigner = _Assigner(len(inventory), kind, {name for name in (*holders, *writers) if piece_key(name) in differing})
     # Large tensors go first, so that small ones can even out the load.
-    table_of = {
+    forms = {
         name: assigner.assign(name, holders[name])
         for name in sorted(holders, key=lambda name: -holders[name][0].info.nbytes)
     }
-    tensors = {name: found[0].info for name, found in holders.items()}
-    layout = Layout(entries, tensors, table_of, assigner.tables, values, frozenset(per_rank))
+    layout = Layout(
+        entries,
+        {name: forms[name][0][0] for name in holders},
+        {name: forms[name][0][1] for name in holders},
+        assigner.tables,
+        {name: min(scopes.values()) for name, scopes in writers.items()},
+        frozenset(per_rank),
+        [(name, *form) for name, found in forms.items() for form in found[1:]],
+        frozenset(assigner.differing),
+        {name: list(scopes.values()) for name, scopes in writers.items() if len(scopes) > 1},
+    )
     writes = {
         int(rank): row.tobytes() for cohort in cohorts for rank, row in zip(cohort.ranks, cohort.writes, strict=True)
     }
-    loads = assigner.load.tolist()
-    return SavePlan(layout.encode(), [writes[rank] for rank in range(len(inventory))], loads, sum(loads))
+    loads, in_order = assigner.load.tolist(), [writes[rank] for rank in range(len(inventory))]
+    return SavePlan(layout.encode(), in_order, loads, sum(loads), tuple(sorted(assigner.diverged)))
 
 
 class _Assigner:
-    def __init__(self, world_size: int, kind: Kind) -> None:
+    def __init__(self, world_size: int, kind: Kind, differing: set[Name]) -> None:
         self.tables: list[PackedTable] = []
-        self._kind = kind
+        self._kind, self.differing, self.diverged = kind, differing, set[Name]()
         self.load = np.zeros(world_size, np.int64)
         self._numbers: dict[PackedTable, int] = {}
-        self._sound: dict[Any, Ints] = {}
+        self._replicas: dict[Any, tuple[Ints, bool]] = {}
 
-    def assign(self, name: Name, holders: list[_Holder]) -> int:
-        """Choose the writers of one tensor, and return the number of their table."""
-        info = holders[0].info
-        if info.role == Role.TRANSIENT:
-            holders = holders[:1]
-        table = _table(name, holders)
+    def assign(self, name: Name, holders: list[_Holder]) -> list[tuple[TensorInfo, int]]:
+        """Choose the writers of one tensor. Returns each form that ranks hold it in, with the number of its table."""
+        by_form: dict[Any, list[_Holder]] = {}
+        for holder in holders[:1] if holders[0].info.role == Role.TRANSIENT else holders:
+            by_form.setdefault((holder.info[:4], holder.form), []).append(holder)
+        if len(by_form) > 1:
+            self._allow_variants(name, [alike[0] for alike in by_form.values()])
+        return [(alike[0].info, self._assign_alike(name, alike)) for alike in by_form.values()]
+
+    def _allow_variants(self, name: Name, variants: list[_Holder]) -> None:
+        roles = [holder.info.role for holder in variants]
+        is_optimizers = all(role in _OPTIMIZER_ROLES for role in roles)
+        if all(role == Role.BUFFER for role in roles):
+            self.differing.add(name)
+        elif is_optimizers and self._kind is Kind.LOCAL:
+            self.diverged.add(name)
+        else:
+            found = (
+                f"{h.info.dtype}{list(h.info.shape)} ({h.info.role}) on rank {h.cohort.ranks[0]}" for h in variants[:2]
+            )
+            advice = "Mark what differs between ranks with PerRank, or give it names of its own with Parts(rename=...)"
+            raise CheckpointError(
+                f"cannot save {format_name(name)}: it is {', but '.join(found)}, or is sharded in another way there. "
+                + ("Save with kind='local'" if is_optimizers else advice)
+            )
+
+    def _assign_alike(self, name: Name, holders: list[_Holder]) -> int:
+        info, everything = holders[0].info, _table(holders)
+        rows = everything.ranks.argsort(kind="stable")
         if info.role != Role.BOUND:
-            table = table.take(table.sizes.prod(axis=1) > 0)
-            groups = self._replica_groups(name, info, table)
-            if self._kind is Kind.SHARDED:
-                table = table.take(
-                    best_of_groups(groups, table.ranks if info.role in _FROM_LOWEST else self.load[table.ranks])
-                )
-        self.load[table.ranks] += table.sizes.prod(axis=1) * info.itemsize
-        chosen = np.zeros(len(self.load), np.bool_)
-        chosen[table.ranks] = True
+            rows = rows[everything.sizes.prod(axis=1)[rows] > 0]
+            groups, ranks = self._replica_groups(name, info, everything.take(rows)), everything.ranks[rows]
+            if self._kind is Kind.SHARDED and name not in self.differing:
+                rows = rows[best_of_groups(groups, ranks if info.role in _FROM_LOWEST else self.load[ranks])]
+        table = everything.take(rows)
+        self.load += np.bincount(table.ranks, table.sizes.prod(axis=1) * info.itemsize, len(self.load)).astype(np.int64)
+        chosen, start = np.zeros(len(everything.ranks), np.bool_), 0
+        chosen[rows] = True
         for holder in holders:
-            holder.cohort.writes[:, holder.piece] = chosen[holder.cohort.ranks]
+            holder.cohort.writes[:, holder.piece] = chosen[start : (start := start + len(holder.cohort.ranks))]
         packed = table.encode()
         if packed not in self._numbers:
             self._numbers[packed] = len(self.tables)
@@ -118,30 +164,26 @@ class _Assigner:
     def _replica_groups(self, name: Name, info: TensorInfo, table: Table) -> Ints:
         rows = np.hstack([table.starts, table.sizes])
         key = (info.shape, table.flat, rows.shape, rows.tobytes())
-        if key not in self._sound:
+        if key not in self._replicas:
             groups = group_rows(rows)
-            if not table.take(best_of_groups(groups, table.ranks)).tiles(info.shape):
+            self._replicas[key] = groups, table.take(best_of_groups(groups, table.ranks)).tiles(info.shape)
+        groups, is_whole = self._replicas[key]
+        if not is_whole:
+            is_optimizers = info.role == Role.ELEMENTWISE
+            if not (is_optimizers and self._kind is Kind.LOCAL):
                 raise CheckpointError(
                     f"cannot save {format_name(name)}: the pieces on {name_ranks(table.ranks.tolist())} do not make up "
                     f"a tensor of shape {info.shape}. Every rank that holds some of it must list it"
+                    + ". If they keep different state, save with kind='local'"
+                    * is_optimizers
                 )
-            self._sound[key] = groups
-        return self._sound[key]
+            self.diverged.add(name)
+        return groups
 
 
-def _table(name: Name, holders: list[_Holder]) -> Table:
-    first = holders[0]
-    for other in holders[1:]:
-        if other.info[:4] != first.info[:4] or other.form != first.form:
-            found = (
-                f"{h.info.dtype}{list(h.info.shape)} ({h.info.role}) on rank {h.cohort.ranks[0]}"
-                for h in (first, other)
-            )
-            raise CheckpointError(
-                f"cannot save {format_name(name)}: it is {', but '.join(found)}, or is sharded in another way there. "
-                "Mark what differs between ranks with PerRank"
-            )
-    flat, order, dims = first.form
+def _table(holders: list[_Holder]) -> Table:
+    """List all the pieces, holder after holder."""
+    flat, order, dims = holders[0].form
     ranks = np.concatenate([holder.cohort.ranks for holder in holders])
     rows = np.vstack([holder.cohort.regions[:, holder.column : holder.column + 2 * dims] for holder in holders])
-    return Table(flat, order, ranks, rows[:, :dims], rows[:, dims:]).take(np.argsort(ranks))
+    return Table(flat, order, ranks, rows[:, :dims], rows[:, dims:])

@@ -129,7 +129,8 @@ def assemble(
 ) -> tuple[bytes, Manifest]:
     """Make a checkpoint's index and manifest from the receipts of all its ranks."""
     parts = [item.part_checksum for item in receipts]
-    index = encode_index(plan.layout, parts, _diverged(receipts, request.kind), base.attempt if base else None)
+    diverged = dict.fromkeys([*plan.diverged, *_diverged(receipts, request.kind)])
+    index = encode_index(plan.layout, parts, diverged, base.attempt if base else None)
     sizes = len(receipts), sum(receipt.nbytes for receipt in receipts)
     return index, Manifest(
         run_id,
@@ -157,17 +158,17 @@ def _diverged(receipts: Sequence[Receipt], kind: Kind) -> list[Name]:
         for name, region, digest, must_match in unpack(digests):
             first_digest, first_rank = seen.setdefault((name, region), (digest, rank))
             if digest != first_digest:
-                (required if must_match else expected).setdefault(
-                    name, f"{format_name(name)} (ranks {first_rank} and {rank})"
-                )
+                where = f"ranks {first_rank} and {rank}" if first_rank != rank else f"two parts of rank {rank}"
+                (required if must_match else expected).setdefault(name, f"{format_name(name)} ({where})")
     if required:
         raise CheckpointError(
             f"state differs between ranks: {abbreviate(required.values())}. Make it equal, mark it with PerRank, or "
-            "give each pipeline stage state keys of its own"
+            "give it names of its own with Parts(rename=...)"
         )
     if expected and kind is Kind.SHARDED:
         raise CheckpointError(
             f"replicas differ between ranks: {abbreviate(expected.values())}. A sharded save would keep only one of "
-            "each: synchronise them, or save with kind='local'"
+            "each: synchronise them, or save with kind='local'. If they are different stages or experts, give them "
+            "names of their own with Parts(rename=...)"
         )
     return list(expected)

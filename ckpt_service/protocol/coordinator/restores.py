@@ -11,13 +11,13 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
-from ckpt_service.errors import CheckpointError, DamageError, ServiceError, name_ranks
+from ckpt_service.errors import CheckpointError, DamageError, MismatchError, ServiceError, abbreviate, name_ranks
 from ckpt_service.protocol import Settings
 from ckpt_service.protocol.coordinator.barriers import common_error
 from ckpt_service.protocol.coordinator.generation import Generation
 from ckpt_service.protocol.coordinator.receipts import TierSave
 from ckpt_service.protocol.coordinator.saves import Saves
-from ckpt_service.protocol.messages import Phase, PhaseReport, RestoreRequest, Verdict
+from ckpt_service.protocol.messages import Leftover, Phase, PhaseReport, RestoreRequest, Verdict
 from ckpt_service.storage.run import LAPSE_S, Attempt, Candidate, Purpose, Run, Snapshot, choice
 
 T = TypeVar("T")
@@ -144,7 +144,8 @@ class Restores:
     async def _judge(self, restore: _Restore, reports: list[PhaseReport]) -> Verdict:
         errors = {rank: report.error for rank, report in enumerate(reports) if report.error}
         if not errors:
-            notes = dict.fromkeys(restore.notes + [note for report in reports for note in report.notes])
+            left = await asyncio.to_thread(_judge_leftovers, restore.current, reports)
+            notes = dict.fromkeys(restore.notes + [note for report in reports for note in report.notes] + left)
             return Verdict(None, list(notes), any(report.used_storage for report in reports))
         lasting = {rank: error for rank, error in errors.items() if not isinstance(error, DamageError)}
         error = common_error(lasting or errors, len(reports))
@@ -197,3 +198,23 @@ class Restores:
             raise type(error)(f"the state was restored, but the run could not record it: {error}") from None
         saves.moved_head(position)
         self._on_head()
+
+
+def _judge_leftovers(candidate: Candidate | None, reports: list[PhaseReport]) -> list[str]:
+    """Check the ranks as a whole: find what none of them takes. Returns notes, or raises if the restore is strict."""
+    by_key: dict[str, list[bytes]] = {}
+    for report in reports:
+        for key, encoded in (report.leftovers or {}).items():
+            by_key.setdefault(key, []).append(encoded)
+    found: dict[tuple[str, bool], list[str]] = {}
+    for what, item, is_mismatch in (one for encoded in by_key.values() for one in Leftover.common(encoded)):
+        found.setdefault((what, is_mismatch), []).append(item)
+    lines = [f"\n  {what}: {abbreviate(items, 20)}" for (what, is_mismatch), items in found.items() if is_mismatch]
+    if lines and candidate and candidate.source.strict:
+        raise MismatchError(
+            f"{candidate.location.url} does not fit the state of any rank:{''.join(lines)}\n"
+            "Pass only=[...] to choose state keys, or strict=False to leave the rest as it is."
+        )
+    return [
+        f"{'not restored, ' * is_mismatch}{what}: {', '.join(items)}" for (what, is_mismatch), items in found.items()
+    ]

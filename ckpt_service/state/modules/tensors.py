@@ -1,76 +1,149 @@
 """Saving and restoring a module's parameters and buffers."""
 
 import functools
+import itertools
+from collections import Counter
 from collections.abc import Container
+from typing import Any
 
 import torch
+from torch import Tensor
 
-from ckpt_service.format import Name, Region, Role, format_name
-from ckpt_service.state.codec import add_value
-from ckpt_service.state.modules import hooks as module_hooks
+from ckpt_service.format import Name, Region, Role, Saved, format_name, values
+from ckpt_service.format.envelope import parsing
+from ckpt_service.format.values import refusal
+from ckpt_service.state.modules import own_code
+from ckpt_service.state.modules.loading import Loading
 from ckpt_service.state.modules.tree import ModuleTensor, Tree
 from ckpt_service.state.pieces import Agreement, Changes, Description, Shard, bits_of
 from ckpt_service.state.restore_plan import Read, RestorePlan
+from ckpt_service.state.sharding.dtensor import Locator, is_wrapper
+from ckpt_service.state.union import headers, in_model_order, scope_of
+from ckpt_service.state.values import codec
+from ckpt_service.state.values.codec import add_value
+from ckpt_service.state.values.lifted import UNFIT, add_lifted, plan_lifted
 
 # Non-persistent buffers up to this size are stored, only so that a restore can tell if they are right.
 MAX_TRANSIENT_BYTES = 64 << 10
 
 
-def describe(description: Description, tree: Tree, trained: Container[int]) -> None:
-    """Add a module's tensors. `trained` holds the ids of those that the listed optimizers step."""
-    key = tree.key
-    for member in tree.members:
-        role, shard = member.role, member.shard
-        if role is Role.TRANSIENT and not _is_small_and_whole(shard):
-            continue
-        changes = Changes.IN_STEP if id(member.owner) in trained and member.owner.requires_grad else Changes.UNKNOWN
-        agreement = shard.agreement if role is Role.PARAMETER else Agreement.TRUSTED
-        description.add(
-            (key, member.names[0]), role, shard, agreement, Changes.IN_FORWARD if member.changes_in_forward else changes
-        )
-    # Each name of the state dict, in order, with the name that its tensor or value is stored under.
-    names = {name: member.names[0] for name, member in tree.by_name.items() if member.role is not Role.TRANSIENT}
-    names |= {name: name for name in module_hooks.describe(description, tree)}
-    add_value(description, (key,), {"names": names}, (key,), Agreement.REQUIRED)
+def describe(description: Description, trees: list[Tree], trained: Container[int], locator: Locator) -> None:
+    """Add the tensors of a module's parts. `trained` holds the ids of those that the listed optimizers step."""
+    key, names, sequences = trees[0].key, dict[str, str](), []
+    counts = Counter(member.names[0] for tree in trees for member in tree.members if member.role is not Role.TRANSIENT)
+    transient: set[str] = set()
+    for tree in trees:
+        for member in tree.members:
+            name, role, shard = member.names[0], member.role, member.shard
+            if role is Role.TRANSIENT:
+                if name not in transient and name not in counts and _is_small_and_whole(member):
+                    description.add((key, name), role, shard, Agreement.TRUSTED)
+                transient.add(name)
+                continue
+            changes = Changes.IN_STEP if id(member.owner) in trained and member.owner.requires_grad else Changes.UNKNOWN
+            changes = Changes.IN_FORWARD if member.changes_in_forward else changes
+            agreement = shard.agreement if role is Role.PARAMETER else Agreement.FREE
+            if counts[name] > 1:  # several parts have it, as when each stage has the same table
+                agreement, description.has_repeats = Agreement.REQUIRED, True
+            if member.is_opaque:
+                add_lifted(description, (key, name), member.owner, locator, role, agreement, changes)
+                description.has_live_values = True
+            else:
+                description.add((key, name), role, shard, agreement, changes)
+        # Each name of the state dict, in order, with the name that its tensor or value is stored under.
+        own = {name: member.names[0] for name, member in tree.by_name.items() if member.role is not Role.TRANSIENT}
+        pieces_before, added = len(description.pieces), own_code.describe(description, tree, locator)
+        for at in range(pieces_before, len(description.pieces)) if len(trees) > 1 else ():
+            if description.pieces[at].name[1] in names:
+                raise refusal(description.pieces[at].name, "several parts add it to their state dicts")
+        own |= {name: name for name in added}
+        names = own | names
+        sequences.append(own)
+    header = {"names": {name: names[name] for name in in_model_order(sequences)}}
+    add_value(description, (key,), header, (key,), Agreement.REQUIRED, scope=scope_of(header))
 
 
-def stored_names(plan: RestorePlan, key: str) -> dict[str, str]:
-    with plan.fields_of((key,), "names") as (names,):
-        found = {str(name): str(stored) for name, stored in names.items()}
-        if any(
-            (key, name) not in plan.saved.tensors and (key, name) not in plan.saved.values for name in found.values()
-        ):
+def stored_names(saved: Saved, key: str) -> dict[str, str]:
+    """Give the names that any rank had under `key`, each with the one that it is stored under."""
+    decoded = [codec.decode(data, saved.path) for data in headers(saved, key)]
+    with parsing(saved.path):
+        listed = [{str(name): str(stored) for name, stored in header["names"].items()} for header in decoded]
+        found = {name: stored for names in reversed(listed) for name, stored in names.items()}
+        if any((key, name) not in saved.tensors and (key, name) not in saved.values for name in found.values()):
             raise ValueError(f"{key} lists a name that is not stored")
-    return found
+        return {name: found[name] for name in in_model_order(listed)}
 
 
-def plan_restore(plan: RestorePlan, tree: Tree) -> None:
-    key = tree.key
-    left = stored_names(plan, key)
-    taken: set[str] = set()
-    for member in tree.members:
-        if member.role is Role.TRANSIENT:
-            _compare_transient(plan, member)
-            continue
-        held = [name for name in member.names if (key, left.get(name)) in plan.saved.tensors]
-        sources = list(dict.fromkeys(left.pop(name) for name in held))
-        label = format_name((key, member.names[0]))
-        plan.weights_wanted += 1
-        if not sources:
-            plan.mismatch("missing from the checkpoint", label)
-        elif plan.fill((key, sources[0]), _shard_to_fill(plan, member, (key, sources[0]))):
-            plan.weights_found += 1
-            if len(sources) > 1:
-                _compare_tied(plan, member, sources)
-            if sources[0] in taken:
-                plan.note("saved as a tied tensor, and restored as a separate copy", label)
-            for name in member.names:
-                if name not in held:
-                    plan.note("not in the checkpoint, and restored through its tie", format_name((key, name)))
-            taken.add(sources[0])
-    module_hooks.plan_restore(plan, tree, left)
-    for name in left:
-        plan.mismatch("in the checkpoint, but not in the model", format_name((key, name)))
+def plan_restore(plan: RestorePlan, trees: list[Tree]) -> None:
+    key = trees[0].key
+    stored, taken = stored_names(plan.saved, key), set[str]()
+    live = {name for tree in trees for name in tree.by_name}
+    plan.aliases |= {(key, name): stored[name] for name in live & stored.keys() if stored[name] not in live}
+    for tree in trees:
+        loading, reads = Loading(plan, tree, stored, taken), []
+        used: set[str] = set()
+        for member in tree.members:
+            reads_before = len(plan.reads)
+            if member.role is Role.TRANSIENT:
+                _compare_transient(plan, member)
+            else:
+                plan.weights_wanted += 1
+                plan.weights_found += _plan_member(plan, member, loading, stored, taken, used)
+            reads.append((member, plan.reads[reads_before:]))
+        loading.finish()
+        if first := tuple(loading.first):
+            is_first = (any(name.startswith(first) for name in member.local_names) for member, _ in reads)
+            plan.first_reads += [read for _, own in itertools.compress(reads, is_first) for read in own]
+    left = (format_name((key, name)) for name in stored if name not in taken)
+    plan.leave(key, "in the checkpoint, but not in the model", left)
+
+
+def _plan_member(
+    plan: RestorePlan, member: ModuleTensor, loading: Loading, stored: dict[str, str], taken: set[str], used: set[str]
+) -> bool:
+    """Plan one parameter or buffer. `taken` gets its names, and `used` the stored tensor that it is filled from."""
+    key, kind = member.key, plan.saved.values if member.is_opaque else plan.saved.tensors
+    held = [name for name in member.names if (key, stored.get(name)) in kind]
+    sources, label = list(dict.fromkeys(stored[name] for name in held)), format_name((key, member.names[0]))
+    taken.update(held)
+    if sources and member.is_opaque:
+        return _plan_opaque(plan, member, (key, sources[0]))
+    shard = _shard_to_fill(plan, member, (key, sources[0])) if sources else member.shard
+    if shard is member.shard and loading.defers(member, sources[0] if sources else None):
+        return True
+    if not sources:
+        plan.mismatch("missing from the checkpoint", label)
+        return False
+    if not plan.fill((key, sources[0]), shard):
+        return False
+    if len(sources) > 1:
+        _compare_tied(plan, member, sources)
+    if sources[0] in used:
+        plan.note("saved as a tied tensor, and restored as a separate copy", label)
+    for name in member.names:
+        if name not in held:
+            plan.note("not in the checkpoint, and restored through its tie", format_name((key, name)))
+    used.add(sources[0])
+    return True
+
+
+def _plan_opaque(plan: RestorePlan, member: ModuleTensor, name: Name) -> bool:
+    """Fill the inner tensors of a subclass in place. All else about it must be as it was."""
+
+    def outline(tensor: Tensor) -> bytes:
+        def extension(item: Any, path: values.Path) -> Any:
+            is_inner = isinstance(item, Tensor) and not is_wrapper(item)
+            return ["memory", item.data_ptr()] if is_inner else codec.torch_object(item, path)
+
+        return values.encode(tensor, name, extension)
+
+    reads_before = len(plan.reads)
+    built = plan_lifted(plan, name, lambda: member.owner, lambda _: True)
+    if built is not UNFIT and outline(built) == outline(member.owner):
+        return True
+    del plan.reads[reads_before:]
+    plan.mismatch(f"saved in another form than the {type(member.owner).__name__} here has", format_name(name))
+    return False
 
 
 def _shard_to_fill(plan: RestorePlan, member: ModuleTensor, name: Name) -> Shard:
@@ -80,7 +153,7 @@ def _shard_to_fill(plan: RestorePlan, member: ModuleTensor, name: Name) -> Shard
         return shard
     grown = shard.tensor.new_empty(shape)
     plan.note("empty buffers that took the saved shape", format_name(name))
-    plan.finishers.append(functools.partial(member.owner.set_, grown))
+    plan.load_code.append((format_name(name), functools.partial(member.owner.set_, grown)))
     return Shard(shape, Region.whole(shape), grown)
 
 
@@ -106,7 +179,7 @@ def _compare_tied(plan: RestorePlan, member: ModuleTensor, sources: list[str]) -
 def _compare_transient(plan: RestorePlan, member: ModuleTensor) -> None:
     name: Name = (member.key, member.names[0])
     live, stored = member.shard, plan.saved.tensors.get(name)
-    if stored is None or stored.shape != live.shape or not _is_small_and_whole(live):
+    if stored is None or stored.shape != live.shape or not _is_small_and_whole(member):
         plan.note("non-persistent buffers left as they are, so initialise them after to_empty()", format_name(name))
         return
     was = torch.empty(stored.shape, dtype=plan.dtype(name), device="cpu")
@@ -124,5 +197,5 @@ def _compare_transient(plan: RestorePlan, member: ModuleTensor) -> None:
     plan.checks.append(compare)
 
 
-def _is_small_and_whole(shard: Shard) -> bool:
-    return shard.replicas is None and shard.tensor.nbytes <= MAX_TRANSIENT_BYTES
+def _is_small_and_whole(member: ModuleTensor) -> bool:
+    return member.shard.replicas is None and not member.is_opaque and member.shard.tensor.nbytes <= MAX_TRANSIENT_BYTES

@@ -1,23 +1,28 @@
 """A module tree as it was before any wrapper: its tensors under their canonical names."""
 
+import functools
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from operator import itemgetter
 from typing import Any
 
 from torch import Tensor, nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import ActivationWrapper
+from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 from ckpt_service.errors import CheckpointError
-from ckpt_service.format import Role, format_name
+from ckpt_service.format import Region, Role, format_name
+from ckpt_service.state.parts import Part, parts_of
 from ckpt_service.state.pieces import Shard
 from ckpt_service.state.sharding import fsdp1, fsdp2
-from ckpt_service.state.sharding.dtensor import Locator
+from ckpt_service.state.sharding.dtensor import Locator, is_opaque
+from ckpt_service.state.values.lifted import tensors_in
 
 # What torch's wrappers add to names.
 WRAPPER_NAMES = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
+_PLAIN = (Tensor, nn.Parameter, DTensor)
 # Takes `vars(module)`. A survey maps it over thousands.
 module_fields = itemgetter("_state_dict_hooks", "_non_persistent_buffers_set", "_parameters", "_buffers", "_modules")
 
@@ -33,22 +38,33 @@ class ModuleTensor:
     owner: Tensor  # what an optimizer lists: the tensor itself, or FSDP1's flat parameter
     offset: int | None = None  # of the shard in a flattened owner
     changes_in_forward: bool = False
+    local_names: list[str] = field(default_factory=list)  # those in its own module, before any `rename`
+    is_opaque: bool = False  # a subclass that is stored as its inner tensors; `shard` has the first of those
+
+    @property
+    def is_sharded(self) -> bool:
+        return self.offset is not None or isinstance(self.owner, DTensor)
 
 
 class Tree:
-    """Walks the module under the state key `key`. Reads only: no hook runs and no collective is made."""
+    """Walks one module under the state key `key`. Reads only: no hook runs and no collective is made."""
 
-    def __init__(self, key: str, root: nn.Module, locator: Locator) -> None:
-        self.key = key
+    def __init__(self, key: str, part: Part, locator: Locator, is_alone: bool = True) -> None:
+        self.key, self.global_name, self.is_renamed, self.is_alone = key, part.global_name, bool(part.renames), is_alone
         self.members: list[ModuleTensor] = []
         self.by_name: dict[str, ModuleTensor] = {}  # in the order of the unwrapped model's state dict
-        self.modules: list[tuple[str, nn.Module]] = []  # each with the prefix of its tensors' names
+        self.by_local_name: dict[str, ModuleTensor] = {}
+        self.modules: list[tuple[str, nn.Module]] = []  # each with the prefix of its tensors' local names
         self.fsdp1_prefixes: list[str] = []
         self._locator = locator
         self._units: list[Any] = []
         self._by_identity: dict[int, ModuleTensor] = {}
         self._replaced: dict[int, dict[str, Tensor | fsdp1.Flattened]] = {}
-        self._visit(root, "", False)
+        self._visit(part.value, "", False)
+
+    @functools.cached_property
+    def addresses(self) -> set[tuple[int, int]]:
+        return {(member.shard.tensor.data_ptr(), member.shard.tensor.nbytes) for member in self.members}
 
     def reshard(self) -> None:
         """Make the next forward pass read the shards, whatever an evaluation pass has left gathered."""
@@ -96,27 +112,44 @@ class Tree:
         for owner, attribute, item in found:
             self._replaced.setdefault(id(owner), {})[attribute] = item
 
-    def _add(self, name: str, item: Tensor | fsdp1.Flattened, role: Role) -> ModuleTensor:
-        member = self._by_identity.get(id(item))
-        if member is not None and (member.role is Role.TRANSIENT) == (role is Role.TRANSIENT):
-            member.names.append(name)
-        else:
-            if isinstance(item, fsdp1.Flattened):
-                member = ModuleTensor(self.key, [name], role, *item)
-            elif fsdp1.is_flattened(item):
-                raise self._inside_unit(name)
-            else:
-                member = ModuleTensor(self.key, [name], role, self._locator.shard(item, (self.key, name)), item)
-            self._by_identity[id(item)] = member
+    def _add(self, local: str, item: Tensor | fsdp1.Flattened, role: Role) -> ModuleTensor:
+        name, member = self.global_name(local), self._by_identity.get(id(item))
+        if member is None or (member.role is Role.TRANSIENT) != (role is Role.TRANSIENT):
+            self._by_identity[id(item)] = member = self._member(name, item, role)
             self.members.append(member)
-        self.by_name[name] = member
+        if self.by_name.setdefault(name, member) is not member:
+            raise CheckpointError(f"rename gives two tensors of state[{self.key!r}] the name {name}")
+        member.names.append(name)
+        member.local_names.append(local)
+        self.by_local_name[local] = member
         return member
+
+    def _member(self, name: str, item: Tensor | fsdp1.Flattened, role: Role) -> ModuleTensor:
+        if isinstance(item, fsdp1.Flattened):
+            return ModuleTensor(self.key, [], role, *item)
+        if fsdp1.is_flattened(item):
+            raise self._inside_unit(name)
+        if type(item) not in _PLAIN and is_opaque(item):
+            first = self._locator.shard(next(iter(tensors_in(item).values())), (self.key, name))
+            shard = first._replace(shape=tuple(item.shape), region=Region.whole(tuple(item.shape)))
+            return ModuleTensor(self.key, [], role, shard, item, is_opaque=True)
+        return ModuleTensor(self.key, [], role, self._locator.shard(item, (self.key, name)), item)
 
     def _inside_unit(self, name: str) -> CheckpointError:
         return CheckpointError(
             f"{format_name((self.key, name.rstrip('.')))} is sharded by an FSDP1 unit that is not part of "
             f"state[{self.key!r}]. Put the outermost FullyShardedDataParallel module in the state"
         )
+
+
+def trees_of(key: str, value: Any, locator: Locator) -> list[Tree]:
+    """Walk a module, or each of the parts of one."""
+    parts = parts_of(value)
+    return [Tree(key, part, locator, len(parts) == 1) for part in parts]
+
+
+def without_wrappers(name: str) -> str:
+    return ".".join(part for part in name.split(".") if part not in WRAPPER_NAMES)
 
 
 def _wrapped(module: nn.Module) -> nn.Module | None:

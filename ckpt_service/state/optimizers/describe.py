@@ -6,24 +6,22 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.optim import LBFGS, Adafactor, Optimizer
 
-from ckpt_service.format import Name, Region, Role
+from ckpt_service.errors import abbreviate
+from ckpt_service.format import Name, Role, format_name
 from ckpt_service.format.values import refusal
-from ckpt_service.state.codec import add_value
-from ckpt_service.state.data import tensors_in
 from ckpt_service.state.modules.tree import ModuleTensor
-from ckpt_service.state.optimizers.owners import Owners, parameter_of
-from ckpt_service.state.pieces import Agreement, Changes, Description, Shard
-from ckpt_service.state.sharding.dtensor import Locator, plain
+from ckpt_service.state.optimizers.owners import Owners, Parameter, parameter_of
+from ckpt_service.state.optimizers.views import View, unwrapped
+from ckpt_service.state.pieces import Agreement, Changes, Description
+from ckpt_service.state.sharding.dtensor import Locator, is_opaque, is_wrapper, plain
 from ckpt_service.state.sharding.fsdp1 import is_flat_parameter
+from ckpt_service.state.union import scope_of
+from ckpt_service.state.values.codec import add_value
+from ckpt_service.state.values.instances import require_registered
+from ckpt_service.state.values.lifted import add_lifted, bound_shard, tensors_in
 
 # The keys under which torch.optim keeps one number for a parameter.
 SCALAR_KEYS = frozenset({"step", "mu_product", "eta", "mu"})
-
-
-def unwrapped(optimizer: Optimizer) -> Optimizer:
-    """Find the real optimizer inside a wrapper of Accelerate's or Lightning's."""
-    inner = vars(optimizer).get("optimizer", vars(optimizer).get("_optimizer"))
-    return unwrapped(inner) if isinstance(inner, Optimizer) else optimizer
 
 
 def class_name(optimizer: Optimizer) -> str:
@@ -44,52 +42,71 @@ def binding(members: list[ModuleTensor]) -> list[Any]:
     return [(*parameter_of(member), *member.shard.region) for member in members]
 
 
-def describe(description: Description, key: str, optimizer: Optimizer, owners: Owners, locator: Locator) -> None:
-    """Describe all but its settings, which change at every step."""
-    _refuse_hidden_state(key, optimizer)
-    groups = owners.groups(key, optimizer)
-    listed = [item for group in groups for item in group]
-    states = [(owner, members, state) for owner, members in listed if (state := optimizer.state.get(owner))]
-    # A key is bound for every sharded parameter if it is for one, whatever the shapes happen to be.
-    bound_keys = {
+def describe(description: Description, key: str, views: list[View], owners: Owners, locator: Locator) -> None:
+    """Describe the optimizers under one key, but for their settings, which change at every step."""
+    bindings: dict[Parameter, list[Any]] = {}
+    seen: set[Parameter] = set()
+    description.optimizers[key] = []
+    for view in views:
+        groups = owners.groups(key, view.optimizer)
+        listed = [item for group in groups for item in group]
+        names = {parameter_of(member) for _, members in listed for member in members}
+        if twice := seen & names:
+            raise refusal((key,), f"several of its parts train {abbreviate(map(format_name, sorted(twice)), 3)}")
+        seen |= names
+        states = [(owner, members, state) for owner, members in listed if (state := view.state.get(owner))]
+        _describe_states(description, key, view.optimizer, states, bindings, locator)
+        frozen = [member for owner, members in listed if not owner.requires_grad for member in members]
+        parameters = [_names(owners, group) for group in groups]
+        header = {"parameters": parameters, "frozen": [name for member in frozen for name in parameter_of(member)]}
+        description.optimizers[key].append((header, scope_of(parameters)))
+    if bindings:
+        add_value(description, binding_name(key), bindings, (key,), Agreement.OWN)
+
+
+def describe_settings(description: Description, key: str, views: list[View], locator: Locator) -> None:
+    found, scopes = [], []
+    for view, (names, scope) in zip(views, description.optimizers[key], strict=True):
+        other = {field: item for field, item in view.state.items() if not isinstance(field, Tensor)}
+        header = {"class": class_name(view.optimizer), "groups": view.settings, "other": other, **names}
+        header |= {"is_state_dict": True, "is_raw": view.is_raw}
+        if view.extras:
+            header["extras"] = label = f"extras {scope:016x}"
+            add_lifted(description, (key, label), view.extras, locator, Role.DATA, Agreement.REQUIRED)
+        found.append(header)
+        scopes.append(scope)
+    header = found[0] if len(found) == 1 else {"parts": found}
+    add_value(description, (key,), header, (key,), Agreement.REQUIRED, scope=scope_of(scopes))
+
+
+def _describe_states(
+    description: Description,
+    key: str,
+    optimizer: Optimizer,
+    states: list[tuple[Tensor, list[ModuleTensor], dict[str, Any]]],
+    bindings: dict[Parameter, list[Any]],
+    locator: Locator,
+) -> None:
+    # A field is bound for every sharded parameter if it is for one, whatever the shapes happen to be.
+    bound_fields = {
         field
         for owner, members, state in states
-        if _is_sharded(owner, members)
+        if members[0].is_sharded
         for field, item in state.items()
         if _is_bound(optimizer, owner, field, item)
     }
-    bindings = {}
     for owner, members, state in states:
         for field, item in state.items():
-            if not isinstance(field, str):
-                raise refusal(
-                    (key, "state", members[0].names[0], field), "the keys of a parameter's state must be strings"
-                )
-            if field in bound_keys and _is_sharded(owner, members):
+            if type(item) not in (Tensor, int, float):
+                local = item.to_local() if isinstance(item, DTensor) and is_opaque(item) else item
+                if _is_nested(local, owner):
+                    require_registered(local, (key, *parameter_of(members[0]), field))
+            is_spread = isinstance(item, DTensor) and not is_opaque(item)
+            if field in bound_fields and members[0].is_sharded and not is_spread:
                 bindings[parameter_of(members[0])] = binding(members)
-                _describe_bound(description, (key, *parameter_of(members[0]), field), item)
+                _describe_bound(description, (key, *parameter_of(members[0]), field), item, locator)
             else:
                 _describe_item(description, key, owner, members, field, item, locator)
-    if bindings:
-        add_value(description, binding_name(key), bindings, (key,), Agreement.OWN)
-    frozen = [member for owner, members in listed if not owner.requires_grad for member in members]
-    description.optimizers[key] = {
-        "parameters": [_names(owners, group) for group in groups],
-        "frozen": [name for member in frozen for name in parameter_of(member)],
-    }
-
-
-def settings_of(groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    return [
-        {field: item for field, item in group.items() if field not in ("params", "param_names")} for group in groups
-    ]
-
-
-def describe_settings(description: Description, key: str, optimizer: Optimizer, names: dict[str, Any]) -> None:
-    groups = settings_of(optimizer.param_groups)
-    other = {field: item for field, item in optimizer.state.items() if not isinstance(field, Tensor)}
-    header = {"class": class_name(optimizer), "groups": groups, "other": other, **names}
-    add_value(description, (key,), header, (key,), Agreement.REQUIRED)
 
 
 def _names(owners: Owners, group: list[tuple[Tensor, list[ModuleTensor]]]) -> list[str]:
@@ -100,13 +117,16 @@ def _names(owners: Owners, group: list[tuple[Tensor, list[ModuleTensor]]]) -> li
     return [name for member in members for name in parameter_of(member)]
 
 
-def _is_sharded(owner: Tensor, members: list[ModuleTensor]) -> bool:
-    return members[0].offset is not None or isinstance(owner, DTensor)
+def _is_nested(item: Any, owner: Tensor) -> bool:
+    """Whether it is stored as a value, with any tensors in it lifted out."""
+    return not isinstance(item, Tensor) or is_opaque(item) or (is_wrapper(item) and type(item) is not type(owner))
 
 
 def _is_bound(optimizer: Optimizer, owner: Tensor, field: Any, item: Any) -> bool:
-    if not isinstance(item, Tensor):
-        return type(item) not in (int, float) and bool(tensors_in(item))
+    if type(item) in (int, float):
+        return False
+    if _is_nested(item, owner):
+        return any(not isinstance(inner, DTensor) or is_opaque(inner) for inner in tensors_in(item).values())
     if isinstance(item, DTensor) or (field in SCALAR_KEYS and item.numel() == 1):
         return False
     if isinstance(owner, DTensor):
@@ -114,15 +134,12 @@ def _is_bound(optimizer: Optimizer, owner: Tensor, field: Any, item: Any) -> boo
     return item.shape != owner.shape or mixes_elements(optimizer)
 
 
-def _describe_bound(description: Description, name: Name, item: Any) -> None:
+def _describe_bound(description: Description, name: Name, item: Any, locator: Locator) -> None:
     description.bound.append(name)
-    if not isinstance(item, Tensor):
-        add_value(description, name, item, name, Agreement.OWN)
-        return
-    local = plain(item, name)
-    # It is part of no larger tensor. Its region, which each rank has its own of, gives its shape.
-    shard = Shard((), Region.whole(tuple(local.shape)), local, 1)
-    description.add(name, Role.BOUND, shard, Agreement.OWN, Changes.IN_STEP)
+    if isinstance(item, Tensor) and not (isinstance(item, DTensor) or is_wrapper(item)):
+        description.add(name, Role.BOUND, bound_shard(plain(item, name)), Agreement.OWN, Changes.IN_STEP)
+    else:
+        add_lifted(description, name, item, locator, Role.BOUND, Agreement.OWN, Changes.IN_STEP)
 
 
 def _describe_item(
@@ -134,7 +151,7 @@ def _describe_item(
     item: Any,
     locator: Locator,
 ) -> None:
-    is_tensor = isinstance(item, Tensor)
+    is_tensor = not _is_nested(item, owner)
     known_scalar = field in SCALAR_KEYS and (not is_tensor or item.numel() == 1)
     if is_tensor:
         whole = locator.shard(item, (key, *parameter_of(members[0]), field), members[0].shard.replicas)
@@ -144,7 +161,8 @@ def _describe_item(
             continue
         if not is_tensor:
             description.has_live_values = True
-            add_value(description, name, item, name, held.agreement if known_scalar else Agreement.EXPECTED)
+            agreement = held.agreement if known_scalar else Agreement.EXPECTED
+            add_lifted(description, name, item, locator, Role.DERIVED, agreement, Changes.IN_STEP)
         elif known_scalar:
             description.add(name, Role.SCALAR, whole, held.agreement)
         elif member.offset is not None:
@@ -157,16 +175,3 @@ def _describe_item(
         else:
             role = Role.ELEMENTWISE if whole.shape == held.shape else Role.DERIVED
             description.add(name, role, whole, held.agreement, Changes.IN_STEP)
-
-
-def _refuse_hidden_state(key: str, optimizer: Optimizer) -> None:
-    if hasattr(optimizer, "consolidate_state_dict"):
-        raise refusal((key,), "ZeroRedundancyOptimizer is not supported. Use FSDP, or list PerRank(optimizer.optim)")
-    if type(optimizer).state_dict is not Optimizer.state_dict:
-        extra = optimizer.state_dict().keys() - {"state", "param_groups"}
-        if extra:
-            raise refusal(
-                (key,),
-                f"{type(optimizer).__name__} keeps {sorted(map(str, extra))} outside its state and groups, which "
-                "cannot be resharded. List it as PerRank(optimizer)",
-            )

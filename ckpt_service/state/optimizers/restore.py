@@ -2,146 +2,98 @@
 
 import functools
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from ckpt_service.format import Name, Region, Role, Saved, Shape, format_name
+from ckpt_service.format import Name, Region, Role, Shape, TensorInfo, format_name
 from ckpt_service.format.envelope import parsing
-from ckpt_service.state import codec
+from ckpt_service.format.regions import memory_order
 from ckpt_service.state.modules.tree import ModuleTensor
-from ckpt_service.state.optimizers.describe import binding, binding_name, class_name, mixes_elements
+from ckpt_service.state.optimizers import install
+from ckpt_service.state.optimizers.describe import binding, binding_name, mixes_elements
+from ckpt_service.state.optimizers.matching import Matching
 from ckpt_service.state.optimizers.owners import Owners, Parameter, parameter_of
-from ckpt_service.state.pieces import Shard, dtype_name, is_like
+from ckpt_service.state.optimizers.stored import StoredOptimizer, StoredPart
+from ckpt_service.state.optimizers.views import has_own_code, inner_optimizers, is_partitioned, settings_of, unwrapped
+from ckpt_service.state.pieces import Shard, dtype_name, empty_in_order, is_like
 from ckpt_service.state.restore_plan import Read, RestorePlan
+from ckpt_service.state.values import codec
+from ckpt_service.state.values.instances import Classes
+from ckpt_service.state.values.lifted import UNFIT, plan_lifted, read_bound, tensors_in
 
-# These choose kernels or the algorithm, so a change is worth a note.
-_VARIANTS = ("fused", "foreach", "capturable", "decoupled_weight_decay")
-# Which of these settings an optimizer has tells its family, where a checkpoint does not name its class.
-_TELLING = frozenset({"betas", "momentum", "alpha", "rho", "lr_decay", "etas", "momentum_decay", "d", "ns_steps"})
 _MIXED = "different within one FSDP1 unit, which can hold only one; pass use_orig_params=True"
 _BOUND = "bound to the shards that it was saved from, so only a local save on that very layout can restore it"
 
 
-@dataclass(frozen=True)
-class StoredOptimizer:
-    """What a checkpoint says about the optimizer under one key."""
-
-    class_name: str | None
-    groups: list[dict[str, Any]]
-    parameters: list[list[Parameter]]
-    frozen: set[Parameter] | None  # None if the format does not say
-    other: dict[Any, Any]
-    fields: dict[Parameter, list[str]]
-
-    @classmethod
-    def read(cls, saved: Saved, key: str, *, cpu: bool = False) -> Self:
-        header = codec.decode(saved.value((key,)), saved.path, cpu=cpu)
-        fields: dict[Parameter, list[str]] = {}
-        for name in (*saved.tensors, *saved.values):
-            if name[0] == key and len(name) == 4:
-                fields.setdefault((name[1], name[2]), []).append(name[3])
-        with parsing(saved.path):
-            pairs = [
-                (dict(group), _pairs(names))
-                for group, names in zip(header["groups"], header["parameters"], strict=True)
-            ]
-            groups, parameters = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
-            return cls(
-                header["class"],
-                groups,
-                parameters,
-                None if header["frozen"] is None else set(_pairs(header["frozen"])),
-                dict(header["other"]),
-                fields,
-            )
-
-
-def _pairs(names: list[str]) -> list[Parameter]:
-    if type(names) is not list or not all(type(name) is str for name in names):
-        raise ValueError("an optimizer's parameters are not a list of names")
-    return list(zip(names[::2], names[1::2], strict=True))
-
-
-def plan_restore(plan: RestorePlan, key: str, optimizer: Optimizer, owners: Owners) -> None:
-    stored = StoredOptimizer.read(plan.saved, key)
-    if stored.class_name not in (None, class_name(optimizer)):
-        plan.mismatch("another kind of optimizer", f"{key} (saved {stored.class_name}, here {class_name(optimizer)})")
+def plan_restore(plan: RestorePlan, key: str, optimizers: list[Optimizer], owners: Owners) -> None:
+    """Plan the optimizers that are listed under `key`, whose parameters may have been split otherwise at the save."""
+    classes = Classes(lambda: [settings_of(optimizer.param_groups) for optimizer in optimizers])
+    stored = StoredOptimizer.read(plan.saved, key, classes)
+    if not plan.knows(classes, key):
         return
-    was, now = (sorted(_TELLING & groups[0].keys()) for groups in (stored.groups or [{}], optimizer.param_groups))
-    if stored.class_name is None and was != now:
-        plan.mismatch("another kind of optimizer", f"{key} (saved with {was}, but {class_name(optimizer)} has {now})")
+    matchings = [Matching(plan, key, optimizer, stored, owners.groups(key, optimizer)) for optimizer in optimizers]
+    if not all(matching.is_same_kind() for matching in matchings):
         return
-    _OptimizerPlan(plan, key, optimizer, stored).build(owners.groups(key, optimizer))
+    for matching in matchings:
+        _OptimizerPlan(plan, matching).build()
+    listed = {name for matching in matchings for name in matching.listed}
+    frozen = stored.frozen
+    # Freezing for a moment, as GANs do, leaves a parameter its state.
+    left = (
+        format_name(name)
+        for group in stored.groups
+        for name in group.parameters
+        if name not in listed and (name in stored.fields or (frozen is not None and name not in frozen))
+    )
+    plan.leave(key, f"trained by {key} at the save, but not here", left)
 
 
 class _OptimizerPlan:
-    def __init__(self, plan: RestorePlan, key: str, optimizer: Optimizer, stored: StoredOptimizer) -> None:
-        self._plan, self._key, self._optimizer, self._stored = plan, key, optimizer, stored
-        self._group_of = {name: number for number, names in enumerate(stored.parameters) for name in names}
+    def __init__(self, plan: RestorePlan, matching: Matching) -> None:
+        self._plan, self._matching, self._key, self._names = plan, matching, matching.key, matching.names
+        self._optimizer, self._stored = matching.optimizer, matching.stored
+        self._holder = unwrapped(self._optimizer) if is_partitioned(self._optimizer) else self._optimizer
         self._states: dict[Tensor, dict[str, Any]] = {}
         self._placed_scalars: list[tuple[Tensor, Tensor]] = []
         self._bindings: Mapping[Parameter, Any] | None = None
 
-    def build(self, groups: list[list[tuple[Tensor, list[ModuleTensor]]]]) -> None:
-        settings = self._compare_groups(groups)
-        for group, live, saved in zip(groups, self._optimizer.param_groups, settings, strict=True):
+    def build(self) -> None:
+        plan, key, optimizer, matching = self._plan, self._key, self._optimizer, self._matching
+        settings = matching.settings()
+        held = {id(item) for group in self._holder.param_groups for item in group["params"]}
+        for group, live, saved in zip(matching.groups, optimizer.param_groups, settings, strict=True):
             for owner, members in group:
-                if any(self._name(member) in self._group_of for member in members):
+                if id(owner) in held and any(member in matching.saved for member in members):
                     self._plan_owner(owner, members, live | saved)
-        self._plan.finishers.append(functools.partial(self._install, settings))
+        part = self._stored.part_for(plan.saved, list(matching.saved.values()))
+        if part is None:
+            plan.mismatch("optimizer state that belongs to no parameter, and differed between the saved parts", key)
+        extras = self._plan_extras(part) if part else {}
+        restored = install.Restored(self._states, settings, part.other if part else {}, extras)
+        plan.finishers += [functools.partial(item.copy_, value) for item, value in self._placed_scalars]
+        if part and part.is_state_dict and has_own_code(optimizer):
+            plan.finishers.append(functools.partial(install.load, optimizer, restored, part.is_raw))
+            return
+        if part and not part.is_state_dict and self._holder is optimizer and inner_optimizers(optimizer):
+            plan.note("left as it is, since the first release did not save it", f"the optimizer inside {key}")
+        plan.finishers.append(functools.partial(install.put_in_place, optimizer, restored))
 
-    def _name(self, member: ModuleTensor) -> Parameter:
-        """Find the name that a parameter was saved under. A tied one has several."""
-        names = [(member.key, name) for name in member.names]
-        return next((name for name in names if name in self._group_of), names[0])
-
-    def _compare_groups(self, groups: list[list[tuple[Tensor, list[ModuleTensor]]]]) -> list[dict[str, Any]]:
-        """Report differences in what is trained, and return the settings that each group takes."""
-        plan, key, stored = self._plan, self._key, self._stored
-        live = {
-            self._name(member): owner.requires_grad
-            for group in groups
-            for owner, members in group
-            for member in members
-        }
-        frozen = stored.frozen
-        if frozen is None:
-            frozen = {name for name in self._group_of if name not in stored.fields and not live.get(name)}
-        # Freezing for a moment, as GANs do, leaves a parameter its state.
-        trained = {name for name in self._group_of if name not in frozen or name in stored.fields}
-        for name in self._group_of:
-            if name in trained and (name not in live or not (live[name] or name in frozen)):
-                plan.mismatch(f"trained by {key} at the save, but not here", format_name(name))
-        for name, requires_grad in live.items():
-            if requires_grad and name not in trained:
-                plan.mismatch(f"trained by {key} here, but not at the save", format_name(name))
-        names = [[self._name(member) for _, members in group for member in members] for group in groups]
-        return [
-            self._settings_for(at, {self._group_of[name] for name in held if name in trained})
-            for at, held in enumerate(names)
-        ]
-
-    def _settings_for(self, number: int, sources: set[int]) -> dict[str, Any]:
-        """Choose the settings of group `number`, from the saved groups that its parameters were in."""
-        plan, key, saved = self._plan, self._key, self._stored.groups
-        found = [saved[source] for source in sorted(sources or {number}) if source < len(saved)]
-        origin = f"group {number} has parameters of the saved groups {sorted(sources)}"
-        if len({codec.encode(sorted(group.items(), key=lambda item: str(item[0])), (key,)) for group in found}) > 1:
-            plan.mismatch(f"the settings of {key}, whose parameters are grouped differently", origin)
+    def _plan_extras(self, part: StoredPart) -> dict[Any, Any]:
+        plan, optimizer = self._plan, self._optimizer
+        if part.extras is None:
             return {}
-        if sources - {number}:
-            plan.note(f"the parameters of {key} are grouped differently, and keep their settings", origin)
-        settings, live = dict(found[0]) if found else {}, self._optimizer.param_groups[number]
-        for field in _VARIANTS:
-            if field in settings and field in live and settings[field] != live[field]:
-                plan.note(f"{key} took a saved setting", f"{field}={settings[field]} in place of {live[field]}")
-        # A scheduler changes a tensor in place, so groups must not share one.
-        return {field: item.clone() if isinstance(item, Tensor) else item for field, item in settings.items()}
+        if not has_own_code(optimizer):
+            plan.mismatch("saved with more in its state dict, which no code of the optimizer here loads", self._key)
+            return {}
+        if part.parameters != set(self._names.values()):
+            plan.note("given the rest of the state dict of an optimizer that trained other parameters", self._key)
+        extras = plan_lifted(plan, part.extras, optimizer.state_dict)
+        with parsing(plan.saved.path):
+            return {} if extras is UNFIT else dict(extras)
 
     def _plan_owner(self, owner: Tensor, members: list[ModuleTensor], group: Mapping[str, Any]) -> None:
         plan = self._plan
@@ -152,26 +104,26 @@ class _OptimizerPlan:
             return
         holders: dict[str, list[tuple[ModuleTensor, Name]]] = {}
         for member in members:
-            name = self._name(member)
-            for field in self._stored.fields.get(name, ()):
-                holders.setdefault(field, []).append((member, (self._key, *name, field)))
+            for field in self._stored.fields.get(self._names[member], ()):
+                if self._kind_of(member, name := (self._key, *self._names[member], field)) != "absent":
+                    holders.setdefault(field, []).append((member, name))
         if holders and not self._is_bound_here(members):
             for member in members:
-                if self._name(member) not in self._stored.fields and member.shard.tensor.numel():
+                if self._names[member] not in self._stored.fields and member.shard.tensor.numel():
                     plan.note(
                         f"no state in {self._key}, so zeros in their FSDP1 unit's", format_name(parameter_of(member))
                     )
-        existing = self._optimizer.state.get(owner, {})
+        existing = getattr(self._holder, "state", {}).get(owner, {})
         reads_before, state = len(plan.reads), {}
         try:
             for field, held in holders.items():
                 if not all(plan.agrees(name) for _, name in held):
                     raise _Unfit
-                state[field] = self._plan_field(owner, members, held, self._if_free(existing.get(field)), group)
+                state[field] = self._plan_field(owner, members, held, existing.get(field), group)
         except _Unfit:
             del plan.reads[reads_before:]
         else:
-            self._states[owner] = {field: item for field, item in state.items() if item is not _ABSENT}
+            self._states[owner] = state
 
     def _if_free(self, item: Any) -> Tensor | None:
         is_dense = isinstance(item, Tensor) and item.layout is torch.strided
@@ -186,12 +138,13 @@ class _OptimizerPlan:
         group: Mapping[str, Any],
     ) -> Any:
         plan, name = self._plan, held[0][1]
-        infos = [plan.saved.tensors.get(other) for _, other in held]
+        infos = [kind if isinstance(kind := self._kind_of(*pair), TensorInfo) else None for pair in held]
         if len({info and (info.role, info.dtype) for info in infos}) > 1:
             raise self._unfit("of different types within one FSDP1 unit", name)
         info = infos[0]
         if info is None:
-            return self._plan_value(members, held)
+            return self._plan_value(owner, members, held, existing)
+        existing = self._if_free(existing)
         if info.role is Role.BOUND:
             return self._plan_bound(owner, members, name, existing)
         if info.role is Role.SCALAR:
@@ -203,13 +156,7 @@ class _OptimizerPlan:
                 "or use a local save on this layout",
                 name,
             )
-        dtype = self._dtype_for(held[0][0], name)
-        if info.role is Role.DERIVED:
-            item = _reuse(existing, owner, info.shape, dtype)
-            item = owner.new_empty(info.shape, dtype=dtype).detach() if item is None else item
-        else:
-            item = _reuse(existing, owner, tuple(owner.shape), dtype) if len(held) == len(members) else None
-            item = torch.zeros_like(owner, dtype=dtype).detach() if item is None else item
+        item = self._allocate(owner, held[0][0], name, existing if len(held) == len(members) else None)
         whole = plan.locator.shard(item, name)
         for member, other in held:
             shard = whole
@@ -221,6 +168,20 @@ class _OptimizerPlan:
                 raise _Unfit
         return item
 
+    def _allocate(self, owner: Tensor, member: ModuleTensor, name: Name, existing: Any) -> Tensor:
+        """Make room for a tensor of state. One that is there is filled in place, so a rollback needs no second copy."""
+        info, parameter = self._plan.saved.tensors[name], self._plan.saved.tensors.get(name[1:3])
+        is_derived, dtype = info.role is Role.DERIVED, self._dtype_for(member, name)
+        shape = info.shape if is_derived else tuple(owner.shape)
+        # Strides decide the order in which a kernel sums. Those that were the parameter's go on following it.
+        follows = not is_derived and (shape != info.shape or (parameter is not None and parameter.order == info.order))
+        order = None if follows or member.is_sharded else info.order
+        if _fits(existing, owner, shape, dtype) and order in (None, memory_order(shape, existing.stride())):
+            return existing
+        if order is not None or member.is_opaque:
+            return empty_in_order(shape, order, dtype, owner.device)
+        return (owner.new_empty(shape, dtype=dtype) if is_derived else torch.zeros_like(owner, dtype=dtype)).detach()
+
     def _dtype_for(self, member: ModuleTensor, name: Name) -> torch.dtype:
         """State keeps its dtype, unless that was its parameter's, which has changed."""
         parameter = self._plan.saved.tensors.get(name[1:3])
@@ -228,16 +189,25 @@ class _OptimizerPlan:
         follows = parameter is not None and parameter.dtype == self._plan.saved.tensors[name].dtype != dtype_name(live)
         return live if follows else self._plan.dtype(name)
 
-    def _plan_value(self, members: list[ModuleTensor], held: list[tuple[ModuleTensor, Name]]) -> Any:
+    def _plan_value(
+        self, owner: Tensor, members: list[ModuleTensor], held: list[tuple[ModuleTensor, Name]], existing: Any
+    ) -> Any:
         plan, name = self._plan, held[0][1]
-        if name in plan.saved.per_rank:
+        is_bound = name in plan.saved.per_rank
+        if is_bound:
             if not self._is_bound_here(members):
                 raise self._unfit(_BOUND, name)
         elif len({plan.saved.value(other) for _, other in held}) > 1:
             raise self._unfit(_MIXED, name)
         elif members[0].offset is not None and mixes_elements(self._optimizer) and not self._is_bound_here(members):
             raise self._unfit(_BOUND, name)
-        return plan.value(name)
+        value = plan_lifted(plan, name, lambda: existing, owner=owner)
+        if value is UNFIT:
+            raise _Unfit
+        is_whole = any(item.ndim and not isinstance(item, DTensor) for item in tensors_in(value).values())
+        if is_whole and members[0].is_sharded and not is_bound:
+            raise self._unfit("about the whole parameter, which is sharded here; restore into a plain model", name)
+        return value
 
     def _plan_scalar(self, held: list[tuple[ModuleTensor, Name]], existing: Any, device: torch.device) -> Tensor:
         plan, name = self._plan, held[0][1]
@@ -258,18 +228,28 @@ class _OptimizerPlan:
         self._placed_scalars.append((item, probes[0]))
         return item
 
-    def _plan_bound(self, owner: Tensor, members: list[ModuleTensor], name: Name, existing: Any) -> Any:
-        region = self._plan.saved.own_region(name)
+    def _plan_bound(self, owner: Tensor, members: list[ModuleTensor], name: Name, existing: Any) -> Tensor:
         if not self._is_bound_here(members):
             raise self._unfit(_BOUND, name)
-        if region is None:
-            return _ABSENT
-        dtype = self._plan.dtype(name)
-        if not (type(existing) is Tensor and existing.shape == region.sizes and existing.dtype == dtype):
-            on_cpu = self._plan.saved.tensors[name].device == "cpu"
-            existing = torch.empty(region.sizes, dtype=dtype, device="cpu" if on_cpu else owner.device)
-        self._plan.reads.append(Read(name, Shard(region.sizes, region, existing.detach())))
-        return existing
+        on_cpu = self._plan.saved.tensors[name].device == "cpu"
+        return read_bound(self._plan, name, existing, torch.device("cpu") if on_cpu else owner.device)
+
+    def _kind_of(self, member: ModuleTensor, name: Name) -> TensorInfo | Literal["value", "absent"]:
+        """Say what was saved under a name. Where the ranks of a local save differed, it is what this rank saved."""
+        plan, saved = self._plan, self._plan.saved
+        info = saved.tensors.get(name)
+        is_uneven = name in saved.diverged or name in saved.per_rank or (info and info.role is Role.BOUND)
+        if not is_uneven or saved.world_size != plan.world_size:
+            return info or "value"
+        if info and saved.own_region(name) is not None:
+            return info
+        if plan.is_own(name):
+            return "value"
+        if name not in saved.diverged and not member.shard.region.numel:
+            return "absent"
+        if not any(saved.own_region((member.key, alias)) == member.shard.region for alias in member.names):
+            return info or "value"  # its shard is empty, or the layout is another and will be refused
+        return "absent"
 
     def _is_bound_here(self, members: list[ModuleTensor]) -> bool:
         """Whether this very rank saved bound state for this very shard."""
@@ -283,39 +263,14 @@ class _OptimizerPlan:
         self._plan.mismatch(f"optimizer state {what}", format_name(name))
         return _Unfit()
 
-    def _install(self, settings: list[dict[str, Any]]) -> None:
-        optimizer = self._optimizer
-        for item, value in self._placed_scalars:
-            item.copy_(value)
-        for owner, state in self._states.items():
-            optimizer.state.pop(owner, None)
-            if state:
-                optimizer.state[owner] = state
-        optimizer.state.update(self._stored.other)
-        written: set[int] = set()
-        for group, fields in zip(optimizer.param_groups, settings, strict=True):
-            for field, value in fields.items():
-                live: Any = group.get(field)
-                # A captured CUDA graph keeps reading the tensor that holds the learning rate. Groups may share it.
-                if is_like(live, value) and (id(live) not in written or torch.equal(live.cpu(), value.cpu())):
-                    live.copy_(value)
-                    written.add(id(live))
-                else:
-                    group[field] = value
-
 
 class _Unfit(Exception):
     """A parameter's state cannot be restored, and the plan has been told why."""
 
 
-_ABSENT = object()
-
-
-def _reuse(existing: Any, owner: Tensor, shape: Shape, dtype: torch.dtype) -> Tensor | None:
-    """State that is already there is filled in place, so that a rollback needs no second copy."""
-    fits = (
+def _fits(existing: Any, owner: Tensor, shape: Shape, dtype: torch.dtype) -> bool:
+    return (
         isinstance(existing, Tensor)
         and isinstance(existing, DTensor) == isinstance(owner, DTensor)
         and (existing.shape, existing.dtype, existing.device) == (shape, dtype, owner.device)
     )
-    return existing if fits else None

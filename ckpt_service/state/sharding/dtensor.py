@@ -1,13 +1,17 @@
-"""Which part of a plain tensor or a DTensor this rank holds. Touches DTensor's private attributes."""
+"""Which part of a plain tensor, a DTensor or a ShardedTensor this rank holds. Touches DTensor's private attributes."""
 
+import dataclasses
+import functools
 import itertools
 import math
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.tensor import DTensor, Replicate, Shard as ShardPlacement
+from torch.distributed._shard.sharded_tensor import ShardedTensor as ShardedTensor
+from torch.distributed.tensor import DTensor, Replicate, Shard as ShardPlacement, empty
 from torch.distributed.tensor.placement_types import _StridedShard
 from torch.nn.parameter import is_lazy
 
@@ -16,12 +20,27 @@ from ckpt_service.format import Region, Shape
 from ckpt_service.format.layout import MAX_DIMS, Name, format_name
 from ckpt_service.state.pieces import Shard
 
+# The shape of a mesh, the names of its dimensions, and the dimension of the tensor that each one splits.
+Spread = tuple[Shape, tuple[str, ...] | None, tuple[int | None, ...]]
+
 
 class Locator:
     """Finds shards. It remembers regions, so use one for a single pass over the state."""
 
     def __init__(self) -> None:
         self._regions: dict[Any, tuple[Shape, Region, int]] = {}
+
+    def shards(self, tensor: Tensor, name: Name) -> list[Shard]:
+        """Find this rank's parts of a tensor. Only of a ShardedTensor can it have several."""
+        if not isinstance(tensor, ShardedTensor):
+            return [self.shard(tensor, name)]
+        shape, nowhere = tuple(tensor.size()), (0,) * len(tensor.size())
+        held = [(one.metadata, plain(one.tensor, name)) for one in tensor.local_shards()]
+        found = [
+            Shard(shape, Region(tuple(place.shard_offsets), tuple(place.shard_sizes)), local, dist.get_world_size())
+            for place, local in held
+        ]
+        return found or [Shard(shape, Region(nowhere, nowhere), torch.empty(nowhere, dtype=tensor.dtype), 1)]
 
     def shard(self, tensor: Tensor, name: Name, replicas: int | None = None) -> Shard:
         """Find this rank's part of a tensor. `replicas` is for a plain one that belongs to a sharded one."""
@@ -55,16 +74,34 @@ def locals_and_layouts(tensors: list[Tensor]) -> tuple[list[Tensor], list[object
     )
 
 
+def is_wrapper(tensor: Any) -> bool:
+    """Whether it is a subclass that keeps its values in inner tensors, as torchao's do. A DTensor does not count."""
+    return hasattr(type(tensor), "__tensor_unflatten__") and not (isinstance(tensor, DTensor) or tensor.is_nested)
+
+
+def is_opaque(tensor: Tensor) -> bool:
+    """Whether what this rank holds of it is a wrapper, and its values are not simply those of one inner tensor."""
+    local = getattr(tensor, "_local_tensor", tensor)
+    return is_wrapper(local) and _only_inner(local) is None
+
+
+def _only_inner(wrapper: Any) -> Tensor | None:
+    first, *others = (getattr(wrapper, name) for name in wrapper.__tensor_flatten__()[0])
+    return first if not others and (first.shape, first.dtype) == (wrapper.shape, wrapper.dtype) else None
+
+
 def plain(tensor: Tensor, name: Name) -> Tensor:
     """Give a detached view of `tensor`, which must be made of plain bytes."""
     kind = type(tensor)
     if kind is not Tensor and kind is not torch.nn.Parameter:
         if is_lazy(tensor):
             raise CheckpointError(f"{format_name(name)} belongs to a lazy module: run a forward pass first")
-        if kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ or kind.__name__ == "ShardedTensor":
+        if is_wrapper(tensor) and (inner := _only_inner(tensor)) is not None:
+            return plain(inner, name)
+        if kind.__torch_dispatch__ is not Tensor.__torch_dispatch__:
             raise CheckpointError(
                 f"{format_name(name)} is a {kind.__name__}, a tensor subclass whose bytes are not its values. "
-                "Keep plain tensors or DTensors in the state"
+                "It can be stored only if it has __tensor_flatten__, and is not inside a DTensor"
             )
         tensor = tensor.as_subclass(Tensor)
     if tensor.is_meta:
@@ -118,6 +155,43 @@ def _place(tensor: DTensor, name: Name) -> tuple[Shape, Region, int]:
     # Ranks outside the mesh may hold the same part on meshes of their own.
     shards = math.prod(mesh.size(mesh_dim) for mesh_dims in splits for mesh_dim in mesh_dims)
     return shape, Region(tuple(starts), tuple(sizes)), -(-dist.get_world_size() // shards)
+
+
+def spread_of(tensor: DTensor) -> Spread:
+    mesh = tensor.device_mesh
+    return tuple(mesh.shape), mesh.mesh_dim_names, tuple(getattr(item, "dim", None) for item in tensor.placements)
+
+
+def like_others(shape: Shape, dtype: torch.dtype, spread: Any, others: Iterable[Tensor]) -> list[Callable[[], Tensor]]:
+    """Find the ways to make a tensor that was saved with `spread`, by the DTensors that are live.
+
+    Those of its shape show the layout, as a parameter does for its moments. Failing that, it is split along the same
+    dimensions as before, on a mesh like its own.
+    """
+    others = [other for other in others if isinstance(other, DTensor)]
+    alike = {(other.device_mesh, other.placements): other for other in others if other.shape == shape}
+    same = [other for other in alike.values() if spread is not True and spread_of(other)[1:] == spread[1:]]
+    if alike or spread is True:
+        return [functools.partial(torch.empty_like, other, dtype=dtype) for other in same or alike.values()]
+    _, names, dims = spread
+    if any(dim is not None and not 0 <= dim < len(shape) for dim in dims):
+        raise ValueError("a tensor is split along a dimension that it does not have")
+    placements = [Replicate() if dim is None else ShardPlacement(dim) for dim in dims]
+    meshes = [mesh for mesh in dict.fromkeys(other.device_mesh for other in others) if mesh.ndim == len(dims)]
+    return [
+        functools.partial(empty, shape, dtype=dtype, device_mesh=mesh, placements=placements)
+        for mesh in [mesh for mesh in meshes if mesh.mesh_dim_names == names] or meshes
+    ]
+
+
+def around(local: Tensor, like: Any) -> DTensor:
+    """Make `local` this rank's shard of a DTensor that is laid out as `like` is."""
+    meta = like._spec.tensor_meta._replace(dtype=local.dtype)
+    return DTensor(local, dataclasses.replace(like._spec, tensor_meta=meta), requires_grad=False)
+
+
+def replicated(shape: Shape, dtype: torch.dtype, like: DTensor) -> DTensor:
+    return empty(shape, dtype=dtype, device_mesh=like.device_mesh, placements=[Replicate()] * like.device_mesh.ndim)
 
 
 def _unsupported(name: Name, placement: Any, reason: str) -> CheckpointError:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FullyShardedDataParallel
 
 from ckpt_service.errors import CheckpointError
-from ckpt_service.format.regions import Region, Shape, dense_strides
+from ckpt_service.format.regions import Region, dense_strides, memory_order
 from ckpt_service.state.pieces import Shard
 from ckpt_service.state.sharding.dtensor import plain
 
@@ -39,7 +39,7 @@ def parameters(unit: Any) -> Iterator[tuple[nn.Module, str, Flattened]]:
                 "with tensor parallelism"
             )
         shape, held = tuple(flat._shapes[at]), flat._shard_param_infos[at]
-        order = _memory_order(shape, flat._strides[at])
+        order = memory_order(shape, flat._strides[at])
         start, offset, count = (
             (held.intra_param_start_idx, held.offset_in_shard, held.numel_in_shard) if held.in_shard else (0, 0, 0)
         )
@@ -98,9 +98,3 @@ def gradient_slots(unit: Any) -> Iterator[tuple[Any, str]]:
     """The objects and attributes in which a unit accumulates gradients."""
     if (flat := flat_parameter(unit)) is not None:
         yield from ((flat, "grad"), (flat, "_saved_grad_shard"))
-
-
-def _memory_order(shape: Shape, strides: Shape) -> Shape:
-    order = tuple(sorted(range(len(shape)), key=lambda dim: -strides[dim]))
-    long = [dim for dim in order if shape[dim] > 1]
-    return () if long == sorted(long) else order

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +11,7 @@ from ckpt_service.errors import DamageError
 from ckpt_service.format import Kind, Manifest, Saved, StoredPiece
 from ckpt_service.format.envelope import parsing
 from ckpt_service.format.index import INDEX, MAX_INDEX_BYTES, Index, encode_index
-from ckpt_service.format.layout import Name, Role, Table, format_name
+from ckpt_service.format.layout import Name, Role, Table, TensorInfo, format_name
 from ckpt_service.format.part import MAX_PART_BYTES, Part, data_name, part_name, piece_key
 from ckpt_service.format.regions import Ints, Region, Shape, touching
 from ckpt_service.storage.run.run import read_base, read_manifest
@@ -97,17 +97,22 @@ class Checkpoint(Saved):
         self.step, self.world_size = self.manifest.step, self.manifest.world_size
         decode = functools.partial(Index.decode, checksum=self.manifest.index_checksum)
         self._index = folder.read(INDEX, decode, MAX_INDEX_BYTES)
-        if len(self._index.part_checksums) != self.world_size or self._index.layout.whole_bytes > manifest.whole_bytes:
-            raise DamageError(f"{folder.url_of(INDEX)} is malformed: its ranks or its bytes are not the manifest's")
         self._layout = layout = self._index.layout
         self.entries, self.tensors, self.values = layout.entries, layout.tensors, layout.values
         self.per_rank, self.diverged = layout.per_rank, self._index.diverged
+        self.differing, self.writers, self._table_of = layout.differing, layout.writers, layout.table_of
+        least_bytes = sum(info.nbytes for name, info in layout.tensors.items() if self.is_whole(name, info))
+        if len(self._index.part_checksums) != self.world_size or least_bytes > manifest.whole_bytes:
+            raise DamageError(f"{folder.url_of(INDEX)} is malformed: its ranks or its bytes are not the manifest's")
         self.offered = list(layout.entries)
-        self._own_rank = rank if manifest.kind is Kind.LOCAL and self.world_size == world_size else None
+        self._own_rank = rank if self.world_size == world_size else None
         self._streams: dict[int, RankStream] = {}
         # Tensors that are spread alike ask the same questions.
         self._table = functools.lru_cache(16)(self._decode_table)
         self._holders = functools.lru_cache(1024)(self._find_holders)
+        if own := [variant for variant in layout.variants if self._own_holders(variant[2])]:
+            self.tensors = layout.tensors | {name: info for name, info, _ in own}
+            self._table_of = layout.table_of | {name: table for name, _, table in own}
 
     @functools.cached_property
     def base(self) -> "Checkpoint":
@@ -117,12 +122,12 @@ class Checkpoint(Saved):
         return Checkpoint(self.folder.parent / base.attempt.name, manifest=read_base(self.folder, base))
 
     def own_region(self, name: Name) -> Region | None:
-        own = self._own_holders(self._layout.table_of[name]) if name in self.tensors else []
+        own = self._own_holders(self._table_of[name]) if name in self.tensors else []
         return own[0].region if own else None
 
     def locate(self, wanted: Sequence[tuple[Name, Region]]) -> list[list[StoredPiece]]:
         holders = [
-            self._holders(self._layout.table_of[name], self._shape(name, region), region, self.has_copies(name))
+            self._holders(self._table_of[name], self._shape(name, region), region, self.has_copies(name))
             for name, region in wanted
         ]
         self._load_parts(holder.rank for found in holders for holder in found)
@@ -156,28 +161,29 @@ class Checkpoint(Saved):
             self._load_parts([rank])
         return self._streams[rank]
 
-    def table_of(self, name: Name) -> Table:
-        """The pieces of a tensor. For looking at a checkpoint: a restore never needs all of them."""
-        return self._table(self._layout.table_of[name])
-
-    def names_by_table(self) -> list[list[Name]]:
-        """The tensors, in groups that are spread alike."""
-        groups: dict[int, list[Name]] = {}
-        for name, number in self._layout.table_of.items():
-            groups.setdefault(number, []).append(name)
-        return list(groups.values())
+    def spreads(self) -> Iterator[tuple[Table, list[tuple[Name, TensorInfo]]]]:
+        """Yield each table with the tensors that are spread by it. A restore never needs all of them."""
+        layout, groups = self._layout, dict[int, list[tuple[Name, TensorInfo]]]()
+        firsts = ((name, info, layout.table_of[name]) for name, info in layout.tensors.items())
+        for name, info, number in itertools.chain(firsts, layout.variants):
+            groups.setdefault(number, []).append((name, info))
+        return ((self._table(number), tensors) for number, tensors in groups.items())
 
     def has_copies(self, name: Name) -> bool:
         """Whether several ranks may have stored the same region of a tensor."""
-        return self.manifest.kind is Kind.LOCAL or name in self.diverged
+        return self.manifest.kind is Kind.LOCAL or name in self.diverged or name in self.differing
+
+    def is_whole(self, name: Name, info: TensorInfo) -> bool:
+        """Whether the pieces must make up all of a tensor. In a local save, an optimizer's state need not."""
+        return info.role is not Role.BOUND and not (info.role is Role.ELEMENTWISE and name in self.diverged)
 
     def pieces_of(self, rank: int) -> list[tuple[Name, int, int]]:
         """List a rank's pieces, each with its tensor's name, its key and its bytes."""
         return [
-            (name, piece_key(name, ordinal), numel * self.tensors[name].itemsize)
-            for names, ranks, numels in self._spreads
+            (name, piece_key(name, ordinal), numel * info.itemsize)
+            for tensors, ranks, numels in self._numels
             for ordinal, numel in enumerate(numels[ranks == rank].tolist())
-            for name in names
+            for name, info in tensors
         ]
 
     def extent(self, rank: int, name: Name, key: int, nbytes: int) -> Extent:
@@ -198,9 +204,8 @@ class Checkpoint(Saved):
             self.base.forget(rank)
 
     @functools.cached_property
-    def _spreads(self) -> list[tuple[list[Name], Ints, Ints]]:
-        tables = ((names, self.table_of(names[0])) for names in self.names_by_table())
-        return [(names, table.ranks, table.sizes.prod(axis=1)) for names, table in tables]
+    def _numels(self) -> list[tuple[list[tuple[Name, TensorInfo]], Ints, Ints]]:
+        return [(tensors, table.ranks, table.sizes.prod(axis=1)) for table, tensors in self.spreads()]
 
     def _shape(self, name: Name, region: Region) -> Shape:
         return region.sizes if self.tensors[name].role is Role.BOUND else self.tensors[name].shape

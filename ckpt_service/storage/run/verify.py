@@ -10,6 +10,7 @@ from ckpt_service.errors import DamageError
 from ckpt_service.format import MANIFEST, Name, Role, format_name
 from ckpt_service.format.envelope import parsing, unseal
 from ckpt_service.format.index import INDEX
+from ckpt_service.format.layout import Table, TensorInfo
 from ckpt_service.format.part import data_name, part_name
 from ckpt_service.storage.run import pointers
 from ckpt_service.storage.run.checkpoint import Checkpoint, Extent, RankStream
@@ -44,8 +45,8 @@ def verify(
     findings = {} if findings is None else findings
     try:
         checkpoint = Checkpoint(checkpoint) if isinstance(checkpoint, Folder) else checkpoint
-        for names in checkpoint.names_by_table():
-            _check_table(checkpoint, names)
+        for table, tensors in checkpoint.spreads():
+            _check_table(checkpoint, table, tensors)
         base = checkpoint.base if checkpoint.manifest.base else None
     except DamageError as error:
         return [Damage(str(error), [])]
@@ -106,16 +107,16 @@ def _check_claims(run: Run, used: list[int]) -> None:
                 Claim.read(run, claim.previous)
 
 
-def _check_table(checkpoint: Checkpoint, names: list[Name]) -> None:
-    table, whole = (
-        checkpoint.table_of(names[0]),
-        [name for name in names if checkpoint.tensors[name].role is not Role.BOUND],
-    )
-    forms = {(checkpoint.tensors[name].shape, checkpoint.has_copies(name)): name for name in whole}
+def _check_table(checkpoint: Checkpoint, table: Table, tensors: list[tuple[Name, TensorInfo]]) -> None:
+    forms = {
+        (info.shape, checkpoint.has_copies(name), checkpoint.is_whole(name, info)): name
+        for name, info in tensors
+        if info.role is not Role.BOUND
+    }
     with parsing(checkpoint.folder.url_of(INDEX)):
-        for (shape, has_copies), name in forms.items():
+        for (shape, has_copies, is_whole), name in forms.items():
             table.check_within(shape)
-            if not (table.take(table.distinct()) if has_copies else table).tiles(shape):
+            if is_whole and not (table.take(table.distinct()) if has_copies else table).tiles(shape):
                 raise ValueError(f"the pieces of {format_name(name)} overlap or leave a gap")
 
 

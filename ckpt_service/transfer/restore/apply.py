@@ -4,11 +4,15 @@ from collections.abc import Collection
 
 import torch
 
+from ckpt_service.errors import CheckpointError
 from ckpt_service.format import Saved
 from ckpt_service.state import entries
 from ckpt_service.state.restore_plan import RestorePlan
 from ckpt_service.transfer.restore.fetch import run_fetches
 from ckpt_service.transfer.restore.plan import plan_fetches
+
+# Up to this much of the tensors under modules with load code is kept aside, to be put back if that code raises.
+UNDO_BYTES = 256 << 20
 
 
 class Restoration:
@@ -28,14 +32,22 @@ class Restoration:
             plan.raise_problems()
             plan.probes.clear()
             plan.checks.clear()
-            self._fetches = plan_fetches(saved, plan.reads)
-        self.notes = plan.notes
+            first = set(map(id, plan.first_reads))
+            self._first = [read for read in plan.reads if id(read) in first]
+            self._first_fetches = plan_fetches(saved, self._first)
+            self._fetches = plan_fetches(saved, [read for read in plan.reads if id(read) not in first])
+        self.leftovers = plan.leftovers
         self.written = {read.name for read in plan.reads}
+
+    @property
+    def notes(self) -> list[str]:
+        return self._plan.notes
 
     @torch.inference_mode(False)
     def write(self) -> None:
         with torch.no_grad():
             self._prepare()
+            self._run_load_code()
             run_fetches(self._fetches)
             for finish in self._plan.finishers:
                 finish()
@@ -44,3 +56,16 @@ class Restoration:
         """Set the random states, once all ranks have written."""
         if self._set_random_states:
             self._set_random_states()
+
+    def _run_load_code(self) -> None:
+        tensors = [read.shard.tensor for read in self._first]
+        is_small = sum(tensor.nbytes for tensor in tensors) <= UNDO_BYTES
+        kept = [(tensor, tensor.to("cpu", copy=True)) for tensor in tensors if is_small]
+        run_fetches(self._first_fetches)
+        try:
+            for label, function in self._plan.load_code:
+                entries.run_load_code(label, function)
+        except CheckpointError:
+            for tensor, values in kept:
+                tensor.copy_(values)
+            raise

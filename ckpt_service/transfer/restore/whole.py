@@ -1,24 +1,34 @@
 """A checkpoint's entries as whole CPU state dicts, which unwrapped objects accept."""
 
+import logging
 from collections.abc import Collection
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ckpt_service.errors import MismatchError
+from ckpt_service.errors import MismatchError, abbreviate
 from ckpt_service.format import Entry, Name, Region, Role, format_name
 from ckpt_service.format.envelope import parsing
 from ckpt_service.format.saved import Saved, chosen_keys
 from ckpt_service.memory import host
 from ckpt_service.progress import OnProgress
-from ckpt_service.state import codec
+from ckpt_service.state.containers import nested
 from ckpt_service.state.modules.tensors import stored_names
-from ckpt_service.state.optimizers.restore import StoredOptimizer
-from ckpt_service.state.pieces import Shard
+from ckpt_service.state.optimizers.stored import StoredOptimizer
+from ckpt_service.state.pieces import Shard, empty_in_order
 from ckpt_service.state.restore_plan import Read, RestorePlan
+from ckpt_service.state.values import codec
+from ckpt_service.state.values.instances import Classes
 from ckpt_service.transfer.restore.fetch import run_fetches
 from ckpt_service.transfer.restore.plan import plan_fetches
+
+log = logging.getLogger("ckpt_service")
+
+
+def warn_of_lowest(saved: Saved, keys: Collection[str]) -> None:
+    if names := sorted(format_name(name) for name in saved.differing if name[0] in keys):
+        log.warning("different on each rank that saved, and read as the lowest rank's: %s", abbreviate(names))
 
 
 class Loader:
@@ -37,43 +47,55 @@ class Loader:
         with parsing(self._saved.path):
             loaded = {key: builders.get(entries[key], self._data)(key) for key in keys}
         run_fetches(plan_fetches(self._saved, self._plan.reads), on_progress)
-        return loaded
+        warn_of_lowest(self._saved, keys)
+        return nested(self._saved, loaded)
 
     def _module(self, key: str) -> dict[str, Any]:
-        return {name: self._item((key, stored)) for name, stored in stored_names(self._plan, key).items()}
+        return {name: self._item((key, stored)) for name, stored in stored_names(self._saved, key).items()}
 
     def _optimizer(self, key: str) -> dict[str, Any]:
-        stored = StoredOptimizer.read(self._saved, key, cpu=True)
-        ids = {name: number for number, name in enumerate(name for group in stored.parameters for name in group)}
+        stored = StoredOptimizer.read(self._saved, key, Classes(), cpu=True)
+        listed = (name for group in stored.groups for name in group.parameters)
+        ids = {name: number for number, name in enumerate(listed)}
         several = len({module for module, _ in ids}) > 1
         groups = [
             {
-                **fields,
-                "params": [ids[name] for name in names],
-                "param_names": [format_name(name) if several else name[1] for name in names],
+                **group.settings,
+                "params": [ids[name] for name in group.parameters],
+                "param_names": [format_name(name) if several else name[1] for name in group.parameters],
             }
-            for fields, names in zip(stored.groups, stored.parameters, strict=True)
+            for group in stored.groups
         ]
         state = {
             number: {field: self._item((key, *name, field)) for field in stored.fields[name]}
             for name, number in ids.items()
             if name in stored.fields
         }
-        return {"state": state | stored.other, "param_groups": groups}
+        if (part := stored.part_for(self._saved, ids)) is None:
+            raise MismatchError(
+                f"the parts of {key} in {self._saved.path} differ in state that belongs to no parameter, so it has no "
+                "whole value. Leave its key out with only=[...], or restore it on the split that saved it"
+            )
+        extras = self._value(part.extras) if part.extras else {}
+        return {"state": state | part.other, "param_groups": groups} | extras
 
     def _per_rank(self, key: str) -> list[Any]:
         stored = self._saved.rank_values((key,), range(self._saved.world_size))
         return [data and codec.decode(data, self._saved.path, cpu=True) for data in stored]
 
     def _data(self, key: str) -> Any:
+        return self._value((key,))
+
+    def _value(self, name: Name) -> Any:
         built: dict[str, Tensor] = {}
 
-        def piece(name: str, form: str, _was_sharded: bool) -> Tensor:
-            if name not in built:
-                built[name] = codec.in_form(self._tensor((key, name)), form)
-            return built[name]
+        def piece(label: str, form: str, _spread: Any) -> Tensor:
+            if label not in built:
+                built[label] = codec.in_form(self._tensor((*name, label)), form)
+            return built[label]
 
-        return codec.decode(self._saved.value((key,)), self._saved.path, piece, cpu=True, objects=self._saved.objects)
+        saved = self._saved
+        return codec.decode(saved.value(name), saved.path, {"piece": piece}, cpu=True, objects=saved.objects)
 
     def _item(self, name: Name) -> Any:
         saved = self._saved
@@ -83,11 +105,15 @@ class Loader:
                 f"{format_name(name)} in {saved.path} is different on each rank that saved it, and has no whole value. "
                 "Leave its key out with only=[...], or restore it on the layout that saved it"
             )
-        return self._tensor(name) if name in saved.tensors else codec.decode(saved.value(name), saved.path, cpu=True)
+        return self._tensor(name) if name in saved.tensors else self._value(name)
 
     def _tensor(self, name: Name) -> Tensor:
         if name not in self._tensors:
-            shape = self._saved.tensors[name].shape
-            tensor = self._tensors[name] = torch.empty(shape, dtype=self._plan.dtype(name), device="cpu")
+            info = self._saved.tensors[name]
+            if name in self._saved.diverged:
+                self._item(name)
+            # Weights are row-major, as other tools need them to be.
+            shape, order = info.shape, None if info.role in (Role.PARAMETER, Role.BUFFER) else info.order
+            tensor = self._tensors[name] = empty_in_order(shape, order, self._plan.dtype(name), "cpu")
             self._plan.reads.append(Read(name, Shard(shape, Region.whole(shape), tensor.detach())))
         return self._tensors[name]

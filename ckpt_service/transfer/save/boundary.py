@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ckpt_service.format.blocks import Blocks, Hashes, edges_of
 from ckpt_service.format.envelope import pack
+from ckpt_service.format.part import piece_key
 from ckpt_service.state.pieces import Agreement, Changes, Description, bits_of
 from ckpt_service.transfer.save.hashing import Hashing
 
@@ -50,20 +51,36 @@ class Boundary:
         return self.blocks.digests(self.checksums)
 
     def replica_digests(self) -> bytes:
-        """List what other ranks must hold too, for the coordinator to compare."""
+        """List what other ranks, or other parts of this one, must hold too, for the coordinator to compare."""
         description = self.description
-        pieces = zip(description.pieces, self.digests.tolist(), strict=True) if description.world_size > 1 else ()
+        has_replicas = description.world_size > 1 or description.has_repeats
         rows = [
             (piece.name, piece.region, digest, piece.agreement is Agreement.REQUIRED)
-            for piece, digest in pieces
+            for piece, digest in (zip(description.pieces, self.digests.tolist(), strict=True) if has_replicas else ())
             if piece.agreement in _COMPARED
         ]
         values = [
-            (name, (), value.digest, value.agreement is Agreement.REQUIRED)
+            (name, value.scope, value.digest, value.agreement is Agreement.REQUIRED)
             for name, value in description.values.items()
-            if value.digest
+            if value.digest and value.agreement in _COMPARED
         ]
         return pack([*rows, *values])
+
+    def free_digests(self) -> bytes:
+        """List what may differ between ranks, so that the coordinator has each store its own if it does."""
+        description = self.description
+        pieces = enumerate(description.pieces) if description.world_size > 1 else ()
+        rows = [
+            (piece_key(piece.name), hash(piece.region) % 2**64, self.digests[at])
+            for at, piece in pieces
+            if piece.agreement is Agreement.FREE
+        ]
+        values = [
+            (piece_key(name), 0, value.digest)
+            for name, value in description.values.items()
+            if value.digest and value.agreement is Agreement.FREE
+        ]
+        return np.array([*rows, *values], np.uint64).tobytes()
 
     def _clone_smallest(self) -> list[int]:
         """Clone pieces that may change at any time, with one kernel for each dtype. Returns them as they now lie."""

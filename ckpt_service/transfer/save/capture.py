@@ -87,6 +87,10 @@ class Capture:
         assert self._boundary
         return self._catalog.inventory(self._boundary.description)
 
+    def free_digests(self) -> bytes:
+        assert self._boundary
+        return self._boundary.free_digests()
+
     def copy(
         self,
         ticket: Ticket,

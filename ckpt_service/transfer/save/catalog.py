@@ -1,14 +1,15 @@
 """What a rank remembers from one save to the next: its list of pieces, and what they held."""
 
+from collections import Counter
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ckpt_service.format import Position
+from ckpt_service.format import Name, Position
 from ckpt_service.format.blocks import Blocks, Hashes, mixed
 from ckpt_service.format.part import Part, piece_key
 from ckpt_service.format.regions import Ints, Marks
-from ckpt_service.protocol.messages import RankInventory, Ticket, Tier
+from ckpt_service.protocol.messages import RankInventory, Ticket, Tier, ValueListing
 from ckpt_service.state.pieces import Agreement, Changes, Description
 from ckpt_service.transfer.save.boundary import Boundary
 
@@ -36,7 +37,10 @@ class Catalog:
         self._settled = _NOTHING  # those of them that were the same in the save before
 
     def inventory(self, description: Description) -> RankInventory:
-        values = [(name, value.agreement is Agreement.OWN) for name, value in description.values.items()]
+        values = [
+            ValueListing(name, value.agreement is Agreement.OWN, value.scope)
+            for name, value in description.values.items()
+        ]
         listed = description.pieces, list(description.entries.items()), values
         if listed != self._listed:
             self._inventory = RankInventory.of(description.entries, [piece[:3] for piece in description.pieces], values)
@@ -60,8 +64,10 @@ class Catalog:
         Those that have not changed go last, in objects of their own. Storage can then do without those objects if the
         base has the pieces, and a keeper finds the very same objects in its last snapshot.
         """
-        sizes, contents = boundary.sizes, mixed(boundary.digests, self._keys)
+        sizes = boundary.sizes
         is_written = np.frombuffer(ticket.writes, np.bool_, len(sizes))
+        keys = _numbered_keys(boundary.description, is_written) if boundary.description.has_repeats else self._keys
+        contents = mixed(boundary.digests, keys)
         is_settled, unchanged_bytes = self._compare_with_last(boundary, ticket.attempt.step, contents, is_written)
         in_base = np.isin(contents, self._bases.get(ticket.base, _NOTHING) if ticket.base else _NOTHING)
         in_base &= is_written & (sizes > 0)
@@ -74,7 +80,7 @@ class Catalog:
         pieces = np.lexsort((places, ~is_early | is_last, is_last))
         pieces = pieces[is_written[pieces]]
         split = int(np.count_nonzero(~is_last[pieces]))
-        part = Part.plan(self._keys[pieces], sizes[pieces], boundary.block_bytes, object_bytes, split)
+        part = Part.plan(keys[pieces], sizes[pieces], boundary.block_bytes, object_bytes, split)
         part.checksums[:] = boundary.checksums[boundary.blocks.within(pieces)]
 
         parts = {}
@@ -102,3 +108,12 @@ class Catalog:
             is_settled = np.isin(contents, last[1] if is_later else self._settled)
         self._settled = contents[is_settled]
         return is_settled, int(boundary.sizes[is_settled & is_written].sum()) * is_later
+
+
+def _numbered_keys(description: Description, is_written: Marks) -> Hashes:
+    """Give the keys of a rank that has several pieces of one tensor. Only those that it writes are counted."""
+    counts, keys = Counter[Name](), []
+    for piece, counts_too in zip(description.pieces, is_written.tolist(), strict=True):
+        keys.append(piece_key(piece.name, counts[piece.name]))
+        counts[piece.name] += counts_too
+    return np.array(keys, np.uint64)

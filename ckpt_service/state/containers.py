@@ -1,0 +1,140 @@
+"""Lists and dicts that hold live objects. Each member gets a key of its own, such as "optimizers[0]"."""
+
+import itertools
+from collections.abc import Collection, Iterable, Mapping, MutableMapping
+from typing import Any
+
+from torch import nn
+
+from ckpt_service.errors import CheckpointError, abbreviate
+from ckpt_service.format import Name, Saved
+from ckpt_service.format.envelope import parsing
+from ckpt_service.format.saved import is_under
+from ckpt_service.format.values import MAX_DEPTH, NATIVE, Path
+from ckpt_service.state.data import accessors
+from ckpt_service.state.parts import Parts
+from ckpt_service.state.per_rank import PerRank
+from ckpt_service.state.pieces import Agreement, Description
+from ckpt_service.state.values import codec
+from ckpt_service.state.values.lifted import label_of
+
+State = MutableMapping[str, Any]
+
+
+class Members(Mapping[str, Any]):
+    """A state as it is now, with the members of its containers in their place."""
+
+    def __init__(self, state: State) -> None:
+        check_keys(state)
+        self._state = state
+        self._values: dict[str, Any] = {}
+        self._places: dict[str, list[tuple[str, Any]]] = {}  # each container's type, and the key in it
+        for key, value in state.items():
+            self._add(value, [("dict", key)])
+
+    def __getitem__(self, key: str) -> Any:
+        return self._values[key]
+
+    def __iter__(self) -> Any:
+        return iter(self._values)
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def assign(self, key: str, value: Any) -> None:
+        _assign(self._state, [at for _, at in self._places[key]], value)
+
+    def listed(self, only: Collection[str] | None) -> list[str]:
+        """List the keys that `only` stands for."""
+        if unknown := [outer for outer in only or () if not any(is_under(key, [outer]) for key in self)]:
+            raise CheckpointError(f"only lists {abbreviate(unknown)}, but the state has {abbreviate(self._state)}")
+        return [key for key in self if only is None or is_under(key, only)]
+
+    def is_in_container(self, key: str) -> bool:
+        """Whether a key, which the state need not have, is that of a member of one of its keys."""
+        return key not in self._state and is_under(key, list(self._state))
+
+    def describe_places(self, description: Description) -> None:
+        for key, place in self._places.items():
+            if len(place) > 1:
+                codec.add_value(description, _place_name(key), place[1:], (key,), Agreement.REQUIRED)
+
+    def _add(self, value: Any, place: list[tuple[str, Any]]) -> None:
+        if len(place) <= MAX_DEPTH and _is_container(value) and _holds_live(value, set()):
+            kind = "dict" if isinstance(value, dict) else "list" if isinstance(value, list) else "tuple"
+            for at, item in value.items() if isinstance(value, dict) else enumerate(value):
+                self._add(item, [*place, (kind, at)])
+            return
+        key = place[0][1] + label_of(tuple(at for _, at in place[1:]))
+        if key in self._values:
+            raise CheckpointError(f"the state has two things that would be called {key}")
+        self._values[key], self._places[key] = value, place
+
+
+def check_keys(state: object) -> None:
+    if not isinstance(state, MutableMapping):
+        raise CheckpointError(f"the state must be a dict such as {{'model': model}}, not a {type(state).__name__}")
+    if not state:
+        raise CheckpointError("the state is empty: list at least a model, as in {'model': model}")
+    for key in state:
+        if not isinstance(key, str) or not key:
+            raise CheckpointError(f"state keys must be strings that are not empty, and {key!r} is not")
+
+
+def nested(saved: Saved, loaded: dict[str, Any]) -> dict[str, Any]:
+    """Put the members that were loaded back into their containers. A list with gaps becomes a dict."""
+    root: dict[Any, Any] = {}
+    kinds: dict[int, str] = {}
+    for key, value in loaded.items():
+        has_place = _place_name(key) in saved.values
+        below = codec.decode(saved.value(_place_name(key)), saved.path) if has_place else []
+        with parsing(saved.path):
+            label = label_of(tuple(at for _, at in below))
+            place = [("dict", key.removesuffix(label)), *below] if key.endswith(label) else [("dict", key)]
+            inner = root
+            for (_, at), (kind, _) in itertools.pairwise(place[:MAX_DEPTH]):
+                kinds[id(inner := inner.setdefault(at, {}))] = kind
+            inner[place[-1][1]] = value
+
+    def finished(item: Any) -> Any:
+        if id(item) not in kinds:
+            return item
+        members = {at: finished(member) for at, member in item.items()}
+        if kinds[id(item)] == "dict" or members.keys() != set(range(len(members))):
+            return members
+        return (list if kinds[id(item)] == "list" else tuple)(members[at] for at in range(len(members)))
+
+    return {key: finished(item) for key, item in root.items()}
+
+
+def _place_name(key: str) -> Name:
+    return key, "", "place"
+
+
+def _is_container(value: Any) -> bool:
+    return isinstance(value, dict | list | tuple) and not accessors(value)
+
+
+def _holds_live(container: Any, seen: set[int]) -> bool:
+    """Look for what is restored in place. A container that holds itself is left to the codec, which refuses it."""
+    items: Iterable[Any] = container.values() if isinstance(container, dict) else container
+    if id(container) in seen or len(seen) > MAX_DEPTH or NATIVE.issuperset(map(type, items)):
+        return False
+    return any(
+        _holds_live(item, seen | {id(container)})
+        if _is_container(item)
+        else isinstance(item, nn.Module | Parts | PerRank) or bool(accessors(item))
+        for item in items
+    )
+
+
+def _assign(container: Any, path: Path | list[Any], value: Any) -> Any:
+    """Returns the container, which is a new one if it is a tuple."""
+    at, *rest = path
+    item = _assign(container[at], rest, value) if rest else value
+    if not isinstance(container, tuple):
+        container[at] = item
+    elif item is not container[at]:
+        items = (*container[:at], item, *container[at + 1 :])
+        return getattr(container, "_make", tuple)(items)
+    return container

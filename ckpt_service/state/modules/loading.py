@@ -1,0 +1,265 @@
+"""Running a module's own code for loading.
+
+The tensors under such a module are restored in place first, before any others. The module is then given its own state
+dict, with what the checkpoint has beyond that: its own entries, tensors of other shapes, and names that it may know how
+to convert. So its code sees what it would under torch's `load_state_dict`, and needs no second copy of the weights.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.nn.modules.module import _IncompatibleKeys
+
+from ckpt_service.errors import MismatchError, abbreviate
+from ckpt_service.format import format_name, values
+from ckpt_service.state.modules.own_code import (
+    EXTRA_STATE,
+    additions,
+    address,
+    has_extra,
+    holds_fsdp1,
+    outermost,
+    saves_itself,
+)
+from ckpt_service.state.modules.tree import ModuleTensor, Tree, without_wrappers
+from ckpt_service.state.pieces import device_of_type, empty_in_order, is_like
+from ckpt_service.state.restore_plan import RestorePlan
+from ckpt_service.state.sharding import dtensor
+from ckpt_service.state.sharding.dtensor import ShardedTensor
+from ckpt_service.state.values import codec
+from ckpt_service.state.values.lifted import UNFIT
+
+# Their code for loading only brings older versions of torch's own layers up to date, or serves a wrapper.
+_ROUTINE = ("torch.nn.modules.", "torch.distributed.", "torch.jit.", "torch._dynamo.")
+_MISSING = "missing from the checkpoint"
+
+
+class Loading:
+    """Plans the load code of one tree. `stored` has the checkpoint's names, and those that it takes go into `taken`."""
+
+    def __init__(self, plan: RestorePlan, tree: Tree, stored: Mapping[str, str], taken: set[str]) -> None:
+        self._plan, self._tree, self._stored, self._taken = plan, tree, stored, taken
+        self._authors = {prefix: found for prefix, module in tree.modules if (found := _authors(module))}
+        writers = [prefix for prefix, module in tree.modules if saves_itself(module)]
+        self._sites = {
+            prefix: _Site(self, prefix, module) for prefix, module in outermost(tree, [*self._authors, *writers])
+        }
+        self.first: list[str] = []  # the prefixes of the tensors that some code must find restored
+
+    def defers(self, member: ModuleTensor, source: str | None) -> bool:
+        """Leave a tensor to its module's code if that alone can take it. `source` is its name in the checkpoint."""
+        site = self._site_of(member.local_names[0]) if self._sites else None
+        return bool(site and site.loads_itself and site.defers(member, source))
+
+    def finish(self) -> None:
+        """Plan the calls, once each tensor has been planned or deferred."""
+        plan, tree, called = self._plan, self._tree, []
+        for prefix, site in self._sites.items():
+            called += [prefix] * site.finish()
+        for prefix, module in tree.modules:
+            if has_extra(module) and not prefix.startswith(tuple(called)):
+                value = self.take(prefix + EXTRA_STATE, module.get_extra_state)
+                if value is not UNFIT:
+                    self.call(prefix, functools.partial(module.set_extra_state, value))
+        for prefix, module in reversed(tree.modules):
+            hooks = [hook for hook in module._load_state_dict_post_hooks.values() if _is_users(_author(hook))]
+            if holds_fsdp1(tree, prefix):
+                if hooks or any(map(_is_users, self._authors.get(prefix, ()))):
+                    plan.note("restored in place, without running their own code for loading", self.label(prefix))
+                if saves_itself(module):
+                    what = "only parameters, buffers and extra state were restored, since its own state_dict"
+                    plan.note(f"{what} would gather FSDP1", self.label(prefix))
+            elif not prefix.startswith(tuple(called)):
+                for hook in hooks:
+                    self.call(prefix, functools.partial(hook, module, _IncompatibleKeys([], [])))
+
+    def call(self, prefix: str, function: Callable[[], Any]) -> None:
+        self.first.append(prefix)
+        self._plan.load_code.append((self.label(prefix), function))
+
+    def label(self, local: str) -> str:
+        return format_name((self._tree.key, local.rstrip(".")))
+
+    def take(self, local: str, live: Callable[[], Any], like: Tensor | None = None) -> Any:
+        """Read an entry into memory of its own. Returns UNFIT after reporting why it cannot be.
+
+        `live` gives the present entry, and `like` a tensor of the module, by which a new one is placed.
+        """
+        plan, name = self._plan, self._tree.global_name(local)
+        if name not in self._stored:
+            plan.mismatch(_MISSING, format_name((self._tree.key, name)))
+            return UNFIT
+        self._taken.add(name)
+        source = self._tree.key, self._stored[name]
+        if (info := plan.saved.tensors.get(source)) is None:
+            return plan.value(source, None, live, UNFIT)
+        present, dtype = live(), plan.dtype(source)
+        like = present if isinstance(present, Tensor) else like
+        if isinstance(present, ShardedTensor):
+            target: Tensor = present
+        elif isinstance(present, DTensor) and present.shape == info.shape:
+            target = torch.empty_like(present, dtype=dtype)
+        elif isinstance(like, DTensor):
+            target = dtensor.replicated(info.shape, dtype, like)
+        else:
+            target = empty_in_order(
+                info.shape, info.order, dtype, device_of_type(info.device) if like is None else like.device
+            )
+        reads_before = len(plan.reads)
+        fits = all([plan.fill(source, shard) for shard in plan.locator.shards(target, source)])
+        plan.first_reads += plan.reads[reads_before:]
+        return target if fits else UNFIT
+
+    def unknown_under(self, prefix: str) -> list[str]:
+        """List the checkpoint's names there that nothing has taken. Under a `rename`, their local names are lost."""
+        tree = self._tree
+        left = (name for name in self._stored if name not in self._taken and name not in tree.by_name)
+        return [] if tree.is_renamed else [name for name in left if name.startswith(prefix)]
+
+    def _site_of(self, name: str) -> "_Site | None":
+        ends = (at + 1 for at, letter in enumerate(name) if letter == ".")
+        return next((self._sites[name[:end]] for end in (0, *ends) if name[:end] in self._sites), None)
+
+
+class _Site:
+    """One outermost module with code of its own for saving or loading."""
+
+    def __init__(self, loading: Loading, prefix: str, module: nn.Module) -> None:
+        self._loading, self._prefix, self._module = loading, prefix, module
+        self._plan, self._tree = loading._plan, loading._tree
+        authors = [author for inner, found in loading._authors.items() if inner.startswith(prefix) for author in found]
+        self.loads_itself, self._is_users = bool(authors), any(map(_is_users, authors))
+        self._live = self._entries()
+        self._additions = additions(self._tree, "", self._live)
+        self._given: dict[str, Any] = {}
+        self._missing: dict[str, ModuleTensor] = {}
+
+    def defers(self, member: ModuleTensor, source: str | None) -> bool:
+        plan, local = self._plan, member.local_names[0]
+        if source is None:
+            self._missing |= dict.fromkeys(member.local_names, member)
+            plan.converted.add((member.key, member.names[0]))
+            return True
+        has_other_shape = plan.saved.tensors[member.key, source].shape != member.shard.shape
+        # Another tool has stored what the module's state dict had, where we store the tensor itself.
+        if not (has_other_shape or (plan.saved.has_state_dicts and self._is_transformed(member))):
+            return False
+        value = self._loading.take(local, lambda: self._live.get(local), member.owner)
+        self._given |= dict.fromkeys(member.local_names, value)
+        return True
+
+    def finish(self) -> bool:
+        """Plan what it needs. Returns whether that is a call of its `load_state_dict`."""
+        plan, loading, prefix = self._plan, self._loading, self._prefix
+        for name, present in self._additions.items():
+            self._given[name] = value = loading.take(name, functools.partial(self._additions.get, name))
+            if isinstance(value, Tensor) and not (self.loads_itself or is_like(present, value)):
+                plan.mismatch("of another shape or dtype", loading.label(name))
+                self._given[name] = UNFIT
+        # With nothing missing here, other names may be those of other ranks.
+        if self.loads_itself and (self._missing or (plan.world_size == 1 and self._tree.is_alone) or self._is_whole()):
+            like = next((member.owner for member in self._missing.values()), None)
+            for name in loading.unknown_under(prefix):
+                if not (name.endswith(EXTRA_STATE) and name in self._live):
+                    self._given[name] = loading.take(name, lambda: None, like)
+        self._given = {name: value for name, value in self._given.items() if value is not UNFIT}
+        is_called = self._is_users or (self.loads_itself and bool(self._given or self._missing))
+        for inner, module in self._tree.modules if is_called else ():
+            if inner.startswith(prefix) and has_extra(module):
+                value = loading.take(inner + EXTRA_STATE, module.get_extra_state)
+                self._given |= {} if value is UNFIT else {inner + EXTRA_STATE: value}
+        self._live = {name: value for name, value in self._live.items() if is_called and self._is_member(name)}
+        if is_called or self._given:
+            loading.call(prefix, self._load if is_called else lambda: self._put_in_place(list(self._given)))
+        return is_called
+
+    def _is_whole(self) -> bool:
+        """Whether it is a module that no split cuts: one with no others inside."""
+        return next(self._module.children(), None) is None and bool(self._prefix)
+
+    def _is_member(self, name: str) -> bool:
+        return name in self._tree.by_local_name
+
+    def _is_transformed(self, member: ModuleTensor) -> bool:
+        entry = self._live.get(member.local_names[0])
+        return (
+            address(entry) not in (None, address(member.shard.tensor))
+            and type(entry) is Tensor
+            and not member.is_sharded
+        )
+
+    def _entries(self) -> dict[str, Any]:
+        return {self._prefix + without_wrappers(name): value for name, value in self._module.state_dict().items()}
+
+    def _load(self) -> None:
+        module, prefix = self._module, self._prefix
+        members = {self._tree.by_local_name[name] for name in self._live if name not in self._given}
+        # Its code may round on the way out, as when it saves in half precision.
+        exact = [(item.shard.tensor, item.shard.tensor.clone()) for item in members if self._is_transformed(item)]
+        state_dict = module.state_dict()
+        own_names = {prefix + without_wrappers(name): name for name in state_dict}
+        for name in self._missing.keys() & own_names.keys():
+            del state_dict[own_names[name]]
+        for name, value in self._given.items():
+            state_dict[own_names.get(name, name.removeprefix(prefix))] = value
+        is_lenient = "strict" in inspect.signature(module.load_state_dict).parameters
+        result = module.load_state_dict(state_dict, strict=False) if is_lenient else module.load_state_dict(state_dict)
+        for tensor, kept in exact if not self._missing else ():
+            tensor.copy_(kept)
+        missing, unexpected = (
+            [prefix + without_wrappers(name) for name in getattr(result, field, ())]
+            for field in _IncompatibleKeys._fields
+        )
+        self._put_in_place([name for name in unexpected if name in self._additions and name in self._given])
+        self._report(_MISSING, [name for name in missing if name in self._missing])
+        unknown = [name for name in unexpected if name in self._given and name not in self._additions]
+        self._report("in the checkpoint, but not in the model", unknown)
+
+    def _put_in_place(self, names: list[str]) -> None:
+        """Restore entries that no code loads. One that is no view of live memory must have become equal by itself."""
+        present = self._entries() if names else {}
+        for name in names:
+            live, saved = present.get(name), self._given[name]
+            if isinstance(live, Tensor) and not isinstance(live, ShardedTensor) and is_like(live, saved):
+                live.copy_(saved)
+        present = self._entries() if names else {}
+        differing = [name for name in names if not _is_same(present.get(name), self._given[name])]
+        self._report("different from what was saved, and no code of the module loads it", differing)
+
+    def _report(self, what: str, names: list[str]) -> None:
+        labels = list(map(self._loading.label, names))
+        if labels and self._plan.strict:
+            raise MismatchError(f"{self._plan.saved.path} does not fit the state:\n  {what}: {abbreviate(labels, 20)}")
+        for label in labels:
+            self._plan.note(f"not restored, {what}", label)
+
+
+def _is_same(present: Any, saved: Any) -> bool:
+    def extension(item: Any, path: values.Path) -> Any:
+        if isinstance(item, ShardedTensor):
+            return values.Tagged("shards", {"": [shard.tensor for shard in item.local_shards()]})
+        local = item.to_local() if isinstance(item, DTensor) else item
+        return codec.torch_object(local.detach().cpu().contiguous() if type(local) is Tensor else local, path)
+
+    return values.encode(present, (), extension) == values.encode(saved, (), extension)
+
+
+def _authors(module: nn.Module) -> list[str]:
+    """Name the Python modules that its code for loading comes from."""
+    kind = type(module)
+    functions = [kind._load_from_state_dict, kind.load_state_dict, *module._load_state_dict_pre_hooks.values()]
+    return [author for author in map(_author, functions) if not f"{author}.".startswith(_ROUTINE)]
+
+
+def _author(function: Any) -> str:
+    function = getattr(function, "hook", function)
+    return getattr(getattr(function, "func", function), "__module__", None) or ""
+
+
+def _is_users(author: str) -> bool:
+    return not author.startswith("torch.")

@@ -1,0 +1,147 @@
+"""What an optimizer holds, by its own account: through its own `state_dict` and hooks, and in optimizers inside it."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from ckpt_service.format.values import refusal
+from ckpt_service.state.values.lifted import tensors_in
+
+_SAVE_HOOKS = ("_optimizer_state_dict_pre_hooks", "_optimizer_state_dict_post_hooks")
+_LOAD_HOOKS = ("_optimizer_load_state_dict_pre_hooks", "_optimizer_load_state_dict_post_hooks")
+
+
+class View(NamedTuple):
+    """An optimizer's state dict, by parameter."""
+
+    optimizer: Optimizer
+    settings: list[dict[str, Any]]  # of each group
+    state: Mapping[Any, Any]  # by parameter, and under other keys what belongs to none
+    extras: dict[Any, Any]  # what it has besides "state" and "param_groups"
+    is_raw: bool = True  # its tensors are the very ones that the optimizer trains with
+
+
+def unwrapped(optimizer: Optimizer) -> Optimizer:
+    """Find the real optimizer inside a wrapper of Accelerate's or Lightning's, or a ZeroRedundancyOptimizer."""
+    fields = vars(optimizer)
+    inner = fields.get("optim") if is_partitioned(optimizer) else fields.get("optimizer", fields.get("_optimizer"))
+    return unwrapped(inner) if isinstance(inner, Optimizer) else optimizer
+
+
+def is_partitioned(optimizer: Optimizer) -> bool:
+    """Whether it is a ZeroRedundancyOptimizer, whose inner optimizer has the state of this rank's parameters."""
+    return hasattr(type(optimizer), "consolidate_state_dict")
+
+
+def has_own_code(optimizer: Optimizer) -> bool:
+    """Whether its state is more than what torch's own `load_state_dict` would put in place."""
+    kind = type(optimizer)
+    has_setter = not kind.__setstate__.__module__.startswith("torch.")
+    return not is_partitioned(optimizer) and (
+        has_setter or _saves_itself(optimizer) or _overrides(optimizer, "load_state_dict", _LOAD_HOOKS)
+    )
+
+
+def inner_optimizers(optimizer: Optimizer) -> dict[str, Optimizer]:
+    """Find the optimizers among its attributes, or in lists and dicts there, that have a state of their own."""
+    found: dict[str, Any] = {}
+    for name, value in vars(optimizer).items():
+        found[name] = value
+        if name not in ("state", "param_groups") and isinstance(value, list | tuple | dict):
+            items = value.values() if isinstance(value, dict) else value
+            found |= {f"{name}[{at}]": item for at, item in enumerate(items) if isinstance(item, Optimizer)}
+    own = getattr(optimizer, "state", None)
+    return {name: item for name, item in found.items() if isinstance(item, Optimizer) and item.state is not own}
+
+
+def family(optimizer: Optimizer, outer: tuple[Optimizer, ...] = ()) -> Iterator[Optimizer]:
+    """Yield it and all the optimizers inside it."""
+    yield optimizer
+    for inner in inner_optimizers(optimizer).values():
+        if inner not in outer:
+            yield from family(inner, (*outer, optimizer))
+
+
+def raw_view(key: str, optimizer: Optimizer) -> View:
+    """Read its attributes, and run none of its code."""
+    holder = unwrapped(optimizer) if is_partitioned(optimizer) else optimizer
+    if is_partitioned(optimizer) and (holder is optimizer or _saves_itself(holder)):
+        reason = "overlaps with DDP" if holder is optimizer else "wraps an optimizer with a state_dict of its own"
+        raise refusal((key,), f"the state of a ZeroRedundancyOptimizer that {reason} is out of reach")
+    return View(optimizer, settings_of(optimizer.param_groups), getattr(holder, "state", {}), {})
+
+
+def view_of(key: str, optimizer: Optimizer) -> tuple[View | None, Any]:
+    """Give its view, or None if its state dict has another form than torch's. Also gives all that either holds."""
+    if is_partitioned(optimizer) or not _saves_itself(optimizer):
+        view = raw_view(key, optimizer)
+        return view if _has_named_fields(view.state) else None, view.state
+    saved: Any = optimizer.state_dict()
+    numbers, parameters = numbers_of(optimizer), [item for group in optimizer.param_groups for item in group["params"]]
+    groups, state = (saved.get(name) if isinstance(saved, dict) else None for name in ("param_groups", "state"))
+    if not (isinstance(groups, list) and isinstance(state, dict)) or any(isinstance(at, Tensor) for at in state):
+        return None, saved
+    if [group.get("params") if isinstance(group, dict) else None for group in groups] != numbers:
+        return None, saved
+    state = {
+        parameters[at] if type(at) is int and 0 <= at < len(parameters) else at: item for at, item in state.items()
+    }
+    extras = {name: item for name, item in saved.items() if name not in ("state", "param_groups")}
+    if not _has_named_fields(state):
+        return None, saved
+    own = {id(item) for one in family(optimizer) for item in _top_level(getattr(one, "state", {}))}
+    return View(optimizer, settings_of(groups), state, extras, own.issuperset(map(id, _top_level(state)))), saved
+
+
+def left_out(optimizer: Optimizer, held: Any) -> dict[str, Optimizer]:
+    """Find the inner optimizers with tensors that are not in `held`, which is what `view_of` gave."""
+    inner = {} if is_partitioned(optimizer) else inner_optimizers(optimizer)
+    if not (inner and _saves_itself(optimizer)):
+        return inner
+    known = set(map(id, tensors_in(held).values()))
+    return {name: item for name, item in inner.items() if not known.issuperset(map(id, _state_tensors(item)))}
+
+
+def has_copies_of(inner: Optimizer, held: Any) -> bool:
+    """Whether `held` has a tensor of the shape of each of an inner optimizer's."""
+    shapes = Counter(tensor.shape for tensor in tensors_in(held).values())
+    return Counter(tensor.shape for tensor in _state_tensors(inner)) <= shapes
+
+
+def numbers_of(optimizer: Optimizer) -> list[list[int]]:
+    """Number each group's parameters as a state dict does."""
+    count = itertools.count()
+    return [[next(count) for _ in group["params"]] for group in optimizer.param_groups]
+
+
+def settings_of(groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    return [
+        {field: item for field, item in group.items() if field not in ("params", "param_names")} for group in groups
+    ]
+
+
+def _state_tensors(optimizer: Optimizer) -> list[Tensor]:
+    return list(tensors_in([list(getattr(one, "state", {}).values()) for one in family(optimizer)]).values())
+
+
+def _top_level(state: Mapping[Any, Any]) -> Iterator[Tensor]:
+    states = (fields for fields in state.values() if isinstance(fields, dict))
+    return (item for fields in states for item in fields.values() if isinstance(item, Tensor))
+
+
+def _saves_itself(optimizer: Optimizer) -> bool:
+    return _overrides(optimizer, "state_dict", _SAVE_HOOKS)
+
+
+def _overrides(optimizer: Optimizer, method: str, hooks: tuple[str, ...]) -> bool:
+    is_other = getattr(type(optimizer), method) is not getattr(Optimizer, method) or method in vars(optimizer)
+    return is_other or any(getattr(optimizer, name, None) for name in hooks)
+
+
+def _has_named_fields(state: Mapping[Any, Any]) -> bool:
+    states = [item for owner, item in state.items() if isinstance(owner, Tensor)]
+    return all(isinstance(item, dict) for item in states) and {str} >= set(map(type, itertools.chain(*states)))

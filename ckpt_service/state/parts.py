@@ -1,0 +1,71 @@
+"""Several objects that are parts of one whole, under the names that they have in it."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from torch import nn
+from torch.optim import Optimizer
+
+from ckpt_service.errors import CheckpointError
+from ckpt_service.options import Rename
+
+
+class Part(NamedTuple):
+    value: Any
+    renames: tuple[Rename, ...] = ()  # from the innermost
+
+    def global_name(self, name: str) -> str:
+        for rename in self.renames:
+            name = renamed(name, rename)
+        return name
+
+
+class Parts:
+    """Lists modules, or optimizers, that are parts of one whole, such as a rank's pipeline stages.
+
+    Args:
+        objects: The parts. Their names are merged, with each other's and with those that other ranks list under the
+            same key. A part may be a `Parts` itself, to have a `rename` of its own. Other objects with a state dict,
+            such as a scheduler for each optimizer, must all have the same state, which is stored once.
+        rename: Maps a module's local names to those of the whole: a dict of the starts of names, or a function of the
+            whole name. An optimizer takes its names from its modules.
+    """
+
+    def __init__(self, *objects: Any, rename: Rename | None = None) -> None:
+        if isinstance(rename, Mapping) and all(isinstance(name, str) for name in (*rename, *rename.values())):
+            rename = dict(rename)
+        elif not (rename is None or callable(rename)):
+            raise CheckpointError(f"rename must be a function, or map strings to strings, not {rename!r:.80}")
+        own = () if rename is None else (rename,)
+        self._parts = [Part(part.value, part.renames + own) for item in objects for part in parts_of(item)]
+        values = [part.value for part in self._parts]
+        kinds = {(isinstance(value, nn.Module), isinstance(value, Optimizer)) for value in values}
+        if len(kinds) != 1 or not all(hasattr(value, "load_state_dict") for value in values):
+            found = ", ".join(type(value).__name__ for value in values) or "nothing"
+            raise CheckpointError(f"Parts takes modules, or optimizers, as in Parts(*stages), and was given {found}")
+
+
+def parts_of(value: Any) -> list[Part]:
+    return value._parts if isinstance(value, Parts) else [Part(value)]
+
+
+def is_module(value: Any) -> bool:
+    return isinstance(parts_of(value)[0].value, nn.Module)
+
+
+def optimizers_of(value: Any) -> list[Optimizer]:
+    return [part.value for part in parts_of(value) if isinstance(part.value, Optimizer)]
+
+
+def renamed(name: str, rename: Rename | None) -> str:
+    if not isinstance(rename, Mapping):
+        new = name if rename is None else rename(name)
+        if not isinstance(new, str):
+            raise CheckpointError(f"rename must return a string, and returned {new!r:.80} for {name}")
+        return new
+    # The longest key wins. It must be the whole name, or its first parts.
+    for old in sorted(rename, key=len, reverse=True):
+        stem, new = old.rstrip("."), rename[old].rstrip(".")
+        if not stem or name == stem or name.startswith(f"{stem}."):
+            return ".".join(filter(None, (new, name.removeprefix(stem).lstrip("."))))
+    return name
