@@ -1,6 +1,8 @@
 """Watching the training loop from outside: its optimizer steps, and how long we hold it up."""
 
+import inspect
 import time
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -10,10 +12,12 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from ckpt_service.format.values import refusal
 from ckpt_service.state.containers import Members, State
 from ckpt_service.state.gradients import GradientMark
-from ckpt_service.state.optimizers.views import family, inner_optimizers, unwrapped
-from ckpt_service.state.parts import parts_of
+from ckpt_service.state.optimizers.views import family, has_copies_of, inner_optimizers, unwrapped
+from ckpt_service.state.parts import optimizers_of, parts_of
+from ckpt_service.state.per_rank import PerRank
 from ckpt_service.state.sharding import fsdp2
 
 
@@ -47,6 +51,8 @@ class OptimizerWatch:
         self._state, self._before_step = state, before_step
         self._marks: WeakKeyDictionary[Optimizer, GradientMark] = WeakKeyDictionary()
         self._was_captured = False
+        # Those that an optimizer's step has stepped, and that are not among its attributes.
+        self._hidden: WeakKeyDictionary[Optimizer, weakref.ref[Optimizer]] = WeakKeyDictionary()
         self.steps = self._steps_when_asked = 0
         self._hooks = [
             register_optimizer_step_pre_hook(torch.compiler.disable(self._before)),
@@ -79,6 +85,29 @@ class OptimizerWatch:
             for optimizer in self._optimizers()
         )
 
+    def check_reach(self) -> None:
+        """Raise if a listed optimizer trains through another whose state no save would hold."""
+        members = Members(self._state) if self._hidden else {}
+        listed = {
+            id(one): key
+            for key, value in members.items()
+            for optimizer in optimizers_of(value.value if isinstance(value, PerRank) else value)
+            for one in family(optimizer)
+        }
+        for inner, reference in list(self._hidden.items()):
+            outer = reference()
+            if (
+                outer
+                and id(outer) in listed
+                and id(inner) not in listed
+                and not has_copies_of(inner, outer.state_dict())
+            ):
+                raise refusal(
+                    (listed[id(outer)],),
+                    f"its step steps a {type(inner).__name__} whose state is out of reach, since that is neither an "
+                    "attribute of it nor in its state dict. List that optimizer in the state too",
+                )
+
     def _optimizers(self) -> list[Optimizer]:
         """List those that do the stepping, and not the wrappers around them."""
         found = (one for value in self._values() if isinstance(value, Optimizer) for one in family(unwrapped(value)))
@@ -87,10 +116,23 @@ class OptimizerWatch:
     def _values(self) -> list[Any]:
         return [part.value for value in Members(self._state).values() for part in parts_of(value)]
 
-    def _before(self, _optimizer: Optimizer, _args: Any, _kwargs: Any) -> None:
+    def _before(self, optimizer: Optimizer, _args: Any, _kwargs: Any) -> None:
         self.steps += 1
+        if optimizer not in self._marks and (outer := _stepping_around(optimizer)) and optimizer not in family(outer):
+            self._hidden[optimizer] = weakref.ref(outer)
         self._was_captured |= torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
         self._before_step()
 
     def _after(self, optimizer: Optimizer, _args: Any, _kwargs: Any) -> None:
         self._marks[optimizer] = GradientMark.of(optimizer)
+
+
+def _stepping_around(optimizer: Optimizer) -> Optimizer | None:
+    """Find another optimizer whose `step` is on this thread's stack. A wrapper's own step may run no hooks."""
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        code = frame.f_code
+        owner = frame.f_locals.get(code.co_varnames[0]) if code.co_name == "step" and code.co_argcount else None
+        if isinstance(owner, Optimizer) and owner is not optimizer:
+            return owner
+    return None

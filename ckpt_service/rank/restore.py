@@ -7,7 +7,7 @@ the run. Damage in either phase sends all ranks on to the checkpoint before.
 
 import logging
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from typing import TypeVar
 
 from ckpt_service.errors import CheckpointError, DamageError, MismatchError, abbreviate, as_checkpoint_error
@@ -65,6 +65,10 @@ class Restorer:
         """Restore from one candidate, or return the next if it is damaged. `spoiled` collects what those wrote."""
         session, source = self._session, candidate.source
 
+        def report(restoration: Restoration) -> None:
+            notes[:] = restoration.notes
+            leftovers.update({key: Leftover.encode(found) for key, found in restoration.leftovers.items()})
+
         def check() -> tuple[Saved, Restoration]:
             saved = open_saved(
                 candidate,
@@ -75,20 +79,21 @@ class Restorer:
                 folder=memory.folder if memory else None,
             )
             restoration = Restoration(saved, self._state, source.only, source.strict, session.rank, session.world_size)
+            unless_checked.callback(restoration.abandon)
             if left := [format_name(name) for name in spoiled - restoration.written if len(name) == 2]:
                 raise MismatchError(
                     f"{saved.path} does not replace what a damaged checkpoint has overwritten: {abbreviate(left)}"
                 )
-            notes.extend(restoration.notes)
-            leftovers.update({key: Leftover.encode(found) for key, found in restoration.leftovers.items()})
+            report(restoration)
             return saved, restoration
 
         notes, leftovers = list[str](), dict[str, bytes]()
-        checked, verdict = self._phase(Phase.CHECK, check, notes, leftovers=leftovers)
-        if verdict.fallback or checked is None:
-            return verdict.fallback or candidate
+        with ExitStack() as unless_checked:
+            checked, verdict = self._phase(Phase.CHECK, check, notes, leftovers=leftovers)
+            if verdict.fallback or checked is None:
+                return verdict.fallback or candidate
+            unless_checked.pop_all()
         saved, restoration = checked
-        notes[:] = verdict.notes if session.rank == 0 else ()  # they now have those about the ranks as a whole
         self.is_half_written, self.whole, self.metrics = True, None, None
         spoiled |= restoration.written
         is_ours = memory or saved.path.startswith(f"{session.settings.location.url}/checkpoints/")
@@ -96,12 +101,11 @@ class Restorer:
         own = saved if is_ours and is_as_saved and isinstance(saved, Checkpoint) else None
 
         def write() -> Manifest | None:
-            said = set(restoration.notes)
             restoration.write()
-            notes.extend(note for note in restoration.notes if note not in said)
+            report(restoration)  # load code may have added to both
             return self._read_base(own, notes) if own and not memory and not (source.keys or source.rename) else None
 
-        _, verdict = self._phase(Phase.WRITE, write, notes, memory)
+        _, verdict = self._phase(Phase.WRITE, write, notes, memory, leftovers)
         if verdict.fallback:
             return verdict.fallback
         restoration.conclude()

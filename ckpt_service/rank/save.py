@@ -128,6 +128,7 @@ class Saver:
         if not (is_training and self._watch.steps):
             self._describer.check_data()
             return False
+        self._watch.check_reach()
         schedule, description = self._settings.schedule, self._describer.describe()
         if schedule.every_steps or schedule.every_s or schedule.memory_every_steps:
             _refuse_bound(description, Kind(schedule.kind))
@@ -213,6 +214,7 @@ class Saver:
             self._overlap.on_spoiled([*job.capture.spoiled, *(job.spoiled or ())], job.pieces)
 
     def _boundary(self) -> Boundary:
+        self._watch.check_reach()
         return Boundary(self._describer.describe(), self._session.joined.block_bytes)
 
     def _capture(self, request: SaveRequest, boundary: Boundary) -> Capture:

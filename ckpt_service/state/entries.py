@@ -47,6 +47,9 @@ def plan_restore(
     plan.module_storages = functools.cache(
         lambda: {member.shard.tensor.untyped_storage().data_ptr() for member in owners.members()}
     )
+    for key in keys:
+        if is_module(members[key]) and saved.entries.get(key) is Entry.MODULE:
+            module.materialize(plan, key, parts_of(members[key]))
     trees, taken = [], set(members)
     for key in keys:
         value, finishers_before = members[key], len(plan.finishers)

@@ -38,6 +38,7 @@ class RestorePlan:
     first_reads: list[Read] = field(default_factory=list)
     load_code: list[tuple[str, Callable[[], Any]]] = field(default_factory=list)  # each with what it loads
     finishers: list[Callable[[], Any]] = field(default_factory=list)
+    undo: list[Callable[[], Any]] = field(default_factory=list)  # what planning has changed, if nothing is written
     live_tensors: Callable[[], Sequence[torch.Tensor]] = list  # the parameters and buffers of the state
     converted: set[tuple[str, str]] = field(default_factory=set)  # tensors that only load code can find a value for
     aliases: dict[tuple[str, str], str] = field(default_factory=dict)  # ties whose other name this rank lacks

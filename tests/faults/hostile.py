@@ -1,5 +1,7 @@
 """A fuzzer for the parsers. It changes fields, not only bytes, and gives our own format valid checksums again."""
 
+import argparse
+import dataclasses
 import functools
 import io
 import itertools
@@ -22,7 +24,7 @@ import torch.distributed.checkpoint as dcp
 from safetensors.torch import save_file
 from xxhash import xxh3_64_intdigest
 
-from ckpt_service import CheckpointError, load
+from ckpt_service import CheckpointError, Parts, load
 from ckpt_service.storage.run.checkpoint import Checkpoint
 from ckpt_service.storage.run.copying import copy_checkpoint
 from ckpt_service.storage.run.verify import verify
@@ -152,7 +154,27 @@ def _load(folder):
     return load(folder, only=["model"] if folder.name == "lightning" else None)
 
 
+@dataclasses.dataclass
+class _Best:
+    scores: torch.Tensor
+    args: argparse.Namespace
+
+
+def _split_state(*ranks):
+    """Parts, a container, an instance, buffers that differ, and a state dict with more in it."""
+    stages = [torch.nn.ModuleDict({str(rank): torch.nn.Linear(2, 2)}) for rank in ranks]
+    optimizers = [torch.optim.SGD(stage.parameters(), momentum=0.5) for stage in stages]
+    for stage, optimizer in zip(stages, optimizers, strict=True):
+        stage.register_buffer("seen", torch.arange(ranks[0] + 1))
+        optimizer.register_state_dict_post_hook(lambda _, saved: saved.update(limit=[1, 2]))
+        optimizer.state[next(stage.parameters())]["factors"] = [torch.ones(3, 2).t()]
+    more = [torch.Generator(), {"best": _Best(torch.ones(2), argparse.Namespace(lr=1))}]
+    return {"model": Parts(*stages), "optimizer": Parts(*optimizers), "more": more}
+
+
 def _state_for(folder):
+    if folder.parent.parent.name == "split":
+        return _split_state(0)
     if folder.parent.name == "checkpoints":
         return state_at(0, 0)
     return zoo.build(SimpleNamespace(device="cpu"), "plain").state if folder.name in OTHERS else format_1.build()
@@ -187,6 +209,8 @@ class Corpus:
             assert _load(sound)["model"]
         with Job(Location.of(self.folder / "format-2"), incremental=True) as job:
             self.ours += [Path(job.open().save(1).path), Path(job.save(2).path)]
+        with Job(Location.of(self.folder / "split")) as job:
+            self.ours.append(Path(job.open().save(1, more=_split_state).path))
 
     def try_seed(self, seed):
         """Returns whether it was refused. Anything but a CheckpointError is raised."""

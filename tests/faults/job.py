@@ -72,9 +72,9 @@ class Job:
         self.epoch = self._sessions[0].lineage.claim.epoch
         return self
 
-    def save(self, step, kind=Kind.SHARDED):
+    def save(self, step, kind=Kind.SHARDED, more=lambda _: {}):
         for rank in RANKS:
-            self._states[rank].update(state_at(step, rank))
+            self._states[rank].update(state_at(step, rank) | more(rank))
         return self._on_both(lambda rank: PendingSave(self._ranks[rank].save(step, kind, None)).wait())
 
     def restore(self, step=None):

@@ -54,6 +54,30 @@ class Wrapping(torch.optim.Optimizer):
         self.inner[0].step()
 
 
+class Holding(torch.optim.Optimizer):
+    """It is an Optimizer in name only."""
+
+    def __init__(self, parameters):
+        first, *others = parameters
+        self.parts = {"first": torch.optim.Adam([first]), "others": torch.optim.SGD(others, momentum=0.9)}
+        self.param_groups = [part.param_groups[0] for part in self.parts.values()]
+
+    def zero_grad(self):
+        for part in self.parts.values():
+            part.zero_grad()
+
+    def step(self):
+        for part in self.parts.values():
+            part.step()
+
+    def state_dict(self):
+        return [part.state_dict() for part in self.parts.values()]
+
+    def load_state_dict(self, saved):
+        for part, own in zip(self.parts.values(), saved, strict=True):
+            part.load_state_dict(own)
+
+
 def lookahead(library):
     def make(parameters):
         wrap = resuming.timm_optim().Lookahead if library == "timm" else __import__(library).Lookahead
@@ -69,6 +93,7 @@ def low_bit(library):
 OPTIMIZERS = {
     "hooks and overrides": Warming,
     "an inner one that is left out": Wrapping,
+    "a holder of several": Holding,
     "timm's Lookahead": lookahead("timm"),
     "a state dict of another form": lookahead("pytorch_optimizer"),
     "torchao": low_bit("torchao"),
@@ -111,6 +136,20 @@ def test_an_inner_optimizer_that_is_out_of_reach_is_refused(tmp_path):
     optimizer.step()
     with pytest.raises(CheckpointError, match=r"state\['optimizer'\]: .* attribute 'inner\[0\]' is out of reach"):
         saved_at(tmp_path, {"model": model, "optimizer": optimizer})
+
+
+def test_an_optimizer_that_only_a_wrappers_step_knows_of_is_refused_unless_it_is_listed(tmp_path):
+    class Hiding(torch.optim.Optimizer):
+        def step(self):
+            inner.step()
+
+    inner = torch.optim.Adam((model := mlp()).parameters())
+    with Checkpointer(tmp_path, state := {"model": model, "optimizer": Hiding(model.parameters(), {})}) as ckpt:
+        resuming.train(state, state["optimizer"], [1])
+        with pytest.raises(CheckpointError, match=r"state\['optimizer'\]: its step steps a Adam .* out of reach"):
+            ckpt.step(1)
+        state["inner"] = inner
+        assert len(load(ckpt.save(1).wait().path)["inner"]["state"]) == 6
 
 
 def test_state_keeps_its_dtype_its_strings_and_its_strides_through_load_state_dict(tmp_path):
@@ -221,6 +260,48 @@ def test_weights_of_a_subclass_that_flattens_are_restored_in_place(tmp_path):
     assert torch.equal(loaded(ones), saved(ones))
     with pytest.raises(CheckpointError, match=r"saved in another form .*: model.0.weight"):
         restore({"model": build(1, quantization.Int8DynamicActivationInt8WeightConfig())}, path)
+
+
+class Queue(nn.Linear):
+    """Its buffer appears at the first pass, and grows."""
+
+    def __init__(self):
+        super().__init__(8, 2)
+        self.register_buffer("seen", None)
+
+    def forward(self, rows):
+        self.seen = rows if self.seen is None else torch.cat([self.seen, rows])
+        return super().forward(rows + self.seen.mean(0))
+
+    def _load_from_state_dict(self, saved, prefix, *more):
+        self.seen = torch.empty_like(saved[f"{prefix}seen"])
+        super()._load_from_state_dict(saved, prefix, *more)
+
+
+def hooked_around_compiled():
+    (model := nn.Sequential(torch.compile(Queue(), backend="eager"))).register_load_state_dict_pre_hook(lambda *_: None)
+    return model
+
+
+def lazy():
+    return nn.Sequential(nn.LazyLinear(4), nn.LazyBatchNorm1d())
+
+
+@pytest.mark.parametrize("make", [Queue, hooked_around_compiled, lazy])
+def test_tensors_that_only_loading_gives_a_shape_resume_exactly(tmp_path, make):
+    def build():
+        optimizer = torch.optim.AdamW((model := make()).parameters(), lr=0.01)
+        return {"model": model, "optimizer": optimizer}, optimizer
+
+    with torch.compiler.set_stance("force_eager"):
+        assert assert_resumes(tmp_path, build, width=8) == []
+
+
+def test_a_lazy_module_stays_lazy_if_the_restore_is_refused(tmp_path):
+    (saved := lazy())(torch.ones(2, 8))
+    with pytest.raises(CheckpointError, match="missing from the checkpoint"):
+        restore({"model": (model := lazy()), "more": 1}, saved_at(tmp_path, {"model": saved}))
+    assert model[0].has_uninitialized_params() and model(torch.rand(2, 5)).shape == (2, 4)
 
 
 class Renamed(nn.Module):

@@ -15,7 +15,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
 from ckpt_service import CheckpointError, Parts, Source, load
-from tests.support import zoo
+from tests.support import resuming, zoo
 from tests.support.offline import command
 from tests.support.zoo import assert_same
 
@@ -225,6 +225,40 @@ def test_stages_that_each_have_a_tied_weight_restore_from_the_whole_and_into_it(
         rank.restore(state, rank.save(whole.state))
         rank.restore(other.state, rank.save(state))
         assert_same(other.whole(), whole.whole())
+
+    cpu_ranks(2, scenario)
+
+
+def test_load_code_may_drop_an_old_name_but_one_that_no_rank_takes_is_refused(cpu_ranks):
+    def scenario(rank):
+        def make(*names):
+            model = nn.Sequential(nn.Linear(2, 2))
+            nn.init.constant_(model[0].weight, len(names))
+            nn.init.zeros_(model[0].bias)
+            for name in names:
+                model.register_buffer(name, torch.ones(2))
+            model.register_load_state_dict_pre_hook(lambda _, saved, *__: saved.pop("old", None))
+            return model
+
+        path, model = rank.save({"model": make("old", "kept")}), make(*["kept"] * rank.number)
+        assert rank.restore({"model": model}, path).notes == [] and model[0].weight.unique() == 2
+        with pytest.raises(CheckpointError, match=r"(?s)any rank.*not in the model: model.kept\n"):
+            rank.restore({"model": make()}, path)
+        assert len(rank.restore({"model": make()}, path, strict=False).notes) == 1
+
+    cpu_ranks(2, scenario)
+
+
+@pytest.mark.parametrize("layout", ["fsdp1-orig", "fsdp2"])
+def test_a_wrapper_with_a_state_dict_of_torchs_form_reshards(cpu_ranks, layout):
+    def scenario(rank):
+        def make(parameters):
+            return resuming.timm_optim().Lookahead(zoo.adamw(parameters), k=2)
+
+        saved, restored = zoo.build(rank, layout, 0, make), zoo.build(rank, "ddp", 1, make)
+        saved.train(1, 2, 3)
+        rank.restore(restored.state, rank.save(saved.state))
+        assert restored.train(4, 5, 6) == pytest.approx(saved.train(4, 5, 6), rel=1e-5)
 
     cpu_ranks(2, scenario)
 

@@ -37,13 +37,20 @@ from ckpt_service.state.values.lifted import UNFIT
 # Their code for loading only brings older versions of torch's own layers up to date, or serves a wrapper.
 _ROUTINE = ("torch.nn.modules.", "torch.distributed.", "torch.jit.", "torch._dynamo.")
 _MISSING = "missing from the checkpoint"
+NOT_IN_MODEL = "in the checkpoint, but not in the model"
 
 
 class Loading:
-    """Plans the load code of one tree. `stored` has the checkpoint's names, and those that it takes go into `taken`."""
+    """Plans the load code of one tree.
 
-    def __init__(self, plan: RestorePlan, tree: Tree, stored: Mapping[str, str], taken: set[str]) -> None:
-        self._plan, self._tree, self._stored, self._taken = plan, tree, stored, taken
+    `stored` has the checkpoint's names, and those that it takes go into `taken`. `listed` has those of the tensors of
+    all this rank's parts.
+    """
+
+    def __init__(
+        self, plan: RestorePlan, tree: Tree, stored: Mapping[str, str], taken: set[str], listed: set[str]
+    ) -> None:
+        self._plan, self._tree, self._stored, self._taken, self._listed = plan, tree, stored, taken, listed
         self._authors = {prefix: found for prefix, module in tree.modules if (found := _authors(module))}
         writers = [prefix for prefix, module in tree.modules if saves_itself(module)]
         self._sites = {
@@ -115,11 +122,19 @@ class Loading:
         plan.first_reads += plan.reads[reads_before:]
         return target if fits else UNFIT
 
-    def unknown_under(self, prefix: str) -> list[str]:
-        """List the checkpoint's names there that nothing has taken. Under a `rename`, their local names are lost."""
-        tree = self._tree
-        left = (name for name in self._stored if name not in self._taken and name not in tree.by_name)
-        return [] if tree.is_renamed else [name for name in left if name.startswith(prefix)]
+    def unknown_under(self, prefix: str, is_wanting: bool) -> list[str]:
+        """List the checkpoint's names there that load code may know. Under a `rename`, their local names are lost.
+
+        Those of a module that this rank lacks are likely another rank's, unless some tensor here `is_wanting` a value.
+        """
+        if self._tree.is_renamed:
+            return []
+        known = self._taken | self._listed
+        left = [name for name in self._stored if name.startswith(prefix) and name not in known]
+        if is_wanting or self._plan.world_size == 1:
+            return left
+        present = {inner for inner, _ in self._tree.modules}
+        return [name for name in left if name[: name.rfind(".") + 1] in present]
 
     def _site_of(self, name: str) -> "_Site | None":
         ends = (at + 1 for at, letter in enumerate(name) if letter == ".")
@@ -161,10 +176,9 @@ class _Site:
             if isinstance(value, Tensor) and not (self.loads_itself or is_like(present, value)):
                 plan.mismatch("of another shape or dtype", loading.label(name))
                 self._given[name] = UNFIT
-        # With nothing missing here, other names may be those of other ranks.
-        if self.loads_itself and (self._missing or (plan.world_size == 1 and self._tree.is_alone) or self._is_whole()):
+        if self.loads_itself:
             like = next((member.owner for member in self._missing.values()), None)
-            for name in loading.unknown_under(prefix):
+            for name in loading.unknown_under(prefix, bool(self._missing)):
                 if not (name.endswith(EXTRA_STATE) and name in self._live):
                     self._given[name] = loading.take(name, lambda: None, like)
         self._given = {name: value for name, value in self._given.items() if value is not UNFIT}
@@ -177,10 +191,6 @@ class _Site:
         if is_called or self._given:
             loading.call(prefix, self._load if is_called else lambda: self._put_in_place(list(self._given)))
         return is_called
-
-    def _is_whole(self) -> bool:
-        """Whether it is a module that no split cuts: one with no others inside."""
-        return next(self._module.children(), None) is None and bool(self._prefix)
 
     def _is_member(self, name: str) -> bool:
         return name in self._tree.by_local_name
@@ -205,8 +215,14 @@ class _Site:
         own_names = {prefix + without_wrappers(name): name for name in state_dict}
         for name in self._missing.keys() & own_names.keys():
             del state_dict[own_names[name]]
+        # A compiled module's names have one more part in a state dict.
+        compiled = [f"{name}." for name, _ in module.named_modules() if name.endswith("_orig_mod")]
         for name, value in self._given.items():
-            state_dict[own_names.get(name, name.removeprefix(prefix))] = value
+            own = name.removeprefix(prefix)
+            for outer in compiled:
+                if own.startswith(stem := outer.removesuffix("_orig_mod.")):
+                    own = outer + own.removeprefix(stem)
+            state_dict[own_names.get(name, own)] = value
         is_lenient = "strict" in inspect.signature(module.load_state_dict).parameters
         result = module.load_state_dict(state_dict, strict=False) if is_lenient else module.load_state_dict(state_dict)
         for tensor, kept in exact if not self._missing else ():
@@ -218,7 +234,10 @@ class _Site:
         self._put_in_place([name for name in unexpected if name in self._additions and name in self._given])
         self._report(_MISSING, [name for name in missing if name in self._missing])
         unknown = [name for name in unexpected if name in self._given and name not in self._additions]
-        self._report("in the checkpoint, but not in the model", unknown)
+        if self._plan.world_size == 1:
+            self._report(NOT_IN_MODEL, unknown)
+        else:
+            self._plan.leave(self._tree.key, NOT_IN_MODEL, map(self._loading.label, unknown))
 
     def _put_in_place(self, names: list[str]) -> None:
         """Restore entries that no code loads. One that is no view of live memory must have become equal by itself."""

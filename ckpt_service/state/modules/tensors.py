@@ -8,13 +8,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from ckpt_service.format import Name, Region, Role, Saved, format_name, values
 from ckpt_service.format.envelope import parsing
 from ckpt_service.format.values import refusal
 from ckpt_service.state.modules import own_code
-from ckpt_service.state.modules.loading import Loading
-from ckpt_service.state.modules.tree import ModuleTensor, Tree
+from ckpt_service.state.modules.loading import NOT_IN_MODEL, Loading
+from ckpt_service.state.modules.tree import ModuleTensor, Tree, without_wrappers
+from ckpt_service.state.parts import Part
 from ckpt_service.state.pieces import Agreement, Changes, Description, Shard, bits_of
 from ckpt_service.state.restore_plan import Read, RestorePlan
 from ckpt_service.state.sharding.dtensor import Locator, is_wrapper
@@ -74,13 +76,30 @@ def stored_names(saved: Saved, key: str) -> dict[str, str]:
         return {name: found[name] for name in in_model_order(listed)}
 
 
+def materialize(plan: RestorePlan, key: str, parts: list[Part]) -> None:
+    """Give the tensors of lazy modules their saved shapes, so that they and their optimizer can be planned."""
+    lazy: list[tuple[str, Any]] = [
+        (part.global_name(without_wrappers(name)), tensor)
+        for part in parts
+        for name, tensor in (*part.value.named_parameters(), *part.value.named_buffers())
+        if is_lazy(tensor)
+    ]
+    stored = stored_names(plan.saved, key) if lazy else {}
+    for name, tensor in lazy:
+        if info := plan.saved.tensors.get((key, stored.get(name, ""))):
+            plan.undo += [
+                functools.partial(setattr, tensor, *old) for old in (("data", tensor.data), ("__class__", type(tensor)))
+            ]
+            tensor.materialize(info.shape)
+
+
 def plan_restore(plan: RestorePlan, trees: list[Tree]) -> None:
     key = trees[0].key
     stored, taken = stored_names(plan.saved, key), set[str]()
     live = {name for tree in trees for name in tree.by_name}
     plan.aliases |= {(key, name): stored[name] for name in live & stored.keys() if stored[name] not in live}
     for tree in trees:
-        loading, reads = Loading(plan, tree, stored, taken), []
+        loading, reads = Loading(plan, tree, stored, taken, live), []
         used: set[str] = set()
         for member in tree.members:
             reads_before = len(plan.reads)
@@ -95,7 +114,7 @@ def plan_restore(plan: RestorePlan, trees: list[Tree]) -> None:
             is_first = (any(name.startswith(first) for name in member.local_names) for member, _ in reads)
             plan.first_reads += [read for _, own in itertools.compress(reads, is_first) for read in own]
     left = (format_name((key, name)) for name in stored if name not in taken)
-    plan.leave(key, "in the checkpoint, but not in the model", left)
+    plan.leave(key, NOT_IN_MODEL, left)
 
 
 def _plan_member(

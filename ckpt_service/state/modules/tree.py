@@ -49,8 +49,8 @@ class ModuleTensor:
 class Tree:
     """Walks one module under the state key `key`. Reads only: no hook runs and no collective is made."""
 
-    def __init__(self, key: str, part: Part, locator: Locator, is_alone: bool = True) -> None:
-        self.key, self.global_name, self.is_renamed, self.is_alone = key, part.global_name, bool(part.renames), is_alone
+    def __init__(self, key: str, part: Part, locator: Locator) -> None:
+        self.key, self.global_name, self.is_renamed = key, part.global_name, bool(part.renames)
         self.members: list[ModuleTensor] = []
         self.by_name: dict[str, ModuleTensor] = {}  # in the order of the unwrapped model's state dict
         self.by_local_name: dict[str, ModuleTensor] = {}
@@ -144,8 +144,7 @@ class Tree:
 
 def trees_of(key: str, value: Any, locator: Locator) -> list[Tree]:
     """Walk a module, or each of the parts of one."""
-    parts = parts_of(value)
-    return [Tree(key, part, locator, len(parts) == 1) for part in parts]
+    return [Tree(key, part, locator) for part in parts_of(value)]
 
 
 def without_wrappers(name: str) -> str:

@@ -19,11 +19,12 @@ class Restored(NamedTuple):
 
 def put_in_place(optimizer: Optimizer, restored: Restored) -> None:
     holder = unwrapped(optimizer) if is_partitioned(optimizer) else optimizer
+    present = getattr(holder, "state", {})  # one that only holds others may have none
     for owner, state in restored.states.items():
-        holder.state.pop(owner, None)
+        present.pop(owner, None)
         if state:
-            holder.state[owner] = state
-    holder.state.update(restored.other)
+            present[owner] = state
+    present.update(restored.other)
     _set_settings(optimizer.param_groups, restored.settings)
     if holder is not optimizer:
         _set_settings(holder.param_groups, settings_of(optimizer.param_groups))

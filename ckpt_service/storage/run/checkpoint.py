@@ -107,6 +107,7 @@ class Checkpoint(Saved):
         self.offered = list(layout.entries)
         self._own_rank = rank if self.world_size == world_size else None
         self._streams: dict[int, RankStream] = {}
+        self._base: Checkpoint | None = None
         # Tensors that are spread alike ask the same questions.
         self._table = functools.lru_cache(16)(self._decode_table)
         self._holders = functools.lru_cache(1024)(self._find_holders)
@@ -114,12 +115,15 @@ class Checkpoint(Saved):
             self.tensors = layout.tensors | {name: info for name, info, _ in own}
             self._table_of = layout.table_of | {name: table for name, _, table in own}
 
-    @functools.cached_property
+    # No cached_property: in Python 3.11 its lock would make every checkpoint in the process wait for this one's store.
+    @property
     def base(self) -> "Checkpoint":
         """The checkpoint that has the pieces which this one inherits."""
         if (base := self.manifest.base) is None:
             raise DamageError(f"{self.path} is malformed: it inherits pieces, and names no base")
-        return Checkpoint(self.folder.parent / base.attempt.name, manifest=read_base(self.folder, base))
+        if self._base is None:
+            self._base = Checkpoint(self.folder.parent / base.attempt.name, manifest=read_base(self.folder, base))
+        return self._base
 
     def own_region(self, name: Name) -> Region | None:
         own = self._own_holders(self._table_of[name]) if name in self.tensors else []
@@ -200,8 +204,8 @@ class Checkpoint(Saved):
 
     def forget(self, rank: int) -> None:
         stream = self._streams.pop(rank, None)
-        if stream and "base" in vars(self):
-            self.base.forget(rank)
+        if stream and self._base:
+            self._base.forget(rank)
 
     @functools.cached_property
     def _numels(self) -> list[tuple[list[tuple[Name, TensorInfo]], Ints, Ints]]:

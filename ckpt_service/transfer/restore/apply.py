@@ -16,7 +16,7 @@ UNDO_BYTES = 256 << 20
 
 
 class Restoration:
-    """Restores one rank. Building it checks names, shapes and coverage, and changes nothing in the state."""
+    """Restores one rank. Building it checks names, shapes and coverage, and writes nothing to the state."""
 
     # Optimizer state that was made in inference mode could never be trained with.
     @torch.inference_mode(False)
@@ -24,20 +24,18 @@ class Restoration:
         self, saved: Saved, state: entries.State, only: Collection[str] | None, strict: bool, rank: int, world_size: int
     ) -> None:
         self._plan = plan = RestorePlan(saved, rank, world_size, strict)
-        with torch.no_grad():
-            self._prepare, self._set_random_states = entries.plan_restore(plan, state, only)
-            run_fetches(plan_fetches(saved, plan.probes))
-            for check in plan.checks:
-                check()
-            plan.raise_problems()
-            plan.probes.clear()
-            plan.checks.clear()
-            first = set(map(id, plan.first_reads))
-            self._first = [read for read in plan.reads if id(read) in first]
-            self._first_fetches = plan_fetches(saved, self._first)
-            self._fetches = plan_fetches(saved, [read for read in plan.reads if id(read) not in first])
+        try:
+            self._work_out(state, only)
+        except BaseException:
+            self.abandon()
+            raise
         self.leftovers = plan.leftovers
         self.written = {read.name for read in plan.reads}
+
+    def abandon(self) -> None:
+        """Give it up before anything is written."""
+        while self._plan.undo:
+            self._plan.undo.pop(0)()
 
     @property
     def notes(self) -> list[str]:
@@ -56,6 +54,21 @@ class Restoration:
         """Set the random states, once all ranks have written."""
         if self._set_random_states:
             self._set_random_states()
+
+    @torch.no_grad()
+    def _work_out(self, state: entries.State, only: Collection[str] | None) -> None:
+        plan, saved = self._plan, self._plan.saved
+        self._prepare, self._set_random_states = entries.plan_restore(plan, state, only)
+        run_fetches(plan_fetches(saved, plan.probes))
+        for check in plan.checks:
+            check()
+        plan.raise_problems()
+        plan.probes.clear()
+        plan.checks.clear()
+        first = set(map(id, plan.first_reads))
+        self._first = [read for read in plan.reads if id(read) in first]
+        self._first_fetches = plan_fetches(saved, self._first)
+        self._fetches = plan_fetches(saved, [read for read in plan.reads if id(read) not in first])
 
     def _run_load_code(self) -> None:
         tensors = [read.shard.tensor for read in self._first]
