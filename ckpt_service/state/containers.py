@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from ckpt_service.errors import CheckpointError, abbreviate
-from ckpt_service.format import Name, Saved
+from ckpt_service.format import Entry, Name, Saved
 from ckpt_service.format.envelope import parsing
 from ckpt_service.format.saved import is_under
 from ckpt_service.format.values import MAX_DEPTH, NATIVE, Path
@@ -43,6 +43,16 @@ class Members(Mapping[str, Any]):
 
     def assign(self, key: str, value: Any) -> None:
         _assign(self._state, [at for _, at in self._places[key]], value)
+
+    def make_room(self, saved: Saved) -> None:
+        """Add the plain data that a dict here lacks and had at the save, as it would get it if it were all plain."""
+        present = {repr(place[:-1]) for place in self._places.values() if place[-1][0] == "dict" and len(place) > 1}
+        for key, entry in saved.entries.items() if present else ():
+            if entry is Entry.DATA and key not in self._values:
+                with parsing(saved.path):
+                    if repr((place := _place_of(saved, key))[:-1]) in present and place[-1][0] == "dict":
+                        hash(place[-1][1])
+                        self._values[key], self._places[key] = None, place
 
     def listed(self, only: Collection[str] | None) -> list[str]:
         """List the keys that `only` stands for."""
@@ -86,11 +96,8 @@ def nested(saved: Saved, loaded: dict[str, Any]) -> dict[str, Any]:
     root: dict[Any, Any] = {}
     kinds: dict[int, str] = {}
     for key, value in loaded.items():
-        has_place = _place_name(key) in saved.values
-        below = codec.decode(saved.value(_place_name(key)), saved.path) if has_place else []
         with parsing(saved.path):
-            label = label_of(tuple(at for _, at in below))
-            place = [("dict", key.removesuffix(label)), *below] if key.endswith(label) else [("dict", key)]
+            place = _place_of(saved, key)
             inner = root
             for (_, at), (kind, _) in itertools.pairwise(place[:MAX_DEPTH]):
                 kinds[id(inner := inner.setdefault(at, {}))] = kind
@@ -105,6 +112,13 @@ def nested(saved: Saved, loaded: dict[str, Any]) -> dict[str, Any]:
         return (list if kinds[id(item)] == "list" else tuple)(members[at] for at in range(len(members)))
 
     return {key: finished(item) for key, item in root.items()}
+
+
+def _place_of(saved: Saved, key: str) -> list[tuple[str, Any]]:
+    """Call while `parsing`. A member that was given a key of its own at this restore has no place any more."""
+    below = codec.decode(saved.value(_place_name(key)), saved.path) if _place_name(key) in saved.values else []
+    label = label_of(tuple(at for _, at in below))
+    return [("dict", key.removesuffix(label)), *below] if key.endswith(label) else [("dict", key)]
 
 
 def _place_name(key: str) -> Name:

@@ -9,11 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from ckpt_service.errors import CheckpointError, abbreviate
 from ckpt_service.format import Role
 from ckpt_service.state import loaders
+from ckpt_service.state.optimizers.views import load_state_dict
 from ckpt_service.state.parts import Parts, parts_of
 from ckpt_service.state.pieces import Agreement, Description
 from ckpt_service.state.restore_plan import RestorePlan
@@ -32,6 +34,8 @@ def accessors(value: Any) -> Accessors | None:
     """How to take and give back the state of an object that is restored in place."""
     if isinstance(value, Parts):
         return _of_parts(value)
+    if isinstance(value, Optimizer):
+        return Accessors(value.state_dict, functools.partial(load_state_dict, value))
     if loaders.is_stateful_loader(value):
         get, put = (functools.partial(function, value) for function in (loaders.get_state, loaders.set_state))
         return Accessors(get, put, loaders.caveat(value))

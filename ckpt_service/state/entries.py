@@ -41,6 +41,7 @@ def plan_restore(
 ) -> tuple[Callable[[], None], Callable[[], None] | None]:
     """Fill in `plan`, or raise. Returns what to call before the first write, and what to call after the last."""
     members = Members(state)
+    members.make_room(plan.saved)
     saved, owners = plan.saved, Owners(members, plan.locator)
     keys = sorted(members.listed(only), key=lambda key: _ORDER.index(entry_of(members[key])))
     plan.live_tensors = functools.cache(lambda: [member.owner for member in owners.members()])
@@ -65,6 +66,7 @@ def plan_restore(
         elif entry is Entry.MODULE:
             module.plan_restore(plan, owners.trees(key))
             trees += owners.trees(key)
+            plan.module_reads = len(plan.reads)
         elif entry is Entry.PER_RANK:
             taken.update(per_rank.plan_restore(plan, key, value))
         elif access := data.accessors(value):

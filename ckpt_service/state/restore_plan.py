@@ -30,12 +30,11 @@ class RestorePlan:
     strict: bool
     locator: Locator = field(default_factory=Locator)
     # First `probes` are read, into memory of our own, and `checks` look at them. Only then is live memory written:
-    # those of the `reads` that are `first_reads` are made, modules run their `load_code`, the other reads are made, and
-    # `finishers` run.
+    # the modules' `reads` are made, they run their `load_code`, the other reads are made, and `finishers` run.
     probes: list[Read] = field(default_factory=list)
     checks: list[Callable[[], None]] = field(default_factory=list)
     reads: list[Read] = field(default_factory=list)
-    first_reads: list[Read] = field(default_factory=list)
+    module_reads: int = 0  # how many of the reads, from the first, are for modules
     load_code: list[tuple[str, Callable[[], Any]]] = field(default_factory=list)  # each with what it loads
     finishers: list[Callable[[], Any]] = field(default_factory=list)
     undo: list[Callable[[], Any]] = field(default_factory=list)  # what planning has changed, if nothing is written

@@ -40,6 +40,7 @@ def test_lists_and_dicts_of_live_objects_are_restored_in_place_and_load_as_they_
         return found | {"rest": (nets["judges"][1], nets["wins"], generator.initial_seed(), own.value)}
 
     saved, restored = adversaries(0), adversaries(1)
+    del restored["nets"]["wins"]
     path, maker = saved_at(tmp_path, saved), restored["nets"]["maker"]
     assert restore(restored, path) == "" and restored["nets"]["maker"] is maker
     zoo.assert_same(contents(restored), contents(saved))

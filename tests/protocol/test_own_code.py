@@ -1,6 +1,7 @@
 """What optimizers and modules do in their own code for saving and loading counts, as it does with torch."""
 
 import copy
+from collections import deque
 
 import pytest
 import torch
@@ -78,6 +79,33 @@ class Holding(torch.optim.Optimizer):
             part.load_state_dict(own)
 
 
+class Sharing(torch.optim.Optimizer):
+    """It has the very state and groups of the optimizer inside, and sets its rate through them."""
+
+    def __init__(self, parameters):
+        self.inner = torch.optim.Adam(parameters)
+        super().__init__(self.inner.param_groups, {})
+        self.state, self.param_groups = self.inner.state, self.inner.param_groups
+        self.register_load_state_dict_post_hook(lambda _: None)
+
+    def step(self):
+        self.param_groups[0]["lr"] *= 2
+        self.inner.step()
+
+
+class Decaying(torch.optim.Optimizer):
+    """The optimizer inside has no tensors, but a rate that changes."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {})
+        self.inner = torch.optim.SGD(self.param_groups[0]["params"], lr=0.1)
+        self.register_state_dict_pre_hook(lambda _: None)
+
+    def step(self):
+        self.inner.param_groups[0]["lr"] /= 2
+        self.inner.step()
+
+
 def lookahead(library):
     def make(parameters):
         wrap = resuming.timm_optim().Lookahead if library == "timm" else __import__(library).Lookahead
@@ -94,6 +122,8 @@ OPTIMIZERS = {
     "hooks and overrides": Warming,
     "an inner one that is left out": Wrapping,
     "a holder of several": Holding,
+    "shared state": Sharing,
+    "an inner one with no tensors": Decaying,
     "timm's Lookahead": lookahead("timm"),
     "a state dict of another form": lookahead("pytorch_optimizer"),
     "torchao": low_bit("torchao"),
@@ -133,6 +163,8 @@ def test_an_inner_optimizer_that_is_out_of_reach_is_refused(tmp_path):
     optimizer = Wrapping((model := mlp()).parameters(), masters=True)
     for master in optimizer.inner[0].param_groups[0]["params"]:
         master.grad = torch.ones_like(master)
+    for parameter in model.parameters():  # of the shapes of the inner one's state
+        optimizer.state[parameter] |= {"step": torch.tensor(1.0), "a": parameter.detach(), "b": parameter.detach()}
     optimizer.step()
     with pytest.raises(CheckpointError, match=r"state\['optimizer'\]: .* attribute 'inner\[0\]' is out of reach"):
         saved_at(tmp_path, {"model": model, "optimizer": optimizer})
@@ -160,11 +192,12 @@ def test_state_keeps_its_dtype_its_strings_and_its_strides_through_load_state_di
         return torch.rand(shape[::-1]).t()
 
     saved, restored = build(), build()
-    fields = {"moment": columns(4, 3), "basis": columns(5, 2), "mode": "slow", "factors": [columns(2, 3).bfloat16()]}
+    fields = {"moment": columns(4, 3), "basis": columns(5, 2), "mode": "slow", "factors": deque([columns(2, 3)], 2)}
     saved["optimizer"].state[saved["model"].weight] |= fields
     restore(restored, saved_at(tmp_path, saved))
     found = restored["optimizer"].state[restored["model"].weight]
     zoo.assert_same(found | {"factors": found["factors"][0]}, fields | {"factors": fields["factors"][0]})
+    assert found["factors"].maxlen == 2
     assert [item.stride() for item in (found["moment"], found["basis"], *found["factors"])] == [(1, 4), (1, 5), (1, 2)]
 
 
@@ -372,6 +405,76 @@ def test_load_code_that_raises_is_named_and_leaves_the_weights_as_they_were(tmp_
             ckpt.restore()
     assert isinstance(caught.value.__cause__, ZeroDivisionError)
     zoo.assert_same(zoo.whole(model), before)
+
+
+class Resetting(nn.BatchNorm1d):
+    def _load_from_state_dict(self, *arguments):
+        self.reset_running_stats()
+        super()._load_from_state_dict(*arguments)
+
+
+class Importing(nn.Linear):
+    """Its override is for other people's weights, and torch does not call it from a parent."""
+
+    def load_state_dict(self, saved):
+        super().load_state_dict(saved | {"weight": saved["weight"].t()})
+
+
+class Versioned(nn.Linear):
+    _version = 2
+
+    def _load_from_state_dict(self, saved, prefix, metadata, *more):
+        if metadata["version"] < 2:
+            saved[f"{prefix}bias"] = -saved[f"{prefix}bias"]
+        super()._load_from_state_dict(saved, prefix, metadata, *more)
+
+
+def test_load_code_has_the_effect_that_it_has_with_torch(tmp_path):
+    def build(last):
+        model = nn.Sequential(
+            nn.Linear(3, 3), nn.Sequential(Resetting(3), Importing(3, 3), nn.Linear(3, 3), last(3, 3))
+        )
+        model[1][0].register_buffer("cache", torch.zeros(3), persistent=False)
+        model[1][0].register_load_state_dict_post_hook(
+            lambda own, _: setattr(own, "cache", model[0].bias.detach().clone())
+        )
+        model[1][2].register_load_state_dict_pre_hook(
+            lambda _, saved, *__: saved.update({"1.2.bias": saved["1.2.bias"] + 1})
+        )
+        return model
+
+    saved, ours, theirs = build(nn.Linear), build(Versioned), build(Versioned)
+    saved(torch.rand(5, 3))
+    assert restore({"model": ours}, saved_at(tmp_path, {"model": saved})) == ""
+    theirs.load_state_dict(saved.state_dict())
+    zoo.assert_same(zoo.whole(ours), zoo.whole(theirs))
+
+
+def test_an_override_that_returns_nothing_is_still_strict(tmp_path):
+    class Quiet(nn.ModuleDict):
+        def load_state_dict(self, saved, strict=True):
+            super().load_state_dict(saved, strict)
+
+    def build(names):
+        return {"model": Quiet({name: nn.Linear(2, 2) for name in names})}
+
+    path = saved_at(tmp_path, build("ab"))
+    for names, message in {"abc": "missing from the checkpoint: model.c", "a": "not in the model: model.b"}.items():
+        with pytest.raises(CheckpointError, match=message):
+            restore(build(names), path)
+
+
+def test_a_part_with_load_code_is_not_given_the_entries_of_another(tmp_path):
+    def build(number):
+        fields = {"get_extra_state": lambda own: own.n, "set_extra_state": lambda own, n: setattr(own, "n", n)}
+        stages = [nn.ModuleDict({name: type("Layer", (nn.Linear,), fields | {"n": number})(2, 2)}) for name in "ab"]
+        for stage in stages:
+            stage.register_load_state_dict_pre_hook(lambda *_: None)
+        return {"model": Parts(*stages)}, stages
+
+    restored, stages = build(0)
+    restore(restored, saved_at(tmp_path, build(7)[0]))
+    assert (stages[0].a.n, stages[1].b.n) == (7, 7)
 
 
 def test_an_entry_that_no_code_loads_must_be_as_it_was(tmp_path):

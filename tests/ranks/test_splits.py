@@ -288,7 +288,7 @@ class Metered(nn.Module):
         super().__init__()
         self.note = f"rank {number}"
         self.register_buffer("mean", torch.full((3,), float(number)))
-        self.register_buffer("seen", torch.arange(number + 1) if number >= 0 else torch.arange(0))
+        self.register_buffer("seen", torch.arange(2 * (number == 0)))
         self.register_buffer("mask", torch.ones(1000) * (number >= 0))
 
     def get_extra_state(self):
@@ -309,10 +309,10 @@ def test_buffers_and_extra_state_that_differ_come_back_to_their_rank(ranks, tmp_
         rank.save({"model": Metered(0).to(rank.device)}, kind)  # the plan for equal ones must not be used again
         return rank.save({"model": Metered(rank.number).to(rank.device)}, kind)
 
-    path, lowest = ranks(2, save)[0], ([0, 0, 0], [0], "rank 0")
+    path, lowest = ranks(2, save)[0], ([0, 0, 0], [0, 1], "rank 0")
     command("copy", path, tmp_path / "copy")
     for source in (path, str(tmp_path / "copy")):
-        assert ranks(2, restore, source) == [(*lowest, []), ([1, 1, 1], [0, 1], "rank 1", [])]
+        assert ranks(2, restore, source) == [(*lowest, []), ([1, 1, 1], [], "rank 1", [])]
     ((*found, (note,)),) = ranks(1, restore, path)
     assert tuple(found) == lowest and note.endswith("lowest rank's: model.mean, model.seen, model._extra_state")
     assert ("4.0 kB" if kind == "sharded" else "8.0 kB") in command("show", path).partition("model.mask")[2]

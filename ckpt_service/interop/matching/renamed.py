@@ -93,6 +93,8 @@ class _Renamed(Saved):
         header = codec.decode(data, self.path, classes=Verbatim())
         with parsing(self.path):
             if entry is Entry.MODULE:
+                if key in self._names:
+                    header.pop("versions", None)
                 pairs = header["names"].items()
                 header["names"] = {self._member(key, alias)[1]: self._member(key, to)[1] for alias, to in pairs}
             for part in header.get("parts", [header]) if entry is Entry.OPTIMIZER else ():

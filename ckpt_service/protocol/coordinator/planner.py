@@ -145,10 +145,12 @@ class _Assigner:
         info, everything = holders[0].info, _table(holders)
         rows = everything.ranks.argsort(kind="stable")
         if info.role != Role.BOUND:
-            rows = rows[everything.sizes.prod(axis=1)[rows] > 0]
-            groups, ranks = self._replica_groups(name, info, everything.take(rows)), everything.ranks[rows]
+            full = rows[everything.sizes.prod(axis=1)[rows] > 0]
+            groups, ranks = self._replica_groups(name, info, everything.take(full)), everything.ranks[full]
             if self._kind is Kind.SHARDED and name not in self.differing:
-                rows = rows[best_of_groups(groups, ranks if info.role in _FROM_LOWEST else self.load[ranks])]
+                rows = full[best_of_groups(groups, ranks if info.role in _FROM_LOWEST else self.load[ranks])]
+            elif info.nbytes or name not in self.differing:  # an empty variant needs rows, to say whose it is
+                rows = full
         table = everything.take(rows)
         self.load += np.bincount(table.ranks, table.sizes.prod(axis=1) * info.itemsize, len(self.load)).astype(np.int64)
         chosen, start = np.zeros(len(everything.ranks), np.bool_), 0

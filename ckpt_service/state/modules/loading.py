@@ -1,12 +1,13 @@
 """Running a module's own code for loading.
 
-The tensors under such a module are restored in place first, before any others. The module is then given its own state
-dict, with what the checkpoint has beyond that: its own entries, tensors of other shapes, and names that it may know how
-to convert. So its code sees what it would under torch's `load_state_dict`, and needs no second copy of the weights.
+The modules' tensors are restored in place first. A module with load code is then given its own state dict, with what
+the checkpoint has beyond that: its own entries, tensors of other shapes, and names that it may know how to convert. So
+its code sees what it would under torch's `load_state_dict`, and needs no second copy of a large model.
 """
 
 import functools
 import inspect
+from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -25,6 +26,7 @@ from ckpt_service.state.modules.own_code import (
     holds_fsdp1,
     outermost,
     saves_itself,
+    stored_versions,
 )
 from ckpt_service.state.modules.tree import ModuleTensor, Tree, without_wrappers
 from ckpt_service.state.pieces import device_of_type, empty_in_order, is_like
@@ -36,6 +38,8 @@ from ckpt_service.state.values.lifted import UNFIT
 
 # Their code for loading only brings older versions of torch's own layers up to date, or serves a wrapper.
 _ROUTINE = ("torch.nn.modules.", "torch.distributed.", "torch.jit.", "torch._dynamo.")
+# Up to this much of a state dict is a copy, in case load code resets a tensor before it reads the new value.
+COPY_BYTES = 256 << 20
 _MISSING = "missing from the checkpoint"
 NOT_IN_MODEL = "in the checkpoint, but not in the model"
 
@@ -43,20 +47,24 @@ NOT_IN_MODEL = "in the checkpoint, but not in the model"
 class Loading:
     """Plans the load code of one tree.
 
-    `stored` has the checkpoint's names, and those that it takes go into `taken`. `listed` has those of the tensors of
-    all this rank's parts.
+    `stored` has the checkpoint's names, and those that it takes go into `taken`. `listed` has those that all this
+    rank's parts have a place for, and it adds its own.
     """
 
     def __init__(
         self, plan: RestorePlan, tree: Tree, stored: Mapping[str, str], taken: set[str], listed: set[str]
     ) -> None:
         self._plan, self._tree, self._stored, self._taken, self._listed = plan, tree, stored, taken, listed
-        self._authors = {prefix: found for prefix, module in tree.modules if (found := _authors(module))}
+        self._authors = {prefix: found for prefix, module in tree.modules if (found := _authors(prefix, module))}
+        self.versions = functools.cache(functools.partial(stored_versions, plan.saved, tree.key))
         writers = [prefix for prefix, module in tree.modules if saves_itself(module)]
         self._sites = {
             prefix: _Site(self, prefix, module) for prefix, module in outermost(tree, [*self._authors, *writers])
         }
-        self.first: list[str] = []  # the prefixes of the tensors that some code must find restored
+        own = [prefix + EXTRA_STATE for prefix, module in tree.modules if has_extra(module)]
+        listed.update(
+            map(tree.global_name, [*own, *(name for site in self._sites.values() for name in site.additions)])
+        )
 
     def defers(self, member: ModuleTensor, source: str | None) -> bool:
         """Leave a tensor to its module's code if that alone can take it. `source` is its name in the checkpoint."""
@@ -86,7 +94,6 @@ class Loading:
                     self.call(prefix, functools.partial(hook, module, _IncompatibleKeys([], [])))
 
     def call(self, prefix: str, function: Callable[[], Any]) -> None:
-        self.first.append(prefix)
         self._plan.load_code.append((self.label(prefix), function))
 
     def label(self, local: str) -> str:
@@ -117,9 +124,7 @@ class Loading:
             target = empty_in_order(
                 info.shape, info.order, dtype, device_of_type(info.device) if like is None else like.device
             )
-        reads_before = len(plan.reads)
         fits = all([plan.fill(source, shard) for shard in plan.locator.shards(target, source)])
-        plan.first_reads += plan.reads[reads_before:]
         return target if fits else UNFIT
 
     def unknown_under(self, prefix: str, is_wanting: bool) -> list[str]:
@@ -150,9 +155,10 @@ class _Site:
         authors = [author for inner, found in loading._authors.items() if inner.startswith(prefix) for author in found]
         self.loads_itself, self._is_users = bool(authors), any(map(_is_users, authors))
         self._live = self._entries()
-        self._additions = additions(self._tree, "", self._live)
+        self.additions = additions(self._tree, "", self._live)
         self._given: dict[str, Any] = {}
-        self._missing: dict[str, ModuleTensor] = {}
+        self._versions: dict[str, int] = {}
+        self._missing: dict[str, ModuleTensor | None] = {}
 
     def defers(self, member: ModuleTensor, source: str | None) -> bool:
         plan, local = self._plan, member.local_names[0]
@@ -171,26 +177,43 @@ class _Site:
     def finish(self) -> bool:
         """Plan what it needs. Returns whether that is a call of its `load_state_dict`."""
         plan, loading, prefix = self._plan, self._loading, self._prefix
-        for name, present in self._additions.items():
-            self._given[name] = value = loading.take(name, functools.partial(self._additions.get, name))
+        for name, present in self.additions.items():
+            if self._is_users and self._tree.global_name(name) not in loading._stored:
+                plan.note("not in the checkpoint, and left to its module's code for loading", loading.label(name))
+                self._missing[name] = None
+                continue
+            self._given[name] = value = loading.take(name, functools.partial(self.additions.get, name))
             if isinstance(value, Tensor) and not (self.loads_itself or is_like(present, value)):
                 plan.mismatch("of another shape or dtype", loading.label(name))
                 self._given[name] = UNFIT
         if self.loads_itself:
-            like = next((member.owner for member in self._missing.values()), None)
+            like = next((member.owner for member in self._missing.values() if member), None)
             for name in loading.unknown_under(prefix, bool(self._missing)):
-                if not (name.endswith(EXTRA_STATE) and name in self._live):
-                    self._given[name] = loading.take(name, lambda: None, like)
+                self._given[name] = loading.take(name, lambda: None, like)
         self._given = {name: value for name, value in self._given.items() if value is not UNFIT}
         is_called = self._is_users or (self.loads_itself and bool(self._given or self._missing))
         for inner, module in self._tree.modules if is_called else ():
             if inner.startswith(prefix) and has_extra(module):
                 value = loading.take(inner + EXTRA_STATE, module.get_extra_state)
                 self._given |= {} if value is UNFIT else {inner + EXTRA_STATE: value}
+        if is_called:
+            self._versions = self._saved_versions()
         self._live = {name: value for name, value in self._live.items() if is_called and self._is_member(name)}
         if is_called or self._given:
             loading.call(prefix, self._load if is_called else lambda: self._put_in_place(list(self._given)))
         return is_called
+
+    def _saved_versions(self) -> dict[str, int]:
+        """Give the `_version` of each module as it was saved, by which its code may convert a value."""
+        tree, authors = self._tree, self._loading._authors
+        versions = {} if tree.is_renamed else self._loading.versions()
+        for prefix, module in tree.modules:
+            is_users = prefix.startswith(self._prefix) and any(map(_is_users, authors.get(prefix, ())))
+            if is_users and prefix not in versions and "_version" in vars(type(module)):
+                self._plan.note(
+                    "loaded as of their present _version, since none was saved", self._loading.label(prefix)
+                )
+        return versions
 
     def _is_member(self, name: str) -> bool:
         return name in self._tree.by_local_name
@@ -207,14 +230,31 @@ class _Site:
         return {self._prefix + without_wrappers(name): value for name, value in self._module.state_dict().items()}
 
     def _load(self) -> None:
-        module, prefix = self._module, self._prefix
         members = {self._tree.by_local_name[name] for name in self._live if name not in self._given}
         # Its code may round on the way out, as when it saves in half precision.
         exact = [(item.shard.tensor, item.shard.tensor.clone()) for item in members if self._is_transformed(item)]
-        state_dict = module.state_dict()
+        missing, unexpected = self._call(self._state_dict())
+        for tensor, kept in exact if not self._missing else ():
+            tensor.copy_(kept)
+        self._put_in_place([name for name in unexpected if name in self.additions and name in self._given])
+        self._report(_MISSING, [name for name in missing if name in self._missing])
+        unknown = [name for name in unexpected if name in self._given and name not in self.additions]
+        if self._plan.world_size == 1:
+            self._report(NOT_IN_MODEL, unknown)
+        else:
+            self._plan.leave(self._tree.key, NOT_IN_MODEL, map(self._loading.label, unknown))
+
+    def _state_dict(self) -> Any:
+        """Make its state dict as it was saved."""
+        module, prefix = self._module, self._prefix
+        state_dict: Any = module.state_dict()
         own_names = {prefix + without_wrappers(name): name for name in state_dict}
         for name in self._missing.keys() & own_names.keys():
             del state_dict[own_names[name]]
+        sizes, room = {name: address(value) for name, value in state_dict.items()}, COPY_BYTES
+        for nbytes, name in sorted((found[1], name) for name, found in sizes.items() if found):
+            if (room := room - nbytes) >= 0:
+                state_dict[name] = state_dict[name].clone()
         # A compiled module's names have one more part in a state dict.
         compiled = [f"{name}." for name, _ in module.named_modules() if name.endswith("_orig_mod")]
         for name, value in self._given.items():
@@ -223,21 +263,32 @@ class _Site:
                 if own.startswith(stem := outer.removesuffix("_orig_mod.")):
                     own = outer + own.removeprefix(stem)
             state_dict[own_names.get(name, own)] = value
-        is_lenient = "strict" in inspect.signature(module.load_state_dict).parameters
-        result = module.load_state_dict(state_dict, strict=False) if is_lenient else module.load_state_dict(state_dict)
-        for tensor, kept in exact if not self._missing else ():
-            tensor.copy_(kept)
-        missing, unexpected = (
-            [prefix + without_wrappers(name) for name in getattr(result, field, ())]
-            for field in _IncompatibleKeys._fields
-        )
-        self._put_in_place([name for name in unexpected if name in self._additions and name in self._given])
-        self._report(_MISSING, [name for name in missing if name in self._missing])
-        unknown = [name for name in unexpected if name in self._given and name not in self._additions]
-        if self._plan.world_size == 1:
-            self._report(NOT_IN_MODEL, unknown)
-        else:
-            self._plan.leave(self._tree.key, NOT_IN_MODEL, map(self._loading.label, unknown))
+        for path, metadata in getattr(state_dict, "_metadata", {}).items():
+            if (inner := prefix + without_wrappers(f"{path}." if path else "")) in self._versions:
+                metadata["version"] = self._versions[inner]
+        return state_dict
+
+    def _call(self, state_dict: Any) -> tuple[list[str], list[str]]:
+        """Load it, and return the names that were missing and those that were not expected."""
+        module, base, results = self._module, self._prefix, list[Any]()
+        if not _is_called_itself(base, module):
+            # Under stand-ins for its parents, so that its code sees the names that it would in the whole model.
+            metadata = {(base + path).rstrip("."): item for path, item in getattr(state_dict, "_metadata", {}).items()}
+            state_dict = OrderedDict((base + name, value) for name, value in state_dict.items())
+            state_dict._metadata = metadata
+            for name in reversed(base.rstrip(".").split(".")):
+                module, child = nn.Module(), module
+                module._modules[name] = child
+            base = ""
+        options = {"strict": False} if "strict" in inspect.signature(module.load_state_dict).parameters else {}
+        # An override may not pass torch's result on.
+        with nn.Module.register_load_state_dict_post_hook(module, lambda _, result: results.append(result)):
+            module.load_state_dict(state_dict, **options)
+        if not results:  # it does all by itself, and has not said what it took
+            known = self.additions.keys() | self._tree.by_local_name.keys() | self._loading._listed
+            return list(self._missing), [name for name in self._given if name not in known]
+        missing, unexpected = ([base + without_wrappers(name) for name in names] for names in results[-1])
+        return missing, unexpected
 
     def _put_in_place(self, names: list[str]) -> None:
         """Restore entries that no code loads. One that is no view of live memory must have become equal by itself."""
@@ -268,10 +319,16 @@ def _is_same(present: Any, saved: Any) -> bool:
     return values.encode(present, (), extension) == values.encode(saved, (), extension)
 
 
-def _authors(module: nn.Module) -> list[str]:
+def _is_called_itself(prefix: str, module: nn.Module) -> bool:
+    """Torch calls only the root's `load_state_dict`. Another's counts if it is the other half of its `state_dict`."""
+    return not prefix or type(module).state_dict is not nn.Module.state_dict
+
+
+def _authors(prefix: str, module: nn.Module) -> list[str]:
     """Name the Python modules that its code for loading comes from."""
     kind = type(module)
-    functions = [kind._load_from_state_dict, kind.load_state_dict, *module._load_state_dict_pre_hooks.values()]
+    functions: list[Any] = [kind._load_from_state_dict, *module._load_state_dict_pre_hooks.values()]
+    functions += [kind.load_state_dict] * _is_called_itself(prefix, module)
     return [author for author in map(_author, functions) if not f"{author}.".startswith(_ROUTINE)]
 
 

@@ -5,11 +5,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ckpt_service.format import Role
+from ckpt_service.format import Role, Saved
+from ckpt_service.format.envelope import parsing
 from ckpt_service.state.modules.tree import Tree, without_wrappers
 from ckpt_service.state.pieces import Agreement, Changes, Description
 from ckpt_service.state.sharding.dtensor import Locator, ShardedTensor, is_wrapper, locals_and_layouts
-from ckpt_service.state.values.codec import add_value
+from ckpt_service.state.union import headers
+from ckpt_service.state.values.codec import add_value, decode
 
 EXTRA_STATE = "_extra_state"
 
@@ -30,6 +32,13 @@ def describe(description: Description, tree: Tree, locator: Locator) -> list[str
             add_value(description, name, value, name, Agreement.FREE)
     description.has_live_values |= bool(found or writers)
     return list(map(tree.global_name, found))
+
+
+def stored_versions(saved: Saved, key: str) -> dict[str, int]:
+    """Give the `_version` that each module had, by the prefix of its names, where the checkpoint says."""
+    decoded = [decode(data, saved.path) for data in headers(saved, key)]
+    with parsing(saved.path):
+        return {prefix: version for header in decoded for prefix, version in header.get("versions", {}).items()}
 
 
 def has_extra(module: nn.Module) -> bool:

@@ -1,7 +1,6 @@
 """Saving and restoring a module's parameters and buffers."""
 
 import functools
-import itertools
 from collections import Counter
 from collections.abc import Container
 from typing import Any
@@ -61,7 +60,8 @@ def describe(description: Description, trees: list[Tree], trained: Container[int
         own |= {name: name for name in added}
         names = own | names
         sequences.append(own)
-    header = {"names": {name: names[name] for name in in_model_order(sequences)}}
+    versions = {prefix: module._version for tree in trees if not tree.is_renamed for prefix, module in tree.modules}
+    header = {"names": {name: names[name] for name in in_model_order(sequences)}, "versions": versions}
     add_value(description, (key,), header, (key,), Agreement.REQUIRED, scope=scope_of(header))
 
 
@@ -98,21 +98,15 @@ def plan_restore(plan: RestorePlan, trees: list[Tree]) -> None:
     stored, taken = stored_names(plan.saved, key), set[str]()
     live = {name for tree in trees for name in tree.by_name}
     plan.aliases |= {(key, name): stored[name] for name in live & stored.keys() if stored[name] not in live}
-    for tree in trees:
-        loading, reads = Loading(plan, tree, stored, taken, live), []
+    for tree, loading in [(tree, Loading(plan, tree, stored, taken, live)) for tree in trees]:
         used: set[str] = set()
         for member in tree.members:
-            reads_before = len(plan.reads)
             if member.role is Role.TRANSIENT:
                 _compare_transient(plan, member)
             else:
                 plan.weights_wanted += 1
                 plan.weights_found += _plan_member(plan, member, loading, stored, taken, used)
-            reads.append((member, plan.reads[reads_before:]))
         loading.finish()
-        if first := tuple(loading.first):
-            is_first = (any(name.startswith(first) for name in member.local_names) for member, _ in reads)
-            plan.first_reads += [read for _, own in itertools.compress(reads, is_first) for read in own]
     left = (format_name((key, name)) for name in stored if name not in taken)
     plan.leave(key, NOT_IN_MODEL, left)
 

@@ -1,12 +1,20 @@
 """Handing a live optimizer the state that was read for it: in place, or through its own `load_state_dict`."""
 
+from collections import deque
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ckpt_service.state.optimizers.views import family, is_partitioned, numbers_of, settings_of, unwrapped
+from ckpt_service.state.optimizers.views import (
+    family,
+    is_partitioned,
+    load_state_dict,
+    numbers_of,
+    settings_of,
+    unwrapped,
+)
 from ckpt_service.state.pieces import is_like
 
 
@@ -41,7 +49,7 @@ def load(optimizer: Optimizer, restored: Restored, is_raw: bool) -> None:
         for live, settings, numbers in zip(before, restored.settings, numbers_of(optimizer), strict=True)
     ]
     state = {at: dict(fields) for at, fields in states.items() if fields} | restored.other
-    optimizer.load_state_dict({"state": state, "param_groups": groups} | restored.extras)
+    load_state_dict(optimizer, {"state": state, "param_groups": groups} | restored.extras)
 
     after = settings_of(optimizer.param_groups)
     for group, old, new in zip(optimizer.param_groups, before, after, strict=False):
@@ -49,20 +57,25 @@ def load(optimizer: Optimizer, restored: Restored, is_raw: bool) -> None:
     _set_settings(optimizer.param_groups, after)
     for holder in family(optimizer) if is_raw else ():
         for owner, saved in restored.states.items():
-            _undo_casts(getattr(holder, "state", {}).get(owner, {}), saved, owner)
+            _uncast(getattr(holder, "state", {}).get(owner, {}), saved, owner)
 
 
-def _undo_casts(state: dict[Any, Any], saved: dict[Any, Any], owner: Tensor) -> None:
-    """Undo what torch's `load_state_dict` does to all state: it gives it its parameter's dtype, and garbles strings."""
-    for field in state.keys() & saved.keys():
-        now, was = state[field], saved[field]
-        if isinstance(now, dict) and isinstance(was, dict):
-            _undo_casts(now, was, owner)
-        elif isinstance(now, Tensor) and isinstance(was, Tensor):
-            if now.shape == was.shape and now.dtype == owner.dtype != was.dtype:
-                state[field] = was
-        elif isinstance(was, str) and isinstance(now, str) and now.startswith("<generator"):
-            state[field] = was
+def _uncast(now: Any, was: Any, owner: Tensor) -> Any:
+    """Undo what torch's `load_state_dict` does to all state.
+
+    It gives tensors their parameter's dtype, garbles strings, and drops the limit of a deque.
+    """
+    if isinstance(now, Tensor) and isinstance(was, Tensor):
+        return was if now.shape == was.shape and now.dtype == owner.dtype != was.dtype else now
+    if isinstance(now, dict) and isinstance(was, dict):
+        now.update({field: _uncast(now[field], was[field], owner) for field in now.keys() & was.keys()})
+    elif type(now) is type(was) and type(now) in (list, tuple, deque) and len(now) == len(was):
+        items = [_uncast(*pair, owner) for pair in zip(now, was, strict=True)]
+        if type(now) is list:
+            now[:] = items
+        else:
+            return deque(items, was.maxlen) if type(now) is deque else tuple(items)
+    return was if isinstance(was, str) and isinstance(now, str) and now.startswith("<generator") else now
 
 
 def _set_settings(groups: list[dict[str, Any]], settings: list[dict[str, Any]]) -> None:

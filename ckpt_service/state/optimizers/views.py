@@ -1,14 +1,16 @@
 """What an optimizer holds, by its own account: through its own `state_dict` and hooks, and in optimizers inside it."""
 
 import itertools
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
+from xxhash import xxh3_64_intdigest
 
 from ckpt_service.format.values import refusal
+from ckpt_service.state.pieces import bits_of, bytes_of
 from ckpt_service.state.values.lifted import tensors_in
 
 _SAVE_HOOKS = ("_optimizer_state_dict_pre_hooks", "_optimizer_state_dict_post_hooks")
@@ -98,18 +100,45 @@ def view_of(key: str, optimizer: Optimizer) -> tuple[View | None, Any]:
 
 
 def left_out(optimizer: Optimizer, held: Any) -> dict[str, Optimizer]:
-    """Find the inner optimizers with tensors that are not in `held`, which is what `view_of` gave."""
+    """Find the inner optimizers that are not in `held`, which is what `view_of` gave."""
     inner = {} if is_partitioned(optimizer) else inner_optimizers(optimizer)
     if not (inner and _saves_itself(optimizer)):
         return inner
     known = set(map(id, tensors_in(held).values()))
-    return {name: item for name, item in inner.items() if not known.issuperset(map(id, _state_tensors(item)))}
+
+    def is_left_out(item: Optimizer) -> bool:
+        tensors = _state_tensors(item)
+        return not known.issuperset(map(id, tensors)) if tensors else item.param_groups is not optimizer.param_groups
+
+    return {name: item for name, item in inner.items() if is_left_out(item)}
 
 
 def has_copies_of(inner: Optimizer, held: Any) -> bool:
-    """Whether `held` has a tensor of the shape of each of an inner optimizer's."""
-    shapes = Counter(tensor.shape for tensor in tensors_in(held).values())
-    return Counter(tensor.shape for tensor in _state_tensors(inner)) <= shapes
+    """Whether `held` has each tensor of an inner optimizer's state, or one with the same bytes."""
+
+    def digest(tensor: Any) -> int:
+        local = tensor.to_local() if isinstance(tensor, DTensor) else tensor
+        return xxh3_64_intdigest(bytes_of(bits_of(local.detach()).cpu().contiguous()).numpy().data)
+
+    present = {id(tensor): tensor for tensor in tensors_in(held).values()}
+    lacking = [tensor for tensor in _state_tensors(inner) if id(tensor) not in present]
+    return not lacking or set(map(digest, lacking)) <= set(map(digest, present.values()))
+
+
+def load_state_dict(optimizer: Optimizer, state_dict: Any) -> None:
+    """Loading makes a new `state` and `param_groups`. A wrapper and the optimizers inside it go on sharing them."""
+    inside = [item for item in vars(optimizer).values() if isinstance(item, Optimizer)]
+    before = {field: getattr(optimizer, field, None) for field in ("state", "param_groups")}
+    sharing = {
+        field: [vars(one) for one in (optimizer, *inside) if old is not None and vars(one).get(field) is old]
+        for field, old in before.items()
+    }
+    optimizer.load_state_dict(state_dict)
+    for field, holders in sharing.items():
+        new = [holder[field] for holder in holders if holder[field] is not before[field]]
+        for holder in holders:
+            if new and holder[field] is before[field]:
+                holder[field] = new[0]
 
 
 def numbers_of(optimizer: Optimizer) -> list[list[int]]:

@@ -116,7 +116,7 @@ def _check_table(checkpoint: Checkpoint, table: Table, tensors: list[tuple[Name,
     with parsing(checkpoint.folder.url_of(INDEX)):
         for (shape, has_copies, is_whole), name in forms.items():
             table.check_within(shape)
-            if is_whole and not (table.take(table.distinct()) if has_copies else table).tiles(shape):
+            if is_whole and 0 not in shape and not (table.take(table.distinct()) if has_copies else table).tiles(shape):
                 raise ValueError(f"the pieces of {format_name(name)} overlap or leave a gap")
 
 

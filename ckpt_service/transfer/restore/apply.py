@@ -11,7 +11,7 @@ from ckpt_service.state.restore_plan import RestorePlan
 from ckpt_service.transfer.restore.fetch import run_fetches
 from ckpt_service.transfer.restore.plan import plan_fetches
 
-# Up to this much of the tensors under modules with load code is kept aside, to be put back if that code raises.
+# If modules have load code, up to this much of their tensors is kept aside, to be put back if that code raises.
 UNDO_BYTES = 256 << 20
 
 
@@ -65,10 +65,9 @@ class Restoration:
         plan.raise_problems()
         plan.probes.clear()
         plan.checks.clear()
-        first = set(map(id, plan.first_reads))
-        self._first = [read for read in plan.reads if id(read) in first]
+        self._first = plan.reads[: plan.module_reads if plan.load_code else 0]
         self._first_fetches = plan_fetches(saved, self._first)
-        self._fetches = plan_fetches(saved, [read for read in plan.reads if id(read) not in first])
+        self._fetches = plan_fetches(saved, plan.reads[len(self._first) :])
 
     def _run_load_code(self) -> None:
         tensors = [read.shard.tensor for read in self._first]
