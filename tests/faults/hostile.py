@@ -209,6 +209,7 @@ class Corpus:
             assert _load(sound)["model"]
         with Job(Location.of(self.folder / "format-2"), incremental=True) as job:
             self.ours += [Path(job.open().save(1).path), Path(job.save(2).path)]
+        self.incremental = self.ours[-1]
         with Job(Location.of(self.folder / "split")) as job:
             self.ours.append(Path(job.open().save(1, more=_split_state).path))
 

@@ -60,8 +60,8 @@ def ours(name, change):
 
 def incremental(name, **fields):
     def make(corpus):
-        rewrite(corpus.ours[-1], name, lambda body: body | fields)
-        return corpus.ours[-1]
+        rewrite(corpus.incremental, name, lambda body: body | fields)
+        return corpus.incremental
 
     return make
 
