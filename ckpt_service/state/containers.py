@@ -51,7 +51,7 @@ class Members(Mapping[str, Any]):
             if entry is Entry.DATA and key not in self._values:
                 with parsing(saved.path):
                     if repr((place := _place_of(saved, key))[:-1]) in present and place[-1][0] == "dict":
-                        hash(place[-1][1])
+                        hash(place[-1][1])  # a key that no dict takes is damage, and must show before any write
                         self._values[key], self._places[key] = None, place
 
     def listed(self, only: Collection[str] | None) -> list[str]:

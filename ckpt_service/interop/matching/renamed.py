@@ -9,6 +9,7 @@ from ckpt_service.format import Entry, Name, Region
 from ckpt_service.format.envelope import parsing
 from ckpt_service.format.saved import Saved, StoredPiece, chosen_keys, is_under
 from ckpt_service.interop.matching.naming import new_names
+from ckpt_service.interop.matching.state_dicts import DICTS
 from ckpt_service.options import Source
 from ckpt_service.state.modules.tensors import stored_names
 from ckpt_service.state.optimizers.owners import Owners
@@ -17,13 +18,11 @@ from ckpt_service.state.sharding.dtensor import Locator
 from ckpt_service.state.values import codec
 from ckpt_service.state.values.instances import Verbatim
 
-_DICTS = (Entry.DATA, Entry.STATEFUL)
-
 
 def as_asked(saved: Saved, source: Source, state: Mapping[str, Any] | None) -> Saved:
     """Apply the source's `keys` and `rename`, and resolve a prefix that all of a model's names share."""
     # A dotted path leads into a plain state dict.
-    paths = [old for old in (source.keys or {}).values() if saved.entries.get(old.partition(".")[0]) not in _DICTS]
+    paths = [old for old in (source.keys or {}).values() if saved.entries.get(old.partition(".")[0]) not in DICTS]
     chosen_keys(saved, paths)
     # The members of a container, and the optimizers inside one, move with it.
     moved = {

@@ -20,7 +20,7 @@ from ckpt_service.state.pieces import dtype_named
 from ckpt_service.state.values import codec
 from ckpt_service.state.values.instances import Verbatim
 
-_LIVE, _DICTS = (Entry.MODULE, Entry.OPTIMIZER), (Entry.DATA, Entry.STATEFUL)
+_LIVE, DICTS = (Entry.MODULE, Entry.OPTIMIZER), (Entry.DATA, Entry.STATEFUL)
 
 
 def for_state(saved: Saved, source: Source, state: Mapping[str, Any]) -> Saved:
@@ -61,7 +61,7 @@ def with_models(saved: Saved, only: Collection[str] | None) -> Saved:
 
 
 def _contents(saved: Saved, keys: list[str]) -> Contents | None:
-    keys = [key for key in keys if saved.entries[key] in _DICTS]
+    keys = [key for key in keys if saved.entries[key] in DICTS]
     names = [name for name in saved.tensors if name[0] in keys and name not in saved.diverged]
     located = saved.locate([(name, Region.whole(saved.tensors[name].shape)) for name in names])
     tensors: dict[Name, LazyTensor] = {}

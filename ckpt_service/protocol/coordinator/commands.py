@@ -80,7 +80,7 @@ class Commands:
 
     def on_outcome(self, request: SaveRequest, tier: Tier, result: CheckpointInfo | CheckpointError | None) -> None:
         """Note that a save has ended in a tier, or with None that it was deferred."""
-        if isinstance(result, SpoiledError) and request.overlap and (request.scheduled or request.ballot):
+        if isinstance(result, SpoiledError) and request.overlap and not request.is_explicit:
             self.deferred_saves += tier is Tier.STORAGE
             self._warn_of_writes(result)
         elif tier is Tier.MEMORY:

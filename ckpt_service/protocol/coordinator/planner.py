@@ -46,7 +46,7 @@ class _Holder(NamedTuple):
 
 def differing_keys(digests: Iterable[bytes]) -> frozenset[int]:
     """Find the buffers and extra state whose copies differ. A rank gives the key, a place and the digest of each."""
-    keys, places, contents = np.frombuffer(b"".join(set(digests)), np.uint64).reshape(-1, 3).T
+    keys, places, contents = np.frombuffer(b"".join(digests), np.uint64).reshape(-1, 3).T
     order = (keys ^ places).argsort()
     differs = (np.diff((keys ^ places)[order]) == 0) & (np.diff(contents[order]) != 0)
     return frozenset(np.unique(keys[order[1:][differs]]).tolist())

@@ -9,11 +9,10 @@ from torch.optim import Optimizer
 
 from ckpt_service.state.optimizers.views import (
     family,
-    is_partitioned,
+    holder_of,
     load_state_dict,
     numbers_of,
     settings_of,
-    unwrapped,
 )
 from ckpt_service.state.pieces import is_like
 
@@ -26,7 +25,7 @@ class Restored(NamedTuple):
 
 
 def put_in_place(optimizer: Optimizer, restored: Restored) -> None:
-    holder = unwrapped(optimizer) if is_partitioned(optimizer) else optimizer
+    holder = holder_of(optimizer)
     present = getattr(holder, "state", {})  # one that only holds others may have none
     for owner, state in restored.states.items():
         present.pop(owner, None)

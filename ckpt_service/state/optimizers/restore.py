@@ -18,7 +18,12 @@ from ckpt_service.state.optimizers.describe import binding, binding_name, mixes_
 from ckpt_service.state.optimizers.matching import Matching
 from ckpt_service.state.optimizers.owners import Owners, Parameter, parameter_of
 from ckpt_service.state.optimizers.stored import StoredOptimizer, StoredPart
-from ckpt_service.state.optimizers.views import has_own_code, inner_optimizers, is_partitioned, settings_of, unwrapped
+from ckpt_service.state.optimizers.views import (
+    has_own_code,
+    holder_of,
+    inner_optimizers,
+    settings_of,
+)
 from ckpt_service.state.pieces import Shard, dtype_name, empty_in_order, is_like
 from ckpt_service.state.restore_plan import Read, RestorePlan
 from ckpt_service.state.values import codec
@@ -56,7 +61,7 @@ class _OptimizerPlan:
     def __init__(self, plan: RestorePlan, matching: Matching) -> None:
         self._plan, self._matching, self._key, self._names = plan, matching, matching.key, matching.names
         self._optimizer, self._stored = matching.optimizer, matching.stored
-        self._holder = unwrapped(self._optimizer) if is_partitioned(self._optimizer) else self._optimizer
+        self._holder = holder_of(self._optimizer)
         self._states: dict[Tensor, dict[str, Any]] = {}
         self._placed_scalars: list[tuple[Tensor, Tensor]] = []
         self._bindings: Mapping[Parameter, Any] | None = None

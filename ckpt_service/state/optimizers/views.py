@@ -39,6 +39,11 @@ def is_partitioned(optimizer: Optimizer) -> bool:
     return hasattr(type(optimizer), "consolidate_state_dict")
 
 
+def holder_of(optimizer: Optimizer) -> Optimizer:
+    """Find the optimizer whose `state` has this rank's tensors: itself, unless it is partitioned."""
+    return unwrapped(optimizer) if is_partitioned(optimizer) else optimizer
+
+
 def has_own_code(optimizer: Optimizer) -> bool:
     """Whether its state is more than what torch's own `load_state_dict` would put in place."""
     kind = type(optimizer)
@@ -70,7 +75,7 @@ def family(optimizer: Optimizer, outer: tuple[Optimizer, ...] = ()) -> Iterator[
 
 def raw_view(key: str, optimizer: Optimizer) -> View:
     """Read its attributes, and run none of its code."""
-    holder = unwrapped(optimizer) if is_partitioned(optimizer) else optimizer
+    holder = holder_of(optimizer)
     if is_partitioned(optimizer) and (holder is optimizer or _saves_itself(holder)):
         reason = "overlaps with DDP" if holder is optimizer else "wraps an optimizer with a state_dict of its own"
         raise refusal((key,), f"the state of a ZeroRedundancyOptimizer that {reason} is out of reach")
