@@ -10,7 +10,7 @@ from ray.train import CheckpointConsistencyMode, CheckpointUploadMode
 
 from ckpt_service.actors.runtime import internals
 from ckpt_service.actors.runtime.transport import RayTransport
-from ckpt_service.arrow_paths import as_url
+from ckpt_service.arrow_paths import ARROW_OPTION, as_url
 from ckpt_service.errors import CheckpointError
 from ckpt_service.format import Position
 from ckpt_service.options import Keep
@@ -42,6 +42,8 @@ def checkpointer(state: State, **options: Any) -> Checkpointer:
     path = f"{storage.experiment_fs_path}/{RUN_FOLDER}"
     url, found = as_url(storage.storage_filesystem, path)
     init_from = options.pop("init_from", None)
+    if options.pop("process_group", None) is not None:
+        raise CheckpointError("a report to Ray Train needs every worker, so this takes no process_group")
     options["storage_options"] = found | dict(options.get("storage_options") or {})
     settings = Settings.of(url, **options)
     if num_to_keep and settings.keep.keeps_all:
@@ -49,6 +51,12 @@ def checkpointer(state: State, **options: Any) -> Checkpointer:
     elif not num_to_keep and not settings.keep.keeps_all and ray.train.get_context().get_world_rank() == 0:
         log.warning(
             "keep removes nothing while Ray Train holds every checkpoint: set CheckpointConfig(num_to_keep=...)"
+        )
+    if ARROW_OPTION in found and ray.train.get_context().get_world_rank() == 0:
+        log.warning(
+            "%s is reached through pyarrow, which has no atomic create, so two jobs that start on it at the same "
+            "moment are not kept apart. For GCS install gcsfs, and for Azure adlfs",
+            settings.location.url,
         )
     # Ray Train would take a loop that stops for one that has finished. It restarts the job when a node goes.
     settings = replace(settings, stops_on_preemption=False, announces_commits=True, writes_pointers=True)

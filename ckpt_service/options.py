@@ -2,6 +2,7 @@
 
 import numbers
 import os
+import signal
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, TypeVar
@@ -11,6 +12,7 @@ from ckpt_service.errors import CheckpointError
 from ckpt_service.format import Kind
 
 MIN_HOST_BYTES = 256 << 10
+SIGNALS = signal.SIGTERM, signal.SIGUSR1
 
 Option = TypeVar("Option")
 Rename = Mapping[str, str] | Callable[[str], str]
@@ -28,6 +30,17 @@ def seconds(name: str, value: object) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 < float(value) < 1e9:
         raise CheckpointError(f"{name} must be a positive number of seconds, not {value!r}")
     return float(value)
+
+
+def signal_numbers(signals: Iterable[int]) -> tuple[int, ...]:
+    """Return `signals` as numbers, or refuse one that cannot be caught."""
+    catchable = set(signal.Signals) - {signal.SIGKILL, signal.SIGSTOP}
+    given: tuple[Any, ...] = tuple(signals) if isinstance(signals, Iterable) else (None,)
+    if not all(isinstance(number, int) and number in catchable for number in given):
+        raise CheckpointError(
+            f"signals must list signals that can be caught, such as [signal.SIGTERM], not {signals!r}"
+        )
+    return tuple(sorted(set(map(int, given))))
 
 
 def state_keys(only: Iterable[str] | None) -> tuple[str, ...] | None:

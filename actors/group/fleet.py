@@ -4,8 +4,11 @@ The minimum is a placement group, so that it is granted whole or not at all. Fur
 wait for room, which is also how the autoscaler hears of them.
 """
 
+import logging
 import time
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,16 +17,33 @@ from ray.exceptions import RayError
 from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from ckpt_service.actors.group import placement
+from ckpt_service.actors.group import placement, reach
 from ckpt_service.actors.group.trainer import Failure, Heartbeat, Launch, Trainer, run_on
-from ckpt_service.actors.runtime import internals
-from ckpt_service.actors.runtime.transport import RayTransport, cause_of, wait_until_dead
+from ckpt_service.actors.runtime import cluster, internals
+from ckpt_service.actors.runtime.transport import NAMESPACE, RayTransport, cause_of, wait_until_dead
+from ckpt_service.errors import CheckpointError, abbreviate
+from ckpt_service.protocol import names
 from ckpt_service.protocol.keeper.keeper import Keeper
+
+log = logging.getLogger("ckpt_service")
 
 _BEAT_S = 0.25
 _SURVEY_S = 1.0
 # A longer gap between two polls is the driver's own, and says nothing about the workers.
 _MAX_GAP_S = 1.0
+_LATE_S = 1.0
+_LEFT_OUT_S = 30.0
+# By then Ray has noticed a silent host too, and moves its bundles.
+_STRANDED_S = 90.0
+
+
+@dataclass(frozen=True)
+class Limits:
+    heartbeat_s: float
+    step_timeout_s: float
+    capacity_timeout_s: float
+    max_retries: int
+    host_timeout_s: float = 6
 
 
 @dataclass(eq=False)
@@ -36,14 +56,18 @@ class Worker:
     beat: Heartbeat | None = None
     silent_s: float = 0.0
     is_draining: bool = False
+    left_out_until: float = 0.0
     end: str | None = None  # how it was lost
 
 
 class Fleet:
     def __init__(
-        self, launch: Launch, resources: Mapping[str, float], sizes: tuple[int, int], spares: int, heartbeat_s: float
+        self, launch: Launch, resources: Mapping[str, float], sizes: tuple[int, int], spares: int, limits: Limits
     ) -> None:
-        self._launch, self.resources, self._spares, self._heartbeat_s = launch, resources, spares, heartbeat_s
+        self._launch, self.resources, self._spares, self._heartbeat_s = launch, resources, spares, limits.heartbeat_s
+        self._silence = reach.SilenceWatch(limits.host_timeout_s)
+        self._stranded: dict[int, tuple[str, float]] = {}  # bundles on silent hosts: which, and until when
+        self.loss: str | None = None  # of this process's head or node, after which no call to Ray may be made
         self.minimum, self.maximum = sizes
         placement.check_capacity(self.minimum, resources)
         self.workers: list[Worker] = []
@@ -64,6 +88,8 @@ class Fleet:
 
     def poll(self, may_start: bool = True) -> float:
         """Hear from the workers, and start those that are missing. Returns the seconds since the last poll."""
+        if self.loss:
+            raise CheckpointError(f"the group cannot go on, since {self.loss}")
         now = time.monotonic()
         gap_s, self._polled_at = min(now - self._polled_at, _MAX_GAP_S), now
         calls = {worker.call: worker for worker in self.workers if worker.call}
@@ -78,21 +104,45 @@ class Fleet:
                     self.discard(worker, f"was silent for {self._heartbeat_s:g} s")
             elif is_due:
                 worker.call = worker.handle.heartbeat.remote()
+        self._drop_silent_hosts()
         if may_start and now > self._surveyed_at + _SURVEY_S:
             self._surveyed_at = now
-            self._survey()
+            if cluster.head_answers():
+                self._survey()
         return gap_s
 
     def best(self, members: Sequence[Worker], with_draining: bool = False) -> list[Worker]:
         """Choose the group. Those of `members` who stay keep their order, and newcomers fill the gaps."""
-        present = set(members)
-        ready = [worker for worker in self.workers if worker.location]
+        present, now = set(members), time.monotonic()
+        ready = [worker for worker in self.workers if worker.location and worker.left_out_until <= now]
         ready.sort(key=lambda worker: (worker.is_draining, worker not in present, worker.bundle is None))
         staying = sum(not worker.is_draining for worker in ready)
         chosen = ready[: min(self.maximum, max(staying, self.minimum if with_draining else 0))]
         kept, newcomers = set(chosen), [worker for worker in chosen if worker not in present]
         ordered = [worker if worker in kept else newcomers.pop() if newcomers else None for worker in members]
         return [worker for worker in (*ordered, *newcomers) if worker]
+
+    def can_connect(self, chosen: Sequence[Worker], members: Sequence[Worker]) -> bool:
+        """Check that the hosts of the `chosen` reach each other. Otherwise, leave some out of `best` for a while."""
+        hosts = _by_host(chosen)
+        if len(hosts) < 2:
+            return True
+        calls = {workers[0].handle.unreachable.remote(list(hosts)): host for host, workers in hosts.items()}
+        cuts = []
+        # One that does not answer is busy, or will be found silent.
+        for call in ray.wait(list(calls), num_returns=len(calls), timeout=reach.PROBE_S + _LATE_S)[0]:
+            with suppress(RayError):
+                cuts += [(calls[call], other) for other in ray.get(call)]
+        for host in reach.hosts_to_leave_out(cuts, _by_host(members)):
+            self.leave_out(_by_host(self.workers)[host], "cannot reach all of the others")
+        return not cuts
+
+    def leave_out(self, workers: Sequence[Worker], why: str) -> None:
+        """Keep `workers` out of the group for a while."""
+        if new := {worker.location.address for worker in workers if worker.location and not worker.left_out_until}:
+            log.warning("the group does without its workers on %s for now, which %s", abbreviate(sorted(new)), why)
+        for worker in workers:
+            worker.left_out_until, self.last_end = time.monotonic() + _LEFT_OUT_S, why
 
     def trim(self, members: Sequence[Worker]) -> None:
         """Let go of workers that are neither wanted nor in a reserved bundle."""
@@ -107,6 +157,8 @@ class Fleet:
         if worker.end is None:
             worker.end = self.last_end = why
             self.workers.remove(worker)
+            if not cluster.head_answers():
+                return
             ray.kill(worker.handle)
             if worker.beat and worker.beat.keeper:
                 RayTransport().peer(Keeper, worker.beat.keeper, 1).tell(Keeper.kill_trainer)
@@ -143,15 +195,42 @@ class Fleet:
         else:
             worker.location, worker.ready_at = answer, time.monotonic()
 
+    def _drop_silent_hosts(self) -> None:
+        hosts = _by_host(self.workers)
+        silences = {host: min(worker.silent_s for worker in workers) for host, workers in hosts.items()}
+        late = {host: silent_s for host, silent_s in silences.items() if silent_s > _LATE_S}
+        # If all of several are silent, the fault is more likely the driver's own, and may pass.
+        late = {} if 1 < len(late) == len(hosts) else late
+        found, now = self._silence.check({host: 0 for host, _ in self._stranded.values()} | late), time.monotonic()
+        self._stranded = {at: item for at, item in self._stranded.items() if found.get(item[0], True) and now < item[1]}
+        for host in [host for host in late if found.get(host)]:
+            location = hosts[host][0].location
+            assert location is not None
+            for worker in hosts[host]:
+                self.discard(worker, f"was lost with its host, {location.address}, which has gone silent")
+                if worker.bundle is not None:
+                    self._stranded[worker.bundle] = host, now + _STRANDED_S
+            self._kill_services_on(location.node)
+
+    def _kill_services_on(self, node: str) -> None:
+        """Fail the calls to a silent host's services, which would wait until Ray has noticed too."""
+        coordinator, settings = self._launch.coordinator, self._launch.settings
+        ours = coordinator, names.keeper_prefix(settings.location.url, settings.has_memory_tier)
+        for name in internals.actor_names_on(node) if cluster.head_answers() else ():
+            with suppress(ValueError):
+                if name.startswith(ours):
+                    ray.kill(ray.get_actor(name, NAMESPACE))
+
     def _survey(self) -> None:
         draining = internals.draining_nodes()
         for worker in self.workers:
             worker.is_draining = worker.location is not None and worker.location.node in draining
         if self._bundles is None:
             self._bundles = placement_group([dict(self.resources)] * self.minimum, strategy="PACK")
-            self._was_granted = False
+            self._was_granted, self._stranded = False, {}
         for bundle in set(range(self._bundles.bundle_count)) - {worker.bundle for worker in self.workers}:
-            self._start(bundle)
+            if bundle not in self._stranded:
+                self._start(bundle)
         # Until then they could take the room that the minimum needs.
         self._was_granted = self._was_granted or self._bundles.wait(_BEAT_S)
         count, wanted = sum(not worker.is_draining for worker in self.workers), self.maximum + self._spares
@@ -175,5 +254,13 @@ class Fleet:
                 else PlacementGroupSchedulingStrategy(self._bundles, bundle)
             ),
         )
-        handle = options.remote()
+        handle = options.remote(self._launch.settings, self._launch.is_private)
         self.workers.append(Worker(handle, bundle, run_on(handle, Trainer.prepare, self._launch)))
+
+
+def _by_host(workers: Sequence[Worker]) -> dict[str, list[Worker]]:
+    hosts = defaultdict(list)
+    for worker in workers:
+        if worker.location:
+            hosts[worker.location.raylet].append(worker)
+    return hosts

@@ -16,17 +16,19 @@ import ray
 from ray import cloudpickle
 
 from ckpt_service.actors.group import placement
-from ckpt_service.actors.group.fleet import Fleet
-from ckpt_service.actors.group.supervisor import Limits, OnProgress, Supervisor
+from ckpt_service.actors.group.fleet import Fleet, Limits
+from ckpt_service.actors.group.supervisor import OnProgress, Supervisor
 from ckpt_service.actors.group.trainer import Launch, Trainer
 from ckpt_service.actors.group.workers import LostError
+from ckpt_service.actors.runtime import cluster
 from ckpt_service.actors.runtime.transport import RayTransport
 from ckpt_service.errors import CheckpointError, as_checkpoint_error
 from ckpt_service.format import Kind
 from ckpt_service.options import Source, SourceLike, as_source, seconds, state_keys, whole_number
-from ckpt_service.protocol import Settings, names
+from ckpt_service.protocol import Host, Settings, names
 from ckpt_service.protocol.coordinator.coordinator import Coordinator
 from ckpt_service.protocol.keeper.keeper import HEARTBEAT_S
+from ckpt_service.rank import signals
 from ckpt_service.results import CheckpointInfo, Restored, RunStatus, TrainResult
 
 log = logging.getLogger("ckpt_service")
@@ -46,6 +48,7 @@ class TrainerGroup:
         spares: More workers to keep warm, which take over at once.
         heartbeat_s: A worker that is silent for this long is dropped.
         step_timeout_s: So is one that keeps a step from ending for this long.
+        host_timeout_s: So are those of a host that accepts no connection for this long.
         capacity_timeout_s: How long to wait with fewer than the minimum of workers.
         max_retries: How many failures with no progress between them to get over.
         backend: By default NCCL on GPUs, and gloo otherwise.
@@ -65,6 +68,7 @@ class TrainerGroup:
         spares: int = 0,
         heartbeat_s: float = 30,
         step_timeout_s: float = 600,
+        host_timeout_s: float = 6,
         capacity_timeout_s: float = 1800,
         max_retries: int = 5,
         backend: str | None = None,
@@ -78,6 +82,7 @@ class TrainerGroup:
             seconds("step_timeout_s", step_timeout_s),
             seconds("capacity_timeout_s", capacity_timeout_s),
             whole_number("max_retries", max_retries, 0),
+            seconds("host_timeout_s", host_timeout_s),
         )
         collective_timeout_s = seconds("collective_timeout_s", collective_timeout_s)
         for name in options.keys() - inspect.signature(Settings.of).parameters:
@@ -94,7 +99,7 @@ class TrainerGroup:
         self._supervisor: Supervisor | None = None
         self._heartbeats: threading.Thread | None = None
         self._transport = RayTransport()
-        self._transport.connect(self._transport.find_cluster(), self._location.url)
+        self._transport.connect(None, Host(self._location.url, signals=settings.signals))
         atexit.register(self._release_at_exit)
         try:
             resources = placement.worker_resources(use_gpu, resources_per_worker)
@@ -108,10 +113,12 @@ class TrainerGroup:
                 backend,
                 collective_timeout_s,
                 resources.get("GPU", 0),
+                bool(self._transport.lease and self._transport.lease.cluster.is_private),
             )
-            fleet = Fleet(launch, resources, self._sizes, spares, limits.heartbeat_s)
+            fleet = Fleet(launch, resources, self._sizes, spares, limits)
             self._supervisor = supervisor = Supervisor(self._transport, launch, fleet, limits)
             with self._lock:
+                threading.Thread(target=self._watch_ray, args=[supervisor], name="ckpt-ray-watch", daemon=True).start()
                 if not settings.read_only:
                     self._heartbeats = threading.Thread(target=self._send_heartbeats, args=[supervisor], daemon=True)
                     self._heartbeats.start()
@@ -119,9 +126,10 @@ class TrainerGroup:
         except BaseException:
             self._release()
             raise
+        signals.watch(supervisor, settings.signals, settings.signal_timeout_s, self._transport.is_own_handler)
 
     def train(self, until_step: int, *, on_progress: OnProgress | None = None) -> TrainResult:
-        """Train to `until_step` or a remote stop, through failures, and return once a checkpoint of it is committed.
+        """Train to `until_step` or a stop, through failures, and return once a checkpoint of it is committed.
 
         `on_progress(step, metrics)` is called a few times a second. An error in the task ends the group.
         """
@@ -173,6 +181,11 @@ class TrainerGroup:
                 supervisor.wait_for(workers)
                 supervisor.change()
 
+    def request_stop(self) -> None:
+        """Have the group save at a boundary, where `train` then returns. Any thread or handler may call it."""
+        if supervisor := self._supervisor:
+            supervisor.request_stop()
+
     def status(self) -> RunStatus:
         """Describe the job, as `connect(url).status()` does. Any thread may call it, at any time."""
         supervisor = self._live()
@@ -186,7 +199,7 @@ class TrainerGroup:
         try:
             with self._lock, suppress(LostError):
                 if self._supervisor and not self._ended and not self._supervisor.workers.is_broken:
-                    self._ended = "it was closed"
+                    self._ended, self._supervisor.is_closing = "it was closed", True
                     self._supervisor.workers.run(Trainer.close)
         finally:
             self._release()
@@ -216,7 +229,7 @@ class TrainerGroup:
             except BaseException as error:
                 if fatal or supervisor.workers.is_broken:
                     self._ended = str(error).partition("\n")[0] or type(error).__name__
-                    supervisor.close()
+                    supervisor.close(is_giving_up=isinstance(error, Exception))
                 raise
 
     def _send_heartbeats(self, supervisor: Supervisor) -> None:
@@ -224,6 +237,8 @@ class TrainerGroup:
         while not supervisor.stop.done():
             pause_s: float = _BOUNDARY_S
             try:
+                if supervisor.wants_stop:
+                    supervisor.coordinator.tell(Coordinator.request_stop)
                 is_wanted = supervisor.coordinator.call(
                     Coordinator.driver_heartbeat, supervisor.recoveries, HEARTBEAT_S / 2
                 )
@@ -239,6 +254,18 @@ class TrainerGroup:
                     log.warning("%s", as_checkpoint_error(error))
             futures.wait([supervisor.stop], pause_s)
 
+    def _watch_ray(self, supervisor: Supervisor) -> None:
+        """End the group if its head or the driver's node is lost, and leave Ray before that ends this process."""
+        with suppress(Exception):  # Ray was shut down
+            watch = cluster.Watch()
+            while not (supervisor.fleet.loss or futures.wait([supervisor.stop], 1).done):
+                supervisor.fleet.loss = watch.check()
+        if supervisor.fleet.loss:
+            with self._lock:
+                self._ended = self._ended or supervisor.fleet.loss
+                supervisor.close()
+                self._transport.disconnect()
+
     def _release(self) -> None:
         atexit.unregister(self._release_at_exit)
         with self._lock:
@@ -252,7 +279,10 @@ class TrainerGroup:
                         self._heartbeats.join()
                     supervisor.stop_services()
         finally:
-            self._transport.disconnect()
+            with self._lock:
+                self._transport.disconnect()
+            if supervisor:
+                signals.release(supervisor)
 
     def _release_at_exit(self) -> None:
         if os.getpid() == self._pid and not self._is_training:

@@ -6,6 +6,7 @@ This touches the private interfaces of torch's process groups and CUDA runtime.
 import gc
 import os
 import threading
+from collections.abc import Collection
 from datetime import timedelta
 
 import torch
@@ -28,6 +29,7 @@ class Membership:
         self._timeout = timedelta(seconds=timeout_s)
         self._location = location
         self._store: dist.TCPStore | None = None
+        self._master: sockets.Address | None = None
         self._aborting = threading.Lock()
         self.device = torch.device("cpu") if location.gpu is None else torch.device("cuda", location.gpu)
         # Gloo would go by the host's name, which often resolves to loopback.
@@ -35,6 +37,8 @@ class Membership:
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
         # NCCL's watchdog would end a survivor's process, or abort its collective before its saves are poisoned.
         os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
+        # Whatever that says, a watchdog that sees an error first sleeps for four times this, and holds up the abort.
+        os.environ.setdefault("TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC", "250")
         if location.gpu is not None:
             if location.gpu >= torch.cuda.device_count():
                 raise CheckpointError(
@@ -43,16 +47,18 @@ class Membership:
                 )
             torch.cuda.set_device(self.device)
             torch.cuda.synchronize()  # makes the context
-        self._other_ports = sockets.listening_ports()
+        self.listeners = sockets.GlooListeners()
 
     def listen(self) -> int:
         """Open the next group's store, on its rank 0, and return the port."""
         self._store = dist.TCPStore(
             self._location.address, 0, is_master=True, timeout=self._timeout, wait_for_workers=False
         )
+        self._master = self._location.address, self._store.port
         return self._store.port
 
     def join(self, assignment: RankAssignment, master: tuple[str, int]) -> None:
+        self._master = master
         # Libraries take LOCAL_RANK for the index of the GPU.
         local_rank = assignment.local_rank if assignment.gpu is None else assignment.gpu
         env = {"RANK": assignment.rank, "WORLD_SIZE": assignment.world_size, "LOCAL_RANK": local_rank}
@@ -72,18 +78,21 @@ class Membership:
             device_id=None if assignment.gpu is None else self.device,
         )
 
-    def abort(self) -> None:
-        """Make the training thread's collectives return or raise. Any thread may call it."""
-        store = self._store
+    def abort(self, peers: Collection[sockets.Address]) -> None:
+        """Make the training thread's collectives return or raise. Any thread may call it.
+
+        `peers` are where the other workers' gloo groups listen.
+        """
+        master = self._master
         if "nccl" in self._backend:
             self._abort_groups()
-        ports = sockets.listening_ports() - self._other_ports if "gloo" in self._backend else set()
-        sockets.cut_connections_to(ports | ({store.port} if store else set()))
+        sockets.cut_connections_to({*peers, *self.listeners.addresses, *([master] if master else ())})
 
     def leave(self) -> None:
         """End the process group and free its memory, once nothing refers to the model any more."""
         self._abort_groups()
-        self._store = None
+        self._store = self._master = None
+        self.listeners.forget()
         forget_meshes()
         gc.collect()
         if self.device.type == "cuda":

@@ -21,6 +21,7 @@ class WorkerLocation(NamedTuple):
     address: str
     gpu: int | None  # the index among the GPUs that the worker sees
     shares_gpu: bool = False
+    raylet: str = ""  # its address, by which the host is probed
 
     @classmethod
     def here(cls, gpus_per_worker: float) -> "WorkerLocation":
@@ -32,7 +33,7 @@ class WorkerLocation(NamedTuple):
             visible = os.environ.get("CUDA_VISIBLE_DEVICES")
             gpu = [item.strip() for item in visible.split(",")].index(assigned[0]) if visible else int(assigned[0])
         shares_gpu = gpu is not None and gpus_per_worker <= 0.5
-        return cls(context.get_node_id(), ray.util.get_node_ip_address(), gpu, shares_gpu)
+        return cls(context.get_node_id(), ray.util.get_node_ip_address(), gpu, shares_gpu, internals.raylet_address())
 
 
 @dataclass(frozen=True)

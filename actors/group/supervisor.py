@@ -4,15 +4,14 @@ import logging
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Concatenate
 
-import ray
-
 from ckpt_service.actors.group import placement
-from ckpt_service.actors.group.fleet import Fleet, Worker
-from ckpt_service.actors.group.trainer import Launch, Trained, Trainer
+from ckpt_service.actors.group.fleet import Fleet, Limits, Worker
+from ckpt_service.actors.group.trainer import Heartbeat, Launch, Trained, Trainer
 from ckpt_service.actors.group.workers import LostError, Workers
+from ckpt_service.actors.runtime import cluster
 from ckpt_service.errors import CheckpointError
 from ckpt_service.protocol import P, Retry, Stop, T, Transport, names
 from ckpt_service.protocol.coordinator.coordinator import Coordinator
@@ -32,12 +31,8 @@ _PERSIST_AFTER_S = 20.0
 OnProgress = Callable[[int, dict[str, float]], None]
 
 
-@dataclass(frozen=True)
-class Limits:
-    heartbeat_s: float
-    step_timeout_s: float
-    capacity_timeout_s: float
-    max_retries: int
+class _GrowthError(LostError):
+    """A group that could train has failed to take in more workers. That does not count against its retries."""
 
 
 class Supervisor:
@@ -54,6 +49,22 @@ class Supervisor:
         self.step = self._furthest_step = 0
         self._failures = 0  # since training last got further than before
         self._saved_for: set[Worker] = set()  # on draining nodes
+        self.is_closing = self._wants_stop = False
+
+    @property
+    def wants_stop(self) -> bool:
+        return self._wants_stop or any(beat.is_signalled for beat in self._beats())
+
+    @property
+    def is_saving(self) -> bool:
+        return self.is_closing or any(beat.is_held_up for beat in self._beats())
+
+    @property
+    def step_s(self) -> float:
+        return max((beat.step_s for beat in self._beats()), default=0.0)
+
+    def request_stop(self) -> None:
+        self._wants_stop = True
 
     def start(self) -> Restored:
         fleet = self.fleet
@@ -103,8 +114,10 @@ class Supervisor:
         """Wait for the minimum of workers, and a while longer for those `wanted`."""
         fleet, limit_s, waited_s, enough_s = self.fleet, self._limits.capacity_timeout_s, 0.0, 0.0
         fleet.poll(may_start=False)
-        while (count := len(fleet.best(self.workers.members, True))) < max(wanted, fleet.minimum):
-            if count >= fleet.minimum and waited_s > enough_s + min(_EXTRAS_S, limit_s):
+        while True:
+            count = len(best := fleet.best(self.workers.members, True))
+            is_enough = count >= fleet.minimum and (count >= wanted or waited_s > enough_s + min(_EXTRAS_S, limit_s))
+            if is_enough and fleet.can_connect(best, self.workers.members):
                 return
             if count < fleet.minimum:
                 enough_s = waited_s
@@ -120,16 +133,22 @@ class Supervisor:
             time.sleep(_POLL_S)
             waited_s += fleet.poll()
 
-    def close(self) -> None:
-        """End the workers, and wait until the saves that they have staged are committed."""
+    def close(self, is_giving_up: bool = False) -> None:
+        """End the workers, and wait until the saves that they have staged are committed.
+
+        A group that `is_giving_up` also makes its newest snapshot durable.
+        """
         if self.stop.done():
             return
+        self.is_closing = True
         try:
-            if ray.is_initialized():
+            if self._is_connected():
                 try:
                     self.workers.wait_until_staged()
                 finally:
                     self.fleet.close()
+                if is_giving_up:
+                    self._persist("it has given up")
                 with suppress(CheckpointError):
                     self.coordinator.tell(Coordinator.end_generation, self._caller(), "it was closed")
                     replace(self.coordinator, retry=Retry.NEVER).call(Coordinator.finish)
@@ -139,13 +158,19 @@ class Supervisor:
     def stop_services(self) -> None:
         """End the keepers and the coordinator, after `close` and when no other thread uses them."""
         launch = self._launch
-        if ray.is_initialized():
+        if self._is_connected():
             for name in [
                 *self._transport.names(names.keepers_of(launch.coordinator, launch.settings)),
                 launch.coordinator,
             ]:
                 with suppress(CheckpointError):
                     self._transport.find(name).stop()
+
+    def _is_connected(self) -> bool:
+        return not self.fleet.loss and cluster.head_answers()
+
+    def _beats(self) -> list[Heartbeat]:
+        return [worker.beat for worker in self.workers.members if worker.beat and not worker.end]
 
     def _watcher(self, on_progress: OnProgress | None) -> Callable[[float], None]:
         workers, limit_s = self.workers, self._limits.step_timeout_s
@@ -181,7 +206,9 @@ class Supervisor:
         is_gathered = len(best) == self.fleet.maximum or all(
             time.monotonic() > worker.ready_at + _GATHERING_S for worker in best
         )
-        return bool(self._newly_draining() or (best and is_gathered))
+        return bool(
+            self._newly_draining() or (best and is_gathered and self.fleet.can_connect(best, self.workers.members))
+        )
 
     def _change(self) -> None:
         draining, is_better = self._newly_draining(), bool(self._better_group())
@@ -192,8 +219,17 @@ class Supervisor:
             self._dismiss("it is changing")
             if self.fleet.reserves_too_much:
                 self.fleet.release_bundles()
-            self.wait_for(0)
-            restored = self._form()
+            self.wait_for(0, self._on_shortage)
+            before = set(self.workers.members)
+            try:
+                restored = self._form()
+            except LostError as error:
+                if sum(not worker.end for worker in before) < self.fleet.minimum or before >= set(self.workers.members):
+                    raise
+                self.fleet.leave_out(
+                    [worker for worker in self.workers.members if worker not in before], "failed to join"
+                )
+                raise _GrowthError(str(error)) from None
             log.info("regrouped at step %d on %d workers", restored.step, len(self.workers.members))
 
     def _recover(self, error: LostError) -> Restored:
@@ -204,12 +240,13 @@ class Supervisor:
             log.warning("recovering, since %s", str(error).partition("\n")[0])
             self._dismiss(cause)
             step = self.step if step is None else step
-            self._failures = 1 if self.step > self._furthest_step else self._failures + 1
+            self._failures = 0 if self.step > self._furthest_step else self._failures
+            self._failures += not isinstance(error, _GrowthError)
             self._furthest_step = max(self._furthest_step, self.step)
             if self._failures > self._limits.max_retries:
                 times = f" {self._failures} times without getting further" if self._failures > 1 else ""
                 raise CheckpointError(f"the group has failed{times}: {error}")
-            self.wait_for(0, self._persist)
+            self.wait_for(0, self._on_shortage)
             try:
                 restored = self._form()
                 break
@@ -254,11 +291,14 @@ class Supervisor:
         self.fleet.trim(workers.members)
         return restored
 
-    def _persist(self) -> None:
+    def _on_shortage(self) -> None:
         log.warning("waiting for the minimum of %d workers", self.fleet.minimum)
+        self._persist("there are too few workers")
+
+    def _persist(self, why: str) -> None:
         if self._launch.settings.has_memory_tier:
             try:
-                self.coordinator.call(Coordinator.end_generation, self._caller(), "there are too few workers")
+                self.coordinator.call(Coordinator.end_generation, self._caller(), why)
                 self.coordinator.call(Coordinator.persist, self._lineage if self._is_lineage_final else None)
             except CheckpointError as error:
                 log.warning("the newest snapshot was not made durable: %s", error)

@@ -3,6 +3,7 @@
 import gc
 import importlib
 import os
+import signal
 import sys
 import traceback
 from collections.abc import Callable, Mapping
@@ -16,14 +17,19 @@ import torch.distributed as dist
 from ray import ObjectRef, cloudpickle
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
+from ckpt_service.actors.group import reach
 from ckpt_service.actors.group.membership import Membership
 from ckpt_service.actors.group.placement import RankAssignment, WorkerLocation
+from ckpt_service.actors.group.sockets import Address
+from ckpt_service.actors.runtime.cluster import end_without_head
+from ckpt_service.actors.runtime.relay_link import BLOCKED
 from ckpt_service.actors.runtime.transport import RayTransport
 from ckpt_service.errors import CheckpointError, ServiceError, as_checkpoint_error
 from ckpt_service.options import Source, as_metrics
 from ckpt_service.protocol import P, Settings
 from ckpt_service.protocol.coordinator.coordinator import Coordinator
 from ckpt_service.protocol.messages import Caller, LineageState
+from ckpt_service.rank import signals
 from ckpt_service.rank.checkpointer import PendingSave
 from ckpt_service.rank.keeper_link import KeeperLink
 from ckpt_service.rank.rank import Hooks, Rank
@@ -31,6 +37,7 @@ from ckpt_service.rank.session import Session
 from ckpt_service.results import CheckpointInfo, Restored
 from ckpt_service.state import entries, random_states
 from ckpt_service.storage.run import Claim
+from ckpt_service.storage.stores import environment
 
 # What the first step would otherwise spend seconds importing.
 _WARM_MODULES = ("torch._dynamo", "torch.distributed.fsdp", "torch.distributed.tensor.debug")
@@ -69,6 +76,9 @@ class Heartbeat(NamedTuple):
     is_held_up: bool  # by a save or a restore, which has deadlines of its own
     keeper: str | None
     lineage: LineageState | None
+    listeners: frozenset[Address] = frozenset()  # of its gloo groups
+    step_s: float = 0.0
+    is_signalled: bool = False
 
 
 class Trained(NamedTuple):
@@ -89,13 +99,21 @@ class Launch:
     backend: str | None
     collective_timeout_s: float
     gpus_per_worker: float
+    is_private: bool  # the driver has started the Ray node
 
 
 class Trainer(Hooks):
     """The actor. The user's code runs on one thread of its own, so that the actor can answer meanwhile."""
 
-    def __init__(self) -> None:
+    def __init__(self, settings: Settings, is_private: bool) -> None:
         self._thread, self._transport = ThreadPoolExecutor(1, "trainer"), RayTransport()
+        self._is_signalled = False
+        environment.adopt(settings.variables)
+        end_without_head()
+        if is_private:  # on a cluster of the user's, SIGTERM is how Ray ends a worker
+            signals.watch(self, settings.signals, settings.signal_timeout_s, lambda _: True)
+            # The node's mask would pass to each process that the task starts.
+            self._thread.submit(signal.pthread_sigmask, signal.SIG_UNBLOCK, {*BLOCKED, *settings.signals})
         self._keeper: KeeperLink | None = None
         self._session: Session | None = None
         self._lineage: LineageState | None = None  # of the session before
@@ -112,22 +130,37 @@ class Trainer(Hooks):
         """Run a method on the training thread. Returns its result, or a Failure."""
         return self._thread.submit(_catching, getattr(self, method), *args).result()
 
+    @property
+    def is_saving(self) -> bool:
+        return bool((rank := getattr(self, "_rank", None)) and rank.saver.held_up.is_running)
+
+    @property
+    def step_s(self) -> float:
+        return rank.step_s if (rank := getattr(self, "_rank", None)) else 0.0
+
+    def request_stop(self) -> None:
+        """Leave it to the driver, which no longer listens to a worker that it has had Ray end."""
+        self._is_signalled = True
+
     def heartbeat(self) -> Heartbeat:
-        rank, session = getattr(self, "_rank", None), self._session
-        is_held_up, keeper = bool(rank and rank.saver.held_up.is_running), self._keeper.name if self._keeper else None
-        return Heartbeat(self._step, is_held_up, keeper, session.lineage if session else self._lineage)
+        session, keeper = self._session, self._keeper.name if self._keeper else None
+        lineage, listeners = session.lineage if session else self._lineage, self._membership.listeners.addresses
+        return Heartbeat(self._step, self.is_saving, keeper, lineage, listeners, self.step_s, self._is_signalled)
+
+    def unreachable(self, hosts: list[str]) -> list[str]:
+        return reach.unreachable(hosts)
 
     def progress(self) -> tuple[int, dict[str, float]]:
         return self._step, as_metrics(self._metrics)
 
-    def abort(self, generation: int) -> None:
+    def abort(self, generation: int, peers: frozenset[Address]) -> None:
         """End a generation's saves and then its collectives, since those return garbage and no error."""
         self._aborted, session = max(self._aborted, generation), self._session
         if session and session.caller.generation > generation:
             return
         if session:
             session.poison()
-        self._membership.abort()
+        self._membership.abort(peers)
 
     def wait_until_staged(self, timeout_s: float) -> None:
         """Wait until the last save would commit even if this process were killed."""

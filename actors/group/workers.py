@@ -103,8 +103,9 @@ class Workers:
 
     def _abort(self, workers: Sequence[Worker]) -> list[Worker]:
         alive = [worker for worker in workers if worker.end is None]
+        listeners = frozenset(address for worker in self.members if worker.beat for address in worker.beat.listeners)
         for worker in alive:
-            worker.handle.abort.remote(self.generation)
+            worker.handle.abort.remote(self.generation, listeners)
         return alive
 
     def _gather(self, calls: Sequence[ray.ObjectRef], on_poll: Callable[[float], None] | None = None) -> list[Any]:

@@ -1,103 +1,131 @@
-"""Finding a Ray cluster, or embedding one, for as long as something in this process needs it."""
+"""This process's own connection to Ray: making it, sharing it, and noticing that it is lost."""
 
 import logging
 import os
 import signal
-import socket
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Collection
 
 import ray
+from ray.exceptions import AuthenticationError, RayError
 
 from ckpt_service.actors.runtime import internals
+from ckpt_service.actors.runtime.relay_link import NodeSpec, Relay
 from ckpt_service.errors import CheckpointError
+from ckpt_service.protocol import Cluster
+from ckpt_service.protocol.network import Reply, answers, probe
 
-# Logical CPUs cost nothing, and let a small machine try several workers.
-_MIN_CPUS = 8
-# Only small messages pass through it. The default is 30% of the host's memory.
-_OBJECT_STORE_BYTES = 256 << 20
-
-# Ray kills a process that is still connected when its cluster stops, such as one that watches the job.
-_LEAVING_S = 5.0
+# Well inside the minute after which Ray ends a driver.
+HEAD_SILENCE_S = 20.0
+_ASKING_S = 1.0
+_MISSES = 5
 
 _lock = threading.Lock()
 _leases = 0  # on a connection that we made
-_is_embedded = False
-
-
-def running_address() -> str | None:
-    """The cluster that this process is on, or would join. None if it would have to embed one."""
-    if ray.is_initialized():
-        return ray.get_runtime_context().gcs_address
-    if address := os.environ.get("RAY_ADDRESS"):
-        return None if address == "local" else address
-    address = internals.started_cluster_address()
-    # Ray would wait for minutes for a cluster that died without clearing its address.
-    return address if address and answers(address) else None
+_private: Relay | None = None  # holds the node, if we started one
 
 
 class Lease:
-    """Connects to `address`, or with None embeds a cluster. A connection of the user's is left alone."""
+    """Connects to `address`, or with None starts a private node. A connection of the user's is left alone.
 
-    def __init__(self, address: str | None) -> None:
-        global _leases, _is_embedded
+    The node's processes outlast `signals`.
+    """
+
+    def __init__(self, address: str | None, signals: Collection[int] = ()) -> None:
+        global _leases, _private
         with _lock:
             if not ray.is_initialized():
-                _connect(address)
-                _leases, _is_embedded = 0, address is None
-                self._held = True
+                _leases, _private = 0, None
+                if address is None:
+                    _private = Relay(Cluster("", is_private=True), NodeSpec(is_head=True, has_workers=True), signals)
+                try:
+                    connect(_private.cluster.address if _private else address or "")
+                except BaseException:
+                    _disconnect()
+                    raise
+                self.is_ours = True
             else:
-                self._held = _leases > 0
-            _leases += self._held
-        self.address: str = ray.get_runtime_context().gcs_address
+                self.is_ours = _leases > 0
+            _leases += self.is_ours
+            self.cluster = Cluster(ray.get_runtime_context().gcs_address, self.is_ours and _private is not None)
 
-    def release(self, before_stopping: Callable[[], None] | None = None) -> None:
-        """The last lease disconnects. `before_stopping` runs first if that stops an embedded cluster."""
+    def release(self) -> None:
+        """The last lease disconnects, and ends a private node."""
         global _leases
         with _lock:
-            _leases -= self._held
-            is_last, self._held = self._held and _leases == 0, False
+            _leases -= self.is_ours
+            is_last, self.is_ours = self.is_ours and _leases == 0, False
             if is_last:
-                try:
-                    if _is_embedded and before_stopping:
-                        before_stopping()
-                    deadline = time.monotonic() + _LEAVING_S
-                    while _is_embedded and internals.count_drivers() > 1 and time.monotonic() < deadline:
-                        time.sleep(0.05)
-                finally:
-                    ray.shutdown()
+                _disconnect()
 
 
-def _connect(address: str | None) -> None:
-    on_main_thread = threading.current_thread() is threading.main_thread()
-    handler = signal.getsignal(signal.SIGTERM)
-    if address and "://" not in address and ":" in address and not answers(address):
+def connect(address: str) -> None:
+    """Make this process a driver of the cluster at `address`. Its handler of SIGTERM stays as it is."""
+    if "://" not in address and ":" in address and not answers(address):
         raise CheckpointError(f"no Ray cluster answers at {address}. Start it, or unset RAY_ADDRESS")
+    handler = signal.getsignal(signal.SIGTERM)
     try:
-        if address is None:
-            os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
-            ray.init(
-                "local",
-                num_cpus=max(os.cpu_count() or 1, _MIN_CPUS),
-                object_store_memory=_OBJECT_STORE_BYTES,
-                include_dashboard=False,
-                logging_level=logging.ERROR,
-                _system_config=internals.NO_IDLE_WORKERS,
-            )
-        else:
-            ray.init(address, logging_level=logging.ERROR)
+        ray.init(address, logging_level=logging.ERROR)
     except Exception as error:
-        raise CheckpointError(f"cannot {f'join Ray at {address}' if address else 'start Ray'}: {error}") from error
-    # Ray replaces the handler, which a job that saves on SIGTERM depends on.
-    if on_main_thread and callable(handler):
-        signal.signal(signal.SIGTERM, handler)
+        raise CheckpointError(f"cannot join Ray at {address}: {error}") from error
+    finally:
+        if threading.current_thread() is threading.main_thread() and handler is not None:
+            signal.signal(signal.SIGTERM, handler)
 
 
-def answers(address: str) -> bool:
-    host, _, port = address.rpartition(":")
+def _disconnect() -> None:
     try:
-        socket.create_connection((host.strip("[]"), int(port)), timeout=5).close()
-    except (OSError, ValueError):
-        return False
-    return True
+        ray.shutdown()
+    finally:
+        if _private:
+            _private.close()
+
+
+def head_answers() -> bool:
+    """Check before a call to the head. Without it, the call blocks until Ray ends this process."""
+    return ray.is_initialized() and answers(ray.get_runtime_context().gcs_address, 2 * _ASKING_S)
+
+
+def end_without_head() -> None:
+    """End this actor once its head has been gone for Ray's own limit. Behind a partition, Ray itself would not."""
+
+    head = ray.get_runtime_context().gcs_address
+    patience_s = internals.setting("gcs_rpc_server_reconnect_timeout_s", 60)
+
+    def watch() -> None:
+        misses = 0
+        while misses < _MISSES:
+            next_at = time.monotonic() + patience_s / _MISSES
+            misses = 0 if answers(head, patience_s / _MISSES) else misses + 1
+            time.sleep(max(0, next_at - time.monotonic()))
+        os._exit(1)
+
+    threading.Thread(target=watch, name="ckpt-head-watch", daemon=True).start()
+
+
+class Watch:
+    """Watches the head and the node that this process is connected to. One that is only busy is not lost."""
+
+    def __init__(self) -> None:
+        context = ray.get_runtime_context()
+        self._head, self._node, self._raylet = context.gcs_address, context.get_node_id(), internals.raylet_address()
+        self._heard_at = time.monotonic()
+
+    def check(self) -> str | None:
+        """Say what has been lost, if anything. It takes a few seconds at most."""
+        try:
+            reply, is_node_alive = Reply.ACCEPTED, internals.is_node_alive(self._node, _ASKING_S)
+        except AuthenticationError:
+            return f"Ray's head at {self._head} is gone, and another has taken its place"
+        except RayError:
+            reply, is_node_alive = probe(self._head, _ASKING_S), True
+        if reply is Reply.REFUSED:
+            return f"Ray's head at {self._head} is gone"
+        if not is_node_alive or probe(self._raylet, _ASKING_S) is Reply.REFUSED:
+            return "the Ray node of this host is gone"
+        if reply is Reply.ACCEPTED:
+            self._heard_at = time.monotonic()
+        elif time.monotonic() > self._heard_at + HEAD_SILENCE_S:
+            return f"Ray's head at {self._head} has not answered for {HEAD_SILENCE_S:g} s"
+        return None

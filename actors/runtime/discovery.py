@@ -1,4 +1,7 @@
-"""How `connect` finds the Ray cluster of a job on this host: a file that only its user can read or write."""
+"""Finding Ray clusters without importing Ray: the user's, and those of this host's jobs.
+
+A job leaves a file on each of its hosts, which only its user can read or write.
+"""
 
 import json
 import os
@@ -9,7 +12,20 @@ from pathlib import Path
 
 import psutil
 
-from ckpt_service.protocol import names
+from ckpt_service.protocol import Cluster, names
+from ckpt_service.protocol.network import answers
+
+
+def running_address() -> str | None:
+    """Find the cluster that `ray.init()` would join: that of RAY_ADDRESS, or else of `ray start`."""
+    if address := os.environ.get("RAY_ADDRESS"):
+        return None if address == "local" else address
+    folder = os.environ.get("RAY_TMPDIR", os.environ.get("TMPDIR", "/tmp"))
+    with suppress(OSError):
+        # Ray would wait for minutes for a cluster that died without clearing its address.
+        if answers(address := Path(folder, "ray", "ray_current_cluster").read_text().strip()):
+            return address
+    return None
 
 
 def _folder() -> Path:
@@ -25,38 +41,38 @@ def _folder() -> Path:
 class JobFile:
     """Says that this process has a job on the run at `url`. Without one, RAY_ADDRESS still finds the job."""
 
-    def __init__(self, url: str, address: str) -> None:
+    def __init__(self, url: str, cluster: Cluster) -> None:
         self._file: Path | None = None
         with suppress(OSError):
             _live("")
             self._file = _folder() / f"{names.run_key(url)}-{uuid.uuid4().hex}"
             # A job of the first release passes over a file of four fields. One of three it would delete as stale.
-            self._file.write_text(json.dumps([address, os.getpid(), psutil.Process().create_time(), None]))
+            self._file.write_text(json.dumps([cluster.address, os.getpid(), psutil.Process().create_time(), cluster]))
 
     def remove(self) -> None:
         if self._file:
             self._file.unlink(missing_ok=True)
 
 
-def addresses(url: str) -> list[str]:
+def clusters(url: str) -> list[Cluster]:
     """List the clusters of this host's jobs on the run, newest first."""
     with suppress(OSError):
         return _live(names.run_key(url))
     return []
 
 
-def _live(key: str) -> list[str]:
+def _live(key: str) -> list[Cluster]:
     """Read the files whose names start with `key`, and clear those of processes that have died."""
     found = []
     for file in _folder().glob(f"{key}*"):
         with suppress(OSError, ValueError):
-            address, pid, started, *_ = json.loads(file.read_text())
+            address, pid, started, *rest = json.loads(file.read_text())
             with suppress(psutil.NoSuchProcess):
                 process = psutil.Process(pid)
                 # The first release wrote its start as text. Setting the clock moves it.
                 is_same = isinstance(started, str) or abs(process.create_time() - started) < 60
                 if is_same and process.status() != psutil.STATUS_ZOMBIE:
-                    found.append((file.stat().st_mtime, address))
+                    found.append((file.stat().st_mtime, Cluster(*rest[0]) if any(rest) else Cluster(address)))
                     continue
             file.unlink()
-    return [address for _, address in sorted(found, reverse=True)]
+    return [cluster for _, cluster in sorted(found, key=lambda item: -item[0])]

@@ -1,16 +1,9 @@
-"""The only module that touches Ray's private interfaces."""
+"""What we use of Ray's private interfaces, apart from starting a node."""
 
+import os
 from typing import Any
 
 import ray
-
-# Keeps `ray.init` from starting an idle process for each logical CPU.
-NO_IDLE_WORKERS = {"enable_worker_prestart": False, "prestart_worker_first_driver": False}
-
-
-def started_cluster_address() -> str | None:
-    """The address that `ray start` left on this host."""
-    return ray._private.services.find_bootstrap_address(None)
 
 
 def may_autoscale() -> bool:
@@ -25,12 +18,38 @@ def free_resources() -> list[dict[str, float]]:
     return list(ray._private.state.available_resources_per_node().values())
 
 
-def count_drivers() -> int:
-    return sum(not job["IsDead"] for job in ray._private.state.jobs()) if ray.is_initialized() else 0
+def raylet_address() -> str:
+    node: Any = ray._private.worker._global_node
+    return f"{node.node_ip_address}:{node.node_manager_port}"
+
+
+def is_node_alive(node: str, timeout_s: float) -> bool:
+    worker: Any = ray._private.worker.global_worker
+    return worker.gcs_client.check_alive([ray.NodeID.from_hex(node)], timeout_s)[0]
+
+
+def setting(name: str, default: float) -> float:
+    """Read one of the cluster's settings, as Ray does: from the head's, or else from the environment."""
+    return float(ray._private.state.state.get_system_config().get(name, os.environ.get(f"RAY_{name}", default)))
+
+
+def is_drivers_handler(handler: object) -> bool:
+    """Whether `ray.init` has installed this handler of SIGTERM, which only exits."""
+    name = getattr(handler, "__module__", None), getattr(handler, "__qualname__", None)
+    return name == ("ray._private.worker", "init.<locals>.sigterm_handler")
+
+
+def actor_id(handle: Any) -> str:
+    return handle._actor_id.hex()
+
+
+def actor_names_on(node: str) -> list[str]:
+    actors = ray._private.state.actors(actor_state_name="ALIVE").values()
+    return [actor["Name"] for actor in actors if actor["Address"]["NodeID"] == node]
 
 
 def is_dead(handle: Any) -> bool:
-    return ray._private.state.actors(handle._actor_id.hex()).get("State") == "DEAD"
+    return ray._private.state.actors(actor_id(handle)).get("State") == "DEAD"
 
 
 def draining_nodes() -> set[str]:

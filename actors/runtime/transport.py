@@ -12,10 +12,11 @@ import ray
 from ray.exceptions import ActorUnavailableError, RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from ckpt_service.actors.runtime import cluster, internals
-from ckpt_service.actors.runtime.discovery import JobFile
+from ckpt_service.actors.runtime import internals
+from ckpt_service.actors.runtime.cluster import Lease
+from ckpt_service.actors.runtime.discovery import JobFile, running_address
 from ckpt_service.errors import CheckpointError, GoneError
-from ckpt_service.protocol import DisconnectedError, Endpoint, Transport
+from ckpt_service.protocol import Cluster, DisconnectedError, Endpoint, Host, Transport
 from ckpt_service.protocol.names import READER
 
 NAMESPACE = "ckpt-service"
@@ -55,12 +56,17 @@ class Actor:
 class RayTransport(Transport):
     def __init__(self) -> None:
         super().__init__()
-        self._lease: cluster.Lease | None = None
+        self.lease: Lease | None = None
         self._job_file: JobFile | None = None
 
     @property
     def node(self) -> str:
         return ray.get_runtime_context().get_node_id()
+
+    @property
+    def memory_threshold(self) -> float:
+        is_watched = internals.setting("memory_monitor_refresh_ms", 250) > 0
+        return internals.setting("memory_usage_threshold", 0.95) if is_watched else 1.0
 
     def names(self, prefix: str) -> list[str]:
         actors = ray.util.list_named_actors(all_namespaces=True)
@@ -72,20 +78,20 @@ class RayTransport(Transport):
     def draining_nodes(self) -> set[str]:
         return internals.draining_nodes()
 
-    def find_cluster(self) -> str | None:
-        return cluster.running_address()
+    def connect(self, cluster: Cluster | None, host: Host) -> Cluster:
+        self.lease = lease = Lease(cluster.address if cluster else running_address(), host.signals)
+        self._job_file = JobFile(host.url, lease.cluster) if host.url else None
+        return lease.cluster._replace(is_private=False)  # no other host is to add a node to it
 
-    def connect(self, address: str | None, url: str | None = None) -> str:
-        self._lease = cluster.Lease(address)
-        self._job_file = JobFile(url, self._lease.address) if url else None
-        return self._lease.address
-
-    def disconnect(self, before_stopping: Callable[[], None] | None = None) -> None:
+    def disconnect(self, patience_s: float = 0) -> None:
         if self._job_file:
             self._job_file.remove()
-        lease, self._lease = self._lease, None
+        lease, self.lease = self.lease, None
         if lease:
-            lease.release(before_stopping)
+            lease.release()
+
+    def is_own_handler(self, handler: object) -> bool:
+        return internals.is_drivers_handler(handler)
 
     def _start(self, kind: Callable[..., Any], name: str, args: tuple[Any, ...]) -> Endpoint:
         """Start it on this node. It takes no resources and no bundle."""

@@ -6,16 +6,15 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Self
 
-import ray
-
-from ckpt_service.actors.runtime import cluster, discovery
-from ckpt_service.actors.runtime.transport import RayTransport
-from ckpt_service.errors import CheckpointError, GoneError, ServiceError, SilenceError
+from ckpt_service.actors.runtime import discovery
+from ckpt_service.actors.runtime.relayed import RelayedTransport, default_transport, is_on_ray
+from ckpt_service.errors import CheckpointError, GoneError, ServiceError
 from ckpt_service.format import Kind
 from ckpt_service.options import SourceLike, as_source, seconds, whole_number
-from ckpt_service.protocol import Method, P, Peer, T, names
+from ckpt_service.protocol import MARGIN_S, Cluster, Host, Method, P, Peer, T, Transport, names
 from ckpt_service.protocol.coordinator.coordinator import Coordinator
 from ckpt_service.protocol.messages import Action
+from ckpt_service.protocol.network import answers
 from ckpt_service.results import CheckpointInfo, Restored, RunStatus
 from ckpt_service.storage.stores import Location
 
@@ -33,7 +32,7 @@ class RunClient:
         self.url = Location.of(url).url
         self._timeout_s = seconds("timeout_s", timeout_s)
         self._stays = False
-        self._transport: RayTransport | None = None
+        self._transport: Transport | None = None
 
     def status(self) -> RunStatus:
         with self._job() as (_, status):
@@ -78,8 +77,6 @@ class RunClient:
                 return coordinator.call(method, *args, **kwargs)
             except GoneError:
                 raise ServiceError("the job ended, or its coordinator died, before it answered") from None
-            except SilenceError as error:
-                raise SilenceError(f"{error}. It may yet act, at its next call to step()") from None
 
     @contextmanager
     def _job(self) -> Iterator[tuple[Peer[Coordinator], RunStatus]]:
@@ -93,32 +90,32 @@ class RunClient:
         if self._transport and (found := self._newest(self._transport)):
             return found
         self._disconnect()
-        local, running = discovery.addresses(self.url), cluster.running_address()
-        for address in filter(None, [running] if ray.is_initialized() else dict.fromkeys([*local, running])):
-            self._transport = RayTransport()
-            self._transport.connect(address)
+        if is_on_ray() and (found := self._newest(default_transport())):
+            return found
+        clusters = {cluster.address: cluster for cluster in discovery.clusters(self.url) if answers(cluster.address)}
+        if (running := None if is_on_ray() else discovery.running_address()) and running not in clusters:
+            clusters[running] = Cluster(running)
+        for cluster in clusters.values():
+            self._transport = RelayedTransport()
+            self._transport.connect(cluster, Host())
             if found := self._newest(self._transport):
                 return found
             self._disconnect()
-        if elsewhere := [address for address in local if address != running and ray.is_initialized()]:
-            raise CheckpointError(
-                f"the job on {self.url} uses Ray at {elsewhere[0]}, and this process that at {running}"
-            )
         where = f" or on the Ray cluster at {running}" if running else ", and RAY_ADDRESS is not set"
+        where = " or on this process's Ray cluster" if is_on_ray() else where
         raise CheckpointError(f"no live job has the run {self.url} on this host{where}")
 
-    def _newest(self, transport: RayTransport) -> tuple[Peer[Coordinator], RunStatus] | None:
+    def _newest(self, transport: Transport) -> tuple[Peer[Coordinator], RunStatus] | None:
         """Find the job with the newest epoch. An older one may not yet have noticed that it was replaced."""
         found = []
-        for name in transport.names(names.coordinator_prefix(self.url)):
+        for name in () if transport.outage else transport.names(names.coordinator_prefix(self.url)):
             with suppress(GoneError):
                 job = replace(transport.peer(Coordinator, name, _STATUS_S), title="the job")
                 if (status := job.call(Coordinator.status)).state != "ended":
-                    found.append((replace(job, timeout_s=self._timeout_s), status))
+                    found.append((replace(job, timeout_s=self._timeout_s + MARGIN_S), status))
         return max(found, key=lambda item: item[1].epoch, default=None)
 
     def _disconnect(self) -> None:
-        # Ray kills a process that is still connected when its cluster stops.
         transport, self._transport = self._transport, None
         if transport:
             transport.disconnect()

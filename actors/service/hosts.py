@@ -8,11 +8,13 @@ from typing import Any
 
 import ray
 
+from ckpt_service.actors.runtime.cluster import end_without_head
 from ckpt_service.actors.runtime.transport import RayTransport
 from ckpt_service.actors.service.metrics import Metrics
 from ckpt_service.protocol import Settings
 from ckpt_service.protocol.coordinator.coordinator import Coordinator
 from ckpt_service.protocol.keeper.keeper import Keeper
+from ckpt_service.storage.stores import environment
 
 # Hashing and uploading give way to the thread that feeds the GPU.
 _NICENESS = 5
@@ -22,7 +24,9 @@ _FINALIZING_S = 2.0
 
 class CoordinatorActor(Coordinator):
     def __init__(self, name: str, settings: Settings) -> None:
+        environment.adopt(settings.variables)
         super().__init__(RayTransport(), name, settings)
+        end_without_head()
         if not settings.read_only:
             self._tasks.repeat("publishing metrics", functools.partial(self._publish, Metrics()))
 
@@ -36,7 +40,9 @@ class CoordinatorActor(Coordinator):
 
 class KeeperActor(Keeper):
     def __init__(self, name: str, settings: Settings, coordinator: str, trainer_pid: int) -> None:
+        environment.adopt(settings.variables)
         super().__init__(RayTransport(), name, settings, coordinator, trainer_pid)
+        end_without_head()
         os.nice(_NICENESS)
 
     async def exit(self) -> None:

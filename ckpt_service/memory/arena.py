@@ -5,6 +5,7 @@ It is a memfd, so it ignores the size of /dev/shm, and vanishes with the last pr
 
 import mmap
 import os
+from contextlib import suppress
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -14,6 +15,7 @@ from ckpt_service.format.part import MAX_OBJECT_BYTES
 from ckpt_service.memory import host
 
 BUFFER_BYTES = MAX_OBJECT_BYTES
+_NAME = "ckpt-service"
 
 
 class ArenaHandle(NamedTuple):
@@ -22,6 +24,7 @@ class ArenaHandle(NamedTuple):
     inode: int
     buffer_bytes: int
     buffers: int
+    threshold: float  # the share of the host's memory that must not be passed
 
 
 def arena_sizes(host_bytes: int | None, fine: bool) -> tuple[int, int]:
@@ -33,8 +36,8 @@ def arena_sizes(host_bytes: int | None, fine: bool) -> tuple[int, int]:
 
 
 class Arena:
-    def __init__(self, descriptor: int, buffer_bytes: int, buffers: int) -> None:
-        self.buffer_bytes, self.buffers = buffer_bytes, buffers
+    def __init__(self, descriptor: int, buffer_bytes: int, buffers: int, threshold: float) -> None:
+        self.buffer_bytes, self.buffers, self._threshold = buffer_bytes, buffers, threshold
         self._descriptor = descriptor
         self._reserved: dict[int, int] = {}
         self._map = mmap.mmap(descriptor, buffer_bytes * buffers)
@@ -42,13 +45,13 @@ class Arena:
         self._map.madvise(mmap.MADV_DONTFORK)
 
     @classmethod
-    def create(cls, host_bytes: int | None, fine: bool = False) -> Self:
+    def create(cls, host_bytes: int | None, fine: bool = False, threshold: float = 1.0) -> Self:
         """Make an arena, which takes memory only as it is reserved."""
         total, buffer_bytes = arena_sizes(host_bytes, fine)
         try:
-            descriptor = os.memfd_create("ckpt-service")
+            descriptor = os.memfd_create(_NAME)
             os.ftruncate(descriptor, total // buffer_bytes * buffer_bytes)
-            return cls(descriptor, buffer_bytes, total // buffer_bytes)
+            return cls(descriptor, buffer_bytes, total // buffer_bytes, threshold)
         except OSError as error:
             raise BudgetError(
                 f"cannot map {total} bytes for buffers: {explain(error)}. Lower Staging(host_bytes=...), or raise "
@@ -61,7 +64,7 @@ class Arena:
         try:
             if os.stat(path).st_ino != handle.inode:
                 raise OSError("it is another process's file")
-            return cls(os.open(path, os.O_RDWR), handle.buffer_bytes, handle.buffers)
+            return cls(os.open(path, os.O_RDWR), handle.buffer_bytes, handle.buffers, handle.threshold)
         except OSError as error:
             raise CheckpointError(
                 f"cannot share memory with this rank's keeper through {path}: {explain(error)}. The trainer must "
@@ -71,14 +74,14 @@ class Arena:
     @property
     def handle(self) -> ArenaHandle:
         inode = os.fstat(self._descriptor).st_ino
-        return ArenaHandle(os.getpid(), self._descriptor, inode, self.buffer_bytes, self.buffers)
+        return ArenaHandle(os.getpid(), self._descriptor, inode, self.buffer_bytes, self.buffers, self._threshold)
 
     def reserve(self, buffer: int, nbytes: int) -> None:
         """Reserve a buffer's memory. Writing to shared memory that is not ends in SIGBUS when the host runs out."""
         if (more := nbytes - self._reserved.get(buffer, 0)) <= 0:
             return
         what, advice = f"buffer {buffer + 1}", "Set Staging(host_bytes=...) to what the host can spare"
-        host.require(more, what, advice)
+        host.require(more, what, advice, self._threshold)
         try:
             os.posix_fallocate(self._descriptor, buffer * self.buffer_bytes, nbytes)
         except OSError as error:
@@ -105,3 +108,15 @@ class Arena:
         """The mapping goes with the last view of it."""
         os.close(self._descriptor)
         del self._map
+
+
+def _let_go_after_fork() -> None:
+    """Close a fork's descriptors of arenas, those that mmap keeps for itself too. Their numbers stay taken."""
+    with suppress(OSError), open(os.devnull) as nothing:
+        for number in os.listdir("/proc/self/fd"):
+            with suppress(OSError):
+                if os.readlink(f"/proc/self/fd/{number}").startswith(f"/memfd:{_NAME} "):
+                    os.dup2(nothing.fileno(), int(number), inheritable=False)
+
+
+os.register_at_fork(after_in_child=_let_go_after_fork)

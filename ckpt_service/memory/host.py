@@ -16,18 +16,19 @@ _V1 = "memory.limit_in_bytes", "memory.usage_in_bytes", ("total_active_file", "t
 _V2 = "memory.max", "memory.current", ("active_file", "inactive_file")
 
 
-def require(nbytes: int, what: str, advice: str) -> None:
-    """Raise unless the host, and the container if there is one, have that much free."""
-    free = max(0, min(_free_bytes(), default=2**63) - _MARGIN_BYTES)
+def require(nbytes: int, what: str, advice: str, threshold: float = 1.0) -> None:
+    """Raise unless the host, and the container if there is one, have that much free below `threshold` of their all."""
+    usable = (free - int((1 - threshold) * total) for free, total in _free_and_total())
+    free = max(0, min(usable, default=2**63) - _MARGIN_BYTES)
     if nbytes > free:
         raise BudgetError(
             f"{what} needs {nbytes / 1e6:.0f} MB of host memory, and {free / 1e6:.0f} MB is free. {advice}"
         )
 
 
-def _free_bytes() -> Iterator[int]:
+def _free_and_total() -> Iterator[tuple[int, int]]:
     with suppress(OSError):
-        yield psutil.virtual_memory().available
+        yield (memory := psutil.virtual_memory()).available, memory.total
         for line in (PROC / "self/cgroup").read_text().splitlines():
             _, controllers, path = line.split(":", 2)
             if controllers in ("", "memory"):
@@ -36,10 +37,10 @@ def _free_bytes() -> Iterator[int]:
                     yield from _free_in(CGROUPS / controllers / group, *(_V1 if controllers else _V2))
 
 
-def _free_in(group: Path, limit: str, usage: str, caches: tuple[str, ...]) -> Iterator[int]:
+def _free_in(group: Path, limit: str, usage: str, caches: tuple[str, ...]) -> Iterator[tuple[int, int]]:
     with suppress(OSError, KeyError, ValueError):  # no such group here, or it has no limit
-        free = int((group / limit).read_text()) - int((group / usage).read_text())
-        yield free + sum(map(_fields(group / "memory.stat").__getitem__, caches))
+        free = (total := int((group / limit).read_text())) - int((group / usage).read_text())
+        yield free + sum(map(_fields(group / "memory.stat").__getitem__, caches)), total
 
 
 def _fields(file: Path) -> dict[str, int]:

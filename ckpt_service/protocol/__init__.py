@@ -4,8 +4,10 @@ from ckpt_service.protocol.settings import Settings
 from ckpt_service.protocol.tasks import Tasks, is_set_within, now
 from ckpt_service.protocol.transport import (
     MARGIN_S,
+    Cluster,
     DisconnectedError,
     Endpoint,
+    Host,
     Method,
     P,
     Peer,
@@ -14,4 +16,5 @@ from ckpt_service.protocol.transport import (
     Stop,
     T,
     Transport,
+    call_spacing_s,
 )

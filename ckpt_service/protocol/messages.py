@@ -81,6 +81,8 @@ class Command:
     error: CheckpointError | None = None
     checkpoint: CheckpointInfo | None = None
     overlap: bool = True  # as in a SaveRequest
+    is_final: bool = False  # a stop that holds even if its save fails
+    is_revocable: bool = False  # the ranks confirm it before they act, since its caller may have given up
     boundary: int = 0
     ballot: str = field(default_factory=lambda: uuid.uuid4().hex)
 
@@ -159,6 +161,7 @@ class SaveRequest:
     durable: bool = True
     ballot: str | None = None  # of the command that asked for it
     overlap: bool = True  # if false, nothing is copied late, so no write can spoil it
+    is_final: bool = False  # as in its command
 
     @property
     def is_explicit(self) -> bool:

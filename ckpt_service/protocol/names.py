@@ -8,6 +8,7 @@ from xxhash import xxh3_64_hexdigest
 
 from ckpt_service.protocol.settings import Settings
 
+COORDINATOR = "coordinator/"
 # A reader's coordinator has no keepers, and ends with the process that started it.
 READER = "reader/"
 
@@ -17,7 +18,7 @@ def run_key(url: str) -> str:
 
 
 def coordinator_prefix(url: str) -> str:
-    return f"coordinator/{run_key(url)}/"
+    return f"{COORDINATOR}{run_key(url)}/"
 
 
 def keeper_prefix(url: str, with_memory: bool) -> str:

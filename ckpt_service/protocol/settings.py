@@ -1,13 +1,13 @@
 """What every process of one job is told."""
 
 import os
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from ckpt_service.errors import CheckpointError
-from ckpt_service.options import Keep, Schedule, Staging, option, seconds
-from ckpt_service.storage.stores import Location
+from ckpt_service.options import SIGNALS, Keep, Schedule, Staging, option, seconds, signal_numbers
+from ckpt_service.storage.stores import Location, environment
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,9 @@ class Settings:
     join_timeout_s: float  # for the last rank to call save
     stall_s: float  # for anything that holds training up; less than the process group's timeout
     incremental: bool = False
+    signals: tuple[int, ...] = ()
+    signal_timeout_s: float = 20
+    variables: Mapping[str, str] = field(default_factory=environment.capture, repr=False)
     is_supervised: bool = False  # a driver replaces ranks that die, moves off draining nodes, and ends the services
     stops_on_preemption: bool = True  # or else it only saves
     announces_commits: bool = False  # to all ranks, at an agreed boundary
@@ -38,6 +41,8 @@ class Settings:
         join_timeout_s: float = 60,
         storage_options: Mapping[str, Any] | None = None,
         incremental: bool = False,
+        signals: Iterable[int] = SIGNALS,
+        signal_timeout_s: float = 20,
     ) -> Self:
         """Check the options of a Checkpointer."""
         schedule = option("schedule", schedule, Schedule)
@@ -56,6 +61,8 @@ class Settings:
             seconds("join_timeout_s", join_timeout_s),
             timeout_s,
             incremental,
+            () if read_only else signal_numbers(signals),
+            seconds("signal_timeout_s", signal_timeout_s),
         )
 
     @property

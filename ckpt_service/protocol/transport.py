@@ -14,7 +14,7 @@ from concurrent import futures
 from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Any, Concatenate, Generic, ParamSpec, Protocol, TypeVar
+from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, Protocol, TypeVar
 
 from ckpt_service.errors import CheckpointError, GoneError, ServiceError, SilenceError, as_checkpoint_error
 from ckpt_service.protocol.tasks import Tasks
@@ -29,6 +29,32 @@ MARGIN_S = 30.0
 _RESEND_S = 0.05
 _REPLACING_S = 60.0
 _MAX_REPLACEMENTS = 5  # in one call
+_ROUTINE_CALLS_PER_S = 200
+_MAX_SPACING_S = 25.0  # a coordinator that hears of no keeper for 30 s ends
+
+
+def call_spacing_s(world_size: int) -> float:
+    """Give the time between a rank's routine calls of one kind, so that all ranks' do not crowd the coordinator."""
+    return min(world_size / _ROUTINE_CALLS_PER_S, _MAX_SPACING_S)
+
+
+class Cluster(NamedTuple):
+    """Where a job's services run."""
+
+    address: str
+    is_private: bool = False  # the job starts its nodes, and ends them
+    token: str | None = None  # if one was made for the job
+
+
+class Host(NamedTuple):
+    """What a process that joins a cluster does for its host."""
+
+    url: str | None = None  # it lets operators find the job on this run
+    starts_node: bool = False  # of a private cluster
+    ranks: int = 1  # on this host
+    has_peers: bool = False  # the job has other hosts
+    ip: str | None = None  # at which they reach this one
+    signals: tuple[int, ...] = ()  # that the processes which it starts must outlast
 
 
 class Stop(futures.Future[None]):
@@ -185,6 +211,8 @@ class Peer(Generic[S]):
 class Transport(ABC):
     """Starts services on this node, and finds them by name on any."""
 
+    can_reconnect = False  # whether it notices an `outage`, and can get over one
+
     def __init__(self) -> None:
         self._route = functools.lru_cache(1 << 14)(lambda name: _Route(functools.partial(self.find, name)))
 
@@ -214,16 +242,29 @@ class Transport(ABC):
         """Find the nodes that are about to be taken away."""
         return set()
 
-    def find_cluster(self) -> str | None:
-        """Find the address that `connect` would join. None if it would have to start a cluster of one node."""
+    @property
+    def memory_threshold(self) -> float:
+        """The share of this node's memory past which the cluster kills processes."""
+        return 1.0
+
+    @property
+    def outage(self) -> str | None:
+        """Why no service can be reached, until `reconnect` succeeds."""
         return None
 
-    def connect(self, address: str | None, url: str | None = None) -> str:
-        """Join a cluster or start one, and return its address. With `url`, let operators find that run's job."""
-        return ""
+    def connect(self, cluster: Cluster | None, host: Host) -> Cluster:
+        """Join `cluster`. With None, join the one that is running, or else start a private one."""
+        return Cluster("")
 
-    def disconnect(self, before_stopping: Callable[[], None] | None = None) -> None:  # noqa: B027
-        """Leave the cluster. `before_stopping` runs first if that stops it."""
+    def reconnect(self, stop: Stop) -> None:  # noqa: B027
+        """Try once to end an outage, perhaps on a new node."""
+
+    def disconnect(self, patience_s: float = 0) -> None:  # noqa: B027
+        """Leave the cluster. If a node ends with that, first wait so long for the job's services to end."""
+
+    def is_own_handler(self, handler: object) -> bool:
+        """Whether a signal's handler comes from the transport's library, and so says nothing of the program."""
+        return False
 
     @abstractmethod
     def _start(self, kind: Callable[..., Any], name: str, args: tuple[Any, ...]) -> Endpoint: ...

@@ -5,18 +5,22 @@ from collections.abc import Iterable, Mapping
 from importlib import import_module
 from typing import Any, Self
 
+from torch.distributed import ProcessGroup
+
 from ckpt_service.errors import CheckpointError, as_checkpoint_error
-from ckpt_service.options import Keep, Schedule, SourceLike, Staging, seconds
+from ckpt_service.options import SIGNALS, Keep, Schedule, SourceLike, Staging, seconds
 from ckpt_service.protocol import Settings, Transport
+from ckpt_service.protocol.in_process import InProcessTransport
 from ckpt_service.rank.rank import Rank
+from ckpt_service.rank.rendezvous import group_size
 from ckpt_service.rank.save import SaveJob
 from ckpt_service.results import CheckpointInfo, Restored
 from ckpt_service.state.entries import State
 
 
-def ray_transport() -> Transport:
-    """Make the default transport. It is found by name, so that nothing here depends on Ray."""
-    return import_module("ckpt_service.actors.runtime.transport").RayTransport()
+def default_transport() -> Transport:
+    """Make the transport over Ray. It is found by name, so that nothing here depends on Ray."""
+    return import_module("ckpt_service.actors.runtime.relayed").default_transport()
 
 
 class PendingSave:
@@ -55,6 +59,11 @@ class Checkpointer:
         join_timeout_s: Bounds the wait for the last rank to build its Checkpointer, or to call `save`.
         storage_options: For fsspec, such as an endpoint and credentials.
         incremental: Store only what differs from a base, which is an earlier whole checkpoint of the run.
+        signals: On one of these, at any rank, all ranks save at one boundary and `should_stop` turns true. Closing
+            then delivers the signal. One that the program handles or ignores is left alone.
+        signal_timeout_s: A signal is delivered anyway after this long, or after three steps if they take longer.
+            Time spent in saving does not count.
+        process_group: The ranks that checkpoint together. By default, all.
     """
 
     def __init__(
@@ -71,16 +80,30 @@ class Checkpointer:
         join_timeout_s: float = 60,
         storage_options: Mapping[str, Any] | None = None,
         incremental: bool = False,
+        signals: Iterable[int] = SIGNALS,
+        signal_timeout_s: float = 20,
+        process_group: ProcessGroup | None = None,
     ) -> None:
+        limits = timeout_s, join_timeout_s
         settings = Settings.of(
-            url, schedule, keep, staging, read_only, timeout_s, join_timeout_s, storage_options, incremental
+            url, schedule, keep, staging, read_only, *limits, storage_options, incremental, signals, signal_timeout_s
         )
-        self._rank = Rank.join(ray_transport(), settings, state, init_from)
+        # A lone reader has nobody to agree with, and so needs no Ray.
+        is_alone = settings.read_only and group_size(process_group) == 1
+        transport = InProcessTransport() if is_alone else default_transport()
+        self._rank = Rank.join(transport, settings, state, init_from, process_group)
 
     @property
     def should_stop(self) -> bool:
-        """Turns true on all ranks at one boundary, after a remote stop or a preemption notice."""
+        """Turns true on all ranks at one boundary, after a signal, a request to stop or a preemption notice."""
         return self._rank.should_stop
+
+    def request_stop(self) -> None:
+        """Have all ranks save at one boundary, and turn `should_stop` true even if that save fails.
+
+        One rank's call is enough. It does not block, and is safe in a signal's handler or on another thread.
+        """
+        self._rank.request_stop()
 
     def step(self, step: int, metrics: Mapping[str, Any] | None = None) -> int:
         """Mark the boundary after `step`: save if that is due, and serve a remote request.
@@ -121,7 +144,7 @@ class Checkpointer:
         return self._rank.restore(source, step, only, strict)
 
     def close(self) -> None:
-        """Wait for pending saves, and raise a failure that nobody has been told of."""
+        """Wait for pending saves, and raise a failure that nobody has been told of. A signal is delivered last."""
         self._rank.close()
 
     def __enter__(self) -> Self:

@@ -1,5 +1,6 @@
 """A rank's side of a ballot: its count of boundaries, and the control thread that votes and reports its progress."""
 
+import _thread
 import logging
 import math
 import threading
@@ -8,6 +9,7 @@ from collections.abc import Callable
 from concurrent import futures
 
 from ckpt_service.errors import CheckpointError, ServiceError, as_checkpoint_error
+from ckpt_service.protocol import call_spacing_s
 from ckpt_service.protocol.coordinator.coordinator import Coordinator
 from ckpt_service.protocol.messages import Command, RankProgress, Resend
 from ckpt_service.rank.session import Session
@@ -15,8 +17,8 @@ from ckpt_service.rank.session import Session
 log = logging.getLogger("ckpt_service")
 
 _POLL_S = 1.0
-# All ranks together make no more polls than this in a second.
-_POLLS_PER_S = 200
+# Timed saves that are missed raise, but not before a private cluster could have started again.
+_MIN_SILENCE_S = 30.0
 
 
 class Boundaries:
@@ -30,11 +32,18 @@ class Boundaries:
         self._interruption: CheckpointError | None = None
         self.vote: tuple[str, int] | None = None
         self.last_command: Command | None = None
+        self._arrivals = 0.0, 0.0  # at the last two
+
+    @property
+    def step_s(self) -> float:
+        before, last = self._arrivals
+        return last - before if before else 0.0
 
     # On the training thread
 
     def arrive(self) -> bool:
         """Count a boundary. If this is true, call `command` before passing it."""
+        self._arrivals = self._arrivals[1], time.monotonic()
         with self._lock:
             self._count += 1
             return self._count >= self._next
@@ -91,34 +100,48 @@ class Control:
 
     def __init__(self, session: Session, boundaries: Boundaries, progress: Callable[[], RankProgress]) -> None:
         self._session, self._boundaries, self._progress = session, boundaries, progress
-        self._poll_s = max(_POLL_S, session.world_size / _POLLS_PER_S) if session.rank else _POLL_S
+        self._poll_s = max(_POLL_S, call_spacing_s(session.world_size)) if session.rank else _POLL_S
+        self.wants_stop = False
         self._thread = threading.Thread(target=self._run, name="ckpt-control", daemon=True)
         self._thread.start()
 
     def join(self) -> None:
         self._thread.join()
 
+    def request_stop(self) -> None:
+        """Ask the coordinator to stop the job. It takes no lock, so a signal's handler may call it."""
+        if not self.wants_stop:
+            self.wants_stop = True
+            _thread.start_new_thread(self._session.coordinator.tell, (Coordinator.request_stop,))
+
     def _run(self) -> None:
-        stop, last_error, served_at = self._session.stop, "", time.monotonic()
-        while not stop.done():
+        session, last_error, served_at = self._session, "", time.monotonic()
+        schedule, limit_s = session.settings.schedule, session.settings.timeout_s
+        limit_s = min(limit_s, max((schedule.every_s or math.inf) * schedule.max_failures, _MIN_SILENCE_S))
+        while not session.stop.done():
             try:
                 self._turn()
                 last_error, served_at = "", time.monotonic()
             except Exception as caught:
-                error = as_checkpoint_error(caught)
-                if not futures.wait([stop], _POLL_S).done and str(error) != last_error:
+                error = session.outage or as_checkpoint_error(caught)
+                if not futures.wait([session.stop], _POLL_S).done and str(error) != last_error:
                     log.warning("remote requests and timed saves cannot be served: %s", error)
                 last_error, silent_s = str(error), time.monotonic() - served_at
                 # The coordinator keeps the time for saves, and cannot report its own loss.
-                if self._session.lost:
-                    self._boundaries.interrupt(self._session.lost)
-                elif silent_s > self._session.settings.timeout_s:
+                if session.lost:
+                    self._boundaries.interrupt(session.lost)
+                elif silent_s > limit_s:
                     self._boundaries.interrupt(ServiceError(f"no save could be made for {silent_s:.0f} s: {error}"))
                     served_at = time.monotonic()
         self._boundaries.end(ServiceError("the group has ended"))
 
     def _turn(self) -> None:
         session, boundaries, coordinator = self._session, self._boundaries, self._session.coordinator
+        if session.outage:
+            session.reconnect(boundaries.last_command)
+            log.warning("rank %d has reached the service again, and saves go on", session.rank)
+        if self.wants_stop:
+            coordinator.tell(Coordinator.request_stop)  # again, for a coordinator that has replaced another
         if vote := boundaries.vote:
             decision = coordinator.call(Coordinator.vote, session.caller, *vote)
             if isinstance(decision, Resend):

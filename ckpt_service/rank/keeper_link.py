@@ -93,10 +93,11 @@ class KeeperLink:
 
     @property
     def is_alive(self) -> bool:
-        return self.process is not None and self.process.is_alive
+        return self.process is not None and self.process.is_alive and self._node == self._transport.node
 
     def _start(self, title: str) -> None:
         settings, coordinator = self._settings, self._coordinator
+        self._node = self._transport.node
         self.name = names.keepers_of(coordinator, settings) + uuid.uuid4().hex
         started = self._transport.start(Keeper, self.name, settings, coordinator, os.getpid())
         self.peer = replace(started, title=title, timeout_s=settings.timeout_s + MARGIN_S)
@@ -115,6 +116,8 @@ class KeeperLink:
 
     def _replace(self) -> Pool:
         log.warning("%s has died, and is being replaced", self.peer.title)
+        if self.process:
+            self.process.kill()  # one whose node has left the cluster may still hold its memory
         self.process = None
         self._close_pool()
         self._start(self.peer.title)

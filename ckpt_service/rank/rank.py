@@ -5,14 +5,18 @@ import itertools
 import logging
 import os
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any, Self
 
-from ckpt_service.errors import CheckpointError, as_checkpoint_error
+from torch.distributed import ProcessGroup
+
+from ckpt_service.errors import CheckpointError, ServiceError, as_checkpoint_error
 from ckpt_service.format import Kind
 from ckpt_service.options import Source, SourceLike, as_source, state_keys, whole_number
 from ckpt_service.protocol import Settings, Transport
 from ckpt_service.protocol.coordinator.coordinator import Coordinator
 from ckpt_service.protocol.messages import Action, Command, RankProgress, RestoreRequest, SaveRequest
+from ckpt_service.rank import signals
 from ckpt_service.rank.control import Boundaries, Control
 from ckpt_service.rank.rendezvous import open_session
 from ckpt_service.rank.restore import Restorer
@@ -68,13 +72,36 @@ class Rank:
         atexit.register(self._close_at_exit)
 
     @classmethod
-    def join(cls, transport: Transport, settings: Settings, state: entries.State, init_from: SourceLike | None) -> Self:
-        """Start a job together with the other ranks of the default process group."""
+    def join(
+        cls,
+        transport: Transport,
+        settings: Settings,
+        state: entries.State,
+        init_from: SourceLike | None,
+        group: ProcessGroup | None = None,
+    ) -> Self:
+        """Start a job together with the other ranks of a process group."""
         entries.check_keys(state)
         if init_from is not None:
             settings.location.beside((init_from := as_source(init_from)).path)  # raises before anything is started
         with random_states.preserved():
-            return cls(open_session(transport, settings), state, init_from)
+            rank = cls(open_session(transport, settings, group), state, init_from)
+        signals.watch(rank, settings.signals, settings.signal_timeout_s, transport.is_own_handler)
+        return rank
+
+    @property
+    def is_saving(self) -> bool:
+        return self._is_closed or self.saver.held_up.is_running
+
+    @property
+    def step_s(self) -> float:
+        return self._boundaries.step_s
+
+    def request_stop(self) -> None:
+        if self._control is None:
+            self.should_stop = True
+        elif not (self._is_closed or self.should_stop):
+            self._control.request_stop()
 
     def step(self, step: int, metrics: Metrics) -> int:
         has_command = self._boundaries.arrive()
@@ -83,11 +110,14 @@ class Rank:
         if not has_command and type(step) is int and self._quiet_from <= step < self._quiet_until:
             self._step = step
             return step
+        if self.should_stop and signals.has_received(self):
+            self.close(failing=True)  # the loop ignores should_stop, and the signal must end it all the same
         step = self._checked(step)
         stride, self._step = step - self._step, step
         try:
             with self.saver.held_up.running():
                 command = self._boundaries.command(self.session.settings.stall_s) if has_command else None
+                command = command if command and self._is_confirmed(command) else None
             if command is None:
                 self._scheduler.at_boundary(step, metrics, None)
             elif command.action in (Action.SAVE, Action.STOP):
@@ -131,8 +161,13 @@ class Rank:
 
     def close(self, failing: bool = False) -> None:
         """Wait for pending saves. Unless the job is `failing`, make a deferred one, and raise an unheard failure."""
-        if self._is_closed:
-            return
+        if not self._is_closed:
+            try:
+                self._close(failing)
+            finally:
+                signals.release(self)
+
+    def _close(self, failing: bool) -> None:
         self._is_closed = True
         self._refresh()
         atexit.unregister(self._close_at_exit)
@@ -193,6 +228,11 @@ class Rank:
             if self.saver.last is None and not self.saver.check_state(is_training=True):
                 self._checks_left = left - 1
 
+    def _is_confirmed(self, command: Command) -> bool:
+        with suppress(ServiceError):  # a new coordinator would not know of it, and lets it stand
+            return not command.is_revocable or self.session.coordinator.call(Coordinator.confirm, command.ballot)
+        return True
+
     def _obey(self, command: Command) -> None:
         if command.error:
             self.saver.forget_failures()
@@ -207,12 +247,18 @@ class Rank:
     def _save_on_command(self, command: Command, step: int, metrics: Metrics) -> None:
         """Save for an operator, who is the one to hear of a failure. Training goes on."""
         kind = command.kind or Kind(self.session.settings.schedule.kind)
+        if command.is_final and self._control:
+            self.should_stop, self._control.wants_stop = True, False
         try:
             self._scheduler.check_deferred()
             noted = self._metrics.merged_with(metrics)
-            job = self._start(SaveRequest(step, kind, False, noted, ballot=command.ballot, overlap=command.overlap))
+            job = self._start(
+                SaveRequest(step, kind, False, noted, True, command.ballot, command.overlap, command.is_final)
+            )
         except CheckpointError as error:
             self._acted(command, as_checkpoint_error(error))
+            if command.is_final:
+                raise
             return
         self._scheduler.restart(step)
         if command.action is Action.STOP:
@@ -252,6 +298,7 @@ class Rank:
     def _refresh(self) -> None:
         """Work out the steps at which `step` has nothing to do."""
         is_plain = not (self._is_closed or self.restorer.is_half_written or self._old_count or self._checks_left)
+        is_plain &= not self.should_stop
         self._quiet_from, self._quiet_until = self._scheduler.quiet_steps if is_plain else (0.0, 0.0)
 
     def _checked(self, step: int) -> int:

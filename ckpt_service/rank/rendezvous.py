@@ -8,6 +8,7 @@ import json
 import os
 import socket
 import time
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -15,9 +16,10 @@ from typing import Any
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
-from ckpt_service.errors import CheckpointError, abbreviate, name_ranks
-from ckpt_service.protocol import MARGIN_S, Settings, Transport, names
+from ckpt_service.errors import CheckpointError, GoneError, name_ranks
+from ckpt_service.protocol import MARGIN_S, Cluster, Host, Settings, Transport, names
 from ckpt_service.protocol.messages import Caller
+from ckpt_service.protocol.network import address_towards, host_identity
 from ckpt_service.rank.keeper_link import KeeperLink
 from ckpt_service.rank.session import Session
 
@@ -26,21 +28,28 @@ _FAILING_WAIT_S = 5.0
 _BUILDING = "build a Checkpointer"
 
 
-def open_session(transport: Transport, settings: Settings) -> Session:
-    """Start a job on the ranks of the default process group. Rank 0 finds or starts the cluster."""
-    board, session = _Board(), None
-    settings, others = settings.within(board.group_timeout_s), range(1, board.world_size)
+def group_size(group: dist.ProcessGroup | None) -> int:
+    """Count the ranks of `group`, or of the default one. Raises unless this process is one of them."""
+    if group is not None and not isinstance(group, dist.ProcessGroup):
+        raise CheckpointError(
+            "process_group must be a process group that this rank is in. Ranks outside it build no Checkpointer"
+        )
+    if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", "1")) > 1:
+        raise CheckpointError(
+            f"WORLD_SIZE is {os.environ['WORLD_SIZE']}, but there is no process group. "
+            "Call torch.distributed.init_process_group() before building the Checkpointer"
+        )
+    return dist.get_world_size(group) if dist.is_initialized() else 1
 
-    def wait_for_others(failing: bool) -> None:
-        # Ray kills a process that is still connected when its cluster stops, and rank 0 holds the store.
-        with suppress(CheckpointError):
-            board.collect(
-                "closed", () if board.rank else others, _FAILING_WAIT_S if failing else settings.timeout_s, "close"
-            )
+
+def open_session(transport: Transport, settings: Settings, group: dist.ProcessGroup | None = None) -> Session:
+    """Start a job on the ranks of `group`. Rank 0 finds or starts the cluster, and each host's first rank its node."""
+    board, session = _Board(group), None
+    settings, others = settings.within(board.group_timeout_s), range(1, board.world_size)
+    hello = _hello(settings, board)
 
     def disconnect(failing: bool) -> None:
-        transport.disconnect(lambda: wait_for_others(failing))
-        board.post("closed", None)
+        transport.disconnect(_FAILING_WAIT_S if failing else settings.timeout_s)
 
     def join(coordinator: str) -> Session:
         joined = Session(transport, settings, Caller(0, board.rank, board.world_size), coordinator, None)
@@ -48,40 +57,61 @@ def open_session(transport: Transport, settings: Settings) -> Session:
         joined.after_close = disconnect
         return joined
 
+    def host(ranks: int, **more: Any) -> Host:
+        """Say what a rank does that is the first of `ranks` on its host. The others have 0."""
+        url = settings.location.url if ranks and not settings.read_only else None
+        return Host(url, starts_node=ranks > 0, ranks=ranks, signals=settings.signals, **more)
+
     try:
         if board.rank:
-            _greet(board, settings, [0])
+            _greet(board, hello, settings, [0])
             (answer,) = board.collect("answer", [0], settings.timeout_s + MARGIN_S, _BUILDING)
-            transport.connect(answer["address"])
-            if not transport.names(answer["name"]):
-                raise CheckpointError("the coordinator is not on this process's Ray cluster: all ranks must use one")
+            transport.connect(Cluster(*answer["cluster"]), host(answer["firsts"].get(str(board.rank), 0)))
+            try:
+                transport.find(answer["name"])
+            except GoneError:
+                raise CheckpointError(
+                    "the coordinator is not on this process's Ray cluster: all ranks must use one"
+                ) from None
             session = join(answer["name"])
         else:
             try:
-                hellos = _greet(board, settings, others)
-                _check_agreement([_hello(settings), *hellos], address := transport.find_cluster())
-                address = transport.connect(address, None if settings.read_only else settings.location.url)
+                _check_agreement(hellos := [hello, *_greet(board, hello, settings, others)])
+                firsts = _first_ranks([item["host"] for item in hellos])
+                ip = address_towards(*(hellos[rank]["ip"] for rank in firsts if rank)) if len(firsts) > 1 else None
+                cluster = transport.connect(None, host(firsts[0], has_peers=len(firsts) > 1, ip=ip))
                 session = join(name := names.new_coordinator(settings))
             except CheckpointError as error:
                 board.post("answer", {"error": str(error)})
-                wait_for_others(failing=True)
+                with suppress(CheckpointError):
+                    board.collect("failed", others, _FAILING_WAIT_S, "fail")  # this rank holds the store
                 raise
-            board.post("answer", {"address": address, "name": name})
+            board.post("answer", {"cluster": cluster, "name": name, "firsts": firsts})
         session.open()
     except BaseException:
+        board.post("failed", None)
         session.close(failing=True) if session else disconnect(failing=True)
         raise
+    if board.rank == 0:
+        board.post("answer", None)  # the store has no password, so the token does not stay in it
     return session
 
 
-def _hello(settings: Settings) -> dict[str, Any]:
+def _hello(settings: Settings, board: "_Board") -> dict[str, Any]:
     options = {"url": settings.location.url, "read_only": settings.read_only, "schedule": repr(settings.schedule)}
-    return options | {"host": socket.gethostname()}
+    ip = address_towards(board.store_host, socket.gethostname()) if board.rank else None
+    return options | {"host": host_identity(), "ip": ip}
 
 
-def _greet(board: "_Board", settings: Settings, ranks: Sequence[int]) -> list[dict[str, Any]]:
+def _first_ranks(hosts: list[str]) -> dict[int, int]:
+    """Give the first rank of each host, with the number of ranks there."""
+    firsts = {host: rank for rank, host in reversed(list(enumerate(hosts)))}
+    return {firsts[host]: count for host, count in Counter(hosts).items()}
+
+
+def _greet(board: "_Board", hello: dict[str, Any], settings: Settings, ranks: Sequence[int]) -> list[dict[str, Any]]:
     """Wait until `ranks` build a Checkpointer too. One that comes after another has given up gets its error."""
-    board.post("hello", _hello(settings))
+    board.post("hello", hello)
     advice = ". Every rank must build one. If some take longer, raise join_timeout_s"
     try:
         return board.collect("hello", ranks, settings.join_timeout_s, _BUILDING, advice)
@@ -90,34 +120,29 @@ def _greet(board: "_Board", settings: Settings, ranks: Sequence[int]) -> list[di
         raise
 
 
-def _check_agreement(hellos: list[dict[str, Any]], address: str | None) -> None:
+def _check_agreement(hellos: list[dict[str, Any]]) -> None:
     for option in ("url", "read_only", "schedule"):
         if ranks := [rank for rank, hello in enumerate(hellos) if hello[option] != hellos[0][option]]:
             raise CheckpointError(
                 f"every rank must give the same {option}, but rank 0 gave {hellos[0][option]} and "
                 f"{name_ranks(ranks)} {hellos[ranks[0]][option]}"
             )
-    hosts = sorted({hello["host"] for hello in hellos})
-    if address is None and len(hosts) > 1:
-        raise CheckpointError(
-            f"the ranks are on several hosts ({abbreviate(hosts)}) and there is no Ray cluster. Before launching, run "
-            "`ray start --head` on one host and `ray start --address=HOST:6379` on each of the others"
-        )
 
 
 class _Board:
     """Messages by topic and rank, in the group's store. Each rank's nth board is the other ranks' nth."""
 
-    def __init__(self) -> None:
-        self.rank, self.world_size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+    def __init__(self, group: dist.ProcessGroup | None) -> None:
+        self.world_size = group_size(group)
+        self.rank = dist.get_rank(group) if self.world_size > 1 else 0
         self.group_timeout_s = float("inf")
-        if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", "1")) > 1:
-            raise CheckpointError(
-                f"WORLD_SIZE is {os.environ['WORLD_SIZE']}, but there is no process group. "
-                "Call torch.distributed.init_process_group() before building the Checkpointer"
-            )
+        self.store_host: str | None = None
         if self.world_size > 1:
-            group, self._store = distributed_c10d._get_default_group(), distributed_c10d._get_default_store()
+            group = group or distributed_c10d._get_default_group()
+            inner = self._store = distributed_c10d._get_process_group_store(group)
+            while isinstance(inner, dist.PrefixStore):
+                inner = inner.underlying_store
+            self.store_host = inner.host if isinstance(inner, dist.TCPStore) else None
             options = [getattr(group._get_backend(device), "options", None) for device in group._device_types]
             self.group_timeout_s = min(
                 (item._timeout.total_seconds() for item in options if item), default=float("inf")

@@ -188,9 +188,12 @@ class Saver:
 
     def _on_failure(self, job: "SaveJob") -> None:
         """Have the ranks raise if a scheduled save is one failure too many. Runs on the save's thread."""
-        if job.request.scheduled and self._session.rank == 0 and (error := self._too_many_failures(self._recent)):
+        session = self._session
+        is_ours_to_raise = job.request.scheduled and (session.rank == 0 or session.outage)
+        if is_ours_to_raise and (error := self._too_many_failures(self._recent)):
             try:
-                self._session.coordinator.call(Coordinator.raise_on_all_ranks, error)
+                session.await_service()
+                session.coordinator.call(Coordinator.raise_on_all_ranks, error)
             except ServiceError:
                 self._interrupt(error)
 
@@ -281,7 +284,7 @@ class SaveJob:
         self._checking = threading.Lock()
         self.info: CheckpointInfo | None = None
         # An operator hears how the save that they asked for has ended.
-        self.is_reported = self.capture is None or request.ballot is not None
+        self.is_reported = self.capture is None or (request.ballot is not None and not request.is_final)
         self.joined, self.staged, self.settled = threading.Event(), threading.Event(), threading.Event()
         # The keeper, its answer to `finish` or `abort`, and why the save was aborted.
         self._ending: tuple[Peer[Keeper], futures.Future[Any], CheckpointError | None] | None = None
@@ -340,6 +343,7 @@ class SaveJob:
         """Join the other ranks, and copy the shard to the keeper. Returns the outcome to wait for, if one is wanted."""
         session, link, capture = self._session, self._session.keeper, self.capture
         assert link is not None
+        session.await_service()
         with ExitStack() as stack:
             try:
                 pool = stack.enter_context(link.in_use())

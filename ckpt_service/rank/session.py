@@ -1,8 +1,9 @@
 """One rank's connections for one generation of a job: to the coordinator, and to its keeper."""
 
 import logging
+import time
 from collections.abc import Callable
-from concurrent.futures import InvalidStateError
+from concurrent import futures
 from contextlib import suppress
 from dataclasses import replace
 
@@ -16,6 +17,10 @@ from ckpt_service.rank.keeper_link import KeeperLink
 from ckpt_service.storage.run import Claim
 
 log = logging.getLogger("ckpt_service")
+
+# Time enough for a private cluster to start again.
+_OUTAGE_S = 20.0
+_POLL_S = 0.05
 
 
 def start_coordinator(transport: Transport, name: str, settings: Settings, stop: Stop) -> Peer[Coordinator]:
@@ -31,13 +36,40 @@ class Session:
         self, transport: Transport, settings: Settings, caller: Caller, coordinator: str, keeper: KeeperLink | None
     ) -> None:
         self.transport, self.settings, self.caller, self.keeper = transport, settings, caller, keeper
-        self.rank, self.world_size, self.node = caller.rank, caller.world_size, transport.node
+        self.rank, self.world_size = caller.rank, caller.world_size
         self.stop = Stop()
         self.coordinator = start_coordinator(transport, coordinator, settings, self.stop)
         self.lineage: LineageState | None = None
         self.lost: CheckpointError | None = None  # once no save can ever work again
+        self._outage: tuple[ServiceError, float] | None = None  # and when it began, until the ranks have entered again
         self.joined: JoinResult
         self.after_close: Callable[[bool], None] = lambda _: None
+
+    @property
+    def node(self) -> str:
+        return self.transport.node
+
+    @property
+    def outage(self) -> ServiceError | None:
+        """Why no save can be made for now."""
+        if (cause := self.transport.outage) and not self._outage:
+            self._outage = ServiceError(f"rank {self.rank} cannot save, since {cause}"), time.monotonic()
+        return outage[0] if (outage := self._outage) else None
+
+    def reconnect(self, last_command: Command | None) -> None:
+        """Try once to end an outage, with a new keeper and a new coordinator if need be."""
+        self.transport.reconnect(self.stop)
+        if self.keeper:
+            self.keeper.restart_if_dead()
+        self.enter(last_command)
+        self._outage = None
+
+    def await_service(self) -> None:
+        """Wait for an outage to end while it is new, and otherwise raise. Other ranks wait for this one meanwhile."""
+        while (error := self.outage) and (outage := self._outage):
+            patience_s = min(_OUTAGE_S, self.settings.join_timeout_s / 2)
+            if time.monotonic() > outage[1] + patience_s or futures.wait([self.stop], _POLL_S).done:
+                raise as_checkpoint_error(error)
 
     def open(self, known_claim: Claim | None = None) -> None:
         """Enter the job and attach the keeper. All ranks succeed or fail."""
@@ -63,7 +95,9 @@ class Session:
             self.lineage = lineage
 
     def check_node(self) -> None:
-        """Raise if this rank's node has left the cluster. A process that Ray did not start outlives that."""
+        """Raise if this rank's node has left the cluster for good. A process that Ray did not start outlives that."""
+        if self.transport.can_reconnect:
+            return
         if self.lost or self.node not in self.transport.live_nodes():
             self.lost = ServiceError(
                 f"the Ray node of rank {self.rank} is gone, and with it the actors that make its saves. "
@@ -80,7 +114,7 @@ class Session:
 
     def poison(self) -> None:
         """Stage no more saves, and end all waits. Any thread may call it."""
-        with suppress(InvalidStateError):
+        with suppress(futures.InvalidStateError):
             self.stop.set_result(None)
 
     def close(self, failing: bool) -> None:

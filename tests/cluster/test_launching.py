@@ -13,10 +13,11 @@ import psutil
 import pytest
 import ray
 import torch
+import torch.distributed as dist
 
 from ckpt_service import Checkpointer, CheckpointError, list_checkpoints, load
 from ckpt_service.protocol.keeper.keeper import Keeper
-from tests.support.counting import steps_in
+from tests.support.counting import Counting, steps_in
 from tests.support.processes import COMMAND, ROOT, TORCHRUN, run, started
 from tests.support.stores.gated import Gate
 from tests.support.waiting import until
@@ -60,16 +61,28 @@ def test_a_script_joins_the_cluster_of_ray_address(cluster, tmp_path):
     assert steps_in(load(tmp_path)) == {5}
 
 
-def test_ranks_on_several_hosts_with_no_cluster_are_told_how_to_start_one(cpu_ranks, tmp_path):
+@pytest.mark.slow
+def test_each_process_group_checkpoints_by_itself(cpu_ranks, tmp_path):
     def scenario(rank):
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr("socket.gethostname", lambda: f"host-{rank.number}")
-            patch.setattr("ray.is_initialized", lambda: False)
-            patch.setenv("RAY_ADDRESS", "local")
-            with pytest.raises(CheckpointError, match=r"several hosts \(host-0, host-1\).*`ray start --head`"):
-                Checkpointer(tmp_path, {"epoch": 1})
+        pair, lone = dist.new_group([1, 2]), dist.new_group([0])
+        own, other = (pair, lone) if rank.number else (lone, pair)
+        with pytest.raises(CheckpointError, match="a process group that this rank is in"):
+            Checkpointer(tmp_path, {"a": 1}, process_group=other)
+        job = Counting(dist.DeviceMesh.from_group(own, "cpu"))
+        with Checkpointer(tmp_path / str(own.size()), job.state, process_group=own) as ckpt:
+            for _ in range(own.size()):
+                job.step()
+            ckpt.save(1).wait()
+            job.step()
+            ckpt.restore()
+        ckpt = Checkpointer(tmp_path / f"part-{own.size()}", Counting(rank.mesh(3)).state, process_group=own)
+        with ckpt, pytest.raises(CheckpointError, match="weight"):
+            ckpt.save(1).wait()
+        return job.steps()
 
-    cpu_ranks(2, scenario)
+    assert cpu_ranks(3, scenario) == [{1}, {2}, {2}]
+    assert [steps_in(load(tmp_path / size)) for size in "12"] == [{1}, {2}]
+    assert list_checkpoints(tmp_path / "2")[0].world_size == 2
 
 
 def test_ranks_with_no_process_group_are_refused(tmp_path, monkeypatch):

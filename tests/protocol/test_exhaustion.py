@@ -70,7 +70,7 @@ def test_memory_that_is_not_free_is_never_taken(tmp_path, monkeypatch, files):
         (tmp_path / name).write_text(str(text))
     monkeypatch.setattr(host, "PROC", tmp_path)
     if not files:
-        monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=150 << 20))
+        monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=150 << 20, total=1 << 30))
     monkeypatch.setattr(host, "CGROUPS", tmp_path)
     url, state = tmp_path / "run", {"weights": torch.arange(5 << 20)}
     with Checkpointer(url, state) as ckpt, pytest.raises(CheckpointError, match=r"23 MB is free\. Set Staging"):

@@ -24,8 +24,8 @@ def Checkpointer(url, state, init_from=None, **options):
     return as_checkpointer(Rank.join(_transport(), Settings.of(url, **options), state, init_from))
 
 
-def connect(url):
-    client = RunClient(url).__enter__()
+def connect(url, **options):
+    client = RunClient(url, **options).__enter__()
     client._transport = _transport()
     return client
 

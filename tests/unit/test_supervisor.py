@@ -7,7 +7,9 @@ import pytest
 
 from ckpt_service import CheckpointError, Restored, Schedule
 from ckpt_service.actors.group import supervisor as module
-from ckpt_service.actors.group.supervisor import Limits, Supervisor
+from ckpt_service.actors.group.fleet import Limits
+from ckpt_service.actors.group.reach import hosts_to_leave_out
+from ckpt_service.actors.group.supervisor import Supervisor
 from ckpt_service.actors.group.trainer import Heartbeat, Trained
 from ckpt_service.actors.group.workers import LostError
 from ckpt_service.protocol.in_process import InProcessTransport
@@ -22,12 +24,14 @@ class Worker:
     ready_at: float = 0
     beat: Heartbeat | None = None
     is_draining: bool = False
+    end: str | None = None
 
 
 class Cluster:
     """Plays the fleet. Each of the `script`'s functions plays one call to train, and may raise."""
 
     minimum, maximum, resources, last_end, has_too_few_nodes, reserves_too_much = 2, 3, {"CPU": 1}, None, False, False
+    stranger = None  # a worker with which no group forms
 
     def __init__(self, clock):
         self.clock, self.workers, self.script, self.step, self.calls = clock, [Worker(), Worker()], [], 0, []
@@ -38,6 +42,13 @@ class Cluster:
     def best(self, members, with_draining=False):
         return [worker for worker in self.workers if worker.ready_at <= self.clock.monotonic()]
 
+    def can_connect(self, chosen, members):
+        return True
+
+    def leave_out(self, workers, why):
+        for worker in workers:
+            worker.ready_at = self.clock.monotonic() + 30
+
     def trim(self, members):
         pass
 
@@ -46,7 +57,11 @@ class Cluster:
             self.calls.append(method.__name__)
             return [Restored(max(0, self.step - 1), "memory:", "memory")]
 
-        group = SimpleNamespace(members=members, generation=generation, run=run, set_up=lambda _: None)
+        def set_up(_):
+            if self.stranger in members:
+                raise LostError("rank 2 failed: it cannot connect")
+
+        group = SimpleNamespace(members=members, generation=generation, run=run, set_up=set_up)
         group.dismiss = lambda _: [Heartbeat(self.step, False, None, None)]
         group.train = lambda _, on_poll: self.script.pop(0)(members, on_poll)
         return group
@@ -122,3 +137,24 @@ def test_a_group_holds_its_state_before_it_grows_and_that_is_no_recovery(group):
     cluster.script = [lambda *_: Trained(5, {}, None, False), ends]
     supervisor.train(99, None)
     assert (cluster.calls, len(supervisor.workers.members), supervisor.recoveries) == (["hold", "recover"], 3, [])
+
+
+def test_failing_to_grow_again_and_again_uses_up_no_retry(group):
+    def pauses(*_):
+        cluster.clock.sleep(60)
+        return Trained(0, {}, None, False)
+
+    supervisor, cluster = group
+    cluster.stranger = Worker()
+    cluster.workers.append(cluster.stranger)
+    cluster.script = [pauses] * 5 + [ends]
+    assert supervisor.train(99, None).step == 99
+    assert [recovery.world_size for recovery in supervisor.recoveries] == [2] * 5
+
+
+@pytest.mark.parametrize(
+    ("cuts", "present", "left_out"),
+    [([], "ab", ""), (["ac", "ca"], "ab", "c"), (["ab", "ac"], "abc", "a"), (["ab", "ac"], "a", "bc")],
+)
+def test_the_hosts_that_a_group_does_without_are_newcomers_or_the_worst_connected(cuts, present, left_out):
+    assert hosts_to_leave_out(cuts, present) == set(left_out)

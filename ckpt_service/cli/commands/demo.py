@@ -31,7 +31,8 @@ def demo(url: str | None, steps: int) -> None:
     """
     if url and list_checkpoints(url):
         raise CheckpointError(f"{url} already has checkpoints: give the demo a new URL")
-    from ckpt_service.actors.runtime.cluster import Lease, running_address
+    from ckpt_service.actors.runtime.cluster import Lease
+    from ckpt_service.actors.runtime.discovery import running_address
     from ckpt_service.actors.runtime.internals import stop_relaying_logs
 
     with ExitStack() as stack:

@@ -67,6 +67,7 @@ def run(
 
     logging.getLogger("ckpt_service").setLevel(logging.INFO)
 
+    results = sys.stdout
     with (
         redirect_stdout(sys.stderr),  # Ray relays what the workers print
         TrainerGroup(
@@ -86,8 +87,9 @@ def run(
         click.echo(printable(start), err=True)
         with step_bar(restored.step, steps) as show:
             result = group.train(steps, on_progress=show)
-    print_result(
-        as_json,
-        {**asdict(result), "restored": asdict(restored)},
-        f"step {result.step} is at {result.checkpoint.path}  {format_metrics(result.metrics)}",
-    )
+        with redirect_stdout(results):  # before closing, which delivers a signal that has stopped the group
+            print_result(
+                as_json,
+                {**asdict(result), "restored": asdict(restored)},
+                f"step {result.step} is at {result.checkpoint.path}  {format_metrics(result.metrics)}",
+            )

@@ -1,8 +1,6 @@
 """`ckpt-service status`"""
 
-import os
 import sys
-import threading
 import time
 from dataclasses import asdict
 
@@ -24,8 +22,6 @@ def status(url: str, watch: bool, as_json: bool) -> None:
     """Show the live job on the run at URL: its step, workers, latest checkpoint, uploads and recoveries."""
     with client(url) as run:
         found = run.status()
-        if watch:
-            threading.Thread(target=_exit_with_the_cluster, daemon=True).start()
         while True:
             if as_json:
                 print_json(asdict(found))
@@ -42,17 +38,6 @@ def status(url: str, watch: bool, as_json: bool) -> None:
             except CheckpointError as error:
                 click.echo(f"the job has ended: {printable(error)}", err=True)
                 return
-
-
-def _exit_with_the_cluster() -> None:
-    """Exit when the job's embedded Ray has gone. A call to it would hang for a minute, and then kill us."""
-    from ckpt_service.actors.runtime import cluster
-
-    address = cluster.running_address()
-    while address and cluster.answers(address):
-        time.sleep(_WATCH_S)
-    click.echo("the job has ended: its Ray cluster is gone", err=True)
-    os._exit(0)
 
 
 def _rows(run: RunStatus) -> list[tuple[str, str]]:

@@ -57,6 +57,11 @@ class Ballots:
                     ballot.fail(CheckpointError(f"{silent} did not answer within {self._timeout_s:g} s"))
                 self._open, self._last_decided = None, ballot
             await ballot.over.wait()
+        except asyncio.CancelledError:
+            ballot.fail(CheckpointError("it was withdrawn"))
+            if self._open is ballot:
+                self._open, self._last_decided = None, ballot
+            raise
         finally:
             self._ballots.pop(command.ballot, None)
         if ballot.error:

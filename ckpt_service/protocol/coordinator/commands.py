@@ -2,15 +2,15 @@
 
 import asyncio
 import uuid
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from ckpt_service.errors import BudgetError, CheckpointError, ServiceError, SpoiledError
+from ckpt_service.errors import BudgetError, CheckpointError, ServiceError, SilenceError, SpoiledError
 from ckpt_service.format import Kind, Position
 from ckpt_service.options import Source
-from ckpt_service.protocol import Settings, Tasks, now
+from ckpt_service.protocol import Settings, T, Tasks, now
 from ckpt_service.protocol.coordinator.generation import Generation
 from ckpt_service.protocol.coordinator.journal import Journal
 from ckpt_service.protocol.coordinator.saves import Saves
@@ -19,6 +19,7 @@ from ckpt_service.results import CheckpointInfo, Restored
 from ckpt_service.storage.run import position_of
 
 MAX_WAITING = 64
+_KEPT_FATES = 4096
 
 
 class Commands:
@@ -27,10 +28,12 @@ class Commands:
     def __init__(self, settings: Settings, generation: Callable[[], Awaitable[Generation]], journal: Journal) -> None:
         self._settings, self._generation, self._journal = settings, generation, journal
         self._turn = asyncio.Lock()
-        self._waiting = 0
+        self._requests = 0
+        self._fates: dict[str, bool] = {}
         self._tasks = Tasks(journal.warn)
         self._is_deferred = self._has_warned_of_writes = False
         self._raising: asyncio.Task[None] | None = None
+        self._stopping: asyncio.Task[None] | None = None
         self._unannounced: dict[Position, CheckpointInfo] = {}
         self._announcing = asyncio.Lock()
         self.saves: Saves
@@ -46,19 +49,23 @@ class Commands:
             self._tasks.repeat("a timed save", lambda: self._keep_time(every_s))
 
     async def save(self, kind: Kind | None, timeout_s: float, action: Action = Action.SAVE) -> CheckpointInfo:
-        async with self._in_turn(timeout_s):
-            # Training would have to wait for the buffers of a save that is under way.
-            await self.saves.commits.settle()
-            try:
-                info = await self._save(Command(action, kind))
-            except SpoiledError:
-                info = await self._save(Command(action, kind, overlap=False))
-            self.is_stopped |= action is Action.STOP
-            return info
+        command = Command(action, kind, is_revocable=True)
+        return await self._in_turn(command, self._save_after_others, timeout_s)
 
     async def restore(self, source: Source | None, step: int | None, timeout_s: float) -> Restored:
-        async with self._in_turn(timeout_s):
-            return await self._request(Command(Action.RESTORE, source=source, step=step))
+        command = Command(Action.RESTORE, source=source, step=step, is_revocable=True)
+        return await self._in_turn(command, self._request, timeout_s)
+
+    def stop(self) -> None:
+        """Have the ranks save and stop, whether or not that save commits. Asking again changes nothing."""
+        if not self.is_stopped and (self._stopping is None or self._stopping.done()):
+            self._stopping = self._tasks.start(self._stop())
+
+    def confirm(self, ballot: str, is_wanted: bool = True) -> bool:
+        """Say whether a revocable command is carried out. The first rank or timeout to ask settles that for all."""
+        if len(self._fates) > _KEPT_FATES:
+            del self._fates[next(iter(self._fates))]
+        return self._fates.setdefault(ballot, is_wanted)
 
     async def finish(self) -> None:
         """Wait until the operators have had their answers."""
@@ -111,6 +118,27 @@ class Commands:
         if self._raising is None or self._raising.done():
             self._raising = self._tasks.start(self.give(Command(Action.RAISE, error=error)))
 
+    async def _stop(self) -> None:
+        async with self._turn:
+            await self._generation()
+            await self.saves.commits.settle()
+            if not self.is_stopped:
+                # The ranks report a failure themselves, and ask again for as long as they have not stopped.
+                with suppress(CheckpointError):
+                    await self._save(Command(Action.STOP, overlap=False, is_final=True))
+                    self.is_stopped = True
+
+    async def _save_after_others(self, command: Command) -> CheckpointInfo:
+        await self._generation()
+        # Training would have to wait for the buffers of a save that is under way.
+        await self.saves.commits.settle()
+        try:
+            info = await self._save(command)
+        except SpoiledError:
+            info = await self._save(Command(command.action, command.kind, overlap=False))
+        self.is_stopped |= command.action is Action.STOP
+        return info
+
     async def _save(self, command: Command) -> CheckpointInfo:
         position = await self._request(command)
         return await self.saves.commits.saves[position].outcome()
@@ -132,24 +160,33 @@ class Commands:
         elif not isinstance(error, ServiceError):
             self._journal.warn(str(error), "snapshot")
 
-    @asynccontextmanager
-    async def _in_turn(self, timeout_s: float) -> AsyncIterator[None]:
-        """Requests are served one at a time, in the order in which they came."""
-        if self._waiting >= MAX_WAITING:
+    async def _in_turn(self, command: Command, serve: Callable[[Command], Awaitable[T]], timeout_s: float) -> T:
+        """Serve requests one at a time, in the order in which they came. One that times out unbegun never acts."""
+
+        async def when_free() -> T | CheckpointError:
+            try:
+                async with self._turn:
+                    return await serve(command)
+            except CheckpointError as error:
+                return error
+            finally:
+                self._requests -= 1
+
+        if self._requests > MAX_WAITING:
             raise CheckpointError(f"{MAX_WAITING} requests are waiting already")
-        self._waiting += 1
-        try:
-            await asyncio.wait_for(self._turn.acquire(), timeout_s)
-        except TimeoutError:
-            raise CheckpointError(
-                f"earlier requests took more than {timeout_s:g} s, and this one was dropped"
-            ) from None
-        finally:
-            self._waiting -= 1
-        try:
-            yield
-        finally:
-            self._turn.release()
+        self._requests += 1
+        await asyncio.wait([task := self._tasks.start(when_free())], timeout=timeout_s)
+        if not task.done():
+            if self.confirm(command.ballot, is_wanted=False):
+                raise SilenceError(f"the job has begun the {command.action.value}, and not ended it in {timeout_s:g} s")
+            task.cancel()
+            raise SilenceError(
+                f"the job did not get to the {command.action.value} within {timeout_s:g} s, so it was withdrawn. "
+                "It acts only in step(), and after earlier requests"
+            )
+        if isinstance(result := task.result(), CheckpointError):
+            raise result
+        return result
 
     async def _request(self, command: Command) -> Any:
         generation = await self._generation()

@@ -201,6 +201,12 @@ class Coordinator(Service):
     async def raise_on_all_ranks(self, error: CheckpointError) -> None:
         self._commands.raise_on_all_ranks(error)
 
+    async def confirm(self, ballot: str) -> bool:
+        return self._commands.confirm(ballot)
+
+    async def request_stop(self) -> None:
+        self._commands.stop()
+
     async def take_log(self) -> list[tuple[int, str]]:
         """Hand over the lines that rank 0 is to log, each with its level."""
         return self._journal.take()
@@ -273,7 +279,6 @@ class Coordinator(Service):
     # For operators
 
     async def request_save(self, action: Action, kind: Kind | None, timeout_s: float) -> CheckpointInfo:
-        await self._ready_generation()
         return await self._commands.save(kind, timeout_s, action)
 
     async def request_restore(self, source: Source | None, step: int | None, timeout_s: float) -> Restored:
@@ -402,7 +407,11 @@ class Coordinator(Service):
         await asyncio.sleep(1)
         self._silent_s += 1
         self._driver_silent_s += 1
-        if self._silent_s >= ORPHAN_S:
+        is_deserted = 0 < len(self._generation.barriers.gone) == self._generation.world_size
+        if is_deserted and self._settings.is_supervised and self._driver_silent_s > 3 * HEARTBEAT_S:
+            await self.finish()
+            self._end_soon()
+        elif self._silent_s >= ORPHAN_S:
             self._journal.flush()
             self._end_soon()
 

@@ -20,7 +20,7 @@ from ckpt_service.format import Manifest, Position
 from ckpt_service.format.envelope import checksum_of
 from ckpt_service.format.part import Part, data_name, part_name
 from ckpt_service.memory.arena import Arena, ArenaHandle
-from ckpt_service.protocol import Peer, Retry, Service, Settings, Tasks, Transport, is_set_within, now
+from ckpt_service.protocol import Peer, Retry, Service, Settings, Tasks, Transport, call_spacing_s, is_set_within, now
 from ckpt_service.protocol.keeper.buffers import Buffers, CacheInventory, SnapshotCache
 from ckpt_service.protocol.messages import Caller, KeeperListener, Receipt, Staged, Ticket, Tier
 from ckpt_service.protocol.processes import Process
@@ -90,7 +90,7 @@ class Keeper(Service):
         self._coordinator = transport.peer(KeeperListener, coordinator, settings.timeout_s, Retry.ALWAYS)  # type: ignore[type-abstract]
         self._trainer, self._retired = Process(trainer_pid), asyncio.Event()
         self._caller: Caller | None = None
-        self._arena = Arena.create(settings.staging.host_bytes, fine=settings.has_memory_tier)
+        self._arena = Arena.create(settings.staging.host_bytes, settings.has_memory_tier, transport.memory_threshold)
         self._buffers = Buffers(self._arena)
         self._cache = SnapshotCache(self._buffers)
         # Apart, so that uploads that hang hold no snapshot back.
@@ -116,6 +116,7 @@ class Keeper(Service):
         """Begin to serve a generation. Returns where the trainer finds the buffers."""
         self._caller, self._claim = caller, claim
         if check_storage:
+            await _on(self._uploaders, lambda: claim.wait_until_seen(self._run))
             await _on(self._uploaders, self._check_same_storage, caller.rank)
         return self._arena.handle
 
@@ -375,7 +376,8 @@ class Keeper(Service):
         uploaded = [(save.ticket.attempt.position, save.ticket.rank, save.uploaded_bytes) for save in saves]
         with suppress(ServiceError):
             await self._coordinator.ask(KeeperListener.heartbeat, uploaded)
-        await asyncio.sleep(_PROGRESS_S if saves else HEARTBEAT_S)
+        spacing_s = call_spacing_s(self._caller.world_size) if self._caller else 0
+        await asyncio.sleep(max(_PROGRESS_S if saves else HEARTBEAT_S, spacing_s))
 
     async def _outlive_trainer(self, heartbeats: asyncio.Task[None]) -> None:
         while self._trainer.is_alive and not await is_set_within(self._retired, _WATCH_S):

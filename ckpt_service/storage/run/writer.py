@@ -42,6 +42,10 @@ class Claim:
 
         return run.epochs.read(epoch_name(epoch), decode)
 
+    def wait_until_seen(self, run: Run) -> None:
+        """Wait while this host may be remembering the time before the run was made."""
+        run.folder.store.wait_for((run.epochs / epoch_name(self.epoch)).path)
+
     def is_in(self, run: Run) -> bool:
         """Whether `run` is the very folder in which this claim was made."""
         try:

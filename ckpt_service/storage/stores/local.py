@@ -5,14 +5,21 @@ import io
 import os
 import shutil
 import stat
+import time
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
 
 from ckpt_service.errors import DamageError, MissingError, StorageError, VanishedError, explain
 from ckpt_service.storage.stores.store import Bytes, Store, too_large
 
 _NO_HARD_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS)
+# By default, NFS remembers for up to a minute that a name was not there.
+_CACHED_MISS_S = 65
+_OWN_DISKS = {"ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "tmpfs", "ramfs", "rootfs", "overlay"}
 
 
 class LocalStore(Store):
@@ -80,9 +87,22 @@ class LocalStore(Store):
             with _reporting("delete in", folder), suppress(FileNotFoundError):
                 _sync_folder(folder)
 
+    def wait_for(self, path: str) -> None:
+        folders, deadline = Path(path).parents, time.monotonic() + _CACHED_MISS_S
+        while not os.path.exists(path) and time.monotonic() < deadline and not _is_on_own_disk(folders):
+            for folder in reversed(folders):
+                with suppress(OSError):
+                    os.scandir(folder).close()  # opening a folder makes NFS ask whether it has changed
+            time.sleep(0.2)
+
     def remove_empty(self, path: str) -> None:
         with suppress(OSError):
             os.rmdir(path)
+
+
+def _is_on_own_disk(folders: Sequence[Path]) -> bool:
+    kinds = {Path(mount.mountpoint): mount.fstype for mount in psutil.disk_partitions(all=True)}
+    return next((kinds[folder] for folder in folders if folder in kinds), "overlay") in _OWN_DISKS
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import fsspec
 
-from ckpt_service.arrow_paths import ARROW_OPTION
+from ckpt_service.arrow_paths import ARROW_OPTION, arrow_path
 from ckpt_service.errors import CheckpointError, StorageError
 from ckpt_service.storage.stores.generic import GenericStore
 from ckpt_service.storage.stores.local import LocalStore
@@ -75,13 +75,13 @@ class Location:
         if self.protocol == "file":
             return Folder(LocalStore(), self.target, self.url)
         try:
-            if self.protocol == "s3":
-                return Folder(self._s3_store(min(patience_s, PATIENCE_S), is_known), self.target, self.url)
             if ARROW_OPTION in self.options:
                 from fsspec.implementations.arrow import ArrowFSWrapper
 
                 fs = ArrowFSWrapper(self.options[ARROW_OPTION], skip_instance_cache=True)
-                path = self.target.partition("://")[2]
+                path = arrow_path(self.target_url)
+            elif self.protocol == "s3":
+                return Folder(self._s3_store(min(patience_s, PATIENCE_S), is_known), self.target, self.url)
             else:
                 fs, path = fsspec.url_to_fs(self.target, **{**self.options, "skip_instance_cache": True})
             return Folder(GenericStore(fs, self.redact), path, self.url)

@@ -1,7 +1,6 @@
 """A store on S3."""
 
 import base64
-import hashlib
 import os
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
@@ -16,6 +15,8 @@ from ckpt_service.storage.stores.store import Bytes, Store, in_parallel, no_cond
 
 _PART_BYTES = 64 << 20
 _MAX_PARTS = 10_000
+# S3 may take minutes to join the parts of a large object.
+_COMPLETING_S = 900
 
 
 class S3Store(Store):
@@ -73,21 +74,17 @@ class S3Store(Store):
     def put_file(self, path: str, file: str) -> None:
         """Upload a file in parts, since one request carries at most 5 GiB."""
         address = _address(path)
-        upload = {
-            **address,
-            "UploadId": self.client.request("write", path, "create_multipart_upload", **address)["UploadId"],
-        }
+        # CRC32, since directory buckets refuse MD5.
+        begun = self.client.request("write", path, "create_multipart_upload", ChecksumAlgorithm="CRC32", **address)
+        upload = {**address, "UploadId": begun["UploadId"]}
         try:
             parts: list[dict[str, Any]] = []
             with open(file, "rb") as source:
                 part_bytes = max(_PART_BYTES, os.path.getsize(file) // _MAX_PARTS + 1)
                 while (data := source.read(part_bytes)) or not parts:
-                    digest = base64.b64encode(hashlib.md5(data, usedforsecurity=False).digest()).decode()
-                    number = {"PartNumber": len(parts) + 1}
-                    reply = self.client.request(
-                        "write", path, "upload_part", Body=data, ContentMD5=digest, **upload, **number
-                    )
-                    parts.append({"ETag": reply["ETag"], **number})
+                    part = {"PartNumber": len(parts) + 1, "ChecksumCRC32": _crc(data)}
+                    reply = self.client.request("write", path, "upload_part", Body=data, **upload, **part)
+                    parts.append({"ETag": reply["ETag"], **part})
             self._complete(path, upload, parts, os.path.getsize(file))
         except BaseException:
             with suppress(StorageError):
@@ -155,7 +152,8 @@ class S3Store(Store):
         in_parallel(delete_one, paths)
 
     def _complete(self, path: str, upload: dict[str, str], parts: list[dict[str, Any]], nbytes: int) -> None:
-        async def attempt(_: Activity) -> bool:
+        async def attempt(activity: Activity) -> bool:
+            activity.mark(quiet_s=_COMPLETING_S)
             try:
                 await self.client.call("complete_multipart_upload", MultipartUpload={"Parts": parts}, **upload)
             except ClientError as error:

@@ -28,7 +28,9 @@ _FIRST_CONTACT_S = 8.0
 _RENEW_EVERY_S = 1.0
 _SEND_BYTES = 1 << 20
 
+# The last ones come with a 400, from S3 itself or from the KMS behind it. So do those that speak of throttling.
 _PASSING_CODES = {"RequestTimeout", "SlowDown", "BadDigest", "XAmzContentChecksumMismatch", "IncompleteBody"}
+_PASSING_CODES |= {"RequestLimitExceeded", "TooManyRequestsException", "PriorRequestNotComplete"}
 _PASSING_STATUSES = {408, 409, 429, 500, 502, 503, 504}
 # The reply to a HEAD has only its status.
 _STALE_CODES = {
@@ -40,7 +42,8 @@ _STALE_CODES = {
     "400",
     "403",
 }
-_LASTING = (boto.NoCredentialsError, boto.PartialCredentialsError, boto.ParamValidationError)
+_NO_CREDENTIALS = (boto.NoCredentialsError, boto.PartialCredentialsError)
+_LASTING = (*_NO_CREDENTIALS, boto.ParamValidationError)
 _ADVICE = {
     "NoSuchBucket": "the bucket does not exist; create it, or correct the URL",
     "InvalidAccessKeyId": "the credentials were refused: the access key is unknown",
@@ -58,8 +61,9 @@ class Activity:
     def __init__(self) -> None:
         self.at = time.monotonic()
 
-    def mark(self) -> None:
-        self.at = time.monotonic()
+    def mark(self, quiet_s: float = 0) -> None:
+        """Note that a byte has moved, and that the server may now work for `quiet_s` without sending any."""
+        self.at = time.monotonic() + quiet_s
 
 
 class Body(SeekableReader):
@@ -95,7 +99,7 @@ class Client:
         self._patience_s, self._redact = patience_s, redact
         self._stall_s = min(_STALL_S, patience_s / 4)
         self._renewing = threading.Lock()
-        self._has_answered = self._has_served = self.is_known = False
+        self._has_answered = self._has_served = self.is_known = self._lacks_credentials = False
         self._connect()
 
     async def call(self, method: str, **fields: Any) -> Any:
@@ -119,6 +123,8 @@ class Client:
     ) -> T:
         """The `shortcut` is tried once first, and gives something false unless it simply succeeds."""
         failed_at, pause_s = None, 0.05
+        if self._lacks_credentials:
+            self._reconnect(0)
         if shortcut and self._has_served and (quick := shortcut(self._direct)):
             return quick
         while True:
@@ -131,6 +137,7 @@ class Client:
                 raise
             except Exception as error:  # transport errors share no base class
                 self._has_answered |= isinstance(error, boto.ClientError)
+                self._lacks_credentials = isinstance(error, _NO_CREDENTIALS)
                 if _is_missing(error):
                     raise MissingError(f"s3://{path} is missing") from None
                 cause = self._redact(f"{self._client.meta.endpoint_url}: {_explain(error)}")
@@ -144,7 +151,7 @@ class Client:
                 time.sleep(pause_s * _jitter.uniform(0.5, 1))
                 pause_s = min(2 * pause_s, 4.0, patience_s / 8)
             else:
-                self._has_answered = self._has_served = True
+                self._has_answered, self._has_served, self._lacks_credentials = True, True, False
                 return result
 
     def _connect(self) -> None:
@@ -158,13 +165,17 @@ class Client:
     def _renew_credentials(self, error: Exception) -> bool:
         """Read the credentials again, which a client does only once. False if there can be no newer ones."""
         is_fixed = self._options.get("key") or self._options.get("anon")
-        if _code(error) not in _STALE_CODES or is_fixed or not (self._has_served or self.is_known):
+        is_stale = _code(error) in _STALE_CODES or isinstance(error, _NO_CREDENTIALS)
+        if not is_stale or is_fixed or not (self._has_served or self.is_known):
             return False
+        self._reconnect(_RENEW_EVERY_S)
+        return True
+
+    def _reconnect(self, after_s: float) -> None:
         # A file that is half rewritten is read again next time.
         with self._renewing, suppress(boto.BotoCoreError):
-            if time.monotonic() > self._connected_at + _RENEW_EVERY_S:
+            if time.monotonic() > self._connected_at + after_s:
                 self._connect()
-        return True
 
     def _with_call(self, use: Callable[[Any], Coroutine[Any, Any, T]]) -> T:
         return asyncio.run_coroutine_threadsafe(use(self.call), self._fs.loop).result(self._stall_s)
@@ -200,7 +211,7 @@ def _is_missing(error: Exception) -> bool:
 
 def _is_passing(error: Exception) -> bool:
     if isinstance(error, boto.ClientError):
-        return status_of(error) in _PASSING_STATUSES or _code(error) in _PASSING_CODES
+        return status_of(error) in _PASSING_STATUSES or _code(error) in _PASSING_CODES or "Throttl" in _code(error)
     return not isinstance(error, _LASTING)
 
 

@@ -66,6 +66,9 @@ class Store(ABC):
         """Give a range with no copy, if this process has it in memory that a GPU can read quickly."""
         return None
 
+    def wait_for(self, path: str) -> None:  # noqa: B027
+        """Wait, for a bounded time, for an object that another host has written and that a cache may be hiding."""
+
     def reread(self, read: Callable[[], T]) -> T:
         """Bytes can be damaged on the way with no error. Only what fails every time is damaged at rest."""
         for _ in range(_READ_TRIES - 1):

@@ -1,12 +1,14 @@
-"""A user's script: `loop.py URL STEPS [EVERY_STEPS]`, alone or under torchrun, with no Ray of its own."""
+"""A user's script: `loop.py URL STEPS [EVERY_STEPS]`, alone or under a launcher, with no Ray of its own."""
 
 import os
 import sys
 import time
 
+import torch
 import torch.distributed as dist
+from torch.utils.data import DataLoader
 
-from ckpt_service import Checkpointer, Schedule
+from ckpt_service import Checkpointer, CheckpointError, Schedule
 from tests.support.counting import Counting
 
 if __name__ == "__main__":
@@ -15,11 +17,18 @@ if __name__ == "__main__":
         dist.init_process_group("gloo")
     job = Counting(dist.init_device_mesh("cpu", (dist.get_world_size(),)) if dist.is_initialized() else None)
     with Checkpointer(url, job.state, schedule=Schedule(*map(int, every))) as ckpt:
-        step = ckpt.restore().step
+        step, batches = ckpt.restore().step, iter(DataLoader(range(10**9), num_workers=1))
         print(f"from step {step}", flush=True)
         while step < int(steps) and not ckpt.should_stop:
+            next(batches)
+            if dist.is_initialized():
+                dist.all_reduce(torch.ones(1))
             job.step()
             time.sleep(0.02)
-            step = ckpt.step(step + 1, {"[red]\x1b[2J": 1})
+            try:
+                step = ckpt.step(step + 1, {"[red]\x1b[2J": 1})
+            except CheckpointError as error:
+                print(f"step {(step := step + 1)} raised: {error}", flush=True)
+        print(f"stopped at step {step}")
     if dist.is_initialized():
         dist.destroy_process_group()

@@ -22,10 +22,11 @@ BUCKET, KEY, SECRET = "runs", "test-key", "test-secret-4f1d"
 class Server:
     port: int
     is_minio: bool
+    host: str
 
     @property
     def endpoint(self):
-        return f"http://127.0.0.1:{self.port}"
+        return f"http://{self.host}:{self.port}"
 
     @property
     def options(self):
@@ -45,22 +46,22 @@ class Server:
 
 
 @contextmanager
-def serve(folder):
-    server = Server(free_port(), shutil.which("minio") is not None)
+def serve(folder, host="127.0.0.1"):
+    server = Server(free_port(), shutil.which("minio") is not None, host)
     if server.is_minio:
-        command = ["minio", "server", "--quiet", "--address", f"127.0.0.1:{server.port}", str(folder)]
+        command = ["minio", "server", "--quiet", "--address", f"{host}:{server.port}", str(folder)]
     elif os.environ.get("CI"):
         raise RuntimeError("CI needs a real MinIO on PATH")
     else:
         warnings.warn("MinIO is not on PATH: using moto, which only imitates S3", stacklevel=1)
-        command = [sys.executable, "-m", "moto.server", "--host", "127.0.0.1", "--port", str(server.port)]
+        command = [sys.executable, "-m", "moto.server", "--host", host, "--port", str(server.port)]
     env = {"MINIO_ROOT_USER": KEY, "MINIO_ROOT_PASSWORD": SECRET, "MINIO_BROWSER": "off", "MINIO_UPDATE": "off"}
     process = subprocess.Popen(command, env={**os.environ, **env}, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
 
     def has_bucket():
         assert process.poll() is None, "the S3 server has exited"
         try:
-            socket.create_connection(("127.0.0.1", server.port)).close()
+            socket.create_connection((host, server.port)).close()
             s3fs.S3FileSystem(**server.options, skip_instance_cache=True).mkdir(BUCKET)
         except OSError:
             return False

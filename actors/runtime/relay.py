@@ -1,0 +1,179 @@
+"""The relay's process: it is Ray's driver for its parent, and holds this host's private node. See `relay_link`."""
+
+import logging
+import os
+import shutil
+import socket
+import sys
+import threading
+import time
+from concurrent import futures
+from contextlib import suppress
+from importlib import import_module
+from typing import Any, NoReturn
+
+import cloudpickle
+import psutil
+import ray
+
+from ckpt_service.actors.runtime import cluster, internals
+from ckpt_service.actors.runtime.node import PrivateNode
+from ckpt_service.actors.runtime.relay_link import Greeting, Link
+from ckpt_service.actors.runtime.transport import Actor, RayTransport
+from ckpt_service.errors import CheckpointError, GoneError, as_checkpoint_error
+from ckpt_service.protocol import DisconnectedError
+from ckpt_service.protocol.names import COORDINATOR
+
+# A service's name and its actor's id. It stays good through a new relay.
+Key = tuple[str, str]
+
+_POLL_S = 0.05
+_KILLING_S = 5.0
+
+
+class Server:
+    """What the parent calls."""
+
+    def __init__(self) -> None:
+        self._transport = RayTransport()
+        self._actors: dict[Key, Actor] = {}
+        self.names = self._transport.names
+
+    def start(self, kind: Any, name: str, args: tuple[Any, ...]) -> Key:
+        return self._keep(name, self._transport.start(kind, name, *args).endpoint)
+
+    def find(self, name: str) -> Key:
+        return self._keep(name, self._transport.find(name))
+
+    def send(self, key: Key, method: str, args: tuple[Any, ...]) -> futures.Future[Any]:
+        return self._actor(key).send(method, args)
+
+    def stop(self, key: Key) -> None:
+        self._actor(key).stop()
+
+    def knows(self, key: Key) -> bool:
+        return key in self._actors
+
+    def _keep(self, name: str, actor: Any) -> Key:
+        self._actors.setdefault(key := (name, internals.actor_id(actor.handle)), actor)
+        return key
+
+    def _actor(self, key: Key) -> Actor:
+        with suppress(GoneError):
+            if self.knows(key) or self.find(key[0]) == key:
+                return self._actors[key]
+        raise DisconnectedError("it was lost with its Ray node or cluster")
+
+
+class Process:
+    def __init__(self, link: Link, greeting: Greeting, parent: int) -> None:
+        self._link, self._greeting, self._parent = link, greeting, parent
+        self._server = Server()
+        self._node: PrivateNode | None = None
+        self._is_connected = False
+        self._ending = threading.Lock()
+
+    def run(self) -> NoReturn:
+        for work in (self._serve, self._watch_parent):
+            threading.Thread(target=work, daemon=True).start()
+        try:
+            self._connect()
+        except CheckpointError as error:
+            self._reply(0, error, is_error=True)
+            self._exit()
+        self._is_connected = True
+        self._reply(0, (ray.get_runtime_context().gcs_address, RayTransport().node))
+        watch = cluster.Watch()
+        while not (loss := watch.check()):
+            if self._node:
+                self._node.print_logs()
+            time.sleep(1)
+        self._reply(None, loss)
+        self._exit()
+
+    def _connect(self) -> None:
+        given, spec, folder, sys.argv[0] = self._greeting
+        if spec and folder:
+            # The wait for Ray's servers is time enough for this.
+            threading.Thread(target=import_module, args=["ckpt_service.actors.service.hosts"]).start()
+            try:
+                self._node = PrivateNode(spec, folder, given.address or None)
+            except Exception as error:
+                raise CheckpointError(f"cannot start Ray: {error}") from error
+        if given.is_private:
+            internals.stop_relaying_logs()
+        cluster.connect(self._node.address if self._node else given.address)
+
+    def _serve(self) -> None:
+        while data := self._link.receive():
+            number, method, pickled = cloudpickle.loads(data)
+            try:
+                args = cloudpickle.loads(pickled)
+            except Exception as error:
+                self._reply(number, as_checkpoint_error(error), is_error=True)
+                continue
+            if method == "send" and self._server.knows(args[0]):
+                self._answer(number, method, args)
+            else:  # it may wait for the head
+                threading.Thread(target=self._answer, args=[number, method, args], daemon=True).start()
+        with suppress(Exception):
+            while self._is_connected and self._node and self._server.names(COORDINATOR):
+                time.sleep(_POLL_S)
+        self._exit()
+
+    def _answer(self, number: int, method: str, args: tuple[Any, ...]) -> None:
+        def reply(done: futures.Future[Any]) -> None:
+            self._reply(number, done.exception() or done.result(), done.exception() is not None)
+
+        try:
+            result = getattr(self._server, method)(*args)
+        except Exception as error:
+            self._reply(number, error if isinstance(error, DisconnectedError) else as_checkpoint_error(error), True)
+        else:
+            result.add_done_callback(reply) if isinstance(result, futures.Future) else self._reply(number, result)
+
+    def _reply(self, number: int | None, value: Any, is_error: bool = False) -> None:
+        self._link.send(number, is_error, cloudpickle.dumps(value))
+
+    def _watch_parent(self) -> None:
+        """Notice the parent's death, since its forks hold the link open."""
+        while os.getppid() == self._parent:
+            time.sleep(0.2)
+        self._link.end()
+
+    def _exit(self) -> NoReturn:
+        with self._ending:
+            try:
+                if self._node:
+                    self._node.print_logs()
+                elif self._is_connected:
+                    # Tells the head that the job has ended. That can hang if the head is gone.
+                    (leaving := threading.Thread(target=ray.shutdown, daemon=True)).start()
+                    leaving.join(1)
+                _kill(psutil.Process().children(recursive=True))
+                if self._greeting.folder:
+                    shutil.rmtree(self._greeting.folder, ignore_errors=True)
+            finally:
+                os._exit(0)
+
+
+def _kill(processes: list[psutil.Process]) -> None:
+    for process in processes:
+        with suppress(psutil.Error):
+            process.kill()
+    deadline = time.monotonic() + _KILLING_S
+    for process in processes:
+        with suppress(psutil.Error):
+            while process.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
+                time.sleep(0.005)
+
+
+def main() -> None:
+    logging.getLogger("ray").setLevel(logging.ERROR)
+    link = Link(socket.socket(fileno=int(sys.argv[1])))
+    if data := link.receive():
+        Process(link, cloudpickle.loads(data)[0], int(sys.argv[2])).run()
+
+
+if __name__ == "__main__":
+    main()

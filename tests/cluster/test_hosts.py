@@ -1,0 +1,126 @@
+"""A loop of the user's on three hosts: with no cluster, through signals, and through the loss of Ray's head."""
+
+import json
+import os
+import re
+import signal
+import sys
+import time
+from contextlib import suppress
+
+import psutil
+
+from ckpt_service import list_checkpoints, load
+from tests.support.cluster.hosts import ADDRESSES, NAMES, RayOnHosts, on_test_hosts
+from tests.support.counting import steps_in
+from tests.support.processes import COMMAND, ROOT
+from tests.support.waiting import until
+
+LOOP = ROOT / "tests/support/cluster/loop.py"
+RANKS = f"-u {LOOP}"
+
+READER = """
+import sys, psutil, ckpt_service
+with ckpt_service.Checkpointer(sys.argv[1], {"count": 0}, read_only=True) as ckpt:
+    print(ckpt.restore(only="count").step, ckpt_service.connect(sys.argv[1]).status().state, psutil.Process().children())
+"""
+
+
+def torchrun(hosts, *arguments, on_last_host=1, **env):
+    """Start the loop on every host. They share no home folder, and have a temporary one with a long name."""
+    (long := hosts.folder / ("long" * 20)).mkdir(exist_ok=True)
+    launch = sys.executable, "-m", "torch.distributed.run", "--nnodes=3", "--master-addr=a"
+    jobs = {}
+    for number, host in enumerate(NAMES):
+        options = f"--node-rank={number}", f"--nproc-per-node={on_last_host if host == 'c' else 1}"
+        command = *launch, *options, LOOP, hosts.url, 10**9, *arguments
+        jobs[host] = hosts.start(host, *command, HOME=f"/tmp/{host}", TMPDIR=str(long), **env)
+    until(lambda: all("from step" in job.output() or job.poll() is not None for job in jobs.values()), 180)
+    return jobs
+
+
+def ranks_on(hosts, host):
+    return [one for one in hosts.processes(host, RANKS) if RANKS not in " ".join(one.parent().cmdline())]
+
+
+def check_stopped(hosts, jobs, first):
+    """Check that the job has gone from step `first` to a last checkpoint, and left nothing. Returns its step."""
+    began = time.monotonic()
+    until(lambda: not any(ranks_on(hosts, host) for host in NAMES), 30)
+    print(f"the ranks ended within {time.monotonic() - began:.1f} s")
+    for job in jobs.values():
+        job.wait(30)
+    (step,) = {int(step) for job in jobs.values() for step in re.findall(r"stopped at step (\d+)", job.output())}
+    assert all(f"from step {first}\n" in job.output() and "raised" not in job.output() for job in jobs.values())
+    assert steps_in(load(hosts.url)) == {step}
+    until(lambda: not any(hosts.processes(host) for host in NAMES), 15)
+    for host in NAMES:
+        assert hosts.files(host, "tmp/ray*") == hosts.files(host, "dev/shm/[!.]*") == []
+    return step
+
+
+def more_saves(hosts):
+    count = len(list_checkpoints(hosts.url))
+    until(lambda: len(list_checkpoints(hosts.url)) > count + 1, 120)
+
+
+@on_test_hosts
+def test_torchrun_needs_no_cluster_is_found_from_each_host_and_gets_over_the_loss_of_its_head(hosts):
+    jobs = torchrun(hosts, 50, on_last_host=2)
+    assert [len(hosts.processes(host, "raylet/raylet")) for host in NAMES] == [1, 1, 1]
+    assert json.loads(hosts.run("a", *COMMAND, "status", hosts.url, "--json"))["world_size"] == 4
+    saved = json.loads(hosts.run("b", *COMMAND, "save", hosts.url, "--json"))["step"]
+    step, rest = hosts.run("c", sys.executable, "-c", READER, hosts.url).split(" ", 1)
+    assert int(step) >= saved and rest == "running []\n"
+    intruder = hosts.start("b", *COMMAND, "status", hosts.url, RAY_AUTH_TOKEN="a guess")
+    assert intruder.wait() == 1 and "cannot join Ray" in intruder.output()
+
+    ranks = [ranks_on(hosts, host) for host in NAMES]
+    for host, victim in (("a", "gcs/gcs_server"), ("c", "raylet/raylet")):
+        hosts.processes(host, victim)[0].kill()
+        until(lambda host=host: "saves go on" in jobs[host].output(), 120)
+        more_saves(hosts)
+    assert [ranks_on(hosts, host) for host in NAMES] == ranks
+    hosts.run("c", *COMMAND, "stop", hosts.url)
+    check_stopped(hosts, jobs, 0)
+    assert [job.returncode for job in jobs.values()] == [0, 0, 0]
+
+
+@on_test_hosts
+def test_a_signal_to_one_rank_to_a_launcher_or_to_every_process_saves_and_ends_the_job(hosts):
+    ways = (
+        (signal.SIGUSR1, lambda: ranks_on(hosts, "a")),
+        (signal.SIGTERM, lambda: hosts.processes("b", "torch.distributed.run")),
+        (signal.SIGTERM, lambda: [process for host in NAMES for process in hosts.processes(host)]),
+    )
+    step = 0
+    for number, victims in ways:
+        jobs = torchrun(hosts, TORCHELASTIC_EXIT_BARRIER_TIMEOUT="3")
+        for process in victims():
+            with suppress(psutil.NoSuchProcess):
+                process.send_signal(number)
+        step = check_stopped(hosts, jobs, step)
+        assert any(job.returncode for job in jobs.values())
+    assert len(list_checkpoints(hosts.url)) == 3
+
+
+@on_test_hosts
+def test_a_loop_outlives_the_head_of_its_cluster_is_told_why_it_cannot_save_and_saves_again(hosts):
+    os.environ["RAY_gcs_rpc_server_reconnect_timeout_s"] = "10"  # noqa: SIM112  (Ray ends a driver after that long)
+    cluster = RayOnHosts(hosts)
+    jobs = torchrun(hosts, 20)
+    more_saves(hosts)
+    ranks = [ranks_on(hosts, host) for host in NAMES]
+    for part in ("gcs/gcs_server", "raylet/raylet"):
+        hosts.kill("outside", part)
+    error = rf"raised: \d+ saves in a row have failed.* Ray's head at {ADDRESSES['outside']}:6379 is gone"
+    until(lambda: all(re.search(error, job.output()) for job in jobs.values()), 120)
+    until(lambda: not any(hosts.processes(host, "raylet/raylet") for host in NAMES), 120)
+    cluster.start_head()
+    for host in NAMES:
+        cluster.add(host)
+    more_saves(hosts)
+    assert [ranks_on(hosts, host) for host in NAMES] == ranks
+    last = json.loads(hosts.run("b", *COMMAND, "stop", hosts.url, "--json"))
+    assert [job.wait(60) for job in jobs.values()] == [0, 0, 0]
+    assert steps_in(load(hosts.url)) == {last["step"]}
