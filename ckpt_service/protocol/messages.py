@@ -82,6 +82,7 @@ class Command:
     checkpoint: CheckpointInfo | None = None
     overlap: bool = True  # as in a SaveRequest
     is_final: bool = False  # a stop that holds even if its save fails
+    signal: int | None = None  # that a rank has received, if that is why it stops
     is_revocable: bool = False  # the ranks confirm it before they act, since its caller may have given up
     boundary: int = 0
     ballot: str = field(default_factory=lambda: uuid.uuid4().hex)

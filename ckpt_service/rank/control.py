@@ -102,17 +102,18 @@ class Control:
         self._session, self._boundaries, self._progress = session, boundaries, progress
         self._poll_s = max(_POLL_S, call_spacing_s(session.world_size)) if session.rank else _POLL_S
         self.wants_stop = False
+        self._signal: int | None = None
         self._thread = threading.Thread(target=self._run, name="ckpt-control", daemon=True)
         self._thread.start()
 
     def join(self) -> None:
         self._thread.join()
 
-    def request_stop(self) -> None:
+    def request_stop(self, signal: int | None) -> None:
         """Ask the coordinator to stop the job. It takes no lock, so a signal's handler may call it."""
         if not self.wants_stop:
-            self.wants_stop = True
-            _thread.start_new_thread(self._session.coordinator.tell, (Coordinator.request_stop,))
+            self.wants_stop, self._signal = True, signal
+            _thread.start_new_thread(self._session.coordinator.tell, (Coordinator.request_stop, signal))
 
     def _run(self) -> None:
         session, last_error, served_at = self._session, "", time.monotonic()
@@ -141,7 +142,7 @@ class Control:
             session.reconnect(boundaries.last_command)
             log.warning("rank %d has reached the service again, and saves go on", session.rank)
         if self.wants_stop:
-            coordinator.tell(Coordinator.request_stop)  # again, for a coordinator that has replaced another
+            coordinator.tell(Coordinator.request_stop, self._signal)  # again, in case it has been replaced
         if vote := boundaries.vote:
             decision = coordinator.call(Coordinator.vote, session.caller, *vote)
             if isinstance(decision, Resend):

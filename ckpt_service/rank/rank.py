@@ -101,7 +101,7 @@ class Rank:
         if self._control is None:
             self.should_stop = True
         elif not (self._is_closed or self.should_stop):
-            self._control.request_stop()
+            self._control.request_stop(signals.received(self))
 
     def step(self, step: int, metrics: Metrics) -> int:
         has_command = self._boundaries.arrive()
@@ -110,7 +110,7 @@ class Rank:
         if not has_command and type(step) is int and self._quiet_from <= step < self._quiet_until:
             self._step = step
             return step
-        if self.should_stop and signals.has_received(self):
+        if self.should_stop and signals.received(self):
             self.close(failing=True)  # the loop ignores should_stop, and the signal must end it all the same
         step = self._checked(step)
         stride, self._step = step - self._step, step
@@ -249,6 +249,8 @@ class Rank:
         kind = command.kind or Kind(self.session.settings.schedule.kind)
         if command.is_final and self._control:
             self.should_stop, self._control.wants_stop = True, False
+            if command.signal:
+                signals.share(command.signal)
         try:
             self._scheduler.check_deferred()
             noted = self._metrics.merged_with(metrics)

@@ -123,9 +123,18 @@ def watch(job: Job, numbers: Collection[int], timeout_s: float, is_replaceable: 
             _handlers.install(number)
 
 
-def has_received(job: Job) -> bool:
-    """Say whether a signal is waiting for `job` to close."""
-    return job in _handlers.jobs and _handlers.received in _handlers.jobs[job][0]
+def received(job: Job) -> int | None:
+    """Give the signal that is waiting for `job` to close, if one is."""
+    return _handlers.received if _handlers.received in _handlers.jobs.get(job, [()])[0] else None
+
+
+def share(number: int) -> None:
+    """Under torchrun, end by a signal that another rank has received.
+
+    torchrun ends the other ranks of that host. On the other hosts it would report success, after five minutes' wait.
+    """
+    if "TORCHELASTIC_RUN_ID" in os.environ and signal.getsignal(number) == _handlers.handle:
+        _handlers.received = _handlers.received or number
 
 
 def release(job: Job) -> None:

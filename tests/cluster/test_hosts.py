@@ -20,13 +20,14 @@ LOOP = ROOT / "tests/support/cluster/loop.py"
 RANKS = f"-u {LOOP}"
 
 READER = """
-import sys, psutil, ckpt_service
-with ckpt_service.Checkpointer(sys.argv[1], {"count": 0}, read_only=True) as ckpt:
-    print(ckpt.restore(only="count").step, ckpt_service.connect(sys.argv[1]).status().state, psutil.Process().children())
+import sys, psutil
+from ckpt_service import Checkpointer, connect
+with Checkpointer(sys.argv[1], {"count": 0}, read_only=True) as ckpt:
+    print(ckpt.restore(only="count").step, connect(sys.argv[1]).status().state, psutil.Process().children())
 """
 
 
-def torchrun(hosts, *arguments, on_last_host=1, **env):
+def torchrun(hosts, *arguments, on_last_host=1):
     """Start the loop on every host. They share no home folder, and have a temporary one with a long name."""
     (long := hosts.folder / ("long" * 20)).mkdir(exist_ok=True)
     launch = sys.executable, "-m", "torch.distributed.run", "--nnodes=3", "--master-addr=a"
@@ -34,7 +35,7 @@ def torchrun(hosts, *arguments, on_last_host=1, **env):
     for number, host in enumerate(NAMES):
         options = f"--node-rank={number}", f"--nproc-per-node={on_last_host if host == 'c' else 1}"
         command = *launch, *options, LOOP, hosts.url, 10**9, *arguments
-        jobs[host] = hosts.start(host, *command, HOME=f"/tmp/{host}", TMPDIR=str(long), **env)
+        jobs[host] = hosts.start(host, *command, HOME=f"/tmp/{host}", TMPDIR=str(long))
     until(lambda: all("from step" in job.output() or job.poll() is not None for job in jobs.values()), 180)
     return jobs
 
@@ -89,18 +90,18 @@ def test_torchrun_needs_no_cluster_is_found_from_each_host_and_gets_over_the_los
 @on_test_hosts
 def test_a_signal_to_one_rank_to_a_launcher_or_to_every_process_saves_and_ends_the_job(hosts):
     ways = (
-        (signal.SIGUSR1, lambda: ranks_on(hosts, "a")),
+        (signal.SIGUSR1, lambda: ranks_on(hosts, "c")),
         (signal.SIGTERM, lambda: hosts.processes("b", "torch.distributed.run")),
         (signal.SIGTERM, lambda: [process for host in NAMES for process in hosts.processes(host)]),
     )
     step = 0
     for number, victims in ways:
-        jobs = torchrun(hosts, TORCHELASTIC_EXIT_BARRIER_TIMEOUT="3")
+        jobs = torchrun(hosts)
         for process in victims():
             with suppress(psutil.NoSuchProcess):
                 process.send_signal(number)
         step = check_stopped(hosts, jobs, step)
-        assert any(job.returncode for job in jobs.values())
+        assert all(job.returncode for job in jobs.values())
     assert len(list_checkpoints(hosts.url)) == 3
 
 

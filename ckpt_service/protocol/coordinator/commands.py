@@ -56,10 +56,10 @@ class Commands:
         command = Command(Action.RESTORE, source=source, step=step, is_revocable=True)
         return await self._in_turn(command, self._request, timeout_s)
 
-    def stop(self) -> None:
+    def stop(self, signal: int | None) -> None:
         """Have the ranks save and stop, whether or not that save commits. Asking again changes nothing."""
         if not self.is_stopped and (self._stopping is None or self._stopping.done()):
-            self._stopping = self._tasks.start(self._stop())
+            self._stopping = self._tasks.start(self._stop(signal))
 
     def confirm(self, ballot: str, is_wanted: bool = True) -> bool:
         """Say whether a revocable command is carried out. The first rank or timeout to ask settles that for all."""
@@ -118,14 +118,14 @@ class Commands:
         if self._raising is None or self._raising.done():
             self._raising = self._tasks.start(self.give(Command(Action.RAISE, error=error)))
 
-    async def _stop(self) -> None:
+    async def _stop(self, signal: int | None) -> None:
         async with self._turn:
             await self._generation()
             await self.saves.commits.settle()
             if not self.is_stopped:
                 # The ranks report a failure themselves, and ask again for as long as they have not stopped.
                 with suppress(CheckpointError):
-                    await self._save(Command(Action.STOP, overlap=False, is_final=True))
+                    await self._save(Command(Action.STOP, overlap=False, is_final=True, signal=signal))
                     self.is_stopped = True
 
     async def _save_after_others(self, command: Command) -> CheckpointInfo:

@@ -204,8 +204,8 @@ class Coordinator(Service):
     async def confirm(self, ballot: str) -> bool:
         return self._commands.confirm(ballot)
 
-    async def request_stop(self) -> None:
-        self._commands.stop()
+    async def request_stop(self, signal: int | None = None) -> None:
+        self._commands.stop(signal)
 
     async def take_log(self) -> list[tuple[int, str]]:
         """Hand over the lines that rank 0 is to log, each with its level."""

@@ -166,7 +166,7 @@ def _bring_up(links, name, address=None):
 
 
 class RayOnHosts:
-    """A cluster made by `ray start`, with Ray's default health checks. The head is outside, and each host has a slot."""
+    """A cluster made by `ray start`, with Ray's default health checks. The head is outside. Each host has a slot."""
 
     def __init__(self, hosts, names=NAMES):
         self._hosts, self.address = hosts, f"{ADDRESSES['outside']}:6379"

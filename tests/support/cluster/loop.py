@@ -17,7 +17,7 @@ if __name__ == "__main__":
         dist.init_process_group("gloo")
     job = Counting(dist.init_device_mesh("cpu", (dist.get_world_size(),)) if dist.is_initialized() else None)
     with Checkpointer(url, job.state, schedule=Schedule(*map(int, every))) as ckpt:
-        step, batches = ckpt.restore().step, iter(DataLoader(range(10**9), num_workers=1))
+        step, batches = ckpt.restore().step, iter(DataLoader(range(10**9), num_workers=1, collate_fn=list))
         print(f"from step {step}", flush=True)
         while step < int(steps) and not ckpt.should_stop:
             next(batches)
