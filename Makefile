@@ -10,7 +10,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/.tools/minio/bin:$(CURDIR)/.tools/kustomize/bin:$(CURDIR)/.tools/promtool/usr/bin
 
-.PHONY: demo test test-slow test-all faults lint check-package s3-server deploy-tools
+.PHONY: demo test test-slow test-all test-clouds faults lint check-package s3-server deploy-tools
 
 demo: .venv/core
 	$(WRAP) $(BIN)/ckpt-service demo
@@ -18,12 +18,18 @@ demo: .venv/core
 PYTEST := $(WRAP) $(BIN)/pytest -n 2 --dist loadgroup
 
 test: .venv/dev s3-server
-	$(PYTEST) -m 'not slow' $(PYTEST_ARGS)
+	$(PYTEST) -m 'not slow and not clouds' $(PYTEST_ARGS)
 
 test-slow: .venv/dev s3-server deploy-tools
 	$(PYTEST) -m slow $(PYTEST_ARGS)
 
 test-all: test test-slow
+
+# The stores' tests on az:// and gs://. Azurite needs npm.
+test-clouds: .venv/dev
+	$(INSTALL) adlfs gcsfs gcp-storage-emulator
+	test -d .tools/azurite || npm install --silent --prefix .tools/azurite azurite
+	PATH="$$PATH:$(CURDIR)/.tools/azurite/node_modules/.bin" $(WRAP) $(BIN)/pytest -m clouds $(PYTEST_ARGS)
 
 faults: .venv/dev
 	$(WRAP) $(BIN)/python -m tests.faults

@@ -2,6 +2,7 @@
 
 import json
 import re
+import signal
 import sys
 
 import pytest
@@ -10,7 +11,7 @@ from click.testing import CliRunner
 
 from ckpt_service import Checkpointer, list_checkpoints, load
 from ckpt_service.cli.main import main
-from tests.support.processes import COMMAND, ROOT, run
+from tests.support.processes import COMMAND, ROOT, run, started
 
 TASK = """
 import torch
@@ -50,6 +51,19 @@ def test_run_takes_a_file_or_a_module_and_resumes(tmp_path):
     second = run(*COMMAND, "run", "run", "counting:Count", "--steps=5", "--json", *common, cwd=tmp_path)
     result = json.loads(second.stdout)
     assert (result["restored"]["step"], result["step"], result["metrics"]) == (3, 5, {"total": 10})
+
+
+@pytest.mark.slow
+def test_run_saves_when_every_process_is_signalled_and_ends_by_the_signal(tmp_path):
+    (tmp_path / "counting.py").write_text(TASK)
+    arguments = "run", "run", "counting.py:Count", f"--steps={10**9}", "--set=by=1", "--no-gpu", "--workers=2", "--json"
+    with started(*COMMAND, *arguments, cwd=tmp_path) as job:
+        next(line for line in job.stderr if "started a new run" in line)
+        for process in job.descendants():
+            process.terminate()
+        result = json.loads(job.communicate(timeout=60)[0])
+    assert (job.returncode, result["stopped"], result["recoveries"]) == (-signal.SIGTERM, True, [])
+    assert load(tmp_path / "run")["total"].item() == result["step"]
 
 
 def test_ls_prints_users_text_as_text(cluster, tmp_path):

@@ -73,6 +73,16 @@ def test_a_fault_of_the_task_is_not_retried_for_ever(nothing_left, tmp_path, pla
     assert load(tmp_path)["steps"] == [1, 2]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("fail", ["raise", "kill"])
+def test_a_group_that_gives_up_makes_its_last_snapshot_durable(nothing_left, tmp_path, placed, fail):
+    options = {"workers": 2, "max_retries": 0, "schedule": Schedule(memory_every_steps=1), **placed}
+    group = TrainerGroup(functools.partial(Task, fail=fail), tmp_path, **options)
+    with group, pytest.raises(CheckpointError, match="rank 1"):
+        group.train(until_step=10)
+    assert load(tmp_path)["steps"] in ([1], [1, 2])
+
+
 def test_bad_input_is_refused_before_any_worker_starts(nothing_left, tmp_path, s3_url):
     cases = {
         "can hold at most 8 workers of 1 CPU, not 500": {"workers": 500, "use_gpu": False},

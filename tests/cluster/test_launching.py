@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from pathlib import Path
 
 import psutil
@@ -116,6 +117,25 @@ def test_a_staged_save_commits_after_its_trainer_is_killed_and_the_service_then_
     gate.open()
     until(lambda: service_names() <= before and not psutil.pid_exists(keeper))
     assert load(gate.url)["weights"].tolist() == [0, 1, 2, 3]
+
+
+@pytest.mark.slow
+def test_a_private_node_outlasts_a_killed_trainer_until_its_staged_save_commits(tmp_path):
+    code = f"""
+import os, pathlib, sys, torch, ckpt_service
+from tests.support.stores.gated import Gate
+gate = Gate(pathlib.Path({str(tmp_path)!r}))
+ckpt = ckpt_service.Checkpointer(gate.url, {{"weights": torch.arange(4)}}, storage_options=gate.options)
+gate.hold()
+ckpt.save(3)._job.staged.wait()
+assert "ray" not in sys.modules
+os.killpg(0, 9)
+"""
+    with started(sys.executable, "-c", code, start_new_session=True) as job:
+        assert job.wait() == -signal.SIGKILL
+        time.sleep(1)
+        Gate(tmp_path).open()
+    assert load(tmp_path / "run")["weights"].tolist() == [0, 1, 2, 3]
 
 
 @pytest.mark.slow

@@ -10,6 +10,7 @@ import pytest
 import torch.distributed as dist
 
 from ckpt_service import CheckpointError, Schedule, TrainerGroup, load
+from tests.soak_hosts import soak
 from tests.support.cluster.elastic import Tally, check_samples, steps_taken, training
 from tests.support.cluster.hosts import ADDRESSES, NAMES, RayOnHosts, on_test_hosts
 from tests.support.cluster.nodes import SLOT
@@ -97,4 +98,9 @@ def test_a_group_does_not_grow_onto_a_host_that_it_cannot_reach_and_nothing_outl
         pytest.raises(CheckpointError, match=r"cannot go on, since Ray's head .* is gone"),
     ):
         group.train(10**9, on_progress=lose_the_head)
-    until(lambda: not any(hosts.processes(host, "ray::") for host in NAMES))
+    until(lambda: not any(hosts.processes(host, kind) for host in NAMES for kind in (WORKERS, "ray::Keeper")))
+
+
+@on_test_hosts
+def test_a_short_soak_on_hosts(hosts):
+    soak(hosts, faults=3, seed=0)

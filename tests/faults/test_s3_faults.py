@@ -2,6 +2,7 @@
 
 import ssl
 import subprocess
+import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 
@@ -36,6 +37,7 @@ def proxy(s3_server):
         pytest.param(faults.refusal(503, "SlowDown"), "", 2, id="503"),
         pytest.param(faults.refusal(503, "SlowDown"), "PUT .*data", 7, id="503-seven-times"),
         pytest.param(faults.refusal(500, "InternalError"), "", 2, id="500"),
+        pytest.param(faults.refusal(400, "ThrottlingException"), "PUT|GET", 2, id="400-from-kms"),
         pytest.param(faults.refusal(409, "ConditionalRequestConflict"), "PUT", 2, id="409"),
         pytest.param(faults.refusal(200, None), LISTINGS, 2, id="empty-listing"),
         (faults.reset, "", 2),
@@ -139,6 +141,31 @@ def test_a_lost_reply_to_the_end_of_a_multipart_upload_is_no_failure(proxy, tmp_
     assert proxy.hits and place.parent.get("exported") == b"weights"
 
 
+def test_a_multipart_upload_sends_no_md5_and_waits_for_a_slow_completion(proxy, tmp_path):
+    def as_aws_may(exchange):
+        if "Content-MD5" in exchange.headers:
+            return faults.refusal(501, "NotImplemented")(exchange)  # a directory bucket
+        time.sleep(1.5 * (exchange.command == "POST" and "uploadId" in exchange.path))
+        faults.sound(exchange)
+
+    (tmp_path / "file").write_text("weights")
+    place = Location.of(proxy.url, proxy.options).open(patience_s=4) / "exported"  # a second of silence is a stall
+    proxy.inject(as_aws_may)
+    place.store.put_file(place.path, tmp_path / "file")
+    assert sum(line.startswith("POST") and "uploadId" in line for line, _ in proxy.hits) == 1
+    assert place.parent.get("exported") == b"weights"
+
+
+def test_credentials_that_were_missing_are_looked_for_again(proxy, tmp_path, monkeypatch):
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID", raising=False)
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "credentials"))
+    options = {"endpoint_url": proxy.endpoint}
+    with pytest.raises(StorageError, match="no credentials were found"):
+        list_checkpoints(proxy.url, storage_options=options)
+    (tmp_path / "credentials").write_text(f"[default]\naws_access_key_id={s3.KEY}\naws_secret_access_key={s3.SECRET}")
+    assert list_checkpoints(proxy.url, storage_options=options) == []
+
+
 def test_an_outage_of_a_minute_is_ridden_out(proxy, monkeypatch):
     with Job(Location.of(proxy.url, proxy.options)) as job:
         job.open()
@@ -192,11 +219,32 @@ def test_credentials_that_rotate_in_mid_save_are_read_again(proxy, s3_server, tm
         assert saving.result().step == job.restore() == 2
 
 
-def test_over_tls_the_certificate_is_checked_and_data_still_goes_straight_to_the_socket(s3_server, tmp_path):
+@pytest.fixture
+def tls(tmp_path):
     key, certificate, context = tmp_path / "key", tmp_path / "certificate", ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     names = ["-subj", "/CN=test", "-addext", "subjectAltName=IP:127.0.0.1"]
     subprocess.run(["openssl", "req", "-x509", "-nodes", "-keyout", key, "-out", certificate, *names], check=True)
     context.load_cert_chain(certificate, key)
+    return context, certificate
+
+
+def test_a_profile_and_a_ca_bundle_reach_actors_that_started_without_them(
+    cluster, s3_server, tls, tmp_path, monkeypatch
+):
+    (tmp_path / "credentials").write_text(f"[ours]\naws_access_key_id={s3.KEY}\naws_secret_access_key={s3.SECRET}")
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID", raising=False)
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "credentials"))
+    monkeypatch.setenv("AWS_PROFILE", "ours")
+    monkeypatch.setenv("AWS_CA_BUNDLE", str(tls[1]))
+    with faults.serve(s3_server.port, tls[0]) as proxy:
+        url, options = f"s3://{s3.BUCKET}/{uuid.uuid4().hex}", {"endpoint_url": proxy.endpoint}
+        with Checkpointer(url, {"weights": torch.arange(3)}, storage_options=options) as ckpt:
+            ckpt.save(1).wait()
+        assert load(url, storage_options=options)["weights"].tolist() == [0, 1, 2]
+
+
+def test_over_tls_the_certificate_is_checked_and_data_still_goes_straight_to_the_socket(s3_server, tls):
+    context, certificate = tls
     with faults.serve(s3_server.port, context) as proxy:
         url, options = f"s3://{s3.BUCKET}/{uuid.uuid4().hex}", s3_server.options | {"endpoint_url": proxy.endpoint}
         with pytest.raises(StorageError, match="certificate verify failed"):

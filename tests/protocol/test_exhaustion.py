@@ -83,6 +83,15 @@ def test_memory_that_is_not_free_is_never_taken(tmp_path, monkeypatch, files):
     assert torch.equal(load(url)["weights"], state["weights"])
 
 
+def test_buffers_stop_short_of_where_ray_would_kill_the_keeper(cluster, tmp_path, monkeypatch):
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=4 << 30, total=100 << 30))
+    with Checkpointer(tmp_path / "with no monitor", {"weights": torch.ones(3)}) as ckpt:
+        ckpt.save(1).wait()
+    ckpt = ckpt_service.Checkpointer(tmp_path / "on ray", {"weights": torch.ones(3)})
+    with ckpt, pytest.raises(CheckpointError, match=r"0 MB is free\. Set Staging"):
+        ckpt.save(1).wait()
+
+
 @contextmanager
 def no_descriptors(pid):
     """It keeps those that it has."""

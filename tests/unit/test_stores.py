@@ -1,28 +1,45 @@
 """One suite for every kind of store."""
 
+import functools
+import os
 import pickle
 import traceback
 import uuid
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
+from types import SimpleNamespace
 
 import fsspec
+import psutil
 import pyarrow.fs
 import pytest
 import s3fs
 from fsspec.implementations.memory import MemoryFileSystem
 
-from ckpt_service import CheckpointError, Keep, list_checkpoints, load
+from ckpt_service import CheckpointError, Keep, arrow_paths, list_checkpoints, load
 from ckpt_service.errors import DamageError, MissingError, StorageError
+from ckpt_service.storage.stores import environment, local
 from ckpt_service.storage.stores.location import Location
 from tests.faults.job import Job, check_loaded
+from tests.support.clock import Sleepless
 from tests.support.offline import command
 from tests.support.ports import free_port
-from tests.support.stores import s3
+from tests.support.stores import clouds, s3
+
+CLOUDS = [pytest.param(protocol, marks=pytest.mark.clouds) for protocol in ("az", "gs")]
 
 
-@pytest.fixture(params=["folder", "s3", "memory", "arrow"])
-def folder(request, tmp_path):
+@pytest.fixture(scope="module")
+def cloud(tmp_path_factory):
+    with ExitStack() as stack:
+        yield functools.cache(lambda name: stack.enter_context(clouds.serve(name, tmp_path_factory.mktemp(name))))
+
+
+@pytest.fixture(params=["folder", "s3", "memory", "arrow", *CLOUDS])
+def folder(request, tmp_path, cloud):
+    if request.param in ("az", "gs"):
+        return Location.of(f"{request.param}://runs/{uuid.uuid4().hex}", cloud(request.param)).open()
     if request.param == "s3":
         return Location.of(request.getfixturevalue("s3_url")).open()
     if request.param == "arrow":
@@ -31,11 +48,11 @@ def folder(request, tmp_path):
 
 
 def test_objects_are_stored_listed_read_by_range_and_deleted(folder):
-    inner = folder / "é [a]*?"
+    inner = folder / (name := "é [a]*" if folder.url.startswith("az") else "é [a]*?")
     assert folder.names() == []
     inner.put("a*", memoryview(b"0123456789"))
     inner.put("ab", b"")
-    assert (folder.names(), inner.names()) == (["é [a]*?"], ["a*", "ab"])
+    assert (folder.names(), inner.names()) == ([name], ["a*", "ab"])
     assert (inner.get("a*"), inner.get("ab")) == (b"0123456789", b"")
     inner.read_into("a*", 3, into := memoryview(bytearray(4)))
     assert into == b"3456"
@@ -48,6 +65,7 @@ def test_objects_are_stored_listed_read_by_range_and_deleted(folder):
         inner.get("a*")
 
 
+@pytest.mark.parametrize("folder", ["folder", "s3", "memory", "arrow", CLOUDS[0]], indirect=True)
 def test_only_the_first_create_wins(folder):
     assert [folder.create("claim", data) for data in (b"first", b"second", b"1")] == [True, False, False]
     assert folder.get("claim") == b"first"
@@ -128,7 +146,7 @@ def test_urls_as_people_type_them_name_one_run(tmp_path, monkeypatch):
     spellings = ["run", "./run/", "~/run", Path("run"), f"file://{tmp_path}/run", f"file://localhost{tmp_path}/run/"]
     assert {Location.of(spelling).url for spelling in spellings} == {str(tmp_path.resolve() / "run")}
     assert Location.of("s3a://bucket//run/").url == "s3://bucket/run"
-    for bad in ("", None, Path("s3://bucket/run"), "s3://key:secret@bucket/run"):
+    for bad in ("", None, Path("s3://bucket/run"), "s3://key:secret@bucket/run", "az://runs/why?"):
         with pytest.raises(CheckpointError):
             Location.of(bad)
 
@@ -144,3 +162,69 @@ def test_credentials_reach_no_error_and_no_repr():
         location.open().names()
     shown = "".join(traceback.format_exception(caught.value)) + repr(location)
     assert "the-token" not in shown and "pass-in-url" not in shown
+
+
+@pytest.mark.clouds
+def test_on_azure_racing_creates_have_one_winner_and_a_run_saves_prunes_and_rolls_back(cloud):
+    location = Location.of(f"az://runs/{uuid.uuid4().hex}", cloud("az"))
+    folder = location.open() / "race"
+    with ThreadPoolExecutor(8) as threads:
+        won = list(threads.map(lambda n: folder.create("claim", bytes([n])), range(8)))
+    assert [bytes([n]) for n in range(8) if won[n]] == [folder.get("claim")]
+    with Job(location, Keep(last=2)) as job:
+        job.open()
+        for step in (1, 2, 3):
+            job.save(step)
+        assert job.restore(2) == 2
+    check_loaded(load(location.url, storage_options=location.options), 2)
+    assert [info.step for info in list_checkpoints(location.url, storage_options=location.options)] == [2, 3]
+
+
+@pytest.mark.clouds
+def test_a_server_for_gcs_that_ignores_the_condition_of_a_create_is_refused(cloud):
+    """Google's own keeps it, and this emulator does not."""
+    location = Location.of(f"gs://runs/{uuid.uuid4().hex}", cloud("gs"))
+    with Job(location) as job, pytest.raises(StorageError, match="no conditional write"):
+        job.open()
+
+
+@pytest.mark.parametrize("is_installed", [False, True])
+def test_ray_trains_file_systems_get_the_urls_that_people_know(monkeypatch, is_installed):
+    monkeypatch.setattr(arrow_paths, "find_spec", lambda _: is_installed)
+    google = pyarrow.fs.GcsFileSystem(anonymous=True, endpoint_override="127.0.0.1:1", scheme="http")
+    azure = pyarrow.fs.AzureFileSystem("account", account_key="a2V5")
+    for files, url, options in (
+        (google, "gs://bucket/run", {"token": "anon", "endpoint_url": "http://127.0.0.1:1"}),
+        (azure, "abfs://bucket@account.dfs.core.windows.net/run", {"account_key": "a2V5", "anon": False}),
+    ):
+        wanted = options if is_installed else {"arrow_filesystem": files}
+        assert arrow_paths.as_url(files, "bucket/run") == (url, wanted)
+        assert Location.of(url, {"arrow_filesystem": files}).open().path == "bucket/run"
+
+
+def test_a_miss_that_a_network_file_system_remembers_is_waited_out(tmp_path, monkeypatch):
+    def mounted_as(kind):
+        monkeypatch.setattr(psutil, "disk_partitions", lambda all: [SimpleNamespace(mountpoint=tmp_path, fstype=kind)])
+        clock = Sleepless(lambda slept_s: slept_s > 59 and (tmp_path / "claim").touch(), base=lambda: 0)
+        monkeypatch.setattr(local, "time", clock)
+        return clock
+
+    for kind, name, waited_s in (("ext4", "claim", 0), ("nfs4", "claim", 59), ("nfs4", "never", 65)):
+        clock = mounted_as(kind)
+        local.LocalStore().wait_for(str(tmp_path / name))
+        assert round(clock.slept_s) == waited_s
+
+
+def test_an_actor_takes_the_jobs_identity_where_its_host_has_the_files(tmp_path, monkeypatch):
+    (config := tmp_path / "config").write_text("[profile ours]\nregion=eu-north-1")
+    job = {"AWS_PROFILE": "ours", "AWS_CONFIG_FILE": "config", "https_proxy": "http://127.0.0.1:1", "SECRET": "x"}
+    job |= {"AWS_WEB_IDENTITY_TOKEN_FILE": "/absent", "AWS_ROLE_ARN": "a role", "AWS_CONTAINER_AUTHORIZATION": "x"}
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(os, "environ", job)
+    variables = environment.capture()
+    monkeypatch.setattr(os, "environ", {"AWS_ACCESS_KEY_ID": "the node's"})
+    environment.adopt(variables)
+    assert os.environ == {"AWS_PROFILE": "ours", "AWS_CONFIG_FILE": str(config), "https_proxy": job["https_proxy"]}
+    monkeypatch.setattr(os, "environ", {"AWS_ACCESS_KEY_ID": "the node's", "AWS_CONFIG_FILE": "/absent"})
+    environment.adopt({"AWS_PROFILE": "ours"})
+    assert os.environ == {"AWS_ACCESS_KEY_ID": "the node's", "AWS_CONFIG_FILE": "/absent"}

@@ -54,6 +54,8 @@ class Location:
             if not re.fullmatch(r"[\w.-]+", path.partition("/")[0]):
                 raise CheckpointError("an S3 URL is s3://BUCKET/PATH; credentials go in storage_options")
             return cls(f"s3://{path}", "s3", path, _with_s3_environment(options))
+        if protocol in ("az", "abfs", "abfss") and re.search("[?#]", path):
+            raise CheckpointError("a path on Azure cannot have ? or #, at which adlfs would cut it short")
         target = f"{protocol}://{path.rstrip('/')}"
         return cls(_PASSWORD.sub(r"\1@", target), protocol, target, options)
 
