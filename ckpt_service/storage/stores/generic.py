@@ -53,9 +53,14 @@ class GenericStore(Store):
             return self._fs.modified(path).timestamp()
 
     def read_into(self, path: str, offset: int, into: memoryview) -> int:
-        with self._reporting("read", path):
-            data = self._fs.cat_file(path, start=offset, end=offset + len(into))
-            into[: len(data)] = data
+        try:
+            with self._reporting("read", path):
+                data = self._fs.cat_file(path, start=offset, end=offset + len(into))
+                into[: len(data)] = data
+        except StorageError:
+            if self.size(path) > offset:
+                raise
+            return 0  # Azure refuses a range that starts past the end
         return len(data)
 
     def names(self, path: str) -> list[str]:
