@@ -84,7 +84,12 @@ class Fleet:
 
     @property
     def has_too_few_nodes(self) -> bool:
-        return placement.present_capacity(self.resources) < self.minimum
+        return cluster.head_answers() and placement.present_capacity(self.resources) < self.minimum
+
+    @property
+    def is_watched(self) -> bool:
+        """Whether the workers' heartbeats are fresh. They are not asked for between the group's calls."""
+        return time.monotonic() < self._polled_at + reach.PROBE_S + 2 * _LATE_S
 
     def poll(self, may_start: bool = True) -> float:
         """Hear from the workers, and start those that are missing. Returns the seconds since the last poll."""
@@ -254,7 +259,7 @@ class Fleet:
                 else PlacementGroupSchedulingStrategy(self._bundles, bundle)
             ),
         )
-        handle = options.remote(self._launch.settings, self._launch.is_private)
+        handle = options.remote(self._launch.settings, self._launch.signals)
         self.workers.append(Worker(handle, bundle, run_on(handle, Trainer.prepare, self._launch)))
 
 

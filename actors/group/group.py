@@ -103,6 +103,7 @@ class TrainerGroup:
         atexit.register(self._release_at_exit)
         try:
             resources = placement.worker_resources(use_gpu, resources_per_worker)
+            is_private = self._transport.lease and self._transport.lease.cluster.is_private
             launch = Launch(
                 pickled,
                 [os.path.abspath(entry) for entry in sys.path],
@@ -113,7 +114,7 @@ class TrainerGroup:
                 backend,
                 collective_timeout_s,
                 resources.get("GPU", 0),
-                bool(self._transport.lease and self._transport.lease.cluster.is_private),
+                signals.unhandled(settings.signals, self._transport.is_own_handler) if is_private else None,
             )
             fleet = Fleet(launch, resources, self._sizes, spares, limits)
             self._supervisor = supervisor = Supervisor(self._transport, launch, fleet, limits)
@@ -237,8 +238,7 @@ class TrainerGroup:
         while not supervisor.stop.done():
             pause_s: float = _BOUNDARY_S
             try:
-                if supervisor.wants_stop:
-                    supervisor.coordinator.tell(Coordinator.request_stop)
+                supervisor.pursue_stop()
                 is_wanted = supervisor.coordinator.call(
                     Coordinator.driver_heartbeat, supervisor.recoveries, HEARTBEAT_S / 2
                 )
@@ -257,13 +257,14 @@ class TrainerGroup:
     def _watch_ray(self, supervisor: Supervisor) -> None:
         """End the group if its head or the driver's node is lost, and leave Ray before that ends this process."""
         with suppress(Exception):  # Ray was shut down
-            watch = cluster.Watch()
+            patience_s = cluster.head_patience_s() * 2 / 3  # a head with a store of its own may come back
+            watch = cluster.Watch(patience_s, patience_s)
             while not (supervisor.fleet.loss or futures.wait([supervisor.stop], 1).done):
                 supervisor.fleet.loss = watch.check()
         if supervisor.fleet.loss:
+            supervisor.close()  # ends the waits of the thread that has the lock
             with self._lock:
                 self._ended = self._ended or supervisor.fleet.loss
-                supervisor.close()
                 self._transport.disconnect()
 
     def _release(self) -> None:

@@ -3,9 +3,12 @@
 import logging
 import time
 from collections.abc import Callable
+from concurrent.futures import InvalidStateError
 from contextlib import suppress
 from dataclasses import replace
 from typing import Concatenate
+
+import ray
 
 from ckpt_service.actors.group import placement
 from ckpt_service.actors.group.fleet import Fleet, Limits, Worker
@@ -49,15 +52,13 @@ class Supervisor:
         self.step = self._furthest_step = 0
         self._failures = 0  # since training last got further than before
         self._saved_for: set[Worker] = set()  # on draining nodes
-        self.is_closing = self._wants_stop = False
-
-    @property
-    def wants_stop(self) -> bool:
-        return self._wants_stop or any(beat.is_signalled for beat in self._beats())
+        self.is_closing = self._wants_stop = self._is_persisting = False
+        self._is_formed = True
 
     @property
     def is_saving(self) -> bool:
-        return self.is_closing or any(beat.is_held_up for beat in self._beats())
+        is_held_up = self.fleet.is_watched and any(beat.is_held_up for beat in self._beats())
+        return self.is_closing or self._is_persisting or is_held_up
 
     @property
     def step_s(self) -> float:
@@ -65,6 +66,13 @@ class Supervisor:
 
     def request_stop(self) -> None:
         self._wants_stop = True
+
+    def pursue_stop(self) -> None:
+        """Pass on a request to stop, if there is one. While there is no group to save, its snapshot is stored."""
+        if self._wants_stop or any(beat.is_signalled for beat in self._beats()):
+            self.coordinator.tell(Coordinator.request_stop)
+            if not self._is_formed:
+                self._persist(None)
 
     def start(self) -> Restored:
         fleet = self.fleet
@@ -153,7 +161,8 @@ class Supervisor:
                     self.coordinator.tell(Coordinator.end_generation, self._caller(), "it was closed")
                     replace(self.coordinator, retry=Retry.NEVER).call(Coordinator.finish)
         finally:
-            self.stop.set_result(None)
+            with suppress(InvalidStateError):  # the watch on Ray closes it too
+                self.stop.set_result(None)
 
     def stop_services(self) -> None:
         """End the keepers and the coordinator, after `close` and when no other thread uses them."""
@@ -167,7 +176,14 @@ class Supervisor:
                     self._transport.find(name).stop()
 
     def _is_connected(self) -> bool:
-        return not self.fleet.loss and cluster.head_answers()
+        """Wait until the head answers, or is known to be lost."""
+        while ray.is_initialized() and not self.fleet.loss:
+            if cluster.head_answers():
+                return True
+            if self.stop.done():  # nothing watches any more
+                break
+            time.sleep(1)
+        return False
 
     def _beats(self) -> list[Heartbeat]:
         return [worker.beat for worker in self.workers.members if worker.beat and not worker.end]
@@ -274,7 +290,7 @@ class Supervisor:
         lineages = [item for item in (self._lineage, *(beat.lineage for beat in heard + beats)) if item]
         self._lineage = max(lineages, key=lambda lineage: lineage.recency, default=None)
         # Only a rank that was there to the end has heard of every position in use.
-        self._is_lineage_final = bool(beats)
+        self._is_lineage_final, self._is_formed = bool(beats), False
 
     def _form(self, recovering: bool = True) -> Restored:
         members = self.fleet.best(self.workers.members, with_draining=True)
@@ -287,7 +303,7 @@ class Supervisor:
         except BaseException:
             workers.is_broken = True
             raise
-        self.step = restored.step
+        self.step, self._is_formed = restored.step, True
         self.fleet.trim(workers.members)
         return restored
 
@@ -295,13 +311,18 @@ class Supervisor:
         log.warning("waiting for the minimum of %d workers", self.fleet.minimum)
         self._persist("there are too few workers")
 
-    def _persist(self, why: str) -> None:
-        if self._launch.settings.has_memory_tier:
+    def _persist(self, why: str | None) -> None:
+        """Make the newest snapshot durable, after ending the generation for the reason `why` if there is one."""
+        if self._launch.settings.has_memory_tier and self._is_connected():
+            self._is_persisting = True
             try:
-                self.coordinator.call(Coordinator.end_generation, self._caller(), why)
+                if why:
+                    self.coordinator.call(Coordinator.end_generation, self._caller(), why)
                 self.coordinator.call(Coordinator.persist, self._lineage if self._is_lineage_final else None)
             except CheckpointError as error:
                 log.warning("the newest snapshot was not made durable: %s", error)
+            finally:
+                self._is_persisting = False
 
     def _caller(self) -> Caller:
         return Caller(self.workers.generation, 0, len(self.workers.members))

@@ -99,19 +99,21 @@ class Launch:
     backend: str | None
     collective_timeout_s: float
     gpus_per_worker: float
-    is_private: bool  # the driver has started the Ray node
+    signals: list[int] | None  # on which the driver stops; None on a cluster of the user's
 
 
 class Trainer(Hooks):
     """The actor. The user's code runs on one thread of its own, so that the actor can answer meanwhile."""
 
-    def __init__(self, settings: Settings, is_private: bool) -> None:
+    def __init__(self, settings: Settings, stops_on: list[int] | None) -> None:
         self._thread, self._transport = ThreadPoolExecutor(1, "trainer"), RayTransport()
         self._is_signalled = False
         environment.adopt(settings.variables)
         end_without_head()
-        if is_private:  # on a cluster of the user's, SIGTERM is how Ray ends a worker
-            signals.watch(self, settings.signals, settings.signal_timeout_s, lambda _: True)
+        if stops_on is not None:  # on a cluster of the user's, SIGTERM is how Ray ends a worker
+            for number in settings.signals:  # the program has its own use for the others
+                signal.signal(number, signal.SIG_DFL if number in stops_on else lambda *_: None)
+            signals.watch(self, settings.signals, settings.signal_timeout_s, lambda _: False)
             # The node's mask would pass to each process that the task starts.
             self._thread.submit(signal.pthread_sigmask, signal.SIG_UNBLOCK, {*BLOCKED, *settings.signals})
         self._keeper: KeeperLink | None = None

@@ -16,8 +16,6 @@ from ckpt_service.errors import CheckpointError
 from ckpt_service.protocol import Cluster
 from ckpt_service.protocol.network import Reply, answers, probe
 
-# Well inside the minute after which Ray ends a driver.
-HEAD_SILENCE_S = 20.0
 _ASKING_S = 1.0
 _MISSES = 5
 
@@ -82,16 +80,21 @@ def _disconnect() -> None:
             _private.close()
 
 
-def head_answers() -> bool:
+def head_answers(timeout_s: float = 2 * _ASKING_S) -> bool:
     """Check before a call to the head. Without it, the call blocks until Ray ends this process."""
-    return ray.is_initialized() and answers(ray.get_runtime_context().gcs_address, 2 * _ASKING_S)
+    return ray.is_initialized() and answers(ray.get_runtime_context().gcs_address, timeout_s)
+
+
+def head_patience_s() -> float:
+    """Give the time without a head after which Ray ends a driver."""
+    return internals.setting("gcs_rpc_server_reconnect_timeout_s", 60)
 
 
 def end_without_head() -> None:
     """End this actor once its head has been gone for Ray's own limit. Behind a partition, Ray itself would not."""
 
     head = ray.get_runtime_context().gcs_address
-    patience_s = internals.setting("gcs_rpc_server_reconnect_timeout_s", 60)
+    patience_s = head_patience_s()
 
     def watch() -> None:
         misses = 0
@@ -105,9 +108,13 @@ def end_without_head() -> None:
 
 
 class Watch:
-    """Watches the head and the node that this process is connected to. One that is only busy is not lost."""
+    """Watches the head and the node that this process is connected to. One that is only busy is not lost.
 
-    def __init__(self) -> None:
+    The head is lost once it has been silent for `silence_s`, or has refused connections for `refusal_s`.
+    """
+
+    def __init__(self, silence_s: float, refusal_s: float) -> None:
+        self._limits = {Reply.SILENT: silence_s, Reply.REFUSED: refusal_s}
         context = ray.get_runtime_context()
         self._head, self._node, self._raylet = context.gcs_address, context.get_node_id(), internals.raylet_address()
         self._heard_at = time.monotonic()
@@ -120,12 +127,11 @@ class Watch:
             return f"Ray's head at {self._head} is gone, and another has taken its place"
         except RayError:
             reply, is_node_alive = probe(self._head, _ASKING_S), True
-        if reply is Reply.REFUSED:
-            return f"Ray's head at {self._head} is gone"
-        if not is_node_alive or probe(self._raylet, _ASKING_S) is Reply.REFUSED:
-            return "the Ray node of this host is gone"
         if reply is Reply.ACCEPTED:
             self._heard_at = time.monotonic()
-        elif time.monotonic() > self._heard_at + HEAD_SILENCE_S:
-            return f"Ray's head at {self._head} has not answered for {HEAD_SILENCE_S:g} s"
-        return None
+        is_node_alive &= probe(self._raylet, _ASKING_S) is not Reply.REFUSED
+        if reply is not Reply.ACCEPTED and (
+            not is_node_alive or time.monotonic() > self._heard_at + self._limits[reply]
+        ):
+            return f"Ray's head at {self._head} {'is gone' if reply is Reply.REFUSED else 'does not answer'}"
+        return None if is_node_alive else "the Ray node of this host is gone"

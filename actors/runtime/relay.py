@@ -29,6 +29,7 @@ Key = tuple[str, str]
 
 _POLL_S = 0.05
 _KILLING_S = 5.0
+_HEAD_SILENCE_S = 20.0
 
 
 class Server:
@@ -83,7 +84,7 @@ class Process:
             self._exit()
         self._is_connected = True
         self._reply(0, (ray.get_runtime_context().gcs_address, RayTransport().node))
-        watch = cluster.Watch()
+        watch = cluster.Watch(_HEAD_SILENCE_S, refusal_s=0)
         while not (loss := watch.check()):
             if self._node:
                 self._node.print_logs()
@@ -146,10 +147,6 @@ class Process:
             try:
                 if self._node:
                     self._node.print_logs()
-                elif self._is_connected:
-                    # Tells the head that the job has ended. That can hang if the head is gone.
-                    (leaving := threading.Thread(target=ray.shutdown, daemon=True)).start()
-                    leaving.join(1)
                 _kill(psutil.Process().children(recursive=True))
                 if self._greeting.folder:
                     shutil.rmtree(self._greeting.folder, ignore_errors=True)

@@ -1,5 +1,6 @@
 """The transport of a process that is not on Ray itself. It calls through a relay, and imports no Ray."""
 
+import os
 import secrets
 import sys
 import time
@@ -64,7 +65,9 @@ class RelayedTransport(Transport):
         elif cluster.is_private and host.starts_node:
             self._spec = NodeSpec(False, address_towards(split_address(cluster.address)[0]), host.ranks)
         self.relay = Relay(cluster, self._spec, host.signals)
-        self._job_file = JobFile(host.url, self.relay.cluster) if host.url else None
+        # A token of the job's environment is the one in use. It may go into the file, but not to the other ranks.
+        token = os.environ.get("RAY_AUTH_TOKEN", cluster.token) if cluster.is_private else None
+        self._job_file = JobFile(host.url, self.relay.cluster._replace(token=token)) if host.url else None
         return self.relay.cluster
 
     def reconnect(self, stop: Stop) -> None:

@@ -13,9 +13,9 @@ from ray.exceptions import ActorUnavailableError, RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ckpt_service.actors.runtime import internals
-from ckpt_service.actors.runtime.cluster import Lease
+from ckpt_service.actors.runtime.cluster import Lease, head_answers
 from ckpt_service.actors.runtime.discovery import JobFile, running_address
-from ckpt_service.errors import CheckpointError, GoneError
+from ckpt_service.errors import CheckpointError, GoneError, ServiceError
 from ckpt_service.protocol import Cluster, DisconnectedError, Endpoint, Host, Transport
 from ckpt_service.protocol.names import READER
 
@@ -95,7 +95,7 @@ class RayTransport(Transport):
 
     def _start(self, kind: Callable[..., Any], name: str, args: tuple[Any, ...]) -> Endpoint:
         """Start it on this node. It takes no resources and no bundle."""
-        _check_connected()
+        self._check_head()
         actor: Any = ray.remote(import_module("ckpt_service.actors.service.hosts").ACTORS[kind]).options(
             name=name,
             namespace=NAMESPACE,
@@ -110,8 +110,13 @@ class RayTransport(Transport):
         except (ValueError, RayError) as error:  # one that another process had started has died already
             raise GoneError(f"cannot start a {name.partition('/')[0]}: {cause_of(error)}") from None
 
-    def find(self, name: str) -> Endpoint:
+    def _check_head(self) -> None:
         _check_connected()
+        if self.lease and self.lease.is_ours and not head_answers(_EXIT_S):
+            raise ServiceError("Ray's head does not answer")
+
+    def find(self, name: str) -> Endpoint:
+        self._check_head()
         try:
             return Actor(ray.get_actor(name, NAMESPACE))
         except ValueError:

@@ -131,7 +131,7 @@ class Control:
                 # The coordinator keeps the time for saves, and cannot report its own loss.
                 if session.lost:
                     self._boundaries.interrupt(session.lost)
-                elif silent_s > limit_s:
+                elif silent_s > min(limit_s, session.settings.signal_timeout_s if self.wants_stop else limit_s):
                     self._boundaries.interrupt(ServiceError(f"no save could be made for {silent_s:.0f} s: {error}"))
                     served_at = time.monotonic()
         self._boundaries.end(ServiceError("the group has ended"))
@@ -146,10 +146,10 @@ class Control:
         if vote := boundaries.vote:
             decision = coordinator.call(Coordinator.vote, session.caller, *vote)
             if isinstance(decision, Resend):
-                # If any rank heard the last coordinator's decision, it stands.
-                commands = session.enter(boundaries.last_command).commands
-                decision = next((command for command in commands if command.ballot == vote[0]), None)
-            boundaries.decide(decision)
+                session.enter(boundaries.last_command)
+            # If any rank heard the last coordinator's decision, it stands.
+            heard = next((command for command in session.joined.commands if command.ballot == vote[0]), None)
+            boundaries.decide(decision if isinstance(decision, Command) else heard)
             return
         if session.keeper and not session.keeper.is_alive:
             session.check_node()

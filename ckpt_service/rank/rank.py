@@ -229,9 +229,12 @@ class Rank:
                 self._checks_left = left - 1
 
     def _is_confirmed(self, command: Command) -> bool:
-        with suppress(ServiceError):  # a new coordinator would not know of it, and lets it stand
-            return not command.is_revocable or self.session.coordinator.call(Coordinator.confirm, command.ballot)
-        return True
+        if not command.is_revocable:
+            return True
+        with suppress(ServiceError):
+            self.session.await_service()
+            return self.session.coordinator.call(Coordinator.confirm, command.ballot)
+        return False
 
     def _obey(self, command: Command) -> None:
         if command.error:

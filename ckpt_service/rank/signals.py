@@ -7,6 +7,7 @@ signals through the wake-up descriptor, and ends a process that does not get as 
 import ctypes
 import functools
 import logging
+import mmap
 import os
 import signal
 import sys
@@ -42,6 +43,7 @@ class _Handlers:
         self.jobs: dict[Job, tuple[Collection[int], float]] = {}  # with their signals and timeouts
         self.replaced: dict[int, Any] = {}
         self.received: int | None = None
+        self.is_open = mmap.mmap(-1, 1)  # whether any job is, for forks to read
         self._pipe: tuple[int, int] | None = None
         self._has_wakeups = False
 
@@ -115,11 +117,20 @@ class _Handlers:
 _handlers = _Handlers()
 
 
+def unhandled(numbers: Collection[int], is_replaceable: Callable[[object], bool]) -> list[int]:
+    """Pick the signals that `watch` would take: those that the program neither handles nor ignores."""
+    handlers = {number: signal.getsignal(number) for number in numbers if _is_main_thread()}
+    return [
+        number for number, one in handlers.items() if one in (signal.SIG_DFL, _handlers.handle) or is_replaceable(one)
+    ]
+
+
 def watch(job: Job, numbers: Collection[int], timeout_s: float, is_replaceable: Callable[[object], bool]) -> None:
     """Have `job` stop on those of the signals for which the program has no handler. Only the main thread can."""
     _handlers.jobs[job] = numbers, timeout_s
-    for number in numbers if _is_main_thread() else ():
-        if (handler := signal.getsignal(number)) is signal.SIG_DFL or is_replaceable(handler):
+    _handlers.is_open[0] = True
+    for number in unhandled(numbers, is_replaceable):
+        if signal.getsignal(number) != _handlers.handle:
             _handlers.install(number)
 
 
@@ -140,6 +151,7 @@ def share(number: int) -> None:
 def release(job: Job) -> None:
     """Stop watching for a job that has closed. The last to close delivers a signal that was held back."""
     _handlers.jobs.pop(job, None)
+    _handlers.is_open[0] = bool(_handlers.jobs)
     if _is_main_thread():
         _handlers.uninstall()
     if (number := _handlers.received) and not any(number in numbers for numbers, _ in _handlers.jobs.values()):
@@ -167,20 +179,19 @@ def _after_fork() -> None:
     if numbers and (handling := sys.modules.get("torch.utils.data._utils.signal_handling")):
         # Only a DataLoader's worker calls this, as it starts.
         install = handling._set_worker_signal_handlers
-        vars(handling)["_set_worker_signal_handlers"] = functools.partial(_obey_only_parent, numbers, install)
+        vars(handling)["_set_worker_signal_handlers"] = functools.partial(_outlast, numbers, old.is_open, install)
 
 
-def _obey_only_parent(numbers: Collection[int], install_handlers: Callable[[], None]) -> None:
+def _outlast(numbers: Collection[int], is_open: mmap.mmap, install_handlers: Callable[[], None]) -> None:
     """Keep a loader's worker through a signal to the whole job, since its death would raise in the last step."""
 
-    def listen() -> None:
-        while (sent := signal.sigwaitinfo(numbers)).si_pid != os.getppid() or sent.si_signo != signal.SIGTERM:
-            pass
-        os._exit(0)  # as torch's handler does
+    def handle(*_: object) -> None:
+        if not is_open[0]:
+            os._exit(0)  # as torch's handler does, when the parent ends its workers
 
-    signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
     install_handlers()
-    threading.Thread(target=listen, daemon=True).start()
+    for number in numbers:
+        signal.signal(number, handle)
 
 
 os.register_at_fork(after_in_child=_after_fork)

@@ -2,16 +2,21 @@
 
 import functools
 import os
+import signal
+import sys
+import time
 
 import pytest
 import ray
 
 from ckpt_service import CheckpointError, Schedule, TrainerGroup, list_checkpoints, load
 from ckpt_service.actors.group.placement import WORKER_ENV, WorkerLocation, assignments
+from ckpt_service.actors.runtime.transport import RayTransport
+from ckpt_service.protocol import names
 from tests.support import zoo
 from tests.support.cluster.nodes import Nodes
 from tests.support.cluster.tasks import Task
-from tests.support.processes import in_a_process_of_its_own
+from tests.support.processes import in_a_process_of_its_own, started
 from tests.support.zoo import assert_same
 
 
@@ -81,6 +86,35 @@ def test_a_group_that_gives_up_makes_its_last_snapshot_durable(nothing_left, tmp
     with group, pytest.raises(CheckpointError, match="rank 1"):
         group.train(until_step=10)
     assert load(tmp_path)["steps"] in ([1], [1, 2])
+
+
+class SlowToRegroup(Task):
+    def setup(self, ctx):
+        if ctx.world_size == 1:
+            print("regrouping", flush=True)
+            time.sleep(1000)
+        return super().setup(ctx)
+
+
+def signalled(url, is_idle):
+    options = {"workers": (1, 2), "schedule": Schedule(memory_every_steps=1), "signal_timeout_s": 5, "use_gpu": False}
+    with TrainerGroup(functools.partial(SlowToRegroup, fail="kill"), url, **options) as group:
+        group.train(2 if is_idle else 10)
+        print("idle", flush=True)
+        time.sleep(1000)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("when", ["idle", "regrouping"])
+def test_a_signal_ends_a_driver_that_is_not_training_with_its_state_in_storage(cluster, tmp_path, when):
+    code = f"import {__name__} as m; m.signalled({str(tmp_path)!r}, {when == 'idle'})"
+    with started(sys.executable, "-c", code, env={"RAY_ADDRESS": ray.get_runtime_context().gcs_address}) as driver:
+        next(line for line in driver.stdout if when in line)
+        driver.terminate()
+        assert driver.wait(60) == -signal.SIGTERM
+    assert load(tmp_path)["steps"] in ([1], [1, 2])
+    for name in RayTransport().names(names.keeper_prefix(str(tmp_path), with_memory=True)):
+        RayTransport().find(name).stop()  # it would linger for a successor
 
 
 def test_bad_input_is_refused_before_any_worker_starts(nothing_left, tmp_path, s3_url):

@@ -89,12 +89,13 @@ def test_a_group_does_not_grow_onto_a_host_that_it_cannot_reach_and_nothing_outl
     check_samples(load(hosts.url), live.result.step)
 
     def lose_the_head(*_):
+        hosts.kill("outside", "gcs/gcs_server")
+        hosts.kill("a", WORKERS)
         for host in NAMES:
             hosts.cut(host)
-        hosts.kill("outside", "gcs/gcs_server")
 
     with (
-        group_on(hosts, 2) as group,
+        group_on(hosts, 3) as group,
         pytest.raises(CheckpointError, match=r"cannot go on, since Ray's head .* is gone"),
     ):
         group.train(10**9, on_progress=lose_the_head)

@@ -53,6 +53,9 @@ def test_lists_and_dicts_of_live_objects_are_restored_in_place_and_load_as_they_
     restore({"model": (model := nn.Linear(2, 2))}, path, keys={"model": "nets['maker']"})
     assert torch.equal(model.weight, maker.weight)
     assert list(load(Source(path, keys={"models": "nets"}), only=["models"])["models"]) == ["maker", "judges", "wins"]
+    source = saved_at(tmp_path / "plain", {"plain": {"net": maker.state_dict()}})
+    with pytest.raises(CheckpointError, match=r"plain\.absent"):
+        restore({"model": model}, source, keys={"model": "plain.absent"})
     other["optimizers"].pop()
     with pytest.raises(CheckpointError, match=r"in the checkpoint, but not in the state: optimizers\[1\]"):
         restore(other, path)

@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import signal
+import subprocess
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -76,20 +77,29 @@ def test_a_loop_that_reaches_no_boundary_still_ends(tmp_path):
 
 def with_slow_storage(gate):
     def open_late():
-        until(gate.is_holding)
         time.sleep(3)
         gate.open()
 
+    def signal_during_an_upload():
+        gate.hold()
+        ckpt.save(3)
+        until(gate.is_holding)
+        threading.Thread(target=open_late).start()
+        os.kill(os.getpid(), SIGTERM)
+
     job = Counting()
     with Checkpointer(gate.url, job.state, storage_options=gate.options, signal_timeout_s=2) as ckpt:
-        gate.hold()
-        threading.Thread(target=open_late).start()
-        train(ckpt, job, lambda: os.kill(os.getpid(), SIGTERM))
+        train(ckpt, job, signal_during_an_upload)
 
 
-def test_the_time_of_the_last_save_does_not_count_against_the_signal(tmp_path):
+def test_the_time_of_uploads_does_not_count_against_the_signal(tmp_path):
     assert status_of(with_slow_storage, Gate(tmp_path)) == -SIGTERM
-    assert len(list_checkpoints(tmp_path / "run")) == 1
+    assert len(list_checkpoints(tmp_path / "run")) == 2
+
+
+def ends_a_helper(_):
+    (helper := subprocess.Popen(["sleep", "100"])).terminate()
+    return helper.wait(30)
 
 
 def with_a_loader(folder, has_handler):
@@ -102,7 +112,9 @@ def with_a_loader(folder, has_handler):
     if has_handler:
         signal.signal(SIGTERM, lambda *_: ckpt.request_stop())
     with Checkpointer(folder, job.state) as ckpt:
-        batches, step = iter(DataLoader(range(10**6), num_workers=2, multiprocessing_context="fork")), job.step
+        loader = DataLoader(range(10**6), num_workers=2, collate_fn=ends_a_helper, multiprocessing_context="fork")
+        batches, step = iter(loader), job.step
+        assert next(batches) == -SIGTERM
         job.step = lambda: (next(batches), step())
         train(ckpt, job, signal_everyone)
 

@@ -28,7 +28,7 @@ class Commands:
     def __init__(self, settings: Settings, generation: Callable[[], Awaitable[Generation]], journal: Journal) -> None:
         self._settings, self._generation, self._journal = settings, generation, journal
         self._turn = asyncio.Lock()
-        self._requests = 0
+        self._requests = self._requested = 0  # from operators; and put to the ranks
         self._fates: dict[str, bool] = {}
         self._tasks = Tasks(journal.warn)
         self._is_deferred = self._has_warned_of_writes = False
@@ -119,14 +119,11 @@ class Commands:
             self._raising = self._tasks.start(self.give(Command(Action.RAISE, error=error)))
 
     async def _stop(self, signal: int | None) -> None:
-        async with self._turn:
-            await self._generation()
-            await self.saves.commits.settle()
-            if not self.is_stopped:
-                # The ranks report a failure themselves, and ask again for as long as they have not stopped.
-                with suppress(CheckpointError):
-                    await self._save(Command(Action.STOP, overlap=False, is_final=True, signal=signal))
-                    self.is_stopped = True
+        """Wait for no upload and no operator: a signal's deadline runs for as long as the ranks train."""
+        # The ranks report a failure themselves, and ask again for as long as they have not stopped.
+        with suppress(CheckpointError):
+            await self._save(Command(Action.STOP, overlap=False, is_final=True, signal=signal))
+            self.is_stopped = True
 
     async def _save_after_others(self, command: Command) -> CheckpointInfo:
         await self._generation()
@@ -190,11 +187,14 @@ class Commands:
 
     async def _request(self, command: Command) -> Any:
         generation = await self._generation()
+        self._requested += 1
         self.needs_boundary.set()
         try:
             return await generation.ballots.carry_out(command)
         finally:
-            self.needs_boundary.clear()
+            self._requested -= 1
+            if not self._requested:
+                self.needs_boundary.clear()
 
     async def _keep_time(self, every_s: float) -> None:
         await self.saves.commits.settle()
