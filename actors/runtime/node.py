@@ -30,6 +30,7 @@ _CONFIG = {
     "enable_metrics_collection": False,
     "task_events_report_interval_ms": 0,
     "memory_monitor_refresh_ms": 0,  # it would kill keepers for memory that the training uses
+    "worker_niceness": 0,  # on a loaded host, an actor that gives way to all else takes minutes to start
     "worker_register_timeout_seconds": 600,
 }
 # A raylet must have its agents, and ends with them. This stands in for one, and ends with the raylet's pipe.

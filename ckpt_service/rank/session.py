@@ -36,7 +36,7 @@ class Session:
         self, transport: Transport, settings: Settings, caller: Caller, coordinator: str, keeper: KeeperLink | None
     ) -> None:
         self.transport, self.settings, self.caller, self.keeper = transport, settings, caller, keeper
-        self.rank, self.world_size = caller.rank, caller.world_size
+        self.rank, self.world_size, self.node = caller.rank, caller.world_size, transport.node
         self.stop = Stop()
         self.coordinator = start_coordinator(transport, coordinator, settings, self.stop)
         self.lineage: LineageState | None = None
@@ -44,10 +44,6 @@ class Session:
         self._outage: tuple[ServiceError, float] | None = None  # and when it began, until the ranks have entered again
         self.joined: JoinResult
         self.after_close: Callable[[bool], None] = lambda _: None
-
-    @property
-    def node(self) -> str:
-        return self.transport.node
 
     @property
     def outage(self) -> ServiceError | None:
@@ -59,6 +55,7 @@ class Session:
     def reconnect(self, last_command: Command | None) -> None:
         """Try once to end an outage, with a new keeper and a new coordinator if need be."""
         self.transport.reconnect(self.stop)
+        self.node = self.transport.node
         if self.keeper:
             self.keeper.restart_if_dead()
         self.enter(last_command)

@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import threading
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -14,6 +15,7 @@ import ray
 from ray._private.authentication.http_token_authentication import get_auth_headers_if_auth_enabled
 
 from ckpt_service import CheckpointError, Schedule, Staging, TrainerGroup, connect, list_checkpoints, load
+from ckpt_service.actors.group.membership import Membership
 from ckpt_service.actors.service.metrics import FIGURES
 from tests.support.cluster.elastic import Tally, assert_same_as_unbroken, check_samples, pid_of, steps_taken, training
 from tests.support.cluster.metrics import scrape_until
@@ -154,6 +156,29 @@ def test_a_rank_that_hangs_in_its_step_is_dropped_at_the_deadline(nothing_left, 
         (recovery,) = group.train(5).recoveries
     assert (recovery.cause, recovery.step) == ("step 3 did not end within step_timeout_s=10", 2)
     check_samples(load(tmp_path / "run"), 5)
+
+
+class AbortsLate(Tally):
+    def setup(self, ctx):
+        if not hasattr(Membership, "abort_now"):
+            Membership.abort_now = Membership.abort
+            Membership.abort = lambda *args: (time.sleep(5), Membership.abort_now(*args))
+        return super().setup(ctx)
+
+    def step(self, ctx):
+        if ctx.step == 3 and ctx.rank == 1 and not (self.folder / "killed").exists():
+            (self.folder / "killed").touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return super().step(ctx)
+
+
+@pytest.mark.gpu
+def test_a_survivor_keeps_its_process_when_nccls_watchdog_sees_the_error_first(nothing_left, tmp_path):
+    options = {"workers": (1, 2), "schedule": EVERY_STEP, "resources_per_worker": {"GPU": 0.25}}
+    with TrainerGroup(functools.partial(AbortsLate, tmp_path), tmp_path / "run", **options) as group:
+        survivor = group.call("pid")[0]
+        assert len(group.train(5).recoveries) == 1
+        assert group.call("pid")[0] == survivor
 
 
 def drive(folder):

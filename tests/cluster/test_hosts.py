@@ -27,10 +27,11 @@ with Checkpointer(sys.argv[1], {"count": 0}, read_only=True) as ckpt:
 """
 
 
-def torchrun(hosts, *arguments, on_last_host=1):
+def torchrun(hosts, *arguments, on_last_host=1, is_static=True):
     """Start the loop on every host. They share no home folder, and have a temporary one with a long name."""
     (long := hosts.folder / ("long" * 20)).mkdir(exist_ok=True)
-    launch = sys.executable, "-m", "torch.distributed.run", "--nnodes=3", "--master-addr=a"
+    launch = sys.executable, "-m", "torch.distributed.run", "--nnodes=3"
+    launch += ("--master-addr=a",) if is_static else ("--rdzv-backend=c10d", "--rdzv-endpoint=b")
     jobs = {}
     for number, host in enumerate(NAMES):
         options = f"--node-rank={number}", f"--nproc-per-node={on_last_host if host == 'c' else 1}"
@@ -96,7 +97,7 @@ def test_a_signal_to_one_rank_to_a_launcher_or_to_every_process_saves_and_ends_t
     )
     step = 0
     for number, victims in ways:
-        jobs = torchrun(hosts)
+        jobs = torchrun(hosts, is_static=step == 0)
         for process in victims():
             with suppress(psutil.NoSuchProcess):
                 process.send_signal(number)

@@ -15,7 +15,6 @@ from pathlib import Path
 
 import psutil
 import pytest
-from pyroute2 import IPRoute
 
 from tests.support.processes import ROOT, run
 from tests.support.stores import s3
@@ -84,6 +83,8 @@ def making_hosts(folder):
 
 class Hosts:
     def __init__(self, folder):
+        from pyroute2 import IPRoute  # the other tests are collected without it
+
         self.folder, self.url = folder, f"s3://{s3.BUCKET}/{uuid.uuid4().hex}"
         self._links, self._inits, self._ports = IPRoute(), {}, {}
         self._links.link("add", ifname="bridge0", kind="bridge")
