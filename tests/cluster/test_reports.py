@@ -8,6 +8,7 @@ import signal
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 import ray
 
@@ -56,7 +57,8 @@ class Listener:
     async def hear(self, news):
         self.heard.append(news)
         if len(self.heard) == 1:
-            sockets.cut_connections_to(sockets.listening_ports())
+            ports = [one.laddr.port for one in psutil.Process().net_connections() if one.status == psutil.CONN_LISTEN]
+            sockets.cut_connections_to([(ray.util.get_node_ip_address(), port) for port in ports])
         return self.heard
 
 
