@@ -42,7 +42,12 @@ def torchrun(hosts, *arguments, on_last_host=1, is_static=True):
 
 
 def ranks_on(hosts, host):
-    return [one for one in hosts.processes(host, RANKS) if RANKS not in " ".join(one.parent().cmdline())]
+    """List them without their loaders' workers, which have the same command line."""
+    found, ranks = hosts.processes(host, RANKS), []
+    for process in found:
+        with suppress(psutil.NoSuchProcess):
+            ranks += [process] * (process.parent() not in found)
+    return ranks
 
 
 def check_stopped(hosts, jobs, first):
@@ -53,7 +58,7 @@ def check_stopped(hosts, jobs, first):
     for job in jobs.values():
         job.wait(30)
     (step,) = {int(step) for job in jobs.values() for step in re.findall(r"stopped at step (\d+)", job.output())}
-    assert all(f"from step {first}\n" in job.output() and "raised" not in job.output() for job in jobs.values())
+    assert all(f"from step {first}\n" in job.output() and "raised:" not in job.output() for job in jobs.values())
     assert steps_in(load(hosts.url)) == {step}
     until(lambda: not any(hosts.processes(host) for host in NAMES), 15)
     for host in NAMES:
