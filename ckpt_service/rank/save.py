@@ -362,7 +362,9 @@ class SaveJob:
             try:
                 sink = KeeperSink(keeper, session.stop, pool, ticket, capture.cuda_device)
                 staged = capture.copy(ticket, pool, sink.open, self._send_check)
-                self._ending = keeper, keeper.send(Keeper.finish, position, sink.taken, staged), None
+                # A call that is only on its way could be lost with this process.
+                keeper.call(Keeper.stage, position, sink.taken, staged)
+                self._ending = keeper, keeper.send(Keeper.finish, position), None
             except Exception as error:
                 failure = as_checkpoint_error(error)
                 if isinstance(failure, SpoiledError):

@@ -17,7 +17,6 @@ import torch
 import torch.distributed as dist
 
 from ckpt_service import Checkpointer, CheckpointError, list_checkpoints, load
-from ckpt_service.protocol.keeper.keeper import Keeper
 from tests.support.counting import Counting, steps_in
 from tests.support.processes import COMMAND, ROOT, TORCHRUN, run, started
 from tests.support.stores.gated import Gate
@@ -103,9 +102,7 @@ def test_a_staged_save_commits_after_its_trainer_is_killed_and_the_service_then_
         def save(self, gate):
             self.ckpt = Checkpointer(gate.url, {"weights": torch.arange(4)}, storage_options=gate.options)
             self.ckpt.save(3)._job.staged.wait()
-            # The keeper has heard of all that came before this call.
             keeper = self.ckpt._rank.session.keeper
-            keeper.peer.call(Keeper.inventory)
             return os.getpid(), keeper.process.pid
 
     gate, before, trainer = Gate(tmp_path), service_names(), Trainer.remote()

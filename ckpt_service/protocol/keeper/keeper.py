@@ -1,7 +1,7 @@
 """A rank's keeper: owns its buffers, and uploads and replicates each as soon as it is full.
 
-For one save the trainer calls `begin`, then `acquire` and `filled` for each buffer, and last `finish`
-or `abort`. After `finish` the save needs nothing more from the trainer. A save has an upload for each tier
+For one save the trainer calls `begin`, then `acquire` and `filled` for each buffer, then `stage` and `finish`, or else
+`abort`. Once `stage` has answered, the save needs nothing more from the trainer. A save has an upload for each tier
 that it goes to, and neither upload waits for the other or fails with it. This never imports torch.
 """
 
@@ -159,15 +159,17 @@ class Keeper(Service):
                     self._distribute(save, number, buffer)
                     self._buffers.release([buffer])
 
-    async def finish(self, position: Position, buffers: dict[int, int], staged: Staged) -> None:
-        """End a save. Returns once the coordinator has been told, whether of success or failure.
-
-        Calls overtake each other, so `buffers` says again which holds each object.
-        """
+    async def stage(self, position: Position, buffers: dict[int, int], staged: Staged) -> None:
+        """Take the rest of a save. Calls overtake each other, so `buffers` says again which holds each object."""
         save = self._saves[position]
         await self.filled(position, buffers)
         save.staged = staged
-        await self._end(save)
+        await self._notify()
+
+    async def finish(self, position: Position) -> None:
+        """End a staged save. Returns once the coordinator has been told, whether of success or failure."""
+        if save := self._saves.get(position):
+            await self._end(save)
 
     async def abort(self, position: Position, error: CheckpointError) -> bool:
         """Fail a save whose buffers the trainer has stopped writing to. False if it had not begun, or is over."""

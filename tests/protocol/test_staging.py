@@ -1,0 +1,28 @@
+"""A save that counts as staged needs nothing more from its trainer."""
+
+import asyncio
+
+import torch
+
+from ckpt_service import load
+from ckpt_service.protocol.keeper.keeper import Keeper
+from tests.support.local import Checkpointer
+from tests.support.stores.gated import Gate
+
+
+def test_a_save_is_not_staged_while_its_last_message_is_on_its_way(tmp_path, monkeypatch):
+    async def late(*args, stage=Keeper.stage):
+        await asyncio.sleep(0.3)
+        await stage(*args)
+
+    late.__name__ = "stage"
+    monkeypatch.setattr(Keeper, "stage", late)
+    gate = Gate(tmp_path)
+    with Checkpointer(gate.url, {"weights": torch.arange(4)}, storage_options=gate.options) as ckpt:
+        gate.hold()
+        save = ckpt.save(3)
+        save._job.staged.wait()
+        ckpt._rank.session.keeper.peer.call(Keeper.retire)  # as if the trainer had died
+        gate.open()
+        assert save.wait().step == 3
+    assert load(tmp_path / "run")["weights"].tolist() == [0, 1, 2, 3]
