@@ -23,6 +23,7 @@ from ckpt_service.actors.runtime.transport import Actor, RayTransport
 from ckpt_service.errors import CheckpointError, GoneError, as_checkpoint_error
 from ckpt_service.protocol import DisconnectedError
 from ckpt_service.protocol.names import COORDINATOR
+from ckpt_service.protocol.processes import Process
 
 # A service's name and its actor's id. It stays good through a new relay.
 Key = tuple[str, str]
@@ -66,7 +67,9 @@ class Server:
         raise DisconnectedError("it was lost with its Ray node or cluster")
 
 
-class Process:
+class Driver:
+    """Connects to Ray, serves the parent, and ends with it or with the head."""
+
     def __init__(self, link: Link, greeting: Greeting, parent: int) -> None:
         self._link, self._greeting, self._parent = link, greeting, parent
         self._server = Server()
@@ -147,29 +150,28 @@ class Process:
             try:
                 if self._node:
                     self._node.print_logs()
-                _kill(psutil.Process().children(recursive=True))
+                _kill([Process(child.pid) for child in psutil.Process().children(recursive=True)])
                 if self._greeting.folder:
                     shutil.rmtree(self._greeting.folder, ignore_errors=True)
             finally:
                 os._exit(0)
 
 
-def _kill(processes: list[psutil.Process]) -> None:
+def _kill(processes: list[Process]) -> None:
     for process in processes:
         with suppress(psutil.Error):
             process.kill()
     deadline = time.monotonic() + _KILLING_S
     for process in processes:
-        with suppress(psutil.Error):
-            while process.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
-                time.sleep(0.005)
+        while process.is_alive and time.monotonic() < deadline:
+            time.sleep(0.005)
 
 
 def main() -> None:
     logging.getLogger("ray").setLevel(logging.ERROR)
     link = Link(socket.socket(fileno=int(sys.argv[1])))
     if data := link.receive():
-        Process(link, cloudpickle.loads(data)[0], int(sys.argv[2])).run()
+        Driver(link, cloudpickle.loads(data)[0], int(sys.argv[2])).run()
 
 
 if __name__ == "__main__":

@@ -257,9 +257,10 @@ class Rank:
         try:
             self._scheduler.check_deferred()
             noted = self._metrics.merged_with(metrics)
-            job = self._start(
-                SaveRequest(step, kind, False, noted, True, command.ballot, command.overlap, command.is_final)
+            request = SaveRequest(
+                step, kind, metrics=noted, ballot=command.ballot, overlap=command.overlap, is_final=command.is_final
             )
+            job = self._start(request)
         except CheckpointError as error:
             self._acted(command, as_checkpoint_error(error))
             if command.is_final:
