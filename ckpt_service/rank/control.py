@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent import futures
+from contextlib import suppress
 
 from ckpt_service.errors import CheckpointError, ServiceError, as_checkpoint_error
 from ckpt_service.protocol import call_spacing_s
@@ -128,6 +129,9 @@ class Control:
                 if not futures.wait([session.stop], _POLL_S).done and str(error) != last_error:
                     log.warning("remote requests and timed saves cannot be served: %s", error)
                 last_error, silent_s = str(error), time.monotonic() - served_at
+                if session.keeper and not session.keeper.is_alive:
+                    with suppress(Exception):  # Ray may have noticed the node's loss during the call that failed
+                        session.check_node()
                 # The coordinator keeps the time for saves, and cannot report its own loss.
                 if session.lost:
                     self._boundaries.interrupt(session.lost)
