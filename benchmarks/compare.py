@@ -11,6 +11,7 @@ import argparse
 import functools
 import json
 import os
+import shutil
 import statistics
 import sys
 import tempfile
@@ -21,9 +22,11 @@ from pathlib import Path
 import psutil
 import ray
 import torch
+import torch.distributed.checkpoint as dcp
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 import lost_time
+import restores
 from contenders import Dcp, Ours, TorchCheckpointing, TunedDcp
 from raw_rates import Raw
 from workload import Workload
@@ -32,7 +35,7 @@ from ckpt_service import Schedule, Staging
 from ckpt_service.actors.runtime.cluster import Lease
 from tests.support.stores import s3
 
-PARTS = ("long", "short", "snapshots", "storage")
+PARTS = ("long", "stores", "short", "snapshots", "restores", "s3", "storage")
 PEERS = {"dcp-tuned": TunedDcp, "torch_checkpointing": TorchCheckpointing, "dcp": Dcp}
 
 
@@ -78,6 +81,32 @@ class Run:
                 self._memory(contender)
             self._end(contender)
 
+    def stores(self):
+        """The same series for us, to a disk and to MinIO."""
+        self.workload.use(self.long_batch)
+        for name, url in (("disk", f"{self.disk}/series"), ("MinIO", f"s3://{s3.BUCKET}/series")):
+            ours = Ours(self.workload, url, f"{self.ram}/minio")
+            self._durable_s(ours)
+            report(f"long step, {name}", ours.name, lost_time.series(self.workload, ours, self.args.pairs))
+            self._end(ours)
+
+    def restores(self):
+        """A new process's first restore, and then the weights alone from a disk."""
+        workload, args = self.workload, self.args
+        ours, theirs = Ours(workload, f"{self.ram}/first"), Dcp(workload, f"{self.ram}/first-dcp")
+        self._durable_s(ours)
+        dcp.save(theirs.state, storage_writer=dcp.FileSystemWriter(theirs.url, thread_count=8))
+        for name, path in ((ours.name, ours.path), ("DCP", theirs.url)):
+            seconds = restores.in_new_process(name, path, args.layers, args.width, workload.fingerprint())
+            report("first restore", name, {"restore_s": seconds})
+        shutil.rmtree(theirs.url)
+        self._end(ours)
+        ours = Ours(workload, f"{self.disk}/weights")
+        self._durable_s(ours)
+        for name, figures in restores.weights(workload, ours, f"{self.disk}/model.safetensors", args.repeats):
+            report("weights", name, figures)
+        self._end(ours)
+
     def short(self):
         workload, args = self.workload, self.args
         workload.use(self.short_batch)
@@ -92,20 +121,28 @@ class Run:
     def snapshots(self):
         self.workload.use(self.long_batch)
         ours = Ours(self.workload, f"{self.ram}/snapshots", schedule=Schedule(memory_every_steps=1))
-        for thread in ours.ckpt._rank.session.keeper.pool._warmers:
-            thread.join()
+        ours.warm()
         for _ in range(3):  # the keeper is slow on pages that it reads for the first time
             ours.ckpt.step(lost_time.next_number())
             self.workload.timed(3)
         report("snapshots", ours.name, lost_time.snapshots(self.workload, ours, max(2, self.args.pairs // 2)))
         ours.close()
 
+    def s3(self):
+        """Saves to MinIO that nothing trains beside, and their restores."""
+        raw, secure = Raw(self.workload.nbytes), f"{self.ram}/minio-tls"
+        with tempfile.TemporaryDirectory() as certificates, s3.serve(secure, certificates=certificates) as with_tls:
+            for name, server, folder in (("MinIO", self.server, f"{self.ram}/minio"), ("MinIO, TLS", with_tls, secure)):
+                clients = {"raw": raw.put_and_get_s, "obstore": raw.obstore_s}
+                ours = Ours(self.workload, f"s3://{s3.BUCKET}/ours", folder, storage_options=server.options)
+                self._beside_raw(
+                    name, ours, **{key: functools.partial(one, server, folder) for key, one in clients.items()}
+                )
+
     def storage(self):
-        """Saves that nothing trains beside, and their restores."""
+        """The same for a disk, for a small budget of memory, and for the peers."""
         workload, raw, minio = self.workload, Raw(self.workload.nbytes), f"{self.ram}/minio"
-        self._beside_raw("disk", Ours(workload, f"{self.disk}/ours"), lambda: [raw.write_s(f"{self.disk}/raw")])
-        ours = Ours(workload, f"s3://{s3.BUCKET}/ours", minio)
-        self._beside_raw("MinIO", ours, lambda: raw.put_and_get_s(self.server, minio))
+        self._beside_raw("disk", Ours(workload, f"{self.disk}/ours"), raw=lambda: [raw.write_s(f"{self.disk}/raw")])
         ours = Ours(workload, f"{self.ram}/small", staging=Staging(host_bytes=(budget := workload.nbytes // 6)))
         figures = self._save_and_restore(ours) | {"budget_GB": budget / 1e9, "host_GB": host_bytes() / 1e9}
         report("memory", f"{ours.name}, host_bytes", figures)
@@ -122,12 +159,13 @@ class Run:
                 report("MinIO", peer.name, self._save_and_restore(peer))
             self._end(peer)
 
-    def _beside_raw(self, measure, ours, raw_s):
+    def _beside_raw(self, measure, ours, **clients):
         self._durable_s(ours)  # warms the pool
-        rows = {"raw": [], ours.name: []}
+        rows = {name: [] for name in (*clients, ours.name)}
         for _ in range(self.args.repeats):
             ours.delete()
-            rows["raw"].append(dict(zip(("durable_s", "restore_s"), raw_s(), strict=False)))
+            for name, seconds in clients.items():
+                rows[name].append(dict(zip(("durable_s", "restore_s"), seconds(), strict=False)))
             rows[ours.name].append(self._save_and_restore(ours))
         for name, found in rows.items():
             print(measure, name, found, file=sys.stderr)
@@ -161,10 +199,10 @@ def main():
     on_gpu = torch.cuda.is_available()
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
-    parser.add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS))
-    parser.add_argument("--layers", type=int, default=20 if on_gpu else 2)
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
+    parser.add_argument("--layers", type=int, default=22 if on_gpu else 2)
     parser.add_argument("--width", type=int, default=2048 if on_gpu else 256)
-    parser.add_argument("--step-ms", type=float, nargs=2, default=[487, 134])
+    parser.add_argument("--step-ms", type=float, nargs=2, default=[400, 170])
     parser.add_argument("--gpu-gb", type=float, default=10, help="for Staging(gpu_bytes=...)")
     parser.add_argument("--pairs", type=int, default=20 if on_gpu else 4)
     parser.add_argument("--peer-pairs", type=int, default=8 if on_gpu else 2)

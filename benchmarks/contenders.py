@@ -43,7 +43,7 @@ class Ours(Contender):
 
     def __init__(self, workload, url, bucket_folder=None, **options):
         self.bucket_folder = bucket_folder
-        self.ckpt = Checkpointer(url, {"model": workload.model, "optimizer": workload.optimizer}, **options)
+        self.ckpt = Checkpointer(url, workload.state, **options)
 
     @property
     def path(self):
@@ -60,6 +60,11 @@ class Ours(Contender):
 
     def restore(self):
         self.ckpt.restore(self.path)
+
+    def warm(self):
+        """Wait until its buffers are ready."""
+        for thread in self.ckpt._rank.session.keeper.pool._warmers:
+            thread.join()
 
     def close(self):
         self.ckpt.close()

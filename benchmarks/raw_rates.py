@@ -1,8 +1,10 @@
 """What storage itself can do: objects of 64 MiB from host memory on many threads, with no checksum and no metadata."""
 
+import functools
 import http.client
 import os
 import shutil
+import ssl
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -42,14 +44,17 @@ class Raw:
         client = botocore.session.get_session().create_client("s3", endpoint_url=server.endpoint, config=config, **keys)
         targets = [bytearray(data) for data in self.data]
 
+        connect = http.client.HTTPConnection
+        if server.certificate:
+            context = ssl.create_default_context(cafile=server.certificate)
+            connect = functools.partial(http.client.HTTPSConnection, context=context)
+
         def signed(method):
             names = ({"Bucket": s3.BUCKET, "Key": f"raw/{number}"} for number in range(len(self.sizes)))
             return ["{0.path}?{0.query}".format(urlsplit(client.generate_presigned_url(method, one))) for one in names]
 
         def request(method, path, body=None):
-            local.connection = getattr(local, "connection", None) or http.client.HTTPConnection(
-                "127.0.0.1", server.port
-            )
+            local.connection = getattr(local, "connection", None) or connect("127.0.0.1", server.port)
             local.connection.request(method, path, body)
             reply = local.connection.getresponse()
             assert reply.status == 200, reply.read()
@@ -64,6 +69,20 @@ class Raw:
             self._timed(get),
         )
         shutil.rmtree(Path(bucket_folder, s3.BUCKET, "raw"))
+        return seconds
+
+    def obstore_s(self, server, bucket_folder):
+        """The same through a client that is written in Rust. It reads into memory of its own."""
+        from obstore.store import S3Store
+
+        keys = {"access_key_id": s3.KEY, "secret_access_key": s3.SECRET, "unsigned_payload": True}
+        trust = {"allow_http": True, "allow_invalid_certificates": True}
+        store = S3Store(s3.BUCKET, prefix="obstore", endpoint=server.endpoint, client_options=trust, **keys)
+        seconds = (
+            self._timed(lambda number: store.put(str(number), self._object(number), use_multipart=False)),
+            self._timed(lambda number: len(store.get(str(number)).bytes())),
+        )
+        shutil.rmtree(Path(bucket_folder, s3.BUCKET, "obstore"))
         return seconds
 
     def _object(self, number):

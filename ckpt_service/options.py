@@ -81,8 +81,9 @@ def option(name: str, value: Option | None, kind: type[Option]) -> Option:
 class Schedule:
     """Says when `Checkpointer.step` saves: at multiples of `every_steps`, and `every_s` after the last save.
 
-    `memory_every_steps` takes snapshots, which stay in host memory. `kind` is as for `Checkpointer.save`. A failed
-    save warns, and `max_failures` in a row raise.
+    With `overhead`, such as 0.01, it also saves as often as that share of the training time pays for, by what saves
+    have been measured to cost, and never faster than storage takes them. `memory_every_steps` takes snapshots, which
+    stay in host memory. `kind` is as for `Checkpointer.save`. A failed save warns, and `max_failures` in a row raise.
     """
 
     every_steps: int | None = None
@@ -90,6 +91,8 @@ class Schedule:
     memory_every_steps: int | None = None
     kind: str = "sharded"
     max_failures: int = 3
+    _: KW_ONLY
+    overhead: float | None = None
 
     def __post_init__(self) -> None:
         for name in ("every_steps", "memory_every_steps"):
@@ -97,6 +100,8 @@ class Schedule:
                 whole_number(name, getattr(self, name), 1)
         if self.every_s is not None:
             seconds("every_s", self.every_s)
+        if self.overhead is not None and not (isinstance(self.overhead, numbers.Real) and 0 < self.overhead < 1):
+            raise CheckpointError(f"overhead must be a share between 0 and 1, such as 0.01, not {self.overhead!r}")
         whole_number("max_failures", self.max_failures, 1)
         Kind.parse(self.kind)
 

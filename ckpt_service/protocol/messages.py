@@ -117,6 +117,7 @@ class RankProgress(NamedTuple):
     serial: int  # two threads of a rank send these, so they may arrive out of order
     step: int
     lost_s: float
+    save_cost_s: float | None = None  # what a save costs training, if the schedule asks and it has been measured
 
 
 class ValueListing(NamedTuple):
@@ -229,7 +230,7 @@ class KeeperListener(Protocol):
 
     async def report(self, tier: Tier, position: Position, rank: int, report: Receipt | CheckpointError) -> None: ...
 
-    async def heartbeat(self, uploaded: list[tuple[Position, int, int]]) -> None: ...
+    async def heartbeat(self, uploaded: list[tuple[Position, int, int]]) -> list[Position]: ...
 
     async def on_rank_death(self, caller: Caller) -> None: ...
 

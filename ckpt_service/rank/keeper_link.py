@@ -9,7 +9,6 @@ from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from typing import Self
 
 import torch
 
@@ -21,12 +20,13 @@ from ckpt_service.protocol.keeper.keeper import Keeper
 from ckpt_service.protocol.messages import Caller, Ticket, Tier
 from ckpt_service.protocol.processes import Process
 from ckpt_service.storage.run import Claim
+from ckpt_service.transfer.host.numa import cpus_near
 from ckpt_service.transfer.host.pool import Pool
 
 log = logging.getLogger("ckpt_service")
 
-# A call to the keeper holds the GIL for as long as the copies to ten buffers do.
-_TELL_EVERY_S = 0.025
+# A call to the keeper holds the GIL for longer than the copies to a batch of buffers do.
+_TELL_EVERY_S = 0.1
 
 
 class KeeperLink:
@@ -80,7 +80,7 @@ class KeeperLink:
     def warm(self, total_bytes: int, device: torch.device | None) -> None:
         self._warmth = total_bytes, device
         if self.pool:
-            self.pool.warm(*self._warmth)
+            self._warm(self.pool)
 
     def close(self, linger: bool) -> None:
         """End the keeper, when no save is running. With `linger`, it first holds its snapshots for a successor."""
@@ -122,8 +122,14 @@ class KeeperLink:
         self._close_pool()
         self._start(self.peer.title)
         pool = self._attach(check_storage=False)
-        pool.warm(*self._warmth)
+        self._warm(pool)
         return pool
+
+    def _warm(self, pool: Pool) -> None:
+        total_bytes, device = self._warmth
+        if cpus := cpus_near(device) if device else None:
+            self.peer.tell(Keeper.stay_on, cpus)
+        pool.warm(total_bytes, device, cpus)
 
     def _close_pool(self) -> None:
         pool, self.pool = self.pool, None
@@ -144,11 +150,10 @@ class KeeperSink:
         self._untold: list[int] = []
         self._told_at = 0.0
 
-    def open(self, parts: Mapping[Tier, Part]) -> Self:
+    def open(self, parts: Mapping[Tier, Part], spread_s: float) -> None:
         self._part = max(parts.values(), key=lambda part: part.object_count)
-        self.wanted, lent = self._keeper.call(Keeper.begin, self._ticket, parts)
+        self.wanted, lent = self._keeper.call(Keeper.begin, self._ticket, parts, spread_s)
         self._lent = deque(lent)
-        return self
 
     @property
     def has_buffer(self) -> bool:

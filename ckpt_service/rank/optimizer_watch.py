@@ -116,12 +116,24 @@ class OptimizerWatch:
     def _values(self) -> list[Any]:
         return [part.value for value in Members(self._state).values() for part in parts_of(value)]
 
-    def _before(self, optimizer: Optimizer, _args: Any, _kwargs: Any) -> None:
+    def _before(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any] | None:
         self.steps += 1
         if optimizer not in self._marks and (outer := _stepping_around(optimizer)) and optimizer not in family(outer):
             self._hidden[optimizer] = weakref.ref(outer)
         self._was_captured |= torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-        self._before_step()
+        closure = kwargs.get("closure") or (args[1] if len(args) == 2 else None)
+        # Torch's own optimizers write nothing until the closure, which holds the forward and backward pass, has run.
+        if not (callable(closure) and inspect.unwrap(type(optimizer).step).__module__.startswith("torch.optim.")):
+            self._before_step()
+            return None
+        before_step = torch.compiler.disable(self._before_step)
+
+        def closure_and_fence() -> Any:
+            loss = closure()
+            before_step()
+            return loss
+
+        return args[:1], kwargs | {"closure": closure_and_fence}
 
     def _after(self, optimizer: Optimizer, _args: Any, _kwargs: Any) -> None:
         self._marks[optimizer] = GradientMark.of(optimizer)

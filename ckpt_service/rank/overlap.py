@@ -2,12 +2,11 @@
 
 from collections.abc import Iterable, Sequence
 
-import numpy as np
-
 from ckpt_service.format import Name, Role
 from ckpt_service.format.regions import Marks
 from ckpt_service.protocol.messages import SaveRequest
 from ckpt_service.state.pieces import Changes, Piece
+from ckpt_service.transfer.save.boundary import Boundary
 
 
 class Overlap:
@@ -18,10 +17,10 @@ class Overlap:
         self._once: set[tuple[str, Role]] = set()
         self._twice: set[tuple[str, Role]] = set()
 
-    def late(self, pieces: Sequence[Piece], request: SaveRequest) -> Marks:
+    def late(self, boundary: Boundary, request: SaveRequest) -> Marks:
         """Mark the late pieces. An explicit save cannot be made up, so it risks only what an optimizer trains."""
-        trusted = (Changes.IN_STEP,) if request.is_explicit else (Changes.IN_STEP, Changes.UNKNOWN)
-        marks = np.array([piece.changes in trusted for piece in pieces], np.bool_)
+        changes, pieces = boundary.geometry.changes, boundary.description.pieces
+        marks = changes[Changes.IN_STEP] | (changes[Changes.UNKNOWN] & (not request.is_explicit))
         if self._names:
             marks &= [piece.name not in self._names and _group(piece) not in self._twice for piece in pieces]
         return marks

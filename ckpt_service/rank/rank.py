@@ -18,10 +18,12 @@ from ckpt_service.protocol.coordinator.coordinator import Coordinator
 from ckpt_service.protocol.messages import Action, Command, RankProgress, RestoreRequest, SaveRequest
 from ckpt_service.rank import signals
 from ckpt_service.rank.control import Boundaries, Control
+from ckpt_service.rank.cost import SaveCost
+from ckpt_service.rank.metrics import RecentMetrics
 from ckpt_service.rank.rendezvous import open_session
 from ckpt_service.rank.restore import Restorer
 from ckpt_service.rank.save import SaveJob, Saver
-from ckpt_service.rank.scheduler import RecentMetrics, Scheduler
+from ckpt_service.rank.scheduler import Scheduler
 from ckpt_service.rank.session import Session
 from ckpt_service.results import CheckpointInfo, Restored
 from ckpt_service.state import entries, random_states
@@ -58,6 +60,7 @@ class Rank:
         self._init_from = self._locate(init_from)
         self._boundaries, self._metrics = Boundaries(), RecentMetrics()
         self.saver = Saver(session, state, self._boundaries.interrupt)
+        self._cost = SaveCost() if session.settings.schedule.overhead else None
         self.restorer = Restorer(session, state, self.saver.catalog)
         self._scheduler = Scheduler(session.settings.schedule, self.saver, self._metrics, self._start)
         self._must_restore, self.should_stop = session.joined.has_checkpoints, session.joined.is_stopped
@@ -105,6 +108,8 @@ class Rank:
 
     def step(self, step: int, metrics: Metrics) -> int:
         has_command = self._boundaries.arrive()
+        if self._cost:
+            self._cost.on_boundary(self.step_s, self.saver.held_up.total_s, self.saver.is_uploading)
         if metrics is not None:
             self._metrics.note(metrics)
         if not has_command and type(step) is int and self._quiet_from <= step < self._quiet_until:
@@ -157,7 +162,9 @@ class Rank:
         return self._restore(RestoreRequest(init_from=self._init_from, recovering=True))
 
     def progress(self) -> RankProgress:
-        return RankProgress(next(self._serials), self._step, self.saver.held_up.total_s)
+        return RankProgress(
+            next(self._serials), self._step, self.saver.held_up.total_s, self._cost.seconds if self._cost else None
+        )
 
     def close(self, failing: bool = False) -> None:
         """Wait for pending saves. Unless the job is `failing`, make a deferred one, and raise an unheard failure."""
@@ -198,6 +205,8 @@ class Rank:
         job = self.saver.start(request)
         if request.durable:
             self._metrics.clear()
+            if self._cost:
+                self._cost.on_save()
         return job
 
     def _restore(self, request: RestoreRequest) -> Restored:
@@ -206,7 +215,7 @@ class Rank:
         self.saver.settle()
         self.saver.forget_last()
         try:
-            with self.saver.held_up.running(counted=False):
+            with self.saver.held_up.running(counted=False), self.saver.not_warming():
                 restored = self.restorer.restore(request)
             self._must_restore = False
             if restored.source is not None:

@@ -6,12 +6,14 @@ buffers, checks the copies against those checksums, and waits for the commit. Th
 so a save that is staged needs nothing more from this process.
 """
 
+import functools
 import logging
+import math
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent import futures
-from contextlib import ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import replace
 from typing import Any, Self
 
@@ -26,6 +28,7 @@ from ckpt_service.errors import (
     as_checkpoint_error,
 )
 from ckpt_service.format import Kind, Name, format_name
+from ckpt_service.format.part import Part
 from ckpt_service.protocol import Peer
 from ckpt_service.protocol.coordinator.coordinator import Coordinator
 from ckpt_service.protocol.keeper.keeper import Keeper
@@ -38,15 +41,18 @@ from ckpt_service.results import CheckpointInfo
 from ckpt_service.state.containers import State
 from ckpt_service.state.describer import Describer
 from ckpt_service.state.pieces import Description, Piece
+from ckpt_service.transfer.gpu.kernels import kernels_for
 from ckpt_service.transfer.save.boundary import Boundary
 from ckpt_service.transfer.save.capture import Capture
 from ckpt_service.transfer.save.catalog import Catalog
-from ckpt_service.transfer.save.hashing import kernel_for
+from ckpt_service.transfer.save.geometry import Geometry
 from ckpt_service.transfer.save.spare import Spare
 
 log = logging.getLogger("ckpt_service")
 
 MAX_UNSETTLED = 4
+# An upload that nobody waits for is spread over this long, or over half the time between saves if that is less.
+SPREAD_S = 5.0
 # Optimizer state appears at the first step; with several optimizers, within the first few.
 _WARM_BEFORE_STEPS = (2, 9)
 
@@ -63,6 +69,8 @@ class Saver:
         self._describer = Describer(state, session.world_size)
         self.catalog, self._spare, self._overlap = Catalog(), Spare(session.settings.staging.gpu_bytes), Overlap()
         self._watch = OptimizerWatch(state, self._before_optimizer_step)
+        self._geometry: Geometry | None = None
+        self._durable_at = -math.inf  # when the last durable save started
         self.last: SaveJob | None = None
         self._recent: list[SaveJob] = []  # the newest durable saves, and the failures that still matter
         self.held: Boundary | None = None  # the last boundary, while it may yet have to be saved
@@ -79,7 +87,9 @@ class Saver:
             if self.last:
                 self.last.joined.wait()
                 self._learn_from(self.last)
+            spread_s = 0.0
             if request.durable:
+                spread_s = self._spread_s(request)
                 self._make_room()
             try:
                 boundary = boundary or self._boundary()
@@ -87,7 +97,7 @@ class Saver:
             except Exception as error:
                 self.last = SaveJob(self._session, request, as_checkpoint_error(error)).start()
                 raise
-            job = self.last = SaveJob(self._session, request, capture, self._on_failure)
+            job = self.last = SaveJob(self._session, request, capture, self._on_failure, spread_s)
             job.pieces, self.held = (
                 boundary.description.pieces,
                 boundary if request.scheduled and request.durable else None,
@@ -97,6 +107,10 @@ class Saver:
             job.start()
             capture.wait_early(self._settings.stall_s)
         return job
+
+    @property
+    def is_uploading(self) -> bool:
+        return not all(job.settled.is_set() for job in self._recent)
 
     def fence(self) -> None:
         if self.last and self.last.capture and not self.last.staged.is_set():
@@ -130,7 +144,7 @@ class Saver:
             return False
         self._watch.check_reach()
         schedule, description = self._settings.schedule, self._describer.describe()
-        if schedule.every_steps or schedule.every_s or schedule.memory_every_steps:
+        if schedule.every_steps or schedule.every_s or schedule.overhead or schedule.memory_every_steps:
             _refuse_bound(description, Kind(schedule.kind))
         return True
 
@@ -140,9 +154,14 @@ class Saver:
             if keeper := self._session.keeper:
                 nbytes, device = self._describer.estimate(Kind(self._settings.schedule.kind) is Kind.SHARDED)
                 if device:
-                    kernel_for(device)  # now, since on another thread it could fall into the capture of a CUDA graph
+                    kernels_for(device)  # now, since on another thread it could fall into the capture of a CUDA graph
                 # The last snapshot, the next, and one that an upload holds on to.
                 keeper.warm(nbytes * (3 if self._settings.has_memory_tier else 1), device)
+
+    def not_warming(self) -> AbstractContextManager[None]:
+        """Leave the cores and the CUDA driver to a restore."""
+        keeper = self._session.keeper
+        return keeper.pool.paused() if keeper and keeper.pool else nullcontext()
 
     def close(self) -> CheckpointError | None:
         """Wait for all saves. Returns the first failure that nobody has heard of, and no later save has made up for."""
@@ -197,6 +216,14 @@ class Saver:
             except ServiceError:
                 self._interrupt(error)
 
+    def _spread_s(self, request: SaveRequest) -> float:
+        """Decide how slowly a save may upload, and hurry those before it."""
+        for job in self._recent:
+            job.hurry_upload()
+        before, self._durable_at = self._durable_at, time.monotonic()
+        is_awaited = request.is_final or (request.ballot is not None and not request.scheduled)
+        return 0.0 if is_awaited else min(SPREAD_S, (self._durable_at - before) / 2)
+
     def _make_room(self) -> None:
         """Wait until fewer than MAX_UNSETTLED saves can be under way."""
         jobs = [job for job in self._recent if not job.was_deferred]
@@ -218,13 +245,15 @@ class Saver:
 
     def _boundary(self) -> Boundary:
         self._watch.check_reach()
-        return Boundary(self._describer.describe(), self._session.joined.block_bytes)
+        wanted = self._describer.describe(), self._session.joined.block_bytes
+        self._geometry = self._geometry if self._geometry and self._geometry.fits(*wanted) else Geometry(*wanted)
+        return Boundary(wanted[0], self._geometry)
 
     def _capture(self, request: SaveRequest, boundary: Boundary) -> Capture:
         description = boundary.description
         _refuse_bound(description, request.kind)
         if self.last is None or self.last.staged.is_set():
-            self._spare.reserve(description.tensors)
+            self._spare.reserve(boundary.geometry)
         if not self._has_warned_of_gradients and self._watch.has_pending_gradients():
             self._has_warned_of_gradients = True
             log.warning(
@@ -233,8 +262,12 @@ class Saver:
                 request.step,
             )
         is_hooked = self._watch.sees_every_step() or not boundary.reached
-        is_late = self._overlap.late(description.pieces, request)
-        if self._settings.incremental and request.is_explicit and not np.delete(is_late, boundary.cloned).all():
+        is_late = self._overlap.late(boundary, request)
+        if (
+            self._settings.incremental
+            and request.is_explicit
+            and not np.delete(is_late, boundary.geometry.cloned).all()
+        ):
             # What the base has is not copied, so `save` need not wait for the other ranks to learn that.
             is_late |= self.catalog.unchanged(boundary)
         is_late &= self._settings.staging.overlap and request.overlap and is_hooked
@@ -273,7 +306,10 @@ class SaveJob:
         request: SaveRequest,
         capture: Capture | CheckpointError,
         on_failure: Callable[["SaveJob"], None] = lambda _: None,
+        spread_s: float = 0,
     ) -> None:
+        self._spread_s = spread_s
+        self._keeper: Peer[Keeper] | None = None
         self._session, self.request, self._on_failure = session, request, on_failure
         self.capture = capture if isinstance(capture, Capture) else None
         self.error = None if isinstance(capture, Capture) else capture
@@ -309,9 +345,21 @@ class SaveJob:
     def wait(self, timeout_s: float | None = None) -> bool:
         """Wait for the outcome. Whoever waits here is not training, so the copy need not be paced."""
         deadline = None if timeout_s is None else time.monotonic() + timeout_s
+        self.hurry_upload()
         if self.capture:
             self.capture.hurry(timeout_s)
         return self.settled.wait(None if deadline is None else max(0, deadline - time.monotonic()))
+
+    def hurry_upload(self) -> None:
+        was_spread, self._spread_s = self._spread_s, 0
+        if was_spread:
+            self._tell_to_hurry()
+
+    def _tell_to_hurry(self) -> None:
+        """Tell this rank's keeper, and through the coordinator the others, since perhaps no other rank is waiting."""
+        if self._keeper and self.ticket and not self.settled.is_set():
+            self._keeper.tell(Keeper.hurry, self.ticket.attempt.position)
+            self._session.coordinator.tell(Coordinator.hurry, self.ticket.attempt.position)
 
     def _run(self) -> None:
         session, began = self._session, time.monotonic()
@@ -361,7 +409,7 @@ class SaveJob:
                 outcome = session.coordinator.send(Coordinator.outcome, tier, ticket.attempt)
             try:
                 sink = KeeperSink(keeper, session.stop, pool, ticket, capture.cuda_device)
-                staged = capture.copy(ticket, pool, sink.open, self._send_check)
+                staged = capture.copy(ticket, pool, functools.partial(self._open, keeper, sink), self._send_check)
                 # A call that is only on its way could be lost with this process.
                 keeper.call(Keeper.stage, position, sink.taken, staged)
                 self._ending = keeper, keeper.send(Keeper.finish, position), None
@@ -373,6 +421,13 @@ class SaveJob:
         capture.release()
         self.staged.set()
         return outcome
+
+    def _open(self, keeper: Peer[Keeper], sink: KeeperSink, parts: Mapping[Tier, Part]) -> KeeperSink:
+        sink.open(parts, spread_s := self._spread_s)
+        self._keeper = keeper
+        if spread_s and not self._spread_s:  # it was hurried meanwhile
+            self._tell_to_hurry()
+        return sink
 
     def _on_spoiled(self, error: SpoiledError, names: list[Name]) -> SpoiledError:
         """Tell the other ranks, or else add advice for the user."""
@@ -398,11 +453,10 @@ class SaveJob:
         """Wait for all ranks. The digest stands for an inventory that the coordinator has already."""
         session, to = self._session, self._session.joined.coordinator_id
         digests = self.capture.free_digests() if self.capture else b""
+        request = replace(self.request, metrics={name: float(value) for name, value in self.request.metrics.items()})
 
         def join(held: RankInventory | int | CheckpointError) -> Ticket | Resend | None:
-            return session.coordinator.call(
-                Coordinator.join_save, session.caller, self.request, held, keeper, to, digests
-            )
+            return session.coordinator.call(Coordinator.join_save, session.caller, request, held, keeper, to, digests)
 
         answer = join(inventory.digest if isinstance(inventory, RankInventory) else inventory)
         if isinstance(answer, Resend):

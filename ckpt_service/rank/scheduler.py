@@ -1,59 +1,24 @@
-"""When a step boundary saves, and with which metrics.
+"""When a step boundary saves.
 
 Counting steps needs no agreement. Whatever depends on timing (the clock, making up a save that was deferred) is the
 coordinator's to decide, and comes as a command at an agreed boundary. Whether a save was spoiled is known to all ranks
 by the next boundary.
 """
 
-import copy
 import logging
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from torch import Tensor
-
 from ckpt_service.errors import CheckpointError, SpoiledError
 from ckpt_service.format import Kind
-from ckpt_service.options import Schedule, as_metrics
+from ckpt_service.options import Schedule
 from ckpt_service.protocol.messages import Action, SaveRequest
+from ckpt_service.rank.metrics import RecentMetrics
 from ckpt_service.rank.save import SaveJob, Saver
 
 log = logging.getLogger("ckpt_service")
-
-
-class RecentMetrics:
-    """Holds the latest value of each metric that was given since the save before."""
-
-    def __init__(self) -> None:
-        self._values: dict[str, Any] = {}
-        self._has_warned = False
-
-    def note(self, metrics: Mapping[str, Any] | None) -> None:
-        """Keep the values as they are now. A tensor stays on its device, so that this waits for no kernel."""
-        for name, value in metrics.items() if isinstance(metrics, Mapping) else ():
-            self._values[name] = value.detach().clone() if isinstance(value, Tensor) else copy.copy(value)
-
-    def merged_with(self, metrics: Mapping[str, Any] | None) -> dict[str, float]:
-        """Give the noted metrics and `metrics` as floats. A noted one that is no number is left out, with a warning."""
-        given = as_metrics(metrics)
-        earlier: dict[str, float] = {}
-        for name in self._values.keys() - given.keys():
-            try:
-                earlier |= as_metrics({name: self._values[name]})
-            except CheckpointError as error:
-                if not self._has_warned:
-                    log.warning("a metric is left out of the checkpoint: %s", error)
-                self._has_warned = True
-        return dict(sorted(earlier.items())) | given
-
-    def put_back(self, metrics: Mapping[str, float]) -> None:
-        """Keep the metrics of a save that was deferred for the next."""
-        self._values = {**metrics, **self._values}
-
-    def clear(self) -> None:
-        self._values = {}
 
 
 class Scheduler:

@@ -76,6 +76,10 @@ class Description:
     bound: list[Name] = field(default_factory=list)  # state that only a local save can hold
     has_live_values: bool = False  # a module or a parameter's state has values that can change at any step
     has_repeats: bool = False  # it has several pieces of one tensor
+    devices: set[torch.device] = field(default_factory=set)  # of the pieces
+    # In all descriptions with one `recipe`, the first `recalled` pieces differ only in their values and addresses.
+    recipe: object = None
+    recalled: int = 0
 
     def add(
         self, name: Name, role: Role, shard: Shard, agreement: Agreement, changes: Changes = Changes.UNKNOWN
@@ -84,6 +88,7 @@ class Description:
         info = TensorInfo(dtype_name(tensor.dtype), tensor.itemsize, shard.shape, role, tensor.device.type, order)
         self.pieces.append(Piece(name, info, shard.region, agreement, shard.replicas, changes))
         self.tensors.append(tensor)
+        self.devices.add(tensor.device)
         self.sources.append(shard.source)
 
 

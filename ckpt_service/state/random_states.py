@@ -60,7 +60,7 @@ def seeded(seed: int) -> Iterator[None]:
 def describe(description: Description) -> None:
     """Add the generators' states, after the tensors, since those need not be on the current device."""
     states = capture()
-    if devices := _cuda_devices(description.tensors):
+    if devices := _cuda_devices(description.devices):
         states["cuda_devices"] = [torch.cuda.get_rng_state(device) for device in devices]
     codec.add_value(description, RANDOM_STATES, states, ("random states",), Agreement.OWN)
 
@@ -79,7 +79,7 @@ def plan_restore(plan: RestorePlan) -> Callable[[], None] | None:
     states = codec.decode(data, saved.path, cpu=True)
     with parsing(saved.path):
         _check(states)
-    devices = _cuda_devices(read.shard.tensor for read in plan.reads)
+    devices = _cuda_devices({read.shard.tensor.device for read in plan.reads})
     stored = states.get("cuda_devices", [states["cuda"]] if "cuda" in states else [])
     if stored and len(devices) > len(stored):
         plan.note(
@@ -94,8 +94,7 @@ def plan_restore(plan: RestorePlan) -> Callable[[], None] | None:
     return finish
 
 
-def _cuda_devices(tensors: Iterable[torch.Tensor]) -> list[torch.device]:
-    devices = set(map(attrgetter("device"), tensors))
+def _cuda_devices(devices: Iterable[torch.device]) -> list[torch.device]:
     return sorted((device for device in devices if device.type == "cuda"), key=attrgetter("index"))
 
 

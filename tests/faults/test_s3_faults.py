@@ -1,13 +1,14 @@
 """S3 as it goes wrong, through a proxy in front of a real server."""
 
+import re
 import ssl
-import subprocess
 import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from aiobotocore.session import AioSession
 
 from ckpt_service import Checkpointer, CheckpointError, Keep, list_checkpoints, load
 from ckpt_service.errors import StorageError
@@ -41,7 +42,7 @@ def proxy(s3_server):
         pytest.param(faults.refusal(409, "ConditionalRequestConflict"), "PUT", 2, id="409"),
         pytest.param(faults.refusal(200, None), LISTINGS, 2, id="empty-listing"),
         (faults.reset, "", 2),
-        (faults.lost_reply, "PUT|DELETE", 1),
+        (faults.lost_reply, "PUT|DELETE|POST", 1),
         (faults.cut_reply, "GET", 2),
         (faults.short_reply, "GET", 2),
         (faults.damaged_reply, OBJECTS, 2),
@@ -156,6 +157,35 @@ def test_a_multipart_upload_sends_no_md5_and_waits_for_a_slow_completion(proxy, 
     assert place.parent.get("exported") == b"weights"
 
 
+def only_the_first_goes(exchange):
+    key = re.search(r"<Key>(.*?)</Key>", exchange.body().decode())[1]
+    exchange.server.proxy.direct.store.delete([f"{s3.BUCKET}/{key}"])
+    exchange.reply(200, {}, f"<DeleteResult><Deleted><Key>{key}</Key></Deleted></DeleteResult>".encode())
+
+
+@pytest.mark.parametrize(
+    ("fault", "singles"), [(faults.sound, 0), (faults.refusal(501, "NotImplemented"), 4), (only_the_first_goes, 3)]
+)
+def test_objects_are_deleted_in_one_request_and_what_that_leaves_one_by_one(proxy, s3_server, fault, singles):
+    folder, names = Location.of(proxy.url, proxy.options).open(), ["a", "b&<c>", "d[*]", "é f"]
+    proxy.direct = Location.of(proxy.url, s3_server.options).open()
+    for name in (*names, "stays"):
+        folder.put(name, b"1")
+    proxy.inject(lambda exchange: (fault if exchange.command == "POST" else faults.sound)(exchange))
+    folder.delete(names)
+    assert sorted(line.split()[0] for line, _ in proxy.hits) == ["DELETE"] * singles + ["POST"]
+    assert folder.names() == ["stays"]
+
+
+def test_the_keys_of_a_session_that_is_given_to_s3fs_are_used(s3_server, monkeypatch):
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID", raising=False)
+    (session := AioSession()).set_credentials(s3.KEY, s3.SECRET)
+    options = {"endpoint_url": s3_server.endpoint, "session": session, "config_kwargs": {"connector_args": {}}}
+    folder = Location.of(f"s3://{s3.BUCKET}/{uuid.uuid4().hex}", options).open()
+    folder.put("object", b"1")
+    assert folder.get("object") == b"1"
+
+
 def test_credentials_that_were_missing_are_looked_for_again(proxy, tmp_path, monkeypatch):
     monkeypatch.delenv("AWS_ACCESS_KEY_ID", raising=False)
     monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "credentials"))
@@ -221,9 +251,7 @@ def test_credentials_that_rotate_in_mid_save_are_read_again(proxy, s3_server, tm
 
 @pytest.fixture
 def tls(tmp_path):
-    key, certificate, context = tmp_path / "key", tmp_path / "certificate", ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    names = ["-subj", "/CN=test", "-addext", "subjectAltName=IP:127.0.0.1"]
-    subprocess.run(["openssl", "req", "-x509", "-nodes", "-keyout", key, "-out", certificate, *names], check=True)
+    (certificate, key), context = s3.certify(tmp_path), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.load_cert_chain(certificate, key)
     return context, certificate
 
@@ -243,14 +271,13 @@ def test_a_profile_and_a_ca_bundle_reach_actors_that_started_without_them(
         assert load(url, storage_options=options)["weights"].tolist() == [0, 1, 2]
 
 
-def test_over_tls_the_certificate_is_checked_and_data_still_goes_straight_to_the_socket(s3_server, tls):
+def test_over_tls_the_certificate_is_checked(s3_server, tls):
     context, certificate = tls
     with faults.serve(s3_server.port, context) as proxy:
         url, options = f"s3://{s3.BUCKET}/{uuid.uuid4().hex}", s3_server.options | {"endpoint_url": proxy.endpoint}
         with pytest.raises(StorageError, match="certificate verify failed"):
             Location.of(url, options).open(patience_s=1).names()
-        # Only the client numbers its attempts.
-        proxy.inject(faults.sound, r"\.data", when=lambda exchange: "amz-sdk-request" not in exchange.headers)
+        proxy.inject(faults.sound, r"\.data")
         with Job(Location.of(url, options | {"client_kwargs": {"verify": str(certificate)}})) as job:
             job.open().save(1)
             assert job.restore() == 1

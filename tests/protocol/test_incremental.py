@@ -52,8 +52,8 @@ def copied(monkeypatch):
     sizes, take = [], KeeperSink.take
 
     def counting(self, number):
-        sizes.append(len(buffer := take(self, number)))
-        return buffer
+        sizes.append(self._part.size_of(number))
+        return take(self, number)
 
     monkeypatch.setattr(KeeperSink, "take", counting)
     return sizes
@@ -99,10 +99,11 @@ def test_a_new_base_is_taken_when_most_has_changed_and_keep_then_lets_the_old_on
     with Checkpointer(url, state, incremental=True, keep=Keep(last=1)) as ckpt:
         for step in (1, 2, 3):
             save(ckpt, state, step)
-        assert steps(url) == [1, 3]
+        until(lambda: steps(url) == [1, 3])
         base = save(ckpt, state, 4, 0, 2)
-        assert (base.base, steps(url)) == (None, [4])
-        assert (save(ckpt, state, 5).base, steps(url)) == (base.path, [4, 5])
+        until(lambda: steps(url) == [4])
+        assert (base.base, save(ckpt, state, 5).base) == (None, base.path)
+    assert steps(url) == [4, 5]
 
 
 def test_prune_keeps_the_bases_of_all_that_it_keeps(tmp_path):

@@ -5,6 +5,9 @@ import logging
 import math
 import os
 import shutil
+import threading
+from concurrent import futures
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -15,6 +18,7 @@ from ckpt_service.format.manifest import Position
 from ckpt_service.storage.run.marks import Marks, Purpose
 from ckpt_service.storage.run.retention import retained
 from ckpt_service.storage.run.run import Attempt, Run
+from ckpt_service.storage.stores.local import LocalStore
 from ckpt_service.storage.stores.location import Location
 from tests.faults.schedules import Process, World
 from tests.support.local import Checkpointer
@@ -44,24 +48,42 @@ def test_the_union_is_kept_and_always_the_latest(keep, steps):
     assert sorted(attempt.step for attempt in retained(keep, metrics, list(metrics)[::-1], parents)) == steps
 
 
+def test_a_commit_waits_for_no_deletion_and_a_restore_picks_nothing_that_is_about_to_go(tmp_path, monkeypatch):
+    may_delete, delete, state = threading.Event(), LocalStore.delete, {"weights": torch.zeros(3)}
+    monkeypatch.setattr(LocalStore, "delete", lambda *args: may_delete.wait() and delete(*args))
+    with Checkpointer(tmp_path, state, keep=Keep(last=1)) as ckpt, ThreadPoolExecutor(1) as thread:
+        try:
+            assert [ckpt.save(step).wait(30).step for step in (1, 2, 3)] == [1, 2, 3]
+            assert [info.step for info in list_checkpoints(tmp_path)] == [1, 2, 3]
+            restoring = thread.submit(ckpt.restore, step=1)
+            assert not futures.wait([restoring], 0.3).done
+        finally:
+            may_delete.set()
+        with pytest.raises(CheckpointError, match="step 1"):
+            restoring.result()
+    assert [info.step for info in list_checkpoints(tmp_path)] == [3]
+
+
 def test_keep_follows_a_rollback_and_spares_what_is_not_ours(tmp_path):
     gate, state = Gate(tmp_path), {"weights": torch.zeros(3)}
 
-    def save(step):
+    def save(step, kept=()):
         state["weights"].fill_(step)
         path = ckpt.save(step).wait().path
-        return Path(path.removeprefix("gated://")), [info.step for info in list_checkpoints(gate.url)]
+        until(lambda: [info.step for info in list_checkpoints(gate.url)] == [*kept, step])
+        return Path(path.removeprefix("gated://"))
 
     with Checkpointer(gate.url, state, keep=Keep(last=2), storage_options=gate.options) as ckpt:
-        first, _ = save(1)
+        first = save(1)
         (first / "rank-notes.txt").write_text("mine")
-        assert [save(2)[1], save(3)[1]] == [[1, 2], [2, 3]]
+        save(2, kept=[1])
+        save(3, kept=[2])
         gate.fail()
         with pytest.raises(CheckpointError, match="the gate is shut"):
             save(4)
         gate.open()
         ckpt.restore(step=2)
-        assert save(5)[1] == [2, 5]
+        save(5, kept=[2])
     assert load(gate.url, step=2)["weights"].tolist() == [2] * 3
     assert [file.name for file in first.iterdir()] == ["rank-notes.txt"]
     assert len(list(first.parent.iterdir())) == 3

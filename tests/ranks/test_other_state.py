@@ -179,7 +179,7 @@ def test_the_generators_of_the_gpus_that_the_state_is_on_are_saved_whichever_is_
         lambda state, device=None: generators.update({device.index if device else 0: state}),
     )
     seeds(10, 11, 12, 13)
-    random_states.describe(description := Description(1, tensors=on(2, 1)))
+    random_states.describe(description := Description(1, devices={tensor.device for tensor in on(2, 1)}))
     stored = {"values": description.values, "rank_values": lambda name, _: [description.values[name].data]}
     plan = RestorePlan(SimpleNamespace(path="saved", world_size=1, **stored), 0, 1, True)
     plan.reads = [SimpleNamespace(shard=SimpleNamespace(tensor=tensor)) for tensor in on(2, 3)]

@@ -12,7 +12,7 @@ from torch import nn
 
 from ckpt_service import CheckpointError, Schedule, Staging, list_checkpoints, load
 from ckpt_service.errors import SpoiledError
-from ckpt_service.transfer.host import cuda
+from ckpt_service.transfer.gpu import cuda
 from tests.support import logs, zoo
 from tests.support.local import Checkpointer, connect
 from tests.support.waiting import until
@@ -70,7 +70,7 @@ def one_element_through_data(tensor, rng):
 def by_address(tensor, rng):
     value, address = torch.full((), rng.random(), device=tensor.device), element_of(tensor, rng).data_ptr()
     if tensor.is_cuda:
-        cuda.copy(address, value.data_ptr(), 4, torch.cuda.current_stream().cuda_stream, True)
+        cuda.Queue(torch.cuda.current_stream()).copy(address, value.data_ptr(), 4)
     else:
         ctypes.memmove(address, value.data_ptr(), 4)
 

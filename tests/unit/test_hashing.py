@@ -3,20 +3,26 @@
 import random
 import sys
 
-import numpy as np
 import pytest
 import torch
 from xxhash import xxh3_64_intdigest
 
 from ckpt_service import CheckpointError, load
-from ckpt_service.format.blocks import Blocks
-from ckpt_service.transfer.save.hashing import Hashing, kernel_for
+from ckpt_service.format import Role
+from ckpt_service.state.pieces import Agreement, Changes, Description
+from ckpt_service.state.values.lifted import bound_shard
+from ckpt_service.transfer.gpu.kernels import kernels_for
+from ckpt_service.transfer.save.boundary import Boundary
+from ckpt_service.transfer.save.geometry import Geometry
 from tests.support.local import Checkpointer
 
 
-def hashed(tensors, block_bytes):
-    blocks = Blocks.of(np.array([tensor.nbytes for tensor in tensors]), block_bytes)
-    return blocks, Hashing(tensors, np.zeros(len(tensors), np.int64), blocks, block_bytes).result()
+def hashed(tensors, block_bytes, changes=Changes.IN_STEP):
+    description = Description(1)
+    for number, tensor in enumerate(tensors):
+        description.add(("data", str(number)), Role.BOUND, bound_shard(tensor), Agreement.OWN, changes)
+    geometry = Geometry(description, block_bytes)
+    return geometry.blocks, Boundary(description, geometry).checksums
 
 
 @pytest.mark.parametrize("block_bytes", [256, 256 << 10])
@@ -32,7 +38,8 @@ def test_any_address_size_and_strides_give_the_checksums_of_the_format(device, b
     blocks = [data[at : at + block_bytes] for data in contents for at in range(0, len(data), block_bytes)]
     expected = [xxh3_64_intdigest(block + bytes(-len(block) % 1024)) for block in blocks]
     assert hashed(tensors, block_bytes)[1].tolist() == expected
-    assert bool(kernel_for(memory.device)) == (device == "cuda")
+    assert hashed(tensors, block_bytes, Changes.UNKNOWN)[1].tolist() == expected, "the small ones are cloned first"
+    assert bool(kernels_for(memory.device)) == (device == "cuda")
 
 
 def test_a_digest_tells_the_order_of_blocks_and_the_number_of_zeros():
@@ -54,8 +61,9 @@ def test_a_tensor_whose_storage_was_freed_is_refused_and_the_gpu_goes_on():
 
 @pytest.mark.gpu
 def test_without_the_kernel_it_says_so_once_and_still_checks_every_byte(tmp_path, monkeypatch, caplog):
-    monkeypatch.setitem(sys.modules, "ckpt_service.transfer.save.kernel", None)
-    kernel_for.cache_clear()
+    monkeypatch.setitem(sys.modules, "ckpt_service.transfer.gpu.triton_kernels", None)
+    monkeypatch.delattr("ckpt_service.transfer.gpu.triton_kernels", raising=False)
+    kernels_for.cache_clear()
     model = torch.nn.Linear(4000, 4000).cuda()
     optimizer = torch.optim.SGD(model.parameters())
     try:
@@ -69,5 +77,5 @@ def test_without_the_kernel_it_says_so_once_and_still_checks_every_byte(tmp_path
             with pytest.raises(CheckpointError, match=r"model\.weight changed outside"):
                 save.wait()
     finally:
-        kernel_for.cache_clear()
+        kernels_for.cache_clear()
     assert sum("cannot be built" in message for message in caplog.messages) == 1

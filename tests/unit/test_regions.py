@@ -30,6 +30,7 @@ from ckpt_service.transfer.restore.plan import plan_fetches
 from ckpt_service.transfer.save.boundary import Boundary
 from ckpt_service.transfer.save.capture import Capture
 from ckpt_service.transfer.save.catalog import Catalog
+from ckpt_service.transfer.save.geometry import Geometry
 from ckpt_service.transfer.save.spare import Spare
 from tests.support.simulated import Simulated
 
@@ -94,7 +95,7 @@ async def save(location, whole, regions, kind, object_bytes):
         description = Description(len(regions), {"model": Entry.MODULE})
         shard = Shard(tuple(whole.shape), region, part_of(whole, region))
         description.add(NAME, Role.PARAMETER, shard, Agreement.EXPECTED, Changes.IN_STEP)
-        boundary = Boundary(description, block_bytes_for(object_bytes))
+        boundary = Boundary(description, Geometry(description, block_bytes_for(object_bytes)))
         captures.append(Capture(boundary, np.ones(1, bool), lambda: False, Catalog(), Spare(0)))
     tickets = await job.join(SaveRequest(1, kind), [capture.inventory() for capture in captures])
     for rank, ticket in enumerate(tickets):

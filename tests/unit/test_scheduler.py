@@ -5,8 +5,9 @@ from types import SimpleNamespace
 
 from ckpt_service import Schedule
 from ckpt_service.protocol.messages import Action
+from ckpt_service.rank.metrics import RecentMetrics
 from ckpt_service.rank.optimizer_watch import Stopwatch
-from ckpt_service.rank.scheduler import RecentMetrics, Scheduler
+from ckpt_service.rank.scheduler import Scheduler
 
 
 class Saves:

@@ -1,6 +1,7 @@
 """One suite for every kind of store."""
 
 import functools
+import mmap
 import os
 import pickle
 import traceback
@@ -228,3 +229,11 @@ def test_an_actor_takes_the_jobs_identity_where_its_host_has_the_files(tmp_path,
     monkeypatch.setattr(os, "environ", {"AWS_ACCESS_KEY_ID": "the node's", "AWS_CONFIG_FILE": "/absent"})
     environment.adopt({"AWS_PROFILE": "ours"})
     assert os.environ == {"AWS_ACCESS_KEY_ID": "the node's", "AWS_CONFIG_FILE": "/absent"}
+
+
+@pytest.mark.parametrize(("start", "nbytes"), [(0, 5 << 20), (0, (5 << 20) + 77), (3, 5 << 20)])
+def test_a_large_object_is_written_whole_whatever_its_alignment(tmp_path, start, nbytes):
+    memory = mmap.mmap(-1, 6 << 20)
+    memory.write(os.urandom(len(memory)))
+    Location.of(tmp_path).open().put("object", memoryview(memory)[start : start + nbytes])
+    assert (tmp_path / "object").read_bytes() == memory[start : start + nbytes]

@@ -1,6 +1,7 @@
 """Why the coordinator asks the ranks to act: an operator's request, the clock, or how a save has ended."""
 
 import asyncio
+import math
 import uuid
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -20,6 +21,8 @@ from ckpt_service.storage.run import position_of
 
 MAX_WAITING = 64
 _KEPT_FATES = 4096
+# Between saves, until the ranks have said what one costs.
+_UNMEASURED_S = 3.0
 
 
 class Commands:
@@ -45,8 +48,8 @@ class Commands:
 
     def start(self, saves: Saves) -> None:
         self.saves = saves
-        if every_s := self._settings.schedule.every_s:
-            self._tasks.repeat("a timed save", lambda: self._keep_time(every_s))
+        if self._settings.schedule.every_s or self._settings.schedule.overhead:
+            self._tasks.repeat("a timed save", self._keep_time)
 
     async def save(self, kind: Kind | None, timeout_s: float, action: Action = Action.SAVE) -> CheckpointInfo:
         command = Command(action, kind, is_revocable=True)
@@ -128,7 +131,7 @@ class Commands:
     async def _save_after_others(self, command: Command) -> CheckpointInfo:
         await self._generation()
         # Training would have to wait for the buffers of a save that is under way.
-        await self.saves.commits.settle()
+        await self.saves.commits.hurry()
         try:
             info = await self._save(command)
         except SpoiledError:
@@ -196,10 +199,15 @@ class Commands:
             if not self._requested:
                 self.needs_boundary.clear()
 
-    async def _keep_time(self, every_s: float) -> None:
+    async def _keep_time(self) -> None:
         await self.saves.commits.settle()
+        schedule = self._settings.schedule
+        every_s = schedule.every_s or math.inf
+        if schedule.overhead:
+            costs = [progress.save_cost_s or 0 for progress in (await self._generation()).progress.values()]
+            every_s = min(every_s, max(costs, default=0) / schedule.overhead or _UNMEASURED_S)
         if (left_s := self.saves.last_began + every_s - now()) > 0:
-            await asyncio.sleep(left_s)
+            await asyncio.sleep(min(left_s, _UNMEASURED_S) if schedule.overhead else left_s)
         else:
             await self.give(Command(Action.TIMED))
             self.saves.last_began = now()

@@ -38,6 +38,7 @@ class Commits:
         self._journal = journal
         self._pruner = Pruner(writer.run, Selection(writer.run, settings.keep), writer, self._log_removal)
         self._retaining = asyncio.Lock()
+        self._withdrawals: set[asyncio.Task[None]] = set()
         self._tasks = Tasks(journal.warn)
         self.bases = Bases(settings, journal)
         self.saves: dict[Position, TierSave] = {}
@@ -75,6 +76,18 @@ class Commits:
             if before is None or save.attempt.position < before:
                 await save.settled.wait()
 
+    async def hurry(self) -> None:
+        """Settle all saves, for somebody who is waiting."""
+        for save in self.unsettled:
+            save.is_hurried = True
+        await self.settle()
+
+    async def come_to_rest(self) -> None:
+        """Wait also until the checkpoints that those saves replace have gone, so that a restore does not pick one."""
+        await self.hurry()
+        if self._withdrawals:
+            await asyncio.wait(self._withdrawals)
+
     async def retain(self) -> None:
         await self._retain(self._pruner.withdraw)
         await self._tidy()
@@ -99,12 +112,12 @@ class Commits:
             save.fail("save", error)
         save.decided.set()
         self.bases.on_settled(save, has_lost_base=isinstance(save.result, DamageError))
-        # Before the save settles, so that a restore, which waits for that, never picks what is about to go.
-        if isinstance(save.result, CheckpointInfo):
-            await self._retain(self._pruner.withdraw)
         save.settled.set()
         self._on_settled(save)
         if isinstance(save.result, CheckpointInfo):
+            self._withdrawals.add(withdrawal := self._tasks.start(self._retain(self._pruner.withdraw)))
+            await withdrawal
+            self._withdrawals.remove(withdrawal)
             await self._tidy()
         elif await is_set_within(save.all_reported, self._settings.join_timeout_s):
             # Whatever stays is no checkpoint, and a later pass clears it.

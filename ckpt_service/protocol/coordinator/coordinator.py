@@ -172,6 +172,10 @@ class Coordinator(Service):
         await save.settled.wait()  # or the save that makes up for it would be deferred
         return save.spoilage[1]
 
+    async def hurry(self, position: Position) -> None:
+        if self._saves and (save := self._saves.find(Tier.STORAGE, position)):
+            save.is_hurried = True
+
     async def outcome(self, tier: Tier, attempt: Attempt) -> CheckpointInfo:
         if self._saves and (save := self._saves.find(tier, attempt.position)):
             return await save.outcome()
@@ -234,12 +238,17 @@ class Coordinator(Service):
         if self._saves and (save := self._saves.find(tier, position)):
             save.report(rank, report)
 
-    async def heartbeat(self, uploaded: list[tuple[Position, int, int]]) -> None:
-        """Note that a keeper lives, and the bytes that it has stored of each save, by position and rank."""
-        self._silent_s = 0
+    async def heartbeat(self, uploaded: list[tuple[Position, int, int]]) -> list[Position]:
+        """Note that a keeper lives, and the bytes that it has stored of each save, by position and rank.
+
+        Returns those of the saves that somebody is waiting for.
+        """
+        self._silent_s, hurried = 0, []
         for position, rank, nbytes in uploaded:
             if self._saves and (save := self._saves.find(Tier.STORAGE, position)):
                 save.uploaded_bytes[rank] = nbytes
+                hurried += [position] * save.is_hurried
+        return hurried
 
     async def on_rank_death(self, caller: Caller) -> None:
         if await self.leave(caller, Departure.DIED):

@@ -33,6 +33,7 @@ class TierSave:
     began: float = 0.0  # by the loop's clock
     reports: dict[int, Receipt | CheckpointError] = field(default_factory=dict)
     uploaded_bytes: dict[int, int] = field(default_factory=dict)
+    is_hurried: bool = False  # somebody is waiting for it
     decisive: asyncio.Event = field(default_factory=asyncio.Event)  # all have reported, or one has failed
     all_reported: asyncio.Event = field(default_factory=asyncio.Event)
     settled: asyncio.Event = field(default_factory=asyncio.Event)

@@ -97,7 +97,7 @@ class Restores:
                     yield choice.in_run(location, self._run, snapshot.attempt, snapshot)
             restore.needs_head = True
         if saves:
-            await saves.commits.settle()
+            await saves.commits.come_to_rest()
         found = self._find(restore, {snapshot.attempt: snapshot for snapshot in snapshots})
         while candidate := await asyncio.to_thread(next, found, None):
             yield candidate

@@ -7,6 +7,7 @@ that it goes to, and neither upload waits for the other or fails with it. This n
 
 import asyncio
 import functools
+import os
 from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -14,6 +15,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+import psutil
 
 from ckpt_service.errors import CheckpointError, DamageError, ServiceError, StorageError, as_checkpoint_error
 from ckpt_service.format import Manifest, Position
@@ -22,6 +24,7 @@ from ckpt_service.format.part import Part, data_name, part_name
 from ckpt_service.memory.arena import Arena, ArenaHandle
 from ckpt_service.protocol import Peer, Retry, Service, Settings, Tasks, Transport, call_spacing_s, is_set_within, now
 from ckpt_service.protocol.keeper.buffers import Buffers, CacheInventory, SnapshotCache
+from ckpt_service.protocol.keeper.pace import Pace
 from ckpt_service.protocol.messages import Caller, KeeperListener, Receipt, Staged, Ticket, Tier
 from ckpt_service.protocol.processes import Process
 from ckpt_service.storage.run import Attempt, Claim, Run, Writer
@@ -57,6 +60,7 @@ class _TierUpload:
 class _IncomingSave:
     ticket: Ticket
     uploads: dict[Tier, _TierUpload]
+    pace: Pace  # of the upload to storage
     lent: set[int] = field(default_factory=set)  # buffers that the trainer may be writing to
     filled: set[int] = field(default_factory=set)  # by the number of the object
     uploaded_bytes: int = 0
@@ -77,6 +81,7 @@ class _IncomingSave:
     def fail(self, error: CheckpointError) -> None:
         for upload in self.uploads.values():
             upload.error = upload.error or error
+        self.pace.hurried.set()
 
 
 class Keeper(Service):
@@ -120,11 +125,17 @@ class Keeper(Service):
             await _on(self._uploaders, self._check_same_storage, caller.rank)
         return self._arena.handle
 
-    async def begin(self, ticket: Ticket, parts: Mapping[Tier, Part]) -> tuple[list[int], list[int]]:
-        """Begin a save. Returns the objects that the trainer must copy, and lends it the buffers that are free."""
+    async def begin(
+        self, ticket: Ticket, parts: Mapping[Tier, Part], within_s: float = 0
+    ) -> tuple[list[int], list[int]]:
+        """Begin a save, whose upload may be spread over `within_s`.
+
+        Returns the objects that the trainer must copy, and lends it the buffers that are free.
+        """
         position, replicas = ticket.attempt.position, ticket.replicas
         uploads = {tier: _TierUpload(part) for tier, part in parts.items()}
-        save = self._saves[position] = _IncomingSave(ticket, uploads)
+        pace = Pace(parts[Tier.STORAGE].stream_bytes if ticket.durable else 0, within_s)
+        save = self._saves[position] = _IncomingSave(ticket, uploads, pace)
         part = save.part
         self._shard_objects = max(self._shard_objects, part.object_count)
         if replicas:
@@ -139,7 +150,10 @@ class Keeper(Service):
                     self._distribute(save, number, buffer)
         save.tasks = [asyncio.create_task(self._see_through(save, tier)) for tier in uploads]
         wanted = [number for number in range(part.object_count) if number not in save.filled]
-        return wanted, self._lend(save, len(wanted))
+        lent = self._lend(save, len(wanted))
+        if len(lent) < len(wanted):
+            await self.hurry()
+        return wanted, lent
 
     async def acquire(self, position: Position, wanted: int) -> list[int]:
         """Wait for a free buffer, and lend as many of those `wanted` as are free."""
@@ -183,7 +197,21 @@ class Keeper(Service):
         if save := self._saves.get(position):
             upload = save.uploads[Tier.STORAGE]
             upload.error = upload.error or error
+            save.pace.hurried.set()
             await self._notify()
+
+    async def hurry(self, position: Position | None = None) -> None:
+        """Upload a save, or else all, as fast as storage allows, since somebody is waiting."""
+        for at, save in self._saves.items():
+            if position in (None, at):
+                save.pace.hurried.set()
+
+    async def stay_on(self, cpus: set[int]) -> None:
+        """Keep to the cores that are near the trainer's GPU, and so near the buffers."""
+        if self._trainer.pid != os.getpid():
+            for thread in psutil.Process().threads():
+                with suppress(OSError):
+                    os.sched_setaffinity(thread.id, cpus)
 
     async def retire(self) -> None:
         """Go on as if the trainer had died."""
@@ -302,6 +330,7 @@ class Keeper(Service):
 
         try:
             if tier is Tier.STORAGE:
+                await save.pace.admit(len(data))
                 await _on(self._uploaders, put)
                 save.uploaded_bytes += len(data)
             elif not upload.error:
@@ -377,7 +406,8 @@ class Keeper(Service):
         saves = [save for save in self._saves.values() if save.ticket.durable]
         uploaded = [(save.ticket.attempt.position, save.ticket.rank, save.uploaded_bytes) for save in saves]
         with suppress(ServiceError):
-            await self._coordinator.ask(KeeperListener.heartbeat, uploaded)
+            for position in await self._coordinator.ask(KeeperListener.heartbeat, uploaded):
+                await self.hurry(position)
         spacing_s = call_spacing_s(self._caller.world_size) if self._caller else 0
         await asyncio.sleep(max(_PROGRESS_S if saves else HEARTBEAT_S, spacing_s))
 
@@ -385,6 +415,7 @@ class Keeper(Service):
         while self._trainer.is_alive and not await is_set_within(self._retired, _WATCH_S):
             pass
         try:
+            await self.hurry()
             for save in self._saves.values():
                 if save.staged is None:
                     save.fail(ServiceError("it died before its shard was staged"))

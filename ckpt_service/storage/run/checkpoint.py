@@ -26,14 +26,16 @@ class RankStream:
     def __init__(self, folder: Folder, rank: int, part: Part) -> None:
         self.folder, self.rank, self.part = folder, rank, part
         self.size, self.block_bytes = part.stream_bytes, part.block_bytes
-        self._was_read = np.zeros(len(part.checksums), np.bool_)
+        self.was_read = np.zeros(len(part.checksums), np.bool_)
 
     def read_into(self, offset: int, into: memoryview) -> None:
-        while len(into):
-            number = self.part.object_at(offset)
-            count = min(len(into), self.part.span_of(number)[1] - offset)
-            self.folder.store.reread(functools.partial(self._read_from_object, number, offset, into[:count]))
-            offset, into = offset + count, into[count:]
+        for span in self._by_object(offset, into):
+            self.folder.store.reread(functools.partial(self._read_from_object, *span))
+
+    def read_unchecked(self, offset: int, into: memoryview) -> None:
+        """Read for a caller that checks the bytes against `part.checksums` itself."""
+        for number, start, view in self._by_object(offset, into):
+            self.folder.read_into(data_name(self.rank, number), start - self.part.span_of(number)[0], view)
 
     def read(self, start: int, end: int) -> memoryview:
         """Read any range, with the rest of the blocks that it lies in."""
@@ -47,7 +49,7 @@ class RankStream:
 
         def read(window: tuple[int, int]) -> None:
             held = self.part.blocks_in(*window)
-            if len(left := np.flatnonzero(~self._was_read[held]) + held.start):
+            if len(left := np.flatnonzero(~self.was_read[held]) + held.start):
                 self.read(*self.part.blocks[[left[0], left[-1] + 1]].tolist())
 
         in_parallel(read, itertools.pairwise(self.part.windows(_READ_BYTES)))
@@ -58,6 +60,13 @@ class RankStream:
         place = self.folder / data_name(self.rank, number)
         return place.store.view(place.path, offset - start, count) if offset + count <= end else None
 
+    def _by_object(self, offset: int, into: memoryview) -> Iterator[tuple[int, int, memoryview]]:
+        while len(into):
+            number = self.part.object_at(offset)
+            count = min(len(into), self.part.span_of(number)[1] - offset)
+            yield number, offset, into[:count]
+            offset, into = offset + count, into[count:]
+
     def _read_from_object(self, number: int, offset: int, into: memoryview) -> None:
         name, start = data_name(self.rank, number), offset - self.part.span_of(number)[0]
         self.folder.read_into(name, start, into)
@@ -65,7 +74,7 @@ class RankStream:
             raise DamageError(
                 f"{self.folder.url_of(name)} is damaged: bytes {start} to {start + len(into)} fail their checksum"
             )
-        self._was_read[self.part.blocks_in(offset, offset + len(into))] = True
+        self.was_read[self.part.blocks_in(offset, offset + len(into))] = True
 
 
 class Extent(NamedTuple):

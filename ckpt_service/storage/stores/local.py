@@ -1,7 +1,9 @@
 """A store on a local or network file system. fsspec's own never syncs, and its create is not atomic."""
 
 import errno
+import fcntl
 import io
+import mmap
 import os
 import shutil
 import stat
@@ -19,10 +21,13 @@ from ckpt_service.storage.stores.store import Bytes, Store, too_large
 _NO_HARD_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS)
 # By default, NFS remembers for up to a minute that a name was not there.
 _CACHED_MISS_S = 65
+_DIRECT_BYTES = 4 << 20
 _OWN_DISKS = {"ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "tmpfs", "ramfs", "rootfs", "overlay"}
 
 
 class LocalStore(Store):
+    is_local = True
+
     def put(self, path: str, data: Bytes) -> None:
         with _reporting("write", path), _staged(path, data) as staged:
             os.replace(staged, path)
@@ -136,7 +141,8 @@ def _staged(path: str, data: Bytes) -> Iterator[str]:
     staged = os.path.join(folder, f".{name}.{uuid.uuid4().hex}.tmp")
     try:
         with open(staged, "xb") as file:
-            file.write(data)
+            file.seek(done := _write_direct(file.fileno(), memoryview(data)))
+            file.write(memoryview(data)[done:])
             file.flush()
             os.fsync(file.fileno())
         yield staged
@@ -144,6 +150,22 @@ def _staged(path: str, data: Bytes) -> Iterator[str]:
         with suppress(FileNotFoundError):
             os.unlink(staged)
     _sync_folder(folder)
+
+
+def _write_direct(descriptor: int, data: memoryview) -> int:
+    """Write whole pages past the page cache, whose copy training would pay for. Returns how many bytes that took.
+
+    Memory that is not aligned, and some file systems, are refused. A real fault will show in the ordinary write too.
+    """
+    if len(data) < _DIRECT_BYTES:
+        return 0
+    try:
+        fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_DIRECT)
+        return os.write(descriptor, data[: len(data) - len(data) % mmap.PAGESIZE])
+    except OSError:
+        return 0
+    finally:
+        fcntl.fcntl(descriptor, fcntl.F_SETFL, 0)
 
 
 def _make_folder(folder: str) -> None:

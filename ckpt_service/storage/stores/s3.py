@@ -2,19 +2,21 @@
 
 import base64
 import os
-from collections.abc import Awaitable, Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from http.client import HTTPResponse
 from typing import Any
 
 from botocore.exceptions import ClientError
 from zlib_ng import zlib_ng
 
 from ckpt_service.errors import MissingError, StorageError
-from ckpt_service.storage.stores.s3_client import Activity, Body, Client, status_of
+from ckpt_service.storage.stores.s3_client import Client, status_of
 from ckpt_service.storage.stores.store import Bytes, Store, in_parallel, no_conditional_write, too_large
 
 _PART_BYTES = 64 << 20
 _MAX_PARTS = 10_000
+_BATCH_KEYS = 1000
 # S3 may take minutes to join the parts of a large object.
 _COMPLETING_S = 900
 
@@ -28,9 +30,7 @@ class S3Store(Store):
         self.client = Client(options, patience_s, redact)
 
     def put(self, path: str, data: Bytes) -> None:
-        crc = _crc(data)
-        upload, headers = self._upload(path, data, crc), {"x-amz-checksum-crc32": crc}
-        self.client.retry("write", path, upload, lambda direct: direct.put(path, data, headers))
+        self.client.request("write", path, "put_object", **_upload(path, data))
 
     def create(self, path: str, data: bytes) -> bool:
         if not self._is_conditional:
@@ -39,11 +39,10 @@ class S3Store(Store):
             except MissingError:
                 self.put(path, data)
             return self.holds(path, data)
-        upload = self._upload(path, data, _crc(data), IfNoneMatch="*")
 
-        async def attempt(activity: Activity) -> bool:
+        def attempt() -> bool:
             try:
-                await upload(activity)
+                self.client.call("put_object", IfNoneMatch="*", **_upload(path, data))
             except ClientError as error:
                 if status_of(error) == 501:
                     raise no_conditional_write(f"s3://{path}") from None
@@ -56,20 +55,15 @@ class S3Store(Store):
         return self.client.retry("write", path, attempt) or self.holds(path, data)
 
     def get(self, path: str, max_bytes: int) -> bytes:
-        async def attempt(activity: Activity) -> bytes:
-            chunks: list[bytes] = []
-            left = max_bytes
-            reply = await self.client.call("get_object", **_address(path))
-            async with reply["Body"] as body:
-                while reply.get("ContentLength", 0) <= max_bytes and left >= 0:
-                    if not (chunk := await body.read(1 << 20)):
-                        return b"".join(chunks)
-                    chunks.append(chunk)
-                    left -= len(chunk)
-                    activity.mark()
+        def attempt() -> bytes:
+            with _body_of(self.client.call("get_object", **_address(path))) as body:
+                if (body.length or 0) <= max_bytes:
+                    data = body.read() if body.length is not None else b"".join(_chunks(body, max_bytes))
+                    if len(data) <= max_bytes:
+                        return data
             raise too_large(f"s3://{path}", max_bytes)
 
-        return self.client.retry("read", path, attempt, lambda direct: direct.get(path, max_bytes))
+        return self.client.retry("read", path, attempt)
 
     def put_file(self, path: str, file: str) -> None:
         """Upload a file in parts, since one request carries at most 5 GiB."""
@@ -100,36 +94,34 @@ class S3Store(Store):
         return self.client.request("read", path, "head_object", **_address(path))["LastModified"].timestamp()
 
     def read_into(self, path: str, offset: int, into: memoryview) -> int:
-        async def attempt(activity: Activity) -> int:
+        def attempt() -> int:
             try:
-                wanted = f"bytes={offset}-{offset + len(into) - 1}"
-                reply = await self.client.call("get_object", **_address(path), Range=wanted)
+                reply = self.client.call(
+                    "get_object", **_address(path), Range=f"bytes={offset}-{offset + len(into) - 1}"
+                )
             except ClientError as error:
                 if status_of(error) != 416:
                     raise
                 return 0
-            filled = 0
-            async with reply["Body"] as body:
+            with _body_of(reply) as body:
                 # A server that has ignored the range says nothing of it.
                 served, _, size = reply.get("ContentRange", f"bytes 0-/{reply['ContentLength']}").partition("/")
                 if not served.startswith(f"bytes {offset}-"):
                     raise OSError("the reply is not of the range that was asked for")
-                while filled < len(into) and (count := await body.readinto(into[filled:])):
-                    filled += count
-                    activity.mark()
+                filled = body.readinto(into)
             if filled < len(into) and size != str(offset + filled):
                 raise OSError("the reply ended early")
             return filled
 
-        return self.client.retry("read", path, attempt, lambda direct: direct.read_into(path, offset, into))
+        return self.client.retry("read", path, attempt)
 
     def names(self, path: str) -> list[str]:
         bucket, _, key = path.partition("/")
         prefix = key.rstrip("/") + "/" if key else ""
         query = {"Bucket": bucket, "Prefix": prefix, "Delimiter": "/"}
 
-        async def attempt(_: Activity) -> Any:
-            page = await self.client.call("list_objects_v2", **query)
+        def attempt() -> Any:
+            page = self.client.call("list_objects_v2", **query)
             # The client takes an empty or foreign reply for an empty listing.
             if "IsTruncated" not in page or (page["IsTruncated"] and "NextContinuationToken" not in page):
                 raise OSError("the reply is not a listing")
@@ -149,13 +141,30 @@ class S3Store(Store):
             with suppress(MissingError):
                 self.client.request("delete", path, "delete_object", **_address(path))
 
-        in_parallel(delete_one, paths)
+        batches = [paths[first : first + _BATCH_KEYS] for first in range(0, len(paths), _BATCH_KEYS)]
+        in_parallel(delete_one, [path for left in in_parallel(self._delete_batch, batches) for path in left])
+
+    def _delete_batch(self, paths: Sequence[str]) -> Sequence[str]:
+        """Returns those that are not known to be gone. Each gets a request of its own, which explains any failure."""
+        bucket, keys = _address(paths[0])["Bucket"], [{"Key": _address(path)["Key"]} for path in paths]
+
+        def attempt() -> set[str]:
+            try:
+                reply = self.client.call("delete_objects", Bucket=bucket, Delete={"Objects": keys})
+            except ClientError as error:
+                if status_of(error) not in (400, 403, 405, 501):
+                    raise
+                return set()  # not every store has this request, or takes its checksum
+            return {f"{bucket}/{item['Key']}" for item in reply.get("Deleted", ())}
+
+        is_batch = len(paths) > 1 and all(path.startswith(f"{bucket}/") and path.isprintable() for path in paths)
+        gone = self.client.retry("delete", paths[0], attempt) if is_batch else set()
+        return [path for path in paths if path not in gone]
 
     def _complete(self, path: str, upload: dict[str, str], parts: list[dict[str, Any]], nbytes: int) -> None:
-        async def attempt(activity: Activity) -> bool:
-            activity.mark(quiet_s=_COMPLETING_S)
+        def attempt() -> bool:
             try:
-                await self.client.call("complete_multipart_upload", MultipartUpload={"Parts": parts}, **upload)
+                self.client.call("complete_multipart_upload", _COMPLETING_S, MultipartUpload={"Parts": parts}, **upload)
             except ClientError as error:
                 if error.response["Error"]["Code"] != "NoSuchUpload":
                     raise
@@ -166,9 +175,28 @@ class S3Store(Store):
         if not self.client.retry("write", path, attempt) and self.size(path) != nbytes:
             raise StorageError(f"cannot write s3://{path}: its upload was aborted")
 
-    def _upload(self, path: str, data: Bytes, crc: str, **conditions: str) -> Callable[[Activity], Awaitable[Any]]:
-        fields = {**_address(path), "ContentLength": len(data), "ChecksumCRC32": crc, **conditions}
-        return lambda activity: self.client.call("put_object", Body=Body(data, activity), **fields)
+
+@contextmanager
+def _body_of(reply: Any) -> Iterator[HTTPResponse]:
+    """Give a reply's body without the client's wrappers, which would copy each byte twice more."""
+    stream = reply["Body"]._raw_stream
+    try:
+        yield stream._fp
+    finally:
+        if not stream._fp.isclosed() or stream._fp.length:
+            stream.close()  # the connection is of no more use
+        stream.release_conn()
+
+
+def _chunks(body: HTTPResponse, max_bytes: int) -> Iterator[bytes]:
+    """Read a body of unknown length, up to a little past `max_bytes`."""
+    while max_bytes >= 0 and (chunk := body.read(1 << 20)):
+        max_bytes -= len(chunk)
+        yield chunk
+
+
+def _upload(path: str, data: Bytes) -> dict[str, Any]:
+    return {**_address(path), "Body": data, "ContentLength": len(data), "ChecksumCRC32": _crc(data)}
 
 
 def _crc(data: Bytes) -> str:

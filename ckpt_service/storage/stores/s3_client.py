@@ -1,22 +1,23 @@
-"""Requests to S3, with our own retries and deadlines.
+"""Requests to S3, on the calling thread, with our own retries and deadlines.
 
-s3fs supplies the configured client, and we make the requests: its own calls copy the data, retry
-without rewinding the body (which stores an empty object), and can hang for good on a stalled peer.
+The options are those of s3fs, and botocore makes the requests. s3fs's own calls move all of a process's bytes through
+one event loop, copy them, retry without rewinding the body (which stores an empty object), and can hang for good.
 """
 
-import asyncio
 import random
 import threading
 import time
-from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from botocore import exceptions as boto
+from botocore import UNSIGNED, exceptions as boto
+from botocore.config import Config
+from botocore.session import Session
+from fsspec.asyn import sync
 from s3fs import S3FileSystem
 
 from ckpt_service.errors import CheckpointError, MissingError, StorageError, explain
-from ckpt_service.storage.stores.s3_direct import Direct
 from ckpt_service.storage.stores.store import THREADS, Bytes, SeekableReader
 
 T = TypeVar("T")
@@ -26,7 +27,9 @@ _STALL_S = 30.0
 # An endpoint that has never answered is more likely mistyped than down.
 _FIRST_CONTACT_S = 8.0
 _RENEW_EVERY_S = 1.0
-_SEND_BYTES = 1 << 20
+# Each part of an upload has as long to leave as a connection has to open.
+_SEND_BYTES = 512 << 10
+_KEYS = "aws_access_key_id", "aws_secret_access_key", "aws_session_token"
 
 # The last ones come with a 400, from S3 itself or from the KMS behind it. So do those that speak of throttling.
 _PASSING_CODES = {"RequestTimeout", "SlowDown", "BadDigest", "XAmzContentChecksumMismatch", "IncompleteBody"}
@@ -55,29 +58,16 @@ _ADVICE = {
 _jitter = random.SystemRandom()
 
 
-class Activity:
-    """When an attempt last moved a byte."""
-
-    def __init__(self) -> None:
-        self.at = time.monotonic()
-
-    def mark(self, quiet_s: float = 0) -> None:
-        """Note that a byte has moved, and that the server may now work for `quiet_s` without sending any."""
-        self.at = time.monotonic() + quiet_s
-
-
 class Body(SeekableReader):
     """A seekable view of an upload: the client refuses a bare memoryview, and bytes would be a copy."""
 
-    def __init__(self, data: Bytes, activity: Activity) -> None:
+    def __init__(self, data: Bytes) -> None:
         super().__init__(len(data))
-        self._data, self._activity = memoryview(data), activity
+        self._data = memoryview(data)
 
     def read(self, size: int = -1) -> memoryview:
-        # The client asks for little at a time, and goes through a thread pool for each part.
         chunk = self._data[self.at :] if size < 0 else self._data[self.at : self.at + max(size, _SEND_BYTES)]
         self.at += len(chunk)
-        self._activity.mark()
         return chunk
 
 
@@ -85,54 +75,35 @@ class Client:
     """Passing faults are retried for `patience_s`, once the endpoint `is_known` to work."""
 
     def __init__(self, options: Mapping[str, Any], patience_s: float, redact: Callable[[str], str]) -> None:
-        given = options.get("config_kwargs") or {}
-        config = {
-            "max_pool_connections": 2 * THREADS,
-            "request_checksum_calculation": "when_required",
-            "response_checksum_validation": "when_required",
-            "read_timeout": None,
-            **given,
-            "retries": {"total_max_attempts": 1},
-            "s3": {"payload_signing_enabled": False, **given.get("s3", {})},
-        }
-        self._options = {**options, "config_kwargs": config, "skip_instance_cache": True}
+        self._fs = S3FileSystem(**{**options, "skip_instance_cache": True})
+        self._extras = {**self._fs.s3_additional_kwargs, **self._fs.req_kw}
         self._patience_s, self._redact = patience_s, redact
         self._stall_s = min(_STALL_S, patience_s / 4)
         self._renewing = threading.Lock()
         self._has_answered = self._has_served = self.is_known = self._lacks_credentials = False
         self._connect()
 
-    async def call(self, method: str, **fields: Any) -> Any:
-        client = self._client
+    def call(self, method: str, quiet_s: float = 0, /, **fields: Any) -> Any:
+        """Try a request once. The server may work on it for `quiet_s` without sending a byte."""
+        client = _client_of(self._fs, quiet_s) if quiet_s else self._client
         accepted = client.meta.service_model.operation_model(client.meta.method_to_api_mapping[method]).input_shape
         extras = {name: value for name, value in self._extras.items() if name in accepted.members}
-        return await getattr(client, method)(**{**extras, **fields})
+        body = {"Body": Body(fields["Body"])} if "Body" in fields else {}
+        return getattr(client, method)(**extras | fields | body)
 
     def request(self, action: str, path: str, method: str, **fields: Any) -> Any:
-        def attempt(activity: Activity) -> Awaitable[Any]:
-            return self.call(method, **fields | ({"Body": Body(fields["Body"], activity)} if "Body" in fields else {}))
+        return self.retry(action, path, lambda: self.call(method, **fields))
 
-        return self.retry(action, path, attempt)
-
-    def retry(
-        self,
-        action: str,
-        path: str,
-        attempt: Callable[[Activity], Awaitable[T]],
-        shortcut: Callable[[Direct], T | None] | None = None,
-    ) -> T:
-        """The `shortcut` is tried once first, and gives something false unless it simply succeeds."""
+    def retry(self, action: str, path: str, attempt: Callable[[], T]) -> T:
         failed_at, pause_s = None, 0.05
         if self._lacks_credentials:
             self._reconnect(0)
-        if shortcut and self._has_served and (quick := shortcut(self._direct)):
-            return quick
         while True:
             is_there = self._has_answered or self.is_known
             patience_s = self._patience_s if is_there else min(self._patience_s, _FIRST_CONTACT_S)
+            began = time.monotonic()
             try:
-                watched = _watch(attempt, min(self._stall_s, patience_s))
-                result = asyncio.run_coroutine_threadsafe(watched, self._fs.loop).result()
+                result = attempt()
             except CheckpointError:
                 raise
             except Exception as error:  # transport errors share no base class
@@ -145,7 +116,7 @@ class Client:
                 is_garbled = self._has_served and _code(error) == "404"
                 if not (is_garbled or _is_passing(error) or self._renew_credentials(error)):
                     raise StorageError(failure) from None
-                failed_at = failed_at or time.monotonic()
+                failed_at = failed_at or (time.monotonic() if is_there else began)
                 if time.monotonic() + pause_s - failed_at > patience_s:
                     raise StorageError(f"{failure} (tried for {time.monotonic() - failed_at:.0f} s)") from None
                 time.sleep(pause_s * _jitter.uniform(0.5, 1))
@@ -155,16 +126,11 @@ class Client:
                 return result
 
     def _connect(self) -> None:
-        fs = S3FileSystem(**self._options)
-        client = fs.connect()
-        verify = (self._options.get("client_kwargs") or {}).get("verify", fs.session.get_config_variable("ca_bundle"))
-        self._extras = {**fs.s3_additional_kwargs, **fs.req_kw}
-        self._fs, self._client, self._connected_at = fs, client, time.monotonic()
-        self._direct = Direct(client, self._with_call, verify, self._stall_s)
+        self._client, self._connected_at = _client_of(self._fs, self._stall_s), time.monotonic()
 
     def _renew_credentials(self, error: Exception) -> bool:
         """Read the credentials again, which a client does only once. False if there can be no newer ones."""
-        is_fixed = self._options.get("key") or self._options.get("anon")
+        is_fixed = self._fs.key or self._fs.anon
         is_stale = _code(error) in _STALE_CODES or isinstance(error, _NO_CREDENTIALS)
         if not is_stale or is_fixed or not (self._has_served or self.is_known):
             return False
@@ -177,22 +143,33 @@ class Client:
             if time.monotonic() > self._connected_at + after_s:
                 self._connect()
 
-    def _with_call(self, use: Callable[[Any], Coroutine[Any, Any, T]]) -> T:
-        return asyncio.run_coroutine_threadsafe(use(self.call), self._fs.loop).result(self._stall_s)
+
+def _client_of(fs: S3FileSystem, stall_s: float) -> Any:
+    """Make a blocking client that is configured as the one of `fs` would be."""
+    given = {name: value for name, value in fs.config_kwargs.items() if name in Config.OPTION_DEFAULTS}
+    config = {
+        "max_pool_connections": 2 * THREADS,
+        "request_checksum_calculation": "when_required",
+        "response_checksum_validation": "when_required",
+        "connect_timeout": min(stall_s, _FIRST_CONTACT_S),
+        **given,
+        "read_timeout": stall_s,
+        "retries": {"total_max_attempts": 1},
+        "s3": {"payload_signing_enabled": False, **given.get("s3", {})},
+        **({"signature_version": UNSIGNED} if fs.anon else {}),
+    }
+    session, keys, region = Session(**fs.kwargs), (fs.key, fs.secret, fs.token), None
+    if fs.session:
+        session, region = Session(profile=fs.session.profile), fs.session.get_config_variable("region")
+        keys = keys if fs.key or fs.anon else sync(fs.loop, _keys_of, fs.session)
+    arguments = {"endpoint_url": fs.endpoint_url, "use_ssl": fs.use_ssl, **dict(zip(_KEYS, keys, strict=True))}
+    arguments["region_name"] = given.get("region_name", region)
+    return session.create_client("s3", config=Config(**config), **arguments | fs.client_kwargs)
 
 
-async def _watch(attempt: Callable[[Activity], Awaitable[T]], stall_s: float) -> T:
-    activity = Activity()
-    task = asyncio.ensure_future(attempt(activity))
-    while not task.done():
-        left_s = activity.at + stall_s - time.monotonic()
-        if left_s <= 0:
-            # The caller reuses its buffer as soon as we return, so the attempt must be over by then.
-            task.cancel()
-            await asyncio.gather(task, return_exceptions=True)
-            raise TimeoutError(f"no byte moved for {stall_s:.2g} s")
-        await asyncio.wait([task], timeout=left_s)
-    return task.result()
+async def _keys_of(session: Any) -> tuple[str | None, ...]:
+    credentials = await session.get_credentials()
+    return tuple(await credentials.get_frozen_credentials())[:3] if credentials else (None,) * 3
 
 
 def status_of(error: Exception) -> int | None:
@@ -224,5 +201,7 @@ def _explain(error: Exception) -> str:
     cause: BaseException = error
     while inner := cause.__cause__ or cause.__context__:
         cause = inner
+    if isinstance(cause, TimeoutError) and not isinstance(error, boto.ConnectTimeoutError):
+        return "no byte moved for too long"
     beneath = f": {explain(cause)}" if cause is not error and isinstance(cause, OSError) else ""
     return f"{type(error).__name__}: {error}{beneath}"

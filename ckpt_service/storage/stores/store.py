@@ -27,6 +27,8 @@ class Store(ABC):
     outage is never taken for absence.
     """
 
+    is_local = False  # so a request costs next to nothing
+
     @abstractmethod
     def put(self, path: str, data: Bytes) -> None:
         """Store an object durably."""

@@ -1,1 +1,1 @@
-"""Pinned host memory, and copies between it and a GPU."""
+"""Pinned host memory."""

@@ -1,10 +1,11 @@
 """The trainer's view of its keeper's buffers, each reserved and registered with CUDA once."""
 
 import logging
+import os
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from ckpt_service.errors import CheckpointError, as_checkpoint_error
 from ckpt_service.memory.arena import Arena
-from ckpt_service.transfer.host import cuda
+from ckpt_service.transfer.gpu import cuda
 
 log = logging.getLogger("ckpt_service")
 
@@ -38,15 +39,16 @@ class Pool:
         self._lock = threading.Lock()
         self._warmers: list[threading.Thread] = []
         self._warmed = 0  # buffers that were given to them
+        self._may_warm = threading.Event()
+        self._may_warm.set()
         self._closed = False
 
     def buffer(self, number: int, nbytes: int, device: torch.device | None) -> Tensor:
-        """The start of a buffer, pinned if a CUDA `device` will copy to it."""
+        """At least `nbytes` from the start of a buffer, pinned if a CUDA `device` will copy to it."""
         if not self._is_ready(number, nbytes, device):
             with self._lock:
                 self._prepare(number, nbytes, device)
-        buffer = self._ready[number]
-        return buffer if buffer.numel() == nbytes else buffer[:nbytes]
+        return self._ready[number]
 
     def view(self, number: int, offset: int, count: int) -> memoryview | None:
         """Part of a buffer that this process has written."""
@@ -58,26 +60,36 @@ class Pool:
         # Its short kernels must not queue behind all of training's.
         stream, stage = self._lanes.get(device) or (torch.cuda.Stream(device, priority=-1), None)
         torch.cuda.set_stream(stream)
-        if stage_bytes and cuda.has_driver() and (stage is None or len(stage) < stage_bytes):
+        if stage_bytes and (stage is None or len(stage) < stage_bytes):
             stage = None
             with suppress(torch.OutOfMemoryError):
                 stage = torch.empty(stage_bytes, dtype=torch.uint8, device=device)
         self._lanes[device] = Lane(stream, stage)
         return self._lanes[device]
 
-    def warm(self, total_bytes: int, device: torch.device | None) -> None:
-        """Prepare buffers in the background, so that the first save does not wait for them."""
+    def warm(self, total_bytes: int, device: torch.device | None, cpus: set[int] | None = None) -> None:
+        """Prepare buffers in the background, so that the first save does not wait for them, on the node of `cpus`."""
         # A last buffer that is needed only in part is left to the save, which knows how much.
         count = min(total_bytes // self.buffer_bytes, self._arena.buffers)
         cold, self._warmed = range(self._warmed, count), max(self._warmed, count)
-        args = iter(cold), device
+        args = iter(cold), device, cpus
         for _ in cold[:_WARMERS]:
             self._warmers.append(threading.Thread(target=self._warm, args=args, name="ckpt-warm", daemon=True))
             self._warmers[-1].start()
 
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Warm no buffer meanwhile."""
+        self._may_warm.clear()
+        try:
+            yield
+        finally:
+            self._may_warm.set()
+
     def close(self) -> None:
         """Unpin and unmap the buffers, when no copy is running."""
         self._closed = True
+        self._may_warm.set()
         for thread in self._warmers:
             thread.join()
         with self._lock:
@@ -87,9 +99,12 @@ class Pool:
             self._lanes.clear()
             self._arena.close()
 
-    def _warm(self, numbers: Iterator[int], device: torch.device | None) -> None:
+    def _warm(self, numbers: Iterator[int], device: torch.device | None, cpus: set[int] | None) -> None:
         try:
+            if cpus:
+                os.sched_setaffinity(0, cpus)  # memory comes from the node of the thread that first asks for it
             for number in numbers:
+                self._may_warm.wait()
                 with self._lock:
                     if self._closed:
                         return

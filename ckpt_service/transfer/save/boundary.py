@@ -1,44 +1,50 @@
 """A rank's state at one step boundary: its values, and the checksums that the copies of its pieces must match."""
 
 import functools
-from collections import defaultdict
-from collections.abc import Iterable
-from operator import attrgetter
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
-from ckpt_service.format.blocks import Blocks, Hashes, edges_of
+from ckpt_service.errors import CheckpointError
+from ckpt_service.format.blocks import Hashes
 from ckpt_service.format.envelope import pack
 from ckpt_service.format.part import piece_key
-from ckpt_service.state.pieces import Agreement, Changes, Description, bits_of
+from ckpt_service.state.pieces import Agreement, Description, bits_of
+from ckpt_service.transfer.gpu.cuda import Queue
+from ckpt_service.transfer.gpu.kernels import Placed, kernels_for
+from ckpt_service.transfer.save.geometry import Clone, Geometry
 from ckpt_service.transfer.save.hashing import Hashing
 
-# Up to this much is cloned where it is, so that `save` need not wait for it to be copied.
-CLONE_BYTES = 8 << 20
-_DEVICE, _NBYTES, _KIND = attrgetter("device"), attrgetter("nbytes"), attrgetter("device", "dtype")
 _COMPARED = (Agreement.EXPECTED, Agreement.REQUIRED)
+# A tensor whose storage was freed gives its offset for its address.
+_MAX_OFFSET = 1 << 40
 
 
 class Boundary:
-    """Made on the training thread. Piece `i` is `sizes[i]` bytes of `sources[i]`, from byte `starts[i]` on.
+    """Made on the training thread. A direct piece `i` lies at `addresses[i]`, and any other in `sources[i]`, from byte
+    `starts[i]` on.
 
-    The source is the live tensor, or a clone of several small ones. It may be saved at any later time, and more than
-    once: the save succeeds if the bytes are then what they were.
+    That is the live memory, or a clone of several small pieces. It may be saved at any later time, and more than once:
+    the save succeeds if the bytes are then what they were.
     """
 
-    def __init__(self, description: Description, block_bytes: int) -> None:
-        self.description, self.block_bytes = description, block_bytes
-        self.sources = sources = list(description.tensors)
-        if any(map(Tensor.is_conj, sources)) or any(map(Tensor.is_neg, sources)):
-            sources[:] = [tensor.resolve_conj().resolve_neg() for tensor in sources]
-        self.sizes = np.array(list(map(_NBYTES, sources)), np.int64)
-        self.starts = np.zeros(len(sources), np.int64)
-        self.cloned = self._clone_smallest()
-        self.blocks = Blocks.of(self.sizes, block_bytes)
-        self._hashing = Hashing(sources, self.starts, self.blocks, block_bytes)
-        devices = [device for device in set(map(_DEVICE, sources)) if device.type == "cuda"]
+    def __init__(self, description: Description, geometry: Geometry) -> None:
+        self.description, self.geometry, tensors = description, geometry, description.tensors
+        self.sources = {at: _resolved(tensors[at].detach()) for at in geometry.detached}
+        self.starts, self.addresses = np.zeros((2, len(tensors)), np.int64)
+        # These keep the memory, if the program gives a tensor other data. A detached tensor costs several times more.
+        self._storages = list(map(Tensor.untyped_storage, tensors)) if geometry.is_direct.any() else []
+        if self._storages:
+            self.addresses = np.fromiter(map(Tensor.data_ptr, tensors), np.int64, len(tensors)) * geometry.is_direct
+            doubtful = np.flatnonzero((self.addresses < _MAX_OFFSET) & geometry.is_direct & (geometry.sizes > 0))
+            if any(not self._storages[at].nbytes() for at in doubtful.tolist()):
+                raise CheckpointError("the storage of a tensor has been freed")
+        for clone in geometry.clones:
+            self._clone(clone)
+        self._addresses: list[int] = []
+        self._hashing = Hashing(geometry, self.addresses, self.sources, self.starts)
+        devices = [device for device in geometry.devices if device.type == "cuda"]
         self.reached = {device: torch.cuda.current_stream(device).record_event() for device in devices}
 
     @functools.cached_property
@@ -48,7 +54,16 @@ class Boundary:
 
     @functools.cached_property
     def digests(self) -> Hashes:
-        return self.blocks.digests(self.checksums)
+        return self.geometry.blocks.digests(self.checksums)
+
+    def freed(self, pieces: list[int]) -> list[int]:
+        """Pick the direct pieces whose memory has been given up since. A kernel that read there could end the
+        process's use of its GPU.
+        """
+        storages = list(map(self._storages.__getitem__, pieces))
+        addresses = self._addresses = self._addresses or self.addresses.tolist()
+        spans = zip(pieces, map(UntypedStorage.data_ptr, storages), map(UntypedStorage.nbytes, storages), strict=True)
+        return [at for at, start, nbytes in spans if not start <= addresses[at] < start + nbytes]
 
     def replica_digests(self) -> bytes:
         """List what other ranks, or other parts of this one, must hold too, for the coordinator to compare."""
@@ -82,21 +97,28 @@ class Boundary:
         ]
         return np.array([*rows, *values], np.uint64).tobytes()
 
-    def _clone_smallest(self) -> list[int]:
-        """Clone pieces that may change at any time, with one kernel for each dtype. Returns them as they now lie."""
-        pieces, sources = self.description.pieces, self.sources
-        loose = np.array([at for at, piece in enumerate(pieces) if piece.changes is not Changes.IN_STEP], np.int64)
-        loose = loose[self.sizes[loose].argsort(kind="stable")]
-        groups: dict[tuple[torch.device, torch.dtype], list[int]] = defaultdict(list)
-        for at in loose[self.sizes[loose].cumsum() <= CLONE_BYTES].tolist():
-            groups[_KIND(sources[at])].append(at)
-        for (_, dtype), members in groups.items():
-            group: Iterable[Tensor] = map(sources.__getitem__, members)
-            clone = _joined(list(group if dtype in (torch.float32, torch.int64) else map(bits_of, group)))
-            self.starts[members] = edges_of(self.sizes[members])[:-1]
-            for at in members:
-                sources[at] = clone
-        return [at for members in groups.values() for at in members]
+    def _clone(self, clone: Clone) -> None:
+        """Clone some pieces with one kernel, and note where they now lie."""
+        if clone.table is None:
+            group = list(map(self.description.tensors.__getitem__, clone.pieces))
+            is_plain = group[0].dtype in (torch.float32, torch.int64)
+            with torch.no_grad():
+                joined = _joined(group if is_plain else [bits_of(_resolved(tensor.detach())) for tensor in group])
+            self.sources |= dict.fromkeys(clone.pieces, joined)
+            self.starts[clone.pieces] = clone.starts[:-1]
+        elif clone.starts[-1] and (kernels := kernels_for(device := clone.table.rows.device)):
+            storage = torch.empty(int(clone.starts[-1]), dtype=torch.uint8, device=device).untyped_storage()
+            with torch.cuda.device(device):
+                live = Placed(clone.table.rows, self.addresses)
+                self.addresses[clone.pieces] = storage.data_ptr() + clone.starts[:-1]
+                target = Placed(clone.table.rows, self.addresses)
+                kernels.copy(Queue(torch.cuda.current_stream()), live, target, live.rows)
+            for at in clone.pieces:
+                self._storages[at] = storage
+
+
+def _resolved(tensor: Tensor) -> Tensor:
+    return tensor.resolve_conj().resolve_neg() if tensor.is_conj() or tensor.is_neg() else tensor
 
 
 def _joined(tensors: list[Tensor]) -> Tensor:

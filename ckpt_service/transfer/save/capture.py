@@ -12,15 +12,15 @@ import torch
 
 from ckpt_service.errors import CheckpointError, ServiceError, SpoiledError, abbreviate
 from ckpt_service.format import Name, format_name
-from ckpt_service.format.blocks import Blocks
 from ckpt_service.format.part import Part
 from ckpt_service.format.regions import Marks
 from ckpt_service.protocol.messages import RankInventory, Staged, Ticket, Tier
+from ckpt_service.transfer.gpu.kernels import kernels_for
 from ckpt_service.transfer.host.pool import Lane, Pool
 from ckpt_service.transfer.save.boundary import Boundary
-from ckpt_service.transfer.save.catalog import Arrangement, Catalog
-from ckpt_service.transfer.save.hashing import Hashing, kernel_for
+from ckpt_service.transfer.save.catalog import Catalog
 from ckpt_service.transfer.save.packing import Packer, Sink
+from ckpt_service.transfer.save.route import Route
 from ckpt_service.transfer.save.spare import Spare
 
 
@@ -33,7 +33,7 @@ class Capture:
         self._boundary: Boundary | None = boundary
         self._is_poisoned, self._catalog, self._spare = is_poisoned, catalog, spare
         self._is_early, self._is_late = ~is_late, is_late.copy()
-        self._is_early[boundary.cloned] = self._is_late[boundary.cloned] = False
+        self._is_early[boundary.geometry.cloned] = self._is_late[boundary.geometry.cloned] = False
         self.cuda_device = next(iter(boundary.reached), None)
         self.spoiled: list[Name] = []
         self._early_copied = threading.Event()
@@ -102,18 +102,22 @@ class Capture:
         boundary = self._boundary
         assert boundary
         plan = self._catalog.arrange(boundary, ticket, self._is_early, pool.buffer_bytes)
-        if not self._is_early[plan.pieces].any():
+        if not self._is_early[plan.route.pieces[: len(plan.part.keys)]].any():
             self._early_copied.set()
         lanes = self._open_lanes(boundary, pool, int(np.diff(plan.part.objects).max(initial=0)))
-        sink, sources = open_sink(plan.parts), list(map(boundary.sources.__getitem__, plan.pieces.tolist()))
-        packer = Packer(plan.part, sources, boundary.starts[plan.pieces], sink, lanes, self._is_paced)
+        sink = open_sink(plan.parts)
+        early, late, private = self._sorted(plan.route, sink.wanted)
+        spare = self._spare.memory
+        has_stage = spare is not None and spare.device in lanes and lanes[spare.device].stage is not None
+        spared = self._spare.places_for(plan.route, late, self._is_late) if has_stage else {}
         try:
-            private = self._copy_live(plan, packer, sink.wanted, lanes)
+            packer = Packer(boundary, plan.route, plan.part, sink, lanes, self._is_paced, spare, spared)
+            self._copy_live(packer, early, late, spared, lanes)
             on_sound()
             self._copied.set()
-            for number in private:
+            for number in (*sorted(spared), *private):
                 packer.add(number)
-            self._check(plan, packer.spoiled())
+            self._check(packer.spoiled())
         finally:
             # The keeper lends these buffers again once it hears of a failure.
             for lane in lanes.values():
@@ -131,52 +135,47 @@ class Capture:
 
     @staticmethod
     def _open_lanes(boundary: Boundary, pool: Pool, stage_bytes: int) -> dict[torch.device, Lane]:
-        lanes = {device: pool.lane(device, stage_bytes if kernel_for(device) else 0) for device in boundary.reached}
+        lanes = {device: pool.lane(device, stage_bytes if kernels_for(device) else 0) for device in boundary.reached}
         for device, lane in lanes.items():
             lane.stream.wait_event(boundary.reached[device])
         return lanes
 
+    def _sorted(self, route: Route, wanted: list[int]) -> tuple[list[int], list[int], list[int]]:
+        """Sort objects into those with early pieces, those with late ones, and those whose sources are our own."""
+        early, late = route.objects_with(self._is_early), route.objects_with(self._is_late)
+        found: tuple[list[int], list[int], list[int]] = [], [], []
+        for number in wanted:
+            found[0 if number in early else 1 if number in late else 2].append(number)
+        return found
+
     def _copy_live(
-        self, plan: Arrangement, packer: Packer, wanted: list[int], lanes: Mapping[torch.device, Lane]
-    ) -> list[int]:
-        """Copy and check all that lies in live memory. Returns the objects that are left, whose sources are our own."""
-
-        def copy_those_with(marks: Marks, numbers: list[int]) -> list[int]:
-            left, is_marked = [], marks.tolist()
-            for number in numbers:
-                if any(map(is_marked.__getitem__, packer.pieces_in(number))):
-                    packer.add(number)
-                else:
-                    left.append(number)
-            return left
-
-        wanted = copy_those_with(self._is_early[plan.pieces], wanted)
+        self,
+        packer: Packer,
+        early: list[int],
+        late: list[int],
+        spared: Mapping[int, int],
+        lanes: Mapping[torch.device, Lane],
+    ) -> None:
+        """Copy and check all that lies in live memory, though what is `spared` only as far as the spare memory."""
+        for number in early:
+            packer.add(number)
         if not self._early_copied.is_set():
             packer.wait()
             self._early_copied.set()
-
-        is_late = self._is_late[plan.pieces]
-        late = [at for at in sorted({at for number in wanted for at in packer.pieces_in(number)}) if is_late[at]]
-        copies = self._spare.take_last([packer.sources[at] for at in late])
-        spared = np.array(late[len(late) - len(copies) :], np.int64)
-        for at, copy in zip(spared.tolist(), copies, strict=True):
-            packer.sources[at], is_late[at] = copy, False
-        blocks = Blocks.of(plan.part.sizes[spared], plan.part.block_bytes)
-        spare_hashing = Hashing(copies, np.zeros(len(copies), np.int64), blocks, plan.part.block_bytes)
-        wanted = copy_those_with(is_late, wanted)
+        for number in spared:
+            packer.set_aside(number)
+        for number in late:
+            if number not in spared:
+                packer.add(number)
         self._landed = {device: lane.stream.record_event() for device, lane in lanes.items()}
         self._enqueued.set()
+        self._check(packer.spoiled())
 
-        assert self._boundary
-        differs = blocks.digests(spare_hashing.result()) != self._boundary.digests[plan.pieces[spared]]
-        self._check(plan, packer.spoiled() + spared[differs].tolist())
-        return wanted
-
-    def _check(self, plan: Arrangement, spoiled: list[int]) -> None:
+    def _check(self, spoiled: list[int]) -> None:
         # Only now has the device finished all that came before the copy, which the CPU may have run ahead of.
         self._is_paced()
         if spoiled and self._boundary:
-            self.spoiled = [self._boundary.description.pieces[at].name for at in np.unique(plan.pieces[spoiled])]
+            self.spoiled = [self._boundary.description.pieces[at].name for at in spoiled]
             names = abbreviate(map(format_name, self.spoiled))
             raise SpoiledError(f"{names} changed outside optimizer.step while being copied")
 

@@ -1,6 +1,7 @@
 """What a rank remembers from one save to the next: its list of pieces, and what they held."""
 
 from collections import Counter
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,10 +9,11 @@ import numpy as np
 from ckpt_service.format import Name, Position
 from ckpt_service.format.blocks import Blocks, Hashes, mixed
 from ckpt_service.format.part import Part, piece_key
-from ckpt_service.format.regions import Ints, Marks
+from ckpt_service.format.regions import Marks
 from ckpt_service.protocol.messages import RankInventory, Ticket, Tier, ValueListing
 from ckpt_service.state.pieces import Agreement, Changes, Description
 from ckpt_service.transfer.save.boundary import Boundary
+from ckpt_service.transfer.save.route import Route
 
 _NOTHING = np.zeros(0, np.uint64)
 
@@ -19,7 +21,7 @@ _NOTHING = np.zeros(0, np.uint64)
 class Arrangement(NamedTuple):
     """What a rank copies for one save. What storage gets is all of it, or its start."""
 
-    pieces: Ints  # the number of each in the description
+    route: Route
     part: Part
     parts: dict[Tier, Part]
     base_bytes: int
@@ -31,6 +33,7 @@ class Catalog:
 
     def __init__(self) -> None:
         self._listed: Any = None
+        self._route: Route | None = None
         self._bases: dict[Position, Hashes] = {}  # the contents of its streams that are a base, or may become one
         self._whole = _NOTHING  # the contents of all its pieces at the last whole checkpoint, whoever wrote them
         self._last: tuple[int, Hashes] | None = None  # the step and the contents of the last save
@@ -55,8 +58,8 @@ class Catalog:
 
     def unchanged(self, boundary: Boundary) -> Marks:
         """Mark the pieces that are as in the last whole checkpoint. It waits for the devices to reach the boundary."""
-        keys = np.array([piece_key(piece.name) for piece in boundary.description.pieces], np.uint64)
-        return np.isin(mixed(boundary.digests, keys), self._whole)
+        self.inventory(boundary.description)
+        return np.isin(mixed(boundary.digests, self._keys), self._whole)
 
     def arrange(self, boundary: Boundary, ticket: Ticket, is_early: Marks, object_bytes: int) -> Arrangement:
         """Lay out the pieces last given to `inventory`.
@@ -64,7 +67,7 @@ class Catalog:
         Those that have not changed go last, in objects of their own. Storage can then do without those objects if the
         base has the pieces, and a keeper finds the very same objects in its last snapshot.
         """
-        sizes = boundary.sizes
+        geometry, sizes = boundary.geometry, boundary.geometry.sizes
         is_written = np.frombuffer(ticket.writes, np.bool_, len(sizes))
         keys = _numbered_keys(boundary.description, is_written) if boundary.description.has_repeats else self._keys
         contents = mixed(boundary.digests, keys)
@@ -76,12 +79,13 @@ class Catalog:
         is_last = in_base if inherits else is_settled & (ticket.replicas is not None)
 
         places = np.arange(len(sizes))
-        places[boundary.cloned] = len(sizes) + np.arange(len(boundary.cloned))
+        places[geometry.cloned] = len(sizes) + np.arange(len(geometry.cloned))
         pieces = np.lexsort((places, ~is_early | is_last, is_last))
         pieces = pieces[is_written[pieces]]
         split = int(np.count_nonzero(~is_last[pieces]))
-        part = Part.plan(keys[pieces], sizes[pieces], boundary.block_bytes, object_bytes, split)
-        part.checksums[:] = boundary.checksums[boundary.blocks.within(pieces)]
+        wanted = geometry, pieces, keys[pieces], split, object_bytes
+        route = self._route = self._route if self._route and self._route.fits(*wanted) else Route(*wanted)
+        part = replace(route.part, checksums=boundary.checksums[route.blocks])
 
         parts = {}
         if ticket.durable:
@@ -92,7 +96,7 @@ class Catalog:
         if ticket.replicas:
             parts[Tier.MEMORY] = part
         part = parts.get(Tier.MEMORY) or parts[Tier.STORAGE]
-        return Arrangement(pieces[: len(part.keys)], part, parts, int(sizes[in_base].sum()) * inherits, unchanged_bytes)
+        return Arrangement(route, part, parts, int(sizes[in_base].sum()) * inherits, unchanged_bytes)
 
     def _compare_with_last(
         self, boundary: Boundary, step: int, contents: Hashes, is_written: Marks
@@ -101,13 +105,11 @@ class Catalog:
         last, self._last = self._last, (step, contents)
         is_later = last is not None and last[0] != step
         if last is None:  # a guess, which decides only where they lie
-            is_settled = np.array(
-                [piece.changes is not Changes.IN_STEP for piece in boundary.description.pieces], np.bool_
-            )
+            is_settled = ~boundary.geometry.changes[Changes.IN_STEP]
         else:
             is_settled = np.isin(contents, last[1] if is_later else self._settled)
         self._settled = contents[is_settled]
-        return is_settled, int(boundary.sizes[is_settled & is_written].sum()) * is_later
+        return is_settled, int(boundary.geometry.sizes[is_settled & is_written].sum()) * is_later
 
 
 def _numbered_keys(description: Description, is_written: Marks) -> Hashes:

@@ -1,11 +1,8 @@
 """Hashing the blocks of live tensors where they are: on a GPU by a kernel, in stream order, and else on the host."""
 
-import functools
-import logging
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from operator import attrgetter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -13,58 +10,21 @@ import torch
 from torch import Tensor
 
 from ckpt_service.errors import CheckpointError
-from ckpt_service.format.blocks import Blocks, Hashes, checksums_of, edges_of
+from ckpt_service.format.blocks import Hashes, checksums_of, edges_of
 from ckpt_service.format.regions import Ints
 from ckpt_service.state.pieces import bytes_of
 from ckpt_service.storage.stores import in_parallel
+from ckpt_service.transfer.gpu.cuda import Queue
+from ckpt_service.transfer.gpu.kernels import Kernels, Placed, as_hashes, kernels_for, upload
+from ckpt_service.transfer.save.geometry import Geometry
 from ckpt_service.transfer.save.spans import SLICE_BYTES, copy_span
 
-log = logging.getLogger("ckpt_service")
-
 T = TypeVar("T")
-# A table of addresses and sizes, where the checksums go, the first row, and the number of rows.
-Kernel = Callable[[Tensor, Tensor, int, int], None]
+Sources = Mapping[int, Tensor]
 
 # What a thread of the host takes at a time.
 TASK_BYTES = 4 << 20
 _THREADS = min(8, len(os.sched_getaffinity(0)))
-_MAX_ITEMSIZE = 16
-_DEVICE = attrgetter("device")
-
-
-@functools.cache
-def kernel_for(device: torch.device) -> Kernel | None:
-    """Build the kernel, which can take seconds, and check it against the host. None if `device` has to do without."""
-    if device.type != "cuda":
-        return None
-    try:
-        from ckpt_service.transfer.save.kernel import hash_blocks
-
-        sample, edges = (np.arange(5000) ** 2 % 251).astype(np.uint8), [3, 2500, 5000]
-        with torch.cuda.device(device):
-            there, found = torch.from_numpy(sample).to(device), torch.empty(2, dtype=torch.int64, device=device)
-            hash_blocks(table_on(device, there.data_ptr() + np.array(edges[:-1]), np.diff(edges)), found, 0, 2)
-        if as_hashes(found.cpu()).tolist() != checksums_of(sample[edges[0] :].data, edges):
-            raise ArithmeticError("it gives wrong checksums")
-        return hash_blocks
-    except Exception as error:
-        log.warning(
-            "the checksum kernel cannot be built for %s (%s: %s). Saves are as safe, but slower, since all bytes are "
-            "checked on the host. It needs Triton and a C compiler",
-            *(device, type(error).__name__, error),
-        )
-        return None
-
-
-def table_on(device: torch.device, addresses: Ints, sizes: Ints) -> Tensor:
-    """Enqueue the copy of a kernel's table. From memory that is not pinned, it would wait for the stream."""
-    table = torch.empty((len(sizes), 2), dtype=torch.int64, device="cpu", pin_memory=True)
-    np.stack([addresses, sizes], axis=1, out=table.numpy())
-    return table.to(device, non_blocking=True)
-
-
-def as_hashes(found: Tensor) -> Hashes:
-    return found.numpy().view(np.uint64)
 
 
 def on_threads(work: Callable[[T], None], tasks: Sequence[T]) -> None:
@@ -83,26 +43,27 @@ class _Batch(NamedTuple):
 
 
 class Hashing:
-    """The checksums of some pieces, as they are when this is made. Piece `i` starts at byte `starts[i]` of its source.
+    """The checksums of the pieces, as they are when this is made. They lie as in a `Boundary`.
 
     Making it waits for no GPU that has the kernel: it hashes after all that is on its current stream, and before all
     that comes later.
     """
 
-    def __init__(self, sources: Sequence[Tensor], starts: Ints, blocks: Blocks, block_bytes: int) -> None:
-        self._blocks, self._block_bytes = blocks, block_bytes
-        self._checksums = np.zeros(len(blocks.sizes), np.uint64)
+    def __init__(self, geometry: Geometry, addresses: Ints, sources: Sources, starts: Ints) -> None:
+        self._blocks, self._block_bytes = geometry.blocks, geometry.block_bytes
+        self._checksums = np.zeros(len(self._blocks.sizes), np.uint64)
         self._batches: list[_Batch] = []
-        devices = list(map(_DEVICE, sources))
-        numbers = {device: number for number, device in enumerate(dict.fromkeys(devices))}
-        places = np.array(list(map(numbers.__getitem__, devices)))
-        for device, number in numbers.items():
-            pieces = np.flatnonzero((places == number) & (np.diff(blocks.firsts) > 0))
-            if kernel := kernel_for(device):
+        for device in geometry.devices:
+            others = np.flatnonzero(geometry.lies_on(device) & ~geometry.is_direct)
+            if device.type == "cuda" and any(not sources[at].untyped_storage().nbytes() for at in others.tolist()):
+                raise CheckpointError("the storage of a tensor has been freed")
+            if kernels := kernels_for(device):
                 with torch.cuda.device(device):
-                    self._on_device(kernel, device, sources, starts, pieces)
+                    if table := geometry.tables.get(device):
+                        self._launch(kernels, device, table.numbers, Placed(table.rows, addresses))
+                    self._through_scratch(kernels, device, sources, others)
             else:
-                self._on_host(device, sources, starts, pieces)
+                self._on_host(device, sources, starts, others)
 
     def result(self) -> Hashes:
         """Wait for the devices, and give the checksum of each block."""
@@ -111,30 +72,22 @@ class Hashing:
             self._checksums[blocks] = as_hashes(found)
         return self._checksums
 
-    def _on_device(
-        self, kernel: Kernel, device: torch.device, sources: Sequence[Tensor], starts: Ints, pieces: Ints
-    ) -> None:
-        blocks, held = self._blocks, list(map(sources.__getitem__, pieces.tolist()))
+    def _launch(self, kernels: Kernels, device: torch.device, numbers: Ints, placed: Placed) -> None:
+        stream, found = torch.cuda.current_stream(), torch.empty(len(numbers), dtype=torch.int64, device=device)
+        kernels.hash(Queue(stream), placed, found, placed.rows)
+        landing = found.to("cpu", non_blocking=True)
+        self._batches.append(_Batch(numbers, landing, stream.record_event(torch.cuda.Event(blocking=True))))
 
-        def launch(numbers: Ints, addresses: Ints) -> None:
-            found = torch.empty(len(numbers), dtype=torch.int64, device=device)
-            kernel(table_on(device, addresses, blocks.sizes[numbers]), found, 0, len(numbers))
-            landing = found.to("cpu", non_blocking=True)
-            landed = torch.cuda.current_stream().record_event(torch.cuda.Event(blocking=True))
-            self._batches.append(_Batch(numbers, landing, landed))
-
-        origins, is_dense = starts.copy(), np.array(list(map(Tensor.is_contiguous, held)), np.bool_)
-        origins[pieces] += addresses_of(held)
-        if len(numbers := blocks.within(pieces[is_dense])):
-            launch(numbers, origins[blocks.pieces[numbers]] + blocks.starts[numbers])
-        for numbers, spans in self._in_batches(pieces[~is_dense], SLICE_BYTES):
-            edges = edges_of(blocks.sizes[numbers])
+    def _through_scratch(self, kernels: Kernels, device: torch.device, sources: Sources, pieces: Ints) -> None:
+        for numbers, spans in self._in_batches(pieces, SLICE_BYTES):
+            edges = edges_of(sizes := self._blocks.sizes[numbers])
             scratch = torch.empty(int(edges[-1]), dtype=torch.uint8, device=device)
             for piece, start, rows in spans:
                 copy_span(scratch[edges[rows.start] : edges[rows.stop]], sources[piece], start)
-            launch(numbers, scratch.data_ptr() + edges[:-1])
+            table = upload(device, np.zeros_like(sizes), edges[:-1], sizes)
+            self._launch(kernels, device, numbers, Placed(table, np.array([scratch.data_ptr()])))
 
-    def _on_host(self, device: torch.device, sources: Sequence[Tensor], starts: Ints, pieces: Ints) -> None:
+    def _on_host(self, device: torch.device, sources: Sources, starts: Ints, pieces: Ints) -> None:
         local, sizes = threading.local(), self._blocks.sizes
         if device.type == "cuda":
             torch.cuda.current_stream(device).synchronize()
@@ -174,21 +127,12 @@ class Hashing:
             yield numbers, list(zip(*found, strict=True))
 
 
-def addresses_of(tensors: Sequence[Tensor]) -> Ints:
-    """Raises if a tensor has no memory, since a kernel that read there would end the process's use of its GPU."""
-    addresses = np.array(list(map(Tensor.data_ptr, tensors)), np.int64)
-    offsets = np.array(list(map(Tensor.storage_offset, tensors)), np.int64)
-    if (addresses <= offsets * _MAX_ITEMSIZE).any() and any(not item.untyped_storage().nbytes() for item in tensors):
-        raise CheckpointError("the storage of a tensor has been freed")
-    return addresses
-
-
 def _changes(numbers: Ints) -> list[int]:
     return (np.flatnonzero(np.diff(numbers)) + 1).tolist()
 
 
 def _joined(
-    spans: list[tuple[int, int, range]], sources: Sequence[Tensor], starts: Ints, edges: list[int]
+    spans: list[tuple[int, int, range]], sources: Sources, starts: Ints, edges: list[int]
 ) -> list[tuple[Tensor, int, range]]:
     joined: list[tuple[Tensor, int, range]] = []
     for piece, start, rows in spans:

@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 
 from ckpt_service.errors import BudgetError
-from ckpt_service.state.pieces import bits_of
+from ckpt_service.format.regions import Marks
+from ckpt_service.transfer.save.geometry import Geometry
+from ckpt_service.transfer.save.route import Route
 
 _ALIGNMENT = 256
 
@@ -16,57 +18,33 @@ class Spare:
 
     def __init__(self, budget_bytes: int) -> None:
         self._budget_bytes = budget_bytes
-        self._memory: Tensor | None = None
-        self._views: tuple[list[tuple[torch.Size, torch.dtype]], list[Tensor]] = ([], [])
+        self.memory: Tensor | None = None
 
-    def reserve(self, tensors: Sequence[Tensor]) -> None:
-        """Take enough for `tensors`, on the training thread and when no copy is running."""
-        tensors = [tensor for tensor in tensors if tensor.is_cuda] if self._budget_bytes else []
-        nbytes = min(self._budget_bytes, sum(map(_room_for, tensors)))
-        if nbytes and (self._memory is None or len(self._memory) < nbytes or self._memory.device != tensors[0].device):
+    def reserve(self, geometry: Geometry) -> None:
+        """Take enough for the pieces on the first GPU, on the training thread and when no copy is running."""
+        device = next((device for device in geometry.devices if device.type == "cuda"), None)
+        if device is None or not self._budget_bytes:
+            return
+        held = int(geometry.sizes[geometry.lies_on(device)].sum())
+        nbytes = min(self._budget_bytes, held + held // 256 + (1 << 20))  # with room for the alignment
+        if self.memory is None or len(self.memory) < nbytes or self.memory.device != device:
             self.release()
             try:
                 with torch.inference_mode(False):
-                    self._memory = torch.empty(nbytes, dtype=torch.uint8, device=tensors[0].device)
+                    self.memory = torch.empty(nbytes, dtype=torch.uint8, device=device)
             except torch.OutOfMemoryError:
                 raise BudgetError(f"the GPU has no {nbytes} bytes to spare: lower Staging(gpu_bytes=...)") from None
 
     def release(self) -> None:
-        self._memory, self._views = None, ([], [])
+        self.memory = None
 
-    def take_last(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        """Enqueue copies of as many of the last `tensors` as fit, and return those copies."""
-        memory, count = self._memory, 0
-        if memory is None:
-            return []
-        left, device = len(memory), memory.device
-        for tensor in reversed(tensors):
-            left -= _room_for(tensor)
-            if left < 0 or tensor.device != device:
-                break
-            count += 1
-        if not count:
-            return []
-        # From the last one back, so that the same tensor has the same place however many are taken.
-        sources, (forms, views) = list(reversed(tensors[-count:])), self._views
-        wanted = [(tensor.shape, tensor.dtype) for tensor in sources]
-        if forms[:count] != wanted:
-            views, start = [], 0
-            for tensor in sources:
-                views.append(memory[start : start + tensor.nbytes].view(tensor.dtype).view(tensor.shape))
-                start += _room_for(tensor)
-            self._views = wanted, views
-        views = views[:count]
-        # One fused kernel for each dtype that has one. It copies within a dtype, so every bit stays.
-        for dtype in {dtype for _, dtype in wanted}:
-            pairs = [
-                pair for pair, form in zip(zip(views, sources, strict=True), wanted, strict=True) if form[1] == dtype
-            ]
-            if dtype not in (torch.float32, torch.bfloat16):
-                pairs = [(bits_of(view), bits_of(source)) for view, source in pairs]
-            torch._foreach_copy_([view for view, _ in pairs], [source for _, source in pairs])
-        return views[::-1]
-
-
-def _room_for(tensor: Tensor) -> int:
-    return tensor.nbytes + -tensor.nbytes % _ALIGNMENT
+    def places_for(self, route: Route, numbers: Sequence[int], is_late: Marks) -> dict[int, int]:
+        """Give an offset in the memory to as many of the last of these objects as fit."""
+        places, used = dict[int, int](), 0
+        if self.memory is not None:
+            elsewhere = route.objects_with(is_late & ~route.geometry.lies_on(self.memory.device))
+            for number in (number for number in reversed(numbers) if number not in elsewhere):
+                if used + (nbytes := route.part.size_of(number)) > self.memory.numel():
+                    break
+                places[number], used = used, used + nbytes + -nbytes % _ALIGNMENT
+        return places

@@ -23,14 +23,16 @@ class Server:
     port: int
     is_minio: bool
     host: str
+    certificate: str | None = None  # its own, if it speaks TLS
 
     @property
     def endpoint(self):
-        return f"http://{self.host}:{self.port}"
+        return f"{'https' if self.certificate else 'http'}://{self.host}:{self.port}"
 
     @property
     def options(self):
-        return {"endpoint_url": self.endpoint, "key": KEY, "secret": SECRET}
+        trust = {"client_kwargs": {"verify": self.certificate}} if self.certificate else {}
+        return {"endpoint_url": self.endpoint, "key": KEY, "secret": SECRET, **trust}
 
     @property
     def env(self):
@@ -45,11 +47,22 @@ class Server:
         return found["AccessKeyId"], found["SecretAccessKey"], found["SessionToken"]
 
 
+def certify(folder):
+    """Make a certificate for 127.0.0.1 and its key, under the names that MinIO looks for."""
+    certificate, key = f"{folder}/public.crt", f"{folder}/private.key"
+    names = ["-subj", "/CN=test", "-addext", "subjectAltName=IP:127.0.0.1"]
+    command = ["openssl", "req", "-x509", "-nodes", "-keyout", key, "-out", certificate, *names]
+    subprocess.run(command, check=True, capture_output=True)
+    return certificate, key
+
+
 @contextmanager
-def serve(folder, host="127.0.0.1"):
-    server = Server(free_port(), shutil.which("minio") is not None, host)
+def serve(folder, host="127.0.0.1", certificates=None):
+    """With a folder for `certificates`, it speaks TLS."""
+    server = Server(free_port(), shutil.which("minio") is not None, host, certificates and certify(certificates)[0])
     if server.is_minio:
         command = ["minio", "server", "--quiet", "--address", f"{host}:{server.port}", str(folder)]
+        command += ["--certs-dir", str(certificates)] if certificates else []
     elif os.environ.get("CI"):
         raise RuntimeError("CI needs a real MinIO on PATH")
     else:

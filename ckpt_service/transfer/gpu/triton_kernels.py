@@ -1,16 +1,14 @@
-"""XXH3-64 on a GPU, for blocks at any address and of any size. Importing it needs Triton.
+"""Kernels that hash and copy blocks at any address and of any size. Importing it needs Triton.
+
+A row of a table names a block: the number of an address among the `origins`, an offset from there, and a size.
 
 XXH3 takes its input 1,024 bytes at a time, as 16 stripes of 8 words. It adds each stripe into 8 accumulators, in any
 order, and then scrambles them. So one warp hashes a block, and each of its threads takes a few words of each round.
 """
 
-import functools
-
 import numpy as np
-import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
 # The default secret of XXH3's specification.
 _SECRET = bytes.fromhex(
@@ -27,25 +25,34 @@ _FIRST_ACCUMULATORS = (
 _KEYS, _LAST_KEYS, _SCRAMBLE, _MERGE, _START, _PRIMES = map(tl.constexpr, (0, 128, 256, 264, 272, 280))
 
 
-def hash_blocks(table: Tensor, found: Tensor, first: int, count: int) -> None:
-    """Enqueue the hashing of `count` blocks from the `first` on. A row of `table` is an address and a size."""
-    _hash_block[(count,)](table, found, _constants(table.device), first, num_warps=1)
-
-
-@functools.cache
-def _constants(device: torch.device) -> Tensor:
+def constants() -> bytes:
     def keys(*offsets: int) -> bytes:
         return b"".join(_SECRET[offset : offset + 64] for offset in offsets)
 
     numbers = np.array([*_FIRST_ACCUMULATORS, 0x9E3779B185EBCA87, 0x165667919E3779F9], "<u8").tobytes()
-    words = keys(*range(0, 128, 8)) + keys(*range(0, 120, 8), 121) + keys(128, 11) + numbers
-    return torch.frombuffer(bytearray(words), dtype=torch.int64).to(device)
+    return keys(*range(0, 128, 8)) + keys(*range(0, 120, 8), 121) + keys(128, 11) + numbers
 
 
-@triton.jit(do_not_specialize=["first"])
-def _hash_block(table, found, constants, first):
-    block = first + tl.program_id(0)
-    address, size = tl.load(table + 2 * block), tl.load(table + 2 * block + 1)
+@triton.jit(do_not_specialize=["sources", "source_origins", "targets", "target_origins"])
+def copy_block(sources: tl.int64, source_origins: tl.int64, targets: tl.int64, target_origins: tl.int64):
+    """A block whose source has the origin 0 is left out."""
+    origin, source, size = _block(sources, source_origins)
+    _, target, _ = _block(targets, target_origins)
+    low_bits = source | target | size
+    if origin != 0:
+        if low_bits % 8 == 0:
+            _move(source, target, size // 8, tl.int64)
+        elif low_bits % 4 == 0:
+            _move(source, target, size // 4, tl.int32)
+        elif low_bits % 2 == 0:
+            _move(source, target, size // 2, tl.int16)
+        else:
+            _move(source, target, size, tl.int8)
+
+
+@triton.jit(do_not_specialize=["table", "origins", "found", "constants"])
+def hash_block(table: tl.int64, origins: tl.int64, found: tl.int64, constants: tl.int64):
+    _, address, size = _block(table, origins)
     rounds, skipped = (size + 1023) // 1024, address % 8
     words = (address - skipped).to(tl.pointer_type(tl.uint64))
     shift = (8 * skipped).to(tl.uint64)
@@ -80,7 +87,22 @@ def _hash_block(table, found, constants, first):
     length_prime, avalanche_prime = _pair(constants + _PRIMES)
     merged = tl.sum((even_sum * odd_sum) ^ tl.umulhi(even_sum, odd_sum)) + (1024 * rounds).to(tl.uint64) * length_prime
     merged = (merged ^ (merged >> 37)) * avalanche_prime
-    tl.store(found + block, (merged ^ (merged >> 32)).to(tl.int64))
+    tl.store(found.to(tl.pointer_type(tl.uint64)) + tl.program_id(0), merged ^ (merged >> 32))
+
+
+@triton.jit
+def _block(table, origins):
+    row = table.to(tl.pointer_type(tl.int64)) + 3 * tl.program_id(0)
+    origin = tl.load(origins.to(tl.pointer_type(tl.int64)) + tl.load(row))
+    return origin, origin + tl.load(row + 1), tl.load(row + 2)
+
+
+@triton.jit
+def _move(source, target, count, kind: tl.constexpr):
+    sources, targets = source.to(tl.pointer_type(kind)), target.to(tl.pointer_type(kind))
+    for first in range(0, count, 2048):
+        at = first + tl.arange(0, 2048)
+        tl.store(targets + at, tl.load(sources + at, mask=at < count), mask=at < count)
 
 
 @triton.jit

@@ -1,0 +1,73 @@
+"""The metrics that the next checkpoint will carry."""
+
+import copy
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ckpt_service.errors import CheckpointError
+from ckpt_service.options import as_metrics
+
+log = logging.getLogger("ckpt_service")
+
+
+class _Landing:
+    """A number on its way from a GPU. Only the save's own thread waits for it."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._value = tensor.detach().to("cpu", non_blocking=True)
+        self._landed = torch.cuda.current_stream(tensor.device).record_event(torch.cuda.Event(blocking=True))
+
+    def __float__(self) -> float:
+        self._landed.synchronize()
+        return float(self._value.item())
+
+
+def _as_numbers(metrics: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Check metrics as `as_metrics` does, but wait for no GPU."""
+    if not isinstance(metrics, Mapping):
+        return as_metrics(metrics)
+    numbers: dict[str, Any] = {}
+    for name, value in metrics.items():
+        is_on_gpu = type(value) is Tensor and value.is_cuda and value.numel() == 1 and not value.is_complex()
+        if isinstance(name, str) and (is_on_gpu or isinstance(value, _Landing)):
+            numbers[name] = _Landing(value) if is_on_gpu else value
+        else:
+            numbers |= as_metrics({name: value})
+    return numbers
+
+
+class RecentMetrics:
+    """Holds the latest value of each metric that was given since the save before."""
+
+    def __init__(self) -> None:
+        self._values: dict[str, Any] = {}
+        self._has_warned = False
+
+    def note(self, metrics: Mapping[str, Any] | None) -> None:
+        """Keep the values as they are now. A tensor stays on its device, so that this waits for no kernel."""
+        for name, value in metrics.items() if isinstance(metrics, Mapping) else ():
+            self._values[name] = value.detach().clone() if isinstance(value, Tensor) else copy.copy(value)
+
+    def merged_with(self, metrics: Mapping[str, Any] | None) -> dict[str, Any]:
+        """Give the noted metrics and `metrics`, for `float` to read. A noted one that is no number is left out."""
+        given = _as_numbers(metrics)
+        earlier: dict[str, Any] = {}
+        for name in self._values.keys() - given.keys():
+            try:
+                earlier |= _as_numbers({name: self._values[name]})
+            except CheckpointError as error:
+                if not self._has_warned:
+                    log.warning("a metric is left out of the checkpoint: %s", error)
+                self._has_warned = True
+        return dict(sorted(earlier.items())) | given
+
+    def put_back(self, metrics: Mapping[str, float]) -> None:
+        """Keep the metrics of a save that was deferred for the next."""
+        self._values = {**metrics, **self._values}
+
+    def clear(self) -> None:
+        self._values = {}

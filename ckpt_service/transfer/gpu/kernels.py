@@ -1,0 +1,96 @@
+"""Hashing and gathering blocks on a GPU, thousands of them with one launch."""
+
+import functools
+import logging
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ckpt_service.format.blocks import Hashes, checksums_of
+from ckpt_service.format.regions import Ints
+from ckpt_service.transfer.gpu import cuda
+
+log = logging.getLogger("ckpt_service")
+
+_ROW_BYTES = 24
+
+
+def upload(device: torch.device, *columns: Ints) -> Tensor:
+    """Enqueue the copy of a table to a GPU. From memory that is not pinned, it would wait for the stream."""
+    table = torch.empty((len(columns[0]), len(columns)), dtype=torch.int64, device="cpu", pin_memory=True)
+    np.stack(columns, axis=1, out=table.numpy())
+    return table.to(device, non_blocking=True)
+
+
+def as_hashes(found: Tensor) -> Hashes:
+    return found.numpy().view(np.uint64)
+
+
+class Placed:
+    """Where blocks lie. A row of `table` has the number of an address among the `origins`, an offset, and a size."""
+
+    def __init__(self, table: Tensor, origins: Ints) -> None:
+        self._held = table, upload(table.device, origins)
+        self._table, self._origins = table.data_ptr(), self._held[1].data_ptr()
+        self.rows = range(len(table))
+
+    def starting_at(self, row: int) -> tuple[int, int]:
+        return self._table + _ROW_BYTES * row, self._origins
+
+
+class Kernels:
+    """Those of one device. Building them can take seconds, and ends with a check against the host."""
+
+    def __init__(self, device: torch.device) -> None:
+        from ckpt_service.transfer.gpu import triton_kernels
+
+        if not cuda.has_driver():
+            raise OSError("libcuda.so.1 is not there")
+        self._constants = torch.frombuffer(bytearray(triton_kernels.constants()), dtype=torch.int64).to(device)
+        sample, edges = (np.arange(5000) ** 2 % 251).astype(np.uint8), np.array([3, 2500, 5000])
+        there, found = torch.from_numpy(sample).to(device), torch.zeros(2, dtype=torch.int64, device=device)
+        copied, table = torch.zeros_like(there), upload(device, np.zeros(2, np.int64), edges[:-1], np.diff(edges))
+        source, target = (Placed(table, np.array([tensor.data_ptr()])) for tensor in (there, copied))
+        self._hash = _loaded(
+            triton_kernels.hash_block, 1, *target.starting_at(0), found.data_ptr(), self._constants.data_ptr()
+        )
+        self._copy = _loaded(triton_kernels.copy_block, 8, *target.starting_at(0), *target.starting_at(0))
+        queue = cuda.Queue(torch.cuda.current_stream())
+        self.copy(queue, source, target, source.rows)
+        self.hash(queue, target, found, target.rows)
+        if as_hashes(found.cpu()).tolist() != checksums_of(sample[edges[0] :].data, edges.tolist()):
+            raise ArithmeticError("it gives wrong checksums")
+
+    def hash(self, queue: cuda.Queue, blocks: Placed, found: Tensor, rows: range) -> None:
+        """Enqueue the hashing of some blocks. `found` has a place for each row of the table."""
+        arguments = *blocks.starting_at(rows.start), found.data_ptr() + 8 * rows.start, self._constants.data_ptr()
+        queue.launch(self._hash, len(rows), arguments)
+
+    def copy(self, queue: cuda.Queue, source: Placed, target: Placed, rows: range) -> None:
+        """Enqueue the copy of some blocks, but for those whose source has the origin 0."""
+        queue.launch(self._copy, len(rows), (*source.starting_at(rows.start), *target.starting_at(rows.start)))
+
+
+@functools.cache
+def kernels_for(device: torch.device) -> Kernels | None:
+    """Build the kernels, once. None if `device` has to do without."""
+    if device.type != "cuda":
+        return None
+    try:
+        with torch.cuda.device(device):
+            return Kernels(device)
+    except Exception as error:
+        log.warning(
+            "the checksum kernel cannot be built for %s (%s: %s). Saves are as safe, but slower, since all bytes are "
+            "checked on the host. It needs Triton and a C compiler",
+            *(device, type(error).__name__, error),
+        )
+        return None
+
+
+def _loaded(kernel: Any, warps: int, *arguments: int) -> cuda.Function:
+    """Have Triton compile and load a kernel, by running it once. Triton keeps it loaded."""
+    compiled = kernel[(1,)](*arguments, num_warps=warps)
+    return cuda.Function(compiled.function, 32 * warps, compiled.metadata.shared)

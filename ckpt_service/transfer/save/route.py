@@ -1,0 +1,75 @@
+"""The copy plan: which blocks of which pieces make each object of a rank's stream. It is kept from save to save."""
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ckpt_service.format.blocks import Hashes, edges_of
+from ckpt_service.format.part import Part
+from ckpt_service.format.regions import Ints, Marks
+from ckpt_service.transfer.gpu.kernels import upload
+from ckpt_service.transfer.save.geometry import Geometry
+
+
+class Segment(NamedTuple):
+    """Neighbouring blocks of one object that lie on one device."""
+
+    device: torch.device
+    blocks: range  # of the stream
+    low: int  # its first byte in the object
+    high: int
+    pieces: range  # of the stream
+    direct: list[int]  # those of them that are direct, by their numbers in the description
+
+
+class Route:
+    """The stream has `pieces`, in that order, and the one at `split` starts an object."""
+
+    def __init__(self, geometry: Geometry, pieces: Ints, keys: Hashes, split: int, object_bytes: int) -> None:
+        self.geometry, self.pieces, self._keys, self._cuts = geometry, pieces, keys, (split, object_bytes)
+        self.part = Part.plan(keys, geometry.sizes[pieces], geometry.block_bytes, object_bytes, split)
+        self.blocks = geometry.blocks.within(pieces)  # the boundary's number for each block of the stream
+        self._objects = self.part.objects.searchsorted(self.part.blocks[:-1], "right") - 1  # of each block
+        self._tables: dict[torch.device, tuple[Tensor, Tensor]] = {}
+
+    def fits(self, geometry: Geometry, pieces: Ints, keys: Hashes, split: int, object_bytes: int) -> bool:
+        is_alike = geometry is self.geometry and (split, object_bytes) == self._cuts
+        return is_alike and np.array_equal(pieces, self.pieces) and np.array_equal(keys, self._keys)
+
+    @functools.cached_property
+    def edges(self) -> list[int]:
+        """Where each piece starts in the stream, and then where the last one ends."""
+        return edges_of(self.geometry.sizes[self.pieces]).tolist()
+
+    @functools.cached_property
+    def segments(self) -> list[list[Segment]]:
+        """Those of each object."""
+        geometry, part = self.geometry, self.part
+        places = geometry.places[geometry.blocks.pieces[self.blocks]]
+        firsts = np.flatnonzero(np.diff(places, prepend=-1) | np.diff(self._objects, prepend=-1)).tolist()
+        found: list[list[Segment]] = [[] for _ in range(part.object_count)]
+        for first, end in zip(firsts, [*firsts[1:], len(places)], strict=False):
+            number, (low, high) = self._objects[first], part.blocks[[first, end]].tolist()
+            span = range(int(part.offsets.searchsorted(low, "right")) - 1, int(part.offsets.searchsorted(high)))
+            held, origin = self.pieces[span.start : span.stop], int(part.objects[number])
+            direct = held[geometry.is_direct[held] & (geometry.sizes[held] > 0)].tolist()
+            device = geometry.devices[places[first]]
+            found[number].append(Segment(device, range(first, end), low - origin, high - origin, span, direct))
+        return found
+
+    def objects_with(self, marks: Marks) -> set[int]:
+        """Number the objects that hold any bytes of the marked pieces of the description."""
+        counts = np.bincount(self._objects[marks[self.geometry.blocks.pieces[self.blocks]]])
+        return set(np.flatnonzero(counts).tolist())
+
+    def tables_on(self, device: torch.device) -> tuple[Tensor, Tensor]:
+        """Give the tables of the blocks for a GPU's kernels: as parts of pieces, and as parts of objects."""
+        if device not in self._tables:
+            blocks, part = self.geometry.blocks, self.part
+            sizes, in_object = blocks.sizes[self.blocks], part.blocks[:-1] - part.objects[self._objects]
+            in_pieces = upload(device, blocks.pieces[self.blocks], blocks.starts[self.blocks], sizes)
+            self._tables[device] = in_pieces, upload(device, self._objects, in_object, sizes)
+        return self._tables[device]
