@@ -308,7 +308,7 @@ class SaveJob:
         on_failure: Callable[["SaveJob"], None] = lambda _: None,
         spread_s: float = 0,
     ) -> None:
-        self._spread_s = spread_s
+        self._spread_s, self._is_hurried = spread_s, False
         self._keeper: Peer[Keeper] | None = None
         self._session, self.request, self._on_failure = session, request, on_failure
         self.capture = capture if isinstance(capture, Capture) else None
@@ -351,8 +351,8 @@ class SaveJob:
         return self.settled.wait(None if deadline is None else max(0, deadline - time.monotonic()))
 
     def hurry_upload(self) -> None:
-        was_spread, self._spread_s = self._spread_s, 0
-        if was_spread:
+        if self._spread_s and not self._is_hurried:
+            self._is_hurried = True
             self._tell_to_hurry()
 
     def _tell_to_hurry(self) -> None:
@@ -423,9 +423,9 @@ class SaveJob:
         return outcome
 
     def _open(self, keeper: Peer[Keeper], sink: KeeperSink, parts: Mapping[Tier, Part]) -> KeeperSink:
-        sink.open(parts, spread_s := self._spread_s)
+        sink.open(parts, 0 if self._is_hurried else self._spread_s)
         self._keeper = keeper
-        if spread_s and not self._spread_s:  # it was hurried meanwhile
+        if self._is_hurried:
             self._tell_to_hurry()
         return sink
 
