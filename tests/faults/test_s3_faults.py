@@ -1,5 +1,6 @@
 """S3 as it goes wrong, through a proxy in front of a real server."""
 
+import os
 import re
 import ssl
 import time
@@ -269,6 +270,26 @@ def test_a_profile_and_a_ca_bundle_reach_actors_that_started_without_them(
         with Checkpointer(url, {"weights": torch.arange(3)}, storage_options=options) as ckpt:
             ckpt.save(1).wait()
         assert load(url, storage_options=options)["weights"].tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize("fault", [faults.sound, faults.cut_reply, faults.short_reply])
+@pytest.mark.parametrize("has_tls", [False, True])
+def test_a_range_passes_through_a_small_buffer_with_one_request(s3_server, tls, has_tls, fault):
+    data, buffer, found = os.urandom(3_000_000), memoryview(bytearray(700_001)), bytearray(3_000_000)
+
+    def take(start, count):
+        found[start : start + count] = buffer[:count]
+
+    with faults.serve(s3_server.port, tls[0] if has_tls else None) as proxy:
+        options = s3_server.options | {"endpoint_url": proxy.endpoint, "client_kwargs": {"verify": tls[1]}}
+        place = Location.of(f"s3://{s3.BUCKET}/{uuid.uuid4().hex}", options).open()
+        place.store.put(place.path, data)
+        proxy.inject(fault, "GET", times=None if fault is faults.sound else 1)
+        for _ in range(2):  # the connection is used again
+            assert place.store.read_through(place.path, range(5, len(data) - 3), buffer, take)
+            assert found == bytes(5) + data[5:-3] + bytes(3)
+        assert len(proxy.hits) == (2 if fault is faults.sound else 1)
+        assert not place.store.read_through(place.path, range(5, len(data) + 1), buffer, take)
 
 
 def test_over_tls_the_certificate_is_checked(s3_server, tls):

@@ -150,7 +150,9 @@ def test_memory_that_is_given_up_before_its_copy_spoils_the_save_and_not_the_gpu
 def test_what_goes_through_spare_memory_may_change_before_it_has_crossed_the_bus(tmp_path, monkeypatch):
     model, optimizer, state = stepped("cuda", [20_000_001] * 3)
     has_changed, add = threading.Event(), Packer.add
-    monkeypatch.setattr(Packer, "add", lambda *args: has_changed.wait(60) and add(*args))
+    monkeypatch.setattr(
+        Packer, "add", lambda packer, numbers: numbers and has_changed.wait(60) and add(packer, numbers)
+    )
     with Checkpointer(tmp_path, state, staging=Staging(gpu_bytes=1 << 30)) as ckpt:
         optimizer.step()
         expected, pending = zoo.whole(model), ckpt.save(1)

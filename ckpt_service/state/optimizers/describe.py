@@ -11,7 +11,7 @@ from ckpt_service.format import Name, Role, format_name
 from ckpt_service.format.values import refusal
 from ckpt_service.state.modules.tree import ModuleTensor
 from ckpt_service.state.optimizers.owners import Owners, Parameter, parameter_of
-from ckpt_service.state.optimizers.views import View, unwrapped
+from ckpt_service.state.optimizers.views import View, unowned, unwrapped
 from ckpt_service.state.pieces import Agreement, Changes, Description
 from ckpt_service.state.sharding.dtensor import Locator, is_opaque, is_wrapper, plain
 from ckpt_service.state.sharding.fsdp1 import is_flat_parameter
@@ -67,7 +67,7 @@ def describe(description: Description, key: str, views: list[View], owners: Owne
 def describe_settings(description: Description, key: str, views: list[View], locator: Locator) -> None:
     found, scopes = [], []
     for view, (names, scope) in zip(views, description.optimizers[key], strict=True):
-        other = {field: item for field, item in view.state.items() if not isinstance(field, Tensor)}
+        other = unowned(view.state)
         header = {"class": class_name(view.optimizer), "groups": view.settings, "other": other, **names}
         header |= {"is_state_dict": True, "is_raw": view.is_raw}
         if view.extras:

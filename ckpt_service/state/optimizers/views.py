@@ -146,6 +146,13 @@ def load_state_dict(optimizer: Optimizer, state_dict: Any) -> None:
                 holder[field] = new[0]
 
 
+def unowned(state: Mapping[Any, Any]) -> dict[Any, Any]:
+    """Pick the state that belongs to no parameter. There is seldom any, which the types of the keys show quickly."""
+    if all(issubclass(kind, Tensor) for kind in set(map(type, state))):
+        return {}
+    return {field: item for field, item in state.items() if not isinstance(field, Tensor)}
+
+
 def numbers_of(optimizer: Optimizer) -> list[list[int]]:
     """Number each group's parameters as a state dict does."""
     count = itertools.count()
@@ -177,5 +184,6 @@ def _overrides(optimizer: Optimizer, method: str, hooks: tuple[str, ...]) -> boo
 
 
 def _has_named_fields(state: Mapping[Any, Any]) -> bool:
-    states = [item for owner, item in state.items() if isinstance(owner, Tensor)]
-    return all(isinstance(item, dict) for item in states) and {str} >= set(map(type, itertools.chain(*states)))
+    states = [item for owner, item in state.items() if isinstance(owner, Tensor)] if unowned(state) else state.values()
+    are_dicts = all(issubclass(kind, dict) for kind in set(map(type, states)))
+    return are_dicts and {str} >= set(map(type, itertools.chain.from_iterable(states)))

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -29,13 +29,17 @@ class RankStream:
         self.was_read = np.zeros(len(part.checksums), np.bool_)
 
     def read_into(self, offset: int, into: memoryview) -> None:
-        for span in self._by_object(offset, into):
-            self.folder.store.reread(functools.partial(self._read_from_object, *span))
+        while len(into):
+            number = self.part.object_at(offset)
+            count = min(len(into), self.part.span_of(number)[1] - offset)
+            self.folder.store.reread(functools.partial(self._read_from_object, number, offset, into[:count]))
+            offset, into = offset + count, into[count:]
 
-    def read_unchecked(self, offset: int, into: memoryview) -> None:
-        """Read for a caller that checks the bytes against `part.checksums` itself."""
-        for number, start, view in self._by_object(offset, into):
-            self.folder.read_into(data_name(self.rank, number), start - self.part.span_of(number)[0], view)
+    def read_unchecked(self, span: range, buffer: memoryview, take: Callable[[int, int], None]) -> bool:
+        """Do `Store.read_through` within one object, for a caller that checks the bytes against `part.checksums`."""
+        origin = self.part.span_of(number := self.part.object_at(span.start))[0]
+        place, within = self.folder / data_name(self.rank, number), range(span.start - origin, span.stop - origin)
+        return place.store.read_through(place.path, within, buffer, lambda start, count: take(origin + start, count))
 
     def read(self, start: int, end: int) -> memoryview:
         """Read any range, with the rest of the blocks that it lies in."""
@@ -59,13 +63,6 @@ class RankStream:
         start, end = self.part.span_of(number := self.part.object_at(offset))
         place = self.folder / data_name(self.rank, number)
         return place.store.view(place.path, offset - start, count) if offset + count <= end else None
-
-    def _by_object(self, offset: int, into: memoryview) -> Iterator[tuple[int, int, memoryview]]:
-        while len(into):
-            number = self.part.object_at(offset)
-            count = min(len(into), self.part.span_of(number)[1] - offset)
-            yield number, offset, into[:count]
-            offset, into = offset + count, into[count:]
 
     def _read_from_object(self, number: int, offset: int, into: memoryview) -> None:
         name, start = data_name(self.rank, number), offset - self.part.span_of(number)[0]

@@ -94,26 +94,10 @@ class S3Store(Store):
         return self.client.request("read", path, "head_object", **_address(path))["LastModified"].timestamp()
 
     def read_into(self, path: str, offset: int, into: memoryview) -> int:
-        def attempt() -> int:
-            try:
-                reply = self.client.call(
-                    "get_object", **_address(path), Range=f"bytes={offset}-{offset + len(into) - 1}"
-                )
-            except ClientError as error:
-                if status_of(error) != 416:
-                    raise
-                return 0
-            with _body_of(reply) as body:
-                # A server that has ignored the range says nothing of it.
-                served, _, size = reply.get("ContentRange", f"bytes 0-/{reply['ContentLength']}").partition("/")
-                if not served.startswith(f"bytes {offset}-"):
-                    raise OSError("the reply is not of the range that was asked for")
-                filled = body.readinto(into)
-            if filled < len(into) and size != str(offset + filled):
-                raise OSError("the reply ended early")
-            return filled
+        return self._read(path, range(offset, offset + len(into)), into, lambda *_: None)
 
-        return self.client.retry("read", path, attempt)
+    def read_through(self, path: str, span: range, buffer: memoryview, take: Callable[[int, int], None]) -> bool:
+        return self._read(path, span, buffer, take) == len(span)
 
     def names(self, path: str) -> list[str]:
         bucket, _, key = path.partition("/")
@@ -161,6 +145,31 @@ class S3Store(Store):
         gone = self.client.retry("delete", paths[0], attempt) if is_batch else set()
         return [path for path in paths if path not in gone]
 
+    def _read(self, path: str, span: range, buffer: memoryview, take: Callable[[int, int], None]) -> int:
+        def attempt() -> int:
+            try:
+                reply = self.client.call("get_object", **_address(path), Range=f"bytes={span.start}-{span.stop - 1}")
+            except ClientError as error:
+                if status_of(error) != 416:
+                    raise
+                return 0
+            with _body_of(reply) as body:
+                # A server that has ignored the range says nothing of it.
+                served, _, size = reply.get("ContentRange", f"bytes 0-/{reply['ContentLength']}").partition("/")
+                if not served.startswith(f"bytes {span.start}-"):
+                    raise OSError("the reply is not of the range that was asked for")
+                at = span.start
+                while at < span.stop and (count := _fill(buffer[: span.stop - at], body)):
+                    take(at, count)
+                    at += count
+                    if count < len(buffer):
+                        break
+            if at < span.stop and size != str(at):
+                raise OSError("the reply ended early")
+            return at - span.start
+
+        return self.client.retry("read", path, attempt)
+
     def _complete(self, path: str, upload: dict[str, str], parts: list[dict[str, Any]], nbytes: int) -> None:
         def attempt() -> bool:
             try:
@@ -186,6 +195,21 @@ def _body_of(reply: Any) -> Iterator[HTTPResponse]:
         if not stream._fp.isclosed() or stream._fp.length:
             stream.close()  # the connection is of no more use
         stream.release_conn()
+
+
+def _fill(into: memoryview, body: Any) -> int:
+    """TLS gives 16 KiB a call, and each takes the GIL. Leaving out the layers of Python in between doubles the rate."""
+    tls = getattr(body.fp and body.fp.raw._sock, "_sslobj", None)
+    if tls is None or (body.length or 0) < len(into):
+        return body.readinto(into)
+    filled = buffered = body.readinto(into[: len(body.peek())])
+    read, wanted = tls.read, len(into)
+    while filled < wanted and (count := read(wanted - filled, into[filled:])):
+        filled += count
+    body.length -= filled - buffered
+    if not body.length:
+        body.close()
+    return filled
 
 
 def _chunks(body: HTTPResponse, max_bytes: int) -> Iterator[bytes]:

@@ -27,8 +27,8 @@ _STALL_S = 30.0
 # An endpoint that has never answered is more likely mistyped than down.
 _FIRST_CONTACT_S = 8.0
 _RENEW_EVERY_S = 1.0
-# Each part of an upload has as long to leave as a connection has to open.
-_SEND_BYTES = 512 << 10
+# Each part of an upload has only as long to leave as a connection has to open, so parts grow only on a fast link.
+_SEND_BYTES, _MAX_SEND_BYTES, _QUICK_S = 128 << 10, 8 << 20, 0.1
 _KEYS = "aws_access_key_id", "aws_secret_access_key", "aws_session_token"
 
 # The last ones come with a 400, from S3 itself or from the KMS behind it. So do those that speak of throttling.
@@ -63,10 +63,13 @@ class Body(SeekableReader):
 
     def __init__(self, data: Bytes) -> None:
         super().__init__(len(data))
-        self._data = memoryview(data)
+        self._data, self._part_bytes, self._read_at = memoryview(data), _SEND_BYTES, time.monotonic()
 
     def read(self, size: int = -1) -> memoryview:
-        chunk = self._data[self.at :] if size < 0 else self._data[self.at : self.at + max(size, _SEND_BYTES)]
+        before, self._read_at = self._read_at, time.monotonic()
+        is_quick = self._read_at < before + _QUICK_S
+        self._part_bytes = min(2 * self._part_bytes, _MAX_SEND_BYTES) if is_quick else _SEND_BYTES
+        chunk = self._data[self.at :] if size < 0 else self._data[self.at : self.at + max(size, self._part_bytes)]
         self.at += len(chunk)
         return chunk
 

@@ -64,6 +64,17 @@ class Store(ABC):
     def modified_at(self, path: str) -> float:
         """Give when an object was written, in Unix time by the store's clock."""
 
+    def read_through(self, path: str, span: range, buffer: memoryview, take: Callable[[int, int], None]) -> bool:
+        """Read a range through a small buffer, and return False if the object is too short.
+
+        `take` is told the offset and the length of each part while the buffer has it, and perhaps more than once.
+        """
+        for start in span[:: len(buffer)]:
+            if self.read_into(path, start, buffer[: (count := min(len(buffer), span.stop - start))]) != count:
+                return False
+            take(start, count)
+        return True
+
     def view(self, path: str, offset: int, count: int) -> memoryview | None:
         """Give a range with no copy, if this process has it in memory that a GPU can read quickly."""
         return None

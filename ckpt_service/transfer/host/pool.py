@@ -57,8 +57,7 @@ class Pool:
 
     def lane(self, device: torch.device, stage_bytes: int) -> Lane:
         """Give a GPU's lane, and make its stream this thread's current one. The stage is kept for later saves."""
-        # Its short kernels must not queue behind all of training's.
-        stream, stage = self._lanes.get(device) or (torch.cuda.Stream(device, priority=-1), None)
+        stream, stage = self._lanes.get(device) or (torch.cuda.Stream(device), None)
         torch.cuda.set_stream(stream)
         if stage_bytes and (stage is None or len(stage) < stage_bytes):
             stage = None

@@ -1,8 +1,10 @@
 """Reading planned ranges on several threads, and copying the verified bytes into place."""
 
+import functools
 import mmap
+import operator
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 
 import torch
@@ -22,6 +24,10 @@ from ckpt_service.transfer.restore.plan import Copy, Fetch
 _OWN_READ_BYTES = 256 << 10
 # Less than this is checked on the host sooner than the kernels could be built.
 _GPU_CHECK_BYTES = 1 << 20
+# What a GPU will check passes through a buffer that is quick to pin, and that stays in the CPU's cache.
+_STREAM_BYTES = 8 << 20
+# From this much on, there are whole objects enough to keep every thread busy.
+_STREAMED_BYTES = 2 << 30
 
 
 def run_fetches(fetches: Sequence[Fetch], on_progress: OnProgress | None = None) -> None:
@@ -30,18 +36,39 @@ def run_fetches(fetches: Sequence[Fetch], on_progress: OnProgress | None = None)
     device, nbytes = next(iter(devices), None), [fetch.end - fetch.start for fetch in fetches]
     kernels = kernels_for(device) if device and sum(nbytes) >= _GPU_CHECK_BYTES else None
     lanes, tally = _Lanes(max(nbytes, default=0), device), Tally(sum(nbytes), on_progress)
-    unchecked: list[Fetch] = []
+    unchecked: list[Fetch] = []  # that are to be checked on the GPU
 
-    def run(job: tuple[Fetch, memoryview | None]) -> None:
-        (fetch, view), stream = job, job[0].stream
-        landing = landing_device(fetch)
-        if kernels and landing == device and (view or lanes.own().carry_unchecked(fetch)):
+    def jobs(queue: cuda.Queue | None) -> Iterator[Callable[[], None]]:
+        streamed: list[Fetch] = []
+        for fetch in fetches:
+            view, landing = _place_unchecked(fetch, queue), landing_device(fetch)
+            if not (kernels and landing == device):
+                yield functools.partial(check_on_host, fetch, view, landing)
+                continue
             unchecked.append(fetch)
-        elif view and isinstance(stream, RankStream) and stream.part.matches(fetch.start, view):
+            if view:
+                tally.add(len(view))
+                continue
+            if streamed and not (_follows(streamed[-1], fetch) and sum(nbytes) >= _STREAMED_BYTES):
+                yield functools.partial(stream, streamed)
+                streamed = []
+            streamed.append(fetch)
+        yield from [functools.partial(stream, streamed)] * bool(streamed)
+
+    def stream(neighbours: list[Fetch]) -> None:
+        is_whole = False
+        with suppress(DamageError):
+            is_whole = lanes.own(_STREAM_BYTES).stream(neighbours)
+        for fetch in () if is_whole else neighbours:  # a checked read tries again, or says what is wrong
+            lanes.own().carry(fetch)
+        tally.add(neighbours[-1].end - neighbours[0].start)
+
+    def check_on_host(fetch: Fetch, view: memoryview | None, landing: torch.device | None) -> None:
+        if view and isinstance(fetch.stream, RankStream) and fetch.stream.part.matches(fetch.start, view):
             pass
         elif landing and landing.type == "cpu" and _has_long_reads(fetch):
             for copy in fetch.copies:
-                stream.read_into(copy.start, copy.target.numpy().data)
+                fetch.stream.read_into(copy.start, copy.target.numpy().data)
         else:
             _synchronize(devices if view else ())
             lanes.own().carry(fetch)
@@ -52,7 +79,7 @@ def run_fetches(fetches: Sequence[Fetch], on_progress: OnProgress | None = None)
             # Kernels still queued on other streams may be using, or about to initialise, the targets.
             _synchronize(devices)
             queue = cuda.Queue(torch.cuda.current_stream()) if devices and cuda.has_driver() else None
-            in_parallel(run, ((fetch, _place_unchecked(fetch, queue)) for fetch in fetches))
+            in_parallel(operator.call, jobs(queue))
             if kernels and device and (unsound := unsound_on_gpu(unchecked, device, kernels)):
                 lanes.close()
                 in_parallel(lambda fetch: lanes.own().carry(fetch), unsound)
@@ -88,37 +115,48 @@ class _Lane:
 
     def carry(self, fetch: Fetch) -> None:
         fetch.stream.read_into(fetch.start, self._bytes[: fetch.end - fetch.start])
-        self._place(fetch)
-
-    def carry_unchecked(self, fetch: Fetch) -> bool:
-        """Returns False if it is plain already that the bytes are damaged."""
-        assert isinstance(fetch.stream, RankStream)
-        try:
-            fetch.stream.read_unchecked(fetch.start, self._bytes[: fetch.end - fetch.start])
-        except DamageError:
-            return False
-        self._place(fetch)
-        return True
-
-    def _place(self, fetch: Fetch) -> None:
         _place_all(fetch, self._scratch, self._queue)
         if self._queue:
             self._queue.stream.synchronize()
+
+    def stream(self, neighbours: list[Fetch]) -> bool:
+        """Take fetches of plain bytes from one object to the GPU, unchecked. Returns False if the object is short."""
+        stored, queue, scratch = neighbours[0].stream, self._queue, self._scratch.data_ptr()
+        assert isinstance(stored, RankStream) and queue
+        copies = [(copy.start, copy.end, copy.target.data_ptr()) for fetch in neighbours for copy in fetch.copies]
+
+        def take(low: int, count: int) -> None:
+            for start, end, target in copies:
+                if (first := max(start, low)) < (last := min(end, low + count)):
+                    queue.copy(target + first - start, scratch + first - low, last - first)
+            queue.stream.synchronize()
+
+        return stored.read_unchecked(range(neighbours[0].start, neighbours[-1].end), self._bytes, take)
 
 
 class _Lanes:
     def __init__(self, nbytes: int, device: torch.device | None) -> None:
         self._nbytes, self._device = nbytes, device
-        self._by_thread: dict[threading.Thread, _Lane] = {}
+        self._lanes: dict[tuple[threading.Thread, int], _Lane] = {}
 
-    def own(self) -> _Lane:
-        if (thread := threading.current_thread()) not in self._by_thread:
-            self._by_thread[thread] = _Lane(self._nbytes, self._device)
-        return self._by_thread[thread]
+    def own(self, max_bytes: int | None = None) -> _Lane:
+        """Give one of this thread's, which by default has room for any fetch."""
+        key = threading.current_thread(), min(self._nbytes, max_bytes or self._nbytes)
+        if key not in self._lanes:
+            self._lanes[key] = _Lane(key[1], self._device)
+        return self._lanes[key]
 
     def close(self) -> None:
-        while self._by_thread:
-            self._by_thread.popitem()[1].close()
+        while self._lanes:
+            self._lanes.popitem()[1].close()
+
+
+def _follows(before: Fetch, fetch: Fetch) -> bool:
+    """Whether one request could read both."""
+    stream = fetch.stream
+    assert isinstance(stream, RankStream)
+    is_next = before.stream is stream and before.end == fetch.start
+    return is_next and stream.part.object_at(before.start) == stream.part.object_at(fetch.start)
 
 
 def _has_long_reads(fetch: Fetch) -> bool:

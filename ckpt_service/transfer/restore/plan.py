@@ -22,8 +22,6 @@ from ckpt_service.storage.stores import THREADS
 
 # Copies keep to windows of this size, and so to one object. A request reads one window, or two.
 FETCH_BYTES = 16 << 20
-# A file is read in smaller ones. Buffers then take less time to pin, and stay in the CPU's cache.
-LOCAL_FETCH_BYTES = 8 << 20
 # A strided copy may lie across two windows, and is rounded out to blocks at both ends.
 _STRIDED_BYTES = FETCH_BYTES // 2
 
@@ -93,9 +91,7 @@ def _is_one_run(pieces: Sequence[StoredPiece], shard: Shard, info: TensorInfo) -
 
 def _windows(stream: Stream) -> Sequence[int]:
     """The edges that no copy of plain bytes crosses."""
-    if not isinstance(stream, RankStream):
-        return range(0, stream.size, FETCH_BYTES)
-    return stream.part.windows(LOCAL_FETCH_BYTES if stream.folder.store.is_local else FETCH_BYTES)
+    return stream.part.windows(FETCH_BYTES) if isinstance(stream, RankStream) else range(0, stream.size, FETCH_BYTES)
 
 
 def _cut_bytes(start: int, target: Tensor, windows: Sequence[int]) -> Iterator[Copy]:
@@ -160,8 +156,7 @@ def _coalesce(stream: Stream, copies: list[Copy], is_plenty: bool) -> list[Fetch
     objects: Sequence[int] = ()
     longest = FETCH_BYTES
     if isinstance(stream, RankStream):
-        blocks, objects = stream.part.blocks.data, stream.part.objects.data
-        longest = LOCAL_FETCH_BYTES if stream.folder.store.is_local else FETCH_BYTES * (1 + is_plenty)
+        blocks, objects, longest = stream.part.blocks.data, stream.part.objects.data, FETCH_BYTES * (1 + is_plenty)
     for copy in sorted(copies, key=lambda copy: copy.start):
         start = blocks[bisect.bisect_right(blocks, copy.start) - 1]
         end = min(blocks[min(bisect.bisect_left(blocks, copy.end), len(blocks) - 1)], size)

@@ -7,7 +7,6 @@ the next optimizer step does. What it has copied must match the boundary's check
 import threading
 from collections.abc import Callable, Mapping
 
-import numpy as np
 import torch
 
 from ckpt_service.errors import CheckpointError, ServiceError, SpoiledError, abbreviate
@@ -19,7 +18,7 @@ from ckpt_service.transfer.gpu.kernels import kernels_for
 from ckpt_service.transfer.host.pool import Lane, Pool
 from ckpt_service.transfer.save.boundary import Boundary
 from ckpt_service.transfer.save.catalog import Catalog
-from ckpt_service.transfer.save.packing import Packer, Sink
+from ckpt_service.transfer.save.packing import Packer, Sink, stage_bytes
 from ckpt_service.transfer.save.route import Route
 from ckpt_service.transfer.save.spare import Spare
 
@@ -104,7 +103,7 @@ class Capture:
         plan = self._catalog.arrange(boundary, ticket, self._is_early, pool.buffer_bytes)
         if not self._is_early[plan.route.pieces[: len(plan.part.keys)]].any():
             self._early_copied.set()
-        lanes = self._open_lanes(boundary, pool, int(np.diff(plan.part.objects).max(initial=0)))
+        lanes = self._open_lanes(boundary, pool, stage_bytes(plan.part))
         sink = open_sink(plan.parts)
         early, late, private = self._sorted(plan.route, sink.wanted)
         spare = self._spare.memory
@@ -112,11 +111,10 @@ class Capture:
         spared = self._spare.places_for(plan.route, late, self._is_late) if has_stage else {}
         try:
             packer = Packer(boundary, plan.route, plan.part, sink, lanes, self._is_paced, spare, spared)
-            self._copy_live(packer, early, late, spared, lanes)
+            self._copy_live(packer, early, [number for number in late if number not in spared], lanes)
             on_sound()
             self._copied.set()
-            for number in (*sorted(spared), *private):
-                packer.add(number)
+            packer.add(sorted([*spared, *private]))
             self._check(packer.spoiled())
         finally:
             # The keeper lends these buffers again once it hears of a failure.
@@ -134,8 +132,8 @@ class Capture:
             event.set()
 
     @staticmethod
-    def _open_lanes(boundary: Boundary, pool: Pool, stage_bytes: int) -> dict[torch.device, Lane]:
-        lanes = {device: pool.lane(device, stage_bytes if kernels_for(device) else 0) for device in boundary.reached}
+    def _open_lanes(boundary: Boundary, pool: Pool, nbytes: int) -> dict[torch.device, Lane]:
+        lanes = {device: pool.lane(device, nbytes if kernels_for(device) else 0) for device in boundary.reached}
         for device, lane in lanes.items():
             lane.stream.wait_event(boundary.reached[device])
         return lanes
@@ -153,20 +151,15 @@ class Capture:
         packer: Packer,
         early: list[int],
         late: list[int],
-        spared: Mapping[int, int],
         lanes: Mapping[torch.device, Lane],
     ) -> None:
-        """Copy and check all that lies in live memory, though what is `spared` only as far as the spare memory."""
-        for number in early:
-            packer.add(number)
+        """Copy and check all that lies in live memory, though what is spared only as far as the spare memory."""
+        packer.add(early)
         if not self._early_copied.is_set():
             packer.wait()
             self._early_copied.set()
-        for number in spared:
-            packer.set_aside(number)
-        for number in late:
-            if number not in spared:
-                packer.add(number)
+        packer.set_aside()
+        packer.add(late)
         self._landed = {device: lane.stream.record_event() for device, lane in lanes.items()}
         self._enqueued.set()
         self._check(packer.spoiled())

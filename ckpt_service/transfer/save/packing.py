@@ -2,7 +2,7 @@
 
 import itertools
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -21,8 +21,17 @@ from ckpt_service.transfer.save.spans import copy_span
 
 # Buffers that are enqueued together.
 BATCH = 32
+# As many as fit in 256 MiB with the tables of their blocks.
+STAGE_OBJECTS = 3
 # Well below the number of calls after which the driver makes its caller wait for the device.
 _QUEUE = 256
+_ALIGNMENT = 256
+
+
+def stage_bytes(part: Part) -> int:
+    """Give the GPU memory that a part's objects pass through."""
+    largest = int(np.diff(part.objects).max(initial=0))
+    return (largest + -largest % _ALIGNMENT) * min(STAGE_OBJECTS, part.object_count)
 
 
 class Sink(Protocol):
@@ -51,34 +60,36 @@ class _Run(NamedTuple):
 
 
 class _Stage:
-    """Gathers objects on one GPU, and hashes them there. Each goes to the start of `memory`, or has a spare place."""
+    """Gathers objects on one GPU, and hashes them there. `places` has the memory for each, and the offset in that."""
 
     def __init__(
         self, kernels: Kernels, queue: Queue, boundary: Boundary, route: Route, places: list[tuple[Tensor, int]]
     ) -> None:
-        self._kernels, self._queue, self.places, device = kernels, queue, places, places[0][0].device
+        self._kernels, self._queue, self.places, self._device = kernels, queue, places, places[0][0].device
         self._addresses = [memory.data_ptr() + offset for memory, offset in places]
-        in_pieces, in_objects = route.tables_on(device)
-        self._sources, self._targets = (
-            Placed(in_pieces, boundary.addresses),
-            Placed(in_objects, np.array(self._addresses)),
-        )
-        self._found = torch.empty(len(in_pieces), dtype=torch.int64, device=device)
+        in_pieces, in_objects = route.tables_on(self._device)
+        self._sources = Placed(in_pieces, boundary.addresses)
+        self._targets = Placed(in_objects, np.array(self._addresses))
+        self._found = torch.empty(len(in_pieces) + 1, dtype=torch.int64, device=self._device)
+        self._unused = self._found.data_ptr() + 8 * len(in_pieces)
         self._hashed: list[range] = []
 
-    def gather(self, segment: Segment) -> None:
-        """Enqueue the copy of a segment's direct pieces, and the hashing of all of it."""
-        if segment.direct:
-            self._kernels.copy(self._queue, self._sources, self._targets, segment.blocks)
-        self._kernels.hash(self._queue, self._targets, self._found, segment.blocks)
-        self._hashed.append(segment.blocks)
-
-    def pause(self, segment: Segment) -> None:
-        """Enqueue a kernel that changes nothing, so that the copy engine is free for a moment."""
-        self._kernels.hash(self._queue, self._targets, self._found, segment.blocks[-1:])
+    def gather(self, segments: list[Segment]) -> None:
+        """Enqueue the copy of the direct pieces of some segments, and the hashing of all their pieces."""
+        spans: list[range] = []
+        for blocks in sorted((segment.blocks for segment in segments), key=lambda blocks: blocks.start):
+            is_next = spans and spans[-1].stop == blocks.start
+            spans.append(range(spans.pop().start, blocks.stop) if is_next else blocks)
+        with torch.cuda.device(self._device.index):
+            for blocks in spans:
+                self._kernels.copy(self._queue, self._sources, self._targets, blocks)
+                self._kernels.hash(self._queue, self._targets, self._found, blocks)
+        self._hashed += spans
 
     def send(self, number: int, segment: Segment, buffer: int) -> None:
         self._queue.copy(buffer + segment.low, self._addresses[number] + segment.low, segment.high - segment.low)
+        # The copy engine serves no other stream until this one turns to another engine.
+        self._queue.copy(self._unused, buffer + segment.low, 1)
 
     def collect(self, into: np.ndarray) -> None:
         found = as_hashes(self._found.cpu()) if self._hashed else into
@@ -90,10 +101,12 @@ class _Stage:
 class Packer:
     """Fills a sink's buffers, on a thread whose current CUDA streams are those of `lanes`.
 
-    A kernel runs between one buffer's copy and the next, so the training's own small copies (loss.item()) get the copy
-    engine in between. While `paced` says so, it keeps two batches of buffers enqueued. Otherwise training is waiting,
-    and the rest is enqueued at once. Each time that this thread wakes it takes the GIL from the training thread, so it
-    does not wait for single buffers. `spared` has the offsets in `spare` of the objects that may be gathered there.
+    Objects are gathered a stage at a time, since each kernel costs training more than its running time. After each
+    buffer the training's own small copies (loss.item()) get the copy engine. While `paced` says so, it keeps two
+    batches of buffers enqueued. Otherwise training is waiting, and the rest is enqueued at once. Each time that this
+    thread wakes it takes the GIL from the training thread, so it does not wait for single buffers.
+
+    `spared` has the offsets in `spare` of the objects that are to be set aside there.
     """
 
     def __init__(
@@ -111,48 +124,33 @@ class Packer:
         self._found = part.checksums.copy()
         self._queues = {device: Queue(lane.stream, _QUEUE) for device, lane in lanes.items()}
         self._stages: dict[torch.device, _Stage] = {}
-        self._spare_device = None if spare is None else spare.device
+        self._spare_device, self._spared = None if spare is None else spare.device, spared
+        slot_bytes = stage_bytes(part) // min(STAGE_OBJECTS, part.object_count or 1)
         for device, lane in lanes.items():
             if part.object_count and lane.stage is not None and (kernels := kernels_for(device)):
-                places = [(lane.stage, 0)] * part.object_count
-                for number, offset in spared.items() if spare is not None and device == spare.device else ():
-                    places[number] = spare, offset  # type: ignore[assignment]
+                places = [(lane.stage, number % STAGE_OBJECTS * slot_bytes) for number in range(part.object_count)]
+                if spare is not None and device == spare.device:
+                    for number, offset in spared.items():
+                        places[number] = spare, offset
                 self._stages[device] = _Stage(kernels, self._queues[device], boundary, route, places)
-        self._gathered: set[int] = set()
         self._freed: list[int] = []
         self._batch: list[int] = []
         self._landing: deque[tuple[list[int], list[torch.cuda.Event]]] = deque()
         self._unhashed: dict[int, list[tuple[int, memoryview]]] = {}  # by object: offsets, and the bytes there
 
-    def set_aside(self, number: int) -> None:
-        """Enqueue the copy of what an object has on the GPU to its spare place, from where `add` will take it."""
-        for segment in self._route.segments[number]:
-            if segment.device == self._spare_device:
-                self._gather(number, segment)
-        self._gathered.add(number)
+    def set_aside(self) -> None:
+        """Enqueue the copy of what the spared objects have on the GPU to their places, from where `add` takes it."""
+        if self._spare_device and self._spared:
+            self._gather(self._spare_device, self._spared)
 
-    def add(self, number: int) -> None:
-        """Enqueue the copy of one object."""
-        if not self._sink.has_buffer:
-            self.wait()
-        buffer = self._sink.take(number)
-        for segment in self._route.segments[number]:
-            if stage := self._stages.get(segment.device):
-                if number in self._gathered and segment.device == self._spare_device:
-                    self._on_device(segment.device, stage.pause, segment)
-                else:
-                    self._gather(number, segment)
-                stage.send(number, segment, buffer.data_ptr())
-            else:
-                self._copy_to_host(number, segment, buffer)
-        self._batch.append(number)
-        is_paced = self._paced()
-        if not self._stages:
-            self.wait()
-        elif len(self._batch) >= BATCH:
-            self._end_batch()
-            while is_paced and len(self._landing) > 1:
-                self._land()
+    def add(self, numbers: Iterable[int]) -> None:
+        """Enqueue the copies of some objects, which are in order."""
+        for _, neighbours in itertools.groupby(numbers, lambda number: number // STAGE_OBJECTS):
+            staged = list(neighbours)
+            for device in self._stages:
+                self._gather(device, [one for one in staged if device != self._spare_device or one not in self._spared])
+            for number in staged:
+                self._send(number)
 
     def wait(self) -> None:
         """Wait until all that was added is in host memory."""
@@ -168,15 +166,36 @@ class Packer:
         blocks = self._route.blocks[np.flatnonzero(self._found != self._part.checksums)]
         return sorted({*self._route.geometry.blocks.pieces[blocks].tolist(), *self._freed})
 
-    def _gather(self, number: int, segment: Segment) -> None:
-        stage = self._stages[segment.device]
-        if len(segment.direct) < len(segment.pieces):
+    def _gather(self, device: torch.device, numbers: Iterable[int]) -> None:
+        stage, segments = self._stages[device], self._route.segments
+        wanted = [(number, segment) for number in numbers for segment in segments[number] if segment.device == device]
+        for number, segment in wanted:
             memory, origin = stage.places[number]
-            for source, start, offset, count in self._runs(number, segment):
+            for source, start, offset, count in (
+                self._runs(number, segment) if len(segment.direct) < len(segment.pieces) else ()
+            ):
                 if isinstance(source, Tensor):
                     copy_span(memory[origin + offset : origin + offset + count], source, start)
-        if self._is_there(segment):
-            self._on_device(segment.device, stage.gather, segment)
+        if wanted:
+            stage.gather([segment for _, segment in wanted if self._is_there(segment)])
+
+    def _send(self, number: int) -> None:
+        if not self._sink.has_buffer:
+            self.wait()
+        buffer = self._sink.take(number)
+        for segment in self._route.segments[number]:
+            if stage := self._stages.get(segment.device):
+                stage.send(number, segment, buffer.data_ptr())
+            else:
+                self._copy_to_host(number, segment, buffer)
+        self._batch.append(number)
+        is_paced = self._paced()
+        if not self._stages:
+            self.wait()
+        elif len(self._batch) >= BATCH:
+            self._end_batch()
+            while is_paced and len(self._landing) > 1:
+                self._land()
 
     def _copy_to_host(self, number: int, segment: Segment, buffer: Tensor) -> None:
         for source, start, offset, count in self._runs(number, segment) if self._is_there(segment) else ():
@@ -190,11 +209,6 @@ class Packer:
     def _is_there(self, segment: Segment) -> bool:
         self._freed += (freed := self._boundary.freed(segment.direct))
         return not freed
-
-    @staticmethod
-    def _on_device(device: torch.device, launch: Callable[[Segment], None], segment: Segment) -> None:
-        with torch.cuda.device(device.index):
-            launch(segment)
 
     def _runs(self, number: int, segment: Segment) -> list[_Run]:
         """Cut a segment into runs of bytes. Neighbours in one clone make one run."""
