@@ -185,7 +185,7 @@ def test_damage_is_found_where_the_bytes_have_landed(tmp_path, device, monkeypat
 
     def flipping(store, path, offset, into):
         count = read_into(store, path, offset, into)
-        if offset and next(left, None) is not None:
+        if len(into) > 1 << 20 and next(left, None) is not None:
             into[len(into) // 2] ^= 1
         return count
 
