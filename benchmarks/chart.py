@@ -1,6 +1,6 @@
-"""Draw the chart of docs/performance.md from the lines that compare.py prints.
+"""Draw a chart of the time lost to a checkpoint from the lines that compare.py prints.
 
-python benchmarks/chart.py benchmarks/lost-time.jsonl docs/lost-time.svg
+python benchmarks/chart.py lines.jsonl lost-time.svg
 """
 
 import json

@@ -19,7 +19,7 @@ ROUNDS = 7
 
 
 def main():
-    workload = Workload(layers=6, width=768)
+    workload = Workload(layers=7, width=768)
     workload.remember()
     with tempfile.TemporaryDirectory() as folder:
         contenders = [kind(workload, f"{folder}/{kind.__name__}") for kind in (Ours, Dcp)]

@@ -27,7 +27,10 @@ LAYERS, SAVES = 3750, 7
 
 
 def measure(name, model, folder):
-    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    parameters = list(model.parameters())
+    # In groups, since DTensor takes many minutes to plan one call with all of them.
+    groups = [{"params": parameters[at : at + 50]} for at in range(0, len(parameters), 50)]
+    optimizer = torch.optim.AdamW(groups, fused=True)
     for parameter in model.parameters():
         parameter.grad = torch.ones_like(parameter)
     calls_ms = []

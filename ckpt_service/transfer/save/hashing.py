@@ -12,12 +12,11 @@ from torch import Tensor
 from ckpt_service.errors import CheckpointError
 from ckpt_service.format.blocks import Hashes, checksums_of, edges_of
 from ckpt_service.format.regions import Ints
-from ckpt_service.state.pieces import bytes_of
 from ckpt_service.storage.stores import in_parallel
 from ckpt_service.transfer.gpu.cuda import Queue
 from ckpt_service.transfer.gpu.kernels import Kernels, Placed, as_hashes, kernels_for, upload
 from ckpt_service.transfer.save.geometry import Geometry
-from ckpt_service.transfer.save.spans import SLICE_BYTES, copy_span
+from ckpt_service.transfer.save.spans import SLICE_BYTES, copy_span, host_view
 
 T = TypeVar("T")
 Sources = Mapping[int, Tensor]
@@ -94,7 +93,7 @@ class Hashing:
 
         def host_bytes(source: Tensor, start: int, count: int) -> memoryview:
             if device.type == "cpu" and source.is_contiguous():
-                return bytes_of(source).numpy().data[start : start + count]
+                return host_view(source, start, count)
             if not hasattr(local, "scratch"):
                 nbytes, pin = TASK_BYTES + self._block_bytes, device.type == "cuda"
                 with torch.inference_mode(False):

@@ -1,14 +1,23 @@
 """Ranges of a tensor's bytes in row-major order, whatever its strides."""
 
+import ctypes
 from collections.abc import Iterator
 
 from torch import Tensor
 
+from ckpt_service.errors import CheckpointError
 from ckpt_service.format.regions import Region, slabs
 from ckpt_service.state.pieces import bits_of, bytes_of
 
 # The most that goes through a temporary on the device at once.
 SLICE_BYTES = 16 << 20
+
+
+def host_view(tensor: Tensor, start: int, count: int) -> memoryview:
+    """View bytes of a contiguous CPU tensor, for as long as that lives. Torch would give the GIL up three times."""
+    if (tensor.storage_offset() + tensor.numel()) * tensor.itemsize > tensor.untyped_storage().nbytes():
+        raise CheckpointError("the storage of a tensor has been freed")
+    return memoryview((ctypes.c_char * (1 << 48)).from_address(tensor.data_ptr())).cast("B")[start : start + count]
 
 
 def copy_span(into: Tensor, tensor: Tensor, start: int, non_blocking: bool = False) -> None:
