@@ -20,7 +20,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.distributed.fsdp import fully_shard
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
-from ckpt_service import Checkpointer, load
+from ckpt_service import Checkpointer, Keep, load
 from tests.support.ports import free_port
 
 LAYERS, SAVES = 3750, 7
@@ -34,7 +34,7 @@ def measure(name, model, folder):
     for parameter in model.parameters():
         parameter.grad = torch.ones_like(parameter)
     calls_ms = []
-    with Checkpointer(f"{folder}/{name}", {"model": model, "optimizer": optimizer}) as ckpt:
+    with Checkpointer(f"{folder}/{name}", {"model": model, "optimizer": optimizer}, keep=Keep(last=1)) as ckpt:
         for step in range(SAVES + 1):
             optimizer.step()
             quiet_collector()

@@ -11,13 +11,14 @@ from ckpt_service.state.pieces import bits_of, bytes_of
 
 # The most that goes through a temporary on the device at once.
 SLICE_BYTES = 16 << 20
+_ANY_BYTES = ctypes.c_char * (1 << 48)  # one type for all sizes, since making a type is slow
 
 
 def host_view(tensor: Tensor, start: int, count: int) -> memoryview:
     """View bytes of a contiguous CPU tensor, for as long as that lives. Torch would give the GIL up three times."""
     if (tensor.storage_offset() + tensor.numel()) * tensor.itemsize > tensor.untyped_storage().nbytes():
         raise CheckpointError("the storage of a tensor has been freed")
-    return memoryview((ctypes.c_char * (1 << 48)).from_address(tensor.data_ptr())).cast("B")[start : start + count]
+    return memoryview(_ANY_BYTES.from_address(tensor.data_ptr())).cast("B")[start : start + count]
 
 
 def copy_span(into: Tensor, tensor: Tensor, start: int, non_blocking: bool = False) -> None:
