@@ -23,7 +23,7 @@ def _bytes(_context: click.Context, _option: click.Parameter, text: str) -> int:
 @click.argument("url")
 @click.argument("destination")
 @click.option(
-    "--format", "form", type=click.Choice(["safetensors", "torch"]), help="By default, torch for *.pt or *.pth."
+    "--format", "form", type=click.Choice(["safetensors", "peft", "torch"]), help="By default, torch for *.pt or *.pth."
 )
 @step_option
 @click.option("--dtype", type=click.Choice(["float32", "bfloat16", "float16"]), help="Cast safetensors' floats.")
@@ -42,11 +42,14 @@ def export(
 ) -> None:
     """Write the checkpoint or run at URL to DESTINATION.
 
-    That is a folder of Hugging Face safetensors with the model, or a torch.save file with all the state.
+    That is a folder of Hugging Face safetensors with the model, a folder with its PEFT adapter, or a torch.save
+    file with all the state.
     """
     form = form or ("torch" if destination.endswith((".pt", ".pth")) else "safetensors")
     if dtype and form == "torch":
-        raise click.UsageError("--dtype goes only with safetensors: a torch.save file keeps every bit, to train on")
+        raise click.UsageError(
+            "--dtype goes only with safetensors and peft: a torch.save file keeps every bit, to train on"
+        )
     from ckpt_service.interop.convert import exporting
     from ckpt_service.interop.opening import with_saved
     from ckpt_service.state.pieces import dtype_named
@@ -57,6 +60,8 @@ def export(
         if form == "torch":
             return saved.step, exporting.export_torch(saved, to, source.only, show)
         cast = dtype_named(dtype) if dtype else None
+        if form == "peft":
+            return saved.step, exporting.export_peft(saved, to, source.only, cast, show)
         return saved.step, exporting.export_safetensors(saved, to, source.only, cast, max_shard_size, show)
 
     with byte_bar("exporting") as show:

@@ -45,7 +45,11 @@ def _read_file(file: File, trust_pickle: bool, may_be_index: bool = True) -> Con
 
 def _read_folder(folder: Folder, names: Sequence[str], trust_pickle: bool) -> Contents:
     if dcp.METADATA in names:
-        return dcp.read_dcp(folder, trust_pickle)
+        contents = dcp.read_dcp(folder, trust_pickle)
+        if "meta.pt" in names:  # Lightning keeps all but the model and the optimizers there
+            rest = _read_file(File.at(folder / "meta.pt"), trust_pickle).tree
+            contents.tree.update({} if not isinstance(rest, dict) else rest | contents.tree)
+        return contents
     if deepspeed.is_deepspeed(names):
         return deepspeed.read_deepspeed(folder, names)
     parts: dict[str, str] = {}

@@ -111,6 +111,8 @@ class Finder:
             lambda path: title(path) in (f"{key}_state_dict", f"{key}_state"),
         ]
         if is_only or key in usual:
+            if usual is USUAL_MODEL:  # with Lightning's WeightAveraging, "state_dict" is the average
+                tests.append(lambda path: title(path) == "current_model_state")
             # The usual name would give a key such as "ema" the plain weights that lie beside the right ones.
             if key in usual or sum(map(fits, among.values())) <= 1:
                 tests.append(lambda path: title(path) in usual or not path)

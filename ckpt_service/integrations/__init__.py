@@ -1,0 +1,1 @@
+"""One module for each framework. Only that module imports the framework."""

@@ -1,0 +1,1 @@
+"""The plug-ins, against the real frameworks."""

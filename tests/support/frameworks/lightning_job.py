@@ -1,0 +1,103 @@
+"""A small regression under Lightning."""
+
+import json
+import os
+import sys
+import threading
+import time
+
+import lightning
+import torch
+from lightning.pytorch.strategies import ModelParallelStrategy
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+from torch.utils.data import DataLoader
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+from ckpt_service import Schedule, list_checkpoints
+from ckpt_service.integrations.lightning import CheckpointCallback
+from tests.support.frameworks import record
+from tests.support.waiting import until
+
+SAMPLES = 44
+
+
+class Task(lightning.LightningModule):
+    """`batches` lists the step, the samples and the loss of each of this rank's. `actions` are called by step."""
+
+    def __init__(self, actions=(), seed=0, width=16):
+        super().__init__()
+        self.save_hyperparameters({"anything": threading.Lock})
+        torch.manual_seed(seed)
+        self.net = nn.Sequential(nn.Linear(1, width), nn.Dropout(0.2), nn.Linear(width, width), nn.Linear(width, 1))
+        self.actions, self.batches, self.seen = dict(actions), [], 0
+
+    def forward(self, samples):
+        return (self.net(samples[:, None] / SAMPLES) - samples[:, None].sin()).square().mean()
+
+    def training_step(self, samples, _):
+        self.actions.pop(self.global_step, lambda: None)()
+        self.seen += len(samples)
+        self.batches.append([self.global_step + 1, samples.tolist(), (loss := self(samples)).item()])
+        return loss
+
+    def validation_step(self, samples, _):
+        self.log("val_loss", self(samples), sync_dist=True)
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.AdamW(self.parameters(), lr=0.01)
+        plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, "max", patience=0, threshold=10)
+        steady = {"scheduler": torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.95), "interval": "step"}
+        return [optimizer], [steady, {"scheduler": plateau, "monitor": "val_loss"}]
+
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["seen"] = self.seen
+
+    def on_load_checkpoint(self, checkpoint):
+        self.seen = checkpoint["seen"]
+
+
+class Sharded(Task):
+    def configure_model(self):
+        fully_shard(self.net, mesh=self.device_mesh["data_parallel"])
+
+
+def fit(task, *callbacks, loader=None, ckpt_path=None, **arguments):
+    loader = {"shuffle": True, **(loader or {})}
+    kind = StatefulDataLoader if loader.pop("stateful", False) else DataLoader
+    loader |= {"generator": torch.Generator().manual_seed(5)} if loader.get("generator") else {}
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "accelerator": "cpu"}
+    defaults = {"max_epochs": 3, "accumulate_grad_batches": 3, "enable_checkpointing": bool(callbacks)}
+    trainer = lightning.Trainer(callbacks=list(callbacks), **quiet | defaults | arguments)
+    trainer.fit(
+        task, kind(range(SAMPLES), 2, **loader), DataLoader(range(4), 2), ckpt_path=ckpt_path, weights_only=False
+    )
+    return trainer
+
+
+def main(folder, strategy="auto", stock=False, kill_after=None, signal=9, seed=0):
+    def kill():
+        until(
+            lambda: (
+                signal != 9
+                or (
+                    list_checkpoints(f"{folder}/run")[-1:]
+                    and list_checkpoints(f"{folder}/run")[-1].step == kill_after // 3 * 3
+                )
+            )
+        )
+        record(folder, task.batches)
+        task.trainer.strategy.barrier()
+        os.kill(os.getpid(), signal)
+        time.sleep(1)
+
+    task = (Sharded if strategy == "model_parallel" else Task)({kill_after: kill}, seed)
+    strategy = ModelParallelStrategy(2, 1) if strategy == "model_parallel" else strategy
+    callbacks = [] if stock else [CheckpointCallback(f"{folder}/run", schedule=Schedule(every_steps=3))]
+    trainer = fit(task, *callbacks, strategy=strategy, devices=int(os.environ.get("WORLD_SIZE", 1)))
+    trainer.save_checkpoint(f"{folder}/last.ckpt")
+    record(folder, task.batches)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], **json.loads(sys.argv[2]))

@@ -1,0 +1,73 @@
+"""A small language model under Hugging Face's Trainer."""
+
+import json
+import os
+import sys
+
+import torch
+import transformers
+from transformers import GPT2Config, GPT2LMHeadModel, TrainerCallback, TrainingArguments
+
+from tests.support.frameworks import record
+from tests.support.waiting import until
+
+SAMPLES = 44
+
+
+class After(TrainerCallback):
+    """Calls functions at the start of the step after the one that each is listed under."""
+
+    def __init__(self, actions):
+        self._actions = dict(actions)
+
+    def on_step_begin(self, args, state, control, **_):
+        self._actions.pop(state.global_step, lambda: None)()
+
+
+def build(kind, folder, actions=(), lora=False, callbacks=(), options=None, seed=0, **arguments):
+    """The trainer's `batches` lists the step, the samples and the loss of each of this rank's batches."""
+
+    class Recording(kind):
+        def training_step(self, model, inputs, *args):
+            samples, loss = inputs["input_ids"][:, 0].tolist(), super().training_step(model, inputs, *args)
+            self.batches.append([self.state.global_step + 1, samples, loss.item()])
+            return loss
+
+    torch.manual_seed(0)
+    words = torch.randint(SAMPLES, (SAMPLES, 8))
+    words[:, 0] = torch.arange(SAMPLES)
+    data = [{"input_ids": row, "labels": row} for row in words]
+    torch.manual_seed(seed)
+    model = GPT2LMHeadModel(
+        GPT2Config(vocab_size=SAMPLES, n_positions=8, n_embd=32, n_layer=2, n_head=2, bos_token_id=0, eos_token_id=0)
+    )
+    if lora:
+        from peft import LoraConfig, get_peft_model
+
+        model = get_peft_model(model, LoraConfig(r=2, lora_dropout=0.1, fan_in_fan_out=True))
+    defaults = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 3, "num_train_epochs": 2}
+    defaults |= {"learning_rate": 1e-2, "save_steps": 3, "logging_steps": 2, "disable_tqdm": True, "use_cpu": True}
+    arguments = TrainingArguments(str(folder), **defaults | arguments)
+    datasets = {"train_dataset": data, "eval_dataset": data[:4]}
+    trainer = Recording(model, arguments, **datasets, callbacks=[After(actions), *callbacks], **options or {})
+    trainer.batches = []
+    return trainer
+
+
+def main(folder, stock=False, kill_after=None, signal=9, **arguments):
+    from ckpt_service.integrations.transformers import Trainer
+
+    def kill():
+        trainer._rank.saver.settle()
+        record(folder, trainer.batches)
+        trainer.accelerator.wait_for_everyone()
+        os.kill(os.getpid(), signal)
+        until(lambda: trainer._rank._boundaries._commands)  # the ranks have agreed to stop
+
+    trainer = build(transformers.Trainer if stock else Trainer, folder, {kill_after: kill}, **arguments)
+    trainer.train(resume_from_checkpoint=not stock)
+    record(folder, trainer.batches)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], **json.loads(sys.argv[2]))
