@@ -18,8 +18,6 @@ from ckpt_service.storage.run import Claim
 
 log = logging.getLogger("ckpt_service")
 
-# Time enough for a private cluster to start again.
-_OUTAGE_S = 20.0
 _POLL_S = 0.05
 
 
@@ -62,9 +60,12 @@ class Session:
         self._outage = None
 
     def await_service(self) -> None:
-        """Wait for an outage to end while it is new, and otherwise raise. Other ranks wait for this one meanwhile."""
+        """Wait for an outage to end while it is new, and otherwise raise.
+
+        The other ranks wait `join_timeout_s` for this one to join a save, so it takes half of that.
+        """
+        patience_s = self.settings.join_timeout_s / 2
         while (error := self.outage) and (outage := self._outage):
-            patience_s = min(_OUTAGE_S, self.settings.join_timeout_s / 2)
             if time.monotonic() > outage[1] + patience_s or futures.wait([self.stop], _POLL_S).done:
                 raise as_checkpoint_error(error)
 

@@ -73,7 +73,7 @@ def more_saves(hosts):
 
 @on_test_hosts
 def test_torchrun_needs_no_cluster_is_found_from_each_host_and_gets_over_the_loss_of_its_head(hosts):
-    jobs = torchrun(hosts, 50, on_last_host=2)
+    jobs = torchrun(hosts, 50, 240, on_last_host=2)  # so that a save waits for Ray as long as this test does
     assert [len(hosts.processes(host, "raylet/raylet")) for host in NAMES] == [1, 1, 1]
     assert json.loads(hosts.run("a", *COMMAND, "status", hosts.url, "--json"))["world_size"] == 4
     saved = json.loads(hosts.run("b", *COMMAND, "save", hosts.url, "--json"))["step"]
@@ -115,7 +115,7 @@ def test_a_signal_to_one_rank_to_a_launcher_or_to_every_process_saves_and_ends_t
 def test_a_loop_outlives_the_head_of_its_cluster_is_told_why_it_cannot_save_and_saves_again(hosts):
     os.environ["RAY_gcs_rpc_server_reconnect_timeout_s"] = "10"  # noqa: SIM112  (Ray ends a driver after that long)
     cluster = RayOnHosts(hosts)
-    jobs = torchrun(hosts, 20)
+    jobs = torchrun(hosts, 20, 40)
     more_saves(hosts)
     ranks = [ranks_on(hosts, host) for host in NAMES]
     for part in ("gcs/gcs_server", "raylet/raylet"):

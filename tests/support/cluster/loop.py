@@ -1,4 +1,4 @@
-"""A user's script: `loop.py URL STEPS [EVERY_STEPS]`, alone or under a launcher, with no Ray of its own."""
+"""A user's script: `loop.py URL STEPS [EVERY_STEPS [JOIN_TIMEOUT_S]]`, alone or under a launcher, with no Ray."""
 
 import os
 import sys
@@ -12,11 +12,12 @@ from ckpt_service import Checkpointer, CheckpointError, Schedule
 from tests.support.counting import Counting
 
 if __name__ == "__main__":
-    url, steps, *every = sys.argv[1:]
+    url, steps, *more = sys.argv[1:]
+    schedule, join_timeout_s = Schedule(*map(int, more[:1])), float(more[1]) if more[1:] else 60
     if "RANK" in os.environ:
         dist.init_process_group("gloo")
     job = Counting(dist.init_device_mesh("cpu", (dist.get_world_size(),)) if dist.is_initialized() else None)
-    with Checkpointer(url, job.state, schedule=Schedule(*map(int, every))) as ckpt:
+    with Checkpointer(url, job.state, schedule=schedule, join_timeout_s=join_timeout_s) as ckpt:
         step, batches = ckpt.restore().step, iter(DataLoader(range(10**9), num_workers=1, collate_fn=list))
         print(f"from step {step}", flush=True)
         while step < int(steps) and not ckpt.should_stop:
