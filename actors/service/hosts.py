@@ -4,8 +4,10 @@ import asyncio
 import functools
 import os
 import threading
+from contextlib import suppress
 from typing import Any
 
+import psutil
 import ray
 
 from ckpt_service.actors.runtime.cluster import end_without_head
@@ -44,6 +46,11 @@ class KeeperActor(Keeper):
         super().__init__(RayTransport(), name, settings, coordinator, trainer_pid)
         end_without_head()
         os.nice(_NICENESS)
+
+    async def stay_on(self, cpus: set[int]) -> None:
+        for thread in psutil.Process().threads():
+            with suppress(OSError):
+                os.sched_setaffinity(thread.id, cpus)
 
     async def exit(self) -> None:
         _exit_actor()

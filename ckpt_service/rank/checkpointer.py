@@ -13,7 +13,7 @@ from ckpt_service.protocol import Settings, Transport
 from ckpt_service.protocol.in_process import InProcessTransport
 from ckpt_service.rank.rank import Rank
 from ckpt_service.rank.rendezvous import group_size
-from ckpt_service.rank.save import SaveJob
+from ckpt_service.rank.save_job import SaveJob
 from ckpt_service.results import CheckpointInfo, Restored
 from ckpt_service.state.entries import State
 

@@ -22,7 +22,8 @@ from ckpt_service.rank.cost import SaveCost
 from ckpt_service.rank.metrics import RecentMetrics
 from ckpt_service.rank.rendezvous import open_session
 from ckpt_service.rank.restore import Restorer
-from ckpt_service.rank.save import SaveJob, Saver
+from ckpt_service.rank.save import Saver
+from ckpt_service.rank.save_job import SaveJob
 from ckpt_service.rank.scheduler import Scheduler
 from ckpt_service.rank.session import Session
 from ckpt_service.results import CheckpointInfo, Restored

@@ -1,46 +1,33 @@
-"""A save, from top to bottom.
+"""A rank's saves, as its training thread sees them.
 
-On the training thread, `Saver.start` describes the state, has its pieces hashed where they are, and returns. A thread
-of the save's own then joins the other ranks at the coordinator, copies the pieces that are wanted into the keeper's
-buffers, checks the copies against those checksums, and waits for the commit. The keeper uploads and reports by itself,
-so a save that is staged needs nothing more from this process.
+`Saver.start` describes the state, has its pieces hashed where they are, and returns. A `SaveJob` does the rest.
 """
 
-import functools
 import logging
 import math
-import threading
 import time
-from collections.abc import Callable, Mapping
-from concurrent import futures
-from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
-from dataclasses import replace
-from typing import Any, Self
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext, suppress
 
 import numpy as np
 
 from ckpt_service.errors import (
     CheckpointError,
     ServiceError,
-    SpoiledError,
     SupersededError,
     abbreviate,
     as_checkpoint_error,
 )
-from ckpt_service.format import Kind, Name, format_name
-from ckpt_service.format.part import Part
-from ckpt_service.protocol import Peer
+from ckpt_service.format import Kind, format_name
 from ckpt_service.protocol.coordinator.coordinator import Coordinator
-from ckpt_service.protocol.keeper.keeper import Keeper
-from ckpt_service.protocol.messages import RankInventory, Resend, SaveRequest, Ticket, Tier
-from ckpt_service.rank.keeper_link import KeeperSink
+from ckpt_service.protocol.messages import SaveRequest
 from ckpt_service.rank.optimizer_watch import OptimizerWatch, Stopwatch
 from ckpt_service.rank.overlap import Overlap
+from ckpt_service.rank.save_job import SaveJob
 from ckpt_service.rank.session import Session
-from ckpt_service.results import CheckpointInfo
 from ckpt_service.state.containers import State
 from ckpt_service.state.describer import Describer
-from ckpt_service.state.pieces import Description, Piece
+from ckpt_service.state.pieces import Description
 from ckpt_service.transfer.gpu.kernels import kernels_for
 from ckpt_service.transfer.save.boundary import Boundary
 from ckpt_service.transfer.save.capture import Capture
@@ -76,7 +63,7 @@ class Saver:
         self.held: Boundary | None = None  # the last boundary, while it may yet have to be saved
         self._has_warned_of_gradients = session.rank > 0
 
-    def start(self, request: SaveRequest, boundary: Boundary | None = None) -> "SaveJob":
+    def start(self, request: SaveRequest, boundary: Boundary | None = None) -> SaveJob:
         """Start a save of the present state or of an earlier `boundary`, and return when only late pieces are left.
 
         Whoever gives a `boundary` must see to its failure.
@@ -189,7 +176,7 @@ class Saver:
         self.settle()
         self._recent = []
 
-    def _too_many_failures(self, jobs: list["SaveJob"]) -> CheckpointError | None:
+    def _too_many_failures(self, jobs: list[SaveJob]) -> CheckpointError | None:
         """Count the failures since the last commit among `jobs`. Returns the error to raise, if it is time to."""
         errors: list[CheckpointError] = []
         for job in jobs:
@@ -205,7 +192,7 @@ class Saver:
             f"{len(errors)} saves in a row have failed. The last: " * (len(errors) > 1) + str(errors[-1])
         )
 
-    def _on_failure(self, job: "SaveJob") -> None:
+    def _on_failure(self, job: SaveJob) -> None:
         """Have the ranks raise if a scheduled save is one failure too many. Runs on the save's thread."""
         session = self._session
         is_ours_to_raise = job.request.scheduled and (session.rank == 0 or session.outage)
@@ -239,7 +226,7 @@ class Saver:
         }
         self._recent = [job for job in older if job in kept] + newest
 
-    def _learn_from(self, job: "SaveJob | None") -> None:
+    def _learn_from(self, job: SaveJob | None) -> None:
         if job and job.capture and not job.request.is_explicit:
             self._overlap.on_spoiled([*job.capture.spoiled, *(job.spoiled or ())], job.pieces)
 
@@ -291,202 +278,7 @@ def _refuse_bound(description: Description, kind: Kind) -> None:
         )
 
 
-def _still_failed(jobs: list["SaveJob"]) -> list["SaveJob"]:
+def _still_failed(jobs: list[SaveJob]) -> list[SaveJob]:
     """Pick the failures, but for scheduled saves that a later commit has made up for."""
     last_commit = max((at for at, job in enumerate(jobs) if job.info), default=-1)
     return [job for at, job in enumerate(jobs) if job.error and not (job.request.scheduled and at < last_commit)]
-
-
-class SaveJob:
-    """One save on one rank. Give it an error in place of a capture to fail the save on the other ranks too."""
-
-    def __init__(
-        self,
-        session: Session,
-        request: SaveRequest,
-        capture: Capture | CheckpointError,
-        on_failure: Callable[["SaveJob"], None] = lambda _: None,
-        spread_s: float = 0,
-    ) -> None:
-        self._spread_s, self._is_hurried = spread_s, False
-        self._keeper: Peer[Keeper] | None = None
-        self._session, self.request, self._on_failure = session, request, on_failure
-        self.capture = capture if isinstance(capture, Capture) else None
-        self.error = None if isinstance(capture, Capture) else capture
-        self.pieces: list[Piece] = []
-        self.ticket: Ticket | None = None
-        self.spoiled: list[Name] | None = None  # if the ranks are to make it up: the names that one of them gave
-        self._check: futures.Future[list[Name] | None] | None = None
-        self._checking = threading.Lock()
-        self.info: CheckpointInfo | None = None
-        # An operator hears how the save that they asked for has ended.
-        self.is_reported = self.capture is None or (request.ballot is not None and not request.is_final)
-        self.joined, self.staged, self.settled = threading.Event(), threading.Event(), threading.Event()
-        # The keeper, its answer to `finish` or `abort`, and why the save was aborted.
-        self._ending: tuple[Peer[Keeper], futures.Future[Any], CheckpointError | None] | None = None
-
-    @property
-    def was_deferred(self) -> bool:
-        """Whether it is known not to go to storage."""
-        if self.spoiled is not None:
-            return True
-        return self.joined.is_set() and (self.error is None if self.ticket is None else not self.ticket.durable)
-
-    def await_check(self) -> None:
-        """Wait until all ranks know whether to make it up. Call it once the live state is copied, or never will be."""
-        with suppress(CheckpointError):
-            if check := self._send_check():
-                self.spoiled = self._session.coordinator.wait(check)
-
-    def start(self) -> Self:
-        threading.Thread(target=self._run, name="ckpt-save", daemon=True).start()
-        return self
-
-    def wait(self, timeout_s: float | None = None) -> bool:
-        """Wait for the outcome. Whoever waits here is not training, so the copy need not be paced."""
-        deadline = None if timeout_s is None else time.monotonic() + timeout_s
-        self.hurry_upload()
-        if self.capture:
-            self.capture.hurry(timeout_s)
-        return self.settled.wait(None if deadline is None else max(0, deadline - time.monotonic()))
-
-    def hurry_upload(self) -> None:
-        if self._spread_s and not self._is_hurried:
-            self._is_hurried = True
-            self._tell_to_hurry()
-
-    def _tell_to_hurry(self) -> None:
-        """Tell this rank's keeper, and through the coordinator the others, since perhaps no other rank is waiting."""
-        if self._keeper and self.ticket and not self.settled.is_set():
-            self._keeper.tell(Keeper.hurry, self.ticket.attempt.position)
-            self._session.coordinator.tell(Coordinator.hurry, self.ticket.attempt.position)
-
-    def _run(self) -> None:
-        session, began = self._session, time.monotonic()
-        try:
-            outcome = self._stage()
-            self.await_check()
-            if self.spoiled is not None:
-                session.relay_log()
-            elif outcome:
-                self.info = info = self._await_commit(outcome)
-                if session.rank == 0 and self.request.durable:
-                    elapsed_s, size = time.monotonic() - began, info.nbytes / 1e6
-                    log.info("step %d is committed at %s: %.1f MB in %.1f s", info.step, info.path, size, elapsed_s)
-                    session.relay_log()
-        except Exception as error:
-            self.error = as_checkpoint_error(error)
-            if self.request.durable and not (self.is_reported or session.stop.done()):
-                if session.rank == 0 or self.ticket is None:
-                    log.warning("%s", self.error)
-                self._on_failure(self)
-        finally:
-            if self.capture:
-                self.capture.release()
-            for event in (self.joined, self.staged, self.settled):
-                event.set()
-        self._report_for_keeper()
-
-    def _stage(self) -> futures.Future[CheckpointInfo] | None:
-        """Join the other ranks, and copy the shard to the keeper. Returns the outcome to wait for, if one is wanted."""
-        session, link, capture = self._session, self._session.keeper, self.capture
-        assert link is not None
-        session.await_service()
-        with ExitStack() as stack:
-            try:
-                pool = stack.enter_context(link.in_use())
-                inventory = capture.inventory() if capture else self.error
-            except CheckpointError as error:
-                inventory = as_checkpoint_error(error)
-            self.ticket = ticket = self._join(inventory or ServiceError("it has nothing to save"), link.name)
-            self.joined.set()
-            if ticket is None or capture is None:
-                return None
-            session.on_lineage(ticket.lineage)
-            outcome, keeper, position = None, link.peer, ticket.attempt.position
-            if ticket.durable or not self.request.scheduled:
-                tier = Tier.STORAGE if ticket.durable else Tier.MEMORY
-                outcome = session.coordinator.send(Coordinator.outcome, tier, ticket.attempt)
-            try:
-                sink = KeeperSink(keeper, session.stop, pool, ticket, capture.cuda_device)
-                staged = capture.copy(ticket, pool, functools.partial(self._open, keeper, sink), self._send_check)
-                # A call that is only on its way could be lost with this process.
-                keeper.call(Keeper.stage, position, sink.taken, staged)
-                self._ending = keeper, keeper.send(Keeper.finish, position), None
-            except Exception as error:
-                failure = as_checkpoint_error(error)
-                if isinstance(failure, SpoiledError):
-                    failure = self._on_spoiled(failure, capture.spoiled)
-                self._ending = keeper, keeper.send(Keeper.abort, position, failure), failure
-        capture.release()
-        self.staged.set()
-        return outcome
-
-    def _open(self, keeper: Peer[Keeper], sink: KeeperSink, parts: Mapping[Tier, Part]) -> KeeperSink:
-        sink.open(parts, 0 if self._is_hurried else self._spread_s)
-        self._keeper = keeper
-        if self._is_hurried:
-            self._tell_to_hurry()
-        return sink
-
-    def _on_spoiled(self, error: SpoiledError, names: list[Name]) -> SpoiledError:
-        """Tell the other ranks, or else add advice for the user."""
-        if not self.request.is_explicit:
-            if check := self._send_check((error, names)):
-                # Before the keeper reports the failure, which would end the save for another reason.
-                with suppress(CheckpointError):
-                    self._session.coordinator.wait(check)
-            return error
-        return SpoiledError(f"{error}. Call fence() before such a change, or use Staging(overlap=False)")
-
-    def _send_check(
-        self, spoilage: tuple[SpoiledError, list[Name]] | None = None
-    ) -> futures.Future[list[Name] | None] | None:
-        """Tell the coordinator, once, whether this rank's copy is sound."""
-        with self._checking:
-            if self._check is None and self.request.can_be_made_up and self.ticket and self.ticket.durable:
-                session, position = self._session, self.ticket.attempt.position
-                self._check = session.coordinator.send(Coordinator.check_save, position, session.rank, spoilage)
-            return self._check
-
-    def _join(self, inventory: RankInventory | CheckpointError, keeper: str) -> Ticket | None:
-        """Wait for all ranks. The digest stands for an inventory that the coordinator has already."""
-        session, to = self._session, self._session.joined.coordinator_id
-        digests = self.capture.free_digests() if self.capture else b""
-        request = replace(self.request, metrics={name: float(value) for name, value in self.request.metrics.items()})
-
-        def join(held: RankInventory | int | CheckpointError) -> Ticket | Resend | None:
-            return session.coordinator.call(Coordinator.join_save, session.caller, request, held, keeper, to, digests)
-
-        answer = join(inventory.digest if isinstance(inventory, RankInventory) else inventory)
-        if isinstance(answer, Resend):
-            answer = join(inventory)
-        assert not isinstance(answer, Resend)
-        return answer
-
-    def _await_commit(self, outcome: futures.Future[CheckpointInfo]) -> CheckpointInfo:
-        assert self._ending and self.ticket
-        session, (keeper, ending, _) = self._session, self._ending
-        futures.wait([ending, outcome, session.stop], session.settings.timeout_s, futures.FIRST_COMPLETED)
-        if ending.done():
-            self._report_for_keeper()
-        try:
-            return session.coordinator.wait(outcome)
-        except CheckpointError as error:
-            if self.ticket.durable and not session.stop.done():
-                keeper.tell(Keeper.give_up_upload, self.ticket.attempt.position, as_checkpoint_error(error))
-            raise
-
-    def _report_for_keeper(self) -> None:
-        """Wait until the keeper has reported to the coordinator, and report in its place if it could not."""
-        session, ending, self._ending = self._session, self._ending, None
-        if ending is None or self.ticket is None or session.stop.done():
-            return
-        keeper, answer, failure = ending
-        try:
-            failure = failure if replace(keeper, stop=session.stop).wait(answer) is False else None
-        except CheckpointError as error:
-            failure = as_checkpoint_error(error)
-        if failure and not session.stop.done():
-            for tier in Tier:
-                session.coordinator.tell(Coordinator.report, tier, self.ticket.attempt.position, session.rank, failure)

@@ -16,7 +16,8 @@ from ckpt_service.format import Kind
 from ckpt_service.options import Schedule
 from ckpt_service.protocol.messages import Action, SaveRequest
 from ckpt_service.rank.metrics import RecentMetrics
-from ckpt_service.rank.save import SaveJob, Saver
+from ckpt_service.rank.save import Saver
+from ckpt_service.rank.save_job import SaveJob
 
 log = logging.getLogger("ckpt_service")
 

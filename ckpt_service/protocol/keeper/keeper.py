@@ -6,82 +6,28 @@ that it goes to, and neither upload waits for the other or fails with it. This n
 """
 
 import asyncio
-import functools
-import os
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, TypeVar
+from typing import Any
 
 import numpy as np
-import psutil
 
-from ckpt_service.errors import CheckpointError, DamageError, ServiceError, StorageError, as_checkpoint_error
+from ckpt_service.errors import CheckpointError, ServiceError, as_checkpoint_error
 from ckpt_service.format import Manifest, Position
-from ckpt_service.format.envelope import checksum_of
-from ckpt_service.format.part import Part, data_name, part_name
+from ckpt_service.format.part import Part
 from ckpt_service.memory.arena import Arena, ArenaHandle
-from ckpt_service.protocol import Peer, Retry, Service, Settings, Tasks, Transport, call_spacing_s, is_set_within, now
+from ckpt_service.protocol import Retry, Service, Settings, Tasks, Transport, call_spacing_s, is_set_within, now
 from ckpt_service.protocol.keeper.buffers import Buffers, CacheInventory, SnapshotCache
 from ckpt_service.protocol.keeper.pace import Pace
+from ckpt_service.protocol.keeper.uploads import FEW_THREADS, IncomingSave, Replica, TierUpload, Uploader, on
 from ckpt_service.protocol.messages import Caller, KeeperListener, Receipt, Staged, Ticket, Tier
 from ckpt_service.protocol.processes import Process
-from ckpt_service.storage.run import Attempt, Claim, Run, Writer
-from ckpt_service.storage.stores import THREADS
-
-T = TypeVar("T")
+from ckpt_service.storage.run import Attempt, Claim
 
 HEARTBEAT_S = 2
 _PROGRESS_S = 0.5
 _WATCH_S = 0.2
-# The trainer shares the cores. More are needed only to fill a network, or to take in replicas as fast as they come.
-_THREADS = 8
-# Each takes a buffer's worth of the transport's memory, on both nodes.
-_REPLICAS_IN_FLIGHT = 2
-
-
-class Replica(NamedTuple):
-    """A rank's shard of a snapshot, and the older snapshot that stays meanwhile."""
-
-    position: Position
-    rank: int
-    keep: Position | None
-
-
-@dataclass
-class _TierUpload:
-    part: Part  # with no values yet
-    running: int = 0
-    error: CheckpointError | None = None
-
-
-@dataclass
-class _IncomingSave:
-    ticket: Ticket
-    uploads: dict[Tier, _TierUpload]
-    pace: Pace  # of the upload to storage
-    lent: set[int] = field(default_factory=set)  # buffers that the trainer may be writing to
-    filled: set[int] = field(default_factory=set)  # by the number of the object
-    uploaded_bytes: int = 0
-    staged: Staged | None = None
-    tasks: list[asyncio.Task[None]] = field(default_factory=list)
-
-    @property
-    def part(self) -> Part:
-        """All that the trainer gives. An incremental upload takes only the start of it."""
-        return max((upload.part for upload in self.uploads.values()), key=lambda part: part.object_count)
-
-    @property
-    def error(self) -> CheckpointError | None:
-        """Set once no upload is left."""
-        errors = [upload.error for upload in self.uploads.values()]
-        return errors[0] if all(errors) else None
-
-    def fail(self, error: CheckpointError) -> None:
-        for upload in self.uploads.values():
-            upload.error = upload.error or error
-        self.pace.hurried.set()
 
 
 class Keeper(Service):
@@ -99,30 +45,22 @@ class Keeper(Service):
         self._buffers = Buffers(self._arena)
         self._cache = SnapshotCache(self._buffers)
         # Apart, so that uploads that hang hold no snapshot back.
-        self._uploaders = ThreadPoolExecutor(
-            _THREADS if settings.location.protocol == "file" else THREADS, "ckpt-upload"
-        )
-        self._receivers = ThreadPoolExecutor(_THREADS, "ckpt-receive")
-        self._replicating = asyncio.Semaphore(_REPLICAS_IN_FLIGHT)
-        self._saves: dict[Position, _IncomingSave] = {}
+        self._uploader = Uploader(settings, transport, self._arena, self._cache)
+        self._receivers = ThreadPoolExecutor(FEW_THREADS, "ckpt-receive")
+        self._saves: dict[Position, IncomingSave] = {}
         self._for_storage = 0  # buffers that are lent for an upload, or in one
         self._shard_objects = 0  # the most that a save has had
         self._changed = asyncio.Condition()
-        self._claim: Claim | None = None
+        self._run_id: str | None = None
         self._tasks.start(self._outlive_trainer(self._tasks.repeat("a keeper's heartbeat", self._send_heartbeat)))
-
-    @functools.cached_property
-    def _run(self) -> Run:
-        return Run(self._settings.location.open(self._settings.timeout_s, is_known=True))
 
     # For its trainer
 
     async def attach(self, caller: Caller, claim: Claim, check_storage: bool) -> ArenaHandle:
         """Begin to serve a generation. Returns where the trainer finds the buffers."""
-        self._caller, self._claim = caller, claim
+        self._caller, self._run_id, self._uploader.claim = caller, claim.run_id, claim
         if check_storage:
-            await _on(self._uploaders, lambda: claim.wait_until_seen(self._run))
-            await _on(self._uploaders, self._check_same_storage, caller.rank)
+            await self._uploader.check_storage(claim, caller.rank)
         return self._arena.handle
 
     async def begin(
@@ -133,9 +71,9 @@ class Keeper(Service):
         Returns the objects that the trainer must copy, and lends it the buffers that are free.
         """
         position, replicas = ticket.attempt.position, ticket.replicas
-        uploads = {tier: _TierUpload(part) for tier, part in parts.items()}
+        uploads = {tier: TierUpload(part) for tier, part in parts.items()}
         pace = Pace(parts[Tier.STORAGE].stream_bytes if ticket.durable else 0, within_s)
-        save = self._saves[position] = _IncomingSave(ticket, uploads, pace)
+        save = self._saves[position] = IncomingSave(ticket, uploads, pace)
         part = save.part
         self._shard_objects = max(self._shard_objects, part.object_count)
         if replicas:
@@ -207,19 +145,15 @@ class Keeper(Service):
                 save.pace.hurried.set()
 
     async def stay_on(self, cpus: set[int]) -> None:
-        """Keep to the cores that are near the trainer's GPU, and so near the buffers."""
-        if self._trainer.pid != os.getpid():
-            for thread in psutil.Process().threads():
-                with suppress(OSError):
-                    os.sched_setaffinity(thread.id, cpus)
+        """Keep to the cores that are near the trainer's GPU, if it has a process of its own."""
 
     async def retire(self) -> None:
         """Go on as if the trainer had died."""
         self._retired.set()
 
     async def exit(self) -> None:
-        for threads in (self._uploaders, self._receivers):
-            threads.shutdown(wait=False, cancel_futures=True)
+        self._uploader.close()
+        self._receivers.shutdown(wait=False, cancel_futures=True)
         self._arena.close()
 
     # For the coordinator, other keepers and a driver
@@ -232,7 +166,7 @@ class Keeper(Service):
         return position in self._saves
 
     async def inventory(self) -> CacheInventory:
-        return self._cache.inventory(self._claim.run_id if self._claim else None, self._node)
+        return self._cache.inventory(self._run_id, self._node)
 
     async def receive(self, replica: Replica, number: int, content: int, data: Any) -> bool:
         """Take one object of a replica. With no `data`, take it from the last snapshot, or else return False."""
@@ -246,7 +180,7 @@ class Keeper(Service):
             raise ServiceError("the keeper that holds its replica has no free buffer")
         self._cache.hold(shard, number, content, taken[0])
         try:
-            await _on(self._receivers, self._arena.write, taken[0], data)
+            await on(self._receivers, self._arena.write, taken[0], data)
         finally:
             self._buffers.release(taken)
         return True
@@ -260,27 +194,17 @@ class Keeper(Service):
 
     async def release(self, run_id: str, newer: Position) -> None:
         """Drop the snapshots before a `newer` one, which is complete in other keepers."""
-        self._cache.drop(newer if self._claim and self._claim.run_id == run_id else None)
+        self._cache.drop(newer if self._run_id == run_id else None)
 
     async def store(self, position: Position, rank: int, attempt: Attempt) -> None:
         """Upload a shard from the cache."""
-        shard, folder = self._cache.shard(position, rank), self._run.folder_of(attempt)
-        sealed, buffers = shard.part or b"", dict(shard.buffers)
-        part = Part.decode(sealed, "a snapshot's part", checksum_of(sealed))
-
-        def put(number: int) -> None:
-            data = self._arena.view(buffers[number], part.size_of(number))
-            if not part.matches(part.span_of(number)[0], data):
-                raise DamageError(f"the shard of rank {rank} is damaged in memory")
-            folder.put(data_name(rank, number), data)
-
-        self._buffers.share(buffers.values())
-        results = await asyncio.gather(*(_on(self._uploaders, put, n) for n in buffers), return_exceptions=True)
-        self._buffers.release(buffers.values())
-        await self._notify()
-        for error in filter(None, results):
-            raise error
-        await _on(self._uploaders, self._put_part, attempt, rank, sealed)
+        shard = self._cache.shard(position, rank)
+        self._buffers.share((buffers := dict(shard.buffers)).values())
+        try:
+            await self._uploader.store(shard.part or b"", buffers, rank, attempt)
+        finally:
+            self._buffers.release(buffers.values())
+            await self._notify()
 
     # For ranks that restore
 
@@ -296,7 +220,7 @@ class Keeper(Service):
         buffer = self._cache.shard(position, rank).buffers[number]
         return np.frombuffer(self._arena.view(buffer, start + count)[start:], np.uint8)
 
-    def _room(self, save: _IncomingSave) -> int:
+    def _room(self, save: IncomingSave) -> int:
         """Uploads have one shard's worth between them, or a budget that no snapshot needs."""
         settings, objects = self._settings, self._shard_objects
         if not save.ticket.durable or (settings.staging.host_bytes and not settings.has_memory_tier):
@@ -304,13 +228,13 @@ class Keeper(Service):
         quota = objects if settings.has_memory_tier else max(objects, 2)
         return min(self._buffers.free, quota - self._for_storage)
 
-    def _lend(self, save: _IncomingSave, wanted: int) -> list[int]:
+    def _lend(self, save: IncomingSave, wanted: int) -> list[int]:
         lent = self._buffers.take(0 if save.error else min(wanted, self._room(save)))
         save.lent.update(lent)
         self._for_storage += len(lent) * save.ticket.durable
         return lent
 
-    def _distribute(self, save: _IncomingSave, number: int, buffer: int) -> None:
+    def _distribute(self, save: IncomingSave, number: int, buffer: int) -> None:
         """Send an object on its way to each tier that wants it."""
         save.filled.add(number)
         for tier, upload in save.uploads.items():
@@ -320,47 +244,14 @@ class Keeper(Service):
                 self._buffers.share([buffer])
                 self._tasks.start(self._carry(save, tier, number, buffer))
 
-    async def _carry(self, save: _IncomingSave, tier: Tier, number: int, buffer: int) -> None:
-        upload, ticket = save.uploads[tier], save.ticket
-        data = self._arena.view(buffer, upload.part.size_of(number))
-
-        def put() -> None:
-            if not upload.error:
-                self._run.folder_of(ticket.attempt).put(data_name(ticket.rank, number), data)
-
-        try:
-            if tier is Tier.STORAGE:
-                await save.pace.admit(len(data))
-                await _on(self._uploaders, put)
-                save.uploaded_bytes += len(data)
-            elif not upload.error:
-                await self._keep_in_memory(save, number, buffer, data)
-        except Exception as error:
-            upload.error = upload.error or as_checkpoint_error(error)
-        upload.running -= 1
+    async def _carry(self, save: IncomingSave, tier: Tier, number: int, buffer: int) -> None:
+        await self._uploader.carry(save, tier, number, buffer)
+        save.uploads[tier].running -= 1
         self._for_storage -= tier is Tier.STORAGE
         self._buffers.release([buffer])
         await self._notify()
 
-    async def _keep_in_memory(self, save: _IncomingSave, number: int, buffer: int, data: memoryview) -> None:
-        ticket, content = save.ticket, save.part.content_of(number)
-        is_old = ticket.replicas and self._cache.find(ticket.replicas.keep, content) is not None
-        self._cache.hold(self._cache.filling(ticket.attempt.position, ticket.rank), number, content, buffer)
-        if found := self._replica_of(ticket):
-            other, replica = found
-            if not (is_old and await other.ask(Keeper.receive, replica, number, content, None)):
-                async with self._replicating:
-                    if not save.uploads[Tier.MEMORY].error:
-                        await other.ask(Keeper.receive, replica, number, content, np.frombuffer(data, np.uint8))
-
-    def _replica_of(self, ticket: Ticket) -> "tuple[Peer[Keeper], Replica] | None":
-        """Find the keeper that holds this rank's replica."""
-        if not (ticket.replicas and ticket.replicas.replica_to):
-            return None
-        other = self._transport.peer(Keeper, ticket.replicas.replica_to, self._settings.join_timeout_s)
-        return other, Replica(ticket.attempt.position, ticket.rank, ticket.replicas.keep)
-
-    async def _see_through(self, save: _IncomingSave, tier: Tier) -> None:
+    async def _see_through(self, save: IncomingSave, tier: Tier) -> None:
         upload, ticket, timeout_s = save.uploads[tier], save.ticket, self._settings.timeout_s
 
         def is_over() -> bool:
@@ -370,7 +261,7 @@ class Keeper(Service):
         report: Receipt | CheckpointError
         try:
             await asyncio.wait_for(self._until(is_over), timeout_s)
-            receipt = upload.error or await self._conclude(save, tier)
+            receipt = upload.error or await self._uploader.conclude(save, tier)
             report = upload.error or receipt
         except TimeoutError:
             late = CheckpointError(f"it did not finish writing within timeout_s={timeout_s:g}")
@@ -381,20 +272,7 @@ class Keeper(Service):
         with suppress(ServiceError):
             await self._coordinator.ask(KeeperListener.report, tier, ticket.attempt.position, ticket.rank, report)
 
-    async def _conclude(self, save: _IncomingSave, tier: Tier) -> Receipt:
-        ticket, staged, part = save.ticket, save.staged, save.uploads[tier].part
-        assert staged is not None
-        sealed = replace(part, values=staged.values).encode()
-        if tier is Tier.STORAGE:
-            await _on(self._uploaders, self._put_part, ticket.attempt, ticket.rank, sealed)
-        else:
-            self._cache.filling(ticket.attempt.position, ticket.rank).part = sealed
-            if found := self._replica_of(ticket):
-                await found[0].ask(Keeper.receive_part, found[1], sealed)
-        base_bytes = staged.base_bytes if tier is Tier.STORAGE else 0
-        return Receipt(checksum_of(sealed), part.stream_bytes, staged.digests, base_bytes, staged.unchanged_bytes)
-
-    async def _end(self, save: _IncomingSave) -> None:
+    async def _end(self, save: IncomingSave) -> None:
         self._buffers.release(save.lent)
         self._for_storage -= len(save.lent) * save.ticket.durable
         save.lent.clear()
@@ -432,20 +310,6 @@ class Keeper(Service):
         finally:
             asyncio.get_running_loop().call_later(0.01, self._end_soon)  # after an error has been logged
 
-    def _put_part(self, attempt: Attempt, rank: int, sealed: bytes) -> None:
-        self._run.folder_of(attempt).put(part_name(rank), sealed)
-        self._check_same_storage(rank)
-
-    def _check_same_storage(self, rank: int) -> None:
-        if not (self._claim and self._claim.is_in(self._run)):
-            if self._claim and self._run.newest_epoch() > self._claim.epoch:
-                Writer(self._run, self._claim).check()  # its successor has deleted the claim
-            raise StorageError(
-                f"rank {rank} does not find this job's claim in {self._run.folder.url}. Either it sees another "
-                "disk under that path than the coordinator does, or the run was deleted. All ranks need one "
-                "shared file system or bucket"
-            )
-
     async def _until(self, holds: Callable[[], object]) -> None:
         async with self._changed:
             await self._changed.wait_for(holds)
@@ -453,7 +317,3 @@ class Keeper(Service):
     async def _notify(self) -> None:
         async with self._changed:
             self._changed.notify_all()
-
-
-def _on(threads: ThreadPoolExecutor, function: Callable[..., T], *args: Any) -> Awaitable[T]:
-    return asyncio.get_running_loop().run_in_executor(threads, function, *args)

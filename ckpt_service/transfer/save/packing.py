@@ -25,13 +25,13 @@ BATCH = 32
 STAGE_OBJECTS = 3
 # Well below the number of calls after which the driver makes its caller wait for the device.
 _QUEUE = 256
-_ALIGNMENT = 256
+ALIGNMENT = 256
 
 
 def stage_bytes(part: Part) -> int:
     """Give the GPU memory that a part's objects pass through."""
     largest = int(np.diff(part.objects).max(initial=0))
-    return (largest + -largest % _ALIGNMENT) * min(STAGE_OBJECTS, part.object_count)
+    return (largest + -largest % ALIGNMENT) * min(STAGE_OBJECTS, part.object_count)
 
 
 class Sink(Protocol):

@@ -8,9 +8,8 @@ from torch import Tensor
 from ckpt_service.errors import BudgetError
 from ckpt_service.format.regions import Marks
 from ckpt_service.transfer.save.geometry import Geometry
+from ckpt_service.transfer.save.packing import ALIGNMENT
 from ckpt_service.transfer.save.route import Route
-
-_ALIGNMENT = 256
 
 
 class Spare:
@@ -46,5 +45,5 @@ class Spare:
             for number in (number for number in reversed(numbers) if number not in elsewhere):
                 if used + (nbytes := route.part.size_of(number)) > self.memory.numel():
                     break
-                places[number], used = used, used + nbytes + -nbytes % _ALIGNMENT
+                places[number], used = used, used + nbytes + -nbytes % ALIGNMENT
         return places
