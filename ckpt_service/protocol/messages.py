@@ -164,6 +164,7 @@ class SaveRequest:
     ballot: str | None = None  # of the command that asked for it
     overlap: bool = True  # if false, nothing is copied late, so no write can spoil it
     is_final: bool = False  # as in its command
+    location: Location | None = None  # of a run that it takes over, in place of the job's own
 
     @property
     def is_explicit(self) -> bool:
@@ -178,6 +179,8 @@ class SaveRequest:
     @property
     def label(self) -> str:
         what = "save" if self.durable else "snapshot"
+        if self.location:
+            return f"a save to {self.location.url}"
         return f"{'a scheduled ' if self.scheduled else ''}{what}({self.step}, kind={self.kind.value!r})"
 
 
@@ -199,6 +202,7 @@ class Ticket(NamedTuple):
     replicas: ReplicaAssignment | None
     lineage: LineageState
     base: Position | None = None  # the checkpoint that it may inherit pieces from
+    location: Location | None = None  # as in the request. The lineage is then that run's.
 
 
 class Tier(Enum):

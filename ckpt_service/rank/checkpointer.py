@@ -11,8 +11,8 @@ from ckpt_service.errors import CheckpointError, as_checkpoint_error
 from ckpt_service.options import SIGNALS, Keep, Schedule, SourceLike, Staging, seconds
 from ckpt_service.protocol import Settings, Transport
 from ckpt_service.protocol.in_process import InProcessTransport
+from ckpt_service.rank.board import group_size
 from ckpt_service.rank.rank import Rank
-from ckpt_service.rank.rendezvous import group_size
 from ckpt_service.rank.save_job import SaveJob
 from ckpt_service.results import CheckpointInfo, Restored
 from ckpt_service.state.entries import State

@@ -8,8 +8,6 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any, Self
 
-from torch.distributed import ProcessGroup
-
 from ckpt_service.errors import CheckpointError, ServiceError, as_checkpoint_error
 from ckpt_service.format import Kind
 from ckpt_service.options import Source, SourceLike, as_source, state_keys, whole_number
@@ -17,6 +15,7 @@ from ckpt_service.protocol import Settings, Transport
 from ckpt_service.protocol.coordinator.coordinator import Coordinator
 from ckpt_service.protocol.messages import Action, Command, RankProgress, RestoreRequest, SaveRequest
 from ckpt_service.rank import signals
+from ckpt_service.rank.board import Group
 from ckpt_service.rank.control import Boundaries, Control
 from ckpt_service.rank.cost import SaveCost
 from ckpt_service.rank.metrics import RecentMetrics
@@ -82,7 +81,7 @@ class Rank:
         settings: Settings,
         state: entries.State,
         init_from: SourceLike | None,
-        group: ProcessGroup | None = None,
+        group: Group = None,
     ) -> Self:
         """Start a job together with the other ranks of a process group."""
         entries.check_keys(state)
@@ -149,6 +148,14 @@ class Rank:
         self._refresh()
         self.saver.raise_unheard_failures()
         return self._start(request)
+
+    def save_to(self, location: Location) -> SaveJob:
+        """Start a save that takes over another run, in place of this job's own. The caller sees to its failure."""
+        self._check_open()
+        self.saver.forget_failures()
+        job = self.saver.start(SaveRequest(0, Kind.SHARDED, location=location))
+        job.is_reported = True
+        return job
 
     def restore(
         self, source: SourceLike | None, step: int | None, only: Iterable[str] | None, strict: bool

@@ -85,9 +85,13 @@ class SaveJob:
         """Wait for the outcome. Whoever waits here is not training, so the copy need not be paced."""
         deadline = None if timeout_s is None else time.monotonic() + timeout_s
         self.hurry_upload()
+        self.wait_until_copied(timeout_s)
+        return self.settled.wait(None if deadline is None else max(0, deadline - time.monotonic()))
+
+    def wait_until_copied(self, timeout_s: float | None = None) -> None:
+        """Wait for the copy of the live state, which is not paced meanwhile."""
         if self.capture:
             self.capture.hurry(timeout_s)
-        return self.settled.wait(None if deadline is None else max(0, deadline - time.monotonic()))
 
     def hurry_upload(self) -> None:
         if self._spread_s and not self._is_hurried:
@@ -141,7 +145,7 @@ class SaveJob:
             self.joined.set()
             if ticket is None or capture is None:
                 return None
-            session.on_lineage(ticket.lineage)
+            session.on_lineage(None if ticket.location else ticket.lineage)
             outcome, keeper, position = None, link.peer, ticket.attempt.position
             if ticket.durable or not self.request.scheduled:
                 tier = Tier.STORAGE if ticket.durable else Tier.MEMORY

@@ -15,11 +15,13 @@ from torch.optim.lr_scheduler import LRScheduler
 from ckpt_service.errors import CheckpointError, abbreviate
 from ckpt_service.format import Role
 from ckpt_service.state import loaders
+from ckpt_service.state.merged import Merged, places
 from ckpt_service.state.optimizers.views import load_state_dict
 from ckpt_service.state.parts import Parts, parts_of
-from ckpt_service.state.pieces import Agreement, Description
+from ckpt_service.state.pieces import Agreement, Changes, Description
 from ckpt_service.state.restore_plan import RestorePlan
 from ckpt_service.state.sharding.dtensor import Locator
+from ckpt_service.state.union import scope_of
 from ckpt_service.state.values import codec
 from ckpt_service.state.values.lifted import UNFIT, add_lifted, plan_lifted
 
@@ -66,7 +68,12 @@ def _of_parts(parts: Parts) -> Accessors:
 
 
 def describe(description: Description, key: str, value: Any, locator: Locator) -> None:
-    add_lifted(description, (key,), value, locator, Role.DATA, Agreement.REQUIRED)
+    if isinstance(value, Merged):
+        scope = scope_of([name for name, _ in places({key: value.value})])
+        changes = Changes.IN_STEP if value.is_late else Changes.UNKNOWN
+        add_lifted(description, (key,), value.value, locator, Role.DATA, Agreement.FREE, changes, scope)
+    else:
+        add_lifted(description, (key,), value, locator, Role.DATA, Agreement.REQUIRED)
 
 
 def plan_stateful(plan: RestorePlan, key: str, live: Any, access: Accessors) -> None:

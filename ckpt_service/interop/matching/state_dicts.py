@@ -16,7 +16,9 @@ from ckpt_service.interop.matching.finding import Finder
 from ckpt_service.interop.matching.foreign import Foreign
 from ckpt_service.options import Source
 from ckpt_service.state.entries import entry_of
+from ckpt_service.state.merged import union_of
 from ckpt_service.state.pieces import dtype_named
+from ckpt_service.state.union import headers
 from ckpt_service.state.values import codec
 from ckpt_service.state.values.instances import Verbatim
 
@@ -72,7 +74,9 @@ def _contents(saved: Saved, keys: list[str]) -> Contents | None:
 
     def decode(key: str) -> Any:
         lifted = {"piece": lambda label, *_: tensors[key, label]}
-        return codec.decode(saved.value((key,)), saved.path, lifted, cpu=True, classes=Verbatim())
+        return union_of(
+            codec.decode(data, saved.path, lifted, cpu=True, classes=Verbatim()) for data in headers(saved, key)
+        )
 
     tree = {key: decode(key) for key in keys} | {"global_step": saved.step}
     finder = Finder(tree, saved.path)

@@ -9,6 +9,7 @@ import functools
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from ckpt_service.errors import CheckpointError, MissingError, ServiceError, SpoiledError
@@ -145,7 +146,7 @@ class Coordinator(Service):
             raise ServiceError(f"{request.label} failed: the coordinator died as it began")
         generation.keepers[rank], generation.free_digests[rank] = keeper, free_digests
         payload = inventory if isinstance(inventory, CheckpointError) else request
-        begin = functools.partial(self._writing.begin, generation)
+        begin = functools.partial(self._begin_save, generation)
         timeout_s = settings.stall_s if request.ballot else settings.join_timeout_s
         try:
             tickets = await generation.barriers.wait(rank, request.label, payload, begin, timeout_s)
@@ -365,6 +366,21 @@ class Coordinator(Service):
                 raise CheckpointError(f"the job is still {state} after {self._settings.timeout_s:g} s")
             await asyncio.sleep(_READY_POLL_S)
         return self._generation
+
+    async def _begin_save(
+        self, generation: Generation, payloads: list[SaveRequest | CheckpointError]
+    ) -> list[Ticket] | None:
+        requests = [item for item in payloads if isinstance(item, SaveRequest)]
+        if len(requests) == len(payloads) and (location := requests[0].location):
+            before, settings = self._writing, replace(self._settings, location=location)
+            await before.commits.finish()
+            run = Run(await asyncio.to_thread(location.open, settings.timeout_s))
+            writer = await asyncio.to_thread(Writer.take_over, run, None, not settings.keep.keeps_all)
+            writer.sequence = before.writer.sequence  # the keepers know a save by its position
+            self._commands.saves = self._saves = Saves(
+                writer, None, settings, self._transport, self._journal, self._commands.on_outcome
+            )
+        return await self._writing.begin(generation, payloads)
 
     async def _admit(self, generation: Generation, members: list[RankInfo]) -> JoinResult:
         async with self._admitting:

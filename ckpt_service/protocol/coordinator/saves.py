@@ -86,7 +86,7 @@ class Saves:
             self.rank_left(generation.number, rank, why)
         lineage = self.lineage
         return [
-            Ticket(attempt, rank, writes, durable, replicas, lineage, base)
+            Ticket(attempt, rank, writes, durable, replicas, lineage, base, request.location)
             for rank, (writes, replicas) in enumerate(zip(plan.writes, assignments, strict=True))
         ]
 

@@ -20,7 +20,7 @@ from ckpt_service.memory.arena import Arena, ArenaHandle
 from ckpt_service.protocol import Retry, Service, Settings, Tasks, Transport, call_spacing_s, is_set_within, now
 from ckpt_service.protocol.keeper.buffers import Buffers, CacheInventory, SnapshotCache
 from ckpt_service.protocol.keeper.pace import Pace
-from ckpt_service.protocol.keeper.uploads import FEW_THREADS, IncomingSave, Replica, TierUpload, Uploader, on
+from ckpt_service.protocol.keeper.uploads import FEW_THREADS, IncomingSave, Replica, Target, TierUpload, Uploader, on
 from ckpt_service.protocol.messages import Caller, KeeperListener, Receipt, Staged, Ticket, Tier
 from ckpt_service.protocol.processes import Process
 from ckpt_service.storage.run import Attempt, Claim
@@ -51,16 +51,16 @@ class Keeper(Service):
         self._for_storage = 0  # buffers that are lent for an upload, or in one
         self._shard_objects = 0  # the most that a save has had
         self._changed = asyncio.Condition()
-        self._run_id: str | None = None
+        self._target: Target
         self._tasks.start(self._outlive_trainer(self._tasks.repeat("a keeper's heartbeat", self._send_heartbeat)))
 
     # For its trainer
 
     async def attach(self, caller: Caller, claim: Claim, check_storage: bool) -> ArenaHandle:
         """Begin to serve a generation. Returns where the trainer finds the buffers."""
-        self._caller, self._run_id, self._uploader.claim = caller, claim.run_id, claim
+        self._caller, self._target = caller, Target(self._settings.location, claim, self._settings.timeout_s)
         if check_storage:
-            await self._uploader.check_storage(claim, caller.rank)
+            await self._uploader.check_storage(self._target, caller.rank)
         return self._arena.handle
 
     async def begin(
@@ -73,7 +73,10 @@ class Keeper(Service):
         position, replicas = ticket.attempt.position, ticket.replicas
         uploads = {tier: TierUpload(part) for tier, part in parts.items()}
         pace = Pace(parts[Tier.STORAGE].stream_bytes if ticket.durable else 0, within_s)
-        save = self._saves[position] = IncomingSave(ticket, uploads, pace)
+        target = self._target
+        if ticket.location:
+            target = Target(ticket.location, ticket.lineage.claim, target.timeout_s)
+        save = self._saves[position] = IncomingSave(ticket, target, uploads, pace)
         part = save.part
         self._shard_objects = max(self._shard_objects, part.object_count)
         if replicas:
@@ -166,7 +169,7 @@ class Keeper(Service):
         return position in self._saves
 
     async def inventory(self) -> CacheInventory:
-        return self._cache.inventory(self._run_id, self._node)
+        return self._cache.inventory(self._target.claim.run_id if self._caller else None, self._node)
 
     async def receive(self, replica: Replica, number: int, content: int, data: Any) -> bool:
         """Take one object of a replica. With no `data`, take it from the last snapshot, or else return False."""
@@ -194,14 +197,14 @@ class Keeper(Service):
 
     async def release(self, run_id: str, newer: Position) -> None:
         """Drop the snapshots before a `newer` one, which is complete in other keepers."""
-        self._cache.drop(newer if self._run_id == run_id else None)
+        self._cache.drop(newer if self._caller and self._target.claim.run_id == run_id else None)
 
     async def store(self, position: Position, rank: int, attempt: Attempt) -> None:
         """Upload a shard from the cache."""
         shard = self._cache.shard(position, rank)
         self._buffers.share((buffers := dict(shard.buffers)).values())
         try:
-            await self._uploader.store(shard.part or b"", buffers, rank, attempt)
+            await self._uploader.store(self._target, shard.part or b"", buffers, rank, attempt)
         finally:
             self._buffers.release(buffers.values())
             await self._notify()

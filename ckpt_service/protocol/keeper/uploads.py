@@ -19,7 +19,7 @@ from ckpt_service.protocol.keeper.buffers import SnapshotCache
 from ckpt_service.protocol.keeper.pace import Pace
 from ckpt_service.protocol.messages import Receipt, Staged, Ticket, Tier
 from ckpt_service.storage.run import Attempt, Claim, Run, Writer
-from ckpt_service.storage.stores import THREADS
+from ckpt_service.storage.stores import THREADS, Location
 
 T = TypeVar("T")
 
@@ -46,6 +46,34 @@ class ReplicaHolder(Protocol):
 
 
 @dataclass
+class Target:
+    """A run that the coordinator has claimed."""
+
+    location: Location
+    claim: Claim
+    timeout_s: float
+
+    @functools.cached_property
+    def run(self) -> Run:
+        return Run(self.location.open(self.timeout_s, is_known=True))
+
+    def put_part(self, attempt: Attempt, rank: int, sealed: bytes) -> None:
+        self.run.folder_of(attempt).put(part_name(rank), sealed)
+        self.check(rank)
+
+    def check(self, rank: int) -> None:
+        """Raise unless this host sees that very run."""
+        if not self.claim.is_in(self.run):
+            if self.run.newest_epoch() > self.claim.epoch:
+                Writer(self.run, self.claim).check()  # its successor has deleted the claim
+            raise StorageError(
+                f"rank {rank} does not find this job's claim in {self.run.folder.url}. Either it sees another "
+                "disk under that path than the coordinator does, or the run was deleted. All ranks need one "
+                "shared file system or bucket"
+            )
+
+
+@dataclass
 class TierUpload:
     part: Part  # with no values yet
     running: int = 0
@@ -55,6 +83,7 @@ class TierUpload:
 @dataclass
 class IncomingSave:
     ticket: Ticket
+    target: Target
     uploads: dict[Tier, TierUpload]
     pace: Pace  # of the upload to storage
     lent: set[int] = field(default_factory=set)  # buffers that the trainer may be writing to
@@ -89,16 +118,10 @@ class Uploader:
             FEW_THREADS if settings.location.protocol == "file" else THREADS, "ckpt-upload"
         )
         self._replicating = asyncio.Semaphore(_REPLICAS_IN_FLIGHT)
-        self.claim: Claim | None = None
 
-    @functools.cached_property
-    def _run(self) -> Run:
-        return Run(self._settings.location.open(self._settings.timeout_s, is_known=True))
-
-    async def check_storage(self, claim: Claim, rank: int) -> None:
-        """Raise unless this host sees the run that the coordinator has claimed."""
-        await on(self._threads, lambda: claim.wait_until_seen(self._run))
-        await on(self._threads, self._check_same_storage, rank)
+    async def check_storage(self, target: Target, rank: int) -> None:
+        await on(self._threads, lambda: target.claim.wait_until_seen(target.run))
+        await on(self._threads, target.check, rank)
 
     async def carry(self, save: IncomingSave, tier: Tier, number: int, buffer: int) -> None:
         """Take one object to a tier. A failure becomes that upload's error."""
@@ -107,7 +130,7 @@ class Uploader:
 
         def put() -> None:
             if not upload.error:
-                self._run.folder_of(ticket.attempt).put(data_name(ticket.rank, number), data)
+                save.target.run.folder_of(ticket.attempt).put(data_name(ticket.rank, number), data)
 
         try:
             if tier is Tier.STORAGE:
@@ -125,7 +148,9 @@ class Uploader:
         assert staged is not None
         sealed = replace(part, values=staged.values).encode()
         if tier is Tier.STORAGE:
-            await on(self._threads, self._put_part, ticket.attempt, ticket.rank, sealed)
+            if ticket.location:
+                await self.check_storage(save.target, ticket.rank)
+            await on(self._threads, save.target.put_part, ticket.attempt, ticket.rank, sealed)
         else:
             self._cache.filling(ticket.attempt.position, ticket.rank).part = sealed
             if found := self._replica_of(ticket):
@@ -133,9 +158,11 @@ class Uploader:
         base_bytes = staged.base_bytes if tier is Tier.STORAGE else 0
         return Receipt(checksum_of(sealed), part.stream_bytes, staged.digests, base_bytes, staged.unchanged_bytes)
 
-    async def store(self, sealed: bytes, buffers: Mapping[int, int], rank: int, attempt: Attempt) -> None:
+    async def store(
+        self, target: Target, sealed: bytes, buffers: Mapping[int, int], rank: int, attempt: Attempt
+    ) -> None:
         """Upload a shard of a snapshot, given its part and its objects' buffers."""
-        part, folder = Part.decode(sealed, "a snapshot's part", checksum_of(sealed)), self._run.folder_of(attempt)
+        part, folder = Part.decode(sealed, "a snapshot's part", checksum_of(sealed)), target.run.folder_of(attempt)
 
         def put(number: int) -> None:
             data = self._arena.view(buffers[number], part.size_of(number))
@@ -147,7 +174,7 @@ class Uploader:
         results = await asyncio.gather(*(on(self._threads, put, n) for n in buffers), return_exceptions=True)
         for error in filter(None, results):
             raise error
-        await on(self._threads, self._put_part, attempt, rank, sealed)
+        await on(self._threads, target.put_part, attempt, rank, sealed)
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
@@ -169,20 +196,6 @@ class Uploader:
             return None
         other = self._transport.peer(ReplicaHolder, ticket.replicas.replica_to, self._settings.join_timeout_s)  # type: ignore[type-abstract]
         return other, Replica(ticket.attempt.position, ticket.rank, ticket.replicas.keep)
-
-    def _put_part(self, attempt: Attempt, rank: int, sealed: bytes) -> None:
-        self._run.folder_of(attempt).put(part_name(rank), sealed)
-        self._check_same_storage(rank)
-
-    def _check_same_storage(self, rank: int) -> None:
-        if not (self.claim and self.claim.is_in(self._run)):
-            if self.claim and self._run.newest_epoch() > self.claim.epoch:
-                Writer(self._run, self.claim).check()  # its successor has deleted the claim
-            raise StorageError(
-                f"rank {rank} does not find this job's claim in {self._run.folder.url}. Either it sees another "
-                "disk under that path than the coordinator does, or the run was deleted. All ranks need one "
-                "shared file system or bucket"
-            )
 
 
 def on(threads: ThreadPoolExecutor, function: Callable[..., T], *args: Any) -> Awaitable[T]:

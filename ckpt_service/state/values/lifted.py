@@ -41,8 +41,9 @@ def add_lifted(
     role: Role,
     agreement: Agreement,
     changes: Changes = Changes.UNKNOWN,
+    scope: int = 0,
 ) -> None:
-    """Capture a value, and add its tensors as pieces. `agreement` is for all but those that are sharded."""
+    """Capture a value, and add its tensors as pieces. Those that are sharded keep their own agreement, or are free."""
     lifted: dict[Any, Tagged] = {}
     labels: set[str] = set()
 
@@ -60,13 +61,14 @@ def add_lifted(
                 label += "'"
             labels.add(label)
             for shard in [bound_shard(local)] if role is Role.BOUND else shards:
-                description.add((*name, label), role, shard, shard.agreement if is_sharded else agreement, changes)
+                is_own = is_sharded and (agreement is not Agreement.FREE or shard.agreement is Agreement.TRUSTED)
+                description.add((*name, label), role, shard, shard.agreement if is_own else agreement, changes)
             description.has_repeats |= len(shards) > 1
             spread = dtensor.spread_of(tensor) if isinstance(tensor, DTensor) else is_sharded
             lifted[same] = Tagged("piece", {"label": label, "form": form_of(tensor), "spread": spread})
         return lifted[same]
 
-    add_value(description, name, value, name, agreement, lift)
+    add_value(description, name, value, name, agreement, lift, scope)
 
 
 def bound_shard(local: Tensor) -> Shard:

@@ -14,10 +14,12 @@ from ckpt_service.format.saved import Saved, chosen_keys
 from ckpt_service.memory import host
 from ckpt_service.progress import OnProgress
 from ckpt_service.state.containers import nested
+from ckpt_service.state.merged import union_of
 from ckpt_service.state.modules.tensors import stored_names
 from ckpt_service.state.optimizers.stored import StoredOptimizer
 from ckpt_service.state.pieces import Shard, empty_in_order
 from ckpt_service.state.restore_plan import Read, RestorePlan
+from ckpt_service.state.union import headers
 from ckpt_service.state.values import codec
 from ckpt_service.state.values.instances import Classes
 from ckpt_service.transfer.restore.fetch import run_fetches
@@ -95,7 +97,10 @@ class Loader:
             return built[label]
 
         saved = self._saved
-        return codec.decode(saved.value(name), saved.path, {"piece": piece}, cpu=True, objects=saved.objects)
+        parts = headers(saved, name[0]) if len(name) == 1 else [saved.value(name)]
+        return union_of(
+            codec.decode(data, saved.path, {"piece": piece}, cpu=True, objects=saved.objects) for data in parts
+        )
 
     def _item(self, name: Name) -> Any:
         saved = self._saved

@@ -91,7 +91,7 @@ class Boundary:
             if piece.agreement is Agreement.FREE
         ]
         values = [
-            (piece_key(name), 0, value.digest)
+            (piece_key(name), value.scope, value.digest)
             for name, value in description.values.items()
             if value.digest and value.agreement is Agreement.FREE
         ]

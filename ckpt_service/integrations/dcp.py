@@ -1,0 +1,302 @@
+"""The functions of `torch.distributed.checkpoint`, in our format.
+
+Each path is a run that keeps one checkpoint, so the one that is there stays whole until its replacement is committed.
+The services of a process group start at its first save, and then serve every path until the process ends.
+"""
+
+import logging
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import checkpoint as stock
+from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader, FsspecWriter
+from torch.distributed.checkpoint.metadata import StorageMeta, TensorProperties
+from torch.distributed.checkpoint.state_dict_saver import AsyncSaveResponse
+from torch.distributed.checkpoint.stateful import Stateful
+
+from ckpt_service.errors import CheckpointError, as_checkpoint_error
+from ckpt_service.integrations import plugin
+from ckpt_service.interop.formats.dcp import METADATA
+from ckpt_service.interop.matching.flat import FlatLoad
+from ckpt_service.options import Keep, Source, SourceLike, as_source
+from ckpt_service.rank.board import ALONE, Group, group_size, on_all_ranks
+from ckpt_service.rank.rank import Rank
+from ckpt_service.rank.save_job import SaveJob
+from ckpt_service.state.merged import Merged, places
+from ckpt_service.storage.stores import Location
+
+__all__ = ["async_save", "load", "save"]
+
+log = logging.getLogger("ckpt_service")
+
+_WRITERS = stock.FileSystemWriter, FsspecWriter
+_READERS = stock.FileSystemReader, FsspecReader, stock.HuggingFaceStorageReader
+
+
+def save(
+    state_dict: Mapping[str, Any],
+    *,
+    checkpoint_id: str | os.PathLike[str] | None = None,
+    storage_writer: stock.StorageWriter | None = None,
+    planner: stock.SavePlanner | None = None,
+    process_group: dist.ProcessGroup | None = None,
+    no_dist: bool = False,
+    use_collectives: bool = True,
+) -> stock.Metadata:
+    """Save a state dict on all ranks, and return once it is committed. What the path holds is replaced.
+
+    Args:
+        state_dict: Tensors, DTensors and plain data in nested dicts and lists, and `Stateful` objects at the top.
+        checkpoint_id: A path or an fsspec URL.
+        storage_writer: A `FileSystemWriter` or an `FsspecWriter`, which gives the path and `overwrite`.
+        planner: Only a `DefaultSavePlanner`, which changes nothing.
+        process_group: The ranks that save together. By default, all.
+        no_dist: Save from this process alone.
+        use_collectives: Has no effect, since no save makes a collective.
+    """
+    with _as_dcp_error():
+        group = _group(process_group, no_dist)
+        saving = _Saving(state_dict, checkpoint_id, storage_writer, planner, group, is_late=False)
+        saving.job.wait()
+        return saving.conclude()
+
+
+def async_save(
+    state_dict: Mapping[str, Any],
+    *,
+    checkpoint_id: str | os.PathLike[str] | None = None,
+    storage_writer: stock.StorageWriter | None = None,
+    planner: stock.SavePlanner | None = None,
+    process_group: dist.ProcessGroup | None = None,
+    async_checkpointer_type: Any = None,
+    async_stager: Any = None,
+    no_dist: bool = False,
+    use_collectives: bool = True,
+) -> Future[stock.Metadata] | AsyncSaveResponse:
+    """Start a save, and return a future once the tensors may change. It first waits for the save before.
+
+    With an `async_stager` that stages in the background, it returns an `AsyncSaveResponse` at once, and the tensors
+    are copied until the next optimizer step. `async_checkpointer_type` has no effect. The rest is as for `save`.
+    """
+    is_late = bool(getattr(getattr(async_stager, "_config", None), "use_async_staging", False))
+    with _as_dcp_error():
+        saving = _Saving(state_dict, checkpoint_id, storage_writer, planner, _group(process_group, no_dist), is_late)
+    job = saving.job
+    uploaded = _Outcome(job.settled, saving.conclude, job.wait)
+    saving.service.pending = uploaded
+    if not is_late:
+        return uploaded
+
+    def check_staged() -> None:
+        if job.error:
+            raise as_checkpoint_error(job.error)
+
+    return AsyncSaveResponse(_Outcome(job.staged, check_staged, job.wait_until_copied), uploaded)
+
+
+def load(
+    state_dict: dict[str, Any],
+    *,
+    checkpoint_id: SourceLike | None = None,
+    storage_reader: stock.StorageReader | None = None,
+    planner: stock.LoadPlanner | None = None,
+    process_group: dist.ProcessGroup | None = None,
+    no_dist: bool = False,
+) -> None:
+    """Fill a state dict in place, on any layout, from a checkpoint of ours or of DCP's. It starts no service.
+
+    Args:
+        state_dict: What to load, which may be a part of what was saved.
+        checkpoint_id: A path or an fsspec URL. A `Source` can give `storage_options` and `trust_pickle` too.
+        storage_reader: A `FileSystemReader`, an `FsspecReader` or a `HuggingFaceStorageReader`, which gives the path.
+        planner: Only a `DefaultLoadPlanner`, for its `allow_partial_load`.
+        process_group: The ranks that load together, and all succeed or fail. By default, all.
+        no_dist: Load in this process alone.
+    """
+    with _as_dcp_error():
+        _require_stock("planner", planner, stock.DefaultLoadPlanner)
+        source, group = _source(checkpoint_id, storage_reader, _READERS), _group(process_group, no_dist)
+    for service in _services:
+        service.settle()
+    tree, loads = _state_dicts(state_dict), list[FlatLoad]()
+    size = group_size(group)
+    rank = dist.get_rank(process_group) if size > 1 else 0
+
+    def check() -> str:
+        if {METADATA, "checkpoints"} <= set(Location.of(source.path, source.storage_options).open().names()):
+            raise CheckpointError(f"{source.path} holds a checkpoint of DCP's and one of ours. Remove the older")
+        loads.append(FlatLoad(source, tree, rank, size, getattr(planner, "allow_partial_load", False)))
+        return loads[0].path
+
+    with _as_dcp_error():
+        on_all_ranks(group, "load", check)
+        on_all_ranks(group, "end the load", lambda: loads[0].write())
+    for note in loads[0].notes if rank == 0 else ():
+        log.warning("load: %s", note)
+    for key, item in tree.items():
+        if isinstance(state_dict[key], Stateful):
+            state_dict[key].load_state_dict(item)
+        else:
+            state_dict[key] = item
+
+
+class _Service:
+    """The rank of one process group."""
+
+    def __init__(self, group: Any, location: Location, state: dict[str, Any]) -> None:
+        self.group: Callable[[], Any] = (lambda: ALONE) if group is ALONE else weakref.ref(group)
+        self.state, self.pending = state, None
+        options = {"keep": Keep(last=1), "signals": (), "storage_options": location.options, "process_group": group}
+        # Ranks may reach a save as far apart as they may reach a collective.
+        self.rank: Rank = plugin.open_rank(location.target_url, state, options | {"join_timeout_s": 600})
+
+    pending: "_Outcome | None"
+
+    def settle(self) -> None:
+        if self.pending:
+            self.pending.exception()
+
+
+_services: list[_Service] = []
+
+
+class _Saving:
+    """One call's save, from its start."""
+
+    def __init__(
+        self, state_dict: Mapping[str, Any], checkpoint_id: Any, writer: Any, planner: Any, group: Group, is_late: bool
+    ) -> None:
+        _require_stock("planner", planner, stock.DefaultSavePlanner)
+        source = _source(checkpoint_id, writer, _WRITERS)
+        self._location = location = Location.of(source.path, source.storage_options)
+        if not getattr(writer, "overwrite", True):
+            on_all_ranks(group, "save", self._refuse_to_overwrite)
+        tree = _state_dicts(state_dict)
+        self._listed = {
+            name: (item.dtype, item.size()) if isinstance(item := container[key], Tensor) else None
+            for name, (container, key, is_leaf) in places(tree)
+            if is_leaf
+        }
+        # A state has at least one key.
+        state = {str(key): Merged(item, is_late) for key, item in tree.items()} or {"nothing": Merged({})}
+        self.service = _service(group, location, state)
+        try:
+            self.job: SaveJob = self.service.rank.save_to(location)
+        finally:
+            self.service.state.clear()
+
+    def conclude(self) -> stock.Metadata:
+        """Raise unless it was committed. Rank 0 then removes a checkpoint of DCP's that it replaces."""
+        job = self.job
+        if job.info is None:
+            raise as_checkpoint_error(job.error or CheckpointError("the save was not made"))
+        if self.service.rank.session.rank == 0:
+            folder = self._location.open(is_known=True)
+            names = folder.names()
+            folder.delete([METADATA] * (METADATA in names))
+            folder.delete(name for name in names if name.endswith(".distcp"))
+        listed: dict[str, Any] = {
+            name: stock.TensorStorageMetadata(TensorProperties(form[0]), form[1], [])
+            if form
+            else stock.BytesStorageMetadata()
+            for name, form in self._listed.items()
+        }
+        return stock.Metadata(listed, storage_meta=StorageMeta(self._location.url))
+
+    def _refuse_to_overwrite(self) -> None:
+        if {METADATA, "checkpoints"} & set(self._location.open().names()):
+            raise CheckpointError(f"Checkpoint already exists at {self._location.url}, and overwrite is False")
+
+
+class _Outcome(Future[Any]):
+    """Has what `conclude` gives, once `event` is set. Whoever waits for it calls `hurry` with the timeout."""
+
+    def __init__(
+        self, event: threading.Event, conclude: Callable[[], Any], hurry: Callable[[float | None], object]
+    ) -> None:
+        super().__init__()
+        self._hurry = hurry
+        self.set_running_or_notify_cancel()
+
+        def see_through() -> None:
+            event.wait()
+            try:
+                with _as_dcp_error():
+                    self.set_result(conclude())
+            except Exception as error:
+                self.set_exception(error)
+
+        threading.Thread(target=see_through, name="ckpt-dcp").start()
+
+    def result(self, timeout: float | None = None) -> Any:
+        self._hurry(0 if timeout is not None else None)
+        return super().result(timeout)
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        self._hurry(0 if timeout is not None else None)
+        return super().exception(timeout)
+
+
+class _Failure(CheckpointError, stock.CheckpointException):
+    """What the functions raise, so that code which catches DCP's error or ours goes on working."""
+
+    def __init__(self, message: str) -> None:
+        stock.CheckpointException.__init__(self, message, {})
+        self.args = (message,)
+
+    __str__ = Exception.__str__
+
+
+@contextmanager
+def _as_dcp_error() -> Iterator[None]:
+    try:
+        yield
+    except CheckpointError as error:
+        raise _Failure(str(error)) from error.__cause__
+
+
+def _service(group: Group, location: Location, state: dict[str, Any]) -> _Service:
+    """Find the service of a group, or start it, and give it `state`."""
+    for stale in [service for service in _services if service.group() is None]:
+        _services.remove(stale)
+        with suppress(CheckpointError):
+            stale.rank.close(failing=True)
+    group = group or dist.group.WORLD
+    if (service := next((one for one in _services if one.group() is group), None)) is None:
+        _services.append(service := _Service(group, location, dict(state)))
+    service.settle()
+    service.state.update(state)
+    return service
+
+
+def _group(process_group: dist.ProcessGroup | None, no_dist: bool) -> Group:
+    return ALONE if no_dist or not dist.is_initialized() else process_group
+
+
+def _source(checkpoint_id: SourceLike | None, storage: Any, kinds: tuple[type, ...]) -> Source:
+    _require_stock("storage", storage, *kinds)
+    if not (path := checkpoint_id or (storage and storage.checkpoint_id)):
+        raise CheckpointError("give a checkpoint_id, or a FileSystemWriter or FileSystemReader that has a path")
+    options = getattr(getattr(getattr(storage, "fs", None), "fs", None), "storage_options", None)
+    return Source(path, storage_options=options) if options and not isinstance(path, Source) else as_source(path)
+
+
+def _require_stock(what: str, given: object, *kinds: type) -> None:
+    if given is not None and type(given) not in kinds:
+        raise CheckpointError(
+            f"a {type(given).__name__} cannot be the {what} here, since its code would not run. Use "
+            f"{' or '.join(kind.__name__ for kind in kinds)}, or torch.distributed.checkpoint for this call"
+        )
+
+
+def _state_dicts(state_dict: Mapping[Any, Any]) -> dict[Any, Any]:
+    """Ask the objects in one order on all ranks, since they may make collectives."""
+    items = ((key, state_dict[key]) for key in sorted(state_dict, key=str))
+    return {key: item.state_dict() if isinstance(item, Stateful) else item for key, item in items}

@@ -1,0 +1,260 @@
+"""DCP's three functions behave as DCP's do. Where a test takes `writer`, it also reads what the real one wrote."""
+
+import shutil
+from collections import Counter
+from dataclasses import dataclass
+
+import pytest
+import torch
+from torch import nn
+from torch.distributed import checkpoint as stock
+from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+from torch.testing import assert_close
+
+import ckpt_service
+from ckpt_service import CheckpointError, Source, list_checkpoints
+from ckpt_service.integrations import dcp, plugin
+from tests.support import frameworks, local
+from tests.support.waiting import until
+
+EXACT = {"rtol": 0, "atol": 0}
+
+
+def close_services():
+    while dcp._services:
+        dcp._services.pop().rank.close()
+
+
+@pytest.fixture(autouse=True)
+def cold():
+    yield
+    close_services()
+
+
+@pytest.fixture(params=[dcp, stock], ids=["ours", "stock"])
+def writer(request):
+    return request.param
+
+
+def nested(seed):
+    torch.manual_seed(seed)
+    lists = [torch.rand(2), {"inner": torch.rand(1), "n": seed}, [seed, seed]]
+    return {
+        "w": torch.rand(3, 4).t(),
+        "a": {"b": torch.rand(5).bfloat16(), 7: seed, "pair": (torch.rand(2), seed)},
+        "l": lists,
+    }
+
+
+def test_a_load_fills_tensors_in_place_and_replaces_the_rest(tmp_path, writer):
+    writer.save(nested(1), checkpoint_id=tmp_path)
+    tensor = (state := nested(2))["a"]["b"]
+    dcp.load(state, checkpoint_id=tmp_path)
+    assert_close(state, nested(1), **EXACT)
+    assert state["a"]["b"] is tensor
+
+
+def test_a_subset_is_found_by_its_dotted_names_and_a_meta_tensor_gets_memory(tmp_path, writer):
+    writer.save(nested(1), storage_writer=stock.FileSystemWriter(tmp_path))
+    state = {"a.b": torch.zeros(5), "w": torch.empty(4, 3, device="meta"), "l": {"1": {"n": None}}}
+    dcp.load(state, storage_reader=stock.FileSystemReader(tmp_path))
+    expected = {"a.b": nested(1)["a"]["b"].float(), "w": nested(1)["w"], "l": {"1": {"n": 1}}}
+    assert_close(state, expected, **EXACT, check_device=False)
+
+
+@pytest.mark.parametrize(
+    ("extra", "cause"),
+    [
+        ({"x": torch.zeros(1)}, "Missing key.*: x"),
+        ({"a": {"b": torch.zeros(6)}}, "shape"),
+        ({"a.7": torch.zeros(())}, "a tensor here"),
+    ],
+)
+def test_what_does_not_fit_is_refused_before_anything_is_written(tmp_path, writer, extra, cause):
+    writer.save(nested(1), checkpoint_id=tmp_path)
+    state = {"w": torch.zeros(4, 3)} | extra
+    with pytest.raises(stock.CheckpointException, match=cause) as caught:
+        dcp.load(state, checkpoint_id=tmp_path)
+    assert isinstance(caught.value, CheckpointError) and not state["w"].any()
+
+
+def test_a_partial_load_leaves_what_is_missing_and_an_empty_dict_is_warned_of(tmp_path, writer, caplog):
+    writer.save(nested(1), checkpoint_id=tmp_path)
+    state = {"w": torch.zeros(4, 3), "x": 5, "a": {}}
+    dcp.load(state, checkpoint_id=tmp_path, planner=stock.DefaultLoadPlanner(allow_partial_load=True))
+    assert_close(state, {"w": nested(1)["w"], "x": 5, "a": {}}, **EXACT)
+    assert "nothing of what the checkpoint has there was loaded: a" in caplog.text
+
+
+def test_an_empty_dict_is_saved_and_loaded(tmp_path):
+    assert dcp.save({}, checkpoint_id=tmp_path).state_dict_metadata == {}
+    dcp.load({}, checkpoint_id=tmp_path)
+    assert len(list_checkpoints(tmp_path)) == 1
+
+
+def test_one_service_saves_to_many_paths_and_overwrites_ours_or_dcps(tmp_path, s3_url, opened):
+    stock.save(nested(9), checkpoint_id=tmp_path / "b")
+    paths = [tmp_path / "a", s3_url, tmp_path / "b", tmp_path / "a", s3_url, tmp_path / "gone", tmp_path / "gone"]
+    for seed, path in enumerate(paths):
+        shutil.rmtree(tmp_path / "gone", ignore_errors=True)
+        assert dcp.save(nested(seed), checkpoint_id=path).state_dict_metadata["w"].size == (4, 3)
+        dcp.load(state := nested(99), checkpoint_id=path)
+        assert_close(state, nested(seed), **EXACT)
+    until(lambda: all(len(list_checkpoints(path)) == 1 for path in paths))
+    assert len(opened) == 1 and not [*(tmp_path / "b").glob("*.distcp"), *(tmp_path / "b").glob(".metadata")]
+    with pytest.raises(CheckpointError, match="already exists"):
+        dcp.save(nested(0), storage_writer=stock.FileSystemWriter(tmp_path / "a", overwrite=False))
+    stock.save(nested(9), checkpoint_id=tmp_path / "b")
+    with pytest.raises(CheckpointError, match="of DCP's and one of ours"):
+        dcp.load(nested(0), checkpoint_id=tmp_path / "b")
+
+
+def test_a_failed_save_keeps_what_the_path_held_and_the_next_save_works(tmp_path):
+    dcp.save(nested(1), checkpoint_id=tmp_path / "a")
+    (tmp_path / "file").touch()
+    with pytest.raises(CheckpointError, match="file"):
+        dcp.async_save(nested(2), checkpoint_id=tmp_path / "file/a").result()
+    with pytest.raises(CheckpointError, match="function"):
+        dcp.save({"f": lambda: 1}, checkpoint_id=tmp_path / "a")
+    dcp.save(nested(3), checkpoint_id=tmp_path / "b")
+    assert_close([ckpt_service.load(tmp_path / name) for name in "ab"], [nested(1), nested(3)], **EXACT)
+
+
+def test_a_flipped_bit_is_found(tmp_path):
+    dcp.save({"w": torch.ones(100)}, checkpoint_id=tmp_path)
+    (file,) = tmp_path.glob("checkpoints/*/*.data")
+    file.write_bytes(b"\1" + file.read_bytes()[1:])
+    with pytest.raises(CheckpointError, match="checksum"):
+        dcp.load({"w": torch.zeros(100)}, checkpoint_id=tmp_path)
+
+
+def test_tensors_may_change_once_async_save_returns_or_its_staging_is_complete(tmp_path, device):
+    weight, futures = torch.zeros(4 << 20, device=device), []
+    stager = DefaultStager(StagingOptions(False, False, True, False))
+    for step in range(4):
+        future = dcp.async_save(
+            {"w": weight}, checkpoint_id=tmp_path / str(step), async_stager=stager if step % 2 else None
+        )
+        if step % 2:
+            future.staging_completion.result()
+        futures.append(future.upload_completion if step % 2 else future)
+        weight += 1
+    for step, future in enumerate(futures):
+        assert list(future.result().state_dict_metadata) == ["w"]
+        assert ckpt_service.load(tmp_path / str(step))["w"].unique().tolist() == [step]
+
+
+@dataclass
+class Progress:
+    step: int
+
+
+def test_stateful_objects_are_called_in_one_order_and_integer_keys_stay(tmp_path, writer):
+    class Logged:
+        def __init__(self, name, counts):
+            self.name, self.counts = name, counts
+
+        def state_dict(self):
+            calls.append(self.name)
+            return {"counts": self.counts}
+
+        def load_state_dict(self, state):
+            calls.append(self.name.upper())
+            self.counts = state["counts"]
+
+    calls = []
+    writer.save({name: Logged(name, Counter({3: 4})) for name in "ab"}, checkpoint_id=tmp_path)
+    dcp.load(state := {name: Logged(name, Counter({3: 0})) for name in "ba"}, checkpoint_id=tmp_path)
+    assert calls == list("ababAB") and state["a"].counts == Counter({3: 4})
+
+
+def test_an_object_is_rebuilt_from_ours_and_from_a_pickle_only_if_that_is_trusted(tmp_path):
+    for name, module in (("ours", dcp), ("stock", stock)):
+        module.save({"progress": Progress(3)}, checkpoint_id=tmp_path / name)
+    with pytest.raises(CheckpointError, match="trust_pickle"):
+        dcp.load({"progress": Progress(0)}, checkpoint_id=tmp_path / "stock")
+    for source in (tmp_path / "ours", Source(tmp_path / "stock", trust_pickle=True)):
+        dcp.load(state := {"progress": Progress(0)}, checkpoint_id=source)
+        assert state == {"progress": Progress(3)}
+
+
+def test_a_planner_or_a_storage_with_code_of_its_own_is_refused(tmp_path):
+    class Renaming(stock.DefaultSavePlanner):
+        pass
+
+    for options in ({"planner": Renaming()}, {"storage_writer": stock.HuggingFaceStorageWriter(str(tmp_path))}):
+        with pytest.raises(CheckpointError, match="its code would not run"):
+            dcp.save(nested(0), checkpoint_id=tmp_path, **options)
+
+
+def test_a_checkpointer_and_these_functions_read_each_others_models(tmp_path):
+    first, second, third = (nn.Linear(2, 3) for _ in range(3))
+    dcp.save({"model": first}, checkpoint_id=tmp_path / "dcp")
+    with local.Checkpointer(tmp_path / "run", {"model": second}, init_from=tmp_path / "dcp") as ckpt:
+        ckpt.restore()
+        ckpt.save(1)
+    dcp.load({"model": third}, checkpoint_id=tmp_path / "run")
+    assert_close(third.state_dict(), first.state_dict(), **EXACT)
+
+
+def trained(rank, steps):
+    torch.manual_seed(steps)
+    model = nn.Sequential(nn.Linear(5, 7), nn.Linear(7, 3)).to(rank.device)
+    optimizer = torch.optim.AdamW(fully_shard(model, mesh=rank.mesh(rank.size)).parameters())
+    for _ in range(steps):
+        model(torch.rand(2, 5, device=rank.device)).sum().backward()
+        optimizer.step()
+    optimizer.zero_grad()
+    return model, optimizer
+
+
+def on_ranks(rank, path, saves):
+    """Each rank has a stage of its own, a count of its own under one name, and a shard of the rest."""
+    plugin.default_transport = local._transport
+    model, optimizer = trained(rank, 2 * saves)
+    weights, moments = get_state_dict(model, optimizer)
+    table = torch.arange(30.0, device=rank.device).view(5, 6) * saves
+    table = distribute_tensor(table, rank.mesh(rank.size), [Shard(1) if saves else Replicate()])
+    stages = {str(at): torch.full([2], at + 1.0) * saves for at in ([rank.number] if saves else [1 - rank.number % 2])}
+    state = {"model": weights, "optim": moments, "table": table, "stages": stages, "own": rank.number + 10 * saves}
+    if saves:
+        dcp.async_save(state, checkpoint_id=f"{path}-other")
+        dcp.save(state, checkpoint_id=path)
+        with pytest.raises(CheckpointError, match="out of step"):
+            dcp.save(state, checkpoint_id=f"{path}-{rank.number}")
+        dcp.save({"own": rank.number}, checkpoint_id=f"{path}-{rank.number}", no_dist=True)
+        close_services()
+    else:
+        with pytest.raises(CheckpointError, match=r"Missing key.*: odd"):
+            dcp.load(state | ({"odd": 1} if rank.number == rank.size - 1 else {}), checkpoint_id=path)
+        assert not table.to_local().any()
+        dcp.load(state, checkpoint_id=path)
+        set_state_dict(model, optimizer, model_state_dict=weights, optim_state_dict=moments)
+    shared = [table, *model.parameters(), *(optimizer.state[one]["exp_avg"] for one in model.parameters())]
+    return [tensor.full_tensor() for tensor in shared], stages, state["own"]
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_ranks_that_hold_different_things_load_them_on_any_layout(ranks, tmp_path, size):
+    (whole, *_), _ = ranks(2, on_ranks, tmp_path / "run", True)
+    for number, (tensors, stages, own) in enumerate(ranks(size, on_ranks, tmp_path / "run", False)):
+        assert_close(tensors, whole, **EXACT)
+        assert_close(stages, {str(1 - number % 2): torch.full([2], 2.0 - number % 2)}, **EXACT)
+        assert own == 10 + number * (size == 2)
+    assert_close(
+        ckpt_service.load(tmp_path / "run")["stages"], {"0": torch.ones(2), "1": torch.full([2], 2.0)}, **EXACT
+    )
+    assert ckpt_service.load(tmp_path / "run-1") == {"own": 1}
+
+
+@pytest.mark.slow
+def test_two_ranks_that_are_killed_resume_with_the_losses_of_stock_dcp_and_then_on_one(tmp_path):
+    unbroken = frameworks.launched("dcp_job", tmp_path / "stock", 2, stock=True)
+    frameworks.launched("dcp_job", tmp_path, 2, status=1, kill_after=3)
+    second = frameworks.launched("dcp_job", tmp_path, 2, status=1, kill_after=7, seed=7)
+    assert second == [[batch for batch in batches if 2 < batch[0] <= 7] for batches in unbroken]
+    (last,) = frameworks.launched("dcp_job", tmp_path, 1, seed=7)
+    assert [batch[0] for batch in last] == [7, 7, 8, 8, 9, 9]
