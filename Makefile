@@ -58,4 +58,5 @@ deploy-tools:
 .venv/dev: .venv/core
 	$(INSTALL) --editable '.[test,lint]'
 	$(INSTALL) --no-deps timm  # for its optimizers, which need no torchvision
+	$(INSTALL) --no-deps torchtitan spmd_types  # for its checkpoint manager and containers, which need no more
 	touch $@

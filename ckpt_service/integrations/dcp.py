@@ -282,6 +282,8 @@ def _group(process_group: dist.ProcessGroup | None, no_dist: bool) -> Group:
 
 def _source(checkpoint_id: SourceLike | None, storage: Any, kinds: tuple[type, ...]) -> Source:
     _require_stock("storage", storage, *kinds)
+    if getattr(getattr(storage, "transforms", None), "extensions", None):
+        raise CheckpointError("a writer's stream transforms, such as compression or encryption, would not be applied")
     if not (path := checkpoint_id or (storage and storage.checkpoint_id)):
         raise CheckpointError("give a checkpoint_id, or a FileSystemWriter or FileSystemReader that has a path")
     options = getattr(getattr(getattr(storage, "fs", None), "fs", None), "storage_options", None)

@@ -25,7 +25,7 @@ from transformers.trainer_callback import ExportableState, TrainerState
 from transformers.trainer_utils import get_last_checkpoint
 
 from ckpt_service.errors import CheckpointError
-from ckpt_service.integrations.plugin import loop_state, open_rank, require
+from ckpt_service.integrations.plugin import RUN_FOLDER, loop_state, open_rank, require
 from ckpt_service.interop.convert.pretrained import PRETRAINED_FILES
 from ckpt_service.options import Keep
 from ckpt_service.rank import signals
@@ -38,7 +38,6 @@ __all__ = ["Trainer", "TrainerMixin"]
 
 log = logging.getLogger("ckpt_service")
 
-RUN_FOLDER = "ckpt-service"
 _STATE_FILE = "trainer_state.json"
 # The metric by which Keep spares Trainer's best checkpoint: its step, and -1 for one that was not the best so far.
 _BEST = "trainer_best_step"

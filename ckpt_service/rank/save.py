@@ -55,12 +55,13 @@ class Saver:
         self.held_up = Stopwatch()
         self._describer = Describer(state, session.world_size)
         self.catalog, self._spare, self._overlap = Catalog(), Spare(session.settings.staging.gpu_bytes), Overlap()
-        self._watch = OptimizerWatch(state, self._before_optimizer_step)
+        self._watch = OptimizerWatch(state, self.before_optimizer_step)
         self._geometry: Geometry | None = None
         self._durable_at = -math.inf  # when the last durable save started
         self.last: SaveJob | None = None
         self._recent: list[SaveJob] = []  # the newest durable saves, and the failures that still matter
         self.held: Boundary | None = None  # the last boundary, while it may yet have to be saved
+        self.is_fenced = False  # whether a framework calls `before_optimizer_step` itself
         self._has_warned_of_gradients = session.rank > 0
 
     def start(self, request: SaveRequest, boundary: Boundary | None = None) -> SaveJob:
@@ -248,7 +249,7 @@ class Saver:
                 "from it would not be exact: save only after optimizer.step()",
                 request.step,
             )
-        is_hooked = self._watch.sees_every_step() or not boundary.reached
+        is_hooked = self.is_fenced or self._watch.sees_every_step() or not boundary.reached
         is_late = self._overlap.late(boundary, request)
         if (
             self._settings.incremental
@@ -260,7 +261,8 @@ class Saver:
         is_late &= self._settings.staging.overlap and request.overlap and is_hooked
         return Capture(boundary, is_late, self._session.stop.done, self.catalog, self._spare)
 
-    def _before_optimizer_step(self) -> None:
+    def before_optimizer_step(self) -> None:
+        """Make the step wait for the late copy: on a GPU in its stream, so that this thread can run ahead."""
         self.held_up.count_stream_waits()
         if self.last and self.last.capture and not self.last.staged.is_set():
             with self.held_up.running():

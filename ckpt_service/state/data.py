@@ -85,6 +85,11 @@ def plan_stateful(plan: RestorePlan, key: str, live: Any, access: Accessors) -> 
         if problem := _of_another_kind(saved, access.get()):
             plan.mismatch("the state of another kind of object", f"{key} ({problem})")
             return
+        counts = [len(fields.get("base_lrs") or ()) for fields in (saved, access.get())]
+        if all(counts) and counts[0] != counts[1]:
+            what = "a scheduler for another number of parameter groups; give the optimizer the groups that it had"
+            plan.mismatch(what, f"{key} (saved with {counts[0]}, here {counts[1]})")
+            return
     if access.caveat:
         plan.note(access.caveat, key)
     if (value := plan_lifted(plan, (key,), access.get)) is not UNFIT:

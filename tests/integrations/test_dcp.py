@@ -1,5 +1,6 @@
 """DCP's three functions behave as DCP's do. Where a test takes `writer`, it also reads what the real one wrote."""
 
+import itertools
 import shutil
 from collections import Counter
 from dataclasses import dataclass
@@ -8,6 +9,8 @@ import pytest
 import torch
 from torch import nn
 from torch.distributed import checkpoint as stock
+from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
+from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.fsdp import fully_shard
@@ -185,8 +188,9 @@ def test_a_planner_or_a_storage_with_code_of_its_own_is_refused(tmp_path):
     class Renaming(stock.DefaultSavePlanner):
         pass
 
-    for options in ({"planner": Renaming()}, {"storage_writer": stock.HuggingFaceStorageWriter(str(tmp_path))}):
-        with pytest.raises(CheckpointError, match="its code would not run"):
+    writers = stock.HuggingFaceStorageWriter(str(tmp_path)), stock.FileSystemWriter(tmp_path, _extensions=[object()])
+    for options in ({"planner": Renaming()}, *({"storage_writer": writer} for writer in writers)):
+        with pytest.raises(CheckpointError, match="would not"):
             dcp.save(nested(0), checkpoint_id=tmp_path, **options)
 
 
@@ -248,6 +252,45 @@ def test_ranks_that_hold_different_things_load_them_on_any_layout(ranks, tmp_pat
         ckpt_service.load(tmp_path / "run")["stages"], {"0": torch.ones(2), "1": torch.full([2], 2.0)}, **EXACT
     )
     assert ckpt_service.load(tmp_path / "run-1") == {"own": 1}
+
+
+def test_tensors_that_list_their_own_shards_and_meshes_of_two_dimensions_reshard(cpu_ranks, tmp_path):
+    def scenario(rank):
+        plugin.default_transport, whole, mesh = local._transport, torch.arange(20.0).view(5, 4), rank.mesh(2, 2)
+        layouts = list(itertools.product([Replicate(), Shard(0), Shard(1)], repeat=2))
+        saved = {str(at): distribute_tensor(whole, mesh, one) for at, one in enumerate(layouts)}
+        dcp.save(saved | {"rows": Rows(whole, rank.number, [0, 3, 3, 4, 5])}, checkpoint_id=tmp_path)
+        close_services()
+        for layout in layouts:
+            state = {name: distribute_tensor(whole * 0, mesh, layout) for name in saved}
+            dcp.load(state | {"rows": (own := Rows(whole * 0, rank.number, [0, 1, 2, 5, 5]))}, checkpoint_id=tmp_path)
+            assert all(torch.equal(tensor.full_tensor(), whole) for tensor in state.values())
+            assert torch.equal(own.local, whole[own.start : own.start + len(own.local)])
+
+    cpu_ranks(4, scenario)
+
+
+class Rows(torch.Tensor):
+    """A rank's rows of a tensor, by DCP's protocol."""
+
+    def __new__(cls, whole, rank, edges):
+        rows = torch.Tensor._make_wrapper_subclass(cls, whole.shape, dtype=whole.dtype)
+        rows.start, rows.local = edges[rank], whole[edges[rank] : edges[rank + 1]].clone()
+        return rows
+
+    @classmethod
+    def __torch_dispatch__(cls, *_):
+        raise NotImplementedError
+
+    def __create_chunk_list__(self):
+        return [stock.ChunkStorageMetadata(torch.Size([self.start, 0]), self.local.shape)]
+
+    def __create_write_items__(self, name, _):
+        data = TensorWriteData(self.__create_chunk_list__()[0], TensorProperties(self.dtype), self.shape)
+        return [stock.WriteItem(MetadataIndex(name, data.chunk.offsets), WriteItemType.SHARD, tensor_data=data)]
+
+    def __get_tensor_shard__(self, _):
+        return self.local
 
 
 @pytest.mark.slow

@@ -146,6 +146,24 @@ def test_a_release_that_lacks_a_method_is_refused_at_the_start(tmp_path, monkeyp
 launched = functools.partial(frameworks.launched, "trainer")
 
 
+@pytest.mark.parametrize(
+    ("version", "use_cpu"),
+    [
+        pytest.param(2, True, marks=pytest.mark.slow),
+        *(pytest.param(one, False, marks=pytest.mark.gpu) for one in (1, 2)),
+    ],
+)
+def test_two_ranks_under_fsdp_that_are_killed_resume_exactly_and_then_on_one(tmp_path, version, use_cpu):
+    sharded = {"fsdp": True, "fsdp_config": {"version": version}, "use_cpu": use_cpu, "num_train_epochs": 3}
+    stock = launched(tmp_path / "stock", 2, stock=True, save_strategy="no", **sharded)
+    launched(tmp_path, 2, status=1, kill_after=4, **sharded)
+    shutil.copytree(tmp_path / "ckpt-service", tmp_path / "copy/ckpt-service")
+    assert launched(tmp_path, 2, seed=7, **sharded) == [[one for one in batches if one[0] > 3] for batches in stock]
+    batches = [batch for batches in stock for batch in batches if batch[0] <= 3]
+    batches += trained(Trainer, tmp_path / "copy", resume=True, num_train_epochs=3, use_cpu=use_cpu).batches
+    assert Counter(sample for _, samples, _ in batches for sample in samples) == dict.fromkeys(range(SAMPLES), 3)
+
+
 @pytest.mark.slow
 def test_two_ranks_that_are_killed_resume_exactly_and_then_on_one_that_a_signal_stops(tmp_path):
     stock = launched(tmp_path / "stock", 2, stock=True, num_train_epochs=3)

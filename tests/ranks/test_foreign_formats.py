@@ -108,6 +108,17 @@ def test_deepspeed_zero(cpu_ranks, stage):
     assert (restored.step, restored.notes[0].startswith(f"read as DeepSpeed ZeRO stage {stage}")) == (2, True)
 
 
+def test_deepspeed_zero_1_with_bf16_and_accumulation_in_fp32_gives_the_master_weights(cpu_ranks):
+    def scenario(rank):
+        job = zoo.build(rank, "fsdp2", seed=7, model=originals.Net)
+        rank.restore(job.state, FIXTURES / "zero1-bf16")
+        return job.whole()
+
+    found, expected = cpu_ranks(2, scenario)[0], torch.load(FIXTURES / "zero1-bf16/expected.pt")["whole"]
+    frozen = [name for name in expected if name.startswith(("blocks.1.up", "blocks.1.down"))]
+    assert_same(found, expected | {name: expected[name].bfloat16().float() for name in frozen})
+
+
 @pytest.mark.parametrize(("in_state", "in_group"), [(5000, 0), (None, 5000)], ids=["FusedAdam", "FusedLamb"])
 def test_deepspeeds_step_is_taken_from_where_its_optimizer_counts(tmp_path, in_state, in_group):
     shutil.copytree(FIXTURES / "zero2", tmp_path, dirs_exist_ok=True)

@@ -1,4 +1,4 @@
-"""What Hugging Face's `from_pretrained` wants beside the weights, and what PEFT calls an adapter's tensors."""
+"""What Hugging Face's `from_pretrained` wants beside the weights, and which tensors make up an adapter."""
 
 import json
 import re
@@ -10,6 +10,7 @@ import torch
 from ckpt_service.errors import DamageError, MismatchError, abbreviate
 from ckpt_service.format import Entry, Saved
 from ckpt_service.format.envelope import parsing
+from ckpt_service.interop.matching.adapters import adapters_in, file_names
 from ckpt_service.transfer.restore.whole import Loader
 
 # The state key under which a plug-in keeps those files: a dict of names and tensors of bytes.
@@ -45,11 +46,9 @@ def adapter_names(names: Collection[str], config: Mapping[str, Any], path: str) 
     """Pick the tensors of a PeftModel that make up its adapter, each with its name in an adapter's file."""
     if "num_virtual_tokens" in config:
         raise MismatchError(f"the adapter in {path} learns a prompt, which only PEFT's save_pretrained can compute")
-    adapters = {match[1] for name in names if (match := re.search(r"\.lora_(?:embedding_)?A\.([^.]+)", name))}
-    if len(adapters) > 1:
-        raise MismatchError(f"{path} has several adapters ({abbreviate(sorted(adapters))}): use PEFT's save_pretrained")
-    own = re.compile(rf"(\.modules_to_save)?\.{re.escape(min(adapters, default='default'))}(?=\.|$)")
-    found = {name: own.sub("", name) for name in names if own.search(name)}
+    if len(adapters := adapters_in(names)) > 1:
+        raise MismatchError(f"{path} has several adapters ({abbreviate(adapters)}): use PEFT's save_pretrained")
+    found = file_names(names)
     if not found:
         raise MismatchError(f"{path} has no tensor of an adapter. List the PeftModel in the state")
     ending = {"all": ".bias", "lora_only": ".base_layer.bias"}.get(config.get("bias", ""))

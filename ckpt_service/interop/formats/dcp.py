@@ -1,11 +1,12 @@
-"""PyTorch DCP folders: a pickled `.metadata`, and a torch.save blob for each chunk or value."""
+"""PyTorch DCP folders: a pickled `.metadata`, and a torch.save blob for each value, and for each chunk or file."""
 
 import functools
 import io
 import math
 import re
 from collections import Counter
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from ckpt_service.errors import CheckpointError, DamageError
 from ckpt_service.format import Region, StoredPiece
@@ -14,10 +15,25 @@ from ckpt_service.format.layout import as_shape
 from ckpt_service.interop.formats.files import File
 from ckpt_service.interop.formats.lazy import Chunk, Contents, LazyTensor
 from ckpt_service.interop.formats.pickles import read_pickle
+from ckpt_service.interop.formats.safetensors import is_safetensors, read_with_starts
 from ckpt_service.interop.formats.torch_file import read_torch_file
 from ckpt_service.storage.stores import Folder, in_parallel
 
 METADATA = ".metadata"
+
+
+class _Blob(NamedTuple):
+    file: File
+    offset: int
+    length: int
+
+    @property
+    def own(self) -> File:
+        return self.file.part(self.offset, self.length)
+
+    @property
+    def rest(self) -> File:
+        return self.file.part(self.offset, self.file.size - self.offset)
 
 
 def read_dcp(folder: Folder, trust_pickle: bool) -> Contents:
@@ -34,19 +50,26 @@ def read_dcp(folder: Folder, trust_pickle: bool) -> Contents:
         names = sorted({place["relative_path"] for place in places.values()})
         files = dict(zip(names, in_parallel(file.shard, names), strict=True))
         blobs = {
-            address: files[place["relative_path"]].part(natural(place["offset"]), natural(place["length"]))
+            address: _Blob(files[place["relative_path"]], natural(place["offset"]), natural(place["length"]))
             for address, place in places.items()
         }
+        for whole, offset, length in blobs.values():
+            whole.part(offset, length)
         items = fields["state_dict_metadata"]
         plain = [name for name, item in items.items() if item.name.endswith("BytesStorageMetadata")]
         values = dict(
-            zip(plain, in_parallel(lambda name: read_torch_file(blobs[name, None], trust_pickle), plain), strict=True)
+            zip(
+                plain,
+                in_parallel(lambda name: read_torch_file(blobs[name, None].own, trust_pickle), plain),
+                strict=True,
+            )
         )
         tree: dict[Any, Any] = {}
+        packed = functools.cache(lambda rest: read_with_starts(rest)[0])
         for name, item in items.items():
             *parents, last = (fields.get("planner_data") or {}).get(name, (name,))
             parent = functools.reduce(lambda inner, key: inner.setdefault(key, {}), parents, tree)
-            parent[last] = values[name] if name in values else _tensor(name, item.state, blobs)
+            parent[last] = values[name] if name in values else _tensor(name, item.state, blobs, packed)
         return Contents(_with_lists(tree, set(map(id, values.values()))), "PyTorch DCP", has_string_keys=True)
 
 
@@ -54,14 +77,22 @@ def _address(index: dict[str, Any]) -> tuple[str, tuple[int, ...] | None]:
     return index["fqn"], None if index.get("offset") is None else tuple(index["offset"])
 
 
-def _tensor(name: str, fields: dict[str, Any], blobs: dict[Any, File]) -> LazyTensor:
+def _tensor(
+    name: str, fields: dict[str, Any], blobs: dict[Any, _Blob], packed: Callable[[File], dict[str, LazyTensor]]
+) -> LazyTensor:
     properties = fields["properties"].state
     dtype = properties["dtype"] if isinstance(properties, dict) else properties[0]
 
-    def find(region: Region, blob: File) -> StoredPiece:
-        inner = read_torch_file(blob)
+    def find(region: Region, blob: _Blob) -> StoredPiece:
+        try:
+            inner = read_torch_file(blob.own)
+        except DamageError:
+            # Written as safetensors, all the chunks in a file share one header, to which each of them points.
+            if not is_safetensors(blob.rest.head()):
+                raise
+            inner = packed(blob.rest).get(name)
         if not isinstance(inner, LazyTensor) or (inner.dtype, inner.shape) != (dtype, region.sizes):
-            raise DamageError(f"{blob.url} is damaged: a chunk of {name} is not what {METADATA} says")
+            raise DamageError(f"{blob.file.url} is damaged: a chunk of {name} is not what {METADATA} says")
         return inner.chunks[0].find()._replace(region=region)
 
     chunks, shape = [], as_shape(fields["size"])

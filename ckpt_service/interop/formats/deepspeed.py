@@ -46,7 +46,8 @@ def read_deepspeed(folder: Folder, names: Sequence[str]) -> Contents:
         if not shards:
             raise DamageError(f"{folder.url} lacks its optimizer files, which hold the true weights")
         ranks = [shard["optimizer_state_dict"] for shard in shards]
-        stage, count = _number(ranks[0]["zero_stage"]), ranks[0]["partition_count"]
+        # With bf16 and gradients accumulated in fp32, stage 1 has another optimizer, which names no stage.
+        stage, count = _number(ranks[0].get("zero_stage", 1)), ranks[0]["partition_count"]
         count = max(count) if isinstance(count, list) else count
         if len(ranks) != count or (stage == 3 and len(models) != count):
             raise DamageError(f"{folder.url} was saved by {count} ranks, and the files of some are missing")

@@ -5,14 +5,21 @@ from collections.abc import Sequence
 from typing import Any
 
 from ckpt_service.errors import CheckpointError, DamageError, MissingError, abbreviate
+from ckpt_service.format.envelope import parsing
 from ckpt_service.interop.formats import dcp, deepspeed, safetensors
 from ckpt_service.interop.formats.files import File
 from ckpt_service.interop.formats.lazy import Contents
+from ckpt_service.interop.formats.rank_files import merge_ranks, rank_files, require_shards, require_whole
 from ckpt_service.interop.formats.torch_file import is_torch_file, read_torch_file
-from ckpt_service.storage.stores import Folder
+from ckpt_service.storage.stores import Folder, in_parallel
 
 # The files of Trainer, Accelerate and save_pretrained. Accelerate numbers all but the first of a kind.
-_PART = re.compile(r"(?:pytorch_)?(model|optimizer|scheduler|scaler)(_\d+)?\.(safetensors|bin|pt)(\.index\.json)?")
+# Under FSDP a part may be a DCP folder, or a file for each rank.
+_PART = re.compile(
+    r"(?:pytorch_|adapter_)?(?P<kind>model|optimizer|scheduler|scaler)(?P<fsdp>_fsdp)?(?:_0|(?P<number>_\d+))?"
+    r"(?P<ending>\.(safetensors|bin|pt)(\.index\.json)?)?"
+)
+_STEP_FOLDER = re.compile(r"global_step_(\d{1,18})(/actor|/critic)?$")
 _LONE = re.compile(r"[^.].*\.(safetensors|bin|pt|pth|ckpt|pth\.tar|index\.json)")
 _SHARD = re.compile(r".*-\d+-of-\d+\.\w+")
 
@@ -25,7 +32,13 @@ def read_foreign(place: Folder, trust_pickle: bool) -> Contents:
         file = File.at(place)
     except MissingError:
         raise MissingError(f"there is no checkpoint at {place.url}") from None
-    return _read_file(file, trust_pickle)
+    return _read_whole_file(file, trust_pickle)
+
+
+def _read_whole_file(file: File, trust_pickle: bool) -> Contents:
+    contents = _read_file(file, trust_pickle)
+    require_whole(contents.tree, file.url)
+    return contents
 
 
 def _read_file(file: File, trust_pickle: bool, may_be_index: bool = True) -> Contents:
@@ -52,31 +65,60 @@ def _read_folder(folder: Folder, names: Sequence[str], trust_pickle: bool) -> Co
         return contents
     if deepspeed.is_deepspeed(names):
         return deepspeed.read_deepspeed(folder, names)
-    parts: dict[str, str] = {}
-    # Where both are there, safetensors sorts last and wins.
-    for match in filter(None, map(_PART.fullmatch, names)):
-        parts[match[1] + (match[2] or "")] = match[0]
+    if shards := [File.at(folder / name) for name in names if safetensors.SHARD_FILE.fullmatch(name)]:
+        return Contents(safetensors.read_shards(shards), "DCP's safetensors, with the shapes that its shards make up")
+    if "actor" in names and "critic" not in names and _STEP_FOLDER.search(folder.url):
+        return _read_folder(folder / "actor", (folder / "actor").names(), trust_pickle)
+    by_rank = rank_files(folder.url, names) if "latest" not in names else {}
+    matches = [match for name in [*names, *by_rank] if (match := _PART.fullmatch(name))]
+    matches = [match for match in matches if match["ending"] or match[0].endswith("_0") or match["number"]]
+    # Where several are there, FSDP's has the model's own names. Safetensors sorts last, and wins over the rest.
+    parts = {one["kind"] + (one["number"] or ""): one[0] for one in sorted(matches, key=lambda one: bool(one["fsdp"]))}
     if "latest" in names:
         contents = _read_latest(folder, names)
         parts = {key: name for key, name in parts.items() if key not in contents.tree}
     elif "model" in parts:
         contents = Contents({}, "Hugging Face")
+    elif by_rank:
+        return _read_rank_files(folder, by_rank, trust_pickle)
     else:
         return _read_lone_file(folder, names, trust_pickle)
     for key, name in parts.items():
-        part = _read_file(File.at(folder / name), trust_pickle)
+        if name in by_rank:
+            part = _read_rank_files(folder, {name: by_rank[name]}, trust_pickle)
+        else:
+            part = read_foreign(folder / name, trust_pickle)
+        if part.has_string_keys and list(part.tree) == [key.partition("_")[0]]:
+            (part.tree,) = part.tree.values()  # DCP's folder has it under its kind
         if list(parts) == ["model"] and name == "model.pt":
             return part  # a whole checkpoint, which happens to have this name
         contents.tree[key] = part.tree
         contents.keeps_order |= key == "model" and part.keeps_order
-    if "config.json" in names:
-        contents.tree["config"] = File.at(folder / "config.json").json()
+    for name in {"config.json", "adapter_config.json"}.intersection(names):
+        if name == "config.json" or "config" not in contents.tree:
+            contents.tree["config"] = File.at(folder / name).json()
     if "trainer_state.json" in names:
         progress: Any = File.at(folder / "trainer_state.json").json()
         contents.tree["trainer_state"] = progress
         if isinstance(progress, dict) and "global_step" in progress:
             contents.tree["global_step"] = progress["global_step"]
     return contents
+
+
+def _read_rank_files(folder: Folder, groups: dict[str, list[str]], trust_pickle: bool) -> Contents:
+    def read(name: str) -> Any:
+        return _read_file(File.at(folder / name), trust_pickle).tree
+
+    trees = {stem: in_parallel(read, files) for stem, files in groups.items()}
+    with parsing(folder.url):
+        merged = {stem: merge_ranks(found, folder.url) for stem, found in trees.items()}
+    require_shards([list(ranks) for ranks in zip(*trees.values(), strict=True)], folder.url)
+    tree = next(iter(merged.values())) if len(merged) == 1 else merged
+    if isinstance(merged.get("extra_state"), dict):  # verl's has the scheduler
+        tree = merged.pop("extra_state") | merged
+    if len(merged) > 1 and (step := _STEP_FOLDER.search(folder.url)):
+        tree["global_step"] = int(step[1])
+    return Contents(tree, "a file for each rank, with rank 0's of all that is not sharded", keeps_order=True)
 
 
 def _read_latest(folder: Folder, names: Sequence[str]) -> Contents:
@@ -96,9 +138,9 @@ def _read_lone_file(folder: Folder, names: Sequence[str], trust_pickle: bool) ->
     if any(map(_SHARD.fullmatch, names)) and not any(name.endswith(".index.json") for name in files):
         raise DamageError(f"{folder.url} has the shards of a model, but their .index.json is missing")
     if len(files) == 1:
-        return _read_file(File.at(folder / files[0]), trust_pickle)
+        return _read_whole_file(File.at(folder / files[0]), trust_pickle)
     if choices := files or [
-        name for name in names if re.fullmatch(r"(checkpoint|step|epoch|global_step)[-_]?\d+", name)
+        name for name in names if re.fullmatch(r"(checkpoint|step|epoch|global_step)[-_]?\d+|actor|critic", name)
     ]:
         raise CheckpointError(
             f"{folder.url} holds several checkpoints or files ({abbreviate(choices)}): give the path of one"

@@ -52,6 +52,23 @@ class LazyTensor:
 
 
 @dataclass(frozen=True, eq=False)
+class RankShard:
+    """What one rank's file holds of a DTensor of `shape`, and that rank's place on the mesh."""
+
+    shape: Shape
+    local: LazyTensor
+    coordinate: Shape
+    placements: tuple[Any, ...]
+
+    @classmethod
+    def of(cls, shape: Any, local: LazyTensor, coordinate: Any, placements: Any) -> "Self | LazyTensor":
+        """Give the local tensor itself if that is the whole. Call it while `parsing`."""
+        if as_shape(shape) == local.shape and not any(placement.is_partial() for placement in placements):
+            return local
+        return cls(as_shape(shape), local, as_shape(coordinate), tuple(placements))
+
+
+@dataclass(frozen=True, eq=False)
 class _Memory:
     data: memoryview
     block_bytes = 4096

@@ -3,7 +3,9 @@
 import functools
 import json
 import math
-from collections.abc import Callable, Mapping
+import operator
+import re
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,6 +19,7 @@ from ckpt_service.interop.formats.lazy import Chunk, LazyTensor
 from ckpt_service.storage.stores import in_parallel
 
 MAX_HEADER_BYTES = 100_000_000
+SHARD_FILE = re.compile(r"shard-\d+-model-\d+-of-\d+\.safetensors")
 DTYPES = {
     "BOOL": torch.bool,
     "U8": torch.uint8,
@@ -43,11 +46,45 @@ def is_safetensors(head: bytes) -> bool:
 
 
 def read_safetensors(file: File) -> dict[str, LazyTensor]:
+    """Read a file of whole tensors."""
+    tensors, starts = read_with_starts(file)
+    if any(map(any, starts.values())) or (starts and SHARD_FILE.fullmatch(file.place.name)):
+        raise CheckpointError(f"{file.url} holds only one rank's shards. Give the folder with the files of all ranks")
+    return tensors
+
+
+def read_shards(files: Sequence[File]) -> dict[str, LazyTensor]:
+    """Join the files that DCP's ranks have written. The whole shapes are taken from the shards."""
+
+    def find(region: Region, shard: LazyTensor) -> StoredPiece:
+        return shard.chunks[0].find()._replace(region=region)
+
+    dtypes, chunks = dict[str, torch.dtype](), dict[str, list[Chunk]]()
+    for file, (tensors, starts) in zip(files, in_parallel(read_with_starts, files), strict=True):
+        with parsing(file.url):
+            for name, shard in tensors.items():
+                region = Region(starts[name], shard.shape)
+                if dtypes.setdefault(name, shard.dtype) != shard.dtype or len(region.starts) != len(region.sizes):
+                    raise ValueError(f"the shards of {name} do not fit together")
+                chunks.setdefault(name, []).append(Chunk(region, functools.partial(find, region, shard)))
+    joined = {}
+    for name, found in chunks.items():
+        ends = [map(operator.add, chunk.region.starts, chunk.region.sizes) for chunk in found if chunk.region.numel]
+        shape = tuple(map(max, zip(*ends, strict=True))) if ends else found[0].region.sizes
+        if sum(chunk.region.numel for chunk in found) != math.prod(shape):
+            raise DamageError(f"the shards of {name} in {files[0].place.parent.url} leave a gap: a file is missing")
+        joined[name] = LazyTensor(dtypes[name], shape, found)
+    return joined
+
+
+def read_with_starts(file: File) -> tuple[dict[str, LazyTensor], dict[str, Shape]]:
+    """Read a file's tensors, and where each starts in a larger one if DCP wrote them."""
     length = int.from_bytes(file.read(0, 8), "little")
     tensors = {}
     with parsing(file.url):
         header = json.loads(file.read(8, length))
-        header.pop("__metadata__", None)
+        listed = json.loads((header.pop("__metadata__", None) or {}).get("DCP_SHARDING_INFO", "{}"))
+        starts = {name: as_shape(item["saved_offsets"]) for name, item in listed.items()}
         end_before = 0
         for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
             if entry["dtype"] not in DTYPES:
@@ -60,7 +97,7 @@ def read_safetensors(file: File) -> dict[str, LazyTensor]:
             find = functools.partial(StoredPiece, region, file, 8 + length + start)
             tensors[name] = LazyTensor(dtype, region.sizes, [Chunk(region, find)])
     file.part(8 + length, end_before)
-    return tensors
+    return tensors, starts
 
 
 def read_index(file: File, read_shard: Callable[[File], Any]) -> dict[str, Any]:

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.placement_types import Partial, Placement, Replicate, Shard, _StridedShard
 
 from ckpt_service.errors import CheckpointError, DamageError
 from ckpt_service.format import StoredPiece
@@ -17,7 +19,7 @@ from ckpt_service.format.envelope import natural, parsing
 from ckpt_service.format.layout import as_shape
 from ckpt_service.format.regions import Region, extent
 from ckpt_service.interop.formats.files import File
-from ckpt_service.interop.formats.lazy import Chunk, LazyTensor, Unbuilt
+from ckpt_service.interop.formats.lazy import Chunk, LazyTensor, RankShard, Unbuilt
 from ckpt_service.interop.formats.pickles import Builder, read_pickle
 
 _ZIP = b"PK\x03\x04"
@@ -170,10 +172,21 @@ def _builders(file: File, start_of: Callable[[_Storage], int], storages: dict[st
 
     def with_attributes(args: tuple[Any, ...], _: Any) -> Any:
         """Rebuild a tensor that has Python attributes, or is of a subclass."""
-        rebuild, kind, inner, _ = args
+        rebuild, kind, inner, state = args
+        if kind.name.endswith(".DTensor") and isinstance(state[1]["_local_tensor"], LazyTensor):
+            spec = state[1]["_spec"].state
+            coordinate, placements = spec["mesh"].state["_coordinate_on_dim"], map(_placement, spec["placements"])
+            return RankShard.of(inner[2], state[1]["_local_tensor"], coordinate, list(placements))
         return builders[rebuild.name](inner, None) if rebuild.name in builders else Unbuilt(kind.name)
 
     return builders | {"torch._tensor._rebuild_from_type_v2": with_attributes}
+
+
+def _placement(record: Unbuilt) -> Placement:
+    kind = record.name.rpartition(".")[2]
+    if kind == "_StridedShard":
+        return _StridedShard(natural(record.state["dim"]), split_factor=natural(record.state["split_factor"]))
+    return Shard(natural(record.state["dim"])) if kind == "Shard" else Replicate() if kind == "Replicate" else Partial()
 
 
 def _read_trusted(file: File) -> Any:
@@ -189,6 +202,9 @@ def _read_trusted(file: File) -> Any:
 def _made_lazy(value: Any) -> Any:
     if isinstance(value, nn.Module | torch.optim.Optimizer | torch.optim.lr_scheduler.LRScheduler):
         value = value.state_dict()
+    if isinstance(value, DTensor):
+        local, mesh = LazyTensor.of(value._local_tensor), value.device_mesh
+        return RankShard.of(value.shape, local, mesh.get_coordinate(), value.placements)
     if type(value) in (Tensor, nn.Parameter) and value.layout is torch.strided and not value.is_quantized:
         return LazyTensor.of(value)
     if isinstance(value, dict):

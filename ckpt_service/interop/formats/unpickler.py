@@ -43,6 +43,14 @@ class Record:
     add = append
 
 
+class _Getattr(Record):
+    """This is how protocol 2 names a class inside another."""
+
+    def __new__(cls, *args: Any, **_: Any) -> Any:
+        is_class = len(args) == 2 and isinstance(args[0], type) and isinstance(args[1], str)
+        return _stand_in(args[0].name[:200], args[1][:200]) if is_class else super().__new__(cls, *args)
+
+
 def unpickle(file: IO[bytes]) -> Any:
     """Run an unpickler, and report whatever it raises as damage."""
     return _Unpickler(_Bounded(file)).load()
@@ -90,7 +98,8 @@ def _load_bytearray(unpickler: Any) -> None:
 
 def _stand_in(module: str, name: str) -> type:
     module = "builtins" if module == "__builtin__" else module.replace("numpy._core", "numpy.core")
-    return type("StandIn", (Record,), {"name": f"{module}.{name}"})
+    base = _Getattr if (module, name) == ("builtins", "getattr") else Record
+    return type("StandIn", (base,), {"name": f"{module}.{name}"})
 
 
 # Where on the stack each instruction that hashes has its keys.

@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
@@ -14,6 +15,8 @@ from ckpt_service.format.saved import is_under
 from ckpt_service.interop.formats.dcp import with_integer_keys
 from ckpt_service.interop.formats.lazy import Contents, LazyTensor, Unbuilt, leaves
 from ckpt_service.interop.matching import finding
+from ckpt_service.interop.matching.adapters import file_names
+from ckpt_service.interop.matching.conversions import converted
 from ckpt_service.interop.matching.finding import Finder, Path, as_model, format_name, is_optimizer, title
 from ckpt_service.interop.matching.foreign import Foreign
 from ckpt_service.interop.matching.naming import new_names
@@ -69,7 +72,7 @@ class _Binder:
             names = owners.by_name(key)
             fits = functools.partial(self._shares_names, target=names)
             if found := self._find(key, finder.models, finding.USUAL_MODEL, len(modules) == 1, fits):
-                self._add_module(key, found, names)
+                self._add_module(key, found, names, state[key])
         for key in wanted:
             value = state[key]
             if key in optimizers:
@@ -135,17 +138,27 @@ class _Binder:
         self._used.add(path)
         return path, item
 
-    def _shares_names(self, model: dict[str, Any], target: Mapping[str, Any]) -> bool:
+    def _shares_names(self, model: dict[str, Any], target: Collection[str]) -> bool:
+        target = {*target, *file_names(target).values()}
         return any(name in target for name in new_names(model, self._source.rename, target, lambda _: None).values())
 
-    def _add_module(self, key: str, found: tuple[Path, Any], target: Mapping[str, Any] | None) -> None:
+    def _add_module(
+        self, key: str, found: tuple[Path, Any], target: Mapping[str, Any] | None, live: Any = None
+    ) -> None:
         model = as_model(found[1])
         if model is None:
             raise MismatchError(f"{format_name(found[0])!r} in {self._saved.path} is not the state dict of a model")
         if target is not None and "n_averaged" in model and "n_averaged" not in target:
             model = {name: item for name, item in model.items() if name != "n_averaged"}
             self._notes.append(f"{key}: took the weights of an AveragedModel, without its count")
-        names = new_names(model, self._source.rename, target, lambda text: self._notes.append(f"{key}: {text}"))
+        may_convert = target and not self._source.rename and isinstance(live, nn.Module)
+        if may_convert and (found_anew := converted(model, live, target or (), self._saved.path)):
+            model, self._contents.keeps_order = found_anew, False
+            self._notes.append(f"{key}: took the names and shapes of save_pretrained back to the model's own")
+        names = self._adapter_names(key, model, target) if target else None
+        names = names or new_names(
+            model, self._source.rename, target, lambda text: self._notes.append(f"{key}: {text}")
+        )
         items = {names[name]: item for name, item in model.items()}
         # Old BatchNorm layers had no such counter, and PyTorch's own loading keeps the live one too.
         counters = {
@@ -157,6 +170,18 @@ class _Binder:
             self._notes.append(f"{key}: not in the checkpoint, and left as they are: {abbreviate(counters, 3)}")
         self._models[key] = self._saved.add_module(key, items | counters)
         self._renamed = {old: (key, new) for old, new in names.items()} | self._renamed
+
+    def _adapter_names(self, key: str, model: Collection[str], target: Collection[str]) -> dict[str, str] | None:
+        """Match the file of an adapter, which has none of the base model's weights, to a model that has it."""
+        if not (own := file_names(target)):
+            return None
+        live = {name: name for name in target if name not in own} | {short: name for name, short in own.items()}
+        names = new_names(model, self._source.rename, live, lambda _: None)
+        if not set(own.values()) <= set(names.values()):
+            return None
+        self._saved.adapters.append(key)
+        self._notes.append(f"{key}: the checkpoint has only the adapter, and the base model is left as it is")
+        return {old: live.get(new, new) for old, new in names.items()}
 
     def _add_data(self, key: str, saved: Any, live: Any) -> None:
         if self._contents.has_string_keys:

@@ -35,6 +35,7 @@ class Foreign(Saved):
         self.values: dict[Name, bytes] = {}
         self.objects: list[Any] = []
         self.offered: list[str] = []
+        self.adapters: list[str] = []
         self._lazy: dict[Name, LazyTensor] = {}
         self._trust_pickle = trust_pickle
 

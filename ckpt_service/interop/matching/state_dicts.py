@@ -94,7 +94,7 @@ class _Overlaid(Saved):
         self.notes = [*saved.notes, "read as plain state dicts", *bound.notes[1:]]
         self.entries = {**saved.entries, **{key: bound.entries[key] for key in self._keys}}
         self.offered, self.per_rank, self.writers = saved.offered, saved.per_rank, saved.writers
-        self.diverged, self.differing = saved.diverged, saved.differing
+        self.diverged, self.differing, self.adapters = saved.diverged, saved.differing, bound.adapters
         self.tensors = {
             name: info for one in (saved, bound) for name, info in one.tensors.items() if self._of(name) is one
         }

@@ -106,7 +106,8 @@ class Loading:
         """
         plan, name = self._plan, self._tree.global_name(local)
         if name not in self._stored:
-            plan.mismatch(_MISSING, format_name((self._tree.key, name)))
+            if self._tree.key not in plan.saved.adapters:
+                plan.mismatch(_MISSING, format_name((self._tree.key, name)))
             return UNFIT
         self._taken.add(name)
         source = self._tree.key, self._stored[name]

@@ -103,7 +103,7 @@ def plan_restore(plan: RestorePlan, trees: list[Tree]) -> None:
         for member in tree.members:
             if member.role is Role.TRANSIENT:
                 _compare_transient(plan, member)
-            else:
+            elif key not in plan.saved.adapters or any(name in stored for name in member.names):
                 plan.weights_wanted += 1
                 plan.weights_found += _plan_member(plan, member, loading, stored, taken, used)
         loading.finish()

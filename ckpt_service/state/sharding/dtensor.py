@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -31,14 +31,14 @@ class Locator:
         self._regions: dict[Any, tuple[Shape, Region, int]] = {}
 
     def shards(self, tensor: Tensor, name: Name) -> list[Shard]:
-        """Find this rank's parts of a tensor. Only of a ShardedTensor can it have several."""
-        if not isinstance(tensor, ShardedTensor):
+        """Find this rank's parts of a tensor. Only of one that `lists_shards` can it have several."""
+        if not lists_shards(tensor):
             return [self.shard(tensor, name)]
         shape, nowhere = tuple(tensor.size()), (0,) * len(tensor.size())
-        held = [(one.metadata, plain(one.tensor, name)) for one in tensor.local_shards()]
+        replicas = dist.get_world_size() if dist.is_initialized() else 1
         found = [
-            Shard(shape, Region(tuple(place.shard_offsets), tuple(place.shard_sizes)), local, dist.get_world_size())
-            for place, local in held
+            Shard(shape, Region(tuple(starts), tuple(local.shape)), plain(local, name), replicas)
+            for starts, local in _listed_shards(tensor, name)
         ]
         return found or [Shard(shape, Region(nowhere, nowhere), torch.empty(nowhere, dtype=tensor.dtype), 1)]
 
@@ -66,6 +66,19 @@ class Locator:
         return Shard(shape, region, local, replicas, tensor)
 
 
+def lists_shards(tensor: Any) -> bool:
+    """Whether it is a ShardedTensor, or a subclass that names its shards by DCP's protocol."""
+    has_protocol = hasattr(type(tensor), "__create_chunk_list__") and not isinstance(tensor, DTensor)
+    return has_protocol or isinstance(tensor, ShardedTensor)
+
+
+def _listed_shards(tensor: Any, name: Name) -> list[tuple[Sequence[int], Tensor]]:
+    if isinstance(tensor, ShardedTensor):
+        return [(one.metadata.shard_offsets, one.tensor) for one in tensor.local_shards()]
+    items = tensor.__create_write_items__(format_name(name), tensor)
+    return [(item.tensor_data.chunk.offsets, tensor.__get_tensor_shard__(item.index)) for item in items]
+
+
 def locals_and_layouts(tensors: list[Tensor]) -> tuple[list[Tensor], list[object]]:
     """What this rank holds of each, and something that is equal for tensors that are spread alike."""
     return (
@@ -75,8 +88,9 @@ def locals_and_layouts(tensors: list[Tensor]) -> tuple[list[Tensor], list[object
 
 
 def is_wrapper(tensor: Any) -> bool:
-    """Whether it is a subclass that keeps its values in inner tensors, as torchao's do. A DTensor does not count."""
-    return hasattr(type(tensor), "__tensor_unflatten__") and not (isinstance(tensor, DTensor) or tensor.is_nested)
+    """Whether it is a subclass that keeps its values in inner tensors, as torchao's do, and is not sharded."""
+    is_subclass = hasattr(type(tensor), "__tensor_unflatten__")
+    return is_subclass and not (isinstance(tensor, DTensor) or lists_shards(tensor) or tensor.is_nested)
 
 
 def is_opaque(tensor: Tensor) -> bool:
@@ -133,12 +147,21 @@ def _place(tensor: DTensor, name: Name) -> tuple[Shape, Region, int]:
         )
     if coordinate is None:
         return shape, Region((0,) * len(shape), (0,) * len(shape)), 1
+    # Ranks outside the mesh may hold the same part on meshes of their own.
+    shards = math.prod(size for size, one in zip(mesh.shape, placements, strict=True) if not isinstance(one, Replicate))
+    return shape, region_at(shape, mesh.shape, coordinate, placements, name), -(-dist.get_world_size() // shards)
+
+
+def region_at(
+    shape: Shape, mesh_shape: Sequence[int], coordinate: Sequence[int], placements: Sequence[Any], name: Name
+) -> Region:
+    """Work out the part of a tensor that lies at one place of its mesh."""
     splits: list[list[int]] = [[] for _ in shape]
     for mesh_dim, placement in reversed(list(enumerate(placements))):
         if isinstance(placement, _StridedShard):
             # This is how FSDP2 marks a split that it made after those of the later mesh dimensions.
             later = splits[placement.dim]
-            if placement.split_factor != math.prod(mesh.size(other) for other in later):
+            if placement.split_factor != math.prod(mesh_shape[other] for other in later):
                 raise _unsupported(name, placement, "its elements form no box")
             later.append(mesh_dim)
         elif type(placement) is ShardPlacement:
@@ -148,13 +171,11 @@ def _place(tensor: DTensor, name: Name) -> tuple[Shape, Region, int]:
     starts, sizes = [0] * len(shape), list(shape)
     for dim, mesh_dims in enumerate(splits):
         for mesh_dim in mesh_dims:
-            chunk = -(-sizes[dim] // mesh.size(mesh_dim))
+            chunk = -(-sizes[dim] // mesh_shape[mesh_dim])
             skipped = min(chunk * coordinate[mesh_dim], sizes[dim])
             starts[dim] += skipped
             sizes[dim] = min(chunk, sizes[dim] - skipped)
-    # Ranks outside the mesh may hold the same part on meshes of their own.
-    shards = math.prod(mesh.size(mesh_dim) for mesh_dims in splits for mesh_dim in mesh_dims)
-    return shape, Region(tuple(starts), tuple(sizes)), -(-dist.get_world_size() // shards)
+    return Region(tuple(starts), tuple(sizes))
 
 
 def spread_of(tensor: DTensor) -> Spread:

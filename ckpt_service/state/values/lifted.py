@@ -17,7 +17,7 @@ from ckpt_service.format.values import Path, Tagged
 from ckpt_service.state.pieces import Agreement, Changes, Description, Shard, device_of_type, empty_in_order
 from ckpt_service.state.restore_plan import Read, RestorePlan
 from ckpt_service.state.sharding import dtensor
-from ckpt_service.state.sharding.dtensor import Locator, ShardedTensor, is_wrapper, plain
+from ckpt_service.state.sharding.dtensor import Locator, is_wrapper, lists_shards, plain
 from ckpt_service.state.values.codec import add_value, form_of, in_form
 from ckpt_service.state.values.instances import walk
 
@@ -50,7 +50,7 @@ def add_lifted(
     def lift(tensor: Tensor, path: Path) -> Tagged:
         if role is Role.BOUND and isinstance(tensor, DTensor):
             return Tagged("local", {"local": tensor.to_local()})
-        label, is_sharded = label_of(path[len(name) :]), isinstance(tensor, DTensor | ShardedTensor)
+        label, is_sharded = label_of(path[len(name) :]), isinstance(tensor, DTensor) or lists_shards(tensor)
         shards = locator.shards(tensor, (*name, label))
         local = shards[0].tensor
         # One tensor in two places, as in the state dict of a tied model, stays one tensor.
@@ -136,7 +136,7 @@ class _Builder:
 
     def _target(self, name: Name, form: str, spread: Any, live: Tensor | None) -> Tensor:
         plan, stored, dtype = self._plan, self._plan.saved.tensors[name], self._plan.dtype(name)
-        if isinstance(live, ShardedTensor):
+        if live is not None and lists_shards(live):
             return live
         if live is not None and not live.is_meta:
             # An optimizer or a mesh depends on these, so they cannot be swapped for what was saved.

@@ -6,6 +6,8 @@ import sys
 
 import torch
 import transformers
+from accelerate import DistributedType
+from accelerate.state import AcceleratorState
 from transformers import GPT2Config, GPT2LMHeadModel, TrainerCallback, TrainingArguments
 
 from tests.support.frameworks import record
@@ -54,6 +56,18 @@ def build(kind, folder, actions=(), lora=False, callbacks=(), options=None, seed
     return trainer
 
 
+def shard_on_cpus():
+    """Accelerate takes up FSDP only on an accelerator, though FSDP2 runs on CPUs as well."""
+    build_state = AcceleratorState.__init__
+
+    def build_with_fsdp(state, *args, fsdp_plugin=None, **kwargs):
+        build_state(state, *args, fsdp_plugin=fsdp_plugin, **kwargs)
+        if fsdp_plugin:
+            state.distributed_type, state.fsdp_plugin = DistributedType.FSDP, fsdp_plugin
+
+    AcceleratorState.__init__ = build_with_fsdp
+
+
 def main(folder, stock=False, kill_after=None, signal=9, **arguments):
     from ckpt_service.integrations.transformers import Trainer
 
@@ -64,6 +78,9 @@ def main(folder, stock=False, kill_after=None, signal=9, **arguments):
         os.kill(os.getpid(), signal)
         until(lambda: trainer._rank._boundaries._commands)  # the ranks have agreed to stop
 
+    if arguments.get("fsdp") and arguments.get("use_cpu", True):
+        shard_on_cpus()
+    os.environ["NCCL_HOSTID"] = f"rank-{os.environ.get('RANK')}"  # ranks share one GPU by posing as separate hosts
     trainer = build(transformers.Trainer if stock else Trainer, folder, {kill_after: kill}, **arguments)
     trainer.train(resume_from_checkpoint=not stock)
     record(folder, trainer.batches)
