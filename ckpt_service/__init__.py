@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from ckpt_service.actors.group.trainer import TaskContext as TaskContext
     from ckpt_service.actors.service.client import RunClient as RunClient, connect as connect
     from ckpt_service.errors import CheckpointError as CheckpointError
+    from ckpt_service.following.follower import follow as follow
+    from ckpt_service.following.version import Version as Version
     from ckpt_service.loading import load as load
     from ckpt_service.options import Keep as Keep, Schedule as Schedule, Source as Source, Staging as Staging
     from ckpt_service.rank.checkpointer import Checkpointer as Checkpointer, PendingSave as PendingSave
@@ -31,6 +33,8 @@ _NAMES = {
     "actors.group.trainer": "TaskContext",
     "actors.service.client": "RunClient connect",
     "errors": "CheckpointError",
+    "following.follower": "follow",
+    "following.version": "Version",
     "loading": "load",
     "options": "Keep Schedule Source Staging",
     "rank.checkpointer": "Checkpointer PendingSave",

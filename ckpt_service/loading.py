@@ -5,16 +5,18 @@ from dataclasses import replace
 from typing import Any
 
 from ckpt_service.interop.opening import with_saved
-from ckpt_service.options import SourceLike, as_source, state_keys, whole_number
+from ckpt_service.options import SourceLike, as_source, chosen_step, state_keys
 from ckpt_service.transfer.restore.whole import Loader
 
 
 def load(
     source: SourceLike,
     *,
-    step: int | None = None,
+    step: int | str | None = None,
     only: Iterable[str] | None = None,
     storage_options: Mapping[str, Any] | None = None,
+    metric: str | None = None,
+    mode: str | None = None,
 ) -> dict[str, Any]:
     """Read `source` into CPU memory: a checkpoint of any format, or a run's latest or that of `step`.
 
@@ -26,5 +28,4 @@ def load(
     source = replace(
         source, only=state_keys(only) or source.only, storage_options=source.storage_options or storage_options
     )
-    step = None if step is None else whole_number("step", step, 0)
-    return with_saved(source, step, lambda saved, found: Loader(saved).load(found.only))
+    return with_saved(source, chosen_step(step, metric, mode), lambda saved, found: Loader(saved).load(found.only))

@@ -5,7 +5,7 @@ import os
 import signal
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from ckpt_service.arrow_paths import as_url
 from ckpt_service.errors import CheckpointError
@@ -41,6 +41,31 @@ def signal_numbers(signals: Iterable[int]) -> tuple[int, ...]:
             f"signals must list signals that can be caught, such as [signal.SIGTERM], not {signals!r}"
         )
     return tuple(sorted(set(map(int, given))))
+
+
+class Best(NamedTuple):
+    """The checkpoint that a metric ranks first. With no `metric`, it is that of the run's `Keep`."""
+
+    metric: str | None = None
+    mode: str | None = None
+
+
+# A step, the best checkpoint, or with None the latest.
+Step = int | Best | None
+
+
+def chosen_step(step: object, metric: str | None = None, mode: str | None = None) -> Step:
+    """Check a `step=` argument."""
+    if isinstance(step, Best):
+        return step
+    if isinstance(step, str) and step == "best":
+        Keep(best=1, metric=metric or "", mode=mode or "min")
+        return Best(metric, mode)
+    if metric or mode:
+        raise CheckpointError('a metric and a mode go only with step="best"')
+    if isinstance(step, str):
+        raise CheckpointError(f'step must be a whole number or "best", not {step!r}')
+    return None if step is None else whole_number("step", step, 0)
 
 
 def state_keys(only: Iterable[str] | None) -> tuple[str, ...] | None:

@@ -124,8 +124,8 @@ class TrainerGroup:
                     self._heartbeats = threading.Thread(target=self._send_heartbeats, args=[supervisor], daemon=True)
                     self._heartbeats.start()
                 self.restored = supervisor.start()
-        except BaseException:
-            self._release()
+        except BaseException as error:
+            self._release(error)
             raise
         signals.watch(supervisor, settings.signals, settings.signal_timeout_s, self._transport.is_own_handler)
 
@@ -154,7 +154,7 @@ class TrainerGroup:
         self,
         source: SourceLike | None = None,
         *,
-        step: int | None = None,
+        step: int | str | None = None,
         only: Iterable[str] | None = None,
         strict: bool = True,
     ) -> Restored:
@@ -208,11 +208,11 @@ class TrainerGroup:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None = None, *_: object) -> None:
         if kind is None:
             self.close()
         else:
-            self._release()
+            self._release(error)
 
     def _live(self) -> Supervisor:
         if self._supervisor is None or self._ended:
@@ -230,7 +230,7 @@ class TrainerGroup:
             except BaseException as error:
                 if fatal or supervisor.workers.is_broken:
                     self._ended = str(error).partition("\n")[0] or type(error).__name__
-                    supervisor.close(is_giving_up=isinstance(error, Exception))
+                    supervisor.close(error, is_giving_up=isinstance(error, Exception))
                 raise
 
     def _send_heartbeats(self, supervisor: Supervisor) -> None:
@@ -267,14 +267,14 @@ class TrainerGroup:
                 self._ended = self._ended or supervisor.fleet.loss
                 self._transport.disconnect()
 
-    def _release(self) -> None:
+    def _release(self, failure: BaseException | None = None) -> None:
         atexit.unregister(self._release_at_exit)
         with self._lock:
             supervisor, self._supervisor = self._supervisor, None
         try:
             if supervisor:
                 try:
-                    supervisor.close()
+                    supervisor.close(failure)
                 finally:
                     if self._heartbeats:
                         self._heartbeats.join()

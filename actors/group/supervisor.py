@@ -1,6 +1,7 @@
 """Keeping a TrainerGroup's process group alive: forming it, and forming it again after a failure or to change size."""
 
 import logging
+import signal
 import time
 from collections.abc import Callable
 from concurrent.futures import InvalidStateError
@@ -15,12 +16,14 @@ from ckpt_service.actors.group.fleet import Fleet, Limits, Worker
 from ckpt_service.actors.group.trainer import Heartbeat, Launch, Trained, Trainer
 from ckpt_service.actors.group.workers import LostError, Workers
 from ckpt_service.actors.runtime import cluster
-from ckpt_service.errors import CheckpointError
+from ckpt_service.errors import CheckpointError, as_checkpoint_error
 from ckpt_service.protocol import P, Retry, Stop, T, Transport, names
 from ckpt_service.protocol.coordinator.coordinator import Coordinator
 from ckpt_service.protocol.messages import Caller, LineageState
+from ckpt_service.rank import signals
 from ckpt_service.rank.session import start_coordinator
 from ckpt_service.results import Recovery, Restored
+from ckpt_service.storage.run.record import Ending
 
 log = logging.getLogger("ckpt_service")
 
@@ -69,8 +72,11 @@ class Supervisor:
 
     def pursue_stop(self) -> None:
         """Pass on a request to stop, if there is one. While there is no group to save, its snapshot is stored."""
-        if self._wants_stop or any(beat.is_signalled for beat in self._beats()):
-            self.coordinator.tell(Coordinator.request_stop)
+        is_signalled = any(beat.is_signalled for beat in self._beats())
+        if self._wants_stop or is_signalled:
+            self.coordinator.tell(
+                Coordinator.request_stop, signals.received(self) or (signal.SIGTERM if is_signalled else None)
+            )
             if not self._is_formed:
                 self._persist(None)
 
@@ -141,7 +147,7 @@ class Supervisor:
             time.sleep(_POLL_S)
             waited_s += fleet.poll()
 
-    def close(self, is_giving_up: bool = False) -> None:
+    def close(self, failure: BaseException | None = None, is_giving_up: bool = False) -> None:
         """End the workers, and wait until the saves that they have staged are committed.
 
         A group that `is_giving_up` also makes its newest snapshot durable.
@@ -159,7 +165,9 @@ class Supervisor:
                     self._persist("it has given up")
                 with suppress(CheckpointError):
                     self.coordinator.tell(Coordinator.end_generation, self._caller(), "it was closed")
-                    replace(self.coordinator, retry=Retry.NEVER).call(Coordinator.finish)
+                    replace(self.coordinator, retry=Retry.NEVER).call(
+                        Coordinator.finish, str(as_checkpoint_error(failure)) if failure else None
+                    )
         finally:
             with suppress(InvalidStateError):  # the watch on Ray closes it too
                 self.stop.set_result(None)
@@ -232,7 +240,7 @@ class Supervisor:
             self.workers.run(Trainer.hold, bool(draining) or self.fleet.reserves_too_much)
             self._saved_for |= draining
         if is_better:
-            self._dismiss("it is changing")
+            self._dismiss("it is changing", Ending.RESIZED)
             if self.fleet.reserves_too_much:
                 self.fleet.release_bundles()
             self.wait_for(0, self._on_shortage)
@@ -254,7 +262,7 @@ class Supervisor:
         began, cause, step = time.monotonic(), str(error).partition("\n")[0], None
         while True:
             log.warning("recovering, since %s", str(error).partition("\n")[0])
-            self._dismiss(cause)
+            self._dismiss(cause, Ending.FAILED)
             step = self.step if step is None else step
             self._failures = 0 if self.step > self._furthest_step else self._failures
             self._failures += not isinstance(error, _GrowthError)
@@ -282,8 +290,8 @@ class Supervisor:
         )
         return restored
 
-    def _dismiss(self, why: str) -> None:
-        self.coordinator.tell(Coordinator.end_generation, self._caller(), why)
+    def _dismiss(self, why: str, ending: Ending) -> None:
+        self.coordinator.tell(Coordinator.end_generation, self._caller(), why, ending)
         heard = [worker.beat for worker in self.workers.members if worker.beat]
         beats = self.workers.dismiss(self._limits.heartbeat_s)
         self.step = max((beat.step for beat in beats or heard), default=self.step)

@@ -274,7 +274,9 @@ class Trainer(Hooks):
                     self._checkpoint = info if durable else None
                     return info
 
-    def restore(self, source: Source | None, step: int | None, only: tuple[str, ...] | None, strict: bool) -> Restored:
+    def restore(
+        self, source: Source | None, step: int | str | None, only: tuple[str, ...] | None, strict: bool
+    ) -> Restored:
         self._checkpoint = None
         return self._rank.restore(source, step, only, strict)
 

@@ -10,7 +10,7 @@ from ckpt_service.actors.runtime import discovery
 from ckpt_service.actors.runtime.relayed import RelayedTransport, default_transport, is_on_ray
 from ckpt_service.errors import CheckpointError, GoneError, ServiceError
 from ckpt_service.format import Kind
-from ckpt_service.options import SourceLike, as_source, seconds, whole_number
+from ckpt_service.options import SourceLike, as_source, chosen_step, seconds
 from ckpt_service.protocol import MARGIN_S, Cluster, Host, Method, P, Peer, T, Transport, names
 from ckpt_service.protocol.coordinator.coordinator import Coordinator
 from ckpt_service.protocol.messages import Action
@@ -44,7 +44,7 @@ class RunClient:
             Coordinator.request_save, Action.SAVE, None if kind is None else Kind.parse(kind), self._timeout_s
         )
 
-    def restore(self, source: SourceLike | None = None, *, step: int | None = None) -> Restored:
+    def restore(self, source: SourceLike | None = None, *, step: int | str | None = None) -> Restored:
         """Take the job to `source`, or else to its checkpoint of `step`, or else to its latest checkpoint.
 
         If that is refused before anything is written, the job trains on.
@@ -53,8 +53,7 @@ class RunClient:
             # The job has another working folder, and credentials of its own.
             source = as_source(source)
             source = replace(source, path=Location.of(source.path).target_url)
-        step = None if step is None else whole_number("step", step, 0)
-        return self._request(Coordinator.request_restore, source, step, self._timeout_s)
+        return self._request(Coordinator.request_restore, source, chosen_step(step), self._timeout_s)
 
     def stop(self) -> CheckpointInfo:
         """Make a final save, after which `should_stop` is true. If the save fails, the job trains on."""
@@ -62,6 +61,10 @@ class RunClient:
             return self._request(Coordinator.request_save, Action.STOP, None, self._timeout_s)
         finally:
             self._disconnect()
+
+    def _locate(self) -> tuple[Peer[Coordinator], Transport]:
+        """Find the job for a follower, and stay on its cluster."""
+        return self._find()[0], self._transport or default_transport()
 
     def __enter__(self) -> Self:
         self._stays = True

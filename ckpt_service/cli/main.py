@@ -6,17 +6,20 @@ import click
 
 from ckpt_service.cli.commands.copy import copy
 from ckpt_service.cli.commands.demo import demo
+from ckpt_service.cli.commands.diff import diff
 from ckpt_service.cli.commands.export import export
 from ckpt_service.cli.commands.import_ import import_
 from ckpt_service.cli.commands.ls import ls
 from ckpt_service.cli.commands.prune import prune
 from ckpt_service.cli.commands.remote import restore, save, stop
+from ckpt_service.cli.commands.report import report
 from ckpt_service.cli.commands.run import run
 from ckpt_service.cli.commands.show import show
 from ckpt_service.cli.commands.status import status
 from ckpt_service.cli.commands.verify import verify
-from ckpt_service.cli.output import printable, show_log
+from ckpt_service.cli.output import show_log
 from ckpt_service.errors import CheckpointError
+from ckpt_service.report.words import printable
 
 
 class _Commands(click.Group):
@@ -31,7 +34,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[run, demo, ls, show, verify, prune, copy, import_, export, status, save, restore, stop],
+    commands=[run, demo, ls, show, verify, diff, report, prune, copy, import_, export, status, save, restore, stop],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 def main() -> None:

@@ -11,16 +11,12 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from ckpt_service.progress import OnProgress
+from ckpt_service.report.words import printable
 
 if TYPE_CHECKING:
     from rich.progress import Progress
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
-
-
-def printable(text: object) -> str:
-    """Escape what a terminal would act on."""
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in str(text))
 
 
 def say(text: object = "") -> None:
@@ -49,18 +45,6 @@ def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for line in lines:
         click.echo("  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip())
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'' if count == 1 else 's'}"
-
-
-def size(nbytes: float) -> str:
-    for unit in ("B", "kB", "MB", "GB", "TB"):
-        if nbytes < 999.95 or unit == "TB":
-            break
-        nbytes /= 1000
-    return f"{nbytes:.0f} B" if unit == "B" else f"{nbytes:.1f} {unit}"
 
 
 def format_metrics(metrics: Mapping[str, float]) -> str:

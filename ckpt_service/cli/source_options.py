@@ -9,14 +9,29 @@ import click
 
 from ckpt_service.errors import CheckpointError
 from ckpt_service.format import MANIFEST
-from ckpt_service.options import Source
+from ckpt_service.options import Source, Step, chosen_step
 from ckpt_service.storage.run import from_source
 from ckpt_service.storage.stores import Folder, Location
 
-step_option = click.option("--step", type=click.IntRange(0), help="By default, the run's latest checkpoint.")
+
+def step_option(command: Callable[..., None], default: str = "the run's latest checkpoint") -> Callable[..., None]:
+    """Add the options that choose one of a run's checkpoints. The command gets `step`."""
+
+    @click.option("--step", metavar="N|best", help=f"Take this step, or the best one. By default, {default}.")
+    @click.option("--metric", metavar="NAME", help="The metric for --step best. By default, that of the job's Keep.")
+    @click.option("--mode", type=click.Choice(["min", "max"]), help="Whether its lowest or highest value is best.")
+    @functools.wraps(command)
+    def wrapper(step: str | None, metric: str | None, mode: str | None, **others: Any) -> None:
+        try:
+            chosen = chosen_step(step if step in (None, "best") else click.INT(step), metric, mode)
+        except CheckpointError as error:
+            raise click.UsageError(str(error)) from None
+        command(step=chosen, **others)
+
+    return wrapper
 
 
-def checkpoint_at(url: str, step: int | None) -> Folder:
+def checkpoint_at(url: str, step: Step) -> Folder:
     candidate = next(from_source(Location.of(url), Source(url), step))
     folder = candidate.location.open()
     if not candidate.is_ours and MANIFEST not in folder.names():

@@ -81,6 +81,7 @@ class Manifest:
     created_at: float
     index_checksum: int
     base: Base | None = None
+    ranking: tuple[str, str] | None = None  # the metric and the mode of its job's Keep
 
     @property
     def attempt(self) -> Attempt:
@@ -100,7 +101,7 @@ class Manifest:
         with parsing(path):
             if not 0 <= body["created_at"] < 1e11 or not body["world_size"]:
                 raise ValueError("it has no ranks, or no time of saving")
-            base = body.get("base")
+            base, ranking = body.get("base"), body.get("ranking")
             return cls(
                 run_id=str(body["run_id"]),
                 position=Position(*map(natural, body["position"])),
@@ -112,6 +113,7 @@ class Manifest:
                 created_at=float(body["created_at"]),
                 index_checksum=int(body["index_checksum"]),
                 base=None if base is None else Base(Attempt.decode(base[0]), int(base[1]), natural(base[2])),
+                ranking=None if ranking is None else (str(ranking[0]), str(ranking[1])),
             )
 
     def info(self, path: str) -> CheckpointInfo:

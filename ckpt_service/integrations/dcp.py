@@ -155,7 +155,9 @@ class _Service:
         self.state, self.pending = state, None
         options = {"keep": Keep(last=1), "signals": (), "storage_options": location.options, "process_group": group}
         # Ranks may reach a save as far apart as they may reach a collective.
-        self.rank: Rank = plugin.open_rank(location.target_url, state, options | {"join_timeout_s": 600})
+        self.rank: Rank = plugin.open_rank(
+            location.target_url, state, options | {"join_timeout_s": 600}, keeps_record=False
+        )
 
     pending: "_Outcome | None"
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ckpt_service.errors import CheckpointError, abbreviate
@@ -27,15 +28,15 @@ def loop_state(get: Callable[[], Any], put: Callable[[Any], None]) -> PerRank:
     return PerRank(Accessors(get, put), on_resize=lambda saved, _rank, _world_size: saved[0])
 
 
-def open_rank(url: str | os.PathLike[str], state: State, options: Mapping[str, Any]) -> Rank:
-    """Join a job on all ranks. `options` are those of `Checkpointer`."""
+def open_rank(url: str | os.PathLike[str], state: State, options: Mapping[str, Any], **more: Any) -> Rank:
+    """Join a job on all ranks. `options` are those of `Checkpointer`, and `more` are fields of `Settings`."""
     options = dict(options)
     init_from, group = options.pop("init_from", None), options.pop("process_group", None)
     try:
         settings = Settings.of(url, **options)
     except TypeError as error:
         raise CheckpointError(f"the options must be those of Checkpointer: {error}") from None
-    return Rank.join(default_transport(), settings, state, init_from, group)
+    return Rank.join(default_transport(), replace(settings, **more), state, init_from, group)
 
 
 def require(owner: object, framework: str, *names: str) -> None:

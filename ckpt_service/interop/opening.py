@@ -12,7 +12,7 @@ from ckpt_service.interop.formats.detect import read_foreign
 from ckpt_service.interop.matching.binding import bind
 from ckpt_service.interop.matching.renamed import as_asked
 from ckpt_service.interop.matching.state_dicts import for_state
-from ckpt_service.options import Source
+from ckpt_service.options import Source, Step
 from ckpt_service.state.containers import Members, State
 from ckpt_service.storage.run import Candidate, from_source
 from ckpt_service.storage.run.checkpoint import Checkpoint
@@ -44,7 +44,7 @@ def open_saved(
         return bind(contents, folder.url, source, members, optimizers)
 
 
-def with_saved(source: Source, step: int | None, use: Callable[[Saved, Source], T], *, optimizers: bool = True) -> T:
+def with_saved(source: Source, step: Step, use: Callable[[Saved, Source], T], *, optimizers: bool = True) -> T:
     """Call `use` on the checkpoint that `source` names. A run's latest falls back past damage."""
     location, damage = Location.of(source.path, source.storage_options), None
     for candidate in from_source(location, source, step):

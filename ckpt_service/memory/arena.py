@@ -88,6 +88,13 @@ class Arena:
             raise BudgetError(f"cannot reserve host memory for {what}: {error.strerror}. {advice}") from error
         self._reserved[buffer] = nbytes
 
+    def has_room_for(self, buffers: int) -> bool:
+        """Whether the host could spare the memory of so many more buffers."""
+        with suppress(BudgetError):
+            host.require(buffers * self.buffer_bytes, "", "", self._threshold)
+            return True
+        return False
+
     def touch(self, buffer: int) -> None:
         """Map the pages of a reserved buffer into this process, without the GIL and without changing a byte."""
         np.frombuffer(self.view(buffer, self.buffer_bytes), np.uint8)[:: mmap.PAGESIZE].max()

@@ -14,7 +14,7 @@ from ckpt_service.errors import CheckpointError
 from ckpt_service.format import Entry, Kind, Manifest, Name, Position, Region, TensorInfo
 from ckpt_service.format.blocks import BLOCK_BYTES
 from ckpt_service.format.envelope import pack, unpack
-from ckpt_service.options import Source
+from ckpt_service.options import Source, Step
 from ckpt_service.results import CheckpointInfo
 from ckpt_service.storage.run import Attempt, Candidate, Claim
 from ckpt_service.storage.stores import Location
@@ -77,7 +77,7 @@ class Command:
     action: Action
     kind: Kind | None = None
     source: Source | None = None
-    step: int | None = None
+    step: Step = None
     error: CheckpointError | None = None
     checkpoint: CheckpointInfo | None = None
     overlap: bool = True  # as in a SaveRequest
@@ -111,13 +111,25 @@ class JoinResult(NamedTuple):
     block_bytes: int = BLOCK_BYTES  # one for all ranks, so that equal replicas have equal checksums
 
 
+class StretchStart(NamedTuple):
+    """Where a rank began to train, at its start or after a restore. `at` is Unix time."""
+
+    at: float
+    step: int
+    lost_s: float
+    restore_s: float = 0.0
+    tier: str | None = None
+
+
 class RankProgress(NamedTuple):
-    """How far a rank has got, for the status."""
+    """How far a rank has got, for the status and the job's record."""
 
     serial: int  # two threads of a rank send these, so they may arrive out of order
     step: int
     lost_s: float
     save_cost_s: float | None = None  # what a save costs training, if the schedule asks and it has been measured
+    at: float = 0.0  # when it reached that step
+    since: StretchStart | None = None  # None during a restore
 
 
 class ValueListing(NamedTuple):
@@ -165,6 +177,7 @@ class SaveRequest:
     overlap: bool = True  # if false, nothing is copied late, so no write can spoil it
     is_final: bool = False  # as in its command
     location: Location | None = None  # of a run that it takes over, in place of the job's own
+    progress: RankProgress | None = None  # at its boundary
 
     @property
     def is_explicit(self) -> bool:
@@ -245,7 +258,7 @@ class RestoreRequest:
 
     source: tuple[Location, Source] | None = None
     init_from: tuple[Location, Source] | None = None
-    step: int | None = None
+    step: Step = None
     only: tuple[str, ...] | None = None
     strict: bool = True
     from_memory: bool = True

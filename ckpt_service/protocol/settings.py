@@ -27,6 +27,7 @@ class Settings:
     is_supervised: bool = False  # a driver replaces ranks that die, moves off draining nodes, and ends the services
     stops_on_preemption: bool = True  # or else it only saves
     announces_commits: bool = False  # to all ranks, at an agreed boundary
+    keeps_record: bool = True  # of what the job has done, in the run
     writes_pointers: bool = False  # which keep checkpoints for as long as someone else keeps them
 
     @classmethod

@@ -47,6 +47,10 @@ class Tasks:
         self._loops.append(task)
         return task
 
+    def stop_repeating(self) -> None:
+        for task in self._loops:
+            task.cancel()
+
     async def finish(self) -> None:
         while self._running:
             await asyncio.wait(self._running)

@@ -129,7 +129,7 @@ class Checkpointer:
         self,
         source: SourceLike | None = None,
         *,
-        step: int | None = None,
+        step: int | str | None = None,
         only: Iterable[str] | None = None,
         strict: bool = True,
     ) -> Restored:
@@ -137,7 +137,7 @@ class Checkpointer:
 
         Args:
             source: A run or a checkpoint, of any format. By default this run's latest, or else `init_from`.
-            step: Take the checkpoint of this step, and not the latest.
+            step: Take the checkpoint of this step, and not the latest. "best" takes the one that `Keep` ranks first.
             only: The state keys to restore. The random states are then left alone.
             strict: If false, restore what matches and note the rest.
         """

@@ -40,6 +40,11 @@ class Boundaries:
         before, last = self._arrivals
         return last - before if before else 0.0
 
+    @property
+    def arrived_at(self) -> float:
+        """When the last boundary was reached, in Unix time."""
+        return self._arrivals[1] and time.time() - (time.monotonic() - self._arrivals[1])
+
     # On the training thread
 
     def arrive(self) -> bool:

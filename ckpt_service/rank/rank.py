@@ -4,16 +4,19 @@ import atexit
 import itertools
 import logging
 import os
+import sys
+import time
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, Self
 
 from ckpt_service.errors import CheckpointError, ServiceError, as_checkpoint_error
 from ckpt_service.format import Kind
-from ckpt_service.options import Source, SourceLike, as_source, state_keys, whole_number
+from ckpt_service.options import Source, SourceLike, as_source, chosen_step, state_keys, whole_number
 from ckpt_service.protocol import Settings, Transport
 from ckpt_service.protocol.coordinator.coordinator import Coordinator
-from ckpt_service.protocol.messages import Action, Command, RankProgress, RestoreRequest, SaveRequest
+from ckpt_service.protocol.messages import Action, Command, RankProgress, RestoreRequest, SaveRequest, StretchStart
 from ckpt_service.rank import signals
 from ckpt_service.rank.board import Group
 from ckpt_service.rank.control import Boundaries, Control
@@ -66,6 +69,8 @@ class Rank:
         self._must_restore, self.should_stop = session.joined.has_checkpoints, session.joined.is_stopped
         self._is_closed, self._pid = False, os.getpid()
         self._step, self._serials = 0, itertools.count()
+        self._saved_at = 0.0  # for a loop that marks no boundaries
+        self._since: StretchStart | None = StretchStart(time.time(), 0, 0.0)
         self._old_count: tuple[int, int] | None = None  # after a remote restore: the step before it, and the stride
         # The steps that are left at which to look for state that cannot be saved. The first may come before training.
         self._checks_left = 0 if session.settings.read_only else 2
@@ -144,7 +149,7 @@ class Rank:
         if durable:
             self._scheduler.cancel_deferred()
         request = SaveRequest(step, parsed, False, self._metrics.merged_with(metrics), durable)
-        self._step = step
+        self._step, self._saved_at = step, time.time()
         self._refresh()
         self.saver.raise_unheard_failures()
         return self._start(request)
@@ -158,11 +163,10 @@ class Rank:
         return job
 
     def restore(
-        self, source: SourceLike | None, step: int | None, only: Iterable[str] | None, strict: bool
+        self, source: SourceLike | None, step: int | str | None, only: Iterable[str] | None, strict: bool
     ) -> Restored:
-        step = None if step is None else whole_number("step", step, 0)
         return self._restore(
-            RestoreRequest(self._locate(source), self._init_from, step, state_keys(only), bool(strict))
+            RestoreRequest(self._locate(source), self._init_from, chosen_step(step), state_keys(only), bool(strict))
         )
 
     def recover(self) -> Restored:
@@ -170,9 +174,9 @@ class Rank:
         return self._restore(RestoreRequest(init_from=self._init_from, recovering=True))
 
     def progress(self) -> RankProgress:
-        return RankProgress(
-            next(self._serials), self._step, self.saver.held_up.total_s, self._cost.seconds if self._cost else None
-        )
+        since, step, at = self._since, self._step, max(self._boundaries.arrived_at, self._saved_at)
+        cost_s, lost_s = self._cost.seconds if self._cost else None, self.saver.held_up.total_s
+        return RankProgress(next(self._serials), step, lost_s, cost_s, at, since if since is self._since else None)
 
     def close(self, failing: bool = False) -> None:
         """Wait for pending saves. Unless the job is `failing`, make a deferred one, and raise an unheard failure."""
@@ -195,10 +199,13 @@ class Rank:
             finally:
                 error = self.saver.close() or error
         finally:
+            self._tell_progress()
             self.session.poison()
             if self._control:
                 self._control.join()
-            self.session.close(failing)
+            # At the interpreter's exit, an error that nobody caught is the last one.
+            cause = (sys.exception() or getattr(sys, "last_value", None)) if failing else error
+            self.session.close(failing, None if isinstance(cause, SystemExit) and not cause.code else cause)
         if error and not failing:
             raise as_checkpoint_error(error)
 
@@ -210,7 +217,7 @@ class Rank:
                 f"{self.session.settings.location.url} already has checkpoints, which a save would bury. "
                 "Call restore() first, or give a new run a new URL"
             )
-        job = self.saver.start(request)
+        job = self.saver.start(replace(request, progress=self.progress()))
         if request.durable:
             self._metrics.clear()
             if self._cost:
@@ -222,6 +229,8 @@ class Rank:
         self._scheduler.check_deferred()
         self.saver.settle()
         self.saver.forget_last()
+        self._tell_progress()
+        since, self._since, began, step = self._since, None, time.time(), self._step
         try:
             with self.saver.held_up.running(counted=False), self.saver.not_warming():
                 restored = self.restorer.restore(request)
@@ -230,13 +239,21 @@ class Rank:
                 self._scheduler.restart(restored.step)
                 self._metrics.clear()
                 self._step, self._old_count = restored.step, None
+                step = step if request.source and request.only else restored.step  # those keys undo no training
+                since = StretchStart(time.time(), step, self.saver.held_up.total_s, time.time() - began, restored.tier)
         finally:
+            self._since = since
             self._refresh()
+        self._tell_progress()
         if self._checks_left and restored.source is None:
             self.saver.check_state(is_training=False)
         self.saver.warm()
         self.hooks.on_restore(restored)
         return restored
+
+    def _tell_progress(self) -> None:
+        if self.session.rank == 0 and self._control and not (self.session.outage or self.session.stop.done()):
+            self.session.coordinator.tell(Coordinator.on_progress, self.session.caller, self.progress())
 
     def _check_state(self) -> None:
         """Refuse what cannot be saved now, and not hours later at the first save."""

@@ -65,9 +65,9 @@ def open_session(transport: Transport, settings: Settings, group: Group = None) 
                 raise
             board.post("answer", {"cluster": cluster, "name": name, "firsts": firsts})
         session.open()
-    except BaseException:
+    except BaseException as failure:
         board.post("failed", None)
-        session.close(failing=True) if session else disconnect(failing=True)
+        session.close(True, failure) if session else disconnect(failing=True)
         raise
     if board.rank == 0:
         board.post("answer", None)  # the store has no password, so the token does not stay in it

@@ -46,7 +46,8 @@ class Restorer:
         spoiled: set[Name] = set()
         while candidate is not None:
             snapshot = candidate.snapshot
-            memory = SnapshotStore(snapshot, candidate.location, session) if snapshot else None
+            reach = session.transport, session.stop, session.keeper
+            memory = SnapshotStore(snapshot, candidate.location, *reach) if snapshot else None
             try:
                 # The keeper's buffers are read in place, so they must not be unmapped meanwhile.
                 with session.keeper.undisturbed() if memory and session.keeper else nullcontext():

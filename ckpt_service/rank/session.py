@@ -115,7 +115,7 @@ class Session:
         with suppress(futures.InvalidStateError):
             self.stop.set_result(None)
 
-    def close(self, failing: bool) -> None:
+    def close(self, failing: bool, cause: BaseException | None = None) -> None:
         """Leave the job, when no save is running. The last rank ends the services, unless they are a driver's."""
         self.poison()
         try:
@@ -124,8 +124,9 @@ class Session:
                     self.keeper.close(linger=failing and self.settings.has_memory_tier)
                 coordinator = replace(self.coordinator, retry=Retry.NEVER, stop=None)
                 with suppress(CheckpointError):
+                    why = Departure.FAILED if failing else Departure.CLOSED
                     if coordinator.call(
-                        Coordinator.leave, self.caller, Departure.FAILED if failing else Departure.CLOSED
+                        Coordinator.leave, self.caller, why, str(as_checkpoint_error(cause) if cause else "")
                     ):
                         coordinator.endpoint.stop()
         finally:

@@ -18,9 +18,9 @@ from ckpt_service.errors import CheckpointError, DamageError, MissingError, Serv
 from ckpt_service.format import MANIFEST
 from ckpt_service.format.index import INDEX
 from ckpt_service.memory.arena import Arena
-from ckpt_service.protocol import Peer
+from ckpt_service.protocol import Peer, Stop, Transport
 from ckpt_service.protocol.keeper.keeper import Keeper
-from ckpt_service.rank.session import Session
+from ckpt_service.rank.keeper_link import KeeperLink
 from ckpt_service.storage.run import Snapshot
 from ckpt_service.storage.stores import Folder, Location, Store
 
@@ -30,13 +30,18 @@ _SILENCE_S = 30.0
 
 
 class SnapshotStore(Store):
-    """Serves one restore. `stored` is the folder that the same save has in storage, if it was committed."""
+    """Serves one restore or follower. `stored` is the folder that the same save has in storage, if it was committed."""
 
-    def __init__(self, snapshot: Snapshot, stored: Location, session: Session) -> None:
-        self._snapshot, self._stored, self._node, self._stop = snapshot, stored, session.node, session.stop
-        self._own = session.keeper
-        self._position = snapshot.attempt.position
-        self._transport = session.transport
+    def __init__(
+        self,
+        snapshot: Snapshot,
+        stored: Location,
+        transport: Transport,
+        stop: Stop | None = None,
+        own: KeeperLink | None = None,
+    ) -> None:
+        self._snapshot, self._stored, self._transport, self._own = snapshot, stored, transport, own
+        self._position, self._node, self._stop = snapshot.attempt.position, transport.node, stop or Stop()
         self._locate = functools.cache(lambda name, rank: self._keeper(name).call(Keeper.locate, self._position, rank))
         self._arenas: dict[str, Arena | None] = {}
         self._lock = threading.Lock()
@@ -83,9 +88,19 @@ class SnapshotStore(Store):
     def distrust_last_read(self) -> None:
         self._distrusted.add(self._last_read.source)
 
+    def map_nearby(self) -> None:
+        """Map the shards on this node now, so that they can be read even after their keepers have ended."""
+        for rank, keepers in enumerate(self._snapshot.holders):
+            for keeper in keepers:
+                if self._arena(keeper, rank):
+                    self._locate(keeper, rank)
+
     def close(self) -> None:
-        for arena in filter(None, self._arenas.values()):
-            arena.close()
+        """Let go of the keepers. Only storage is read from then on."""
+        self._distrusted |= {(keeper, None) for keeper in (*self._snapshot.nodes, *self._snapshot.metadata_holders)}
+        while self._arenas:
+            if arena := self._arenas.popitem()[1]:
+                arena.close()
 
     def _refuse(self, *_: Any) -> NoReturn:
         raise CheckpointError("a snapshot can only be read")

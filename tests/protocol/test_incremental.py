@@ -212,7 +212,8 @@ def test_a_copy_stands_alone_on_any_store(tmp_path, url):
         save(ckpt, state, 1), save(ckpt, state, 2)
     info = json.loads(command("copy", run, url, "--json"))
     assert (info["step"], info["base"], info["nbytes"]) == (2, None, FROZEN_BYTES + ADAPTER_BYTES)
-    assert "is not empty" in command("copy", run, url, status=1)
+    assert json.loads(command("copy", run, url, "--json")) == info
+    assert "is not empty" in command("copy", run, url, "--step", 1, status=1)
     assert "keeps its name" in command("copy", run, tmp_path / "checkpoints/000001-000009-step-2", status=1)
     shutil.rmtree(run)
     command("verify", url)

@@ -4,8 +4,10 @@ from dataclasses import asdict
 
 import click
 
-from ckpt_service.cli.output import byte_bar, json_option, print_result, size
+from ckpt_service.cli.output import byte_bar, json_option, print_result
 from ckpt_service.cli.source_options import checkpoint_at, step_option
+from ckpt_service.options import Step
+from ckpt_service.report.words import size
 from ckpt_service.storage.run.checkpoint import Checkpoint
 from ckpt_service.storage.run.copying import copy_checkpoint
 from ckpt_service.storage.stores import Location
@@ -16,10 +18,11 @@ from ckpt_service.storage.stores import Location
 @click.argument("destination")
 @step_option
 @json_option
-def copy(source: str, destination: str, step: int | None, as_json: bool) -> None:
+def copy(source: str, destination: str, step: Step, as_json: bool) -> None:
     """Copy one checkpoint from the run or checkpoint SOURCE into the new folder DESTINATION, on any store.
 
     The copy stands alone, even if the checkpoint is incremental. Every byte is checked as it is read, and read back.
+    After an interruption, run the same command again.
     """
     checkpoint = Checkpoint(checkpoint_at(source, step))
     with byte_bar("copying") as show:

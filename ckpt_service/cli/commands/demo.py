@@ -9,11 +9,15 @@ from typing import TYPE_CHECKING
 
 import click
 
-from ckpt_service.cli.output import say, size, step_bar
+from ckpt_service.cli.commands.report import print_report
+from ckpt_service.cli.output import say, step_bar
 from ckpt_service.errors import CheckpointError
 from ckpt_service.options import Schedule
+from ckpt_service.report.goodput import report_on
+from ckpt_service.report.words import size
 from ckpt_service.results import TrainResult
-from ckpt_service.storage.run import list_checkpoints
+from ckpt_service.storage.run import Run, list_checkpoints
+from ckpt_service.storage.stores import Location
 
 if TYPE_CHECKING:
     from ckpt_service.actors.group.group import TrainerGroup
@@ -47,6 +51,8 @@ def demo(url: str | None, steps: int) -> None:
         listed = ", ".join(str(info.step) for info in checkpoints)
         say()
         say(f"{len(checkpoints)} checkpoints of {size(checkpoints[-1].nbytes)} were committed, at steps {listed}")
+        say()
+        print_report(report_on(Run(Location.of(url).open()), time.time()))
 
 
 def _begin(url: str, until_step: int) -> tuple[int, str]:

@@ -8,7 +8,7 @@ import click
 from ckpt_service.cli.output import byte_bar, json_option, print_result
 from ckpt_service.cli.source_options import source_options, step_option
 from ckpt_service.format import Saved
-from ckpt_service.options import Source
+from ckpt_service.options import Source, Step
 from ckpt_service.storage.stores import Location
 
 
@@ -34,7 +34,7 @@ def export(
     url: str,
     destination: str,
     form: str | None,
-    step: int | None,
+    step: Step,
     dtype: str | None,
     max_shard_size: int,
     make_source: Callable[..., Source],

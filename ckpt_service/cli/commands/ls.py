@@ -5,7 +5,8 @@ from dataclasses import asdict
 
 import click
 
-from ckpt_service.cli.output import format_metrics, json_option, print_json, print_table, printable, size
+from ckpt_service.cli.output import format_metrics, json_option, print_json, print_table
+from ckpt_service.report.words import printable, size
 from ckpt_service.results import CheckpointInfo
 from ckpt_service.storage.run import list_checkpoints
 

@@ -2,9 +2,10 @@
 
 import click
 
-from ckpt_service.cli.output import json_option, print_json, printable, say
+from ckpt_service.cli.output import json_option, print_json, say
 from ckpt_service.errors import CheckpointError
 from ckpt_service.options import Keep
+from ckpt_service.report.words import printable
 from ckpt_service.storage.run import Run, pruning
 from ckpt_service.storage.stores import Location
 

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import asdict
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import click
 
-from ckpt_service.cli.output import format_metrics, json_option, print_result, printable
-from ckpt_service.cli.source_options import source_options
-from ckpt_service.options import Source
+from ckpt_service.cli.output import format_metrics, json_option, print_result
+from ckpt_service.cli.source_options import source_options, step_option
+from ckpt_service.options import Source, Step
+from ckpt_service.report.words import printable
 from ckpt_service.results import CheckpointInfo
 
 if TYPE_CHECKING:
@@ -51,19 +52,19 @@ def stop(url: str, timeout: float, as_json: bool) -> None:
 @click.command()
 @click.argument("url")
 @click.argument("source", required=False)
-@click.option("--step", type=click.IntRange(0), help="By default, the latest checkpoint.")
+@step_option
 @timeout_option
 @source_options
 @json_option
 def restore(
-    url: str, source: str | None, step: int | None, timeout: float, make_source: Callable[..., Source], as_json: bool
+    url: str, source: str | None, step: Step, timeout: float, make_source: Callable[..., Source], as_json: bool
 ) -> None:
     """Take the live job on the run at URL back to one of its checkpoints, or to SOURCE.
 
     The options from --only on say how to read it.
     """
     chosen = make_source(source or url)
-    restored = client(url, timeout).restore(None if chosen == Source(url) else chosen, step=step)
+    restored = client(url, timeout).restore(None if chosen == Source(url) else chosen, step=cast(int, step))
     for note in () if as_json else restored.notes:
         click.echo(printable(note), err=True)
     print_result(as_json, asdict(restored), f"restored step {restored.step} from {restored.source}")

@@ -5,9 +5,11 @@ from dataclasses import asdict
 
 import click
 
-from ckpt_service.cli.output import counted, format_metrics, json_option, print_json, print_table, say, size
+from ckpt_service.cli.output import format_metrics, json_option, print_json, print_table, say
 from ckpt_service.cli.source_options import checkpoint_at, step_option
 from ckpt_service.format import Name, Role, format_name
+from ckpt_service.options import Step
+from ckpt_service.report.words import counted, size
 from ckpt_service.storage.run.checkpoint import Checkpoint
 
 
@@ -15,7 +17,7 @@ from ckpt_service.storage.run.checkpoint import Checkpoint
 @click.argument("url")
 @step_option
 @json_option
-def show(url: str, step: int | None, as_json: bool) -> None:
+def show(url: str, step: Step, as_json: bool) -> None:
     """Describe the checkpoint or run at URL: its keys, metrics, tensors and their layout."""
     checkpoint = Checkpoint(checkpoint_at(url, step))
     info = checkpoint.manifest.info(checkpoint.path)

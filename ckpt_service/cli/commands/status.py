@@ -2,16 +2,22 @@
 
 import sys
 import time
+from contextlib import suppress
 from dataclasses import asdict
 
 import click
 
 from ckpt_service.cli.commands.remote import client
-from ckpt_service.cli.output import counted, format_metrics, json_option, print_json, printable, say, size
+from ckpt_service.cli.output import format_metrics, json_option, print_json, say
 from ckpt_service.errors import CheckpointError
+from ckpt_service.report.goodput import settle
+from ckpt_service.report.words import counted, duration, moment, outcome, printable, size
 from ckpt_service.results import RunStatus
+from ckpt_service.storage.run import Attempt, Run
+from ckpt_service.storage.run.record import read_record
+from ckpt_service.storage.stores import Location
 
-_WATCH_S = 1.0
+_WATCH_S, _STORAGE_S = 1.0, 5.0
 
 
 @click.command()
@@ -19,9 +25,16 @@ _WATCH_S = 1.0
 @click.option("--watch", is_flag=True, help="Show it each second, until the job ends.")
 @json_option
 def status(url: str, watch: bool, as_json: bool) -> None:
-    """Show the live job on the run at URL: its step, workers, latest checkpoint, uploads and recoveries."""
+    """Show the live job on the run at URL: its step, workers, latest checkpoint, uploads and recoveries.
+
+    If no job can be reached, it shows how the last one ended, and exits with 1.
+    """
     with client(url) as run:
-        found = run.status()
+        try:
+            found = run.status()
+        except CheckpointError:
+            _show_last_job(url, as_json)
+            raise
         while True:
             if as_json:
                 print_json(asdict(found))
@@ -37,13 +50,32 @@ def status(url: str, watch: bool, as_json: bool) -> None:
                 found = run.status()
             except CheckpointError as error:
                 click.echo(f"the job has ended: {printable(error)}", err=True)
-                return
+                return _show_last_job(url, as_json)
+
+
+def _show_last_job(url: str, as_json: bool) -> None:
+    """Show what storage knows. An operator need have no access to that."""
+    with suppress(CheckpointError):
+        run = Run(Location.of(url).open(_STORAGE_S))
+        if (job := read_record(run, run.newest_epoch())) is None:
+            return
+        settle(job, None, time.time())
+        attempts = (item for item in run.lineage() if isinstance(item, Attempt) and run.is_committed(item))
+        latest = next(map(run.info, attempts), None)
+        if as_json:
+            fields = {name: getattr(job, name) for name in ("epoch", "step", "ending", "cause", "seen_at", "commits")}
+            state = {"url": run.folder.url, "state": "ended" if job.ending else "unreachable"}
+            return print_json(state | fields | {"latest": latest and asdict(latest)})
+        say(f"{'run':11} {run.folder.url}")
+        say(f"{'last job':11} {outcome(job)}")
+        say(f"{'last seen':11} {moment(job.seen_at)}")
+        say(f"{'latest':11} {f'step {latest.step}, at {latest.path}' if latest else 'no checkpoint'}")
 
 
 def _rows(run: RunStatus) -> list[tuple[str, str]]:
     rows = [("run", run.url), ("state", f"{run.state}, at step {run.step} on {counted(run.world_size, 'worker')}")]
     if latest := run.latest:
-        age = _duration(max(0.0, time.time() - latest.created_at))
+        age = duration(max(0.0, time.time() - latest.created_at))
         rows.append(
             ("latest", f"step {latest.step}, {age} ago, {size(latest.nbytes)}  {format_metrics(latest.metrics)}")
         )
@@ -55,7 +87,7 @@ def _rows(run: RunStatus) -> list[tuple[str, str]]:
     counts = f"{run.commits} committed, {run.failed_saves} failed, {run.deferred_saves} deferred"
     rows.append(("saves", f"{counts}, {run.lost_s:.2f} s lost to them"))
     if run.store_unreachable_s:
-        rows.append(("store", f"unreachable for {_duration(run.store_unreachable_s)}"))
+        rows.append(("store", f"unreachable for {duration(run.store_unreachable_s)}"))
     if run.last_error:
         rows.append(("last error", run.last_error))
     rows.append(("recoveries", str(len(run.recoveries))))
@@ -63,9 +95,3 @@ def _rows(run: RunStatus) -> list[tuple[str, str]]:
         how = f"from {item.tier or 'the start'} in {item.seconds:.1f} s"
         rows.append(("", f"at step {item.step} on {counted(item.world_size, 'worker')}, {how}: {item.cause:.100}"))
     return [(label, text.rstrip()) for label, text in rows]
-
-
-def _duration(seconds: float) -> str:
-    if seconds < 120:
-        return f"{seconds:.0f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"

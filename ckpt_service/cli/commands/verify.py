@@ -1,12 +1,14 @@
 """`ckpt-service verify`"""
 
+import functools
 from contextlib import suppress
 
 import click
 
 from ckpt_service.cli.output import byte_bar, json_option, print_json, say
-from ckpt_service.cli.source_options import checkpoint_at
+from ckpt_service.cli.source_options import checkpoint_at, step_option
 from ckpt_service.errors import DamageError, abbreviate
+from ckpt_service.options import Step
 from ckpt_service.progress import Tally
 from ckpt_service.storage.run import Attempt, Run, read_manifest, verify as verifying
 from ckpt_service.storage.stores import Folder, Location
@@ -16,10 +18,10 @@ _SETTLING_S = 2.0
 
 @click.command()
 @click.argument("url")
-@click.option("--step", type=click.IntRange(0), help="By default, all of the run's checkpoints.")
+@functools.partial(step_option, default="all of the run's checkpoints")
 @click.option("--structure-only", is_flag=True, help="Check the metadata and the sizes of objects, and read no data.")
 @json_option
-def verify(url: str, step: int | None, structure_only: bool, as_json: bool) -> None:
+def verify(url: str, step: Step, structure_only: bool, as_json: bool) -> None:
     """Check every byte of the checkpoint or run at URL. Exits with 1 if any is damaged."""
     run = Run(Location.of(url).open())
     folders = [run.folder_of(attempt) for attempt in run.attempts() if step is None and run.is_committed(attempt)]

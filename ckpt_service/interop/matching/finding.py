@@ -13,7 +13,7 @@ USUAL_MODEL = ("model", "state_dict", "model_state_dict", "model_state", "module
 USUAL_OPTIMIZER = ("optimizer", "optim", "opt", "optimizer_state_dict", "optimizer_state", "optimizer_states")
 USUAL_SCHEDULER = ("scheduler", "lr_scheduler", "lr_schedulers", "scheduler_state_dict", "lr_scheduler_state_dict")
 USUAL_SCALER = ("scaler", "grad_scaler", "scaler_state_dict", "amp_scaler", "MixedPrecision")
-_STEPS = ("global_step", "global_steps", "step", "steps", "iteration", "iter_num", "iter")
+STEPS = ("global_step", "global_steps", "step", "steps", "iteration", "iter_num", "iter")
 
 
 def format_name(path: Path) -> str:
@@ -66,7 +66,7 @@ class Finder:
         self._sort(tree, ())
 
     def step(self) -> tuple[str, int] | None:
-        for name in _STEPS:
+        for name in STEPS:
             for path, item in self.others.items():
                 if path[-1:] == (name,):
                     number = item.number() if isinstance(item, LazyTensor) and item.numel == 1 else item

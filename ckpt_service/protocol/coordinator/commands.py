@@ -10,7 +10,7 @@ from typing import Any
 
 from ckpt_service.errors import BudgetError, CheckpointError, ServiceError, SilenceError, SpoiledError
 from ckpt_service.format import Kind, Position
-from ckpt_service.options import Source
+from ckpt_service.options import Source, Step
 from ckpt_service.protocol import Settings, T, Tasks, now
 from ckpt_service.protocol.coordinator.generation import Generation
 from ckpt_service.protocol.coordinator.journal import Journal
@@ -18,6 +18,7 @@ from ckpt_service.protocol.coordinator.saves import Saves
 from ckpt_service.protocol.messages import Action, Command, SaveRequest, Tier
 from ckpt_service.results import CheckpointInfo, Restored
 from ckpt_service.storage.run import position_of
+from ckpt_service.storage.run.record import Ending
 
 MAX_WAITING = 64
 _KEPT_FATES = 4096
@@ -41,10 +42,16 @@ class Commands:
         self._announcing = asyncio.Lock()
         self.saves: Saves
         self.needs_boundary = asyncio.Event()  # an operator is waiting for one
-        self.is_stopped = False
+        self.is_stopped = self.is_preempted = self._is_stopping = False
         self.commits = self.failed_saves = self.deferred_saves = 0
         self.last_error: str | None = None
         self.latest: CheckpointInfo | None = None
+
+    @property
+    def ending(self) -> Ending:
+        """How the job ends if it does not fail."""
+        is_stopped = self.is_stopped or self._is_stopping
+        return Ending.PREEMPTED if self.is_preempted else Ending.STOPPED if is_stopped else Ending.FINISHED
 
     def start(self, saves: Saves) -> None:
         self.saves = saves
@@ -55,12 +62,13 @@ class Commands:
         command = Command(action, kind, is_revocable=True)
         return await self._in_turn(command, self._save_after_others, timeout_s)
 
-    async def restore(self, source: Source | None, step: int | None, timeout_s: float) -> Restored:
+    async def restore(self, source: Source | None, step: Step, timeout_s: float) -> Restored:
         command = Command(Action.RESTORE, source=source, step=step, is_revocable=True)
         return await self._in_turn(command, self._request, timeout_s)
 
     def stop(self, signal: int | None) -> None:
         """Have the ranks save and stop, whether or not that save commits. Asking again changes nothing."""
+        self._is_stopping, self.is_preempted = True, self.is_preempted or signal is not None
         if not self.is_stopped and (self._stopping is None or self._stopping.done()):
             self._stopping = self._tasks.start(self._stop(signal))
 

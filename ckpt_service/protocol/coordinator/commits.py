@@ -6,6 +6,7 @@ They belong to the job, and go on when the ranks that began them have died or re
 import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from dataclasses import replace
 
 from ckpt_service.errors import CheckpointError, DamageError, ServiceError, VanishedError, as_checkpoint_error
 from ckpt_service.format import Manifest, Position
@@ -104,6 +105,8 @@ class Commits:
         try:
             try:
                 index, manifest = await metadata
+                if (keep := self._settings.keep).metric:
+                    manifest = replace(manifest, ranking=(keep.metric, keep.mode))
                 await self.bases.before_commit(save, manifest, self.unsettled)
                 save.result, save.manifest = await asyncio.to_thread(self._commit, save, index, manifest), manifest
             except VanishedError as error:

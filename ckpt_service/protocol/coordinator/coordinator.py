@@ -14,12 +14,14 @@ from typing import Any
 
 from ckpt_service.errors import CheckpointError, MissingError, ServiceError, SpoiledError
 from ckpt_service.format import Kind, Name, Position
-from ckpt_service.options import Source
+from ckpt_service.options import Source, Step
 from ckpt_service.protocol import Service, Settings, Tasks, Transport, is_set_within, now
 from ckpt_service.protocol.coordinator.barriers import common_error
+from ckpt_service.protocol.coordinator.changes import Changes
 from ckpt_service.protocol.coordinator.commands import Commands
 from ckpt_service.protocol.coordinator.generation import Generation
 from ckpt_service.protocol.coordinator.journal import Journal
+from ckpt_service.protocol.coordinator.recorder import Recorder
 from ckpt_service.protocol.coordinator.restores import Restores
 from ckpt_service.protocol.coordinator.saves import Saves
 from ckpt_service.protocol.coordinator.snapshots import replica_ranks
@@ -46,7 +48,8 @@ from ckpt_service.protocol.messages import (
     Verdict,
 )
 from ckpt_service.results import CheckpointInfo, Recovery, Restored, RunStatus
-from ckpt_service.storage.run import Attempt, Candidate, Run, Writer, choice, pointers
+from ckpt_service.storage.run import Attempt, Candidate, Run, Snapshot, Writer, choice, pointers
+from ckpt_service.storage.run.record import Ending
 
 # Enough that requests to storage which hang leave some for planning.
 _THREADS = 32
@@ -68,6 +71,7 @@ class Coordinator(Service):
         self._store_watch = StoreWatch(settings, lambda: self._run.newest_epoch(), self._journal)
         self._generation = Generation(-1, 0, settings)
         self._commands = Commands(settings, self._ready_generation, self._journal)
+        self._recorder, self._changes = Recorder(self._journal), Changes()
         self._saves: Saves | None = None
         self._restores: Restores
         self._admitting = asyncio.Lock()
@@ -112,7 +116,7 @@ class Coordinator(Service):
 
     async def poll(self, caller: Caller, progress: RankProgress, timeout_s: float) -> str | Resend | None:
         generation = self._generation_of(caller)
-        generation.on_progress(caller.rank, progress)
+        await self.on_progress(caller, progress)
         return await generation.ballots.poll(caller.rank, timeout_s) if generation.joined else Resend.ENTER
 
     async def vote(self, caller: Caller, ballot: str, boundary: int) -> Command | Resend | None:
@@ -120,7 +124,9 @@ class Coordinator(Service):
         return await generation.ballots.vote(caller.rank, ballot, boundary) if generation.joined else Resend.ENTER
 
     async def on_progress(self, caller: Caller, progress: RankProgress) -> None:
-        self._generation_of(caller).on_progress(caller.rank, progress)
+        (generation := self._generation_of(caller)).on_progress(caller.rank, progress)
+        if caller.rank == 0 and generation.joined:
+            self._recorder.on_progress(progress, caller.world_size)
 
     async def acted(self, caller: Caller, ballot: str, result: Any, progress: RankProgress) -> None:
         if caller.generation == self._generation.number:
@@ -140,6 +146,9 @@ class Coordinator(Service):
         generation, rank, settings = await self._entered(caller), caller.rank, self._settings
         if not isinstance(inventory, CheckpointError) and not generation.on_inventory(rank, inventory):
             return Resend.INVENTORY
+        if request.progress and rank == 0:
+            await self.on_progress(caller, request.progress)
+            self._recorder.on_save(request.progress)
         was_behind = rank in generation.behind
         generation.behind.discard(rank)
         if to != self._id and was_behind:
@@ -153,7 +162,7 @@ class Coordinator(Service):
         except CheckpointError as error:
             if self._failed_label != request.label:
                 self._failed_label = request.label
-                self._commands.on_outcome(request, Tier.STORAGE if request.durable else Tier.MEMORY, error)
+                self._on_outcome(request, Tier.STORAGE if request.durable else Tier.MEMORY, error)
             generation.ballots.acted(rank, request.ballot or "", error)
             raise
         generation.ballots.acted(rank, request.ballot or "", tickets and tickets[0].attempt.position)
@@ -219,12 +228,15 @@ class Coordinator(Service):
     async def retain(self) -> None:
         await self._writing.commits.retain()
 
-    async def leave(self, caller: Caller, why: Departure) -> bool:
+    async def leave(self, caller: Caller, why: Departure, cause: str | None = None) -> bool:
         """Note that a rank has left. The last of a job that no driver holds gets True, once no work is left."""
         if caller.generation < self._generation.number:
             return False
         generation = self._generation_of(caller)
         generation.leave(caller.rank, why)
+        if not self._settings.is_supervised:
+            failure = f"rank {caller.rank} {why}" if why is Departure.DIED else cause and f"rank {caller.rank}: {cause}"
+            self._recorder.end_job(Ending.FAILED if failure else self._commands.ending, failure or "")
         is_last = len(generation.barriers.gone) == generation.world_size
         is_last &= not self._settings.is_supervised
         if self._saves:
@@ -266,9 +278,11 @@ class Coordinator(Service):
     async def pause(self) -> None:
         await self._commands.give(Command(Action.PAUSE))
 
-    async def end_generation(self, caller: Caller, why: str) -> None:
+    async def end_generation(self, caller: Caller, why: str, ending: Ending | None = None) -> None:
         if caller.generation >= self._generation.number:
             self._generation_of(caller)
+            if ending:
+                self._recorder.end_stretch(ending, why if ending is Ending.FAILED else "")
             self._end(why)
 
     async def persist(self, lineage: LineageState | None) -> CheckpointInfo | None:
@@ -278,12 +292,15 @@ class Coordinator(Service):
                 await self._open([RankInfo("", None, lineage, None)])
         return await self._saves.persist() if self._saves and self._generation.ended else None
 
-    async def finish(self) -> None:
+    async def finish(self, failure: str | None = None) -> None:
         """End the job. Wait for its last commits, and for the answers to its operators."""
         self._is_over = True
+        self._recorder.end_job(Ending.FAILED if failure else self._commands.ending, failure or "")
         if self._saves:
             await self._saves.commits.finish()
             await self._commands.finish()
+            await self._recorder.close()
+        self._changes.announce()
         self._journal.flush()
 
     # For operators
@@ -291,7 +308,7 @@ class Coordinator(Service):
     async def request_save(self, action: Action, kind: Kind | None, timeout_s: float) -> CheckpointInfo:
         return await self._commands.save(kind, timeout_s, action)
 
-    async def request_restore(self, source: Source | None, step: int | None, timeout_s: float) -> Restored:
+    async def request_restore(self, source: Source | None, step: Step, timeout_s: float) -> Restored:
         return await self._commands.restore(source, step, timeout_s)
 
     async def status(self) -> RunStatus:
@@ -317,6 +334,16 @@ class Coordinator(Service):
             deferred_saves=commands.deferred_saves,
             store_unreachable_s=self._store_watch.unreachable_s,
         )
+
+    # For followers
+
+    async def wait_for_change(self, seen: str | None, timeout_s: float) -> tuple[str, Snapshot | None] | None:
+        """Wait until the run's newest version may be another than at `seen`. Returns None once the job is over.
+
+        Otherwise it returns what to give as `seen` next time, and the newest snapshot if that leads to the present.
+        """
+        seen = await self._changes.wait(seen, 0 if self._is_over else timeout_s)
+        return None if self._is_over else (seen, await self._saves.newest_snapshot() if self._saves else None)
 
     @property
     def _writing(self) -> Saves:
@@ -367,6 +394,16 @@ class Coordinator(Service):
             await asyncio.sleep(_READY_POLL_S)
         return self._generation
 
+    def _on_outcome(self, request: SaveRequest, tier: Tier, result: CheckpointInfo | CheckpointError | None) -> None:
+        self._commands.on_outcome(request, tier, result)
+        self._recorder.on_outcome(request, tier, result)
+        if isinstance(result, CheckpointInfo):
+            self._changes.announce()
+
+    def _on_head(self) -> None:
+        self._find_latest()
+        self._changes.announce()
+
     async def _begin_save(
         self, generation: Generation, payloads: list[SaveRequest | CheckpointError]
     ) -> list[Ticket] | None:
@@ -378,7 +415,7 @@ class Coordinator(Service):
             writer = await asyncio.to_thread(Writer.take_over, run, None, not settings.keep.keeps_all)
             writer.sequence = before.writer.sequence  # the keepers know a save by its position
             self._commands.saves = self._saves = Saves(
-                writer, None, settings, self._transport, self._journal, self._commands.on_outcome
+                writer, None, settings, self._transport, self._journal, self._on_outcome
             )
         return await self._writing.begin(generation, payloads)
 
@@ -416,16 +453,16 @@ class Coordinator(Service):
             writer = await asyncio.to_thread(Writer.take_over, run, members[0].known_claim, not settings.keep.keeps_all)
         latest = None if lineage else await asyncio.to_thread(next, choice.latest(settings.location, run), None)
         if not settings.read_only:
-            self._saves = saves = Saves(
-                writer, lineage, settings, self._transport, self._journal, self._commands.on_outcome
-            )
+            self._saves = saves = Saves(writer, lineage, settings, self._transport, self._journal, self._on_outcome)
             if lineage and settings.has_memory_tier:
                 found = [item for item in await saves.snapshots.survey() if saves.is_current(item) and not item.lost]
                 saves.snapshots.newest = found[0].manifest if found else None
             self._commands.start(saves)
             saves.commits.tidy_soon()
+            if settings.keeps_record:
+                await self._recorder.open(run, writer.claim.epoch, is_new=not lineage)
             self._find_latest()
-        self._restores = Restores(settings, run, self._saves, self._find_latest)
+        self._restores = Restores(settings, run, self._saves, self._on_head)
         return not lineage, latest is not None
 
     async def _end_if_orphaned(self) -> None:
@@ -434,9 +471,11 @@ class Coordinator(Service):
         self._driver_silent_s += 1
         is_deserted = 0 < len(self._generation.barriers.gone) == self._generation.world_size
         if is_deserted and self._settings.is_supervised and self._driver_silent_s > 3 * HEARTBEAT_S:
-            await self.finish()
+            await self.finish("its driver was lost")
             self._end_soon()
         elif self._silent_s >= ORPHAN_S:
+            self._recorder.end_job(Ending.FAILED, "its ranks and their keepers were lost")
+            await self._recorder.close()
             self._journal.flush()
             self._end_soon()
 
@@ -445,6 +484,7 @@ class Coordinator(Service):
         draining = await asyncio.to_thread(self._transport.draining_nodes) if self._state() == "running" else set()
         if nodes := draining.intersection(self._generation.nodes) - self._preempted:
             action = Action.STOP if self._settings.stops_on_preemption else Action.SAVE
+            self._commands.is_preempted |= action is Action.STOP
             await self._commands.save(None, self._settings.timeout_s, action)
             self._preempted |= nodes
 

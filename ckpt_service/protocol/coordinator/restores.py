@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from ckpt_service.errors import CheckpointError, DamageError, MismatchError, ServiceError, abbreviate, name_ranks
+from ckpt_service.options import Best
 from ckpt_service.protocol import Settings
 from ckpt_service.protocol.coordinator.barriers import common_error
 from ckpt_service.protocol.coordinator.generation import Generation
@@ -107,9 +108,9 @@ class Restores:
         if request.source is not None:
             yield from (self._mark(restore, item) for item in choice.from_source(*request.source, request.step))
         elif request.step is not None:
-            yield from (
-                self._mark(restore, item) for item in choice.at_step(location, self._run, request.step, snapshots)
-            )
+            keep = self._settings.keep
+            step = Best(keep.metric, keep.mode) if request.step == Best() and keep.metric else request.step
+            yield from (self._mark(restore, item) for item in choice.at_step(location, self._run, step, snapshots))
         else:
             latest = functools.partial(choice.latest, location, self._run, snapshots)
             yield from (self._mark(restore, item, latest) for item in latest())

@@ -43,6 +43,7 @@ class Saves:
         )
         self._floor, self._base = (lineage.floor, lineage.base) if lineage else (0, None)
         self._origins: dict[Position, Position] = {}  # of checkpoints that are made from snapshots
+        self._survey: tuple[Position, asyncio.Future[list[Snapshot]]] | None = None
         self.last_began = now()
 
     @property
@@ -56,6 +57,15 @@ class Saves:
     def is_current(self, snapshot: Snapshot) -> bool:
         position = snapshot.attempt.position
         return position == self._base or (position.epoch == self.writer.claim.epoch and position.sequence > self._floor)
+
+    async def newest_snapshot(self) -> Snapshot | None:
+        """Find the newest complete snapshot, if it leads to the present. Followers share one survey of its holders."""
+        if (newest := self.snapshots.newest) is None:
+            return None
+        if not (self._survey and self._survey[0] == newest.position):
+            self._survey = newest.position, asyncio.ensure_future(self.snapshots.survey())
+        found = await asyncio.shield(self._survey[1])
+        return next((item for item in found if self.is_current(item) and not item.lost), None)
 
     async def begin(self, generation: Generation, payloads: list[SaveRequest | CheckpointError]) -> list[Ticket] | None:
         """Begin a save that all ranks have joined. Returns None if it is deferred in every tier."""

@@ -12,6 +12,9 @@ from ckpt_service.format.index import INDEX
 from ckpt_service.format.part import Part
 from ckpt_service.memory.arena import Arena
 
+# Followers may hold this many snapshots at a keeper, or more if that takes no more than so many buffers.
+LEASED_SNAPSHOTS, LEASED_BUFFERS = 2, 16
+
 
 class Buffers:
     def __init__(self, arena: Arena) -> None:
@@ -70,14 +73,17 @@ class SnapshotCache:
         self._shards: dict[tuple[Position, int], CachedShard] = {}
         self._metadata: dict[Position, tuple[Manifest, bytes]] = {}
         self._current: Position | None = None
+        self._leases: set[tuple[str, Position]] = set()  # each with its follower
+        self._spared: set[Position] = set()  # that only a lease keeps
 
     @property
     def is_empty(self) -> bool:
         return not self._shards
 
     def inventory(self, run_id: str | None, node: str) -> CacheInventory:
-        whole = [key for key, shard in self._shards.items() if shard.part]
-        return CacheInventory(run_id, node, whole, [manifest for manifest, _ in self._metadata.values()])
+        whole = [key for key, shard in self._shards.items() if shard.part and key[0] not in self._spared]
+        manifests = [manifest for at, (manifest, _) in self._metadata.items() if at not in self._spared]
+        return CacheInventory(run_id, node, whole, manifests)
 
     def advance(self, position: Position, keep: Position | None) -> None:
         """The snapshot at `position` is being taken, so of the older ones only `keep` can be of use."""
@@ -86,12 +92,36 @@ class SnapshotCache:
             self.drop(position, keep)
 
     def drop(self, before: Position | None = None, keep: Position | None = None) -> None:
-        def goes(position: Position) -> bool:
-            return position != keep and (before is None or position < before)
+        held = {position for position, _ in self._shards} | self._metadata.keys()
+        self._spared |= {position for position in held if position != keep and (before is None or position < before)}
+        self._drop_spared()
 
-        for key in [key for key in self._shards if goes(key[0])]:
+    def lease(self, follower: str, position: Position) -> bool:
+        """Keep a snapshot for a follower, if it is here, and the host has room for another in its place."""
+        wanted = {position, *(at for _, at in self._leases)}
+        own, leased = (
+            {buffer for (at, _), shard in self._shards.items() if at in chosen for buffer in shard.buffers.values()}
+            for chosen in ({position}, wanted)
+        )
+        if not any(at == position and shard.part for (at, _), shard in self._shards.items()):
+            return False
+        if len(wanted) > 1 and len(leased) > max(LEASED_SNAPSHOTS * len(own), LEASED_BUFFERS):
+            return False
+        if not self._buffers.arena.has_room_for(len(leased)):
+            return False
+        self._leases.add((follower, position))
+        return True
+
+    def end_lease(self, follower: str, position: Position) -> None:
+        self._leases.discard((follower, position))
+        self._drop_spared()
+
+    def _drop_spared(self) -> None:
+        going = self._spared - {position for _, position in self._leases}
+        for key in [key for key in self._shards if key[0] in going]:
             self._buffers.release(self._shards.pop(key).buffers.values())
-        self._metadata = {position: item for position, item in self._metadata.items() if not goes(position)}
+        self._metadata = {position: item for position, item in self._metadata.items() if position not in going}
+        self._spared -= going
 
     def check_room(self, part: Part, replica_sizes: list[int]) -> None:
         """Raise unless there are buffers for the last snapshot, the next, and a shard that an upload holds on to."""
@@ -106,6 +136,10 @@ class SnapshotCache:
             replicas = sum(map(at_most, replica_sizes))
             return max(held, own + replicas) + 2 * own + replicas
 
+        if self._spared and needed(part.object_count) > arena.buffers:
+            self._leases.clear()  # training comes first
+            self._drop_spared()
+            return self.check_room(part, replica_sizes)
         if needed(part.object_count) > arena.buffers:
             enough = needed(at_most(part.stream_bytes)) * arena.buffer_bytes
             raise BudgetError(

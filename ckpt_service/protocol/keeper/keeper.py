@@ -50,6 +50,7 @@ class Keeper(Service):
         self._saves: dict[Position, IncomingSave] = {}
         self._for_storage = 0  # buffers that are lent for an upload, or in one
         self._shard_objects = 0  # the most that a save has had
+        self._expiries: dict[tuple[str, Position], asyncio.TimerHandle] = {}  # of leases
         self._changed = asyncio.Condition()
         self._target: Target
         self._tasks.start(self._outlive_trainer(self._tasks.repeat("a keeper's heartbeat", self._send_heartbeat)))
@@ -209,7 +210,24 @@ class Keeper(Service):
             self._buffers.release(buffers.values())
             await self._notify()
 
-    # For ranks that restore
+    # For followers
+
+    async def lease(self, follower: str, position: Position, lease_s: float) -> bool:
+        """Keep a snapshot for so long, unless training needs its buffers. False if that cannot be promised."""
+        if is_granted := self._cache.lease(follower, position):
+            loop, key = asyncio.get_running_loop(), (follower, position)
+            if earlier := self._expiries.get(key):
+                earlier.cancel()
+            self._expiries[key] = loop.call_later(lease_s, lambda: self._tasks.start(self.end_lease(*key)))
+        return is_granted
+
+    async def end_lease(self, follower: str, position: Position) -> None:
+        if expiry := self._expiries.pop((follower, position), None):
+            expiry.cancel()
+        self._cache.end_lease(follower, position)
+        await self._notify()
+
+    # For ranks that restore, and for followers
 
     async def metadata(self, position: Position, name: str) -> bytes:
         return self._cache.metadata(position, name)

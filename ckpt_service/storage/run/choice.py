@@ -1,15 +1,17 @@
 """Which checkpoint a source, a step or "the latest" means."""
 
+import math
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from ckpt_service.errors import CheckpointError, abbreviate
+from ckpt_service.errors import CheckpointError, MissingError, abbreviate
 from ckpt_service.format import MANIFEST, Manifest
-from ckpt_service.options import Source
+from ckpt_service.options import Best, Source, Step
 from ckpt_service.storage.run import pointers
 from ckpt_service.storage.run.run import Attempt, Run, read_manifest
-from ckpt_service.storage.stores import Location
+from ckpt_service.storage.stores import Location, in_parallel
 
 
 class Snapshot(NamedTuple):
@@ -57,8 +59,34 @@ def latest(location: Location, run: Run, snapshots: Mapping[Attempt, Snapshot] =
             yield from _tiers(location, run, item, snapshots)
 
 
-def at_step(location: Location, run: Run, step: int, snapshots: Mapping[Attempt, Snapshot] = {}) -> list[Candidate]:
+def best(run: Run, by: Best) -> Attempt:
+    """Find the checkpoint that ranks first, on any branch. Of equals, it is the newest."""
+
+    def read(attempt: Attempt) -> Manifest | None:
+        with suppress(MissingError):
+            return read_manifest(run.folder_of(attempt))
+        return None
+
+    manifests = list(filter(None, in_parallel(read, run.attempts()[::-1])))
+    rankings = [one.ranking for one in manifests if one.ranking and by.metric in (None, one.ranking[0])]
+    known = abbreviate(dict.fromkeys(name for manifest in manifests for name in manifest.metrics)) or "none"
+    if (metric := by.metric or (rankings[0][0] if rankings else None)) is None:
+        raise CheckpointError(
+            f"no checkpoint of {run.folder.url} was saved with Keep(best=..., metric=...), so name the metric that "
+            f"ranks them, with metric= or --metric. They have: {known}"
+        )
+    sign = -1 if (by.mode or (rankings[0][1] if rankings else "min")) == "max" else 1
+    if not (scored := [one for one in manifests if not math.isnan(one.metrics.get(metric, math.nan))]):
+        raise CheckpointError(f"no checkpoint of {run.folder.url} has the metric {metric!r}. They have: {known}")
+    return min(scored, key=lambda manifest: sign * manifest.metrics[metric]).attempt
+
+
+def at_step(
+    location: Location, run: Run, step: int | Best, snapshots: Mapping[Attempt, Snapshot] = {}
+) -> list[Candidate]:
     """The checkpoint of `step` in the run's lineage, or else the last one saved for it; in each tier that has it."""
+    if isinstance(step, Best):
+        return [in_run(location, run, best(run, step))]
     for items, held in ((run.lineage(snapshots), snapshots), (reversed(run.attempts()), {})):
         for item in items:
             if isinstance(item, Attempt) and item.step == step and (found := _tiers(location, run, item, held)):
@@ -67,7 +95,7 @@ def at_step(location: Location, run: Run, step: int, snapshots: Mapping[Attempt,
     raise CheckpointError(f"{location.url} has no checkpoint of step {step}; it has {abbreviate(steps) or 'none'}")
 
 
-def from_source(location: Location, source: Source, step: int | None) -> Iterator[Candidate]:
+def from_source(location: Location, source: Source, step: Step) -> Iterator[Candidate]:
     """What `source`, which is at `location`, offers. Raises if that is nothing."""
     run = Run(location.open())
     names = run.folder.names()
@@ -77,7 +105,7 @@ def from_source(location: Location, source: Source, step: int | None) -> Iterato
         if MANIFEST not in (names := run.folder.names()):
             raise CheckpointError(f"{source.path} points to {location.url}, which is no longer a checkpoint")
     if MANIFEST in names:
-        if step is not None and (found := read_manifest(run.folder).step) != step:
+        if isinstance(step, int) and (found := read_manifest(run.folder).step) != step:
             raise CheckpointError(f"{location.url} is the checkpoint of step {found}, not of step {step}")
         yield Candidate(location, replace(source, path=location.url))
         return

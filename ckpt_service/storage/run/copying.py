@@ -1,6 +1,7 @@
 """Writing a checkpoint from bytes that are read on demand, and so copying one between stores. Needs no torch."""
 
 import bisect
+import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -22,6 +23,9 @@ from ckpt_service.storage.stores import Folder, in_parallel
 
 # Each holds two objects' worth of memory.
 _THREADS = 4
+# A file by which a folder is known to hold an unfinished copy, and nothing that is the only one of its kind.
+UNDER_WAY = "copy-under-way"
+_UNDER_WAY = re.compile(rf"{UNDER_WAY}|\.{UNDER_WAY}\.[0-9a-f]{{32}}\.tmp")
 
 
 def write_rank(
@@ -53,17 +57,27 @@ def write_rank(
 def copy_checkpoint(source: Checkpoint, folder: Folder, on_progress: OnProgress | None = None) -> CheckpointInfo:
     """Copy a checkpoint, with all that it takes from its base, into an empty folder.
 
-    The copy is read back before it gets its manifest. A failure leaves nothing behind.
+    The copy is read back before it gets its manifest. A failure leaves nothing behind. What a copy that was killed has
+    left is replaced, and one that is there already is only checked.
     """
     named, own = Attempt.parse(folder.name), source.manifest.attempt
     if named and named != own and folder.parent.name == "checkpoints":
         raise CheckpointError(f"in a run a checkpoint keeps its name: copy it to {folder.parent.url_of(own.name)}")
-    if folder.names():
+    if MANIFEST in (names := folder.names()) and _is_copy_of(found := Checkpoint(folder), source):
+        tally = Tally(found.manifest.whole_bytes, on_progress)
+        if damage := verify(found, True, tally.add):
+            raise DamageError(f"the copy that is there is damaged, so delete it and copy again: {damage[0].problem}")
+        folder.delete(filter(_UNDER_WAY.fullmatch, names))
+        return found.manifest.info(folder.url)
+    left = [*filter(_UNDER_WAY.fullmatch, names)]
+    if set(names) - {*left, *(our_files(folder) if UNDER_WAY in left else ())}:
         raise CheckpointError(f"{folder.url} is not empty: give the copy a folder of its own")
     if damage := verify(source, every_byte=False):
         raise DamageError(damage[0].problem)
     tally = Tally(2 * source.manifest.whole_bytes, on_progress)
     try:
+        folder.put(UNDER_WAY, b"")
+        folder.delete(set(names) - {UNDER_WAY})
         checksums, sizes = zip(
             *(_copy_rank(source, rank, folder, tally) for rank in range(source.world_size)), strict=True
         )
@@ -77,9 +91,17 @@ def copy_checkpoint(source: Checkpoint, folder: Folder, on_progress: OnProgress 
         with suppress(CheckpointError):
             if MANIFEST not in folder.names():
                 folder.delete(our_files(folder))
+                folder.delete([UNDER_WAY])
                 folder.store.remove_empty(folder.path)
         raise
+    folder.delete([UNDER_WAY])
     return manifest.info(folder.url)
+
+
+def _is_copy_of(found: Checkpoint, source: Checkpoint) -> bool:
+    first, second = found.manifest, source.manifest
+    is_same = (first.run_id, first.attempt, first.created_at) == (second.run_id, second.attempt, second.created_at)
+    return is_same and first.base is None
 
 
 def _copy_rank(source: Checkpoint, rank: int, folder: Folder, tally: Tally) -> tuple[int, int]:

@@ -1,4 +1,4 @@
-"""How whoever deletes and whoever commits or restores keep out of each other's way, with no lock to stall training.
+"""How whoever deletes and whoever commits or reads keep out of each other's way, with no lock to stall training.
 
 Each writes its own mark on an attempt, and only then looks for the other's. So at least one sees the other, and
 gives way. A commit's mark is its index. A mark is removed only by its owner, or once it has lapsed.
@@ -20,6 +20,12 @@ class Purpose(StrEnum):
     ABANDONING = "abandoning"  # a save that has not reached its commit
     DELETING = "deleting"  # a checkpoint
     RESTORING = "restoring"
+    READING = "reading"  # by a follower, for as long as the owner's name says
+
+
+def reader(token: str, lease_s: int) -> str:
+    """Name the owner of a mark that lapses early."""
+    return f"{lease_s}s{token}"
 
 
 _NAME = re.compile(rf"([^.]+)\.({'|'.join(Purpose)})-([0-9a-z]+)")
@@ -63,7 +69,11 @@ class Marks:
     def has_lapsed(self, mark: Mark) -> bool:
         """Say whether a mark is too old to count, or is gone."""
         age_s = self._folder.age_s(mark.name)
-        return age_s is None or age_s >= LAPSE_S
+        lease = re.match(r"(\d{1,4})s", mark.owner) if mark.purpose is Purpose.READING else None
+        return age_s is None or age_s >= min(LAPSE_S, int(lease[1]) if lease else LAPSE_S)
+
+    def being_read(self) -> set[Attempt]:
+        return {mark.attempt for mark in self.all(Purpose.READING) if not self.has_lapsed(mark)}
 
     def is_being_deleted(self, attempt: Attempt) -> bool:
         return any(mark.attempt == attempt and not self.has_lapsed(mark) for mark in self.all(Purpose.DELETING))

@@ -140,10 +140,12 @@ class Pruner:
         if self._writer:
             # A successor that has claimed by now stops us, and one that has not will see the marks.
             self._writer.check()
-            return surplus
+            if not (in_use := self._marks.being_read() & surplus.keys()):
+                return surplus
+            return self._selection.without_bases({item: why for item, why in surplus.items() if item not in in_use})
         # In this order: a restore records its head before it takes its mark away.
         in_use = {mark.attempt for mark in self._marks.all(Purpose.RESTORING) if not self._is_spent(mark)}
-        again = self._selection.surplus().keys() - in_use
+        again = self._selection.surplus().keys() - in_use - self._marks.being_read()
         return self._selection.without_bases({item: reason for item, reason in surplus.items() if item in again})
 
     def _delete(self, attempt: Attempt) -> None:
@@ -161,6 +163,8 @@ class Pruner:
         if mark.purpose is Purpose.ABANDONING:
             # A writer that holds the epoch must find the mark if it gets as far as the commit.
             return mark.attempt.position.epoch < run.newest_epoch()
+        if mark.purpose is Purpose.READING:
+            return marks.has_lapsed(mark)
         if mark.purpose is Purpose.RESTORING:
             # One that has just been replaced may yet record its head.
             return mark.owner != epoch_name(run.newest_epoch()) and marks.has_lapsed(mark)

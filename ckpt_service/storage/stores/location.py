@@ -1,5 +1,6 @@
 """A URL as the user gave it, settled so that it means the same in every process."""
 
+import functools
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -81,6 +82,8 @@ class Location:
                 from fsspec.implementations.arrow import ArrowFSWrapper
 
                 fs = ArrowFSWrapper(self.options[ARROW_OPTION], skip_instance_cache=True)
+                # Some releases of the wrapper ignore the range that they are given.
+                fs.cat_file = functools.partial(fsspec.AbstractFileSystem.cat_file, fs, seekable=True)
                 path = arrow_path(self.target_url)
             elif self.protocol == "s3":
                 return Folder(self._s3_store(min(patience_s, PATIENCE_S), is_known), self.target, self.url)

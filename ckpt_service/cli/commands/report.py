@@ -1,0 +1,60 @@
+"""`ckpt-service report`"""
+
+import time
+from dataclasses import asdict
+from typing import Any, BinaryIO
+
+import click
+
+from ckpt_service.cli.output import json_option, print_json, print_table, say
+from ckpt_service.report.goodput import PARTS, Report, report_on
+from ckpt_service.report.page import page
+from ckpt_service.report.words import advised, counted, duration, moment, outcome
+from ckpt_service.storage.run import Run
+from ckpt_service.storage.stores import Location
+
+_FAILURES_SHOWN = 5
+
+
+@click.command()
+@click.argument("url")
+@click.option("--html", type=click.File("wb", atomic=True), help="Also write a page with a timeline to this file.")
+@json_option
+def report(url: str, html: BinaryIO | None, as_json: bool) -> None:
+    """Show where the time of the run at URL went, over all its jobs, and advise how often to save.
+
+    Goodput is the share of the wall time that went into steps which were kept.
+    """
+    found = report_on(Run(Location.of(url).open()), time.time())
+    if html:
+        html.write(page(found))
+    print_json(_plain(asdict(found) | {"jobs": found.jobs})) if as_json else print_report(found)
+
+
+def print_report(found: Report) -> None:
+    jobs, saves = counted(len(found.jobs), "job"), counted(sum(job.commits for job in found.jobs), "save")
+    say(f"Goodput is {found.goodput:.1%} of {duration(found.wall_s)}, over {jobs} and {saves}.")
+    say(f"The last job {outcome(found.jobs[-1])}")
+    say()
+    rows = [
+        (part, duration(seconds), f"{seconds / found.wall_s:.1%}", PARTS[part])
+        for part, seconds in found.parts.items()
+        if seconds
+    ]
+    print_table(("PART", "TIME", "SHARE", "WHAT IT IS"), rows)
+    say()
+    say(f"{counted(len(found.failures), 'failure')}, and {counted(found.repeated_steps, 'repeated step')}.")
+    for failure in found.failures[-_FAILURES_SHOWN:]:
+        say(f"  {moment(failure.at)}, after step {failure.step}: {failure.cause}")
+    if found.advice:
+        say(advised(found.advice))
+
+
+def _plain(item: Any) -> Any:
+    """Give records and named tuples as dicts."""
+    fields = (
+        item._asdict() if hasattr(item, "_asdict") else vars(item) if hasattr(item, "__dataclass_fields__") else item
+    )
+    if isinstance(fields, dict):
+        return {name: _plain(inner) for name, inner in fields.items()}
+    return list(map(_plain, item)) if isinstance(item, list) else item

@@ -1,0 +1,198 @@
+"""Finding a run's newest version: in the keepers' memory if the job can be reached, and otherwise in storage."""
+
+import logging
+import os
+import time
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from torch.distributed import ProcessGroup
+
+from ckpt_service.actors.service.client import RunClient
+from ckpt_service.errors import CheckpointError, DamageError, ServiceError
+from ckpt_service.following.leases import MAX_LEASE_S, Lease, lease_checkpoint, lease_snapshot
+from ckpt_service.following.version import Seen, Version
+from ckpt_service.format import Attempt
+from ckpt_service.format.saved import chosen_keys
+from ckpt_service.options import seconds, state_keys
+from ckpt_service.protocol import Peer, Transport
+from ckpt_service.protocol.coordinator.coordinator import Coordinator
+from ckpt_service.rank.board import ALONE, Board, Group, group_size
+from ckpt_service.storage.run import Run, Snapshot
+from ckpt_service.storage.run.record import Ending, read_record
+from ckpt_service.storage.stores import Location
+
+log = logging.getLogger("ckpt_service")
+
+POLL_S = 0.5
+_SILENCE_S = 10.0
+# Looking for a job starts a process that joins Ray, so one that cannot be reached is looked for less and less often.
+_MAX_SEARCH_PAUSE_S = 60.0
+
+
+def follow(
+    url: str | os.PathLike[str],
+    *,
+    only: Iterable[str] = ("model",),
+    timeout_s: float | None = None,
+    lease_s: float = 300,
+    process_group: ProcessGroup | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Iterator[Version]:
+    """Iterate over a run's versions as they appear, always skipping to the newest, until its job has finished.
+
+    It may start before the job does. It goes on through failures, signals, restarts, resizes and rollbacks, so a step
+    may be lower than the one before. It ends once a job has closed, or was stopped on request.
+
+    Args:
+        url: The run.
+        only: The state keys to read. A version's methods take the first by default.
+        timeout_s: Raise if no version appears for this long. By default, wait for ever.
+        lease_s: A version stays whole until the next is asked for, but no longer than this. At most 1200.
+        process_group: Ranks that all follow, and get the same versions, as those of a sharded module must.
+        storage_options: For fsspec, such as an endpoint and credentials.
+    """
+    keys = [only] if isinstance(only, str) else list(only) if isinstance(only, Iterable) else only
+    state_keys(keys or ())
+    if seconds("lease_s", lease_s) > MAX_LEASE_S:
+        raise CheckpointError(f"lease_s must be at most {MAX_LEASE_S:g}, not {lease_s!r}")
+    patience_s = None if timeout_s is None else seconds("timeout_s", timeout_s)
+    group_size(group := process_group or ALONE)
+    return Follower(Location.of(url, storage_options), keys, lease_s, group).versions(patience_s)
+
+
+class Follower:
+    def __init__(self, location: Location, keys: list[str], lease_s: float, group: Group) -> None:
+        self._location, self._keys, self._lease_s, self._group = location, keys, lease_s, group
+        self._run, self._token = Run(location.open()), uuid.uuid4().hex
+        self._job = _Job(location.url)
+        self._last: Attempt | None = None
+        self._damaged: set[Attempt] = set()
+        self._seen = Seen()
+
+    def versions(self, timeout_s: float | None) -> Iterator[Version]:
+        try:
+            while lease := self._agreed(lambda: self._next(timeout_s)):
+                try:
+                    chosen_keys(lease.checkpoint, self._keys)
+                    yield Version(lease, self._keys, self._seen, self._group)
+                finally:
+                    lease.release()
+        finally:
+            self._job.disconnect()
+
+    def _agreed(self, choose: Callable[[], Lease | None]) -> Lease | None:
+        """Have the first rank choose, and the others read what it holds the lease on."""
+        board = Board(self._group)
+        if board.rank:
+            (answer,) = board.collect("version", [0], float("inf"), "choose a version")
+            board.post("heard", None)
+            return answer and self._shared(**answer)
+        try:
+            lease = choose()
+            board.post("version", lease and lease.describe())
+        except CheckpointError as error:
+            board.post("version", {"error": str(error)})
+            raise
+        finally:
+            with suppress(CheckpointError):  # this rank may hold the group's store
+                board.collect("heard", range(1, board.world_size), self._lease_s, "ask for the next version")
+        return lease
+
+    def _shared(self, **described: Any) -> Lease:
+        if described["holders"] and self._job.transport is None:
+            self._job.search(None)
+        return Lease.shared(self._location, self._run, self._job.transport, self._lease_s, **described)
+
+    def _next(self, timeout_s: float | None) -> Lease | None:
+        began, may_have_changed = time.monotonic(), True
+        while True:
+            has_finished = False
+            if not self._job.is_connected:
+                # Before the look for a version, so that the job's last one is not missed.
+                record = read_record(self._run, epoch := self._run.newest_epoch())
+                has_finished = record is not None and record.ending in (Ending.FINISHED, Ending.STOPPED)
+                if epoch and not (record and record.ending):
+                    self._job.search(epoch)
+            snapshot, is_news = self._job.wait_for_change(0 if may_have_changed else POLL_S)
+            if (is_news or may_have_changed) and (lease := self._lease_newest(snapshot)):
+                self._last = lease.attempt
+                return lease
+            if has_finished:
+                return None
+            if timeout_s is not None and time.monotonic() > began + timeout_s:
+                raise CheckpointError(f"{self._location.url} has had no new version for timeout_s={timeout_s:g}")
+            may_have_changed = not self._job.is_connected
+            time.sleep(POLL_S * may_have_changed)
+
+    def _lease_newest(self, snapshot: Snapshot | None) -> Lease | None:
+        last, run = self._last, self._run
+        if snapshot and snapshot.attempt == last:
+            return None
+        if snapshot and (last is None or snapshot.attempt > last) and (lease := self._from_memory(snapshot)):
+            return lease
+        # Only a rollback takes the last version out of the lineage, and so lets an older one be the newest.
+        for item in run.lineage(filter(None, [last, snapshot and snapshot.attempt])):
+            if item == last or not isinstance(item, Attempt):
+                return None
+            if snapshot and item == snapshot.attempt and (lease := self._from_memory(snapshot)):
+                return lease
+            if item not in self._damaged and run.is_committed(item):
+                try:
+                    return lease_checkpoint(run, item, self._token, self._lease_s)
+                except DamageError as error:
+                    self._damaged.add(item)
+                    if run.is_committed(item):
+                        log.warning("a damaged checkpoint is not followed: %s", error)
+        return None
+
+    def _from_memory(self, snapshot: Snapshot) -> Lease | None:
+        with suppress(ServiceError, DamageError):
+            if transport := self._job.transport:
+                return lease_snapshot(self._location, self._run, snapshot, transport, self._token, self._lease_s)
+        return None
+
+
+class _Job:
+    """The connection to the run's live job, while there is one."""
+
+    def __init__(self, url: str) -> None:
+        self._client = RunClient(url)
+        self._coordinator: Peer[Coordinator] | None = None
+        self.transport: Transport | None = None
+        self._seen: str | None = None
+        self._epoch: int | None = None
+        self._search_at = self._pause_s = 0.0
+
+    @property
+    def is_connected(self) -> bool:
+        return self._coordinator is not None
+
+    def search(self, epoch: int | None) -> None:
+        if epoch is None or epoch != self._epoch:
+            self._epoch, self._search_at, self._pause_s = epoch, 0.0, POLL_S
+        if time.monotonic() >= self._search_at:
+            try:
+                coordinator, self.transport = self._client._locate()
+                self._coordinator, self._pause_s = replace(coordinator, timeout_s=_SILENCE_S), POLL_S
+            except CheckpointError:
+                self.disconnect()
+            self._search_at = time.monotonic() + self._pause_s
+            self._pause_s = min(2 * self._pause_s, _MAX_SEARCH_PAUSE_S)
+
+    def wait_for_change(self, timeout_s: float) -> tuple[Snapshot | None, bool]:
+        """Give the newest snapshot, and whether the run has changed since the last call."""
+        if self._coordinator:
+            with suppress(CheckpointError):
+                if answer := self._coordinator.call(Coordinator.wait_for_change, self._seen, timeout_s):
+                    is_news, self._seen = answer[0] != self._seen, answer[0]
+                    return answer[1], is_news
+            self.disconnect()
+        return None, True
+
+    def disconnect(self) -> None:
+        self._coordinator = self.transport = None
+        self._client.__exit__(None)

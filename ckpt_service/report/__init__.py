@@ -1,0 +1,1 @@
+"""Where a run's time went, from the records of its jobs."""

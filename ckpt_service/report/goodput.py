@@ -1,0 +1,159 @@
+"""Dividing a run's wall time into training that was kept and the rest, and advising an interval from that."""
+
+import itertools
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ckpt_service.errors import CheckpointError
+from ckpt_service.results import CheckpointInfo
+from ckpt_service.storage.run import Run
+from ckpt_service.storage.run.record import Ending, JobRecord, Stretch, read_records
+
+# What each part of the wall time is, in the order shown.
+PARTS = {
+    "training": "steps that were kept",
+    "saving": "training held up by saves, and the wait for the last one",
+    "repeated": "steps that a failure or a rollback has undone",
+    "restoring": "reading checkpoints",
+    "recovering": "from a failure until the job restores, or ends",
+    "resizing": "changing the number of workers",
+    "starting": "from a job's start until it trains",
+    "down": "between jobs",
+}
+# A job whose record has no ending, and has not been written for this long, is gone.
+_LOST_AFTER_S = 60.0
+
+
+@dataclass(frozen=True)
+class Failure:
+    at: float
+    step: int
+    cause: str
+
+
+@dataclass(frozen=True)
+class Advice:
+    """The interval that loses least, by Young's formula, for a save's cost and the mean time between failures."""
+
+    interval_s: float
+    interval_steps: int | None
+    save_cost_s: float
+    between_failures_s: float
+    reason: str
+
+
+@dataclass(frozen=True)
+class Report:
+    url: str
+    goodput: float
+    wall_s: float
+    parts: dict[str, float]
+    repeated_steps: int
+    failures: list[Failure]
+    advice: Advice | None
+    jobs: list[JobRecord]
+    checkpoints: list[CheckpointInfo]
+
+
+def report_on(run: Run, now: float) -> Report:
+    if not (jobs := read_records(run)):
+        raise CheckpointError(f"{run.folder.url} has no record of a job. It is no run, or release 0.1 has written it")
+    for job, following in itertools.zip_longest(jobs, jobs[1:]):
+        settle(job, following.began_at if following else None, now)
+    parts, checkpoints = dict.fromkeys(PARTS, 0.0), run.checkpoints()
+    stretches = [stretch for job in jobs for stretch in job.stretches]
+    last_saved = checkpoints[-1].step if checkpoints else 0
+    kept = _kept_steps(stretches, last_saved if jobs[-1].ending is Ending.FAILED else math.inf)
+    limits, clock = iter(kept), jobs[0].began_at
+
+    def spend(part: str, until: float) -> None:
+        """Each second is counted once, even if clocks differ or jobs overlap."""
+        nonlocal clock
+        parts[part] += max(0.0, until - clock)
+        clock = max(clock, until)
+
+    for job in jobs:
+        spend("down", job.began_at)
+        gap = "starting"
+        for stretch, limit in zip(job.stretches, limits, strict=False):
+            start, end = stretch.samples[0].at, min(stretch.ended_at or job.seen_at, job.seen_at)
+            spend(gap, min(start - stretch.restore_s, end))
+            spend("restoring", min(start, end))
+            if len(stretch.samples) > 1 or stretch.ending is Ending.FAILED:
+                useful_s, held_s = _useful_s(stretch, limit, end), stretch.held_s
+                spend("training", min(start + useful_s, end))
+                spend("saving", min(start + useful_s + held_s, end))
+                spend("repeated", end)
+                gap = "saving"
+            gap = {Ending.FAILED: "recovering", Ending.RESIZED: "resizing"}.get(stretch.ending or Ending.FINISHED, gap)
+        spend(gap, job.seen_at)
+    wall_s, failures = clock - jobs[0].began_at, _failures(jobs)
+    repeated = sum(
+        max(0, one.samples[-1].step - max(limit, one.samples[0].step))
+        for one, limit in zip(stretches, kept, strict=True)
+    )
+    advice = _advice(jobs, parts, len(failures))
+    goodput = parts["training"] / wall_s if wall_s else 0.0
+    return Report(run.folder.url, goodput, wall_s, parts, int(repeated), failures, advice, jobs, checkpoints)
+
+
+def settle(job: JobRecord, next_began_at: float | None, now: float) -> None:
+    """Give an ending to a job that could write none, and end one where its successor has taken the run over."""
+    if job.ending is None and (next_began_at is not None or now > job.seen_at + _LOST_AFTER_S):
+        failed = [stretch for stretch in job.stretches[-1:] if stretch.ending is Ending.FAILED]
+        job.ending = Ending.FAILED
+        job.cause = failed[0].cause if failed else "it was lost together with its coordinator, or was replaced"
+    if job.ending and job.stretches and (last := job.stretches[-1]).ending is None:
+        last.ending, last.cause = job.ending, job.cause
+    if next_began_at is not None:
+        job.seen_at = max(job.began_at, min(job.seen_at, next_began_at))
+
+
+def _kept_steps(stretches: Sequence[Stretch], limit: float) -> list[float]:
+    """Give for each stretch the step up to which its work was kept: the lowest from which a later one has started."""
+    limits = []
+    for stretch in reversed(stretches):
+        limits.append(limit)
+        if stretch.tier or len(stretch.samples) > 1:
+            limit = min(limit, stretch.samples[0].step)
+    return limits[::-1]
+
+
+def _useful_s(stretch: Stretch, limit: float, end: float) -> float:
+    times, steps, held = np.array(stretch.samples, float).T
+    whole_s = max(0.0, end - times[0] - stretch.held_s)
+    if limit >= steps[-1] and stretch.ending is not Ending.FAILED:
+        return whole_s
+    return float(np.clip(np.interp(limit, steps, times - times[0] - held), 0, whole_s))
+
+
+def _failures(jobs: Sequence[JobRecord]) -> list[Failure]:
+    found = []
+    for job in jobs:
+        failed = [stretch for stretch in job.stretches if stretch.ending is Ending.FAILED]
+        found += [Failure(one.ended_at or job.seen_at, one.samples[-1].step, one.cause) for one in failed]
+        if job.ending is Ending.FAILED and not (failed and failed[-1] is job.stretches[-1]):
+            found.append(Failure(job.seen_at, job.step, job.cause))
+    return found
+
+
+def _advice(jobs: Sequence[JobRecord], parts: dict[str, float], failures: int) -> Advice | None:
+    stretches, took = [one for job in jobs for one in job.stretches], [one.seconds for job in jobs for one in job.saves]
+    saves, running_s = sum(job.commits + job.snapshots for job in jobs), parts["training"] + parts["repeated"]
+    if not (saves and running_s and took):
+        return None
+    cost_s, between_s = sum(stretch.held_s for stretch in stretches) / saves, running_s / max(failures, 1)
+    steps = sum(stretch.samples[-1].step - stretch.samples[0].step for stretch in stretches)
+    step_s = running_s / steps if steps else 0.0
+    rate = "between failures" if failures else "with no failure so far, and it can be longer if none comes"
+    choices = [
+        (math.sqrt(2 * cost_s * between_s), f"that loses least, given what a save costs and the time {rate}"),
+        (statistics.median(took), "storage takes that long for a save, though their cost would allow more"),
+        (step_s, "a step takes that long"),
+    ]
+    interval_s, reason = max(choices)
+    return Advice(interval_s, math.ceil(round(interval_s / step_s, 3)) if step_s else None, cost_s, between_s, reason)

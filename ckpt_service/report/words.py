@@ -1,0 +1,55 @@
+"""How a report and a status word sizes, times and endings."""
+
+import time
+
+from ckpt_service.report.goodput import Advice
+from ckpt_service.storage.run.record import Ending, JobRecord
+
+_ENDINGS = {
+    None: "is running",
+    Ending.FINISHED: "finished",
+    Ending.STOPPED: "was stopped on request",
+    Ending.PREEMPTED: "was stopped by a signal or a preemption",
+    Ending.FAILED: "failed",
+}
+
+
+def printable(text: object) -> str:
+    """Escape what a terminal would act on, or a reader could not see."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in str(text))
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def size(nbytes: float) -> str:
+    for unit in ("B", "kB", "MB", "GB", "TB"):
+        if nbytes < 999.95 or unit == "TB":
+            break
+        nbytes /= 1000
+    return f"{nbytes:.0f} B" if unit == "B" else f"{nbytes:.1f} {unit}"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 0.9995:
+        return f"{seconds * 1000:.0f} ms" if seconds >= 0.01 or not seconds else f"{seconds * 1000:.1f} ms"
+    if seconds < 120:
+        return f"{seconds:.1f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
+
+
+def moment(at: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(at))
+
+
+def outcome(job: JobRecord) -> str:
+    return f"{_ENDINGS.get(job.ending, job.ending)} at step {job.step}" + (f": {job.cause}" if job.cause else "")
+
+
+def advised(advice: Advice) -> str:
+    steps = f" ({counted(advice.interval_steps, 'step')})" if advice.interval_steps else ""
+    return (
+        f"Save about every {duration(advice.interval_s)}{steps}: {advice.reason}. A save has cost "
+        f"{duration(advice.save_cost_s)}, and training has run for {duration(advice.between_failures_s)} at a time."
+    )

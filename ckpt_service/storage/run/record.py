@@ -1,0 +1,155 @@
+"""What each job of a run has done, and when: `RUN/records/EPOCH`. No restore depends on it.
+
+A job's coordinator writes its record again and again. Times are Unix times.
+"""
+
+import logging
+import math
+from dataclasses import asdict, dataclass, field
+from enum import StrEnum
+from typing import Any, NamedTuple, Self
+
+from ckpt_service.errors import DamageError, MissingError
+from ckpt_service.format.envelope import natural, parsing, seal, unseal
+from ckpt_service.storage.run.run import Run
+from ckpt_service.storage.run.writer import epoch_name
+from ckpt_service.storage.stores import Folder, in_parallel
+
+log = logging.getLogger("ckpt_service")
+
+MAX_JOBS = 500
+
+
+class Ending(StrEnum):
+    """How a job has ended, or a stretch of its training."""
+
+    FINISHED = "finished"
+    STOPPED = "stopped"  # on request
+    PREEMPTED = "preempted"  # by a signal, or because a node was drained
+    FAILED = "failed"
+    RESIZED = "resized"
+    RESTORED = "restored"
+
+
+class Sample(NamedTuple):
+    """A step boundary. `held_s` is how long saves had held training up, since its stretch began."""
+
+    at: float
+    step: int
+    held_s: float
+
+
+class SaveEvent(NamedTuple):
+    """A save that has ended. It has taken `seconds` from its boundary, and held training up for `cost_s`."""
+
+    at: float
+    step: int
+    seconds: float
+    nbytes: int
+    cost_s: float = 0.0
+    error: str = ""
+
+
+@dataclass
+class Stretch:
+    """Training with no restore in it. The first sample is its start, after a restore from `tier` if there was one."""
+
+    world_size: int
+    samples: list[Sample]
+    tier: str | None = None
+    restore_s: float = 0.0
+    held_s: float = 0.0
+    ended_at: float | None = None
+    ending: Ending | None = None
+    cause: str = ""
+
+
+@dataclass
+class JobRecord:
+    """`seen_at` is when it was last written. A job with no `ending` is running, or was lost with its coordinator."""
+
+    epoch: int
+    began_at: float
+    seen_at: float
+    ending: Ending | None = None
+    cause: str = ""
+    commits: int = 0
+    snapshots: int = 0
+    failed_saves: int = 0
+    stretches: list[Stretch] = field(default_factory=list)
+    saves: list[SaveEvent] = field(default_factory=list)
+
+    @property
+    def step(self) -> int:
+        return self.stretches[-1].samples[-1].step if self.stretches else 0
+
+    def encode(self) -> bytes:
+        return seal(asdict(self), "a job's record")
+
+    @classmethod
+    def decode(cls, data: bytes, path: str) -> Self:
+        body = unseal(data, path)
+        with parsing(path):
+            counts = (natural(body[name]) for name in ("commits", "snapshots", "failed_saves"))
+            times = _seconds(body["began_at"]), _seconds(body["seen_at"])
+            job = cls(natural(body["epoch"]), *times, _ending(body["ending"]), str(body["cause"]), *counts)  # type: ignore[arg-type]
+            job.stretches = list(map(_stretch, body["stretches"]))
+            job.saves = [
+                SaveEvent(_seconds(at), natural(step), _seconds(took), natural(nbytes), _seconds(cost), str(error))
+                for at, step, took, nbytes, cost, error in body["saves"]
+            ]
+            return job
+
+
+def write_record(run: Run, epoch: int, data: bytes) -> None:
+    """Store a job's encoded record, unless its run has been deleted."""
+    if run.newest_epoch() >= epoch:
+        _folder(run).put(epoch_name(epoch), data)
+
+
+def drop_old_records(run: Run) -> None:
+    _folder(run).delete(map(epoch_name, _epochs(run)[:-MAX_JOBS]))
+
+
+def read_record(run: Run, epoch: int) -> JobRecord | None:
+    """Read one job's record. One that is damaged is warned of, and counts as missing."""
+    try:
+        return _folder(run).read(epoch_name(epoch), JobRecord.decode)
+    except DamageError as error:
+        if not isinstance(error, MissingError):
+            log.warning("a job's record is left out: %s", error)
+        return None
+
+
+def read_records(run: Run) -> list[JobRecord]:
+    """Read those of all jobs, oldest first."""
+    return list(filter(None, in_parallel(lambda epoch: read_record(run, epoch), _epochs(run)[-MAX_JOBS:])))
+
+
+def _folder(run: Run) -> Folder:
+    return run.folder / "records"
+
+
+def _epochs(run: Run) -> list[int]:
+    return sorted(int(name) for name in _folder(run).names() if name.isascii() and name.isdecimal() and len(name) < 19)
+
+
+def _stretch(body: Any) -> Stretch:
+    samples = [Sample(_seconds(at), natural(step), _seconds(held_s)) for at, step, held_s in body["samples"]]
+    if not samples:
+        raise ValueError("a stretch has no start")
+    tier, ended_at = body["tier"] and str(body["tier"]), body["ended_at"] and _seconds(body["ended_at"])
+    times = _seconds(body["restore_s"]), _seconds(body["held_s"])
+    return Stretch(
+        natural(body["world_size"]), samples, tier, *times, ended_at, _ending(body["ending"]), str(body["cause"])
+    )
+
+
+def _ending(value: Any) -> Ending | None:
+    return None if value is None else Ending(value)
+
+
+def _seconds(value: Any) -> float:
+    if not (math.isfinite(value) and 0 <= value < 1e11):
+        raise ValueError(f"{value!r:.40} is not a time")
+    return float(value)
