@@ -224,7 +224,7 @@ class Trainer(Hooks):
             rank.close(failing=True)
         rank = self._task = self._session = self._metrics = self._checkpoint = None
         vars(self).pop("_context", None)
-        self._lineage, self._step = last.lineage, 0
+        self._lineage, self._step, self._was_called = last.lineage, 0, False  # as for a worker that is new
         self._membership.leave()
         return last
 

@@ -48,7 +48,7 @@ def test_four_followers_read_true_weights_through_a_kill_a_resize_and_a_rollback
             )
             for name in ("first", "second", "killed", "stalled")
         }
-        with TrainerGroup(Task, url, workers=(1, 2), **options) as group:
+        with TrainerGroup(Task, url, workers=2, **options) as group:
             group.train(15)
             all_reach(15, ("first", "second", "killed"))
             until(lambda: psutil.Process(followers["stalled"].pid).status() == psutil.STATUS_STOPPED)
@@ -64,8 +64,8 @@ def test_four_followers_read_true_weights_through_a_kill_a_resize_and_a_rollback
         assert [follower.wait(60) for follower in followers.values()] == [0, 0, 0]
     for name in ("first", "second", "killed", "stalled"):
         for number, (step, _, values) in enumerate(lines(name)):
-            # Only a version that has outlasted its lease, or its keeper, may be refused.
-            assert values == [step] or "cannot be read" in values, (name, number)
+            has_lapsed = (name, number) == ("stalled", 0) and "cannot be read" in values
+            assert values == [step] or has_lapsed, (name, number)
         assert name == "killed" or lines(name)[-1][::2] == [90, [90]]
     assert "memory" in {tier for _, tier, _ in lines("first")} and list_checkpoints(url)[-1].step == 90
     (job,) = json.loads(command("report", url, "--json"))["jobs"]
