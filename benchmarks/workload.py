@@ -21,14 +21,14 @@ def llama(layers, width):
 
 
 class Workload:
-    def __init__(self, layers, width, is_trained=True):
+    def __init__(self, layers, width, is_trained=True, dtype=torch.float32):
         self.on_gpu = torch.cuda.is_available()
         self.device = torch.device("cuda", 0) if self.on_gpu else torch.device("cpu")
         os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port()))
         # DCP's background save needs a CPU back end.
         dist.init_process_group("cpu:gloo,cuda:nccl" if self.on_gpu else "gloo", rank=0, world_size=1)
         with self.device:
-            self.model = llama(layers, width)
+            self.model = llama(layers, width).to(dtype)
         for module in (*self.model.model.layers, self.model):
             fully_shard(module, mp_policy=MixedPrecisionPolicy(torch.bfloat16 if self.on_gpu else None))
         self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=1e-5, fused=True)
