@@ -49,11 +49,11 @@ class DamagedRun:
             job.save(3)
             job.save(4, Kind.LOCAL)
             job.restore(3)
-        # Nothing reads what the probe holds.
+        # No restore reads the probe or the jobs' records.
         self.files = {
             file: file.read_bytes()
             for file in sorted(self.folder.rglob("*"))
-            if file.is_file() and file.name != "probe"
+            if file.is_file() and file.name != "probe" and file.parent.name != "records"
         }
         self.checkpoints = sorted((self.folder / "checkpoints").iterdir())
         self.is_incremental = incremental

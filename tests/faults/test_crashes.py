@@ -1,5 +1,6 @@
 """Failures, kills and races at every storage operation."""
 
+import dataclasses
 import functools
 import itertools
 import os
@@ -183,12 +184,14 @@ def test_an_import_that_is_pruned_within_a_write_fails_and_says_why(tmp_path, mo
 
 
 def test_a_rank_that_sees_another_disk_fails_the_start_or_the_commit(tmp_path):
-    elsewhere = Run(Location.of(tmp_path / "other disk").open())
+    elsewhere = Location.of(tmp_path / "other disk")
     for is_open in (False, True):
         with Job(Location.of(tmp_path / "run")) as job, pytest.raises(CheckpointError, match=r"rank 1 .* another disk"):
             if is_open:
                 job.open()
-            job.keepers[1]._run = elsewhere
+                job.keepers[1]._target.run = Run(elsewhere.open())
+            else:
+                job.keepers[1]._settings = dataclasses.replace(job.keepers[1]._settings, location=elsewhere)
             job.save(1) if is_open else job.open()
     assert list_checkpoints(tmp_path / "run") == []
 

@@ -179,7 +179,9 @@ def test_a_checkpoint_carries_the_metrics_of_the_steps_since_the_save_before(tmp
     ]
 
 
-def test_with_keep_a_runs_folder_stays_bounded_through_kills_and_restores(tmp_path):
+def test_with_keep_a_runs_folder_stays_bounded_through_kills_and_restores(tmp_path, monkeypatch):
+    for module in ("storage.run.record", "protocol.coordinator.recorder"):
+        monkeypatch.setattr(f"ckpt_service.{module}.MAX_JOBS", 2)
     counts = []
     with World(tmp_path) as world:
         for _ in range(5):
@@ -194,7 +196,7 @@ def test_with_keep_a_runs_folder_stays_bounded_through_kills_and_restores(tmp_pa
         world.trainer(Keep(last=2))
         assert len(list((tmp_path / "checkpoints").iterdir())) == 2
         world.check()
-    assert max(counts) == counts[1] <= 6
+    assert max(counts) == counts[1] <= 8
     command("verify", tmp_path)
 
 
