@@ -10,7 +10,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/.tools/minio/bin:$(CURDIR)/.tools/kustomize/bin:$(CURDIR)/.tools/promtool/usr/bin
 
-.PHONY: demo test test-slow test-all test-clouds faults lint check-package s3-server deploy-tools
+.PHONY: demo test test-slow test-all test-clouds faults lint docs reference check-package s3-server deploy-tools
 
 demo: .venv/core
 	$(WRAP) $(BIN)/ckpt-service demo
@@ -43,6 +43,12 @@ lint: .venv/dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
+docs: .venv/dev
+	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env --conf-dir docs . build/docs
+
+reference: .venv/dev
+	$(BIN)/python docs/reference.py
+
 s3-server: .venv/dev
 	@tests/get-s3-server $(INSTALL)
 
@@ -56,7 +62,7 @@ deploy-tools:
 	touch $@
 
 .venv/dev: .venv/core
-	$(INSTALL) --editable '.[test,lint]'
+	$(INSTALL) --editable '.[test,lint,docs]'
 	$(INSTALL) --no-deps timm  # for its optimizers, which need no torchvision
 	$(INSTALL) --no-deps torchtitan spmd_types  # for its checkpoint manager and containers, which need no more
 	touch $@

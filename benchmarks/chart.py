@@ -1,41 +1,46 @@
-"""Draw a chart of the time lost to a checkpoint from the lines that compare.py prints.
+"""Draw the README's chart from the figures in docs/performance.md.
 
-python benchmarks/chart.py lines.jsonl lost-time.svg
+python benchmarks/chart.py
 """
 
-import json
-import sys
+import re
 from pathlib import Path
 
 import matplotlib.pyplot as plt
 
-TITLES = {"long step": "A step longer than the copy", "short step": "A step shorter than the copy"}
+DOCS = Path(__file__).parents[1] / "docs"
+# Each panel's title, unit and peer, and the start of the row that has our figure and the peer's.
+PANELS = [
+    (
+        "Training lost to a checkpoint\nLoRA on a 7B model, H200",
+        "ms",
+        "dcp.async_save",
+        "Training time lost to a scheduled",
+    ),
+    ("A new process's restore\n13 GB, H200", "s", "dcp.load", "A new process's first restore"),
+    ("Going on after a lost node\nA small model, CPUs", "s", "Ray Train with DCP", "One node of three is lost"),
+]
 
 
-def draw(axes, title, rows):
-    colours = ["#1f6feb" if row["name"].startswith("ckpt-service") else "#9aa4af" for row in rows]
-    axes.barh(*([row[key] for row in rows] for key in ("name", "lost_ms")), color=colours)
-    for at, row in enumerate(rows):
-        lost, interval = row["lost_ms"], row["interval_ms"]
-        axes.errorbar(lost, at, xerr=interval, color="#24292f", capsize=3)
-        axes.text(1.15 * max(lost + interval, 1), at, f"{lost:,.0f}", va="center")
-    axes.set(xscale="log", xlim=(1, 50_000))
-    axes.set_title(title, loc="left")
-    axes.xaxis.set_major_formatter("{x:,.0f}")
-    axes.invert_yaxis()
-    axes.spines[["top", "right"]].set_visible(False)
+def figures(row):
+    (cells,) = re.findall(rf"(?m)^\| {row}[^|]*\|(.*)\|$", (DOCS / "performance.md").read_text())
+    return [float(re.search(r"\d[\d.]*", cell)[0]) for cell in cells.split("|")]
 
 
-def main(source, target):
-    rows = sorted(map(json.loads, Path(source).read_text().splitlines()), key=lambda row: row.get("lost_ms", 0))
-    panels = {title: found for key, title in TITLES.items() if (found := [r for r in rows if r["measure"] == key])}
-    plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "chart", "font.family": "sans-serif"})
-    figure, axes = plt.subplots(len(panels), figsize=(7, 0.6 + 1.8 * len(panels)), layout="tight", squeeze=False)
-    for one, (title, found) in zip(axes[:, 0], panels.items(), strict=True):
-        draw(one, title, found)
-    axes[-1, 0].set_xlabel("Milliseconds lost to a checkpoint (95% intervals, log scale)")
-    figure.savefig(target, metadata={"Date": None})
+def draw(axes, title, unit, peer, row):
+    values = figures(row)
+    bars = axes.barh([1, 0], values, 0.45, color=["#1f6feb", "#9aa4af"])
+    axes.bar_label(bars, [f"{value:g} {unit}" for value in values], padding=4)
+    for at, name in ((1, "ckpt-service"), (0, peer)):
+        axes.text(0, at + 0.3, name, fontsize=9)
+    axes.set(xlim=(0, 1.35 * max(values)), ylim=(-0.3, 1.65))
+    axes.set_title(title, loc="left", fontsize=10)
+    axes.axis("off")
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "chart", "font.family": "sans-serif"})
+    figure, all_axes = plt.subplots(1, len(PANELS), figsize=(9, 1.9), layout="tight")
+    for axes, panel in zip(all_axes, PANELS, strict=True):
+        draw(axes, *panel)
+    figure.savefig(DOCS / "headline.svg", metadata={"Date": None})

@@ -18,11 +18,18 @@ def load(
     metric: str | None = None,
     mode: str | None = None,
 ) -> dict[str, Any]:
-    """Read `source` into CPU memory: a checkpoint of any format, or a run's latest or that of `step`.
+    """Read a checkpoint whole into CPU memory. This needs no process group and no Ray.
 
-    `only` lists the keys to read, and `storage_options` are for fsspec.
-    Under each saved key is what the unwrapped model, a plain optimizer or the object accepts in
-    `load_state_dict`, or the plain data itself. A `PerRank` key has a list of the ranks' values.
+    It returns a dict by state key. Each value is what the unwrapped model, a plain optimizer or the saved object
+    accepts in `load_state_dict`, or else the plain data itself. A `PerRank` key has a list of the ranks' values.
+
+    Args:
+        source: A run, or a checkpoint of any format.
+        step: Take the run's checkpoint of this step instead of the latest, or with "best" its best one.
+        only: The state keys to read. By default all are read.
+        storage_options: Options for fsspec, such as an endpoint and credentials.
+        metric: The metric for `step="best"`. By default it is the one in the saving job's `Keep`.
+        mode: "min" if the lowest value of that metric is best, or "max" if the highest is.
     """
     source = as_source(source)
     source = replace(

@@ -104,11 +104,16 @@ def option(name: str, value: Option | None, kind: type[Option]) -> Option:
 
 @dataclass(frozen=True)
 class Schedule:
-    """Says when `Checkpointer.step` saves: at multiples of `every_steps`, and `every_s` after the last save.
+    """Says when `Checkpointer.step` saves. A save is due when any of these says so.
 
-    With `overhead`, such as 0.01, it also saves as often as that share of the training time pays for, by what saves
-    have been measured to cost, and never faster than storage takes them. `memory_every_steps` takes snapshots, which
-    stay in host memory. `kind` is as for `Checkpointer.save`. A failed save warns, and `max_failures` in a row raise.
+    Args:
+        every_steps: Save at each multiple of this many steps.
+        every_s: Save this many seconds after the last save.
+        memory_every_steps: Take a snapshot, which stays in host memory, at each multiple of this many steps.
+        kind: "sharded" or "local", as for `Checkpointer.save`.
+        max_failures: A failed save logs a warning. This many in a row raise an error.
+        overhead: Save as often as this share of the training time pays for, such as 0.01. It goes by what saves have
+            been measured to cost, and never saves faster than storage can take.
     """
 
     every_steps: int | None = None
@@ -133,10 +138,14 @@ class Schedule:
 
 @dataclass(frozen=True)
 class Keep:
-    """Which checkpoints a run retains: the union of these, and always the latest. By default, all.
+    """Says which checkpoints a run keeps. It keeps each one that any of these names, and always the latest.
 
-    `last` counts back from the latest. `every_steps` takes the first at or after each multiple. `best`
-    takes those whose `metric` is lowest, or with mode="max" highest.
+    Args:
+        last: Keep this many, counting back from the latest.
+        every_steps: Keep the first checkpoint at or after each multiple of this many steps.
+        best: Keep this many of those with the best `metric`.
+        metric: The name of a metric that you pass to `step` or `save`.
+        mode: "min" if the lowest value is best, or "max" if the highest is.
     """
 
     last: int | None = None
@@ -161,12 +170,15 @@ class Keep:
 
 @dataclass(frozen=True)
 class Staging:
-    """How each rank offloads its shard.
+    """Says how each rank copies its shard to host memory.
 
-    With `overlap`, parameters and optimizer state are copied during the next forward and backward
-    pass. `host_bytes` caps the rank's buffers; the default is one shard's worth, and up to five with
-    snapshots. Those of a job that has died stay in memory for `linger_s`, for its successor. Up to
-    `gpu_bytes` of the shard go through spare GPU memory, so that a short step need not wait for the bus.
+    Args:
+        overlap: Copy during the next forward and backward pass. If false, the copy ends before a save returns.
+        host_bytes: The most host memory that a rank may use. By default that is the size of its shard, and up to five
+            times as much with snapshots.
+        gpu_bytes: Pass up to this much of the shard through spare GPU memory, so that a short step need not wait for
+            the copy to the host.
+        linger_s: How long the snapshots of a job that has died stay in memory, for the next job to resume from.
     """
 
     overlap: bool = True
@@ -184,13 +196,19 @@ class Staging:
 
 @dataclass(frozen=True)
 class Source:
-    """A run or checkpoint, of any format, with options that apply to it alone.
+    """Names a run or a checkpoint of any format, with the options for reading it.
 
-    `path` is its path or URL, and `storage_options` are for fsspec. `only` and `strict` are as for `restore`, and
-    `start_step` replaces the saved step. `keys` maps state keys to where the checkpoint has them, as dotted paths.
-    `rename` replaces the starts of tensor names, or is a function of the whole name. `param_names` names the
-    parameters of a saved optimizer in the order in which it was given them; with several, it maps state keys to such
-    lists. `trust_pickle` lets the code in a torch.save file run.
+    Args:
+        path: Its path or fsspec URL.
+        only: The state keys to restore.
+        strict: If false, restore what matches, and list the rest in the notes.
+        start_step: The step to go on from, in place of the saved one.
+        keys: Where the checkpoint has each state key, as a dotted path, such as {"model": "state.net"}.
+        rename: A dict that replaces the starts of tensor names, or a function that maps a whole name.
+        param_names: The names of a saved optimizer's parameters, in the order in which it was given them. For several
+            optimizers, give a dict from their state keys to such lists.
+        trust_pickle: Let the code in a torch.save file run. Use it only for files that you trust.
+        storage_options: Options for fsspec, such as an endpoint and credentials.
     """
 
     path: str | os.PathLike[str]
@@ -223,7 +241,7 @@ class Source:
             raise CheckpointError(f"trust_pickle must be True or False, not {self.trust_pickle!r}")
 
     def overridden_by(self, outer: "Source") -> "Source":
-        """This checkpoint, with the options that were given for the run that leads to it."""
+        """Return a copy in which the options that `outer` sets replace those of this one."""
         plain = Source(outer.path)
         given = {name: value for name, value in vars(outer).items() if value != getattr(plain, name)}
         return replace(self, **given)

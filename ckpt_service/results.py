@@ -5,9 +5,18 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class CheckpointInfo:
-    """A committed checkpoint. `path` can be given to `restore` and `load`; `created_at` is Unix time.
+    """Describes a committed checkpoint.
 
-    Its folder stores `nbytes` of tensors. An incremental one takes `base_bytes` more from the checkpoint at `base`.
+    Attributes:
+        step: The step after which it was saved.
+        kind: "sharded" or "local".
+        path: Its URL, which `restore` and `load` take.
+        world_size: How many ranks saved it.
+        nbytes: The size of the tensors that its own folder stores.
+        metrics: The metrics that were saved with it.
+        created_at: When it was saved, in Unix time.
+        base: For an incremental checkpoint, the path of the checkpoint that has its unchanged tensors.
+        base_bytes: How many bytes it takes from that base.
     """
 
     step: int
@@ -23,7 +32,14 @@ class CheckpointInfo:
 
 @dataclass(frozen=True)
 class Restored:
-    """What a restore did. `source` and `tier` are None if there was nothing to restore."""
+    """Says what a restore did.
+
+    Attributes:
+        step: The step that the state is now at. It is 0 in a new run.
+        source: What was restored, or None if there was nothing to restore.
+        tier: "memory" or "storage", or None if there was nothing to restore.
+        notes: All that was not restored exactly as saved, or was matched by a rule.
+    """
 
     step: int
     source: str | None = None
@@ -33,7 +49,16 @@ class Restored:
 
 @dataclass(frozen=True)
 class Recovery:
-    """How a `TrainerGroup` got over a failure. `seconds` runs from noticing it to the end of the restore."""
+    """Says how a `TrainerGroup` recovered from a failure.
+
+    Attributes:
+        step: The step that it went on from.
+        world_size: How many workers it went on with.
+        tier: Whether the state came from "memory" or "storage". It is None if nothing had been saved.
+        seconds: The time from noticing the failure to the end of the restore.
+        steps_lost: How many steps had to be repeated.
+        cause: What had failed.
+    """
 
     step: int
     world_size: int
@@ -45,7 +70,15 @@ class Recovery:
 
 @dataclass(frozen=True)
 class TrainResult:
-    """Where `TrainerGroup.train` ended, with rank 0's last metrics. `stopped` is true after a remote stop."""
+    """Says where `TrainerGroup.train` ended.
+
+    Attributes:
+        step: The last step that was taken.
+        metrics: What rank 0's last step returned.
+        checkpoint: The checkpoint of that step.
+        recoveries: The failures that the group recovered from.
+        stopped: Whether it ended early, because it was asked to stop.
+    """
 
     step: int
     metrics: dict[str, float]
@@ -65,10 +98,24 @@ class Upload:
 
 @dataclass(frozen=True)
 class RunStatus:
-    """A live job. `state` is "starting", "running", "recovering", "stopping" or "ended".
+    """Describes a live job.
 
-    `lost_s` is how long the slowest rank's training thread has spent in saves or waiting for them.
-    `store_unreachable_s` is 0 unless the store has failed to answer for a while.
+    Attributes:
+        url: Its run.
+        state: "starting", "running", "recovering", "stopping" or "ended".
+        epoch: The number of this job among the run's jobs. It has nothing to do with epochs of data.
+        step: The last step that it has reported.
+        world_size: How many ranks it has.
+        latest: The checkpoint that it would resume from.
+        snapshot_step: The step of its newest snapshot in memory.
+        uploads: The saves on their way to storage, each with `step`, `done_bytes` and `total_bytes`.
+        commits: How many checkpoints it has committed.
+        failed_saves: How many of its saves have failed.
+        last_error: Why the last of those failed.
+        lost_s: How long the slowest rank has spent in saves, or in waiting for them.
+        recoveries: The failures that a `TrainerGroup` has recovered from.
+        deferred_saves: How many scheduled saves had to wait for an earlier upload.
+        store_unreachable_s: How long storage has not answered. It is normally 0.
     """
 
     url: str

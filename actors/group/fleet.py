@@ -145,7 +145,7 @@ class Fleet:
     def leave_out(self, workers: Sequence[Worker], why: str) -> None:
         """Keep `workers` out of the group for a while."""
         if new := {worker.location.address for worker in workers if worker.location and not worker.left_out_until}:
-            log.warning("the group does without its workers on %s for now, which %s", abbreviate(sorted(new)), why)
+            log.warning("for now the group leaves out its workers on %s, which %s", abbreviate(sorted(new)), why)
         for worker in workers:
             worker.left_out_until, self.last_end = time.monotonic() + _LEFT_OUT_S, why
 

@@ -40,20 +40,21 @@ class TrainerGroup:
     """Trains on Ray actors, which form the process group, hold the model, and regroup after a failure.
 
     Args:
-        task: Makes, on each worker, an object whose `setup(ctx)` returns the state and whose `step(ctx)` trains it.
-        url: The run, from which the group resumes.
-        workers: How many, or (min, max) for as many as fit.
-        use_gpu: Whether each worker takes a GPU. By default, if the cluster has any.
+        task: A class or function that each worker calls with no arguments. It gives an object whose `setup(ctx)`
+            returns the state, and whose `step(ctx)` trains for one step.
+        url: The run's path or fsspec URL. The group resumes from it.
+        workers: The number of workers, or (min, max) for as many as fit on the cluster.
+        use_gpu: Whether each worker takes a GPU. By default it does if the cluster has any.
         resources_per_worker: Ray resources, such as {"CPU": 4, "GPU": 1}.
-        spares: More workers to keep warm, which take over at once.
+        spares: How many more workers to keep started, so that they can take over at once.
         heartbeat_s: A worker that is silent for this long is dropped.
-        step_timeout_s: So is one that keeps a step from ending for this long.
-        host_timeout_s: So are those of a host that accepts no connection for this long.
-        capacity_timeout_s: How long to wait with fewer than the minimum of workers.
-        max_retries: How many failures with no progress between them to get over.
-        backend: By default NCCL on GPUs, and gloo otherwise.
+        step_timeout_s: A worker that keeps a step from ending for this long is dropped.
+        host_timeout_s: The workers of a host that accepts no connection for this long are dropped.
+        capacity_timeout_s: How long to wait while there are fewer workers than the minimum.
+        max_retries: How many failures in a row to recover from, if training makes no progress between them.
+        backend: The process group's backend. By default it is NCCL on GPUs, and gloo otherwise.
         collective_timeout_s: The process group's timeout.
-        init_from: What to start from while the run has no checkpoint.
+        init_from: A checkpoint of any format to start from, while the run has none of its own.
         options: The other arguments of `Checkpointer`.
     """
 

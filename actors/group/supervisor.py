@@ -328,7 +328,7 @@ class Supervisor:
                     self.coordinator.call(Coordinator.end_generation, self._caller(), why)
                 self.coordinator.call(Coordinator.persist, self._lineage if self._is_lineage_final else None)
             except CheckpointError as error:
-                log.warning("the newest snapshot was not made durable: %s", error)
+                log.warning("the newest snapshot could not be written to storage: %s", error)
             finally:
                 self._is_persisting = False
 

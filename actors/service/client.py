@@ -35,6 +35,7 @@ class RunClient:
         self._transport: Transport | None = None
 
     def status(self) -> RunStatus:
+        """Describe the job as it is now."""
         with self._job() as (_, status):
             return status
 
@@ -56,7 +57,7 @@ class RunClient:
         return self._request(Coordinator.request_restore, source, chosen_step(step), self._timeout_s)
 
     def stop(self) -> CheckpointInfo:
-        """Make a final save, after which `should_stop` is true. If the save fails, the job trains on."""
+        """Have the job make a final save, after which its `should_stop` is true. If the save fails, it trains on."""
         try:
             return self._request(Coordinator.request_save, Action.STOP, None, self._timeout_s)
         finally:

@@ -50,12 +50,21 @@ def source_options(command: Callable[..., None]) -> Callable[..., None]:
     """The command gets `make_source`, which takes the path and any more options."""
 
     @click.option("--only", multiple=True, metavar="KEY", help="Take only this state key. Can be repeated.")
-    @click.option("--key", "keys", multiple=True, callback=pairs, metavar="KEY=PATH", help="Where the source has KEY.")
+    @click.option(
+        "--key",
+        "keys",
+        multiple=True,
+        callback=pairs,
+        metavar="KEY=PATH",
+        help="The dotted path at which the source has the state key KEY.",
+    )
     @click.option(
         "--rename", multiple=True, callback=pairs, metavar="OLD=NEW", help="Replace the start of tensor names."
     )
     @click.option(
-        "--param-names", type=click.File("rb"), help="The optimizer's parameters in order: one a line, or JSON."
+        "--param-names",
+        type=click.File("rb"),
+        help="A file with the names of the saved optimizer's parameters in order, one to a line or as JSON.",
     )
     @click.option("--trust-pickle", is_flag=True, help="Let the file's code run, as torch.load would.")
     @functools.wraps(command)

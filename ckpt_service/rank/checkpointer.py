@@ -48,22 +48,23 @@ class Checkpointer:
     """Saves and restores a training state. Every rank builds one, and makes the same calls in the same order.
 
     Args:
-        url: The run: a path or an fsspec URL that every rank reaches. Any other job on it is taken over.
-        state: What to save, by name. It is read afresh at each save, and plain data is restored by assigning to it.
-        schedule: When `step` saves. By default, never.
-        keep: Which checkpoints stay. By default, all.
+        url: The run's path or fsspec URL, which every rank must reach. Any other job on this run is taken over.
+        state: A dict of the things to save. It is read again at each save. A restore assigns plain data to it.
+        schedule: When `step` saves. By default it never does.
+        keep: Which checkpoints are kept. By default all are.
         staging: How each rank copies its shard to host memory.
-        init_from: What `restore` takes while the run has no checkpoint.
-        read_only: Only restore, and leave a live job on the run alone.
-        timeout_s: Bounds a save's upload, and each phase of a restore.
-        join_timeout_s: Bounds the wait for the last rank to build its Checkpointer, or to call `save`.
-        storage_options: For fsspec, such as an endpoint and credentials.
-        incremental: Store only what differs from a base, which is an earlier whole checkpoint of the run.
-        signals: On one of these, at any rank, all ranks save at one boundary and `should_stop` turns true. Closing
-            then delivers the signal. One that the program handles or ignores is left alone.
-        signal_timeout_s: A signal is delivered anyway after this long, or after three steps if they take longer.
-            Time spent in saving does not count.
-        process_group: The ranks that checkpoint together. By default, all.
+        init_from: A checkpoint of any format, which `restore` takes while the run has none of its own.
+        read_only: Only restore, and do not disturb a job that is writing to the run.
+        timeout_s: How long an upload may take, and how long each phase of a restore may take.
+        join_timeout_s: How long to wait for the last rank to build its Checkpointer, or to call `save`.
+        storage_options: Options for fsspec, such as an endpoint and credentials.
+        incremental: Store only what differs from an earlier, whole checkpoint of the run.
+        signals: When any rank gets one of these, all ranks save at the same step and `should_stop` turns true. The
+            signal takes its usual effect once the Checkpointer is closed. A signal that the program already handles or
+            ignores is left alone.
+        signal_timeout_s: A signal takes effect anyway after this long, or after three steps if those take longer. The
+            time spent in saving does not count.
+        process_group: The ranks that save together. By default these are all ranks.
     """
 
     def __init__(
@@ -95,34 +96,40 @@ class Checkpointer:
 
     @property
     def should_stop(self) -> bool:
-        """Turns true on all ranks at one boundary, after a signal, a request to stop or a preemption notice."""
+        """This turns true on all ranks at the same step, after a signal or a request to stop."""
         return self._rank.should_stop
 
     def request_stop(self) -> None:
-        """Have all ranks save at one boundary, and turn `should_stop` true even if that save fails.
+        """Have all ranks save at the same step, after which `should_stop` is true, even if that save fails.
 
-        One rank's call is enough. It does not block, and is safe in a signal's handler or on another thread.
+        One rank's call is enough. It does not block, and is safe in a signal handler or on another thread.
         """
         self._rank.request_stop()
 
     def step(self, step: int, metrics: Mapping[str, Any] | None = None) -> int:
-        """Mark the boundary after `step`: save if that is due, and serve a remote request.
+        """Say that a step has ended. This saves if a save is due, and serves any remote request.
 
-        `metrics` are numbers or one-element tensors, which the next checkpoint carries. Returns the step that the
-        state is now at, which differs after a remote restore. Count on from that.
+        It returns the step that the state is now at. That differs from `step` after a remote restore, so count on from
+        it.
+
+        Args:
+            step: The number of the step that has just ended.
+            metrics: Numbers or one-element tensors by name, which are stored with the next checkpoint.
         """
         return self._rank.step(step, metrics)
 
     def save(self, step: int, *, kind: str = "sharded", metrics: Mapping[str, Any] | None = None) -> PendingSave:
-        """Start a checkpoint of the state as it is after `step`. Parameters are copied while training goes on.
+        """Start a checkpoint of the present state. The tensors are copied and uploaded while training goes on.
 
-        `kind` is "sharded", which stores each element once, or "local", which stores all that each rank holds.
-        `metrics` are as for `step`.
+        Args:
+            step: The number of the step that has just ended.
+            kind: "sharded" stores each element once. "local" stores all that each rank holds.
+            metrics: Numbers or one-element tensors by name, which are stored with the checkpoint.
         """
         return PendingSave(self._rank.save(step, kind, metrics))
 
     def fence(self) -> None:
-        """Wait for the late copy. Without it, a change of parameters outside `optimizer.step` can spoil a save."""
+        """Wait until pending saves have copied the tensors. Call it before you change them outside `optimizer.step`."""
         self._rank.saver.fence()
 
     def restore(
@@ -133,18 +140,22 @@ class Checkpointer:
         only: Iterable[str] | None = None,
         strict: bool = True,
     ) -> Restored:
-        """Restore the state. All ranks get the same outcome, and the run goes on from it even after a crash.
+        """Restore the state. All ranks get the same outcome. The run goes on from what was restored, even after a
+        crash.
 
         Args:
-            source: A run or a checkpoint, of any format. By default this run's latest, or else `init_from`.
-            step: Take the checkpoint of this step, and not the latest. "best" takes the one that `Keep` ranks first.
-            only: The state keys to restore. The random states are then left alone.
-            strict: If false, restore what matches and note the rest.
+            source: A run or a checkpoint, of any format. By default it is this run, or `init_from` if the run is empty.
+            step: Take the checkpoint of this step instead of the latest. "best" takes the one that `Keep` ranks first.
+            only: The state keys to restore. If this is given, the random states are not restored.
+            strict: If false, restore what matches, and list the rest in the result's `notes`.
         """
         return self._rank.restore(source, step, only, strict)
 
     def close(self) -> None:
-        """Wait for pending saves, and raise a failure that nobody has been told of. A signal is delivered last."""
+        """Wait for pending saves, and raise the error of a failed one that has not been raised yet.
+
+        If a signal has arrived, it takes its usual effect afterwards. Leaving a `with` block calls this.
+        """
         self._rank.close()
 
     def __enter__(self) -> Self:

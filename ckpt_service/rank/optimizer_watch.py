@@ -104,8 +104,8 @@ class OptimizerWatch:
             ):
                 raise refusal(
                     (listed[id(outer)],),
-                    f"its step steps a {type(inner).__name__} whose state is out of reach, since that is neither an "
-                    "attribute of it nor in its state dict. List that optimizer in the state too",
+                    f"its step() calls that of a {type(inner).__name__} whose state is out of reach, since that is "
+                    "neither an attribute of it nor in its state dict. List that optimizer in the state too",
                 )
 
     def _optimizers(self) -> list[Optimizer]:

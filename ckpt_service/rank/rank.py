@@ -214,7 +214,7 @@ class Rank:
             raise CheckpointError("this Checkpointer is read_only, and cannot save")
         if self._must_restore:
             raise CheckpointError(
-                f"{self.session.settings.location.url} already has checkpoints, which a save would bury. "
+                f"{self.session.settings.location.url} already has checkpoints, and this job has not restored from it. "
                 "Call restore() first, or give a new run a new URL"
             )
         job = self.saver.start(replace(request, progress=self.progress()))

@@ -19,14 +19,18 @@ Batch = TypeVar("Batch")
 
 
 class ElasticSampler:
-    """Samples a dataset of `size` items, in an order that `seed` fixes, or without `shuffle` in its own.
+    """A batch sampler that keeps its place in the data when the number of ranks changes.
 
-    Give it to a DataLoader as `batch_sampler`, list it in the state, and iterate `batches(loader)`.
-    The epochs' permutations form one sequence, and the whole state is a position in it. `batch_size` is
-    global: ranks split each batch as evenly as they can, and none gets an empty share. So a tail of
-    fewer samples than ranks joins the batch before it, or the one after if a resize has stranded it.
+    Give it to a DataLoader as `batch_sampler`, list it in the state, and iterate over `batches(loader)`. No rank ever
+    gets an empty batch. If an epoch ends with fewer samples than there are ranks, they join a neighbouring batch.
 
-    `rank` and `world_size` are those of data parallelism, by default the default process group's.
+    Args:
+        size: The length of the dataset.
+        batch_size: The global batch size. The ranks split each batch as evenly as they can.
+        seed: The seed of the order in each epoch.
+        shuffle: If false, the samples come in the dataset's own order.
+        rank: This rank's number in data parallelism. By default it is that in the default process group.
+        world_size: The number of data-parallel ranks. By default it is the size of the default process group.
     """
 
     def __init__(

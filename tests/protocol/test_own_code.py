@@ -178,7 +178,9 @@ def test_an_optimizer_that_only_a_wrappers_step_knows_of_is_refused_unless_it_is
     inner = torch.optim.Adam((model := mlp()).parameters())
     with Checkpointer(tmp_path, state := {"model": model, "optimizer": Hiding(model.parameters(), {})}) as ckpt:
         resuming.train(state, state["optimizer"], [1])
-        with pytest.raises(CheckpointError, match=r"state\['optimizer'\]: its step steps a Adam .* out of reach"):
+        with pytest.raises(
+            CheckpointError, match=r"state\['optimizer'\]: its step\(\) calls that of a Adam .* out of reach"
+        ):
             ckpt.step(1)
         state["inner"] = inner
         assert len(load(ckpt.save(1).wait().path)["inner"]["state"]) == 6

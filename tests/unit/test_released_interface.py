@@ -1,8 +1,12 @@
-"""All that a release has offered is still there. `python test_released_interface.py` describes the installed one."""
+"""All that a release has offered is still there.
+
+`python -m tests.unit.test_released_interface` describes the present interface, for a new release's fixture.
+"""
 
 import inspect
 import json
 import pickle
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -10,6 +14,7 @@ import pytest
 import ckpt_service
 from ckpt_service import errors
 from ckpt_service.cli.main import main
+from docs.reference import GIVEN, PLUG_INS
 
 
 def arguments(function):
@@ -20,10 +25,14 @@ def arguments(function):
 
 def describe():
     calls = {"ray_train.checkpointer": arguments(ckpt_service.ray_train.checkpointer)}
-    for name in set(ckpt_service.__all__) - {"CheckpointError"}:
-        item = getattr(ckpt_service, name)
-        calls[name] = [] if name == "PendingSave" else arguments(item)
-        for member, value in vars(item).items() if inspect.isclass(item) else ():
+    items = {name: getattr(ckpt_service, name) for name in set(ckpt_service.__all__) - {"CheckpointError"}}
+    for framework in PLUG_INS:
+        module = import_module(f"ckpt_service.integrations.{framework}")
+        items |= {f"integrations.{framework}.{name}": getattr(module, name) for name in module.__all__}
+    for name, item in items.items():
+        calls[name] = [] if name in GIVEN else arguments(item)
+        # A plug-in's methods are its framework's.
+        for member, value in vars(item).items() if inspect.isclass(item) and "." not in name else ():
             if member in ("__enter__", "__iter__", "__len__") or not member.startswith("_"):
                 calls[f"{name}.{member}"] = arguments(value) if inspect.isfunction(value) else []
     flags = {

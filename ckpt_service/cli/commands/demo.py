@@ -27,7 +27,13 @@ EVERY_STEPS = 10
 
 @click.command()
 @click.argument("url", required=False)
-@click.option("--steps", type=click.IntRange(2 * EVERY_STEPS), default=40, show_default=True, help="For each group.")
+@click.option(
+    "--steps",
+    type=click.IntRange(2 * EVERY_STEPS),
+    default=40,
+    show_default=True,
+    help="How many steps to train before the resume, and after it.",
+)
 def demo(url: str | None, steps: int) -> None:
     """Train a small transformer on two CPU workers, resume it on three, and kill one of those.
 

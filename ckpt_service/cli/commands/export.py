@@ -23,11 +23,25 @@ def _bytes(_context: click.Context, _option: click.Parameter, text: str) -> int:
 @click.argument("url")
 @click.argument("destination")
 @click.option(
-    "--format", "form", type=click.Choice(["safetensors", "peft", "torch"]), help="By default, torch for *.pt or *.pth."
+    "--format",
+    "form",
+    type=click.Choice(["safetensors", "peft", "torch"]),
+    help="By default it is torch if DESTINATION ends in .pt or .pth, and safetensors otherwise.",
 )
 @step_option
-@click.option("--dtype", type=click.Choice(["float32", "bfloat16", "float16"]), help="Cast safetensors' floats.")
-@click.option("--max-shard-size", default="5GB", callback=_bytes, metavar="SIZE", show_default=True)
+@click.option(
+    "--dtype",
+    type=click.Choice(["float32", "bfloat16", "float16"]),
+    help="Cast floating-point tensors to this. It does not go with the torch format.",
+)
+@click.option(
+    "--max-shard-size",
+    default="5GB",
+    callback=_bytes,
+    metavar="SIZE",
+    show_default=True,
+    help="The size of each safetensors file.",
+)
 @source_options
 @json_option
 def export(

@@ -12,11 +12,22 @@ from ckpt_service.storage.stores import Location
 
 @click.command()
 @click.argument("url")
-@click.option("--keep-last", type=click.IntRange(1), metavar="N")
-@click.option("--keep-every-steps", type=click.IntRange(1), metavar="N", help="The first at or after each multiple.")
-@click.option("--keep-best", type=click.IntRange(1), metavar="N", help="By --metric.")
-@click.option("--metric")
-@click.option("--mode", type=click.Choice(["min", "max"]), default="min", show_default=True)
+@click.option("--keep-last", type=click.IntRange(1), metavar="N", help="Keep the latest N checkpoints.")
+@click.option(
+    "--keep-every-steps",
+    type=click.IntRange(1),
+    metavar="N",
+    help="Keep the first checkpoint at or after each multiple of N steps.",
+)
+@click.option("--keep-best", type=click.IntRange(1), metavar="N", help="Keep the N checkpoints with the best --metric.")
+@click.option("--metric", metavar="NAME", help="The metric for --keep-best.")
+@click.option(
+    "--mode",
+    type=click.Choice(["min", "max"]),
+    default="min",
+    show_default=True,
+    help="Whether its lowest or highest value is best.",
+)
 @click.option(
     "--abandoned-after",
     type=click.FloatRange(0),

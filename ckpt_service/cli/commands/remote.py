@@ -16,7 +16,12 @@ if TYPE_CHECKING:
     from ckpt_service.actors.service.client import RunClient
 
 timeout_option = click.option(
-    "--timeout", type=click.FloatRange(0, min_open=True), default=600, show_default=True, metavar="SECONDS"
+    "--timeout",
+    type=click.FloatRange(0, min_open=True),
+    default=600,
+    show_default=True,
+    metavar="SECONDS",
+    help="How long to wait for the job.",
 )
 
 
@@ -32,7 +37,11 @@ def _print_saved(doing: str, info: CheckpointInfo, as_json: bool) -> None:
 
 @click.command()
 @click.argument("url")
-@click.option("--kind", type=click.Choice(["sharded", "local"]), help="By default, that of the job's schedule.")
+@click.option(
+    "--kind",
+    type=click.Choice(["sharded", "local"]),
+    help="The kind of checkpoint. By default it is that of the job's schedule.",
+)
 @timeout_option
 @json_option
 def save(url: str, kind: str | None, timeout: float, as_json: bool) -> None:

@@ -28,17 +28,47 @@ def _workers(context: click.Context, option: click.Parameter, text: str) -> tupl
 @click.argument("url")
 @click.argument("task")
 @click.option("--steps", type=click.IntRange(0), required=True, help="Train until this step.")
-@click.option("--workers", default="1", callback=_workers, metavar="N|MIN:MAX", show_default=True)
+@click.option(
+    "--workers",
+    default="1",
+    callback=_workers,
+    metavar="N|MIN:MAX",
+    show_default=True,
+    help="The number of workers, or a range for as many as fit.",
+)
 @click.option("--every-steps", type=click.IntRange(1), help="Save at each multiple of this, and always at the end.")
 @click.option("--every-s", type=click.FloatRange(0, min_open=True), help="Save this many seconds after the last save.")
-@click.option("--memory-every-steps", type=click.IntRange(1), help="Take a snapshot in memory, to recover from.")
-@click.option("--spares", type=click.IntRange(0), default=0, help="Workers to keep warm.")
+@click.option(
+    "--memory-every-steps", type=click.IntRange(1), help="Take a snapshot in memory at each multiple of this."
+)
+@click.option(
+    "--spares", type=click.IntRange(0), default=0, help="How many more workers to keep started, to take over at once."
+)
 @click.option("--keep-last", type=click.IntRange(1), help="Delete all but this many checkpoints.")
-@click.option("--kind", type=click.Choice(["sharded", "local"]), default="sharded", show_default=True)
+@click.option(
+    "--kind",
+    type=click.Choice(["sharded", "local"]),
+    default="sharded",
+    show_default=True,
+    help="Store each element once, or all that each rank holds.",
+)
 @click.option("--init-from", metavar="SOURCE", help="What a run with no checkpoints starts from.")
 @click.option("--gpu/--no-gpu", "use_gpu", default=None, help="By default, GPUs are used if the cluster has any now.")
-@click.option("--resource", multiple=True, callback=_amounts, metavar="NAME=AMOUNT", help="For each worker.")
-@click.option("--set", "settings", multiple=True, callback=pairs, metavar="NAME=VALUE", help="An argument of TASK.")
+@click.option(
+    "--resource",
+    multiple=True,
+    callback=_amounts,
+    metavar="NAME=AMOUNT",
+    help="A Ray resource that each worker takes. Can be repeated.",
+)
+@click.option(
+    "--set",
+    "settings",
+    multiple=True,
+    callback=pairs,
+    metavar="NAME=VALUE",
+    help="An argument of TASK. Can be repeated.",
+)
 @source_options
 @json_option
 def run(

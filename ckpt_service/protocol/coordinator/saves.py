@@ -109,7 +109,7 @@ class Saves:
     def rank_left(self, generation: int, rank: int, why: Departure) -> None:
         for save in (*self.commits.saves.values(), self.snapshots.taking):
             if save and save.generation == generation:
-                save.report(rank, ServiceError(f"it {why} before its shard was staged"))
+                save.report(rank, ServiceError(f"it {why} before its shard was copied to host memory"))
 
     async def persist(self) -> CheckpointInfo | None:
         """Make the newest snapshot durable, with no rank's help. None if there is none, or storage has it."""

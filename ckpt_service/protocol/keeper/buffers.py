@@ -143,7 +143,7 @@ class SnapshotCache:
         if needed(part.object_count) > arena.buffers:
             enough = needed(at_most(part.stream_bytes)) * arena.buffer_bytes
             raise BudgetError(
-                f"the memory tier needs Staging(host_bytes={enough}) or more, and has "
+                f"snapshots need Staging(host_bytes={enough}) or more, and it is "
                 f"{arena.buffers * arena.buffer_bytes}: three of this rank's shards, and two of each replica it holds"
             )
 

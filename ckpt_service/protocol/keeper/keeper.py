@@ -317,7 +317,7 @@ class Keeper(Service):
             await self.hurry()
             for save in self._saves.values():
                 if save.staged is None:
-                    save.fail(ServiceError("it died before its shard was staged"))
+                    save.fail(ServiceError("it died before its shard was copied to host memory"))
             await asyncio.gather(*map(self._end, list(self._saves.values())))
             heartbeats.cancel()
             with suppress(ServiceError):

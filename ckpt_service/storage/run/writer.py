@@ -87,7 +87,7 @@ class Writer:
             return
         if (newest := self.run.newest_epoch()) > self.claim.epoch:  # again: a successor deletes earlier claims
             raise SupersededError(
-                f"another job has taken over {self.run.folder.url} (it has epoch {newest}, this one "
+                f"another job has taken over {self.run.folder.url} (that is job {newest}, and this is job "
                 f"{self.claim.epoch}). Give each job its own URL, or open the run with read_only=True"
             )
         raise SupersededError(f"{self.run.folder.url} was deleted or replaced while this job was using it")
