@@ -266,7 +266,7 @@ class Trainer(Hooks):
         with rank.saver.held_up.running():
             while True:
                 try:
-                    info = PendingSave(rank.save(self._step, kind, self._metrics, durable)).wait()
+                    info = PendingSave(rank.save(self._step, kind, self._metrics, durable), rank.saver).wait()
                 except ServiceError:
                     if not (tries := tries - 1) or rank.session.stop.done():
                         raise

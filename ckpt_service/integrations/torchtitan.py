@@ -91,7 +91,7 @@ class CheckpointManager(stock.CheckpointManager):
             return False
         job = None if is_seed else rank.save(curr_step, "sharded", None)
         if last_step and job:
-            job.wait()
+            rank.saver.wait(job)
         if last_step and (self.last_save_model_only or is_seed):
             self._save_last_step(curr_step)
         return True

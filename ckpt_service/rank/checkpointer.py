@@ -13,6 +13,7 @@ from ckpt_service.protocol import Settings, Transport
 from ckpt_service.protocol.in_process import InProcessTransport
 from ckpt_service.rank.board import group_size
 from ckpt_service.rank.rank import Rank
+from ckpt_service.rank.save import Saver
 from ckpt_service.rank.save_job import SaveJob
 from ckpt_service.results import CheckpointInfo, Restored
 from ckpt_service.state.entries import State
@@ -26,8 +27,8 @@ def default_transport() -> Transport:
 class PendingSave:
     """A save that is going on in the background."""
 
-    def __init__(self, job: SaveJob) -> None:
-        self._job = job
+    def __init__(self, job: SaveJob, saver: Saver) -> None:
+        self._job, self._saver = job, saver
 
     def done(self) -> bool:
         """Say whether it is committed or has failed, so that `wait` would not block."""
@@ -36,7 +37,7 @@ class PendingSave:
     def wait(self, timeout_s: float | None = None) -> CheckpointInfo:
         """Return once the checkpoint is committed. After `timeout_s` this raises, and the save goes on."""
         job = self._job
-        if not job.wait(None if timeout_s is None else timeout_s and seconds("timeout_s", timeout_s)):
+        if not self._saver.wait(job, None if timeout_s is None else timeout_s and seconds("timeout_s", timeout_s)):
             raise CheckpointError(f"the save of step {job.request.step} is not committed after {timeout_s:g} s")
         job.is_reported = True
         if job.info is None:
@@ -126,7 +127,7 @@ class Checkpointer:
             kind: "sharded" stores each element once. "local" stores all that each rank holds.
             metrics: Numbers or one-element tensors by name, which are stored with the checkpoint.
         """
-        return PendingSave(self._rank.save(step, kind, metrics))
+        return PendingSave(self._rank.save(step, kind, metrics), self._rank.saver)
 
     def fence(self) -> None:
         """Wait until pending saves have copied the tensors. Call it before you change them outside `optimizer.step`."""

@@ -5,6 +5,7 @@
 
 import logging
 import math
+import threading
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
@@ -52,7 +53,7 @@ class Saver:
 
     def __init__(self, session: Session, state: State, interrupt: Callable[[CheckpointError], None]) -> None:
         self._session, self._settings, self._interrupt = session, session.settings, interrupt
-        self.held_up = Stopwatch()
+        self.held_up, self._thread = Stopwatch(), threading.current_thread()
         self._describer = Describer(state, session.world_size)
         self.catalog, self._spare, self._overlap = Catalog(), Spare(session.settings.staging.gpu_bytes), Overlap()
         self._watch = OptimizerWatch(state, self.before_optimizer_step)
@@ -69,7 +70,7 @@ class Saver:
 
         Whoever gives a `boundary` must see to its failure.
         """
-        is_reported = boundary is not None
+        is_reported, self._thread = boundary is not None, threading.current_thread()
         with self.held_up.running():
             self.fence()
             if self.last:
@@ -104,6 +105,11 @@ class Saver:
         if self.last and self.last.capture and not self.last.staged.is_set():
             with self.held_up.running():
                 self.last.capture.fence(self._settings.stall_s)
+
+    def wait(self, job: SaveJob, timeout_s: float | None = None) -> bool:
+        """Wait for the outcome of one save. On the thread that starts the saves, that holds training up."""
+        with self.held_up.running() if threading.current_thread() is self._thread else nullcontext():
+            return job.wait(timeout_s)
 
     def settle(self) -> None:
         """Wait for the outcomes of all saves."""

@@ -75,7 +75,8 @@ class Job:
     def save(self, step, kind=Kind.SHARDED, more=lambda _: {}):
         for rank in RANKS:
             self._states[rank].update(state_at(step, rank) | more(rank))
-        return self._on_both(lambda rank: PendingSave(self._ranks[rank].save(step, kind, None)).wait())
+        ranks = self._ranks
+        return self._on_both(lambda rank: PendingSave(ranks[rank].save(step, kind, None), ranks[rank].saver).wait())
 
     def restore(self, step=None):
         """Returns the step, whose values it has checked, or None."""

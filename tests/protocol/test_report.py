@@ -4,6 +4,7 @@ import asyncio
 import json
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from html.parser import HTMLParser
 
@@ -18,6 +19,7 @@ from ckpt_service.results import CheckpointInfo
 from ckpt_service.storage.run import Run
 from ckpt_service.storage.run.record import Ending, read_records
 from ckpt_service.storage.stores import Location
+from ckpt_service.storage.stores.local import LocalStore
 from tests.support import local
 from tests.support.offline import command
 
@@ -114,6 +116,18 @@ def test_the_status_of_a_job_that_has_ended_says_how(tmp_path, monkeypatch, endi
     text = command("status", tmp_path, status=1)
     assert words in text and f"at step {step}" in text and "no live job" in text
     assert f'"ending": "{ending}"' in command("status", tmp_path, "--json", status=1)
+
+
+@pytest.mark.parametrize("on_another_thread", [False, True])
+def test_a_wait_for_a_commit_counts_as_saving_if_it_is_the_loop_that_waits(tmp_path, monkeypatch, on_another_thread):
+    put = LocalStore.put
+    monkeypatch.setattr(LocalStore, "put", lambda *args: (time.sleep(0.5 * args[1].endswith(".data")), put(*args))[1])
+    with local.Checkpointer(tmp_path, {"weights": torch.ones(2)}) as ckpt, ThreadPoolExecutor(1) as other:
+        for step in (1, 2, 3):
+            pending = ckpt.save(step)
+            assert (other.submit(pending.wait).result() if on_another_thread else pending.wait()).step == step
+        ckpt.step(4)
+    assert report(tmp_path)["parts"]["training" if on_another_thread else "saving"] >= 1.4
 
 
 def test_a_record_that_cannot_be_written_or_read_costs_no_save(tmp_path, caplog):
