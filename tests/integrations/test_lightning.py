@@ -107,7 +107,7 @@ def test_an_operator_rolls_it_back_across_an_epoch_and_then_stops_it(tmp_path, o
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("strategy", ["ddp", "model_parallel"])
+@pytest.mark.parametrize("strategy", ["ddp", "model_parallel", "fsdp1"])
 def test_two_ranks_that_are_killed_resume_exactly_and_then_on_one(tmp_path, strategy):
     stock = launched(tmp_path / "stock", 2, strategy=strategy, stock=True)
     launched(tmp_path, 2, status=1, strategy=strategy, kill_after=4)
@@ -116,10 +116,19 @@ def test_two_ranks_that_are_killed_resume_exactly_and_then_on_one(tmp_path, stra
     model, last = Task(), tmp_path / "stock/last.ckpt"
     state = {"model": model, "optimizer": (optimizer := model.configure_optimizers()[0][0])}
     with local.Checkpointer(tmp_path / "taken", state) as ckpt:
-        assert last.is_dir() == (strategy == "model_parallel") and ckpt.restore(last).step == 12
+        assert last.is_dir() == (strategy != "ddp") and ckpt.restore(last).step == 12
     assert {one["step"].item() for one in optimizer.state.values()} == {12}
     fit(alone := Task(seed=7), CheckpointCallback(tmp_path / "run"))
     assert alone.batches[0][0] == 7 and Counter(len(batch[1]) for batch in alone.batches) == {2: 10 + 22}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("strategy", ["auto", "fsdp"])
+def test_a_run_on_a_gpu_that_is_killed_resumes_exactly(tmp_path, strategy):
+    options = {"strategy": strategy, "accelerator": "cuda"}
+    (stock,) = launched(tmp_path / "stock", 1, stock=True, **options)
+    launched(tmp_path, 1, status=-signal.SIGKILL, kill_after=4, **options)
+    assert launched(tmp_path, 1, seed=7, **options) == [after(3, stock)]
 
 
 @pytest.mark.slow

@@ -8,9 +8,10 @@ import time
 
 import lightning
 import torch
-from lightning.pytorch.strategies import ModelParallelStrategy
+from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy
 from torch import nn
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
@@ -62,6 +63,14 @@ class Sharded(Task):
         fully_shard(self.net, mesh=self.device_mesh["data_parallel"])
 
 
+class FSDPOnAnyDevice(FSDPStrategy):
+    """Lightning lets only a subclass run on CPUs, where the stock one would name no device."""
+
+    def _setup_model(self, model):
+        policy = ModuleWrapPolicy({nn.Linear})
+        return FullyShardedDataParallel(model, device_id=self.root_device, auto_wrap_policy=policy, **self.kwargs)
+
+
 def fit(task, *callbacks, loader=None, ckpt_path=None, **arguments):
     loader = {"shuffle": True, **(loader or {})}
     kind = StatefulDataLoader if loader.pop("stateful", False) else DataLoader
@@ -75,7 +84,7 @@ def fit(task, *callbacks, loader=None, ckpt_path=None, **arguments):
     return trainer
 
 
-def main(folder, strategy="auto", stock=False, kill_after=None, signal=9, seed=0):
+def main(folder, strategy="auto", stock=False, kill_after=None, signal=9, seed=0, **arguments):
     def kill():
         until(
             lambda: (
@@ -92,9 +101,10 @@ def main(folder, strategy="auto", stock=False, kill_after=None, signal=9, seed=0
         time.sleep(1)
 
     task = (Sharded if strategy == "model_parallel" else Task)({kill_after: kill}, seed)
-    strategy = ModelParallelStrategy(2, 1) if strategy == "model_parallel" else strategy
+    made = {"model_parallel": ModelParallelStrategy(2, 1), "fsdp1": FSDPOnAnyDevice(state_dict_type="sharded")}
+    strategy = made.get(strategy, strategy)
     callbacks = [] if stock else [CheckpointCallback(f"{folder}/run", schedule=Schedule(every_steps=3))]
-    trainer = fit(task, *callbacks, strategy=strategy, devices=int(os.environ.get("WORLD_SIZE", 1)))
+    trainer = fit(task, *callbacks, strategy=strategy, devices=int(os.environ.get("WORLD_SIZE", 1)), **arguments)
     trainer.save_checkpoint(f"{folder}/last.ckpt")
     record(folder, task.batches)
 
