@@ -21,11 +21,9 @@ from ckpt_service.rank.rank import Hooks, Rank
 from ckpt_service.results import CheckpointInfo
 from ckpt_service.state import random_states
 from ckpt_service.state.entries import State
-from ckpt_service.storage.run import Run, pointers, position_of
+from ckpt_service.storage.run import RUN_FOLDER, Run, pointers, position_of
 
 log = logging.getLogger("ckpt_service")
-
-RUN_FOLDER = "ckpt-service"
 
 
 def checkpointer(state: State, **options: Any) -> Checkpointer:

@@ -173,7 +173,7 @@ class TrainerGroup:
     def resize(self, workers: int) -> None:
         """Go on with this many workers, and lose no step. It becomes the maximum, and the minimum if it is below that.
 
-        While `train` runs, in another thread or around `on_progress`, this returns at once and `train` sees to it.
+        If `train` is running, call it from another thread or from `on_progress`. It then returns at once.
         """
         workers, fleet = whole_number("workers", workers, 1), self._live().fleet
         placement.check_capacity(workers, fleet.resources)

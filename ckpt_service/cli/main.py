@@ -37,6 +37,7 @@ class _Commands(click.Group):
     commands=[run, demo, ls, show, verify, diff, report, prune, copy, import_, export, status, save, restore, stop],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+@click.version_option(package_name="ckpt-service")
 def main() -> None:
     """Checkpoints for PyTorch that cost milliseconds and restore exactly, on any number of ranks.
 

@@ -4,6 +4,7 @@ import json
 import logging
 import math
 import sys
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
@@ -15,6 +16,8 @@ from ckpt_service.report.words import printable
 
 if TYPE_CHECKING:
     from rich.progress import Progress
+
+_LINE_EVERY_S = 10.0
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 
@@ -63,12 +66,21 @@ def show_log() -> None:
 
 @contextmanager
 def step_bar(first: int, last: int) -> Iterator[Callable[[int, Mapping[str, float]], None]]:
-    """Gives a function to call with the step and its metrics."""
+    """Gives a function to call with the step and its metrics. A log gets a line now and then, in place of the bar."""
     from rich.progress import MofNCompleteColumn, TextColumn
 
     with _bar(MofNCompleteColumn(), TextColumn("{task.fields[metrics]}", markup=False)) as bar:
         task = bar.add_task("training", total=last, completed=first, metrics="")
-        yield lambda step, metrics: bar.update(task, completed=step, metrics=printable(format_metrics(metrics)))
+        printed_at = time.monotonic()
+
+        def show(step: int, metrics: Mapping[str, float]) -> None:
+            nonlocal printed_at
+            bar.update(task, completed=step, metrics=(text := printable(format_metrics(metrics))))
+            if bar.disable and time.monotonic() > printed_at + _LINE_EVERY_S:
+                printed_at = time.monotonic()
+                click.echo(f"step {step} of {last}  {text}".rstrip(), err=True)
+
+        yield show
 
 
 @contextmanager

@@ -13,7 +13,6 @@ from ckpt_service.state.entries import State
 from ckpt_service.state.per_rank import PerRank
 
 # Where a run goes by default, in a framework's own folder.
-RUN_FOLDER = "ckpt-service"
 
 
 class Accessors(NamedTuple):

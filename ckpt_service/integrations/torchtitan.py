@@ -13,12 +13,12 @@ from torchtitan.tools import filesystem
 
 from ckpt_service.errors import CheckpointError
 from ckpt_service.format import MANIFEST
-from ckpt_service.integrations.plugin import RUN_FOLDER, open_rank, require
+from ckpt_service.integrations.plugin import open_rank, require
 from ckpt_service.options import Keep
 from ckpt_service.state.merged import union_of
 from ckpt_service.state.parts import Parts
 from ckpt_service.state.per_rank import PerRank
-from ckpt_service.storage.run import list_checkpoints
+from ckpt_service.storage.run import RUN_FOLDER, list_checkpoints
 
 __all__ = ["CheckpointManager"]
 

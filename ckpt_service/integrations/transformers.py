@@ -25,14 +25,14 @@ from transformers.trainer_callback import ExportableState, TrainerState
 from transformers.trainer_utils import get_last_checkpoint
 
 from ckpt_service.errors import CheckpointError
-from ckpt_service.integrations.plugin import RUN_FOLDER, loop_state, open_rank, require
+from ckpt_service.integrations.plugin import loop_state, open_rank, require
 from ckpt_service.interop.convert.pretrained import PRETRAINED_FILES
 from ckpt_service.options import Keep
 from ckpt_service.rank import signals
 from ckpt_service.rank.checkpointer import Checkpointer
 from ckpt_service.rank.rank import Rank
 from ckpt_service.state import random_states
-from ckpt_service.storage.run.run import list_checkpoints
+from ckpt_service.storage.run import RUN_FOLDER, list_checkpoints
 
 __all__ = ["Trainer", "TrainerMixin"]
 

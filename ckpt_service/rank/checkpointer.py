@@ -1,5 +1,6 @@
 """The interface for a training loop."""
 
+import logging
 import os
 from collections.abc import Iterable, Mapping
 from importlib import import_module
@@ -17,6 +18,8 @@ from ckpt_service.rank.save import Saver
 from ckpt_service.rank.save_job import SaveJob
 from ckpt_service.results import CheckpointInfo, Restored
 from ckpt_service.state.entries import State
+
+log = logging.getLogger("ckpt_service")
 
 
 def default_transport() -> Transport:
@@ -157,13 +160,18 @@ class Checkpointer:
 
         If a signal has arrived, it takes its usual effect afterwards. Leaving a `with` block calls this.
         """
-        self._rank.close()
+        self._close(failing=False)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        self._rank.close(failing=kind is not None)
+        self._close(failing=kind is not None)
+
+    def _close(self, failing: bool) -> None:
+        if not failing and self._rank.has_only_stepped and self._rank.session.rank == 0:
+            log.warning("this job has saved nothing. For step() to save, pass schedule=Schedule(every_steps=...)")
+        self._rank.close(failing)
 
 
 def as_checkpointer(rank: Rank) -> Checkpointer:

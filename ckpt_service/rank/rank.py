@@ -13,7 +13,7 @@ from typing import Any, Self
 
 from ckpt_service.errors import CheckpointError, ServiceError, as_checkpoint_error
 from ckpt_service.format import Kind
-from ckpt_service.options import Source, SourceLike, as_source, chosen_step, state_keys, whole_number
+from ckpt_service.options import Schedule, Source, SourceLike, as_source, chosen_step, state_keys, whole_number
 from ckpt_service.protocol import Settings, Transport
 from ckpt_service.protocol.coordinator.coordinator import Coordinator
 from ckpt_service.protocol.messages import Action, Command, RankProgress, RestoreRequest, SaveRequest, StretchStart
@@ -35,6 +35,9 @@ from ckpt_service.storage.stores import Location
 log = logging.getLogger("ckpt_service")
 
 Metrics = Mapping[str, Any] | None
+
+# At how many of its first steps a job looks for state that cannot be saved. The first may come before training.
+_CHECKS = 2
 
 
 class Hooks:
@@ -67,13 +70,13 @@ class Rank:
         self.restorer = Restorer(session, state, self.saver.catalog)
         self._scheduler = Scheduler(session.settings.schedule, self.saver, self._metrics, self._start)
         self._must_restore, self.should_stop = session.joined.has_checkpoints, session.joined.is_stopped
-        self._is_closed, self._pid = False, os.getpid()
+        self._is_closed, self._has_saved, self._pid = False, False, os.getpid()
         self._step, self._serials = 0, itertools.count()
         self._saved_at = 0.0  # for a loop that marks no boundaries
-        self._since: StretchStart | None = StretchStart(time.time(), 0, 0.0)
+        # Steps that are taken before a restore that is owed are not the run's.
+        self._since = None if self._must_restore else StretchStart(time.time(), 0, 0.0)
         self._old_count: tuple[int, int] | None = None  # after a remote restore: the step before it, and the stride
-        # The steps that are left at which to look for state that cannot be saved. The first may come before training.
-        self._checks_left = 0 if session.settings.read_only else 2
+        self._checks_left = 0 if session.settings.read_only else _CHECKS
         self._refresh()
         self._control = None if session.settings.read_only else Control(session, self._boundaries, self.progress)
         self.saver.warm()
@@ -104,6 +107,16 @@ class Rank:
     @property
     def step_s(self) -> float:
         return self._boundaries.step_s
+
+    @property
+    def has_only_stepped(self) -> bool:
+        """Whether it has trained with no schedule, and made no save."""
+        settings, has_stepped = self.session.settings, self._boundaries.arrived_at > 0
+        return (
+            has_stepped
+            and settings.schedule == Schedule()
+            and not (settings.read_only or self._has_saved or self._is_closed)
+        )
 
     def request_stop(self) -> None:
         if self._control is None:
@@ -206,6 +219,8 @@ class Rank:
             # At the interpreter's exit, an error that nobody caught is the last one.
             cause = (sys.exception() or getattr(sys, "last_value", None)) if failing else error
             self.session.close(failing, None if isinstance(cause, SystemExit) and not cause.code else cause)
+        if signals.received(self) and self.session.rank == 0 and (last := self.saver.last) and last.info:
+            log.warning("the job ends on a signal, and its last checkpoint is that of step %d", last.info.step)
         if error and not failing:
             raise as_checkpoint_error(error)
 
@@ -213,16 +228,20 @@ class Rank:
         if self.session.settings.read_only:
             raise CheckpointError("this Checkpointer is read_only, and cannot save")
         if self._must_restore:
-            raise CheckpointError(
-                f"{self.session.settings.location.url} already has checkpoints, and this job has not restored from it. "
-                "Call restore() first, or give a new run a new URL"
-            )
+            raise self._unrestored()
         job = self.saver.start(replace(request, progress=self.progress()))
         if request.durable:
+            self._has_saved = True
             self._metrics.clear()
             if self._cost:
                 self._cost.on_save()
         return job
+
+    def _unrestored(self) -> CheckpointError:
+        return CheckpointError(
+            f"{self.session.settings.location.url} already has checkpoints, and this job has not restored from it. "
+            "Call restore() first, or give a new run a new URL"
+        )
 
     def _restore(self, request: RestoreRequest) -> Restored:
         self._check_open()
@@ -234,7 +253,7 @@ class Rank:
         try:
             with self.saver.held_up.running(counted=False), self.saver.not_warming():
                 restored = self.restorer.restore(request)
-            self._must_restore = False
+            self._must_restore, since = False, since or StretchStart(time.time(), step, self.saver.held_up.total_s)
             if restored.source is not None:
                 self._scheduler.restart(restored.step)
                 self._metrics.clear()
@@ -258,6 +277,8 @@ class Rank:
     def _check_state(self) -> None:
         """Refuse what cannot be saved now, and not hours later at the first save."""
         left, self._checks_left = self._checks_left, 0
+        if self._must_restore and left == _CHECKS and self.session.rank == 0:
+            log.warning("no save will be made: %s", self._unrestored())
         with self.saver.held_up.running():
             if self.saver.last is None and not self.saver.check_state(is_training=True):
                 self._checks_left = left - 1

@@ -61,7 +61,9 @@ class Report:
 
 def report_on(run: Run, now: float) -> Report:
     if not (jobs := read_records(run)):
-        raise CheckpointError(f"{run.folder.url} has no record of a job. It is no run, or release 0.1 has written it")
+        raise CheckpointError(
+            f"{run.folder.url} has no record of a job. Check the URL. Release 0.1 kept no such records"
+        )
     for job, following in itertools.zip_longest(jobs, jobs[1:]):
         settle(job, following.began_at if following else None, now)
     parts, checkpoints = dict.fromkeys(PARTS, 0.0), run.checkpoints()
@@ -149,10 +151,10 @@ def _advice(jobs: Sequence[JobRecord], parts: dict[str, float], failures: int) -
     cost_s, between_s = sum(stretch.held_s for stretch in stretches) / saves, running_s / max(failures, 1)
     steps = sum(stretch.samples[-1].step - stretch.samples[0].step for stretch in stretches)
     step_s = running_s / steps if steps else 0.0
-    rate = "between failures" if failures else "with no failure so far, and it can be longer if none comes"
+    rate = "at this rate of failures" if failures else "if the run fails now. It has not failed yet, so longer may do"
     choices = [
-        (math.sqrt(2 * cost_s * between_s), f"that loses least, given what a save costs and the time {rate}"),
-        (statistics.median(took), "storage takes that long for a save, though their cost would allow more"),
+        (math.sqrt(2 * cost_s * between_s), f"that loses the least time {rate}"),
+        (statistics.median(took), "storage takes that long for one save"),
         (step_s, "a step takes that long"),
     ]
     interval_s, reason = max(choices)

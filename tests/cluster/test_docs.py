@@ -48,7 +48,7 @@ def test_an_example_runs(cluster, tmp_path, monkeypatch, page, code):
 
 @pytest.mark.slow
 def test_the_loop_of_the_readme_runs(torchrun):
-    run(*torchrun("README.md", 2))
+    assert "trained to step 300" in run(*torchrun("README.md", 2)).stdout
     assert [(info.step, info.world_size) for info in list_checkpoints("runs/first")] == [(200, 2), (300, 2)]
 
 

@@ -130,6 +130,42 @@ def test_a_wait_for_a_commit_counts_as_saving_if_it_is_the_loop_that_waits(tmp_p
     assert report(tmp_path)["parts"]["training" if on_another_thread else "saving"] >= 1.4
 
 
+def test_a_job_that_forgets_to_restore_is_told_at_once_and_undoes_no_work_in_the_report(tmp_path, caplog):
+    def train(last):
+        with local.Checkpointer(tmp_path, {"count": 1}, schedule=Schedule(every_steps=10)) as ckpt:
+            for step in range(1, last + 1):
+                time.sleep(0.01)
+                ckpt.step(step)
+
+    train(20)
+    kept_s = report(tmp_path)["parts"]["training"]
+    train(2)
+    assert caplog.text.count("no save will be made") == 1
+    with pytest.raises(CheckpointError, match="has not restored from it"):
+        train(10)
+    found = report(tmp_path)
+    assert (found["repeated_steps"], len(found["failures"])) == (0, 1) and found["parts"]["training"] == kept_s >= 0.2
+
+
+@pytest.mark.parametrize(("steps", "saves", "is_warned"), [(3, False, True), (3, True, False), (0, False, False)])
+def test_a_loop_with_no_schedule_that_never_saves_is_warned(tmp_path, caplog, steps, saves, is_warned):
+    with local.Checkpointer(tmp_path, {"count": 1}) as ckpt:
+        for step in range(steps):
+            ckpt.step(step + 1)
+        if saves:
+            ckpt.save(steps)
+        ckpt.close()
+    assert caplog.text.count("has saved nothing") == is_warned
+
+
+def test_the_cause_of_a_failure_goes_on_past_a_colon_and_ls_points_to_a_plug_ins_run(tmp_path):
+    with suppress(ValueError), local.Checkpointer(tmp_path / "ckpt-service", {"count": 1}):
+        raise ValueError("these differ:\n  the first\n  the second")
+    assert report(tmp_path / "ckpt-service")["failures"][0]["cause"].endswith("these differ: the first")
+    assert f"Try {tmp_path}/ckpt-service" in command("ls", tmp_path, with_stderr=True)
+    assert "nothing is stored there" in command("ls", tmp_path / "typo", with_stderr=True)
+
+
 def test_a_record_that_cannot_be_written_or_read_costs_no_save(tmp_path, caplog):
     (tmp_path / "records").touch()
     with local.Checkpointer(tmp_path, {"count": 1}) as ckpt:

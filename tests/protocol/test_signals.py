@@ -1,5 +1,6 @@
 """A signal makes a last save, and then ends the process as it would have. Each scenario has a process of its own."""
 
+import logging
 import multiprocessing
 import os
 import signal
@@ -45,6 +46,7 @@ def train(ckpt, job, at_step_3, obeys=True):
 
 
 def signalled(folder, number, obeys=True):
+    logging.getLogger("ckpt_service").addHandler(logging.FileHandler(folder / "log"))
     job = Counting()
     with Checkpointer(folder / "run", job.state, signal_timeout_s=1000) as ckpt:
         step = train(ckpt, job, lambda: os.kill(os.getpid(), number), obeys)
@@ -55,7 +57,8 @@ def signalled(folder, number, obeys=True):
 @pytest.mark.parametrize("number", [SIGTERM, SIGUSR1])
 def test_a_signal_saves_at_a_boundary_and_is_delivered_after_the_close(tmp_path, number):
     assert status_of(signalled, tmp_path, number) == -number
-    assert steps_in(load(tmp_path / "run")) == {int((tmp_path / "stopped").read_text())}
+    assert steps_in(load(tmp_path / "run")) == {int(step := (tmp_path / "stopped").read_text())}
+    assert (tmp_path / "log").read_text().count(f"its last checkpoint is that of step {step}\n") == 1
 
 
 def test_a_loop_that_ignores_should_stop_ends_at_its_next_boundary(tmp_path):

@@ -1,5 +1,7 @@
 """Restores and commands in the test's own process, with no Ray."""
 
+import logging
+
 from click.testing import CliRunner
 
 from ckpt_service import Source
@@ -19,7 +21,12 @@ def restore(state, path, **options):
     return "\n".join(restoration.notes)
 
 
-def command(*arguments, status=0):
-    result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+def command(*arguments, status=0, with_stderr=False):
+    logger = logging.getLogger("ckpt_service")
+    before = logger.handlers, logger.propagate
+    try:
+        result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+    finally:
+        logger.handlers, logger.propagate = before
     assert result.exit_code == status, result.output
-    return result.output if status else result.stdout
+    return result.output if status or with_stderr else result.stdout

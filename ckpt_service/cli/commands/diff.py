@@ -64,6 +64,6 @@ def diff(
         for note in found.notes:
             say(note)
         rest = f" The first {_SHOWN} are shown, and --json has all." * (len(found.differences) > _SHOWN)
-        steps = f"Steps {sides[0].step} and {sides[1].step}"
-        say(f"{steps}: {counted(len(found.differences), 'difference')}; {found.compared:,} compared.{rest}")
+        steps = f"Steps {sides[0].step} and {sides[1].step}: " * all(one.step for one in sides)  # a file may name none
+        say(f"{steps}{counted(len(found.differences), 'difference')}; {found.compared:,} compared.{rest}")
     raise click.exceptions.Exit(bool(found.differences))

@@ -8,7 +8,8 @@ import click
 from ckpt_service.cli.output import format_metrics, json_option, print_json, print_table
 from ckpt_service.report.words import printable, size
 from ckpt_service.results import CheckpointInfo
-from ckpt_service.storage.run import list_checkpoints
+from ckpt_service.storage.run import RUN_FOLDER, list_checkpoints
+from ckpt_service.storage.stores import Location
 
 
 @click.command()
@@ -23,11 +24,17 @@ def ls(url: str, as_json: bool) -> None:
     if as_json:
         print_json([asdict(info) for info in checkpoints])
     elif not checkpoints:
-        click.echo(f"no checkpoints in {printable(url)}", err=True)
+        click.echo(printable(f"no checkpoints in {url}{_hint(url)}"), err=True)
     else:
         rows = [_row(info) for info in checkpoints]
         columns = [name for name in rows[0] if name != "NEEDS" or any(info.base for info in checkpoints)]
         print_table(columns, [[row[name] for name in columns] for row in rows])
+
+
+def _hint(url: str) -> str:
+    if not (names := (folder := Location.of(url).open()).names()):
+        return ": nothing is stored there"
+    return f". Try {folder.url_of(RUN_FOLDER)}" * (RUN_FOLDER in names)
 
 
 def _row(info: CheckpointInfo) -> dict[str, object]:

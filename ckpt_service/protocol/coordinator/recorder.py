@@ -1,6 +1,7 @@
 """Keeping a job's record, from rank 0's progress and from how saves and generations end. It never fails a save."""
 
 import asyncio
+import re
 import time
 from contextlib import suppress
 from dataclasses import replace
@@ -156,4 +157,4 @@ def _thinned(events: list[T]) -> list[T]:
 
 
 def _brief(text: str) -> str:
-    return text.partition("\n")[0][:MAX_TEXT]
+    return re.sub(r":\n\s*", ": ", text, count=1).partition("\n")[0][:MAX_TEXT]

@@ -67,7 +67,8 @@ class Selection:
         kept = metrics.keys() if keep.keeps_all else retained(keep, metrics, lineage, parents)
         surplus, current = sorted(present.keys() - kept), set(lineage)
         pointed = set(pointers.attempts(run)) if surplus else set()
-        return {item: self._reason(item in current) for item in surplus if item not in pointed}
+        released = ", and Ray Train does not hold it" * bool(pointed)
+        return {item: self._reason(item in current) + released for item in surplus if item not in pointed}
 
     def without_bases(self, going: Mapping[Attempt, str]) -> dict[Attempt, str]:
         """Spare the bases of the checkpoints that stay, and of the saves that are being committed.

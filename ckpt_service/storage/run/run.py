@@ -33,6 +33,9 @@ _EPOCH = re.compile(r"[0-9]{6,18}")
 _NAMES = rf"({INDEX}|rank-\d+\.part|rank-\d+-\d+\.data)"
 _OUR_FILE = re.compile(rf"{_NAMES}|\.({MANIFEST}|{_NAMES})\.[0-9a-f]{{32}}\.tmp")
 
+# Where a plug-in puts the run, in its framework's own folder.
+RUN_FOLDER = "ckpt-service"
+
 
 def position_of(path: str) -> Position:
     """The place in its run of the checkpoint or pointer at `path`."""

@@ -43,7 +43,7 @@ class Location:
             raise CheckpointError(f"a URL or a path is needed, not {url!r}")
         text, options = os.fspath(url), dict(storage_options or {})
         if text.startswith(("s3:/", "gs:/")) and not _URL.fullmatch(text):
-            raise CheckpointError(f"{text} has lost a slash, as URLs do in pathlib.Path: pass it as a string")
+            raise CheckpointError(f"{text} has lost a slash. Write two, in a string and not in a pathlib.Path")
         match = _URL.fullmatch(text)
         protocol, path = (match[1].lower(), match[2]) if match else ("file", text)
         if protocol in ("file", "local"):
