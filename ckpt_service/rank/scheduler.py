@@ -98,7 +98,7 @@ class Scheduler:
         failure: CheckpointError | None = SpoiledError("the optimizer has stepped")
         if boundary := self._saver.held:
             job = self._saver.start(replace(request, scheduled=False, overlap=False), boundary)
-            self._saver.wait(job)
+            job.wait()
             failure = job.error
         if isinstance(failure, SpoiledError):
             what = "spoiled by a write outside optimizer.step" if self._is_spoiled else "deferred"

@@ -137,7 +137,7 @@ def test_a_budget_that_is_too_small_says_what_it_needs_and_that_is_enough(tmp_pa
                 ckpt.step(step)
             until(lambda: connect(tmp_path).status().snapshot_step == steps[-1])
 
-    with pytest.raises(CheckpointError, match=r"needs Staging\(host_bytes=\d+\)") as caught:
+    with pytest.raises(CheckpointError, match=r"need Staging\(host_bytes=\d+\)") as caught:
         snapshots(1 << 20, range(1, 10**6))
     snapshots(int(str(caught.value).split("host_bytes=")[1].split(")")[0]), range(1, 6))
 
