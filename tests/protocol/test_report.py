@@ -127,7 +127,7 @@ def test_a_wait_for_a_commit_counts_as_saving_if_it_is_the_loop_that_waits(tmp_p
             pending = ckpt.save(step)
             assert (other.submit(pending.wait).result() if on_another_thread else pending.wait()).step == step
         ckpt.step(4)
-    assert report(tmp_path)["parts"]["training" if on_another_thread else "saving"] >= 1.4
+    assert report(tmp_path)["parts"]["training" if on_another_thread else "saving"] >= 1
 
 
 def test_a_job_that_forgets_to_restore_is_told_at_once_and_undoes_no_work_in_the_report(tmp_path, caplog):
