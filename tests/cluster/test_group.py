@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import time
+from pathlib import Path
 
 import pytest
 import ray
@@ -17,6 +18,7 @@ from tests.support import zoo
 from tests.support.cluster.nodes import Nodes
 from tests.support.cluster.tasks import Task
 from tests.support.processes import in_a_process_of_its_own, started
+from tests.support.waiting import until
 from tests.support.zoo import assert_same
 
 
@@ -89,31 +91,36 @@ def test_a_group_that_gives_up_makes_its_last_snapshot_durable(nothing_left, tmp
 
 
 class SlowToRegroup(Task):
+    def __init__(self, folder):
+        super().__init__(fail="kill")
+        self.folder = folder
+
     def setup(self, ctx):
         if ctx.world_size == 1:
-            print("regrouping", flush=True)
+            Path(self.folder, "regrouping").touch()
             time.sleep(1000)
         return super().setup(ctx)
 
 
-def signalled(url, is_idle):
+def signalled(url, folder, is_idle):
     options = {"workers": (1, 2), "schedule": Schedule(memory_every_steps=1), "signal_timeout_s": 5, "use_gpu": False}
-    with TrainerGroup(functools.partial(SlowToRegroup, fail="kill"), url, **options) as group:
+    with TrainerGroup(functools.partial(SlowToRegroup, folder), url, **options) as group:
         group.train(2 if is_idle else 10)
-        print("idle", flush=True)
+        Path(folder, "idle").touch()
         time.sleep(1000)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("when", ["idle", "regrouping"])
 def test_a_signal_ends_a_driver_that_is_not_training_with_its_state_in_storage(cluster, tmp_path, when):
-    code = f"import {__name__} as m; m.signalled({str(tmp_path)!r}, {when == 'idle'})"
+    url = str(tmp_path / "run")
+    code = f"import {__name__} as m; m.signalled({url!r}, {str(tmp_path)!r}, {when == 'idle'})"
     with started(sys.executable, "-c", code, env={"RAY_ADDRESS": ray.get_runtime_context().gcs_address}) as driver:
-        next(line for line in driver.stdout if when in line)
+        until((tmp_path / when).exists, 200)  # a line that a worker prints does not always reach its driver
         driver.terminate()
         assert driver.wait(60) == -signal.SIGTERM
-    assert load(tmp_path)["steps"] in ([1], [1, 2])
-    for name in RayTransport().names(names.keeper_prefix(str(tmp_path), with_memory=True)):
+    assert load(url)["steps"] in ([1], [1, 2])
+    for name in RayTransport().names(names.keeper_prefix(url, with_memory=True)):
         RayTransport().find(name).stop()  # it would linger for a successor
 
 
