@@ -42,9 +42,9 @@ _READERS = stock.FileSystemReader, FsspecReader, stock.HuggingFaceStorageReader
 
 def save(
     state_dict: Mapping[str, Any],
+    storage_writer: stock.StorageWriter | None = None,
     *,
     checkpoint_id: str | os.PathLike[str] | None = None,
-    storage_writer: stock.StorageWriter | None = None,
     planner: stock.SavePlanner | None = None,
     process_group: dist.ProcessGroup | None = None,
     no_dist: bool = False,
@@ -54,8 +54,8 @@ def save(
 
     Args:
         state_dict: Tensors, DTensors and plain data in nested dicts and lists, and `Stateful` objects at the top.
-        checkpoint_id: A path or an fsspec URL.
         storage_writer: A `FileSystemWriter` or an `FsspecWriter`, which gives the path and `overwrite`.
+        checkpoint_id: A path or an fsspec URL.
         planner: Only a `DefaultSavePlanner`, which changes nothing.
         process_group: The ranks that save together. By default, all.
         no_dist: Save from this process alone.
@@ -103,9 +103,9 @@ def async_save(
 
 def load(
     state_dict: dict[str, Any],
+    storage_reader: stock.StorageReader | None = None,
     *,
     checkpoint_id: SourceLike | None = None,
-    storage_reader: stock.StorageReader | None = None,
     planner: stock.LoadPlanner | None = None,
     process_group: dist.ProcessGroup | None = None,
     no_dist: bool = False,
@@ -114,8 +114,8 @@ def load(
 
     Args:
         state_dict: What to load, which may be a part of what was saved.
-        checkpoint_id: A path or an fsspec URL. A `Source` can give `storage_options` and `trust_pickle` too.
         storage_reader: A `FileSystemReader`, an `FsspecReader` or a `HuggingFaceStorageReader`, which gives the path.
+        checkpoint_id: A path or an fsspec URL. A `Source` can give `storage_options` and `trust_pickle` too.
         planner: Only a `DefaultLoadPlanner`, for its `allow_partial_load`.
         process_group: The ranks that load together, and all succeed or fail. By default, all.
         no_dist: Load in this process alone.
@@ -145,6 +145,16 @@ def load(
             state_dict[key].load_state_dict(item)
         else:
             state_dict[key] = item
+
+
+def __getattr__(name: str) -> Any:
+    """Offer DCP's classes too, so that `dcp.FileSystemWriter` and the like work after the import is changed."""
+    if isinstance(found := getattr(stock, name, None), type):
+        return found
+    raise AttributeError(
+        f"{__name__} has no {name}. It has save, async_save, load and the classes of torch.distributed.checkpoint, "
+        "whose other functions do not know our format"
+    )
 
 
 class _Service:

@@ -12,8 +12,6 @@ from ckpt_service.rank.rank import Rank
 from ckpt_service.state.entries import State
 from ckpt_service.state.per_rank import PerRank
 
-# Where a run goes by default, in a framework's own folder.
-
 
 class Accessors(NamedTuple):
     """Two functions as an object with a state dict."""

@@ -92,6 +92,14 @@ def test_a_partial_load_leaves_what_is_missing_and_an_empty_dict_is_warned_of(tm
     assert "nothing of what the checkpoint has there was loaded: a" in caplog.text
 
 
+def test_the_one_import_has_dcps_classes_and_takes_a_writer_or_a_reader_by_position(tmp_path):
+    dcp.save(nested(1), dcp.FileSystemWriter(tmp_path), planner=dcp.DefaultSavePlanner())
+    dcp.load(state := nested(2), dcp.FileSystemReader(tmp_path))
+    assert_close(state, nested(1), **EXACT)
+    with pytest.raises(AttributeError, match=r"no save_state_dict.*do not know our format"):
+        dcp.save_state_dict(state, dcp.FileSystemWriter(tmp_path))
+
+
 def test_an_empty_dict_is_saved_and_loaded(tmp_path):
     assert dcp.save({}, checkpoint_id=tmp_path).state_dict_metadata == {}
     dcp.load({}, checkpoint_id=tmp_path)
