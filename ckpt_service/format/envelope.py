@@ -80,6 +80,13 @@ def parsing(path: str) -> Iterator[None]:
         raise DamageError(f"{path} is malformed: {type(error).__name__}: {error!s:.300}") from error
 
 
+def seconds(value: Any) -> float:
+    """Check a Unix time or a duration while `parsing`. Any that passes can be shown as a date."""
+    if not 0 <= value < 1e11:
+        raise ValueError(f"{value!r:.40} is not a time")
+    return float(value)
+
+
 def natural(value: Any) -> int:
     """Check a size, count or offset while `parsing`."""
     if type(value) is not int or not 0 <= value < 2**63:

@@ -6,7 +6,7 @@ from enum import StrEnum
 from typing import Any, NamedTuple, Self
 
 from ckpt_service.errors import CheckpointError
-from ckpt_service.format.envelope import natural, parsing, seal, unseal
+from ckpt_service.format.envelope import natural, parsing, seal, seconds, unseal
 from ckpt_service.results import CheckpointInfo
 
 MANIFEST = "manifest"
@@ -99,8 +99,8 @@ class Manifest:
     def decode(cls, data: bytes, path: str) -> Self:
         body = unseal(data, path)
         with parsing(path):
-            if not 0 <= body["created_at"] < 1e11 or not body["world_size"]:
-                raise ValueError("it has no ranks, or no time of saving")
+            if not body["world_size"]:
+                raise ValueError("it has no ranks")
             base, ranking = body.get("base"), body.get("ranking")
             return cls(
                 run_id=str(body["run_id"]),
@@ -110,7 +110,7 @@ class Manifest:
                 world_size=natural(body["world_size"]),
                 nbytes=natural(body["nbytes"]),
                 metrics={str(name): float(value) for name, value in body["metrics"].items()},
-                created_at=float(body["created_at"]),
+                created_at=seconds(body["created_at"]),
                 index_checksum=int(body["index_checksum"]),
                 base=None if base is None else Base(Attempt.decode(base[0]), int(base[1]), natural(base[2])),
                 ranking=None if ranking is None else (str(ranking[0]), str(ranking[1])),

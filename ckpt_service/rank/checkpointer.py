@@ -100,7 +100,7 @@ class Checkpointer:
 
     @property
     def should_stop(self) -> bool:
-        """This turns true on all ranks at the same step, after a signal or a request to stop."""
+        """This turns true on all ranks at the same step, after a signal, a preemption notice or a request to stop."""
         return self._rank.should_stop
 
     def request_stop(self) -> None:

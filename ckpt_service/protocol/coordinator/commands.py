@@ -45,7 +45,6 @@ class Commands:
         self.is_stopped = self.is_preempted = self._is_stopping = False
         self.commits = self.failed_saves = self.deferred_saves = 0
         self.last_error: str | None = None
-        self.latest: CheckpointInfo | None = None
 
     @property
     def ending(self) -> Ending:
@@ -118,8 +117,6 @@ class Commands:
             self.failed_saves, self.last_error = self.failed_saves + 1, str(result)
         else:
             self.commits += 1
-            if self.latest is None or position_of(result.path) > position_of(self.latest.path):
-                self.latest = result
             if self._settings.announces_commits:
                 self._unannounced[position_of(result.path)] = result
                 self._tasks.start(self._announce())

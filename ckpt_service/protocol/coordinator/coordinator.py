@@ -21,6 +21,7 @@ from ckpt_service.protocol.coordinator.changes import Changes
 from ckpt_service.protocol.coordinator.commands import Commands
 from ckpt_service.protocol.coordinator.generation import Generation
 from ckpt_service.protocol.coordinator.journal import Journal
+from ckpt_service.protocol.coordinator.latest import Latest
 from ckpt_service.protocol.coordinator.recorder import Recorder
 from ckpt_service.protocol.coordinator.restores import Restores
 from ckpt_service.protocol.coordinator.saves import Saves
@@ -58,8 +59,6 @@ _UNHEARD = 16
 # With no word from a keeper or a driver for this long, the job is gone.
 ORPHAN_S = 30
 _READY_POLL_S = 0.05
-# How long after a restore a status waits for storage to name the latest checkpoint.
-_FINDING_S = 5.0
 
 
 class Coordinator(Service):
@@ -71,7 +70,7 @@ class Coordinator(Service):
         self._store_watch = StoreWatch(settings, lambda: self._run.newest_epoch(), self._journal)
         self._generation = Generation(-1, 0, settings)
         self._commands = Commands(settings, self._ready_generation, self._journal)
-        self._recorder, self._changes = Recorder(self._journal), Changes()
+        self._recorder, self._latest, self._changes = Recorder(self._journal), Latest(self._journal), Changes()
         self._saves: Saves | None = None
         self._restores: Restores
         self._admitting = asyncio.Lock()
@@ -79,7 +78,6 @@ class Coordinator(Service):
         self._failed_label = ""
         self._is_over = False
         self._earlier = RankProgress(0, 0, 0.0)  # where the generations before ended
-        self._finding: tuple[asyncio.Task[None], float] | None = None  # the latest checkpoint, with a deadline
         # Counting ticks, unlike reading a clock, does not take a suspended job for a dead one.
         self._silent_s = self._driver_silent_s = 0
         self._preempted: set[str] = set()
@@ -235,8 +233,8 @@ class Coordinator(Service):
         generation = self._generation_of(caller)
         generation.leave(caller.rank, why)
         if not self._settings.is_supervised:
-            failure = f"rank {caller.rank} {why}" if why is Departure.DIED else cause and f"rank {caller.rank}: {cause}"
-            self._recorder.end_job(Ending.FAILED if failure else self._commands.ending, failure or "")
+            rank = f"rank {caller.rank}"
+            self._record_ending(f"{rank} {why}" if why is Departure.DIED else cause and f"{rank}: {cause}")
         is_last = len(generation.barriers.gone) == generation.world_size
         is_last &= not self._settings.is_supervised
         if self._saves:
@@ -295,7 +293,7 @@ class Coordinator(Service):
     async def finish(self, failure: str | None = None) -> None:
         """End the job. Wait for its last commits, and for the answers to its operators."""
         self._is_over = True
-        self._recorder.end_job(Ending.FAILED if failure else self._commands.ending, failure or "")
+        self._record_ending(failure)
         if self._saves:
             await self._saves.commits.finish()
             await self._commands.finish()
@@ -312,9 +310,7 @@ class Coordinator(Service):
         return await self._commands.restore(source, step, timeout_s)
 
     async def status(self) -> RunStatus:
-        if self._finding:
-            task, deadline = self._finding
-            await asyncio.wait([task], timeout=max(0, deadline - now()))
+        latest = await self._latest.get()
         generation, commands, saves = self._generation, self._commands, self._saves
         snapshot, progress = saves.snapshots.newest if saves else None, self._progress()
         return RunStatus(
@@ -323,7 +319,7 @@ class Coordinator(Service):
             epoch=saves.writer.claim.epoch if saves else 0,
             step=progress.step,
             world_size=generation.world_size,
-            latest=commands.latest,
+            latest=latest,
             snapshot_step=snapshot.step if snapshot else None,
             uploads=saves.commits.uploads if saves else [],
             commits=commands.commits,
@@ -398,10 +394,15 @@ class Coordinator(Service):
         self._commands.on_outcome(request, tier, result)
         self._recorder.on_outcome(request, tier, result)
         if isinstance(result, CheckpointInfo):
+            if tier is Tier.STORAGE:
+                self._latest.on_commit(result)
             self._changes.announce()
 
+    def _record_ending(self, failure: str | None) -> None:
+        self._recorder.end_job(Ending.FAILED if failure else self._commands.ending, failure or "")
+
     def _on_head(self) -> None:
-        self._find_latest()
+        self._latest.find(self._run)
         self._changes.announce()
 
     async def _begin_save(
@@ -461,7 +462,7 @@ class Coordinator(Service):
             saves.commits.tidy_soon()
             if settings.keeps_record:
                 await self._recorder.open(run, writer.claim.epoch, is_new=not lineage)
-            self._find_latest()
+            self._latest.find(run)
         self._restores = Restores(settings, run, self._saves, self._on_head)
         return not lineage, latest is not None
 
@@ -474,7 +475,7 @@ class Coordinator(Service):
             await self.finish("its driver was lost")
             self._end_soon()
         elif self._silent_s >= ORPHAN_S:
-            self._recorder.end_job(Ending.FAILED, "its ranks and their keepers were lost")
+            self._record_ending("its ranks and their keepers were lost")
             await self._recorder.close()
             self._journal.flush()
             self._end_soon()
@@ -487,20 +488,3 @@ class Coordinator(Service):
             self._commands.is_preempted |= action is Action.STOP
             await self._commands.save(None, self._settings.timeout_s, action)
             self._preempted |= nodes
-
-    def _find_latest(self) -> None:
-        """Find the latest checkpoint for the status, in the background."""
-
-        def read() -> CheckpointInfo | None:
-            attempts = (item for item in self._run.lineage() if isinstance(item, Attempt))
-            return next((self._run.info(item) for item in attempts if self._run.is_committed(item)), None)
-
-        async def find(commits: int) -> None:
-            with suppress(CheckpointError):
-                latest = await asyncio.to_thread(read)
-                if commits == self._commands.commits:
-                    self._commands.latest = latest
-
-        if self._finding:
-            self._finding[0].cancel()  # its answer is out of date, and might come last
-        self._finding = self._tasks.start(find(self._commands.commits)), now() + _FINDING_S

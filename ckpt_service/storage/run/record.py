@@ -4,13 +4,12 @@ A job's coordinator writes its record again and again. Times are Unix times.
 """
 
 import logging
-import math
 from dataclasses import asdict, dataclass, field
 from enum import StrEnum
 from typing import Any, NamedTuple, Self
 
 from ckpt_service.errors import DamageError, MissingError
-from ckpt_service.format.envelope import natural, parsing, seal, unseal
+from ckpt_service.format.envelope import natural, parsing, seal, seconds, unseal
 from ckpt_service.storage.run.run import Run
 from ckpt_service.storage.run.writer import epoch_name
 from ckpt_service.storage.stores import Folder, in_parallel
@@ -91,11 +90,11 @@ class JobRecord:
         body = unseal(data, path)
         with parsing(path):
             counts = (natural(body[name]) for name in ("commits", "snapshots", "failed_saves"))
-            times = _seconds(body["began_at"]), _seconds(body["seen_at"])
+            times = seconds(body["began_at"]), seconds(body["seen_at"])
             job = cls(natural(body["epoch"]), *times, _ending(body["ending"]), str(body["cause"]), *counts)  # type: ignore[arg-type]
             job.stretches = list(map(_stretch, body["stretches"]))
             job.saves = [
-                SaveEvent(_seconds(at), natural(step), _seconds(took), natural(nbytes), _seconds(cost), str(error))
+                SaveEvent(seconds(at), natural(step), seconds(took), natural(nbytes), seconds(cost), str(error))
                 for at, step, took, nbytes, cost, error in body["saves"]
             ]
             return job
@@ -135,11 +134,11 @@ def _epochs(run: Run) -> list[int]:
 
 
 def _stretch(body: Any) -> Stretch:
-    samples = [Sample(_seconds(at), natural(step), _seconds(held_s)) for at, step, held_s in body["samples"]]
+    samples = [Sample(seconds(at), natural(step), seconds(held_s)) for at, step, held_s in body["samples"]]
     if not samples:
         raise ValueError("a stretch has no start")
-    tier, ended_at = body["tier"] and str(body["tier"]), body["ended_at"] and _seconds(body["ended_at"])
-    times = _seconds(body["restore_s"]), _seconds(body["held_s"])
+    tier, ended_at = body["tier"] and str(body["tier"]), body["ended_at"] and seconds(body["ended_at"])
+    times = seconds(body["restore_s"]), seconds(body["held_s"])
     return Stretch(
         natural(body["world_size"]), samples, tier, *times, ended_at, _ending(body["ending"]), str(body["cause"])
     )
@@ -147,9 +146,3 @@ def _stretch(body: Any) -> Stretch:
 
 def _ending(value: Any) -> Ending | None:
     return None if value is None else Ending(value)
-
-
-def _seconds(value: Any) -> float:
-    if not (math.isfinite(value) and 0 <= value < 1e11):
-        raise ValueError(f"{value!r:.40} is not a time")
-    return float(value)
