@@ -8,7 +8,8 @@ from pathlib import Path
 
 # Nothing in the tests may call out of this machine.
 os.environ.update(RAY_USAGE_STATS_ENABLED="0", AWS_EC2_METADATA_DISABLED="true", HF_HUB_OFFLINE="1")
-os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.getenv("PYTHONPATH")]))
+_PATHS = str(Path(__file__).parents[1]), str(Path(__file__).parent / "support/site"), os.getenv("PYTHONPATH")
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, _PATHS))
 os.environ.pop("RAY_ADDRESS", None)
 # Hundreds of processes import the package, and none of them needs more than one thread for its arithmetic.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)

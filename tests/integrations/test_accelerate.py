@@ -1,6 +1,7 @@
 """All that an Accelerator holds resumes as if the loop had never stopped."""
 
 import functools
+import signal
 from collections import Counter
 
 import pytest
@@ -33,8 +34,8 @@ def test_a_key_of_the_users_is_never_replaced(tmp_path):
 @pytest.mark.slow
 def test_two_ranks_that_are_killed_resume_exactly_and_then_on_one_with_each_sample_once(tmp_path):
     stock = launched(tmp_path / "stock", 2, stock=True)
-    launched(tmp_path, 2, status=1, kill_after=3)
-    second = launched(tmp_path, 2, status=1, kill_after=7, seed=7)
+    launched(tmp_path, 2, status=-signal.SIGKILL, kill_after=3)
+    second = launched(tmp_path, 2, status=-signal.SIGKILL, kill_after=7, seed=7)
     assert second == [[batch for batch in batches if 2 < batch[0] <= 7] for batches in stock]
     batches = [batch for batches in stock for batch in batches if batch[0] <= 6] + main(tmp_path, seed=7)
     assert Counter(sample for batch in batches for sample in batch[1]) == dict.fromkeys(range(SAMPLES), 3)

@@ -2,6 +2,7 @@
 
 import itertools
 import shutil
+import signal
 from collections import Counter
 from dataclasses import dataclass
 
@@ -304,8 +305,8 @@ class Rows(torch.Tensor):
 @pytest.mark.slow
 def test_two_ranks_that_are_killed_resume_with_the_losses_of_stock_dcp_and_then_on_one(tmp_path):
     unbroken = frameworks.launched("dcp_job", tmp_path / "stock", 2, stock=True)
-    frameworks.launched("dcp_job", tmp_path, 2, status=1, kill_after=3)
-    second = frameworks.launched("dcp_job", tmp_path, 2, status=1, kill_after=7, seed=7)
+    frameworks.launched("dcp_job", tmp_path, 2, status=-signal.SIGKILL, kill_after=3)
+    second = frameworks.launched("dcp_job", tmp_path, 2, status=-signal.SIGKILL, kill_after=7, seed=7)
     assert second == [[batch for batch in batches if 2 < batch[0] <= 7] for batches in unbroken]
     (last,) = frameworks.launched("dcp_job", tmp_path, 1, seed=7)
     assert [batch[0] for batch in last] == [7, 7, 8, 8, 9, 9]

@@ -110,8 +110,8 @@ def test_an_operator_rolls_it_back_across_an_epoch_and_then_stops_it(tmp_path, o
 @pytest.mark.parametrize("strategy", ["ddp", "model_parallel", "fsdp1"])
 def test_two_ranks_that_are_killed_resume_exactly_and_then_on_one(tmp_path, strategy):
     stock = launched(tmp_path / "stock", 2, strategy=strategy, stock=True)
-    launched(tmp_path, 2, status=1, strategy=strategy, kill_after=4)
-    second = launched(tmp_path, 2, status=1, strategy=strategy, kill_after=7, seed=7)
+    launched(tmp_path, 2, status=-signal.SIGKILL, strategy=strategy, kill_after=4)
+    second = launched(tmp_path, 2, status=-signal.SIGKILL, strategy=strategy, kill_after=7, seed=7)
     assert second == [[batch for batch in batches if 3 < batch[0] <= 7] for batches in stock]
     model, last = Task(), tmp_path / "stock/last.ckpt"
     state = {"model": model, "optimizer": (optimizer := model.configure_optimizers()[0][0])}

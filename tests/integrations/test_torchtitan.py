@@ -1,5 +1,7 @@
 """The manager, against torchtitan's real base class and containers. Its trainer needs a GPU and a nightly torch."""
 
+import signal
+
 import pytest
 import torch
 
@@ -77,6 +79,6 @@ def test_interleaved_stages_resume_on_other_stages_and_under_fsdp(cpu_ranks, tmp
 @pytest.mark.slow
 def test_two_ranks_that_are_killed_resume_exactly(tmp_path):
     stock = frameworks.launched("titan_job", tmp_path / "stock", 2, stock=True)
-    frameworks.launched("titan_job", tmp_path, 2, status=1, kill_after=4)
+    frameworks.launched("titan_job", tmp_path, 2, status=-signal.SIGKILL, kill_after=4)
     second = frameworks.launched("titan_job", tmp_path, 2, seed=7)
     assert second == [[batch for batch in batches if batch[0] > 3] for batches in stock]

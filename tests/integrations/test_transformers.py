@@ -156,7 +156,7 @@ launched = functools.partial(frameworks.launched, "trainer")
 def test_two_ranks_under_fsdp_that_are_killed_resume_exactly_and_then_on_one(tmp_path, version, use_cpu):
     sharded = {"fsdp": True, "fsdp_config": {"version": version}, "use_cpu": use_cpu, "num_train_epochs": 3}
     stock = launched(tmp_path / "stock", 2, stock=True, save_strategy="no", **sharded)
-    launched(tmp_path, 2, status=1, kill_after=4, **sharded)
+    launched(tmp_path, 2, status=-signal.SIGKILL, kill_after=4, **sharded)
     shutil.copytree(tmp_path / "ckpt-service", tmp_path / "copy/ckpt-service")
     assert launched(tmp_path, 2, seed=7, **sharded) == [[one for one in batches if one[0] > 3] for batches in stock]
     batches = [batch for batches in stock for batch in batches if batch[0] <= 3]
@@ -167,8 +167,8 @@ def test_two_ranks_under_fsdp_that_are_killed_resume_exactly_and_then_on_one(tmp
 @pytest.mark.slow
 def test_two_ranks_that_are_killed_resume_exactly_and_then_on_one_that_a_signal_stops(tmp_path):
     stock = launched(tmp_path / "stock", 2, stock=True, num_train_epochs=3)
-    launched(tmp_path, 2, status=1, kill_after=4, num_train_epochs=3)
-    second = launched(tmp_path, 2, status=1, kill_after=7, num_train_epochs=3, seed=7)
+    launched(tmp_path, 2, status=-signal.SIGKILL, kill_after=4, num_train_epochs=3)
+    second = launched(tmp_path, 2, status=-signal.SIGKILL, kill_after=7, num_train_epochs=3, seed=7)
     assert second == [[batch for batch in batches if 3 < batch[0] <= 7] for batches in stock]
     shutil.copytree(tmp_path / "ckpt-service", tmp_path / "copy/ckpt-service")
     more = {"per_device_train_batch_size": 3, "num_train_epochs": 3}

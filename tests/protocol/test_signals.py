@@ -17,21 +17,14 @@ from torch.utils.data import DataLoader
 
 from ckpt_service import CheckpointError, list_checkpoints, load
 from tests.support.counting import Counting, steps_in
+from tests.support.forks import statuses_of
 from tests.support.local import Checkpointer, connect
 from tests.support.stores.gated import Gate
 from tests.support.waiting import until
 
-FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload([__name__, "torch._dynamo"])
-
 
 def status_of(scenario, *args):
-    (process := FORKS.Process(target=scenario, args=args)).start()
-    try:
-        process.join(120)
-        return process.exitcode
-    finally:
-        process.kill()
+    return statuses_of(scenario, *args)[0]
 
 
 def train(ckpt, job, at_step_3, obeys=True):

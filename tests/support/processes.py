@@ -5,7 +5,7 @@ import os
 import subprocess
 import sys
 import uuid
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -19,13 +19,9 @@ TORCHRUN += ["--local-addr=127.0.0.1"]
 
 
 @contextmanager
-def started(*command, env=None, **options):
-    """Everything that the command starts inherits a mark, by which it is found even when orphaned."""
+def marking():
+    """Give an environment with a mark, and a function that finds all who have inherited that, even when orphaned."""
     mark = uuid.uuid4().hex
-    # Ray's workers would write their titles over their environments.
-    env = {**os.environ, "TEST_MARK": mark, "SPT_NOENV": "1", "RAY_ADDRESS": "local", **(env or {})}
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    process = subprocess.Popen(list(map(str, command)), env=env, **pipes, **options)
 
     def marked():
         found = []
@@ -38,15 +34,24 @@ def started(*command, env=None, **options):
     def nothing_is_left():
         return not marked()
 
-    process.descendants = marked
     try:
-        yield process
+        # Ray's workers would write their titles over their environments.
+        yield {**os.environ, "TEST_MARK": mark, "SPT_NOENV": "1", "RAY_ADDRESS": "local"}, marked
         until(nothing_is_left, 30)
     finally:
         for other in marked():
             with suppress(psutil.Error):
                 other.kill()
-        process.communicate()
+
+
+@contextmanager
+def started(*command, env=None, **options):
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with ExitStack() as after_the_kills, marking() as (marked, descendants):
+        process = subprocess.Popen(list(map(str, command)), env=marked | (env or {}), **pipes, **options)
+        after_the_kills.callback(process.communicate)
+        process.descendants = descendants
+        yield process
 
 
 def run(*command, status=0, **options):

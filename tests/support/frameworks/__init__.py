@@ -1,13 +1,17 @@
-"""Small jobs under each framework, with dropout, shuffling and accumulation. Each module is also a script."""
+"""Small jobs under each framework, with dropout, shuffling and accumulation."""
 
+import importlib
 import json
 import os
-import sys
 import threading
 from pathlib import Path
 
-from tests.support import local, processes
+from tests.support import forks, local
+from tests.support.ports import free_port
 from tests.support.waiting import until
+
+_PRELOADED = [f"{__name__}.{job}" for job in ("trainer", "lightning_job", "accelerate_job", "titan_job", "dcp_job")]
+_PRELOADED += ["ckpt_service.integrations.transformers", "ckpt_service.integrations.dcp"]
 
 
 class Crash(Exception):
@@ -34,12 +38,20 @@ def asked(opened, request):
 
 
 def launched(module, folder, ranks, status=0, **options):
-    """Run a module's `main` in new processes. Returns what each rank has last recorded."""
+    """Run a module's `main` in new processes, with torchrun's variables. Returns what each rank has last recorded."""
     folder.mkdir(exist_ok=True)
-    launcher = [*processes.TORCHRUN, f"--nproc-per-node={ranks}"] if ranks > 1 else [sys.executable]
-    command = *launcher, "-m", f"{__name__}.{module}", folder, json.dumps(options)
-    processes.run(*command, status=status, cwd=processes.ROOT, env={"OMP_NUM_THREADS": "1"})
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "TORCHELASTIC_RUN_ID": "test", "GROUP_RANK": 0}
+    shared |= {"WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
+    envs = [shared | {"RANK": rank, "LOCAL_RANK": rank} for rank in range(ranks)] if ranks > 1 else [{}]
+    envs = [{name: str(value) for name, value in env.items()} for env in envs]
+    statuses = forks.statuses_of(_main, module, str(folder), options, envs=envs, preload=_PRELOADED)
+    # A rank may see the other's death just before its own.
+    assert status in statuses and set(map(bool, statuses)) == {bool(status)}, statuses
     return [json.loads((folder / f"batches-{rank}").read_text()) for rank in range(ranks)]
+
+
+def _main(module, folder, options):
+    importlib.import_module(f"{__name__}.{module}").main(folder, **options)
 
 
 def record(folder, batches):

@@ -1,8 +1,6 @@
 """A small regression in a loop with Accelerate."""
 
-import json
 import os
-import sys
 from contextlib import nullcontext
 
 import torch
@@ -63,7 +61,3 @@ def main(folder, stock=False, kill_after=None, seed=0, workers=0, die=lambda: os
                         die()
     record(folder, batches)
     return batches
-
-
-if __name__ == "__main__":
-    main(sys.argv[1], **json.loads(sys.argv[2]))

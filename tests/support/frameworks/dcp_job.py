@@ -1,8 +1,6 @@
 """A loop that is written for DCP, with one import changed."""
 
-import json
 import os
-import sys
 from pathlib import Path
 
 import torch
@@ -53,7 +51,3 @@ def main(folder, stock=False, kill_after=None, seed=0):
             future = dcp.async_save(state(step), checkpoint_id=Path(folder, f"step-{step}"))
             future.result() if stock else None  # its thread's collectives would mix with those of training
     dist.destroy_process_group() if dist.is_initialized() else None
-
-
-if __name__ == "__main__":
-    main(sys.argv[1], **json.loads(sys.argv[2]))

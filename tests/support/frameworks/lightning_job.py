@@ -1,8 +1,6 @@
 """A small regression under Lightning."""
 
-import json
 import os
-import sys
 import threading
 import time
 
@@ -107,7 +105,3 @@ def main(folder, strategy="auto", stock=False, kill_after=None, signal=9, seed=0
     trainer = fit(task, *callbacks, strategy=strategy, devices=int(os.environ.get("WORLD_SIZE", 1)), **arguments)
     trainer.save_checkpoint(f"{folder}/last.ckpt")
     record(folder, task.batches)
-
-
-if __name__ == "__main__":
-    main(sys.argv[1], **json.loads(sys.argv[2]))

@@ -1,8 +1,6 @@
 """Torchtitan's real containers and manager, in the order of its trainer's calls, over pipeline stages or FSDP."""
 
-import json
 import os
-import sys
 
 import torch
 import torch.distributed as dist
@@ -121,7 +119,3 @@ def main(folder, stock=False, kill_after=None, seed=0):
     job = Job(folder, mesh=dist.init_device_mesh("cpu", (dist.get_world_size(),)), stock=stock, seed=seed)
     record(folder, job.train({kill_after: kill}).batches)
     dist.destroy_process_group()
-
-
-if __name__ == "__main__":
-    main(sys.argv[1], **json.loads(sys.argv[2]))

@@ -1,8 +1,6 @@
 """A small language model under Hugging Face's Trainer."""
 
-import json
 import os
-import sys
 
 import torch
 import transformers
@@ -84,7 +82,3 @@ def main(folder, stock=False, kill_after=None, signal=9, **arguments):
     trainer = build(transformers.Trainer if stock else Trainer, folder, {kill_after: kill}, **arguments)
     trainer.train(resume_from_checkpoint=not stock)
     record(folder, trainer.batches)
-
-
-if __name__ == "__main__":
-    main(sys.argv[1], **json.loads(sys.argv[2]))
