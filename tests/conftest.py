@@ -28,6 +28,8 @@ from tests.support.waiting import until
 
 pytest.register_assert_rewrite("tests.support.zoo")
 
+_POOLS = pytest.StashKey[Pools]()
+
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
@@ -39,6 +41,12 @@ def pytest_collection_modifyitems(config, items):
     if not torch.cuda.is_available():
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("gpu")])
         items[:] = [item for item in items if not item.get_closest_marker("gpu")]
+
+
+def pytest_runtest_teardown(item, nextitem):
+    # Idle, the warm ranks and their services take half a core from the tests that follow the group.
+    if item.nodeid.endswith("@ranks") and nextitem and not nextitem.nodeid.endswith("@ranks"):
+        item.config.stash[_POOLS].close()
 
 
 @pytest.fixture(scope="session")
@@ -62,8 +70,8 @@ def cluster():
 
 
 @pytest.fixture(scope="session")
-def pools(cluster, tmp_path_factory):
-    pools = Pools(tmp_path_factory)
+def pools(cluster, tmp_path_factory, pytestconfig):
+    pools = pytestconfig.stash[_POOLS] = Pools(tmp_path_factory)
     yield pools
     pools.close()
 

@@ -24,7 +24,7 @@ from ckpt_service.storage.stores.location import Location
 from tests.faults.job import Job
 from tests.support.cluster.metrics import scrape_until
 from tests.support.ports import free_port
-from tests.support.processes import COMMAND, ROOT, run, started
+from tests.support.processes import COMMAND, ROOT, run, started, starts_a_cluster
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.slow
@@ -201,6 +201,7 @@ AUTOSCALING = {
 }
 
 
+@starts_a_cluster
 def test_a_group_starts_from_no_worker_node_and_grows_under_an_autoscaler(tmp_path):
     head = importlib.import_module(LOCAL_NODES).FAKE_HEAD_NODE_ID
     address, url = f"127.0.0.1:{free_port()}", tmp_path / "run"
@@ -226,6 +227,7 @@ def test_a_group_starts_from_no_worker_node_and_grows_under_an_autoscaler(tmp_pa
     assert load(url)["steps"] == list(range(1, step + 1))
 
 
+@starts_a_cluster
 def test_the_jobs_entry_point_runs_on_a_started_cluster_and_has_the_metrics_of_the_alerts(s3_server, files, tiny_llama):
     entry = shlex.split(yaml.safe_load((DEPLOY / "kubernetes/job/rayjob.yaml").read_text())["spec"]["entrypoint"])
     url, token, (gcs, dashboard, agent, metrics) = entry[2], uuid.uuid4().hex, (free_port() for _ in range(4))

@@ -20,7 +20,7 @@ from ckpt_service.actors.service.metrics import FIGURES
 from tests.support.cluster.elastic import Tally, assert_same_as_unbroken, check_samples, pid_of, steps_taken, training
 from tests.support.cluster.metrics import scrape_until
 from tests.support.cluster.nodes import SLOT, Nodes, actors
-from tests.support.processes import in_a_process_of_its_own, run, started
+from tests.support.processes import in_a_process_of_its_own, run, started, starts_a_cluster
 from tests.support.stores.gated import Gate
 from tests.support.waiting import until
 
@@ -213,5 +213,6 @@ def test_the_wait_for_workers_has_a_deadline(nothing_left, tmp_path):
 
 
 @pytest.mark.timeout(600)
+@starts_a_cluster
 def test_a_short_soak():
     assert "each sample was used once" in run(sys.executable, "-m", "tests.soak", "--kills=4").stdout

@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import psutil
+import pytest
 
 from tests.support.waiting import until
 
@@ -16,6 +17,8 @@ ROOT = Path(__file__).parents[2]
 COMMAND = [sys.executable, "-m", "ckpt_service"]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
 TORCHRUN += ["--local-addr=127.0.0.1"]
+# Such tests take turns. Two clusters of several nodes starve each other, until Ray gives up on a raylet's start.
+starts_a_cluster = pytest.mark.xdist_group("clusters")
 
 
 @contextmanager
@@ -70,4 +73,4 @@ def in_a_process_of_its_own(test):
         code = f"import tests.conftest, {test.__module__} as m; m.{test.__name__}.__wrapped__(**{arguments!r})"
         run(sys.executable, "-c", code)
 
-    return outside
+    return starts_a_cluster(outside)

@@ -103,3 +103,4 @@ class Pools:
 
     def close(self):
         ray.get([actor.stop.remote() for actors in self._pools.values() for actor in actors])
+        self._pools.clear()

@@ -16,7 +16,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.support.processes import ROOT, run
+from tests.support.processes import ROOT, run, starts_a_cluster
 from tests.support.stores import s3
 from tests.support.waiting import until
 
@@ -65,7 +65,7 @@ def on_test_hosts(test):
             test(hosts)
 
     outside.inside = inside
-    return pytest.mark.slow(pytest.mark.timeout(900)(outside))
+    return pytest.mark.slow(pytest.mark.timeout(900)(starts_a_cluster(outside)))
 
 
 @contextmanager
