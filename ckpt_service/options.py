@@ -174,7 +174,7 @@ class Staging:
 
     Args:
         overlap: Copy during the next forward and backward pass. If false, the copy ends before a save returns.
-        host_bytes: The most host memory that a rank may use. By default that is the size of its shard, and up to five
+        host_bytes: The most host memory that a rank may use. By default that is the size of its shard, or about five
             times as much with snapshots.
         gpu_bytes: Pass up to this much of the shard through spare GPU memory, so that a short step need not wait for
             the copy to the host.
