@@ -5,6 +5,7 @@ starts with a tag. Types are matched exactly: a subclass would come back as some
 """
 
 import datetime
+import io
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Mapping
 from decimal import Decimal
@@ -40,9 +41,17 @@ _SEQUENCES = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
 _MAPPINGS = {"dict": dict, "OrderedDict": OrderedDict, "Counter": Counter}
 _TAGS: dict[type, str] = {kind: tag for tag, kind in (_SEQUENCES | _MAPPINGS).items()}
 _FACTORIES = {kind.__name__: kind for kind in (int, float, bool, str, list, set, dict)}
+
+
+def stream_at(data: bytes, position: int) -> io.BytesIO:
+    (stream := io.BytesIO(memoryview(data))).seek(position)
+    return stream
+
+
 # Types whose constructor takes back a few native fields.
 _RECORDS: dict[str, tuple[type, Callable[[Any], tuple[Any, ...]], Callable[..., Any]]] = {
     "bytearray": (bytearray, lambda v: (bytes(v),), lambda data: bytearray(memoryview(data))),
+    "BytesIO": (io.BytesIO, lambda v: (v.getvalue(), v.tell()), stream_at),
     "complex": (complex, lambda v: (v.real, v.imag), complex),
     "range": (range, lambda v: (v.start, v.stop, v.step), range),
     "Decimal": (Decimal, lambda v: (str(v),), Decimal),
@@ -109,6 +118,8 @@ class _Encoder:
             return [_TAGS[kind], *self._pairs(value, path)]
         if kind is defaultdict and value.default_factory in (None, *_FACTORIES.values()):
             return ["defaultdict", getattr(value.default_factory, "__name__", None), *self._pairs(value, path)]
+        if kind is io.BytesIO and value.closed:
+            raise refusal(path, "this BytesIO is closed, so its bytes are gone")
         if kind in _RECORD_TAGS:
             return [_RECORD_TAGS[kind], *_RECORDS[_RECORD_TAGS[kind]][1](value)]
         if kind is np.ndarray or isinstance(value, np.generic):

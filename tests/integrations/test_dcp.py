@@ -1,5 +1,6 @@
 """DCP's three functions behave as DCP's do. Where a test takes `writer`, it also reads what the real one wrote."""
 
+import io
 import itertools
 import shutil
 import signal
@@ -99,6 +100,19 @@ def test_the_one_import_has_dcps_classes_and_takes_a_writer_or_a_reader_by_posit
     assert_close(state, nested(1), **EXACT)
     with pytest.raises(AttributeError, match=r"no save_state_dict.*do not know our format"):
         dcp.save_state_dict(state, dcp.FileSystemWriter(tmp_path))
+
+
+def test_a_stream_of_bytes_comes_back_with_its_position(tmp_path, writer):
+    (stream := io.BytesIO(b"losses")).seek(2)
+    writer.save({"train": {"stream": stream}}, checkpoint_id=tmp_path)
+    dcp.load(state := {"train": {"stream": io.BytesIO()}}, checkpoint_id=tmp_path)
+    assert (state["train"]["stream"].read(), state["train"]["stream"].getvalue()) == (b"sses", b"losses")
+
+
+def test_a_closed_stream_is_refused(tmp_path):
+    (stream := io.BytesIO()).close()
+    with pytest.raises(CheckpointError, match=r"state\['stream'\].*closed"):
+        dcp.save({"stream": stream}, checkpoint_id=tmp_path)
 
 
 def test_an_empty_dict_is_saved_and_loaded(tmp_path):

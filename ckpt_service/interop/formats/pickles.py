@@ -13,6 +13,7 @@ import torch
 from ckpt_service.errors import CheckpointError, DamageError
 from ckpt_service.format.envelope import parsing
 from ckpt_service.format.layout import as_shape
+from ckpt_service.format.values import stream_at
 from ckpt_service.interop.formats.lazy import Unbuilt
 from ckpt_service.interop.formats.unpickler import Record, check_keys, unpickle
 
@@ -173,6 +174,7 @@ def _first(args: tuple[Any, ...], kinds: Any, default: Any) -> Any:
 
 _BUILDERS: dict[str, Builder] = {
     "_codecs.encode": lambda args, _: args[0].encode("latin1"),
+    "_io.BytesIO": lambda _, state: stream_at(*state[:2]),
     "argparse.Namespace": lambda _, state: dict(state or {}),
     "builtins.bytearray": lambda args, _: bytearray(_first(args, bytes, b"")),
     "builtins.bytes": lambda args, _: _first(args, bytes, b""),
