@@ -21,7 +21,7 @@ test: .venv/dev s3-server
 	$(PYTEST) -m 'not slow and not clouds' $(PYTEST_ARGS)
 
 test-slow: .venv/dev s3-server deploy-tools
-	$(PYTEST) -m slow $(PYTEST_ARGS)
+	$(PYTEST) -m 'slow and not soak' $(PYTEST_ARGS)
 
 test-all: test test-slow
 
@@ -31,8 +31,9 @@ test-clouds: .venv/dev
 	test -d .tools/azurite || npm install --silent --prefix .tools/azurite azurite
 	PATH="$$PATH:$(CURDIR)/.tools/azurite/node_modules/.bin" $(WRAP) $(BIN)/pytest -m clouds $(PYTEST_ARGS)
 
-faults: .venv/dev
+faults: .venv/dev s3-server
 	$(WRAP) $(BIN)/python -m tests.faults
+	$(WRAP) $(BIN)/pytest -m soak
 
 check-package: .venv/core
 	tests/check-package $(WRAP)

@@ -28,7 +28,7 @@ from tests.support.waiting import until
 
 pytest.register_assert_rewrite("tests.support.zoo")
 
-_POOLS = pytest.StashKey[Pools]()
+_POOLS, _RANKS = pytest.StashKey[Pools](), pytest.mark.xdist_group("ranks")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -36,7 +36,7 @@ def pytest_collection_modifyitems(config, items):
     # One process of the suite keeps the ranks warm. On a GPU, whose host has cores to spare, each does.
     for item in items:
         if "pools" in item.fixturenames and not item.get_closest_marker("gpu"):
-            item.add_marker(pytest.mark.xdist_group("ranks"))
+            item.add_marker(_RANKS)
     gc.freeze()  # or each full collection goes over all that torch has imported
     if not torch.cuda.is_available():
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("gpu")])
@@ -45,7 +45,8 @@ def pytest_collection_modifyitems(config, items):
 
 def pytest_runtest_teardown(item, nextitem):
     # Idle, the warm ranks and their services take half a core from the tests that follow the group.
-    if item.nodeid.endswith("@ranks") and nextitem and not nextitem.nodeid.endswith("@ranks"):
+    is_last = _RANKS.mark in item.own_markers and nextitem and _RANKS.mark not in nextitem.own_markers
+    if is_last and item.config.getoption("loadgroup", False):
         item.config.stash[_POOLS].close()
 
 

@@ -212,6 +212,7 @@ def test_the_wait_for_workers_has_a_deadline(nothing_left, tmp_path):
     ray.util.remove_placement_group(taken)
 
 
+@pytest.mark.soak
 @pytest.mark.timeout(600)
 @starts_a_cluster
 def test_a_short_soak():

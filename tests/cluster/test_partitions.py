@@ -102,6 +102,7 @@ def test_a_group_does_not_grow_onto_a_host_that_it_cannot_reach_and_nothing_outl
     until(lambda: not any(hosts.processes(host, kind) for host in NAMES for kind in (WORKERS, "ray::Keeper")))
 
 
+@pytest.mark.soak
 @on_test_hosts
 def test_a_short_soak_on_hosts(hosts):
     soak(hosts, faults=3, seed=0)

@@ -6,6 +6,7 @@ import itertools
 import os
 import signal
 import sys
+import threading
 import uuid
 from contextlib import contextmanager
 from pathlib import Path
@@ -212,7 +213,9 @@ def two_saves(folder, acknowledge=lambda step: None):
 
 
 def kill_at_each_system_call(folder):
-    """In a process that has no threads yet, so that it can fork."""
+    """In a process that has no threads, so that it can fork."""
+    two_saves(f"{folder}/first")  # which makes the imports, once for all forks
+    assert threading.active_count() == 1
     acknowledged = {}
     for point in itertools.count():
         url, (heard, told) = f"{folder}/{point}", os.pipe()
