@@ -6,6 +6,7 @@ that is staged needs nothing more from this process.
 """
 
 import functools
+import itertools
 import logging
 import threading
 import time
@@ -27,13 +28,16 @@ from ckpt_service.protocol import Peer
 from ckpt_service.protocol.coordinator.coordinator import Coordinator
 from ckpt_service.protocol.keeper.keeper import Keeper
 from ckpt_service.protocol.messages import RankInventory, Resend, SaveRequest, Ticket, Tier
-from ckpt_service.rank.keeper_link import KeeperSink
+from ckpt_service.rank.keeper_link import KeeperLink, KeeperSink
 from ckpt_service.rank.session import Session
 from ckpt_service.results import CheckpointInfo
 from ckpt_service.state.pieces import Piece
+from ckpt_service.transfer.host.pool import Pool
 from ckpt_service.transfer.save.capture import Capture
 
 log = logging.getLogger("ckpt_service")
+
+_serials = itertools.count()
 
 
 class SaveJob:
@@ -47,7 +51,7 @@ class SaveJob:
         on_failure: Callable[["SaveJob"], None] = lambda _: None,
         spread_s: float = 0,
     ) -> None:
-        self._spread_s, self._is_hurried = spread_s, False
+        self._spread_s, self._is_hurried, self._serial = spread_s, False, next(_serials)
         self._keeper: Peer[Keeper] | None = None
         self._session, self.request, self._on_failure = session, request, on_failure
         self.capture = capture if isinstance(capture, Capture) else None
@@ -134,16 +138,10 @@ class SaveJob:
         """Join the other ranks, and copy the shard to the keeper. Returns the outcome to wait for, if one is wanted."""
         session, link, capture = self._session, self._session.keeper, self.capture
         assert link is not None
-        session.await_service()
         with ExitStack() as stack:
-            try:
-                pool = stack.enter_context(link.in_use())
-                inventory = capture.inventory() if capture else self.error
-            except CheckpointError as error:
-                inventory = as_checkpoint_error(error)
-            self.ticket = ticket = self._join(inventory or ServiceError("it has nothing to save"), link.name)
+            pool, self.ticket = self._join_despite_outages(link, stack)
             self.joined.set()
-            if ticket is None or capture is None:
+            if (ticket := self.ticket) is None or capture is None or pool is None:
                 return None
             session.on_lineage(None if ticket.location else ticket.lineage)
             outcome, keeper, position = None, link.peer, ticket.attempt.position
@@ -192,14 +190,38 @@ class SaveJob:
                 self._check = session.coordinator.send(Coordinator.check_save, position, session.rank, spoilage)
             return self._check
 
-    def _join(self, inventory: RankInventory | CheckpointError, keeper: str) -> Ticket | None:
+    def _join_despite_outages(self, link: KeeperLink, stack: ExitStack) -> tuple[Pool | None, Ticket | None]:
+        """Take the keeper's buffers until `stack` closes, and join.
+
+        A join that an outage cuts off is made again. A rank that saw the outage sooner waits it out and joins then,
+        and it would hold training up for `join_timeout_s` if the others had given the save up.
+        """
+        session, to = self._session, None
+        while True:
+            session.await_service()
+            pool, to = None, to or session.joined.coordinator_id
+            try:
+                pool = stack.enter_context(link.in_use())
+                inventory = self.capture.inventory() if self.capture else self.error
+            except CheckpointError as error:
+                inventory = as_checkpoint_error(error)
+            try:
+                return pool, self._join(inventory or ServiceError("it has nothing to save"), link.name, to)
+            except ServiceError:
+                if not session.outage:
+                    raise
+            stack.close()  # so that the keeper can be replaced
+
+    def _join(self, inventory: RankInventory | CheckpointError, keeper: str, to: str) -> Ticket | None:
         """Wait for all ranks. The digest stands for an inventory that the coordinator has already."""
-        session, to = self._session, self._session.joined.coordinator_id
+        session = self._session
         digests = self.capture.free_digests() if self.capture else b""
         request = replace(self.request, metrics={name: float(value) for name, value in self.request.metrics.items()})
 
         def join(held: RankInventory | int | CheckpointError) -> Ticket | Resend | None:
-            return session.coordinator.call(Coordinator.join_save, session.caller, request, held, keeper, to, digests)
+            return session.coordinator.call(
+                Coordinator.join_save, session.caller, request, held, keeper, to, digests, self._serial
+            )
 
         answer = join(inventory.digest if isinstance(inventory, RankInventory) else inventory)
         if isinstance(answer, Resend):

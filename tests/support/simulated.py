@@ -1,11 +1,14 @@
 """The real coordinator with no Ray, for ranks that a test or a benchmark plays itself."""
 
 import asyncio
+import itertools
 
 from ckpt_service.protocol.coordinator.coordinator import Coordinator
 from ckpt_service.protocol.in_process import InProcessTransport
 from ckpt_service.protocol.messages import Caller, RankInfo, Tier
 from ckpt_service.protocol.settings import Settings
+
+_serials = itertools.count()
 
 
 class Simulated:
@@ -24,7 +27,8 @@ class Simulated:
     async def join(self, request, inventories):
         """Returns the tickets."""
         pairs = zip(self.callers, inventories, strict=True)
-        return await asyncio.gather(*(self.coordinator.join_save(one, request, held, "", "") for one, held in pairs))
+        rest = "", "", b"", next(_serials)
+        return await asyncio.gather(*(self.coordinator.join_save(one, request, held, *rest) for one, held in pairs))
 
     async def commit(self, tickets, receipts):
         outcomes = asyncio.gather(*(self.coordinator.outcome(Tier.STORAGE, ticket.attempt) for ticket in tickets))

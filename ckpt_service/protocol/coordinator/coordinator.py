@@ -138,12 +138,33 @@ class Coordinator(Service):
         inventory: RankInventory | int | CheckpointError,
         keeper: str,
         to: str,
-        free_digests: bytes = b"",
+        free_digests: bytes,
+        serial: int,
     ) -> Ticket | Resend | None:
-        """Wait for all ranks. Returns None if the save is deferred. `to` is the coordinator that it was meant for."""
-        generation, rank, settings = await self._entered(caller), caller.rank, self._settings
-        if not isinstance(inventory, CheckpointError) and not generation.on_inventory(rank, inventory):
-            return Resend.INVENTORY
+        """Wait for all ranks. Returns None if the save is deferred. `to` is the coordinator that it was meant for.
+
+        A call that repeats the `serial` of the rank's last one gets the same answer, and joins nothing more.
+        """
+        generation, rank = await self._entered(caller), caller.rank
+        if rank not in generation.joins or generation.joins[rank][0] != serial:
+            if not isinstance(inventory, CheckpointError) and not generation.on_inventory(rank, inventory):
+                return Resend.INVENTORY
+            payload = inventory if isinstance(inventory, CheckpointError) else request
+            joining = self._join_save(generation, caller, request, payload, keeper, to, free_digests)
+            generation.joins[rank] = serial, asyncio.ensure_future(joining)
+        return await generation.joins[rank][1]
+
+    async def _join_save(
+        self,
+        generation: Generation,
+        caller: Caller,
+        request: SaveRequest,
+        payload: SaveRequest | CheckpointError,
+        keeper: str,
+        to: str,
+        free_digests: bytes,
+    ) -> Ticket | None:
+        rank, settings = caller.rank, self._settings
         if request.progress and rank == 0:
             await self.on_progress(caller, request.progress)
             self._recorder.on_save(request.progress)
@@ -152,7 +173,6 @@ class Coordinator(Service):
         if to != self._id and was_behind:
             raise ServiceError(f"{request.label} failed: the coordinator died as it began")
         generation.keepers[rank], generation.free_digests[rank] = keeper, free_digests
-        payload = inventory if isinstance(inventory, CheckpointError) else request
         begin = functools.partial(self._begin_save, generation)
         timeout_s = settings.stall_s if request.ballot else settings.join_timeout_s
         try:

@@ -8,7 +8,7 @@ from ckpt_service.protocol import Settings, is_set_within
 from ckpt_service.protocol.coordinator.ballots import Ballots
 from ckpt_service.protocol.coordinator.barriers import Barriers
 from ckpt_service.protocol.coordinator.planner import SavePlan, differing_keys, make_plan
-from ckpt_service.protocol.messages import Departure, JoinResult, RankInventory, RankProgress
+from ckpt_service.protocol.messages import Departure, JoinResult, RankInventory, RankProgress, Ticket
 
 
 class Generation:
@@ -24,6 +24,7 @@ class Generation:
         self.ended: CheckpointError | None = None
         # Ranks that may have missed a ticket which others got from the coordinator before.
         self.behind: set[int] = set()
+        self.joins: dict[int, tuple[int, asyncio.Future[Ticket | None]]] = {}  # each rank's last, by serial
         self.entered = asyncio.Event()
         self.free_digests: dict[int, bytes] = {}  # of what may differ between ranks, as each last gave them
         self._inventory: dict[int, tuple[int, RankInventory]] = {}
