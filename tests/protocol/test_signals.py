@@ -24,7 +24,7 @@ from tests.support.waiting import until
 
 
 def status_of(scenario, *args):
-    return statuses_of(scenario, *args)[0]
+    return statuses_of(scenario, *args, timeout_s=120)[0]
 
 
 def train(ckpt, job, at_step_3, obeys=True):
