@@ -197,6 +197,17 @@ class SaveRequest:
         return f"{'a scheduled ' if self.scheduled else ''}{what}({self.step}, kind={self.kind.value!r})"
 
 
+class SaveJoin(NamedTuple):
+    """What a rank brings to a save."""
+
+    request: SaveRequest
+    inventory: RankInventory | int | CheckpointError  # or the digest of one that it has sent, or why it cannot save
+    keeper: str
+    coordinator: str  # the id of the one that the rank knew when the save began
+    free_digests: bytes
+    serial: int  # the same if the call is repeated
+
+
 class ReplicaAssignment(NamedTuple):
     """A keeper's part in a snapshot. It may drop every older one but `keep`."""
 

@@ -27,7 +27,7 @@ from ckpt_service.format.part import Part
 from ckpt_service.protocol import Peer
 from ckpt_service.protocol.coordinator.coordinator import Coordinator
 from ckpt_service.protocol.keeper.keeper import Keeper
-from ckpt_service.protocol.messages import RankInventory, Resend, SaveRequest, Ticket, Tier
+from ckpt_service.protocol.messages import RankInventory, Resend, SaveJoin, SaveRequest, Ticket, Tier
 from ckpt_service.rank.keeper_link import KeeperLink, KeeperSink
 from ckpt_service.rank.session import Session
 from ckpt_service.results import CheckpointInfo
@@ -219,9 +219,8 @@ class SaveJob:
         request = replace(self.request, metrics={name: float(value) for name, value in self.request.metrics.items()})
 
         def join(held: RankInventory | int | CheckpointError) -> Ticket | Resend | None:
-            return session.coordinator.call(
-                Coordinator.join_save, session.caller, request, held, keeper, to, digests, self._serial
-            )
+            message = SaveJoin(request, held, keeper, to, digests, self._serial)
+            return session.coordinator.call(Coordinator.join_save, session.caller, message)
 
         answer = join(inventory.digest if isinstance(inventory, RankInventory) else inventory)
         if isinstance(answer, Resend):

@@ -5,7 +5,7 @@ import itertools
 
 from ckpt_service.protocol.coordinator.coordinator import Coordinator
 from ckpt_service.protocol.in_process import InProcessTransport
-from ckpt_service.protocol.messages import Caller, RankInfo, Tier
+from ckpt_service.protocol.messages import Caller, RankInfo, SaveJoin, Tier
 from ckpt_service.protocol.settings import Settings
 
 _serials = itertools.count()
@@ -26,9 +26,10 @@ class Simulated:
 
     async def join(self, request, inventories):
         """Returns the tickets."""
-        pairs = zip(self.callers, inventories, strict=True)
-        rest = "", "", b"", next(_serials)
-        return await asyncio.gather(*(self.coordinator.join_save(one, request, held, *rest) for one, held in pairs))
+        serial = next(_serials)
+        joins = (SaveJoin(request, held, "", "", b"", serial) for held in inventories)
+        pairs = zip(self.callers, joins, strict=True)
+        return await asyncio.gather(*(self.coordinator.join_save(caller, join) for caller, join in pairs))
 
     async def commit(self, tickets, receipts):
         outcomes = asyncio.gather(*(self.coordinator.outcome(Tier.STORAGE, ticket.attempt) for ticket in tickets))

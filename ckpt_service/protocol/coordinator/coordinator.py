@@ -9,7 +9,6 @@ import functools
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
 from ckpt_service.errors import CheckpointError, MissingError, ServiceError, SpoiledError
@@ -20,12 +19,12 @@ from ckpt_service.protocol.coordinator.barriers import common_error
 from ckpt_service.protocol.coordinator.changes import Changes
 from ckpt_service.protocol.coordinator.commands import Commands
 from ckpt_service.protocol.coordinator.generation import Generation
+from ckpt_service.protocol.coordinator.joins import Joins
 from ckpt_service.protocol.coordinator.journal import Journal
 from ckpt_service.protocol.coordinator.latest import Latest
 from ckpt_service.protocol.coordinator.recorder import Recorder
 from ckpt_service.protocol.coordinator.restores import Restores
 from ckpt_service.protocol.coordinator.saves import Saves
-from ckpt_service.protocol.coordinator.snapshots import replica_ranks
 from ckpt_service.protocol.coordinator.store_watch import StoreWatch
 from ckpt_service.protocol.keeper.keeper import HEARTBEAT_S
 from ckpt_service.protocol.messages import (
@@ -38,11 +37,11 @@ from ckpt_service.protocol.messages import (
     Phase,
     PhaseReport,
     RankInfo,
-    RankInventory,
     RankProgress,
     Receipt,
     Resend,
     RestoreRequest,
+    SaveJoin,
     SaveRequest,
     Ticket,
     Tier,
@@ -71,11 +70,11 @@ class Coordinator(Service):
         self._generation = Generation(-1, 0, settings)
         self._commands = Commands(settings, self._ready_generation, self._journal)
         self._recorder, self._latest, self._changes = Recorder(self._journal), Latest(self._journal), Changes()
+        self._joins = Joins(self._id, settings, self._begin_save, self._on_outcome)
         self._saves: Saves | None = None
         self._restores: Restores
         self._admitting = asyncio.Lock()
         self._recoveries: list[Recovery] = []
-        self._failed_label = ""
         self._is_over = False
         self._earlier = RankProgress(0, 0, 0.0)  # where the generations before ended
         # Counting ticks, unlike reading a clock, does not take a suspended job for a dead one.
@@ -131,60 +130,14 @@ class Coordinator(Service):
             self._generation.on_progress(caller.rank, progress)
             self._generation.ballots.acted(caller.rank, ballot, result)
 
-    async def join_save(
-        self,
-        caller: Caller,
-        request: SaveRequest,
-        inventory: RankInventory | int | CheckpointError,
-        keeper: str,
-        to: str,
-        free_digests: bytes,
-        serial: int,
-    ) -> Ticket | Resend | None:
-        """Wait for all ranks. Returns None if the save is deferred. `to` is the coordinator that it was meant for.
-
-        A call that repeats the `serial` of the rank's last one gets the same answer, and joins nothing more.
-        """
-        generation, rank = await self._entered(caller), caller.rank
-        if rank not in generation.joins or generation.joins[rank][0] != serial:
-            if not isinstance(inventory, CheckpointError) and not generation.on_inventory(rank, inventory):
-                return Resend.INVENTORY
-            payload = inventory if isinstance(inventory, CheckpointError) else request
-            joining = self._join_save(generation, caller, request, payload, keeper, to, free_digests)
-            generation.joins[rank] = serial, asyncio.ensure_future(joining)
-        return await generation.joins[rank][1]
-
-    async def _join_save(
-        self,
-        generation: Generation,
-        caller: Caller,
-        request: SaveRequest,
-        payload: SaveRequest | CheckpointError,
-        keeper: str,
-        to: str,
-        free_digests: bytes,
-    ) -> Ticket | None:
-        rank, settings = caller.rank, self._settings
-        if request.progress and rank == 0:
-            await self.on_progress(caller, request.progress)
-            self._recorder.on_save(request.progress)
-        was_behind = rank in generation.behind
-        generation.behind.discard(rank)
-        if to != self._id and was_behind:
-            raise ServiceError(f"{request.label} failed: the coordinator died as it began")
-        generation.keepers[rank], generation.free_digests[rank] = keeper, free_digests
-        begin = functools.partial(self._begin_save, generation)
-        timeout_s = settings.stall_s if request.ballot else settings.join_timeout_s
-        try:
-            tickets = await generation.barriers.wait(rank, request.label, payload, begin, timeout_s)
-        except CheckpointError as error:
-            if self._failed_label != request.label:
-                self._failed_label = request.label
-                self._on_outcome(request, Tier.STORAGE if request.durable else Tier.MEMORY, error)
-            generation.ballots.acted(rank, request.ballot or "", error)
-            raise
-        generation.ballots.acted(rank, request.ballot or "", tickets and tickets[0].attempt.position)
-        return tickets[rank] if tickets else None
+    async def join_save(self, caller: Caller, join: SaveJoin) -> Ticket | Resend | None:
+        """Wait for all ranks. Returns None if the save is deferred."""
+        generation = await self._entered(caller)
+        if (progress := join.request.progress) and caller.rank == 0:
+            await self.on_progress(caller, progress)
+            self._recorder.on_save(progress)
+        answer = self._joins.join(generation, caller.rank, join)
+        return answer if isinstance(answer, Resend) else await answer
 
     async def check_save(
         self, position: Position, rank: int, spoilage: tuple[SpoiledError, list[Name]] | None
@@ -430,14 +383,7 @@ class Coordinator(Service):
     ) -> list[Ticket] | None:
         requests = [item for item in payloads if isinstance(item, SaveRequest)]
         if len(requests) == len(payloads) and (location := requests[0].location):
-            before, settings = self._writing, replace(self._settings, location=location)
-            await before.commits.finish()
-            run = Run(await asyncio.to_thread(location.open, settings.timeout_s))
-            writer = await asyncio.to_thread(Writer.take_over, run, None, not settings.keep.keeps_all)
-            writer.sequence = before.writer.sequence  # the keepers know a save by its position
-            self._commands.saves = self._saves = Saves(
-                writer, None, settings, self._transport, self._journal, self._on_outcome
-            )
+            self._commands.saves = self._saves = await self._writing.move_to(location)
         return await self._writing.begin(generation, payloads)
 
     async def _admit(self, generation: Generation, members: list[RankInfo]) -> JoinResult:
@@ -447,11 +393,7 @@ class Coordinator(Service):
                 is_new, has_checkpoints = await self._open(members)
             elif self._saves:
                 await self._saves.snapshots.abandon()
-        generation.nodes = [member.node for member in members]
-        generation.keepers = [member.keeper or "" for member in members]
-        generation.replicas = replica_ranks(generation.nodes)
-        heard = [member.lineage.sequence if member.lineage else 0 for member in members]
-        generation.behind = {rank for rank, sequence in enumerate(heard) if sequence < max(heard)}
+        generation.place(members)
         commands = {member.command.ballot: member.command for member in members if member.command}
         lineage = self._saves.lineage if self._saves else None
         block_bytes = min(member.block_bytes for member in members)
@@ -476,8 +418,7 @@ class Coordinator(Service):
         if not settings.read_only:
             self._saves = saves = Saves(writer, lineage, settings, self._transport, self._journal, self._on_outcome)
             if lineage and settings.has_memory_tier:
-                found = [item for item in await saves.snapshots.survey() if saves.is_current(item) and not item.lost]
-                saves.snapshots.newest = found[0].manifest if found else None
+                await saves.adopt_snapshot()
             self._commands.start(saves)
             saves.commits.tidy_soon()
             if settings.keeps_record:

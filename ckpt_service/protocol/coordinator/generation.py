@@ -8,7 +8,8 @@ from ckpt_service.protocol import Settings, is_set_within
 from ckpt_service.protocol.coordinator.ballots import Ballots
 from ckpt_service.protocol.coordinator.barriers import Barriers
 from ckpt_service.protocol.coordinator.planner import SavePlan, differing_keys, make_plan
-from ckpt_service.protocol.messages import Departure, JoinResult, RankInventory, RankProgress, Ticket
+from ckpt_service.protocol.coordinator.snapshots import replica_ranks
+from ckpt_service.protocol.messages import Departure, JoinResult, RankInfo, RankInventory, RankProgress, Ticket
 
 
 class Generation:
@@ -30,6 +31,15 @@ class Generation:
         self._inventory: dict[int, tuple[int, RankInventory]] = {}
         self._catalogs: dict[bytes, bytes] = {}  # since the last plan
         self._plans: dict[Kind, tuple[frozenset[int], SavePlan]] = {}
+
+    def place(self, members: list[RankInfo]) -> None:
+        """Note where the ranks and their keepers are, and which ranks have not heard of the latest save."""
+        self.nodes = [member.node for member in members]
+        self.keepers = [member.keeper or "" for member in members]
+        self.replicas = replica_ranks(self.nodes)
+        heard = [member.lineage.sequence if member.lineage else 0 for member in members]
+        newest = max(heard)
+        self.behind = {rank for rank, sequence in enumerate(heard) if sequence < newest}
 
     async def wait_until_entered(self) -> None:
         """Wait until all ranks have entered. A call can reach a new coordinator before they have."""

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 
 from ckpt_service.errors import CheckpointError, ServiceError
 from ckpt_service.format import Position
@@ -16,7 +17,8 @@ from ckpt_service.protocol.coordinator.receipts import TierSave
 from ckpt_service.protocol.coordinator.snapshots import Snapshots
 from ckpt_service.protocol.messages import Departure, LineageState, ReplicaAssignment, SaveRequest, Ticket, Tier
 from ckpt_service.results import CheckpointInfo
-from ckpt_service.storage.run import Attempt, Snapshot, Writer
+from ckpt_service.storage.run import Attempt, Run, Snapshot, Writer
+from ckpt_service.storage.stores.location import Location
 
 # What was asked, the tier, and how it ended there: None if it was deferred.
 Listener = Callable[[SaveRequest, Tier, CheckpointInfo | CheckpointError | None], None]
@@ -33,6 +35,7 @@ class Saves:
         listener: Listener,
     ) -> None:
         self.writer, self._settings, self._listener = writer, settings, listener
+        self._transport, self._journal = transport, journal
         self.commits = Commits(writer, settings, transport, journal, self._on_commit)
         self.snapshots = Snapshots(
             writer.claim.run_id,
@@ -50,6 +53,15 @@ class Saves:
     def lineage(self) -> LineageState:
         return LineageState(self.writer.claim, self.writer.sequence, self._floor, self._base)
 
+    async def move_to(self, location: Location) -> "Saves":
+        """Wait for these saves to end, and take the run at `location` over for those that follow."""
+        settings = replace(self._settings, location=location)
+        await self.commits.finish()
+        run = Run(await asyncio.to_thread(location.open, settings.timeout_s))
+        writer = await asyncio.to_thread(Writer.take_over, run, None, not settings.keep.keeps_all)
+        writer.sequence = self.writer.sequence  # the keepers know a save by its position
+        return Saves(writer, None, settings, self._transport, self._journal, self._listener)
+
     def moved_head(self, target: Position | None) -> None:
         """Note that a head was recorded. Of the snapshots before it, only its target leads to the present."""
         self._floor, self._base, self.last_began = self.writer.sequence, target, now()
@@ -64,8 +76,12 @@ class Saves:
             return None
         if not (self._survey and self._survey[0] == newest.position):
             self._survey = newest.position, asyncio.ensure_future(self.snapshots.survey())
-        found = await asyncio.shield(self._survey[1])
-        return next((item for item in found if self.is_current(item) and not item.lost), None)
+        return self._first_usable(await asyncio.shield(self._survey[1]))
+
+    async def adopt_snapshot(self) -> None:
+        """Ask the keepers for the newest snapshot that the coordinator before this one took."""
+        found = self._first_usable(await self.snapshots.survey())
+        self.snapshots.newest = found.manifest if found else None
 
     async def begin(self, generation: Generation, payloads: list[SaveRequest | CheckpointError]) -> list[Ticket] | None:
         """Begin a save that all ranks have joined. Returns None if it is deferred in every tier."""
@@ -115,23 +131,25 @@ class Saves:
         """Make the newest snapshot durable, with no rank's help. None if there is none, or storage has it."""
         sequence = self.writer.sequence
         await self.snapshots.abandon()
-        found = [item for item in await self.snapshots.survey() if self.is_current(item) and not item.lost]
-        if not found:
+        if (found := self._first_usable(await self.snapshots.survey())) is None:
             return None
-        manifest, position = found[0].manifest, found[0].attempt.position
+        manifest, position = found.manifest, found.attempt.position
         for save in list(self.commits.saves.values()):
             if position in (save.attempt.position, self._origins.get(save.attempt.position)):
                 with suppress(CheckpointError):
                     await save.outcome()
                     return None
-        if self.writer.sequence != sequence or not self.is_current(found[0]):
+        if self.writer.sequence != sequence or not self.is_current(found):
             return None  # training has gone on meanwhile
         attempt = Attempt(self.writer.next_position(), manifest.step)
         self._origins = {attempt.position: position}
         request = SaveRequest(manifest.step, manifest.kind, metrics=manifest.metrics)
         save = TierSave(attempt, request, SavePlan(b"", [], [], manifest.nbytes), [], -1)
-        self.commits.begin(save, self.snapshots.upload(found[0], attempt))
+        self.commits.begin(save, self.snapshots.upload(found, attempt))
         return await save.outcome()
+
+    def _first_usable(self, snapshots: list[Snapshot]) -> Snapshot | None:
+        return next((item for item in snapshots if self.is_current(item) and not item.lost), None)
 
     async def _has_caught_up(self) -> bool:
         # With a memory tier the wait would hold a snapshot back.

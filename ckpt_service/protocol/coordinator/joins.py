@@ -1,0 +1,51 @@
+"""The ranks' arrival at a save. Each gets its ticket, or the save's error, once all have joined."""
+
+import asyncio
+import functools
+from collections.abc import Awaitable, Callable
+
+from ckpt_service.errors import CheckpointError, ServiceError
+from ckpt_service.protocol import Settings
+from ckpt_service.protocol.coordinator.generation import Generation
+from ckpt_service.protocol.coordinator.saves import Listener
+from ckpt_service.protocol.messages import Resend, SaveJoin, SaveRequest, Ticket, Tier
+
+# Begins the save, from each rank's request or error. It gives the ranks' tickets, or None if the save is deferred.
+Begin = Callable[[Generation, list[SaveRequest | CheckpointError]], Awaitable[list[Ticket] | None]]
+
+
+class Joins:
+    """Serves the coordinator whose id is `coordinator`. `listener` hears once of each save that could not begin."""
+
+    def __init__(self, coordinator: str, settings: Settings, begin: Begin, listener: Listener) -> None:
+        self._coordinator, self._settings, self._begin, self._listener = coordinator, settings, begin, listener
+        self._failed_label = ""
+
+    def join(self, generation: Generation, rank: int, join: SaveJoin) -> asyncio.Future[Ticket | None] | Resend:
+        """Give the answer to wait for. A repeat of the rank's last call gets the same one, and joins nothing more."""
+        if rank not in generation.joins or generation.joins[rank][0] != join.serial:
+            if not (isinstance(join.inventory, CheckpointError) or generation.on_inventory(rank, join.inventory)):
+                return Resend.INVENTORY
+            generation.joins[rank] = join.serial, asyncio.ensure_future(self._wait(generation, rank, join))
+        return generation.joins[rank][1]
+
+    async def _wait(self, generation: Generation, rank: int, join: SaveJoin) -> Ticket | None:
+        request, settings = join.request, self._settings
+        was_behind = rank in generation.behind
+        generation.behind.discard(rank)
+        if join.coordinator != self._coordinator and was_behind:
+            raise ServiceError(f"{request.label} failed: the coordinator died as it began")
+        generation.keepers[rank], generation.free_digests[rank] = join.keeper, join.free_digests
+        payload = join.inventory if isinstance(join.inventory, CheckpointError) else request
+        begin = functools.partial(self._begin, generation)
+        timeout_s = settings.stall_s if request.ballot else settings.join_timeout_s
+        try:
+            tickets = await generation.barriers.wait(rank, request.label, payload, begin, timeout_s)
+        except CheckpointError as error:
+            if self._failed_label != request.label:
+                self._failed_label = request.label
+                self._listener(request, Tier.STORAGE if request.durable else Tier.MEMORY, error)
+            generation.ballots.acted(rank, request.ballot or "", error)
+            raise
+        generation.ballots.acted(rank, request.ballot or "", tickets and tickets[0].attempt.position)
+        return tickets[rank] if tickets else None
