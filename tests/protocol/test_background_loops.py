@@ -46,10 +46,9 @@ def test_a_deferred_save_and_an_unreachable_store_each_get_a_warning_and_a_figur
         assert "has been unreachable for" in lines[0] and "storage is unreachable" in lines[0]
         gate.open()
         until(lambda: not client.status().store_unreachable_s)
-        gate.hold()
-        ckpt.step(1), ckpt.step(2, {"loss": 3})
-        until(lambda: "the save of step 2 is deferred" in lines[-1])
-        assert client.status().deferred_saves == 1
-        ckpt.step(3)
-        gate.open()
+        with gate.holding():
+            ckpt.step(1), ckpt.step(2, {"loss": 3})
+            until(lambda: "the save of step 2 is deferred" in lines[-1])
+            assert client.status().deferred_saves == 1
+            ckpt.step(3)
     assert [(info.step, info.metrics) for info in list_checkpoints(gate.url)] == [(1, {}), (3, {"loss": 3})]

@@ -131,10 +131,9 @@ def test_saves_name_a_base_that_is_still_uploading_and_fail_with_it(tmp_path):
             with pytest.raises(CheckpointError, match=cause):
                 pending.wait()
         gate.open()
-        gate.hold()
-        base, truth, second = ckpt.save(3), (ckpt.fence(), train(state))[1], ckpt.save(4)
-        ckpt.fence()
-        gate.open()
+        with gate.holding():
+            base, truth, second = ckpt.save(3), (ckpt.fence(), train(state))[1], ckpt.save(4)
+            ckpt.fence()
         assert second.wait().base == base.wait().path
     zoo.assert_same(load(gate.url)["model"], truth)
 

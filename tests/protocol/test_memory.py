@@ -106,11 +106,10 @@ def test_a_stale_snapshot_is_never_served_and_orphans_go_after_linger_s(tmp_path
 def test_a_stuck_upload_holds_no_snapshot_back_and_keeps_its_own_step(tmp_path):
     gate, job = Gate(tmp_path), Counting()
     schedule, staging = Schedule(every_steps=2, memory_every_steps=1), Staging(host_bytes=1 << 20)
-    with Checkpointer(gate.url, job.state, schedule=schedule, staging=staging, storage_options=gate.options) as ckpt:
-        gate.hold()
+    ckpt = Checkpointer(gate.url, job.state, schedule=schedule, staging=staging, storage_options=gate.options)
+    with ckpt, gate.holding():
         train(ckpt, job, gate.url, *range(1, 90))  # more than there are buffers
         assert list_checkpoints(gate.url) == []
-        gate.open()
     assert [(info.step, steps_in(load(info.path))) for info in list_checkpoints(gate.url)] == [(2, {2}), (89, {89})]
 
 

@@ -19,10 +19,9 @@ def test_a_save_is_not_staged_while_its_last_message_is_on_its_way(tmp_path, mon
     monkeypatch.setattr(Keeper, "stage", late)
     gate = Gate(tmp_path)
     with Checkpointer(gate.url, {"weights": torch.arange(4)}, storage_options=gate.options) as ckpt:
-        gate.hold()
-        save = ckpt.save(3)
-        save._job.staged.wait()
-        ckpt._rank.session.keeper.peer.call(Keeper.retire)  # as if the trainer had died
-        gate.open()
+        with gate.holding():
+            save = ckpt.save(3)
+            save._job.staged.wait()
+            ckpt._rank.session.keeper.peer.call(Keeper.retire)  # as if the trainer had died
         assert save.wait().step == 3
     assert load(tmp_path / "run")["weights"].tolist() == [0, 1, 2, 3]

@@ -2,6 +2,7 @@
 
 import os
 import time
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -25,6 +26,15 @@ class Gate:
 
     def hold(self):
         (self.folder / "hold").touch()
+
+    @contextmanager
+    def holding(self):
+        """It opens after a failed assertion too, or the job's close would wait for the upload and hide that."""
+        self.hold()
+        try:
+            yield
+        finally:
+            self.open()
 
     def exempt(self, rank):
         (self.folder / f"exempt-rank-{rank:05}").touch()
