@@ -9,6 +9,7 @@ import time
 from contextlib import suppress
 
 import psutil
+import pytest
 
 from ckpt_service import list_checkpoints, load
 from tests.support.cluster.hosts import ADDRESSES, NAMES, RayOnHosts, on_test_hosts
@@ -27,13 +28,13 @@ with Checkpointer(sys.argv[1], {"count": 0}, read_only=True) as ckpt:
 """
 
 
-def torchrun(hosts, *arguments, on_last_host=1, is_static=True):
-    """Start the loop on every host. They share no home folder, and have a temporary one with a long name."""
+def torchrun(hosts, *arguments, names=NAMES, on_last_host=1, is_static=True):
+    """Start the loop on some hosts. They share no home folder, and have a temporary one with a long name."""
     (long := hosts.folder / ("long" * 20)).mkdir(exist_ok=True)
-    launch = sys.executable, "-m", "torch.distributed.run", "--nnodes=3"
-    launch += ("--master-addr=a",) if is_static else ("--rdzv-backend=c10d", "--rdzv-endpoint=b")
+    launch = sys.executable, "-m", "torch.distributed.run", f"--nnodes={len(names)}"
+    launch += (f"--master-addr={names[0]}",) if is_static else ("--rdzv-backend=c10d", "--rdzv-endpoint=b")
     jobs = {}
-    for number, host in enumerate(NAMES):
+    for number, host in enumerate(names):
         options = f"--node-rank={number}", f"--nproc-per-node={on_last_host if host == 'c' else 1}"
         command = *launch, *options, LOOP, hosts.url, 10**9, *arguments
         jobs[host] = hosts.start(host, *command, HOME=f"/tmp/{host}", TMPDIR=str(long))
@@ -130,4 +131,25 @@ def test_a_loop_outlives_the_head_of_its_cluster_is_told_why_it_cannot_save_and_
     assert [ranks_on(hosts, host) for host in NAMES] == ranks
     last = json.loads(hosts.run("b", *COMMAND, "stop", hosts.url, "--json"))
     assert [job.wait(60) for job in jobs.values()] == [0, 0, 0]
+    assert steps_in(load(hosts.url)) == {last["step"]}
+
+
+@pytest.mark.soak
+@on_test_hosts
+def test_a_loop_that_has_lost_a_host_is_started_again_on_the_others_and_resumes_from_memory(hosts):
+    def snapshot_step():
+        return json.loads(hosts.run("outside", *COMMAND, "status", hosts.url, "--json"))["snapshot_step"]
+
+    RayOnHosts(hosts)
+    snapshots_alone = 10**9, 20, 1
+    jobs = torchrun(hosts, *snapshots_alone)
+    reached = until(snapshot_step)
+    hosts.kill("a")  # it has rank 0, and with that a copy of the snapshot's metadata
+    assert all(job.wait(120) for job in jobs.values())
+    assert list_checkpoints(hosts.url) == []
+    jobs = torchrun(hosts, *snapshots_alone, names=("b", "c"))
+    (resumed,) = {int(re.search(r"from step (\d+)", job.output())[1]) for job in jobs.values()}
+    assert resumed >= reached
+    last = json.loads(hosts.run("b", *COMMAND, "stop", hosts.url, "--json"))
+    assert [job.wait(60) for job in jobs.values()] == [0, 0]
     assert steps_in(load(hosts.url)) == {last["step"]}

@@ -47,6 +47,19 @@ async def test_a_barrier_names_the_missing_rank_at_its_deadline_and_to_that_rank
 
 
 @on_a_virtual_clock
+async def test_a_new_coordinator_waits_once_for_a_rank_that_was_lost_with_the_old_one():
+    generation = Generation(0, 2, Settings.of("run"))
+    await asyncio.sleep(100)
+    for _ in range(3):
+        with pytest.raises(ServiceError, match="not every rank has reached the new one within 60 s"):
+            await generation.wait_until_entered()
+        assert now() == 160
+    generation.joined = object()
+    generation.entered.set()
+    await generation.wait_until_entered()
+
+
+@on_a_virtual_clock
 async def test_ranks_at_different_barriers_fail_at_once_and_are_then_in_step():
     barriers = Barriers(2)
     errors = await outcomes(arrive(barriers, 0, "save(1)"), arrive(barriers, 1, "save(2)"))

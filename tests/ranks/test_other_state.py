@@ -293,6 +293,25 @@ def test_a_stateful_data_loader_goes_on_from_each_ranks_place(cpu_ranks, workers
     cpu_ranks(2, scenario)
 
 
+def test_a_stateful_data_loader_is_refused_on_more_ranks_and_starts_again_if_it_is_left_out(cpu_ranks):
+    def state_of(rank, count):
+        from torchdata.stateful_dataloader import StatefulDataLoader
+
+        return {"count": count, "loader": PerRank(StatefulDataLoader(range(rank.number, 12, rank.size)))}
+
+    def save(rank):
+        next(iter((state := state_of(rank, 1))["loader"].value))
+        return rank.save(state, step=5)
+
+    def resume(rank, path):
+        with pytest.raises(CheckpointError, match="no on_resize"):
+            rank.restore(state_of(rank, 0), path)
+        assert (rank.restore(rank.state, path, only=["count"]).step, rank.state["count"]) == (5, 1)
+        return [batch.item() for batch in rank.state["loader"].value]
+
+    assert cpu_ranks(3, resume, cpu_ranks(2, save)[0]) == [[0, 3, 6, 9], [1, 4, 7, 10], [2, 5, 8, 11]]
+
+
 def test_only_restores_the_listed_keys_and_no_random_state(cpu_ranks):
     def scenario(rank):
         job, other = build(rank, "fsdp2"), build(rank, "fsdp1", seed=7)

@@ -1,10 +1,11 @@
 """One process group of a job, as the coordinator sees it."""
 
 import asyncio
+import math
 
 from ckpt_service.errors import CheckpointError, ServiceError, as_checkpoint_error
 from ckpt_service.format import Kind
-from ckpt_service.protocol import Settings, is_set_within
+from ckpt_service.protocol import Settings, is_set_within, now
 from ckpt_service.protocol.coordinator.ballots import Ballots
 from ckpt_service.protocol.coordinator.barriers import Barriers
 from ckpt_service.protocol.coordinator.planner import SavePlan, differing_keys, make_plan
@@ -26,7 +27,7 @@ class Generation:
         # Ranks that may have missed a ticket which others got from the coordinator before.
         self.behind: set[int] = set()
         self.joins: dict[int, tuple[int, asyncio.Future[Ticket | None]]] = {}  # each rank's last, by serial
-        self.entered = asyncio.Event()
+        self.entered, self._entry_deadline = asyncio.Event(), math.inf
         self.free_digests: dict[int, bytes] = {}  # of what may differ between ranks, as each last gave them
         self._inventory: dict[int, tuple[int, RankInventory]] = {}
         self._catalogs: dict[bytes, bytes] = {}  # since the last plan
@@ -42,10 +43,16 @@ class Generation:
         self.behind = {rank for rank, sequence in enumerate(heard) if sequence < newest}
 
     async def wait_until_entered(self) -> None:
-        """Wait until all ranks have entered. A call can reach a new coordinator before they have."""
-        await is_set_within(self.entered, self._settings.join_timeout_s)
+        """Wait until all ranks have entered. A call can reach a new coordinator before they have.
+
+        All calls share one deadline, or a rank that was lost with the old coordinator would hold up each save anew.
+        """
+        timeout_s = self._settings.join_timeout_s
+        self._entry_deadline = min(self._entry_deadline, now() + timeout_s)
+        await is_set_within(self.entered, self._entry_deadline - now())
         if self.ended or self.joined is None:
-            raise as_checkpoint_error(self.ended or ServiceError("the coordinator was replaced, and a rank is missing"))
+            missing = f"the coordinator was replaced, and not every rank has reached the new one within {timeout_s:g} s"
+            raise as_checkpoint_error(self.ended or ServiceError(missing))
 
     def leave(self, rank: int, why: Departure) -> None:
         self.barriers.leave(rank, why)

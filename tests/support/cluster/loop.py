@@ -1,4 +1,7 @@
-"""A user's script: `loop.py URL STEPS [EVERY_STEPS [JOIN_TIMEOUT_S]]`, alone or under a launcher, with no Ray."""
+"""A user's script, alone or under a launcher, with no Ray.
+
+loop.py URL STEPS [EVERY_STEPS [JOIN_TIMEOUT_S [MEMORY_EVERY_STEPS]]]
+"""
 
 import os
 import sys
@@ -13,7 +16,9 @@ from tests.support.counting import Counting
 
 if __name__ == "__main__":
     url, steps, *more = sys.argv[1:]
-    schedule, join_timeout_s = Schedule(*map(int, more[:1])), float(more[1]) if more[1:] else 60
+    given = dict(zip(("every_steps", "join_timeout_s", "memory_every_steps"), map(int, more), strict=False))
+    join_timeout_s = given.pop("join_timeout_s", 60)
+    schedule = Schedule(**given)
     if "RANK" in os.environ:
         dist.init_process_group("gloo")
     job = Counting(dist.init_device_mesh("cpu", (dist.get_world_size(),)) if dist.is_initialized() else None)
