@@ -22,6 +22,7 @@ from ckpt_service.protocol.coordinator.generation import Generation
 from ckpt_service.protocol.coordinator.joins import Joins
 from ckpt_service.protocol.coordinator.journal import Journal
 from ckpt_service.protocol.coordinator.latest import Latest
+from ckpt_service.protocol.coordinator.preemption_watch import PreemptionWatch
 from ckpt_service.protocol.coordinator.recorder import Recorder
 from ckpt_service.protocol.coordinator.restores import Restores
 from ckpt_service.protocol.coordinator.saves import Saves
@@ -79,12 +80,13 @@ class Coordinator(Service):
         self._earlier = RankProgress(0, 0, 0.0)  # where the generations before ended
         # Counting ticks, unlike reading a clock, does not take a suspended job for a dead one.
         self._silent_s = self._driver_silent_s = 0
-        self._preempted: set[str] = set()
         if not settings.read_only:
             self._tasks.repeat("the watch for the job's end", self._end_if_orphaned)
             self._tasks.repeat("the watch on storage", self._store_watch.check)
             if not settings.is_supervised:
-                self._tasks.repeat("the watch for preemption", self._save_if_preempted)
+                is_running, nodes = lambda: self._state() == "running", lambda: self._generation.nodes
+                preemption = PreemptionWatch(settings, transport, self._commands, is_running, nodes)
+                self._tasks.repeat("the watch for preemption", preemption.check)
 
     @functools.cached_property
     def _run(self) -> Run:
@@ -440,12 +442,3 @@ class Coordinator(Service):
             await self._recorder.close()
             self._journal.flush()
             self._end_soon()
-
-    async def _save_if_preempted(self) -> None:
-        await asyncio.sleep(1)
-        draining = await asyncio.to_thread(self._transport.draining_nodes) if self._state() == "running" else set()
-        if nodes := draining.intersection(self._generation.nodes) - self._preempted:
-            action = Action.STOP if self._settings.stops_on_preemption else Action.SAVE
-            self._commands.is_preempted |= action is Action.STOP
-            await self._commands.save(None, self._settings.timeout_s, action)
-            self._preempted |= nodes
