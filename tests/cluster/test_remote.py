@@ -86,8 +86,7 @@ def test_refusals_failures_and_dead_callers_leave_the_job_training(cpu_ranks, tm
         assert (client.status().failed_saves, client.status().state) == (1, "running")
         gate.open()
 
-        gate.hold()
-        cleanup.callback(gate.open)  # or after a failure the job could never stop
+        cleanup.enter_context(gate.holding())
         code = f"import ckpt_service; ckpt_service.connect({gate.url!r}).save()"
         with started(sys.executable, "-c", code) as caller:
             until(gate.is_holding)

@@ -102,15 +102,12 @@ def test_a_worker_that_dies_after_its_upload_does_not_end_the_save_while_another
     ):
         live.settled(2)
         gate.exempt(0)
-        gate.hold()
-        try:
+        with gate.holding():
             saving, coordinator = thread.submit(connect(gate.url).save), actor_named(names.coordinator_prefix(gate.url))
             until(lambda: ray.get(coordinator.__ray_call__.remote(ranks_heard)) == [[0]])
             os.kill(pid_of(tmp_path, 0), signal.SIGKILL)
             live.settled(2, recoveries=1)
             assert list_checkpoints(gate.url) == []
-        finally:
-            gate.open()
         saved = saving.result()
     assert saved.world_size == 2
     check_samples(load(saved.path), saved.step)
