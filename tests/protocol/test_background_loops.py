@@ -1,10 +1,16 @@
 """One error ends no background loop, and none passes in silence."""
 
+import asyncio
 import itertools
+import threading
 
 import torch
 
 from ckpt_service import Keep, Schedule, list_checkpoints
+from ckpt_service.protocol.coordinator import recorder
+from ckpt_service.protocol.coordinator.journal import Journal
+from ckpt_service.storage.run import Run, Writer
+from ckpt_service.storage.run.record import Ending, read_record
 from ckpt_service.storage.run.retention import Selection
 from ckpt_service.storage.stores.location import Location
 from tests.faults.job import Job
@@ -52,3 +58,32 @@ def test_a_deferred_save_and_an_unreachable_store_each_get_a_warning_and_a_figur
             assert client.status().deferred_saves == 1
             ckpt.step(3)
     assert [(info.step, info.metrics) for info in list_checkpoints(gate.url)] == [(1, {}), (3, {"loss": 3})]
+
+
+def test_whoever_ends_a_job_second_waits_for_its_record_too(tmp_path, monkeypatch):
+    is_writing, may_write, write = threading.Event(), threading.Event(), recorder.write_record
+    run = Run(Location.of(tmp_path).open())
+    Writer.take_over(run)
+
+    def write_when_allowed(*arguments):
+        is_writing.set()
+        assert may_write.wait(60)
+        write(*arguments)
+
+    async def end_twice():
+        one = recorder.Recorder(Journal())
+        await one.open(run, 1, is_new=True)
+        one.end_job(Ending.FINISHED)
+        first = asyncio.create_task(one.close())
+        one._tasks.stop_repeating()  # so that the write which is held is the last one
+        await asyncio.to_thread(is_writing.wait)
+        second = asyncio.create_task(one.close())
+        await asyncio.sleep(0)
+        has_waited = not second.done()
+        may_write.set()
+        await asyncio.gather(first, second)
+        return has_waited
+
+    monkeypatch.setattr(recorder, "write_record", write_when_allowed)
+    assert asyncio.run(end_twice())
+    assert read_record(run, 1).ending is Ending.FINISHED

@@ -42,6 +42,7 @@ class Recorder:
         self._run: Run | None = None
         self._is_urgent, self._writing = asyncio.Event(), asyncio.Lock()
         self._has_dropped = False
+        self._last_write: asyncio.Task[None] | None = None
         self._last_save: RankProgress | None = None  # which is charged with all waits until the next
         self._costs_s: dict[float, float] = {}  # by the time of the save's boundary, until they are in the record
 
@@ -105,10 +106,14 @@ class Recorder:
             self._job.ending, self._job.cause = ending, _brief(cause)
 
     async def close(self) -> None:
-        """Write the record with its ending, once no commit is to come."""
+        """Write the record with its ending, once no commit is to come.
+
+        A rank and its keeper may both end the job. Both wait for that write, since either may then end the process.
+        """
         self._tasks.stop_repeating()
-        if self._run:
-            await asyncio.wait([self._tasks.start(self._write(is_last=True))], timeout=_LAST_WRITE_S)
+        if self._last_write is None:
+            self._last_write = self._tasks.start(self._write(is_last=True))
+        await asyncio.wait([self._last_write], timeout=_LAST_WRITE_S)
 
     async def _write_in_time(self) -> None:
         await is_set_within(self._is_urgent, WRITE_EVERY_S)
