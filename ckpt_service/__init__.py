@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from ckpt_service.state.parts import Parts as Parts
     from ckpt_service.state.per_rank import PerRank as PerRank
     from ckpt_service.state.sampler import ElasticSampler as ElasticSampler
-    from ckpt_service.storage.run.run import list_checkpoints as list_checkpoints
+    from ckpt_service.storage.run.standing import list_checkpoints as list_checkpoints
 
 _NAMES = {
     "actors.group.group": "TrainerGroup",
@@ -42,7 +42,7 @@ _NAMES = {
     "state.parts": "Parts",
     "state.per_rank": "PerRank",
     "state.sampler": "ElasticSampler",
-    "storage.run.run": "list_checkpoints",
+    "storage.run.standing": "list_checkpoints",
 }
 _MODULES = {name: module for module, names in _NAMES.items() for name in names.split()}
 __all__ = sorted(_MODULES)

@@ -29,6 +29,18 @@ class MissingError(DamageError):
     """Storage answered, and the object is not there."""
 
 
+class RemovedError(CheckpointError):
+    """A checkpoint was deleted while it was being read."""
+
+
+class DivergedError(CheckpointError):
+    """Tensors hold NaN or an infinity that held none in the last good checkpoint."""
+
+
+class UnshardableError(CheckpointError):
+    """Only a local save can hold the state."""
+
+
 class MismatchError(CheckpointError):
     """A sound checkpoint does not fit the state that it should be restored into."""
 
@@ -74,6 +86,11 @@ def abbreviate(items: Iterable[object], limit: int = 8) -> str:
     texts = [str(item) for item in items]
     rest = f" and {len(texts) - limit} more" if len(texts) > limit else ""
     return ", ".join(texts[:limit]) + rest
+
+
+def divergence(step: int, tensors: Iterable[str]) -> str:
+    """Say that a step has diverged, by the first of its `tensors` that have."""
+    return f"step {step} has diverged, with NaN or an infinity in {', '.join(tensors)}"
 
 
 def name_ranks(ranks: Iterable[int]) -> str:

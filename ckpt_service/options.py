@@ -4,12 +4,13 @@ import numbers
 import os
 import signal
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from typing import Any, NamedTuple, TypeVar
 
 from ckpt_service.arrow_paths import as_url
 from ckpt_service.errors import CheckpointError
 from ckpt_service.format import Kind
+from ckpt_service.url_secrets import without_secrets
 
 MIN_HOST_BYTES = 256 << 10
 SIGNALS = signal.SIGTERM, signal.SIGUSR1
@@ -30,6 +31,19 @@ def seconds(name: str, value: object) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 < float(value) < 1e9:
         raise CheckpointError(f"{name} must be a positive number of seconds, not {value!r}")
     return float(value)
+
+
+def flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise CheckpointError(f"{name} must be True or False, not {value!r}")
+    return value
+
+
+def chosen_buffers(buffers: object) -> str | None:
+    """Check a `buffers=` argument."""
+    if buffers is None or (isinstance(buffers, str) and buffers in ("saved", "live")):
+        return buffers
+    raise CheckpointError(f"buffers must be 'saved' or 'live', not {buffers!r:.60}")
 
 
 def signal_numbers(signals: Iterable[int]) -> tuple[int, ...]:
@@ -111,7 +125,7 @@ class Schedule:
         every_s: Save this many seconds after the last save.
         memory_every_steps: Take a snapshot, which stays in host memory, at each multiple of this many steps.
         kind: "sharded" or "local", as for `Checkpointer.save`.
-        max_failures: A failed save logs a warning. This many in a row raise an error.
+        max_failures: A save that fails or has diverged logs a warning. This many in a row raise an error.
         overhead: Save as often as this share of the training time pays for, such as 0.01. It goes by what saves have
             been measured to cost, and never saves faster than storage can take.
     """
@@ -140,11 +154,14 @@ class Schedule:
 class Keep:
     """Says which checkpoints a run keeps. It keeps each one that any of these names, and always the latest.
 
+    Only good checkpoints count: those that have not diverged, and are not known to be damaged.
+
     Args:
         last: Keep this many, counting back from the latest.
         every_steps: Keep the first checkpoint at or after each multiple of this many steps.
         best: Keep this many of those with the best `metric`.
-        metric: The name of a metric that you pass to `step` or `save`.
+        metric: The name of a metric that all ranks pass to `step` or `save`. A score that ranks among the best makes
+            `step` save, even if no save is due.
         mode: "min" if the lowest value is best, or "max" if the highest is.
     """
 
@@ -237,8 +254,12 @@ class Source:
         if names is not None:
             flat = {key: _names(item) for key, item in names.items()} if isinstance(names, Mapping) else _names(names)
             object.__setattr__(self, "param_names", flat)
-        if not isinstance(self.trust_pickle, bool):
-            raise CheckpointError(f"trust_pickle must be True or False, not {self.trust_pickle!r}")
+        flag("trust_pickle", self.trust_pickle)
+
+    def __repr__(self) -> str:
+        given = {"path": without_secrets(os.fspath(self.path))}
+        given |= {item.name: getattr(self, item.name) for item in fields(self)[1:] if item.repr}
+        return f"Source({', '.join(f'{name}={value!r}' for name, value in given.items())})"
 
     def overridden_by(self, outer: "Source") -> "Source":
         """Return a copy in which the options that `outer` sets replace those of this one."""

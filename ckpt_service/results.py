@@ -13,10 +13,12 @@ class CheckpointInfo:
         path: Its URL, which `restore` and `load` take.
         world_size: How many ranks saved it.
         nbytes: The size of the tensors that its own folder stores.
-        metrics: The metrics that were saved with it.
+        metrics: The metrics that were given at its step.
         created_at: When it was saved, in Unix time.
         base: For an incremental checkpoint, the path of the checkpoint that has its unchanged tensors.
         base_bytes: How many bytes it takes from that base.
+        diverged: The first few tensors that hold NaN or an infinity, and should not. It is normally empty.
+        damaged: Whether a read of it, or of its base, has failed a check.
     """
 
     step: int
@@ -28,6 +30,13 @@ class CheckpointInfo:
     created_at: float
     base: str | None = None
     base_bytes: int = 0
+    diverged: list[str] = field(default_factory=list)
+    damaged: bool = False
+
+    @property
+    def is_good(self) -> bool:
+        """This is true unless it has diverged or is known to be damaged."""
+        return not (self.diverged or self.damaged)
 
 
 @dataclass(frozen=True)
@@ -106,7 +115,7 @@ class RunStatus:
         epoch: The number of this job among the run's jobs. It has nothing to do with epochs of data.
         step: The last step that it has reported.
         world_size: How many ranks it has.
-        latest: The checkpoint that it would resume from.
+        latest: The checkpoint that it would resume from, which is its newest good one.
         snapshot_step: The step of its newest snapshot in memory.
         uploads: The saves on their way to storage, each with `step`, `done_bytes` and `total_bytes`.
         commits: How many checkpoints it has committed.
@@ -116,6 +125,7 @@ class RunStatus:
         recoveries: The failures that a `TrainerGroup` has recovered from.
         deferred_saves: How many scheduled saves had to wait for an earlier upload.
         store_unreachable_s: How long storage has not answered. It is normally 0.
+        diverged: Its newest checkpoint, if that has diverged.
     """
 
     url: str
@@ -133,3 +143,4 @@ class RunStatus:
     recoveries: list[Recovery]
     deferred_saves: int = 0
     store_unreachable_s: float = 0.0
+    diverged: CheckpointInfo | None = None

@@ -1,6 +1,5 @@
 """The interface for training as a service: Ray actors form the process group and hold the model."""
 
-import atexit
 import inspect
 import logging
 import os
@@ -29,6 +28,7 @@ from ckpt_service.protocol import Host, Settings, names
 from ckpt_service.protocol.coordinator.coordinator import Coordinator
 from ckpt_service.protocol.keeper.keeper import HEARTBEAT_S
 from ckpt_service.rank import signals
+from ckpt_service.rank.exits import ExitWatch, is_failure, uncaught
 from ckpt_service.results import CheckpointInfo, Restored, RunStatus, TrainResult
 
 log = logging.getLogger("ckpt_service")
@@ -96,12 +96,11 @@ class TrainerGroup:
         self._lock = threading.RLock()
         self._ended: str | None = None
         self._is_training = False
-        self._pid = os.getpid()
         self._supervisor: Supervisor | None = None
         self._heartbeats: threading.Thread | None = None
         self._transport = RayTransport()
         self._transport.connect(None, Host(self._location.url, signals=settings.signals))
-        atexit.register(self._release_at_exit)
+        self._exit_watch = ExitWatch(self._close_at_exit)
         try:
             resources = placement.worker_resources(use_gpu, resources_per_worker)
             is_private = self._transport.lease and self._transport.lease.cluster.is_private
@@ -133,7 +132,8 @@ class TrainerGroup:
     def train(self, until_step: int, *, on_progress: OnProgress | None = None) -> TrainResult:
         """Train to `until_step` or a stop, through failures, and return once a checkpoint of it is committed.
 
-        `on_progress(step, metrics)` is called a few times a second. An error in the task ends the group.
+        `on_progress(step, metrics)` is called a few times a second. An error in the task ends the group, and so does a
+        last checkpoint that has diverged.
         """
         until_step = whole_number("until_step", until_step, 0)
         with self._supervised(fatal=True) as supervisor:
@@ -210,10 +210,10 @@ class TrainerGroup:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None = None, *_: object) -> None:
-        if kind is None:
-            self.close()
-        else:
+        if is_failure(error) if error else kind is not None:
             self._release(error)
+        else:
+            self.close()
 
     def _live(self) -> Supervisor:
         if self._supervisor is None or self._ended:
@@ -269,7 +269,7 @@ class TrainerGroup:
                 self._transport.disconnect()
 
     def _release(self, failure: BaseException | None = None) -> None:
-        atexit.unregister(self._release_at_exit)
+        self._exit_watch.cancel()
         with self._lock:
             supervisor, self._supervisor = self._supervisor, None
         try:
@@ -286,9 +286,13 @@ class TrainerGroup:
             if supervisor:
                 signals.release(supervisor)
 
-    def _release_at_exit(self) -> None:
-        if os.getpid() == self._pid and not self._is_training:
-            self._release()
+    def _close_at_exit(self) -> None:
+        if self._is_training:
+            return
+        if error := uncaught():
+            self._release(error)
+        else:
+            self.close()
 
     def _settle(self, source: SourceLike | None) -> Source | None:
         if source is None:

@@ -248,6 +248,8 @@ class Trainer(Hooks):
             with rank.saver.held_up.running():
                 self._checkpoint = job.info if job.wait() else None
         checkpoint = self._checkpoint or self.save(self._launch.settings.schedule.kind)
+        if error := rank.saver.recent.divergence():
+            raise error
         return Trained(self._step, as_metrics(self._metrics), checkpoint, rank.should_stop)
 
     def boundary(self) -> None:

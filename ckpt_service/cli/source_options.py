@@ -10,7 +10,7 @@ import click
 from ckpt_service.errors import CheckpointError
 from ckpt_service.format import MANIFEST
 from ckpt_service.options import Source, Step, chosen_step
-from ckpt_service.storage.run import from_source
+from ckpt_service.storage.run import Candidate, from_source
 from ckpt_service.storage.stores import Folder, Location
 
 
@@ -32,7 +32,11 @@ def step_option(command: Callable[..., None], default: str = "the run's latest c
 
 
 def checkpoint_at(url: str, step: Step) -> Folder:
-    candidate = next(from_source(Location.of(url), Source(url), step))
+    """Find a checkpoint to look at, good or not."""
+    return our_folder(next(from_source(Location.of(url), Source(url), step)))
+
+
+def our_folder(candidate: Candidate) -> Folder:
     folder = candidate.location.open()
     if not candidate.is_ours and MANIFEST not in folder.names():
         raise CheckpointError(f"there is no checkpoint of ours at {folder.url}")

@@ -12,7 +12,7 @@ from typing import Any
 from torch.distributed import ProcessGroup
 
 from ckpt_service.actors.service.client import RunClient
-from ckpt_service.errors import CheckpointError, DamageError, ServiceError
+from ckpt_service.errors import CheckpointError, DamageError, ServiceError, divergence
 from ckpt_service.following.leases import MAX_LEASE_S, Lease, lease_checkpoint, lease_snapshot
 from ckpt_service.following.version import Seen, Version
 from ckpt_service.format import Attempt
@@ -21,8 +21,10 @@ from ckpt_service.options import seconds, state_keys
 from ckpt_service.protocol import Peer, Transport
 from ckpt_service.protocol.coordinator.coordinator import Coordinator
 from ckpt_service.rank.board import ALONE, Board, Group, group_size
-from ckpt_service.storage.run import Run, Snapshot
+from ckpt_service.storage.run import Run, Snapshot, Standings
+from ckpt_service.storage.run.holds import is_being_deleted
 from ckpt_service.storage.run.record import Ending, read_record
+from ckpt_service.storage.run.standing import mark_damage
 from ckpt_service.storage.stores import Location
 
 log = logging.getLogger("ckpt_service")
@@ -44,8 +46,9 @@ def follow(
 ) -> Iterator[Version]:
     """Iterate over a run's versions as they appear, always skipping to the newest, until its job has finished.
 
-    It may start before the job does. It goes on through failures, signals, restarts, resizes and rollbacks, so a step
-    may be lower than the one before. It ends once a job has closed, or was stopped on request.
+    It never gives one that has diverged. It may start before the job does. It goes on through failures, signals,
+    restarts, resizes and rollbacks, so a step may be lower than the one before. It ends once a job has closed, or was
+    stopped on request.
 
     Args:
         url: The run.
@@ -70,7 +73,7 @@ class Follower:
         self._run, self._token = Run(location.open()), uuid.uuid4().hex
         self._job = _Job(location.url)
         self._last: Attempt | None = None
-        self._damaged: set[Attempt] = set()
+        self._passed_over: set[Attempt] = set()
         self._seen = Seen()
 
     def versions(self, timeout_s: float | None) -> Iterator[Version]:
@@ -135,18 +138,30 @@ class Follower:
         if snapshot and (last is None or snapshot.attempt > last) and (lease := self._from_memory(snapshot)):
             return lease
         # Only a rollback takes the last version out of the lineage, and so lets an older one be the newest.
-        for item in run.lineage(filter(None, [last, snapshot and snapshot.attempt])):
+        standings = Standings(run)
+        for item in run.committed([one for one in (last, snapshot and snapshot.attempt) if one]):
             if item == last or not isinstance(item, Attempt):
                 return None
             if snapshot and item == snapshot.attempt and (lease := self._from_memory(snapshot)):
                 return lease
-            if item not in self._damaged and run.is_committed(item):
-                try:
-                    return lease_checkpoint(run, item, self._token, self._lease_s)
-                except DamageError as error:
-                    self._damaged.add(item)
-                    if run.is_committed(item):
-                        log.warning("a damaged checkpoint is not followed: %s", error)
+            if item not in self._passed_over and (lease := self._from_storage(standings, item)):
+                return lease
+        return None
+
+    def _from_storage(self, standings: Standings, attempt: Attempt) -> Lease | None:
+        """Lease a checkpoint if it is good, and has not just made way for another."""
+        try:
+            info = standings.of(attempt)
+            if info.is_good:
+                return lease_checkpoint(self._run, attempt, self._token, self._lease_s)
+            why = divergence(info.step, info.diverged) if info.diverged else f"{info.path} has been found damaged"
+        except DamageError as error:
+            if not self._run.is_committed(attempt) or is_being_deleted(self._run, attempt):
+                return None
+            mark_damage(self._run.folder_of(attempt), error)
+            why = str(error)
+        self._passed_over.add(attempt)
+        log.warning("a checkpoint that is not good is not followed: %s", why)
         return None
 
     def _from_memory(self, snapshot: Snapshot) -> Lease | None:

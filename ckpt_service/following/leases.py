@@ -3,7 +3,7 @@
 import functools
 import logging
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +16,7 @@ from ckpt_service.protocol.messages import Tier
 from ckpt_service.rank.snapshot_store import SnapshotStore
 from ckpt_service.storage.run import LAPSE_S, Purpose, Run, Snapshot
 from ckpt_service.storage.run.checkpoint import Checkpoint
+from ckpt_service.storage.run.holds import is_being_deleted
 from ckpt_service.storage.run.marks import Marks, reader
 from ckpt_service.storage.stores import Location, in_parallel
 
@@ -72,8 +73,7 @@ def lease_checkpoint(run: Run, attempt: Attempt, token: str, seconds: float) -> 
     except StorageError:
         _warn_of_no_mark(run.folder.url)
     try:
-        # Nobody goes on to delete what is still the latest, whatever mark they have left on it.
-        if marks.is_being_deleted(attempt) and attempt != next(filter(run.is_committed, _own(run)), None):
+        if is_being_deleted(run, attempt):
             raise MissingError(f"{run.folder_of(attempt).url} is being deleted")
         return Lease(Checkpoint(run.folder_of(attempt)), seconds, None, release)
     except BaseException:
@@ -120,10 +120,6 @@ def _open_snapshot(
     except BaseException:
         store.close()
         raise
-
-
-def _own(run: Run) -> Iterator[Attempt]:
-    return (item for item in run.lineage() if isinstance(item, Attempt))
 
 
 @functools.cache

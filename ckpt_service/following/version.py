@@ -14,13 +14,15 @@ from ckpt_service.following.leases import Lease
 from ckpt_service.format import Entry, Name, Region, Saved
 from ckpt_service.interop.matching.renamed import as_asked
 from ckpt_service.interop.matching.state_dicts import for_state, with_models
-from ckpt_service.options import Source
+from ckpt_service.options import Source, chosen_buffers
 from ckpt_service.rank.board import ALONE, Group, on_all_ranks
+from ckpt_service.state.casts import require_fit
 from ckpt_service.state.containers import Members
 from ckpt_service.state.modules.tensors import stored_names
 from ckpt_service.state.parts import Parts, is_module
 from ckpt_service.state.pieces import Shard, dtype_named
 from ckpt_service.state.restore_plan import Read
+from ckpt_service.storage.run.standing import mark_damage
 from ckpt_service.transfer.restore.fetch import run_fetches
 from ckpt_service.transfer.restore.plan import plan_fetches
 from ckpt_service.transfer.restore.update import Loaded, Update, contents_of
@@ -89,7 +91,9 @@ class Version:
                 streamed[key, name] = contents[name]
             del batch
 
-    def load_into(self, module: nn.Module | Parts, *, key: str | None = None, strict: bool = True) -> None:
+    def load_into(
+        self, module: nn.Module | Parts, *, key: str | None = None, strict: bool = True, buffers: str | None = None
+    ) -> None:
         """Give a module these weights. If that fails, the module is left as it was.
 
         It reads only the tensors, or the shards of them, that the module does not hold already. They are checked in
@@ -99,6 +103,7 @@ class Version:
             module: A plain, wrapped or sharded module. All the ranks of a sharded one must make the call.
             key: Which of the keys in `only`. By default, the first.
             strict: If false, load what matches, as for a pipeline stage.
+            buffers: "saved" or "live", as for `Checkpointer`.
         """
         if not is_module(module):
             raise CheckpointError(f"load_into takes a module, not a {type(module).__name__}")
@@ -108,7 +113,7 @@ class Version:
         def read() -> str:
             with self._reading():
                 saved = for_state(as_asked(self._lease.checkpoint, source, Members(state)), source, Members(state))
-                updates.append(Update(saved, state, [key], strict, self._seen.loaded))
+                updates.append(Update(saved, state, [key], strict, self._seen.loaded, chosen_buffers(buffers)))
             return f"version (step {self.step} at {self._lease.attempt.position.name}; give follow the process_group)"
 
         try:
@@ -139,13 +144,19 @@ class Version:
         ]
         with self._reading():
             run_fetches(plan_fetches(saved, reads))
-        return {name: one.to(dtype) if dtype and one.is_floating_point() else one for name, one in batch.items()}
+        for name, one in batch.items():
+            if dtype and one.is_floating_point():
+                require_fit(name, one, dtype)
+                batch[name] = one.to(dtype)
+        return batch
 
     @contextmanager
     def _reading(self) -> Iterator[None]:
         try:
             yield
         except DamageError as error:
+            if self._lease.snapshot is None:
+                mark_damage(self._lease.checkpoint.folder, error)
             raise DamageError(
                 f"the version of step {self.step} cannot be read: {error}. A version is kept only until the next is "
                 f"asked for, for at most lease_s={self._lease.seconds:g}, and in memory only while its keepers live. "

@@ -10,7 +10,7 @@ from xxhash import xxh3_64_intdigest
 
 from ckpt_service.errors import CheckpointError, DamageError
 
-VERSION = 2
+VERSION = 3
 MAGIC = b"CKPTSVC\n"
 _HEADER = struct.Struct("<8sQI")
 _CHECKED_FROM = 16

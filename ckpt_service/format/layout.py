@@ -47,12 +47,15 @@ class Role(StrEnum):
 
     PARAMETER = "parameter"
     BUFFER = "buffer"
-    TRANSIENT = "transient"  # a non-persistent buffer: compared at a restore, never written back
+    TRANSIENT = "transient"  # a non-persistent buffer: compared at a restore, and written back only on request
     DATA = "data"
     ELEMENTWISE = "elementwise"  # optimizer state with one element for each of its parameter's
     SCALAR = "scalar"  # optimizer state with one number for the parameter
     DERIVED = "derived"  # optimizer state of another shape, about the whole parameter
     BOUND = "bound"  # optimizer state that has a meaning only for one rank's shard
+
+
+OPTIMIZER_ROLES = Role.ELEMENTWISE, Role.SCALAR, Role.DERIVED, Role.BOUND
 
 
 class TensorInfo(NamedTuple):

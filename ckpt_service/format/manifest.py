@@ -25,6 +25,14 @@ class Kind(StrEnum):
             raise CheckpointError(f"kind must be 'sharded' or 'local', not {kind!r}") from None
 
 
+class Origin(StrEnum):
+    """Why a checkpoint was saved."""
+
+    ASKED = "asked"  # by the program, its schedule, a signal or an operator
+    SAFETY = "safety"  # a job with no schedule had gone too long without a save
+    DROP_IN = "dcp"  # by our replacement for DCP's functions
+
+
 class Position(NamedTuple):
     """A place in a run's history. Checkpoints are ordered by this, never by step or clock."""
 
@@ -82,6 +90,9 @@ class Manifest:
     index_checksum: int
     base: Base | None = None
     ranking: tuple[str, str] | None = None  # the metric and the mode of its job's Keep
+    diverged: tuple[str, ...] = ()  # the first of the tensors by which it has, if it has
+    origin: Origin | None = None  # formats 1 and 2 do not say
+    replaces: int | None = None  # the checksum of the metadata that DCP itself had left in the run's folder
 
     @property
     def attempt(self) -> Attempt:
@@ -102,6 +113,7 @@ class Manifest:
             if not body["world_size"]:
                 raise ValueError("it has no ranks")
             base, ranking = body.get("base"), body.get("ranking")
+            origin, replaces = body.get("origin"), body.get("replaces")
             return cls(
                 run_id=str(body["run_id"]),
                 position=Position(*map(natural, body["position"])),
@@ -114,10 +126,21 @@ class Manifest:
                 index_checksum=int(body["index_checksum"]),
                 base=None if base is None else Base(Attempt.decode(base[0]), int(base[1]), natural(base[2])),
                 ranking=None if ranking is None else (str(ranking[0]), str(ranking[1])),
+                diverged=tuple(map(str, body.get("diverged", ()))),
+                origin=None if origin is None else Origin(origin),
+                replaces=None if replaces is None else int(replaces),
             )
 
     def info(self, path: str) -> CheckpointInfo:
-        base = (f"{path.rpartition('/')[0]}/{self.base.attempt.name}", self.base.nbytes) if self.base else (None, 0)
         return CheckpointInfo(
-            self.step, self.kind.value, path, self.world_size, self.nbytes, self.metrics, self.created_at, *base
+            step=self.step,
+            kind=self.kind.value,
+            path=path,
+            world_size=self.world_size,
+            nbytes=self.nbytes,
+            metrics=self.metrics,
+            created_at=self.created_at,
+            base=f"{path.rpartition('/')[0]}/{self.base.attempt.name}" if self.base else None,
+            base_bytes=self.base.nbytes if self.base else 0,
+            diverged=list(self.diverged),
         )

@@ -143,7 +143,7 @@ class Part:
         return seal(body, "a rank's plain data", MAX_PART_BYTES)
 
     @classmethod
-    def decode(cls, data: bytes, path: str, checksum: int) -> Self:
+    def decode(cls, data: bytes, path: str, checksum: int | None = None) -> Self:
         body = unseal(data, path, checksum)
         with parsing(path):
             values, block_bytes = dict(body["values"]), natural(body["block_bytes"])

@@ -46,8 +46,9 @@ class Saved(Protocol):
     has_state_dicts: bool = False  # it has what the objects' own code gave, and not the live tensors
     adapters: Collection[str] = ()  # the keys of models of which it has only an adapter, so that the rest stays
     per_rank: Collection[Name] = ()  # the values that each rank stored its own of
-    diverged: Collection[Name] = ()  # what should have been equal on the saving ranks, and was not
+    unequal: Collection[Name] = ()  # what should have been equal on the saving ranks, and was not
     differing: Collection[Name] = ()  # buffers and extra state that each rank stored, since they differed
+    constant: Collection[Name] = ()  # non-persistent buffers that the saving job never changed
     writers: Mapping[Name, Sequence[int]] = MappingProxyType({})  # of values that are the union of what these stored
 
     def own_region(self, name: Name) -> Region | None:

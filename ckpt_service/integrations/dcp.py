@@ -1,16 +1,17 @@
 """The functions of `torch.distributed.checkpoint`, in our format.
 
-Each path is a run that keeps one checkpoint, so the one that is there stays whole until its replacement is committed.
+Each path is a run that keeps one checkpoint, so the one that is there stays until a good replacement is committed.
 The services of a process group start at its first save, and then serve every path until the process ends.
 """
 
+import functools
 import logging
 import os
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch.distributed as dist
@@ -25,11 +26,14 @@ from ckpt_service.errors import CheckpointError, as_checkpoint_error
 from ckpt_service.integrations import plugin
 from ckpt_service.interop.formats.dcp import METADATA
 from ckpt_service.interop.matching.flat import FlatLoad
-from ckpt_service.options import Keep, Source, SourceLike, as_source
+from ckpt_service.options import Keep, Schedule, Source, SourceLike, as_source
 from ckpt_service.rank.board import ALONE, Group, group_size, on_all_ranks
 from ckpt_service.rank.rank import Rank
 from ckpt_service.rank.save_job import SaveJob
+from ckpt_service.state.deepspeed import refuse_deepspeed
 from ckpt_service.state.merged import Merged, places
+from ckpt_service.storage.run import Run, drop_in
+from ckpt_service.storage.run.reading import reading
 from ckpt_service.storage.stores import Location
 
 __all__ = ["async_save", "load", "save"]
@@ -38,6 +42,8 @@ log = logging.getLogger("ckpt_service")
 
 _WRITERS = stock.FileSystemWriter, FsspecWriter
 _READERS = stock.FileSystemReader, FsspecReader, stock.HuggingFaceStorageReader
+# Ranks may reach a save as far apart as they may reach a collective.
+_JOIN_TIMEOUT_S = 600
 
 
 def save(
@@ -50,7 +56,7 @@ def save(
     no_dist: bool = False,
     use_collectives: bool = True,
 ) -> stock.Metadata:
-    """Save a state dict on all ranks, and return once it is committed. What the path holds is replaced.
+    """Save a state dict on all ranks, and return once it is committed. It replaces what an earlier save put there.
 
     Args:
         state_dict: Tensors, DTensors and plain data in nested dicts and lists, and `Stateful` objects at the top.
@@ -65,6 +71,7 @@ def save(
         group = _group(process_group, no_dist)
         saving = _Saving(state_dict, checkpoint_id, storage_writer, planner, group, is_late=False)
         saving.job.wait()
+        saving.on_heard()
         return saving.conclude()
 
 
@@ -89,8 +96,7 @@ def async_save(
     with _as_dcp_error():
         saving = _Saving(state_dict, checkpoint_id, storage_writer, planner, _group(process_group, no_dist), is_late)
     job = saving.job
-    uploaded = _Outcome(job.settled, saving.conclude, job.wait)
-    saving.service.pending = uploaded
+    uploaded = _Outcome(job.settled, saving.conclude, job.wait, saving.on_heard)
     if not is_late:
         return uploaded
 
@@ -98,7 +104,7 @@ def async_save(
         if job.error:
             raise as_checkpoint_error(job.error)
 
-    return AsyncSaveResponse(_Outcome(job.staged, check_staged, job.wait_until_copied), uploaded)
+    return AsyncSaveResponse(_Outcome(job.staged, check_staged, job.wait_until_copied, lambda: None), uploaded)
 
 
 def load(
@@ -124,18 +130,17 @@ def load(
         _require_stock("planner", planner, stock.DefaultLoadPlanner)
         source, group = _source(checkpoint_id, storage_reader, _READERS), _group(process_group, no_dist)
     for service in _services:
-        service.settle()
+        service.rank.saver.settle()
     tree, loads = _state_dicts(state_dict), list[FlatLoad]()
     size = group_size(group)
     rank = dist.get_rank(process_group) if size > 1 else 0
 
     def check() -> str:
-        if {METADATA, "checkpoints"} <= set(Location.of(source.path, source.storage_options).open().names()):
-            raise CheckpointError(f"{source.path} holds a checkpoint of DCP's and one of ours. Remove the older")
-        loads.append(FlatLoad(source, tree, rank, size, getattr(planner, "allow_partial_load", False)))
+        candidate = stack.enter_context(reading(source, None))
+        loads.append(FlatLoad(candidate, tree, rank, size, getattr(planner, "allow_partial_load", False)))
         return loads[0].path
 
-    with _as_dcp_error():
+    with _as_dcp_error(), ExitStack() as stack:
         on_all_ranks(group, "load", check)
         on_all_ranks(group, "end the load", lambda: loads[0].write())
     for note in loads[0].notes if rank == 0 else ():
@@ -162,18 +167,16 @@ class _Service:
 
     def __init__(self, group: Any, location: Location, state: dict[str, Any]) -> None:
         self.group: Callable[[], Any] = (lambda: ALONE) if group is ALONE else weakref.ref(group)
-        self.state, self.pending = state, None
-        options = {"keep": Keep(last=1), "signals": (), "storage_options": location.options, "process_group": group}
-        # Ranks may reach a save as far apart as they may reach a collective.
-        self.rank: Rank = plugin.open_rank(
-            location.target_url, state, options | {"join_timeout_s": 600}, keeps_record=False
-        )
-
-    pending: "_Outcome | None"
-
-    def settle(self) -> None:
-        if self.pending:
-            self.pending.exception()
+        self.state = state
+        options = {
+            "schedule": Schedule(),
+            "keep": Keep(last=1),
+            "signals": (),
+            "storage_options": location.options,
+            "process_group": group,
+            "join_timeout_s": _JOIN_TIMEOUT_S,
+        }
+        self.rank: Rank = plugin.open_rank(location.target_url, state, options, is_drop_in=True)
 
 
 _services: list[_Service] = []
@@ -188,7 +191,8 @@ class _Saving:
         _require_stock("planner", planner, stock.DefaultSavePlanner)
         source = _source(checkpoint_id, writer, _WRITERS)
         self._location = location = Location.of(source.path, source.storage_options)
-        if not getattr(writer, "overwrite", True):
+        overwrite = getattr(writer, "overwrite", True)
+        if not overwrite:
             on_all_ranks(group, "save", self._refuse_to_overwrite)
         tree = _state_dicts(state_dict)
         self._listed = {
@@ -200,20 +204,21 @@ class _Saving:
         state = {str(key): Merged(item, is_late) for key, item in tree.items()} or {"nothing": Merged({})}
         self.service = _service(group, location, state)
         try:
-            self.job: SaveJob = self.service.rank.save_to(location)
+            self.job: SaveJob = self.service.rank.save_to(location, overwrite)
         finally:
             self.service.state.clear()
 
+    def on_heard(self) -> None:
+        """Note that the program has had the outcome, so that a failure is not raised again as it ends."""
+        self.job.is_reported = True
+
     def conclude(self) -> stock.Metadata:
-        """Raise unless it was committed. Rank 0 then removes a checkpoint of DCP's that it replaces."""
+        """Raise unless it was committed."""
         job = self.job
         if job.info is None:
             raise as_checkpoint_error(job.error or CheckpointError("the save was not made"))
-        if self.service.rank.session.rank == 0:
-            folder = self._location.open(is_known=True)
-            names = folder.names()
-            folder.delete([METADATA] * (METADATA in names))
-            folder.delete(name for name in names if name.endswith(".distcp"))
+        if self.service.rank.session.rank == 0 and METADATA in self._location.open(is_known=True).names():
+            _warn_of_stock(self._location.url)
         listed: dict[str, Any] = {
             name: stock.TensorStorageMetadata(TensorProperties(form[0]), form[1], [])
             if form
@@ -223,18 +228,39 @@ class _Saving:
         return stock.Metadata(listed, storage_meta=StorageMeta(self._location.url))
 
     def _refuse_to_overwrite(self) -> None:
-        if {METADATA, "checkpoints"} & set(self._location.open().names()):
-            raise CheckpointError(f"Checkpoint already exists at {self._location.url}, and overwrite is False")
+        for service in _services:
+            service.rank.saver.settle()
+        run = Run(self._location.open())
+        drop_in.await_other_saves(run, _JOIN_TIMEOUT_S)
+        drop_in.require_no_checkpoint(run)
+
+
+@functools.cache
+def _warn_of_stock(url: str) -> None:
+    log.warning(
+        "%s still has the older checkpoint that DCP wrote, which is the one that torch's own load would read. "
+        "Its files are %s and *.distcp",
+        url,
+        METADATA,
+    )
 
 
 class _Outcome(Future[Any]):
-    """Has what `conclude` gives, once `event` is set. Whoever waits for it calls `hurry` with the timeout."""
+    """Has what `conclude` gives, once `event` is set. Whoever waits for it calls `hurry` with the timeout.
+
+    `on_heard` is called when the program has been given it.
+    """
 
     def __init__(
-        self, event: threading.Event, conclude: Callable[[], Any], hurry: Callable[[float | None], object]
+        self,
+        event: threading.Event,
+        conclude: Callable[[], Any],
+        hurry: Callable[[float | None], object],
+        on_heard: Callable[[], None],
     ) -> None:
         super().__init__()
         self._hurry = hurry
+        self._on_heard = on_heard
         self.set_running_or_notify_cancel()
 
         def see_through() -> None:
@@ -248,12 +274,14 @@ class _Outcome(Future[Any]):
         threading.Thread(target=see_through, name="ckpt-dcp").start()
 
     def result(self, timeout: float | None = None) -> Any:
-        self._hurry(0 if timeout is not None else None)
-        return super().result(timeout)
+        self.exception(timeout)
+        return super().result()
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
         self._hurry(0 if timeout is not None else None)
-        return super().exception(timeout)
+        error = super().exception(timeout)
+        self._on_heard()
+        return error
 
 
 class _Failure(CheckpointError, stock.CheckpointException):
@@ -282,8 +310,10 @@ def _service(group: Group, location: Location, state: dict[str, Any]) -> _Servic
             stale.rank.close(failing=True)
     group = group or dist.group.WORLD
     if (service := next((one for one in _services if one.group() is group), None)) is None:
+        # Starting takes the path's run over. For later saves, the coordinator looks before it does.
+        on_all_ranks(group, "save", lambda: drop_in.require_no_other_run(Run(location.open())))
         _services.append(service := _Service(group, location, dict(state)))
-    service.settle()
+    service.rank.saver.settle()
     service.state.update(state)
     return service
 
@@ -312,5 +342,7 @@ def _require_stock(what: str, given: object, *kinds: type) -> None:
 
 def _state_dicts(state_dict: Mapping[Any, Any]) -> dict[Any, Any]:
     """Ask the objects in one order on all ranks, since they may make collectives."""
+    for key, item in state_dict.items():
+        refuse_deepspeed(key, item)
     items = ((key, state_dict[key]) for key in sorted(state_dict, key=str))
     return {key: item.state_dict() if isinstance(item, Stateful) else item for key, item in items}

@@ -18,6 +18,7 @@ from ckpt_service.errors import CheckpointError
 from ckpt_service.integrations.order import Order
 from ckpt_service.integrations.plugin import Accessors, loop_state, open_rank, require
 from ckpt_service.rank import signals
+from ckpt_service.rank.exits import is_failure
 from ckpt_service.state import random_states
 from ckpt_service.state.values.lifted import tensors_in
 
@@ -81,7 +82,7 @@ class _Fit:
         self._rank = open_rank(url, state, options)
 
     def run(self) -> None:
-        rank, is_done = self._rank, False
+        rank, failure = self._rank, None
         try:
             rank.restore(None, None, None, True)
             self._take_up()
@@ -91,11 +92,13 @@ class _Fit:
                 stack.enter_context(_wrapped(self._loop.epoch_loop, "advance", self._advance))
                 stack.enter_context(_wrapped(self._loop, "on_run_end", self._end))
                 self._loop.run()
-            is_done = True
+        except BaseException as error:
+            failure = error
+            raise
         finally:
             for order in reversed(self._orders):
                 order.remove()
-            rank.close(failing=not is_done)
+            rank.close(failing=is_failure(failure))
 
     def _process_loader(self, process: Callable[[Any], Any], loader: Any) -> Any:
         if self._trainer.training and Order.suits(loader) and self._order_of(loader) is None:
@@ -106,7 +109,9 @@ class _Fit:
         trainer, rank = self._trainer, self._rank
         if not self._own and trainer.global_step != self._step:
             self._step, self._dumped = trainer.global_step, None
-            rank.step(self._step, metrics := self._new_metrics())
+            metrics = self._new_metrics()
+            saves_epoch = not (self._options.get("schedule") or self._loop.epoch_loop.batch_progress.current.completed)
+            rank.step(self._step, None if saves_epoch else metrics)  # a score would save this step twice
             if self._own:
                 self._take_up()
             elif rank.should_stop:
@@ -114,7 +119,7 @@ class _Fit:
                     rank.close()
                 trainer.should_stop, self._loop.min_epochs, self._loop.epoch_loop.min_steps = True, 0, None
                 raise StopIteration
-            elif not (self._options.get("schedule") or self._loop.epoch_loop.batch_progress.current.completed):
+            elif saves_epoch:
                 rank.save(self._step, "sharded", metrics)
         if self._own:
             self._find_place(fetcher)

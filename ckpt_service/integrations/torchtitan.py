@@ -15,6 +15,7 @@ from ckpt_service.errors import CheckpointError
 from ckpt_service.format import MANIFEST
 from ckpt_service.integrations.plugin import open_rank, require
 from ckpt_service.options import Keep
+from ckpt_service.rank.exits import is_failure
 from ckpt_service.state.merged import union_of
 from ckpt_service.state.parts import Parts
 from ckpt_service.state.per_rank import PerRank
@@ -103,4 +104,4 @@ class CheckpointManager(stock.CheckpointManager):
     def _close(self) -> None:
         super()._close()
         if rank := getattr(self, "_rank", None):
-            rank.close(failing=sys.exception() is not None)
+            rank.close(failing=is_failure(sys.exception()))

@@ -8,6 +8,7 @@ import json
 import logging
 import math
 import os
+import sys
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -27,9 +28,10 @@ from transformers.trainer_utils import get_last_checkpoint
 from ckpt_service.errors import CheckpointError
 from ckpt_service.integrations.plugin import loop_state, open_rank, require
 from ckpt_service.interop.convert.pretrained import PRETRAINED_FILES
-from ckpt_service.options import Keep
+from ckpt_service.options import Keep, Schedule
 from ckpt_service.rank import signals
 from ckpt_service.rank.checkpointer import Checkpointer
+from ckpt_service.rank.exits import is_failure
 from ckpt_service.rank.rank import Rank
 from ckpt_service.state import random_states
 from ckpt_service.storage.run import RUN_FOLDER, list_checkpoints
@@ -139,7 +141,7 @@ class TrainerMixin(_Base):
         try:
             return super().train(self._stock_folder, trial, *args, **kwargs)
         finally:
-            self._close(failing=True)
+            self._close(failing=is_failure(sys.exception()))
 
     # Starting
 
@@ -299,7 +301,8 @@ class TrainerMixin(_Base):
 
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
         self._close()
-        best = [info.path for info in self._checkpoints() if info.step == self._best_step and _BEST in info.metrics]
+        scored = [info for info in self._checkpoints() if info.is_good and _BEST in info.metrics]
+        best = [info.path for info in scored if info.step == self._best_step]
         self.state.best_model_checkpoint = best[-1] if best else self.state.best_model_checkpoint
         return super()._finalize_training(*args, **kwargs)
 
@@ -330,7 +333,8 @@ class TrainerMixin(_Base):
         best = {"best": 1, "metric": _BEST, "mode": "max"} if self.args.metric_for_best_model else {}
         keep = Keep(last=limit, **best) if (limit := self.args.save_total_limit) else None  # type: ignore[arg-type]
         is_peft = hasattr(self.accelerator.unwrap_model(self.model), "peft_config")
-        return {"keep": keep, "incremental": is_peft, **self.checkpoint_options}
+        schedule = Schedule() if self.args.save_strategy == "no" else None
+        return {"schedule": schedule, "keep": keep, "incremental": is_peft, **self.checkpoint_options}
 
     def _live_state(self) -> dict[str, Any]:
         more = {"optimizer": self.optimizer, "scheduler": self.lr_scheduler, "scaler": self.accelerator.scaler}

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TypeVar
 
-from ckpt_service.errors import CheckpointError, DamageError
 from ckpt_service.format import MANIFEST, Saved
 from ckpt_service.format.envelope import parsing
 from ckpt_service.interop.formats.detect import read_foreign
@@ -14,9 +13,10 @@ from ckpt_service.interop.matching.renamed import as_asked
 from ckpt_service.interop.matching.state_dicts import for_state
 from ckpt_service.options import Source, Step
 from ckpt_service.state.containers import Members, State
-from ckpt_service.storage.run import Candidate, from_source
+from ckpt_service.storage.run import Candidate
 from ckpt_service.storage.run.checkpoint import Checkpoint
-from ckpt_service.storage.stores import PATIENCE_S, Folder, Location
+from ckpt_service.storage.run.reading import read_checkpoint
+from ckpt_service.storage.stores import PATIENCE_S, Folder
 
 log = logging.getLogger("ckpt_service")
 
@@ -45,16 +45,12 @@ def open_saved(
 
 
 def with_saved(source: Source, step: Step, use: Callable[[Saved, Source], T], *, optimizers: bool = True) -> T:
-    """Call `use` on the checkpoint that `source` names. A run's latest falls back past damage."""
-    location, damage = Location.of(source.path, source.storage_options), None
-    for candidate in from_source(location, source, step):
-        if damage:
-            log.warning("falling back past a damaged checkpoint: %s", damage)
-        try:
-            saved = open_saved(candidate, optimizers=optimizers)
-            for note in saved.notes:
-                log.warning("%s", note)
-            return use(saved, replace(candidate.source, path=saved.path))
-        except DamageError as error:
-            damage = error
-    raise damage or CheckpointError(f"there is no checkpoint at {location.url}")
+    """Call `use` on the checkpoint that `source` names, which is held meanwhile."""
+
+    def read(candidate: Candidate) -> T:
+        saved = open_saved(candidate, optimizers=optimizers)
+        for note in saved.notes:
+            log.warning("%s", note)
+        return use(saved, replace(candidate.source, path=saved.path))
+
+    return read_checkpoint(source, step, read)

@@ -11,7 +11,7 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from ckpt_service.errors import CheckpointError
-from ckpt_service.format import Entry, Kind, Manifest, Name, Position, Region, TensorInfo
+from ckpt_service.format import Entry, Kind, Manifest, Name, Origin, Position, Region, TensorInfo
 from ckpt_service.format.blocks import BLOCK_BYTES
 from ckpt_service.format.envelope import pack, unpack
 from ckpt_service.options import Source, Step
@@ -33,6 +33,12 @@ class Resend(Enum):
 
     ENTER = "enter"
     INVENTORY = "inventory"
+
+
+class Postponement(Enum):
+    """The answer to a save that waits, since a rank is inside a window of gradient accumulation."""
+
+    POSTPONED = "postponed"
 
 
 class Departure(StrEnum):
@@ -63,7 +69,7 @@ class Action(Enum):
     SAVE = "save"
     STOP = "stop"  # save, and once that is committed, stop
     RESTORE = "restore"
-    TIMED = "timed"  # every_s has passed
+    TIMED = "timed"  # every_s has passed, or the run needs a checkpoint now
     CATCH_UP = "catch up"  # storage is free for a save that was deferred
     RAISE = "raise"
     ANNOUNCE = "announce"  # hear of a commit
@@ -130,6 +136,41 @@ class RankProgress(NamedTuple):
     save_cost_s: float | None = None  # what a save costs training, if the schedule asks and it has been measured
     at: float = 0.0  # when it reached that step
     since: StretchStart | None = None  # None during a restore
+    unscored: int = 0  # the last boundary at which it will make no `Offer`
+
+
+class Offer(NamedTuple):
+    """A rank has been given the metric of the job's `Keep` at a boundary."""
+
+    boundary: int
+    step: int
+    metrics: dict[str, float]  # only that one
+    streak: int  # how many boundaries in a row have had it just before
+    step_s: float
+
+
+class Ruling(NamedTuple):
+    """Whether the ranks save for a score, and how many they pass over next if one comes at every boundary."""
+
+    wins: bool = False
+    skips: int = 0
+
+
+class Sightings(NamedTuple):
+    """What a rank has seen in its tensors at a boundary."""
+
+    not_finite: Sequence[tuple[Name, bool]] = ()  # each with whether it is trained
+    varying: Sequence[Name] = ()  # as in `Findings`
+
+    def encode(self) -> bytes:
+        return pack(self) if any(self) else b""
+
+    @classmethod
+    def merged(cls, encoded: Iterable[bytes]) -> Self:
+        """Merge those of all ranks, who nearly always send the same."""
+        found = [cls(*unpack(data)) for data in dict.fromkeys(encoded) if data]
+        not_finite = dict.fromkeys(item for one in found for item in one.not_finite)
+        return cls(list(not_finite), list(dict.fromkeys(name for one in found for name in one.varying)))
 
 
 class ValueListing(NamedTuple):
@@ -177,7 +218,11 @@ class SaveRequest:
     overlap: bool = True  # if false, nothing is copied late, so no write can spoil it
     is_final: bool = False  # as in its command
     location: Location | None = None  # of a run that it takes over, in place of the job's own
+    overwrite: bool = True  # whether that run may have a checkpoint
     progress: RankProgress | None = None  # at its boundary
+    origin: Origin = Origin.ASKED
+    wins: bool = False  # its score ranks among the best, so no later step can stand in for it
+    is_accumulating: bool = False  # this rank has gradients that the save would lose, so it is postponed
 
     @property
     def is_explicit(self) -> bool:
@@ -201,11 +246,13 @@ class SaveJoin(NamedTuple):
     """What a rank brings to a save."""
 
     request: SaveRequest
-    inventory: RankInventory | int | CheckpointError  # or the digest of one that it has sent, or why it cannot save
+    # Or the digest of one that it has sent, or why it cannot save. A rank that is accumulating has none.
+    inventory: RankInventory | int | CheckpointError | None
     keeper: str
     coordinator: str  # the id of the one that the rank knew when the save began
     free_digests: bytes
     serial: int  # the same if the call is repeated
+    sightings: bytes = b""
 
 
 class ReplicaAssignment(NamedTuple):
@@ -227,6 +274,8 @@ class Ticket(NamedTuple):
     lineage: LineageState
     base: Position | None = None  # the checkpoint that it may inherit pieces from
     location: Location | None = None  # as in the request. The lineage is then that run's.
+    stored_base: Attempt | None = None  # the base, if it is committed by now, so that its files can be checked
+    diverged: tuple[str, ...] = ()  # as in the manifest
 
 
 class Tier(Enum):

@@ -6,8 +6,11 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from ckpt_service.errors import CheckpointError
-from ckpt_service.options import SIGNALS, Keep, Schedule, Staging, option, seconds, signal_numbers
+from ckpt_service.options import SIGNALS, Keep, Schedule, Staging, chosen_buffers, flag, option, seconds, signal_numbers
 from ckpt_service.storage.stores import Location, environment
+
+# A job with no schedule saves when it has gone this long without a save.
+SAFETY_S = 1800.0
 
 
 @dataclass(frozen=True)
@@ -23,12 +26,15 @@ class Settings:
     incremental: bool = False
     signals: tuple[int, ...] = ()
     signal_timeout_s: float = 20
+    check_finite: bool = True
+    buffers: str | None = None
+    safety_s: float | None = None
     variables: Mapping[str, str] = field(default_factory=environment.capture, repr=False)
     is_supervised: bool = False  # a driver replaces ranks that die, moves off draining nodes, and ends the services
     stops_on_preemption: bool = True  # or else it only saves
     announces_commits: bool = False  # to all ranks, at an agreed boundary
-    keeps_record: bool = True  # of what the job has done, in the run
     writes_pointers: bool = False  # which keep checkpoints for as long as someone else keeps them
+    is_drop_in: bool = False  # it serves the replacements for DCP's functions, and keeps no record
 
     @classmethod
     def of(
@@ -44,13 +50,14 @@ class Settings:
         incremental: bool = False,
         signals: Iterable[int] = SIGNALS,
         signal_timeout_s: float = 20,
+        check_finite: bool = True,
+        buffers: str | None = None,
     ) -> Self:
         """Check the options of a Checkpointer."""
+        safety_s = SAFETY_S if schedule is None and not read_only else None
         schedule = option("schedule", schedule, Schedule)
         if read_only and schedule != Schedule():
             raise CheckpointError("a read_only Checkpointer never saves, so it takes no schedule")
-        if not isinstance(incremental, bool):
-            raise CheckpointError(f"incremental must be True or False, not {incremental!r}")
         timeout_s = seconds("timeout_s", timeout_s)
         return cls(
             Location.of(url, storage_options),
@@ -61,9 +68,12 @@ class Settings:
             timeout_s,
             seconds("join_timeout_s", join_timeout_s),
             timeout_s,
-            incremental,
+            flag("incremental", incremental),
             () if read_only else signal_numbers(signals),
             seconds("signal_timeout_s", signal_timeout_s),
+            flag("check_finite", check_finite),
+            chosen_buffers(buffers),
+            safety_s,
         )
 
     @property

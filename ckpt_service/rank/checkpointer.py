@@ -13,6 +13,7 @@ from ckpt_service.options import SIGNALS, Keep, Schedule, SourceLike, Staging, s
 from ckpt_service.protocol import Settings, Transport
 from ckpt_service.protocol.in_process import InProcessTransport
 from ckpt_service.rank.board import group_size
+from ckpt_service.rank.exits import is_failure
 from ckpt_service.rank.rank import Rank
 from ckpt_service.rank.save import Saver
 from ckpt_service.rank.save_job import SaveJob
@@ -38,7 +39,10 @@ class PendingSave:
         return self._job.settled.is_set()
 
     def wait(self, timeout_s: float | None = None) -> CheckpointInfo:
-        """Return once the checkpoint is committed. After `timeout_s` this raises, and the save goes on."""
+        """Return once the checkpoint is committed. After `timeout_s` this raises, and the save goes on.
+
+        One that has diverged is committed too. The result's `diverged` then names the tensors.
+        """
         job = self._job
         if not self._saver.wait(job, None if timeout_s is None else timeout_s and seconds("timeout_s", timeout_s)):
             raise CheckpointError(f"the save of step {job.request.step} is not committed after {timeout_s:g} s")
@@ -54,7 +58,8 @@ class Checkpointer:
     Args:
         url: The run's path or fsspec URL, which every rank must reach. Any other job on this run is taken over.
         state: A dict of the things to save. It is read again at each save. A restore assigns plain data to it.
-        schedule: When `step` saves. By default it never does.
+        schedule: When `step` saves. By default it does after half an hour with no save, and only the newest of those
+            safety saves is kept. `Schedule()` turns that off.
         keep: Which checkpoints are kept. By default all are.
         staging: How each rank copies its shard to host memory.
         init_from: A checkpoint of any format, which `restore` takes while the run has none of its own.
@@ -69,6 +74,10 @@ class Checkpointer:
         signal_timeout_s: A signal takes effect anyway after this long, or after three steps if those take longer. The
             time spent in saving does not count.
         process_group: The ranks that save together. By default these are all ranks.
+        check_finite: A save in which a tensor has turned to NaN or an infinity has diverged: it counts as a failure,
+            and `restore` passes over it. If false, no checkpoint is treated as diverged.
+        buffers: What a restore does with non-persistent buffers that differ from the saved ones. "saved" writes those,
+            and "live" keeps the model's. By default it fails, if they were constant in the job that saved.
     """
 
     def __init__(
@@ -88,10 +97,23 @@ class Checkpointer:
         signals: Iterable[int] = SIGNALS,
         signal_timeout_s: float = 20,
         process_group: ProcessGroup | None = None,
+        check_finite: bool = True,
+        buffers: str | None = None,
     ) -> None:
-        limits = timeout_s, join_timeout_s
         settings = Settings.of(
-            url, schedule, keep, staging, read_only, *limits, storage_options, incremental, signals, signal_timeout_s
+            url,
+            schedule=schedule,
+            keep=keep,
+            staging=staging,
+            read_only=read_only,
+            timeout_s=timeout_s,
+            join_timeout_s=join_timeout_s,
+            storage_options=storage_options,
+            incremental=incremental,
+            signals=signals,
+            signal_timeout_s=signal_timeout_s,
+            check_finite=check_finite,
+            buffers=buffers,
         )
         # A lone reader has nobody to agree with, and so needs no Ray.
         is_alone = settings.read_only and group_size(process_group) == 1
@@ -118,7 +140,7 @@ class Checkpointer:
 
         Args:
             step: The number of the step that has just ended.
-            metrics: Numbers or one-element tensors by name, which are stored with the next checkpoint.
+            metrics: Numbers or one-element tensors by name, which are stored with a checkpoint of this very step.
         """
         return self._rank.step(step, metrics)
 
@@ -158,15 +180,16 @@ class Checkpointer:
     def close(self) -> None:
         """Wait for pending saves, and raise the error of a failed one that has not been raised yet.
 
-        If a signal has arrived, it takes its usual effect afterwards. Leaving a `with` block calls this.
+        If a signal has arrived, it takes its usual effect afterwards. Leaving a `with` block calls this, and so
+        does the end of the program.
         """
         self._close(failing=False)
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        self._close(failing=kind is not None)
+    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None = None, *_: object) -> None:
+        self._close(failing=is_failure(error) if error else kind is not None)
 
     def _close(self, failing: bool) -> None:
         if not failing and self._rank.has_only_stepped and self._rank.session.rank == 0:

@@ -26,7 +26,7 @@ class Boundaries:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._changed = threading.Condition(self._lock)
-        self._count = 0
+        self.count = 0
         self._next: float = math.inf  # the first boundary that cannot simply be passed
         self._commands: dict[int, Command] = {}
         self._ended: CheckpointError | None = None
@@ -41,6 +41,11 @@ class Boundaries:
         return last - before if before else 0.0
 
     @property
+    def previous_at(self) -> float:
+        """When the boundary before the last was reached, by the monotonic clock."""
+        return self._arrivals[0]
+
+    @property
     def arrived_at(self) -> float:
         """When the last boundary was reached, in Unix time."""
         return self._arrivals[1] and time.time() - (time.monotonic() - self._arrivals[1])
@@ -51,8 +56,8 @@ class Boundaries:
         """Count a boundary. If this is true, call `command` before passing it."""
         self._arrivals = self._arrivals[1], time.monotonic()
         with self._lock:
-            self._count += 1
-            return self._count >= self._next
+            self.count += 1
+            return self.count >= self._next
 
     def command(self, timeout_s: float) -> Command | None:
         with self._changed:
@@ -61,10 +66,10 @@ class Boundaries:
                 self._interruption = None
                 self._update()
                 raise as_checkpoint_error(error)
-            if self._is_held() or min(self._commands, default=self._count) < self._count:
+            if self._is_held() or min(self._commands, default=self.count) < self.count:
                 late = ServiceError(f"the ranks did not agree on a step boundary within {timeout_s:g} s")
                 raise as_checkpoint_error(self._ended or late)
-            command = self._commands.pop(self._count, None)
+            command = self._commands.pop(self.count, None)
             self._update()
             return command
 
@@ -72,7 +77,7 @@ class Boundaries:
 
     def cast(self, ballot: str) -> None:
         with self._lock:
-            self.vote = ballot, max([self._count, *self._commands]) + 1
+            self.vote = ballot, max([self.count, *self._commands]) + 1
             self._update()
 
     def decide(self, command: Command | None) -> None:
@@ -95,7 +100,7 @@ class Boundaries:
             self._changed.notify_all()
 
     def _is_held(self) -> bool:
-        return self.vote is not None and self.vote[1] <= self._count
+        return self.vote is not None and self.vote[1] <= self.count
 
     def _update(self) -> None:
         self._next = 0 if self._interruption else min([self.vote[1] if self.vote else math.inf, *self._commands])

@@ -1,4 +1,4 @@
-"""The metrics that the next checkpoint will carry."""
+"""The metrics that a checkpoint carries: those that were given at its own step."""
 
 import copy
 import logging
@@ -41,20 +41,26 @@ def _as_numbers(metrics: Mapping[str, Any] | None) -> dict[str, Any]:
 
 
 class RecentMetrics:
-    """Holds the latest value of each metric that was given since the save before."""
+    """Holds what `step` was given at the last step that had any metrics, for a `save` of that same step."""
 
     def __init__(self) -> None:
         self._values: dict[str, Any] = {}
+        self._step: int | None = None
         self._has_warned = False
 
-    def note(self, metrics: Mapping[str, Any] | None) -> None:
+    def note(self, step: int, metrics: Mapping[str, Any] | None) -> None:
         """Keep the values as they are now. A tensor stays on its device, so that this waits for no kernel."""
+        if step != self._step:
+            self._step = step
+            self._values = {}
         for name, value in metrics.items() if isinstance(metrics, Mapping) else ():
             self._values[name] = value.detach().clone() if isinstance(value, Tensor) else copy.copy(value)
 
-    def merged_with(self, metrics: Mapping[str, Any] | None) -> dict[str, Any]:
-        """Give the noted metrics and `metrics`, for `float` to read. A noted one that is no number is left out."""
+    def merged_with(self, step: int, metrics: Mapping[str, Any] | None) -> dict[str, Any]:
+        """Give those noted at `step` and `metrics`, for `float` to read. A noted one that is no number is left out."""
         given = _as_numbers(metrics)
+        if step != self._step:
+            return given
         earlier: dict[str, Any] = {}
         for name in self._values.keys() - given.keys():
             try:
@@ -64,10 +70,6 @@ class RecentMetrics:
                     log.warning("a metric is left out of the checkpoint: %s", error)
                 self._has_warned = True
         return dict(sorted(earlier.items())) | given
-
-    def put_back(self, metrics: Mapping[str, float]) -> None:
-        """Keep the metrics of a save that was deferred for the next."""
-        self._values = {**metrics, **self._values}
 
     def clear(self) -> None:
         self._values = {}

@@ -20,6 +20,8 @@ from ckpt_service.state.parts import optimizers_of, parts_of
 from ckpt_service.state.per_rank import PerRank
 from ckpt_service.state.sharding import fsdp2
 
+_NO_MARK = GradientMark(None, 0)
+
 
 class Stopwatch:
     """Measures how long training has been held up, on its thread or its stream."""
@@ -50,6 +52,8 @@ class OptimizerWatch:
     def __init__(self, state: State, before_step: Callable[[], None]) -> None:
         self._state, self._before_step = state, before_step
         self._marks: WeakKeyDictionary[Optimizer, GradientMark] = WeakKeyDictionary()
+        self._stepped_at: WeakKeyDictionary[Optimizer, float] = WeakKeyDictionary()
+        self.update_s = 0.0  # between an optimizer's last two steps
         self._was_captured = False
         # Those that an optimizer's step has stepped, and that are not among its attributes.
         self._hidden: WeakKeyDictionary[Optimizer, weakref.ref[Optimizer]] = WeakKeyDictionary()
@@ -75,14 +79,22 @@ class OptimizerWatch:
             )
         )
 
-    def has_pending_gradients(self) -> bool:
-        """Whether a backward pass has run since the last step. It looks at a sample, so that it is quick."""
+    def has_pending_gradients(self, since: float) -> bool:
+        """Whether a backward pass has run since the last step. It looks at a sample, so that it is quick.
+
+        One optimizer's backward pass may leave gradients for another, as a generator's does for its critic. So of those
+        that have stepped `since` that time of the monotonic clock, only the last counts.
+        """
         units = (value for value in self._values() if isinstance(value, fsdp2.Unit))
-        return any(map(fsdp2.has_unreduced_gradients, units)) or any(
-            self._marks[optimizer].has_accumulated(optimizer)
-            if optimizer in self._marks
-            else not optimizer.state and GradientMark(None, 0).has_accumulated(optimizer)
-            for optimizer in self._optimizers()
+        if any(map(fsdp2.has_unreduced_gradients, units)):
+            return True
+        optimizers = self._optimizers()
+        if any(not (one in self._marks or one.state) and _NO_MARK.has_accumulated(one) for one in optimizers):
+            return True
+        stepped = [one for one in optimizers if one in self._marks]
+        last_at = max((self._stepped_at[one] for one in stepped), default=0.0)
+        return any(
+            self._marks[one].has_accumulated(one) for one in stepped if not since < self._stepped_at[one] < last_at
         )
 
     def check_reach(self) -> None:
@@ -136,6 +148,9 @@ class OptimizerWatch:
         return args[:1], kwargs | {"closure": closure_and_fence}
 
     def _after(self, optimizer: Optimizer, _args: Any, _kwargs: Any) -> None:
+        at = time.monotonic()
+        self.update_s = at - self._stepped_at.get(optimizer, at)
+        self._stepped_at[optimizer] = at
         self._marks[optimizer] = GradientMark.of(optimizer)
 
 

@@ -1,9 +1,7 @@
 """One rank of a job: what happens at a step boundary, and the hooks by which launchers and frameworks join in."""
 
-import atexit
 import itertools
 import logging
-import os
 import sys
 import time
 from collections.abc import Iterable, Mapping
@@ -11,7 +9,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Self
 
-from ckpt_service.errors import CheckpointError, ServiceError, as_checkpoint_error
+from ckpt_service.errors import CheckpointError, DivergedError, ServiceError, as_checkpoint_error
 from ckpt_service.format import Kind
 from ckpt_service.options import Schedule, Source, SourceLike, as_source, chosen_step, state_keys, whole_number
 from ckpt_service.protocol import Settings, Transport
@@ -21,15 +19,18 @@ from ckpt_service.rank import signals
 from ckpt_service.rank.board import Group
 from ckpt_service.rank.control import Boundaries, Control
 from ckpt_service.rank.cost import SaveCost
+from ckpt_service.rank.exits import ExitWatch, is_failure, uncaught
 from ckpt_service.rank.metrics import RecentMetrics
 from ckpt_service.rank.rendezvous import open_session
 from ckpt_service.rank.restore import Restorer
 from ckpt_service.rank.save import Saver
 from ckpt_service.rank.save_job import SaveJob
 from ckpt_service.rank.scheduler import Scheduler
+from ckpt_service.rank.scores import Scores
 from ckpt_service.rank.session import Session
 from ckpt_service.results import CheckpointInfo, Restored
 from ckpt_service.state import entries, random_states
+from ckpt_service.state.containers import Members
 from ckpt_service.storage.stores import Location
 
 log = logging.getLogger("ckpt_service")
@@ -65,12 +66,16 @@ class Rank:
         self.session, self.hooks = session, hooks or Hooks()
         self._init_from = self._locate(init_from)
         self._boundaries, self._metrics = Boundaries(), RecentMetrics()
-        self.saver = Saver(session, state, self._boundaries.interrupt)
+        self.saver = Saver(session, state, self._boundaries)
         self._cost = SaveCost() if session.settings.schedule.overhead else None
         self.restorer = Restorer(session, state, self.saver.catalog)
-        self._scheduler = Scheduler(session.settings.schedule, self.saver, self._metrics, self._start)
+        is_unscheduled = session.settings.safety_s is not None
+        self._scheduler = Scheduler(session.settings.schedule, self.saver, self._metrics, self._start, is_unscheduled)
+        self._scores = Scores(session, self._boundaries)
+        self._requested: list[Command] = []  # saves that wait for the end of gradient accumulation
+        self._last_failure: CheckpointError | None = None  # found as the program ended
         self._must_restore, self.should_stop = session.joined.has_checkpoints, session.joined.is_stopped
-        self._is_closed, self._has_saved, self._pid = False, False, os.getpid()
+        self._is_closed = self._has_saved = False
         self._step, self._serials = 0, itertools.count()
         self._saved_at = 0.0  # for a loop that marks no boundaries
         # Steps that are taken before a restore that is owed are not the run's.
@@ -80,7 +85,8 @@ class Rank:
         self._refresh()
         self._control = None if session.settings.read_only else Control(session, self._boundaries, self.progress)
         self.saver.warm()
-        atexit.register(self._close_at_exit)
+        self.saver.note_buffers()
+        self._exit_watch = ExitWatch(self._close_at_exit, self._finish_at_exit)
 
     @classmethod
     def join(
@@ -92,7 +98,7 @@ class Rank:
         group: Group = None,
     ) -> Self:
         """Start a job together with the other ranks of a process group."""
-        entries.check_keys(state)
+        Members(state)  # refuses what is no state
         if init_from is not None:
             settings.location.beside((init_from := as_source(init_from)).path)  # raises before anything is started
         with random_states.preserved():
@@ -106,7 +112,8 @@ class Rank:
 
     @property
     def step_s(self) -> float:
-        return self._boundaries.step_s
+        """How long the last step took, or the last window of gradient accumulation."""
+        return max(self._boundaries.step_s, self.saver.update_s)
 
     @property
     def has_only_stepped(self) -> bool:
@@ -125,12 +132,13 @@ class Rank:
             self._control.request_stop(signals.received(self))
 
     def step(self, step: int, metrics: Metrics) -> int:
+        has_score = metrics is not None and self._scores.is_offered(metrics)
         has_command = self._boundaries.arrive()
         if self._cost:
-            self._cost.on_boundary(self.step_s, self.saver.held_up.total_s, self.saver.is_uploading)
+            self._cost.on_boundary(self._boundaries.step_s, self.saver.held_up.total_s, self.saver.is_uploading)
         if metrics is not None:
-            self._metrics.note(metrics)
-        if not has_command and type(step) is int and self._quiet_from <= step < self._quiet_until:
+            self._metrics.note(step, metrics)
+        if not (has_command or has_score) and type(step) is int and self._quiet_from <= step < self._quiet_until:
             self._step = step
             return step
         if self.should_stop and signals.received(self):
@@ -141,15 +149,10 @@ class Rank:
             with self.saver.held_up.running():
                 command = self._boundaries.command(self.session.settings.stall_s) if has_command else None
                 command = command if command and self._is_confirmed(command) else None
-            if command is None:
-                self._scheduler.at_boundary(step, metrics, None)
-            elif command.action in (Action.SAVE, Action.STOP):
-                self._save_on_command(command, step, metrics)
-            elif command.action is Action.RESTORE:
+            if command and command.action is Action.RESTORE:
                 self._restore_on_command(command, max(stride, 1))
             else:
-                self._obey(command)
-                self._scheduler.at_boundary(step, metrics, command.action)
+                self._save_if_due(command, step, metrics, has_score)
             if self._checks_left:
                 self._check_state()
         finally:
@@ -161,19 +164,17 @@ class Rank:
         step, parsed = self._checked(step), Kind.parse(kind)
         if durable:
             self._scheduler.cancel_deferred()
-        request = SaveRequest(step, parsed, False, self._metrics.merged_with(metrics), durable)
+        request = SaveRequest(step, parsed, False, self._metrics.merged_with(step, metrics), durable)
         self._step, self._saved_at = step, time.time()
         self._refresh()
         self.saver.raise_unheard_failures()
         return self._start(request)
 
-    def save_to(self, location: Location) -> SaveJob:
-        """Start a save that takes over another run, in place of this job's own. The caller sees to its failure."""
+    def save_to(self, location: Location, overwrite: bool) -> SaveJob:
+        """Start a save that takes over another run, in place of this job's own."""
         self._check_open()
         self.saver.forget_failures()
-        job = self.saver.start(SaveRequest(0, Kind.SHARDED, location=location))
-        job.is_reported = True
-        return job
+        return self.saver.start(SaveRequest(0, Kind.SHARDED, location=location, overwrite=overwrite))
 
     def restore(
         self, source: SourceLike | None, step: int | str | None, only: Iterable[str] | None, strict: bool
@@ -189,20 +190,25 @@ class Rank:
     def progress(self) -> RankProgress:
         since, step, at = self._since, self._step, max(self._boundaries.arrived_at, self._saved_at)
         cost_s, lost_s = self._cost.seconds if self._cost else None, self.saver.held_up.total_s
-        return RankProgress(next(self._serials), step, lost_s, cost_s, at, since if since is self._since else None)
+        since = since if since is self._since else None
+        return RankProgress(next(self._serials), step, lost_s, cost_s, at, since, self._scores.unscored)
 
     def close(self, failing: bool = False) -> None:
         """Wait for pending saves. Unless the job is `failing`, make a deferred one, and raise an unheard failure."""
+        self._close_once(failing, raises=not failing)
+
+    def _close_once(self, failing: bool, raises: bool) -> None:
         if not self._is_closed:
             try:
-                self._close(failing)
+                if (error := self._close(failing)) and raises:
+                    raise as_checkpoint_error(error)
             finally:
                 signals.release(self)
 
-    def _close(self, failing: bool) -> None:
+    def _close(self, failing: bool) -> CheckpointError | None:
         self._is_closed = True
         self._refresh()
-        atexit.unregister(self._close_at_exit)
+        self._exit_watch.cancel()
         error = None
         try:
             try:
@@ -216,13 +222,24 @@ class Rank:
             self.session.poison()
             if self._control:
                 self._control.join()
-            # At the interpreter's exit, an error that nobody caught is the last one.
-            cause = (sys.exception() or getattr(sys, "last_value", None)) if failing else error
-            self.session.close(failing, None if isinstance(cause, SystemExit) and not cause.code else cause)
+            cause = (sys.exception() or uncaught() or self._last_failure) if failing else error
+            self.session.close(failing, cause if is_failure(cause) else None)
         if signals.received(self) and self.session.rank == 0 and (last := self.saver.last) and last.info:
             log.warning("the job ends on a signal, and its last checkpoint is that of step %d", last.info.step)
-        if error and not failing:
-            raise as_checkpoint_error(error)
+        return error
+
+    def _save_if_due(self, command: Command | None, step: int, metrics: Metrics, has_score: bool) -> None:
+        if command and command.action in (Action.SAVE, Action.STOP):
+            self._requested.append(command)
+        elif command:
+            self._obey(command)
+        if self._requested:
+            while self._requested and self._save_on_command(self._requested[0], step, metrics):
+                del self._requested[0]
+            return
+        with self.saver.held_up.running():
+            wins = has_score and metrics is not None and self._scores.wins(step, metrics)
+        self._scheduler.at_boundary(step, metrics, command, wins)
 
     def _start(self, request: SaveRequest) -> SaveJob:
         if self.session.settings.read_only:
@@ -230,9 +247,8 @@ class Rank:
         if self._must_restore:
             raise self._unrestored()
         job = self.saver.start(replace(request, progress=self.progress()))
-        if request.durable:
+        if request.durable and not request.is_accumulating:
             self._has_saved = True
-            self._metrics.clear()
             if self._cost:
                 self._cost.on_save()
         return job
@@ -257,6 +273,8 @@ class Rank:
             if restored.source is not None:
                 self._scheduler.restart(restored.step)
                 self._metrics.clear()
+                self.saver.recent.forget_divergence()
+                self.saver.note_buffers()
                 self._step, self._old_count = restored.step, None
                 step = step if request.source and request.only else restored.step  # those keys undo no training
                 since = StretchStart(time.time(), step, self.saver.held_up.total_s, time.time() - began, restored.tier)
@@ -292,40 +310,57 @@ class Rank:
         return False
 
     def _obey(self, command: Command) -> None:
-        if command.error:
+        error = command.error
+        if isinstance(error, DivergedError) and not self.saver.recent.diverged:
+            error = None  # a call of `save` has raised it, or a restore has undone it
+        if error:
             self.saver.forget_failures()
         self._acted(command, None)
-        if command.error:
-            raise command.error
+        if error:
+            raise error
         if command.checkpoint:
             self.hooks.on_commit(command.checkpoint)
         if command.action is Action.PAUSE:
             self.hooks.on_pause()
 
-    def _save_on_command(self, command: Command, step: int, metrics: Metrics) -> None:
-        """Save for an operator, who is the one to hear of a failure. Training goes on."""
-        kind = command.kind or Kind(self.session.settings.schedule.kind)
-        if command.is_final and self._control:
-            self.should_stop, self._control.wants_stop = True, False
-            if command.signal:
-                signals.share(command.signal)
+    def _save_on_command(self, command: Command, step: int, metrics: Metrics) -> bool:
+        """Save for an operator, who is the one to hear of a failure. Returns False if the save is postponed."""
         try:
             self._scheduler.check_deferred()
-            noted = self._metrics.merged_with(metrics)
             request = SaveRequest(
-                step, kind, metrics=noted, ballot=command.ballot, overlap=command.overlap, is_final=command.is_final
+                step,
+                command.kind or Kind(self.session.settings.schedule.kind),
+                metrics=self._metrics.merged_with(step, metrics),
+                ballot=command.ballot,
+                overlap=command.overlap,
+                is_final=command.is_final,
+                is_accumulating=self.saver.is_accumulating(step),
             )
             job = self._start(request)
         except CheckpointError as error:
+            self._stop_if_final(command)
             self._acted(command, as_checkpoint_error(error))
             if command.is_final:
+                self._requested.remove(command)
                 raise
-            return
+            return True
+        with self.saver.held_up.running():
+            job.joined.wait()
+        if job.is_postponed:
+            return False
+        self._stop_if_final(command)
         self._scheduler.restart(step)
         if command.action is Action.STOP:
             with self.saver.held_up.running():
                 job.wait()
             self.should_stop |= job.info is not None
+        return True
+
+    def _stop_if_final(self, command: Command) -> None:
+        if command.is_final and self._control:
+            self.should_stop, self._control.wants_stop = True, False
+            if command.signal:
+                signals.share(command.signal)
 
     def _restore_on_command(self, command: Command, stride: int) -> None:
         before = self._step
@@ -359,7 +394,7 @@ class Rank:
     def _refresh(self) -> None:
         """Work out the steps at which `step` has nothing to do."""
         is_plain = not (self._is_closed or self.restorer.is_half_written or self._old_count or self._checks_left)
-        is_plain &= not self.should_stop
+        is_plain &= not (self.should_stop or self._requested)
         self._quiet_from, self._quiet_until = self._scheduler.quiet_steps if is_plain else (0.0, 0.0)
 
     def _checked(self, step: int) -> int:
@@ -385,6 +420,16 @@ class Rank:
         if self._is_closed:
             raise CheckpointError("this Checkpointer is closed")
 
+    def _finish_at_exit(self) -> None:
+        """Make the saves that `close` would, while that is still possible."""
+        if self.saver.is_idle:
+            error = self._scheduler.save_deferred()
+            self.hooks.before_close()
+            self.saver.settle()
+            self._last_failure = error or self.saver.recent.unheard_failure()
+            if self._last_failure:
+                raise self._last_failure
+
     def _close_at_exit(self) -> None:
-        if os.getpid() == self._pid:
-            self.close(failing=True)
+        """Python does not tell whether `sys.exit` was given a failure. So the snapshots linger, in case it was."""
+        self._close_once(failing=True, raises=not (uncaught() or self._last_failure))

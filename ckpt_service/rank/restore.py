@@ -79,7 +79,15 @@ class Restorer:
                 session.settings.timeout_s,
                 folder=memory.folder if memory else None,
             )
-            restoration = Restoration(saved, self._state, source.only, source.strict, session.rank, session.world_size)
+            restoration = Restoration(
+                saved,
+                self._state,
+                source.only,
+                source.strict,
+                session.rank,
+                session.world_size,
+                session.settings.buffers,
+            )
             unless_checked.callback(restoration.abandon)
             if left := [format_name(name) for name in spoiled - restoration.written if len(name) == 2]:
                 raise MismatchError(
@@ -128,7 +136,7 @@ class Restorer:
         try:
             base = restored.base if restored.manifest.base else restored
             stream = base.stream(session.rank)
-            if stream.part.version == 1 or stream.block_bytes != session.joined.block_bytes:
+            if base.manifest.diverged or stream.part.version == 1 or stream.block_bytes != session.joined.block_bytes:
                 return None
             stream.read_rest()
         except DamageError as error:

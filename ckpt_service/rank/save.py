@@ -3,27 +3,26 @@
 `Saver.start` describes the state, has its pieces hashed where they are, and returns. A `SaveJob` does the rest.
 """
 
-import logging
 import math
 import threading
 import time
-from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
 
 import numpy as np
 
 from ckpt_service.errors import (
     CheckpointError,
-    ServiceError,
-    SupersededError,
+    UnshardableError,
     abbreviate,
     as_checkpoint_error,
 )
 from ckpt_service.format import Kind, format_name
-from ckpt_service.protocol.coordinator.coordinator import Coordinator
 from ckpt_service.protocol.messages import SaveRequest
+from ckpt_service.rank.accumulation import Accumulation
+from ckpt_service.rank.control import Boundaries
 from ckpt_service.rank.optimizer_watch import OptimizerWatch, Stopwatch
 from ckpt_service.rank.overlap import Overlap
+from ckpt_service.rank.recent import RecentSaves
 from ckpt_service.rank.save_job import SaveJob
 from ckpt_service.rank.session import Session
 from ckpt_service.state.containers import State
@@ -36,9 +35,6 @@ from ckpt_service.transfer.save.catalog import Catalog
 from ckpt_service.transfer.save.geometry import Geometry
 from ckpt_service.transfer.save.spare import Spare
 
-log = logging.getLogger("ckpt_service")
-
-MAX_UNSETTLED = 4
 # An upload that nobody waits for is spread over this long, or over half the time between saves if that is less.
 SPREAD_S = 5.0
 # Optimizer state appears at the first step; with several optimizers, within the first few.
@@ -46,13 +42,10 @@ _WARM_BEFORE_STEPS = (2, 9)
 
 
 class Saver:
-    """Starts a rank's saves in order, fences the optimizer, and counts failures.
+    """Starts a rank's saves in order, and fences the optimizer."""
 
-    `interrupt` raises an error at this rank's next boundary, for when the ranks cannot agree on one.
-    """
-
-    def __init__(self, session: Session, state: State, interrupt: Callable[[CheckpointError], None]) -> None:
-        self._session, self._settings, self._interrupt = session, session.settings, interrupt
+    def __init__(self, session: Session, state: State, boundaries: Boundaries) -> None:
+        self._session, self._settings = session, session.settings
         self.held_up, self._thread = Stopwatch(), threading.current_thread()
         self._describer = Describer(state, session.world_size)
         self.catalog, self._spare, self._overlap = Catalog(), Spare(session.settings.staging.gpu_bytes), Overlap()
@@ -60,10 +53,10 @@ class Saver:
         self._geometry: Geometry | None = None
         self._durable_at = -math.inf  # when the last durable save started
         self.last: SaveJob | None = None
-        self._recent: list[SaveJob] = []  # the newest durable saves, and the failures that still matter
+        self.recent = RecentSaves(session, boundaries.interrupt)
         self.held: Boundary | None = None  # the last boundary, while it may yet have to be saved
         self.is_fenced = False  # whether a framework calls `before_optimizer_step` itself
-        self._has_warned_of_gradients = session.rank > 0
+        self._accumulation = Accumulation(self._watch, boundaries, warns=session.rank == 0)
 
     def start(self, request: SaveRequest, boundary: Boundary | None = None) -> SaveJob:
         """Start a save of the present state or of an earlier `boundary`, and return when only late pieces are left.
@@ -76,30 +69,50 @@ class Saver:
             if self.last:
                 self.last.joined.wait()
                 self._learn_from(self.last)
+            if request.is_accumulating:
+                self.last, self.held = SaveJob(self._session, request, None).start(), None
+                return self.last
             spread_s = 0.0
             if request.durable:
                 spread_s = self._spread_s(request)
-                self._make_room()
+                self.recent.make_room()
             try:
                 boundary = boundary or self._boundary()
                 capture = self._capture(request, boundary)
             except Exception as error:
                 self.last = SaveJob(self._session, request, as_checkpoint_error(error)).start()
                 raise
-            job = self.last = SaveJob(self._session, request, capture, self._on_failure, spread_s)
+            job = self.last = SaveJob(self._session, request, capture, self.recent.on_failure, spread_s)
             job.pieces, self.held = (
                 boundary.description.pieces,
                 boundary if request.scheduled and request.durable else None,
             )
             job.is_reported |= is_reported
-            self._recent = self._recent + [job] * request.durable
+            if request.durable:
+                self.recent.add(job)
             job.start()
             capture.wait_early(self._settings.stall_s)
         return job
 
     @property
     def is_uploading(self) -> bool:
-        return not all(job.settled.is_set() for job in self._recent)
+        return not all(job.settled.is_set() for job in self.recent.jobs)
+
+    @property
+    def update_s(self) -> float:
+        return self._watch.update_s
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether no thread but the caller's may yet start a save."""
+        return self._thread is threading.current_thread() or not self._thread.is_alive()
+
+    def is_accumulating(self, step: int) -> bool:
+        """Whether a save that the loop has not called for itself should wait for an optimizer step."""
+        with self.held_up.running():
+            if self.last:
+                self.last.joined.wait()
+            return self._accumulation.is_open(step, was_postponed=bool(self.last and self.last.is_postponed))
 
     def fence(self) -> None:
         if self.last and self.last.capture and not self.last.staged.is_set():
@@ -114,7 +127,7 @@ class Saver:
     def settle(self) -> None:
         """Wait for the outcomes of all saves."""
         with self.held_up.running():
-            for job in filter(None, [*self._recent, self.last]):
+            for job in filter(None, [*self.recent.jobs, self.last]):
                 job.wait()
 
     def forget_last(self) -> None:
@@ -152,6 +165,12 @@ class Saver:
                 # The last snapshot, the next, and one that an upload holds on to.
                 keeper.warm(nbytes * (3 if self._settings.has_memory_tier else 1), device)
 
+    def note_buffers(self) -> None:
+        """Note the values of non-persistent buffers, by which a save tells whether they are constant."""
+        with suppress(Exception):
+            if self._session.keeper:
+                self.catalog.lookout.on_start(self._describer.outline())
+
     def not_warming(self) -> AbstractContextManager[None]:
         """Leave the cores and the CUDA driver to a restore."""
         keeper = self._session.keeper
@@ -165,73 +184,31 @@ class Saver:
             self._watch.close()
             self._spare.release()
             self.held = None
-        return next((job.error for job in _still_failed(self._recent) if not job.is_reported), None)
+        return self.recent.unheard_failure()
 
     def raise_unheard_failures(self) -> None:
         """Raise for a loop that saves and never waits. Only what all ranks have waited for counts, so they agree."""
         with self.held_up.running():
-            self._make_room()
-        older = self._recent[: 1 - MAX_UNSETTLED]
-        if self._too_many_failures(older) and not older[-1].is_reported:
+            self.recent.make_room()
+            if self.last:
+                self.last.joined.wait()
+        if self.recent.seem_doomed():
             self.settle()
-            if error := self._too_many_failures(self._recent):
-                self.forget_failures()
+            if error := self.recent.too_many_failures():
+                self.recent.forget()
                 raise error
 
     def forget_failures(self) -> None:
-        """Start counting again, since the failures so far are being raised."""
         self.settle()
-        self._recent = []
-
-    def _too_many_failures(self, jobs: list[SaveJob]) -> CheckpointError | None:
-        """Count the failures since the last commit among `jobs`. Returns the error to raise, if it is time to."""
-        errors: list[CheckpointError] = []
-        for job in jobs:
-            # A death is no sign that the next save will fail too, and a driver counts deaths itself.
-            if job.error and not (self._settings.is_supervised and isinstance(job.error, ServiceError)):
-                errors.append(job.error)
-            errors = [] if job.info else errors
-        if not errors or (
-            len(errors) < self._settings.schedule.max_failures and not isinstance(errors[-1], SupersededError)
-        ):
-            return None
-        return type(errors[-1])(
-            f"{len(errors)} saves in a row have failed. The last: " * (len(errors) > 1) + str(errors[-1])
-        )
-
-    def _on_failure(self, job: SaveJob) -> None:
-        """Have the ranks raise if a scheduled save is one failure too many. Runs on the save's thread."""
-        session = self._session
-        is_ours_to_raise = job.request.scheduled and (session.rank == 0 or session.outage)
-        if is_ours_to_raise and (error := self._too_many_failures(self._recent)):
-            try:
-                session.await_service()
-                session.coordinator.call(Coordinator.raise_on_all_ranks, error)
-            except ServiceError:
-                self._interrupt(error)
+        self.recent.forget()
 
     def _spread_s(self, request: SaveRequest) -> float:
         """Decide how slowly a save may upload, and hurry those before it."""
-        for job in self._recent:
+        for job in self.recent.jobs:
             job.hurry_upload()
         before, self._durable_at = self._durable_at, time.monotonic()
         is_awaited = request.is_final or (request.ballot is not None and not request.scheduled)
         return 0.0 if is_awaited else min(SPREAD_S, (self._durable_at - before) / 2)
-
-    def _make_room(self) -> None:
-        """Wait until fewer than MAX_UNSETTLED saves can be under way."""
-        jobs = [job for job in self._recent if not job.was_deferred]
-        older, newest = jobs[: 1 - MAX_UNSETTLED], jobs[1 - MAX_UNSETTLED :]
-        if not all(job.wait(self._settings.stall_s) for job in older):
-            raise CheckpointError(
-                f"{MAX_UNSETTLED} saves are still uploading after {self._settings.stall_s:g} s: "
-                "storage is too slow for this rate of saves"
-            )
-        kept = {
-            *_still_failed(older)[-16 - self._settings.schedule.max_failures :],
-            *[job for job in older if job.info][-1:],
-        }
-        self._recent = [job for job in older if job in kept] + newest
 
     def _learn_from(self, job: SaveJob | None) -> None:
         if job and job.capture and not job.request.is_explicit:
@@ -241,20 +218,15 @@ class Saver:
         self._watch.check_reach()
         wanted = self._describer.describe(), self._session.joined.block_bytes
         self._geometry = self._geometry if self._geometry and self._geometry.fits(*wanted) else Geometry(*wanted)
-        return Boundary(wanted[0], self._geometry)
+        return Boundary(wanted[0], self._geometry, self._settings.check_finite)
 
     def _capture(self, request: SaveRequest, boundary: Boundary) -> Capture:
         description = boundary.description
         _refuse_bound(description, request.kind)
         if self.last is None or self.last.staged.is_set():
             self._spare.reserve(boundary.geometry)
-        if not self._has_warned_of_gradients and self._watch.has_pending_gradients():
-            self._has_warned_of_gradients = True
-            log.warning(
-                "step %d is saved inside a window of gradient accumulation. Gradients are not saved, so a resume "
-                "from it would not be exact: save only after optimizer.step()",
-                request.step,
-            )
+        if request.is_explicit:
+            self._accumulation.warn_if_open(request.step)
         is_hooked = self.is_fenced or self._watch.sees_every_step() or not boundary.reached
         is_late = self._overlap.late(boundary, request)
         if (
@@ -280,13 +252,7 @@ class Saver:
 
 def _refuse_bound(description: Description, kind: Kind) -> None:
     if description.bound and kind is Kind.SHARDED:
-        raise CheckpointError(
+        raise UnshardableError(
             f"optimizer state that is bound to this rank's shard cannot be resharded: "
             f"{abbreviate(map(format_name, description.bound), 3)}. Save with kind='local'"
         )
-
-
-def _still_failed(jobs: list[SaveJob]) -> list[SaveJob]:
-    """Pick the failures, but for scheduled saves that a later commit has made up for."""
-    last_commit = max((at for at, job in enumerate(jobs) if job.info), default=-1)
-    return [job for at, job in enumerate(jobs) if job.error and not (job.request.scheduled and at < last_commit)]

@@ -18,16 +18,18 @@ from typing import Any, Self
 
 from ckpt_service.errors import (
     CheckpointError,
+    DivergedError,
     ServiceError,
     SpoiledError,
     as_checkpoint_error,
+    divergence,
 )
 from ckpt_service.format import Name
 from ckpt_service.format.part import Part
 from ckpt_service.protocol import Peer
 from ckpt_service.protocol.coordinator.coordinator import Coordinator
 from ckpt_service.protocol.keeper.keeper import Keeper
-from ckpt_service.protocol.messages import RankInventory, Resend, SaveJoin, SaveRequest, Ticket, Tier
+from ckpt_service.protocol.messages import Postponement, RankInventory, Resend, SaveJoin, SaveRequest, Ticket, Tier
 from ckpt_service.rank.keeper_link import KeeperLink, KeeperSink
 from ckpt_service.rank.session import Session
 from ckpt_service.results import CheckpointInfo
@@ -41,13 +43,16 @@ _serials = itertools.count()
 
 
 class SaveJob:
-    """One save on one rank. Give it an error in place of a capture to fail the save on the other ranks too."""
+    """One save on one rank. Give it an error in place of a capture to fail the save on the other ranks too.
+
+    A rank that is accumulating gradients has no capture either, and joins only to have the save postponed.
+    """
 
     def __init__(
         self,
         session: Session,
         request: SaveRequest,
-        capture: Capture | CheckpointError,
+        capture: Capture | CheckpointError | None,
         on_failure: Callable[["SaveJob"], None] = lambda _: None,
         spread_s: float = 0,
     ) -> None:
@@ -58,6 +63,7 @@ class SaveJob:
         self.error = None if isinstance(capture, Capture) else capture
         self.pieces: list[Piece] = []
         self.ticket: Ticket | None = None
+        self.is_postponed = False
         self.spoiled: list[Name] | None = None  # if the ranks are to make it up: the names that one of them gave
         self._check: futures.Future[list[Name] | None] | None = None
         self._checking = threading.Lock()
@@ -74,6 +80,17 @@ class SaveJob:
         if self.spoiled is not None:
             return True
         return self.joined.is_set() and (self.error is None if self.ticket is None else not self.ticket.durable)
+
+    @property
+    def divergence(self) -> DivergedError | None:
+        """How it has diverged, which all ranks know once it has joined."""
+        if self.ticket is None or not self.ticket.diverged or self.was_deferred:
+            return None
+        return DivergedError(divergence(self.request.step, self.ticket.diverged))
+
+    @property
+    def is_good(self) -> bool:
+        return self.info is not None and self.info.is_good
 
     def await_check(self) -> None:
         """Wait until all ranks know whether to make it up. Call it once the live state is copied, or never will be."""
@@ -121,6 +138,10 @@ class SaveJob:
                     elapsed_s, size = time.monotonic() - began, info.nbytes / 1e6
                     log.info("step %d is committed at %s: %.1f MB in %.1f s", info.step, info.path, size, elapsed_s)
                     session.relay_log()
+                if diverged := self.divergence:
+                    if session.rank == 0:
+                        log.warning("%s. It is kept for a post-mortem, and no job will resume from it", diverged)
+                    self._on_failure(self)
         except Exception as error:
             self.error = as_checkpoint_error(error)
             if self.request.durable and not (self.is_reported or session.stop.done()):
@@ -206,27 +227,29 @@ class SaveJob:
             except CheckpointError as error:
                 inventory = as_checkpoint_error(error)
             try:
-                return pool, self._join(inventory or ServiceError("it has nothing to save"), link.name, to)
+                return pool, self._join(inventory, link.name, to)
             except ServiceError:
                 if not session.outage:
                     raise
             stack.close()  # so that the keeper can be replaced
 
-    def _join(self, inventory: RankInventory | CheckpointError, keeper: str, to: str) -> Ticket | None:
+    def _join(self, inventory: RankInventory | CheckpointError | None, keeper: str, to: str) -> Ticket | None:
         """Wait for all ranks. The digest stands for an inventory that the coordinator has already."""
         session = self._session
         digests = self.capture.free_digests() if self.capture else b""
+        sightings = self.capture.sightings() if self.capture else b""
         request = replace(self.request, metrics={name: float(value) for name, value in self.request.metrics.items()})
 
-        def join(held: RankInventory | int | CheckpointError) -> Ticket | Resend | None:
-            message = SaveJoin(request, held, keeper, to, digests, self._serial)
+        def join(held: RankInventory | int | CheckpointError | None) -> Ticket | Postponement | Resend | None:
+            message = SaveJoin(request, held, keeper, to, digests, self._serial, sightings)
             return session.coordinator.call(Coordinator.join_save, session.caller, message)
 
         answer = join(inventory.digest if isinstance(inventory, RankInventory) else inventory)
         if isinstance(answer, Resend):
             answer = join(inventory)
         assert not isinstance(answer, Resend)
-        return answer
+        self.is_postponed = isinstance(answer, Postponement)
+        return None if isinstance(answer, Postponement) else answer
 
     def _await_commit(self, outcome: futures.Future[CheckpointInfo]) -> CheckpointInfo:
         assert self._ending and self.ticket

@@ -8,10 +8,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ckpt_service.errors import CheckpointError
+from ckpt_service.errors import CheckpointError, divergence
 from ckpt_service.results import CheckpointInfo
-from ckpt_service.storage.run import Run
+from ckpt_service.storage.run import Run, Standings
 from ckpt_service.storage.run.record import Ending, JobRecord, Stretch, read_records
+from ckpt_service.storage.run.standing import checkpoints_of, latest_and_diverged
 
 # What each part of the wall time is, in the order shown.
 PARTS = {
@@ -54,6 +55,7 @@ class Report:
     parts: dict[str, float]
     repeated_steps: int
     failures: list[Failure]
+    divergences: list[Failure]  # the saves that have diverged
     advice: Advice | None
     jobs: list[JobRecord]
     checkpoints: list[CheckpointInfo]
@@ -66,10 +68,11 @@ def report_on(run: Run, now: float) -> Report:
         )
     for job, following in itertools.zip_longest(jobs, jobs[1:]):
         settle(job, following.began_at if following else None, now)
-    parts, checkpoints = dict.fromkeys(PARTS, 0.0), run.checkpoints()
+    parts, checkpoints = dict.fromkeys(PARTS, 0.0), checkpoints_of(run)
     stretches = [stretch for job in jobs for stretch in job.stretches]
-    last_saved = checkpoints[-1].step if checkpoints else 0
-    kept = _kept_steps(stretches, last_saved if jobs[-1].ending is Ending.FAILED else math.inf)
+    good, diverged = latest_and_diverged(Standings(run).back_to_good())
+    is_cut_short = jobs[-1].ending is Ending.FAILED or diverged is not None
+    kept = _kept_steps(stretches, (good.step if good else 0) if is_cut_short else math.inf)
     limits, clock = iter(kept), jobs[0].began_at
 
     def spend(part: str, until: float) -> None:
@@ -100,7 +103,11 @@ def report_on(run: Run, now: float) -> Report:
     )
     advice = _advice(jobs, parts, len(failures))
     goodput = parts["training"] / wall_s if wall_s else 0.0
-    return Report(run.folder.url, goodput, wall_s, parts, int(repeated), failures, advice, jobs, checkpoints)
+    saves = (save for job in jobs for save in job.saves if save.diverged)
+    divergences = [Failure(save.at, save.step, divergence(save.step, save.diverged)) for save in saves]
+    return Report(
+        run.folder.url, goodput, wall_s, parts, int(repeated), failures, divergences, advice, jobs, checkpoints
+    )
 
 
 def settle(job: JobRecord, next_began_at: float | None, now: float) -> None:

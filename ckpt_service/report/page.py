@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 
 from ckpt_service.report.goodput import PARTS, Report
-from ckpt_service.report.words import advised, counted, duration, moment, outcome, printable, size
+from ckpt_service.report.words import advised, counted, duration, moment, outcome, printable, size, standing
 from ckpt_service.results import CheckpointInfo
 from ckpt_service.storage.run.record import Ending
 
@@ -33,6 +33,8 @@ def page(report: Report) -> bytes:
     commits, failed = (sum(getattr(job, name) for job in report.jobs) for name in ("commits", "failed_saves"))
     counts = [counted(len(report.jobs), "job"), counted(commits, "save"), counted(len(report.failures), "failure")]
     counts += [counted(report.repeated_steps, "repeated step"), *[counted(failed, "failed save")] * bool(failed)]
+    if report.divergences:
+        counts.append(counted(len(report.divergences), "diverged save"))
     shares = {part: seconds / (report.wall_s or 1) for part, seconds in report.parts.items()}
     body = [
         f"<h1>{_text(report.url)}</h1>",
@@ -50,6 +52,7 @@ def page(report: Report) -> bytes:
         ),
         f"</table><h2>Steps against wall time</h2>{_timeline(report, colours)}",
         _section("Failures", ["When", "Step", "Cause"], [(moment(f.at), f.step, f.cause) for f in report.failures]),
+        _section("Diverged saves", ["When", "How"], [(moment(one.at), one.cause) for one in report.divergences]),
         _section("Failed saves", ["When", "Step", "Error"], _failed_saves(report)),
         _section("Jobs", ["Began", "Ran for", "Ranks", "Saves", "Outcome"], _jobs(report)),
         _metrics(report.checkpoints, colours["saving"]),
@@ -91,7 +94,8 @@ def _jobs(report: Report) -> Iterable[Sequence[object]]:
 
 def _checkpoint(info: CheckpointInfo) -> Sequence[object]:
     metrics = ", ".join(f"{name} = {value:.4g}" for name, value in info.metrics.items())
-    return moment(info.created_at), info.step, info.world_size, size(info.nbytes), metrics
+    details = "; ".join(filter(None, [metrics, standing(info)]))
+    return moment(info.created_at), info.step, info.world_size, size(info.nbytes), details
 
 
 class _Chart:
@@ -165,7 +169,7 @@ def _timeline(report: Report, colours: dict[str, str]) -> str:
     for stretch in (one for one in stretches if one.ending is Ending.RESIZED):
         last = stretch.samples[-1]
         chart.dots([((last.at - origin) / unit, last.step, "resized")], colours["resizing"], 6)
-    for failure in report.failures:
+    for failure in (*report.divergences, *report.failures):
         chart.cross((failure.at - origin) / unit, failure.step, failure.cause, colours["repeated"])
     marks = ("saving", "● save"), ("repeated", "✕ failure"), ("resizing", "● resize"), ("down", "┈ not training")
     legend = " &emsp; ".join(f'<span style="color:{colours[part]}">{text}</span>' for part, text in marks)

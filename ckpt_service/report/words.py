@@ -3,6 +3,7 @@
 import time
 
 from ckpt_service.report.goodput import Advice
+from ckpt_service.results import CheckpointInfo
 from ckpt_service.storage.run.record import Ending, JobRecord
 
 _ENDINGS = {
@@ -41,6 +42,14 @@ def duration(seconds: float) -> str:
 
 def moment(at: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(at))
+
+
+def standing(info: CheckpointInfo) -> str:
+    """Say why a checkpoint is not good, or nothing if it is."""
+    found = ["damaged"] if info.damaged else []
+    if info.diverged:
+        found.append(f"diverged in {', '.join(info.diverged)}")
+    return "; ".join(found)
 
 
 def outcome(job: JobRecord) -> str:

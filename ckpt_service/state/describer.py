@@ -51,11 +51,15 @@ class Describer:
             if not data.accessors(value.value if isinstance(value, PerRank) else value):
                 _describe_other(Description(1), key, value, Locator())
 
-    def estimate(self, share_replicas: bool) -> tuple[int, torch.device | None]:
-        """Roughly how many bytes this rank will write, and the GPU that they will come from."""
+    def outline(self) -> Description:
+        """Describe only the tensors of the modules and optimizers. It runs no optimizer's `state_dict`."""
         members = Members(self._state)
         views = {key: [raw_view(key, one) for one in optimizers_of(value)] for key, value in members.items()}
-        description, nbytes = self._modules_and_optimizers(members, {k: v for k, v in views.items() if v}), 0
+        return self._modules_and_optimizers(members, {key: found for key, found in views.items() if found})
+
+    def estimate(self, share_replicas: bool) -> tuple[int, torch.device | None]:
+        """Roughly how many bytes this rank will write, and the GPU that they will come from."""
+        description, nbytes = self.outline(), 0
         for piece, tensor in zip(description.pieces, description.tensors, strict=True):
             nbytes += tensor.nbytes // ((piece.replicas or self._world_size) if share_replicas else 1)
         return nbytes, next((tensor.device for tensor in description.tensors if tensor.is_cuda), None)

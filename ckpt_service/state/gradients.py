@@ -1,7 +1,7 @@
 """Gradients, which no checkpoint holds: dropping them at a restore, and noticing those that a save leaves out."""
 
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -37,19 +37,23 @@ class GradientMark(NamedTuple):
 
     @classmethod
     def of(cls, optimizer: Optimizer) -> Self:
-        grad = _first_gradient(optimizer)
+        grad = _gradient(optimizer, iter)
         return cls(None, 0) if grad is None else cls(weakref.ref(grad.untyped_storage()), grad._version)
 
     def has_accumulated(self, optimizer: Optimizer) -> bool:
-        grad = _first_gradient(optimizer)
+        grad = _gradient(optimizer, iter)
         if grad is None or (
             self.storage and self.storage() is grad.untyped_storage() and self.version == grad._version
         ):
             return False
-        return bool(grad.any())  # zero_grad(set_to_none=False) writes too
+        # zero_grad(set_to_none=False) writes too. The first alone may be zero by design, as a new LoRA adapter's is.
+        last = _gradient(optimizer, reversed)
+        return bool(grad.any()) or (last is not None and bool(last.any()))
 
 
-def _first_gradient(optimizer: Optimizer) -> Tensor | None:
-    grads = (tensor.grad for group in optimizer.param_groups for tensor in group["params"] if tensor.is_leaf)
+def _gradient(optimizer: Optimizer, order: Callable[[list[Any]], Iterable[Any]]) -> Tensor | None:
+    """Find the first in that order."""
+    tensors = (tensor for group in order(optimizer.param_groups) for tensor in order(group["params"]))
+    grads = (tensor.grad for tensor in tensors if tensor.is_leaf)
     grad = next((grad for grad in grads if grad is not None and grad.layout is torch.strided), None)
     return None if grad is None else locals_and_layouts([grad])[0][0]

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ckpt_service.format import Entry, Name, Region, Role, Shape, TensorInfo
+from ckpt_service.format.layout import OPTIMIZER_ROLES
 from ckpt_service.format.regions import dense_strides, memory_order
 
 
@@ -27,6 +28,14 @@ class Changes(Enum):
     IN_STEP = auto()  # of a listed optimizer
     IN_FORWARD = auto()
     UNKNOWN = auto()
+
+
+class Finite(Enum):
+    """When NaN or an infinity in a piece means that training has diverged."""
+
+    ALWAYS = auto()  # it is trained, or is an optimizer's
+    IF_IT_WAS = auto()  # in the last good checkpoint, as a mask is not
+    NEVER = auto()
 
 
 class Shard(NamedTuple):
@@ -51,6 +60,7 @@ class Piece(NamedTuple):
     agreement: Agreement
     replicas: int | None
     changes: Changes
+    finite: Finite
 
 
 class Value(NamedTuple):
@@ -82,14 +92,27 @@ class Description:
     recalled: int = 0
 
     def add(
-        self, name: Name, role: Role, shard: Shard, agreement: Agreement, changes: Changes = Changes.UNKNOWN
+        self,
+        name: Name,
+        role: Role,
+        shard: Shard,
+        agreement: Agreement,
+        changes: Changes = Changes.UNKNOWN,
+        finite: Finite | None = None,
     ) -> None:
         tensor, order = shard.tensor, None if shard.region.flat or role is Role.BOUND else order_of(shard)
         info = TensorInfo(dtype_name(tensor.dtype), tensor.itemsize, shard.shape, role, tensor.device.type, order)
-        self.pieces.append(Piece(name, info, shard.region, agreement, shard.replicas, changes))
+        finite = finite or _finite_by_default(role, shard.source)
+        self.pieces.append(Piece(name, info, shard.region, agreement, shard.replicas, changes, finite))
         self.tensors.append(tensor)
         self.devices.add(tensor.device)
         self.sources.append(shard.source)
+
+
+def _finite_by_default(role: Role, source: Tensor | None) -> Finite:
+    if role in OPTIMIZER_ROLES or (source is not None and source.is_leaf and source.requires_grad):
+        return Finite.ALWAYS
+    return Finite.IF_IT_WAS
 
 
 _DTYPES = {str(kind).removeprefix("torch."): kind for kind in vars(torch).values() if isinstance(kind, torch.dtype)}

@@ -9,6 +9,7 @@ import torch
 from ckpt_service.errors import MismatchError, abbreviate
 from ckpt_service.format import Name, Region, Saved, format_name
 from ckpt_service.format.envelope import parsing
+from ckpt_service.state.casts import narrows
 from ckpt_service.state.pieces import Shard, dtype_name, dtype_named
 from ckpt_service.state.sharding.dtensor import Locator, is_opaque
 from ckpt_service.state.values import codec
@@ -28,6 +29,7 @@ class RestorePlan:
     rank: int
     world_size: int
     strict: bool
+    buffers: str | None = None  # as for a Checkpointer
     locator: Locator = field(default_factory=Locator)
     # First `probes` are read, into memory of our own, and `checks` look at them. Only then is live memory written:
     # the modules' `reads` are made, they run their `load_code`, the other reads are made, and `finishers` run.
@@ -120,6 +122,8 @@ class RestorePlan:
                 self.mismatch(f"cannot be cast {change}", format_name(name))
                 return False
             self.note(f"cast {change}", format_name(name))
+            if narrows(dtype, live):  # a read into no memory, which only finds what would overflow
+                self.probes.append(Read(name, shard._replace(tensor=torch.empty_like(shard.tensor, device="meta"))))
         if name in self.saved.differing and shard.region.numel and self.saved.own_region(name) != shard.region:
             self._note_lowest(name)
         self.reads.append(Read(name, shard))
@@ -138,7 +142,7 @@ class RestorePlan:
 
     def agrees(self, name: Name, region: Region | None = None) -> bool:
         """Report a name that differed between the saving ranks, unless this rank wants just the `region` it saved."""
-        if name not in self.saved.diverged:
+        if name not in self.saved.unequal:
             return True
         is_own = region is None or not region.numel or self.saved.own_region(name) == region
         if self.saved.world_size != self.world_size or not is_own:

@@ -4,7 +4,7 @@ import threading
 from types import SimpleNamespace
 
 from ckpt_service import Schedule
-from ckpt_service.protocol.messages import Action
+from ckpt_service.protocol.messages import Action, Command
 from ckpt_service.rank.metrics import RecentMetrics
 from ckpt_service.rank.optimizer_watch import Stopwatch
 from ckpt_service.rank.scheduler import Scheduler
@@ -13,7 +13,8 @@ from ckpt_service.rank.scheduler import Scheduler
 class Saves:
     """Stands in for the Saver. It defers the saves of the steps in `deferred`, and finds those in `spoiled` so."""
 
-    def __init__(self, deferred=(), spoiled=(), **schedule):
+    def __init__(self, deferred=(), spoiled=(), accumulating=(), **schedule):
+        self.is_accumulating = lambda step: step in accumulating
         self.held_up, self.requests, self._deferred, self._spoiled, self.held = Stopwatch(), [], deferred, spoiled, None
         self.scheduler = Scheduler(Schedule(**schedule), self, RecentMetrics(), self.start)
 
@@ -22,6 +23,7 @@ class Saves:
         self.hold()
         (joined := threading.Event()).set()
         job = SimpleNamespace(request=request, joined=joined, was_deferred=request.step in self._deferred)
+        job.is_postponed = request.is_accumulating
         outcome = {"spoiled": ["weight"], "was_deferred": True} if request.step in self._spoiled else {}
         vars(job).update(spoiled=None, error=None, wait=lambda: True, await_check=lambda: vars(job).update(outcome))
         return job
@@ -36,7 +38,7 @@ class Saves:
         for step in steps:
             low, high = self.scheduler.quiet_steps
             if step in (actions or {}) or not low <= step < high:
-                self.scheduler.at_boundary(step, None, (actions or {}).get(step))
+                self.scheduler.at_boundary(step, None, Command(actions[step]) if step in (actions or {}) else None)
         return [request.step if request.durable else f"snapshot {request.step}" for request in self.requests]
 
 
@@ -60,6 +62,11 @@ def test_a_spoiled_save_is_made_up_at_the_next_step_with_nothing_copied_late():
     saves = Saves(spoiled={10}, every_steps=10)
     assert saves.run([9, 10, 10, *range(11, 22)]) == [10, 11, 20]
     assert [request.overlap for request in saves.requests] == [True, False, True]
+
+
+def test_a_save_or_a_snapshot_that_is_postponed_is_tried_at_each_step_and_moves_no_multiple():
+    assert Saves(accumulating={10, 11}, every_steps=10).run(range(1, 21)) == [10, 11, 12, 20]
+    assert Saves(accumulating={3}, memory_every_steps=3).run(range(1, 7)) == ["snapshot 3", "snapshot 4", "snapshot 6"]
 
 
 def test_closing_saves_the_last_boundary_of_a_deferred_save_unless_the_state_has_changed(caplog):

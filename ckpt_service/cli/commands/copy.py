@@ -5,11 +5,14 @@ from dataclasses import asdict
 import click
 
 from ckpt_service.cli.output import byte_bar, json_option, print_result
-from ckpt_service.cli.source_options import checkpoint_at, step_option
-from ckpt_service.options import Step
+from ckpt_service.cli.source_options import our_folder, step_option
+from ckpt_service.options import Source, Step
 from ckpt_service.report.words import size
+from ckpt_service.results import CheckpointInfo
+from ckpt_service.storage.run import Candidate
 from ckpt_service.storage.run.checkpoint import Checkpoint
 from ckpt_service.storage.run.copying import copy_checkpoint
+from ckpt_service.storage.run.reading import read_checkpoint
 from ckpt_service.storage.stores import Location
 
 
@@ -24,7 +27,10 @@ def copy(source: str, destination: str, step: Step, as_json: bool) -> None:
     The copy stands alone, even if the checkpoint is incremental. Every byte is checked as it is read, and read back.
     After an interruption, run the same command again.
     """
-    checkpoint = Checkpoint(checkpoint_at(source, step))
+
+    def copy_one(candidate: Candidate) -> CheckpointInfo:
+        return copy_checkpoint(Checkpoint(our_folder(candidate)), Location.of(destination).open(), show)
+
     with byte_bar("copying") as show:
-        info = copy_checkpoint(checkpoint, Location.of(destination).open(), show)
+        info = read_checkpoint(Source(source), step, copy_one)
     print_result(as_json, asdict(info), f"step {info.step} is at {info.path}  {size(info.nbytes)}")

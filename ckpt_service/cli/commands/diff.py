@@ -1,6 +1,7 @@
 """`ckpt-service diff`"""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import asdict
 
 import click
@@ -10,8 +11,7 @@ from ckpt_service.cli.source_options import source_options
 from ckpt_service.errors import CheckpointError
 from ckpt_service.options import Source, chosen_step
 from ckpt_service.report.words import counted, printable
-from ckpt_service.storage.run import from_source
-from ckpt_service.storage.stores import Location
+from ckpt_service.storage.run.reading import reading
 
 _SHOWN = 200
 
@@ -49,10 +49,10 @@ def diff(
 
     try:
         given, sides = make_source(second), []
-        for source, step in ((Source(first, only=given.only), first_step), (given, second_step)):
-            chosen = chosen_step(step if step in (None, "best") else click.INT(step))
-            sides.append(open_saved(next(from_source(Location.of(source.path), source, chosen))))
-        with byte_bar("comparing") as show:
+        with ExitStack() as stack, byte_bar("comparing") as show:
+            for source, step in ((Source(first, only=given.only), first_step), (given, second_step)):
+                chosen = chosen_step(step if step in (None, "best") else click.INT(step))
+                sides.append(open_saved(stack.enter_context(reading(source, chosen))))
             found = compare(sides[0], sides[1], given.only, show)
     except CheckpointError as error:
         raise _Trouble(printable(error)) from None

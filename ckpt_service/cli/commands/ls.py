@@ -6,10 +6,11 @@ from dataclasses import asdict
 import click
 
 from ckpt_service.cli.output import format_metrics, json_option, print_json, print_table
-from ckpt_service.report.words import printable, size
+from ckpt_service.report.words import printable, size, standing
 from ckpt_service.results import CheckpointInfo
 from ckpt_service.storage.run import RUN_FOLDER, list_checkpoints
 from ckpt_service.storage.stores import Location
+from ckpt_service.url_secrets import without_secrets
 
 
 @click.command()
@@ -18,16 +19,17 @@ from ckpt_service.storage.stores import Location
 def ls(url: str, as_json: bool) -> None:
     """List a run's committed checkpoints, in the order saved.
 
-    SIZE is what each one stores. An incremental one also NEEDS some bytes of its base.
+    SIZE is what each one stores. An incremental one also NEEDS some bytes of its base. One that has diverged or is
+    known to be damaged has a PROBLEM.
     """
     checkpoints = list_checkpoints(url)
     if as_json:
         print_json([asdict(info) for info in checkpoints])
     elif not checkpoints:
-        click.echo(printable(f"no checkpoints in {url}{_hint(url)}"), err=True)
+        click.echo(printable(f"no checkpoints in {without_secrets(url)}{_hint(url)}"), err=True)
     else:
         rows = [_row(info) for info in checkpoints]
-        columns = [name for name in rows[0] if name != "NEEDS" or any(info.base for info in checkpoints)]
+        columns = [name for name in rows[0] if name not in ("NEEDS", "PROBLEM") or any(row[name] for row in rows)]
         print_table(columns, [[row[name] for name in columns] for row in rows])
 
 
@@ -47,4 +49,5 @@ def _row(info: CheckpointInfo) -> dict[str, object]:
         "SAVED": time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(info.created_at)),
         "METRICS": format_metrics(info.metrics),
         "PATH": info.path,
+        "PROBLEM": standing(info),
     }

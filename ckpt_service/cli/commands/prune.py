@@ -37,6 +37,7 @@ from ckpt_service.storage.stores import Location
     help="The age at which an unfinished save of the newest job counts as abandoned.",
 )
 @click.option("--drop-branches", is_flag=True, help="Also remove every checkpoint that a restore has left behind.")
+@click.option("--no-verify", is_flag=True, help="Do not read the last good checkpoint before removing others.")
 @click.option("--dry-run", is_flag=True, help="Say what would be removed, and change nothing.")
 @json_option
 def prune(
@@ -48,17 +49,19 @@ def prune(
     mode: str,
     abandoned_after: float,
     drop_branches: bool,
+    no_verify: bool,
     dry_run: bool,
     as_json: bool,
 ) -> None:
     """Remove abandoned saves from the run at URL and, with any --keep option, the checkpoints that none keeps.
 
-    It is safe beside a live job, and never removes the latest checkpoint.
+    It is safe beside a live job. It never removes the last good checkpoint, and reads all of that before it removes
+    another. One that is damaged counts for no rule, and stays.
     """
     keep, run = Keep(keep_last, keep_every_steps, keep_best, metric, mode), Run(Location.of(url).open())
     if not (run.newest_epoch() or run.attempts()):
         raise CheckpointError(f"there is no run at {run.folder.url}")
-    pruned = pruning.prune(run, keep, abandoned_after, dry_run, drop_branches)
+    pruned = pruning.prune(run, keep, abandoned_after, dry_run, drop_branches, verifies=not no_verify)
     paths = {name: [run.folder_of(attempt).url for attempt in attempts] for name, attempts in vars(pruned).items()}
     reasons = dict(zip(paths["checkpoints"], pruned.checkpoints.values(), strict=True))
     if as_json:
@@ -70,5 +73,7 @@ def prune(
             say(f"{verb} {what} {path}" + (f": {reasons[path]}" if path in reasons else ""))
     for path in paths["unfinished"]:
         click.echo(printable(f"left {path}, which may be in progress; see --abandoned-after"), err=True)
+    for path in paths["damaged"]:
+        click.echo(printable(f"left {path}, which is damaged; see verify"), err=True)
     if not (pruned.checkpoints or pruned.abandoned):
         click.echo("nothing to remove", err=True)

@@ -9,7 +9,7 @@ import click
 from ckpt_service.cli.output import format_metrics, json_option, print_result
 from ckpt_service.cli.source_options import source_options, step_option
 from ckpt_service.options import Source, Step
-from ckpt_service.report.words import printable
+from ckpt_service.report.words import printable, standing
 from ckpt_service.results import CheckpointInfo
 
 if TYPE_CHECKING:
@@ -32,7 +32,8 @@ def client(url: str, timeout_s: float = 600) -> "RunClient":
 
 
 def _print_saved(doing: str, info: CheckpointInfo, as_json: bool) -> None:
-    print_result(as_json, asdict(info), f"{doing} step {info.step}: {info.path}  {format_metrics(info.metrics)}")
+    details = f"{format_metrics(info.metrics)}  {standing(info)}".strip()
+    print_result(as_json, asdict(info), f"{doing} step {info.step}: {info.path}  {details}")
 
 
 @click.command()

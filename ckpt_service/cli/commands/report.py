@@ -46,6 +46,10 @@ def print_report(found: Report) -> None:
     say(f"{counted(len(found.failures), 'failure')}, and {counted(found.repeated_steps, 'repeated step')}.")
     for failure in found.failures[-_FAILURES_SHOWN:]:
         say(f"  {moment(failure.at)}, after step {failure.step}: {failure.cause}")
+    if found.divergences:
+        say(f"{counted(len(found.divergences), 'save')} diverged.")
+    for save in found.divergences[-_FAILURES_SHOWN:]:
+        say(f"  {moment(save.at)}: {save.cause}")
     if found.advice:
         say(advised(found.advice))
 

@@ -7,10 +7,12 @@ import click
 
 from ckpt_service.cli.output import format_metrics, json_option, print_json, print_table, say
 from ckpt_service.cli.source_options import checkpoint_at, step_option
+from ckpt_service.errors import abbreviate
 from ckpt_service.format import Name, Role, format_name
 from ckpt_service.options import Step
-from ckpt_service.report.words import counted, size
+from ckpt_service.report.words import counted, size, standing
 from ckpt_service.storage.run.checkpoint import Checkpoint
+from ckpt_service.storage.run.standing import standing_of
 
 
 @click.command()
@@ -20,7 +22,7 @@ from ckpt_service.storage.run.checkpoint import Checkpoint
 def show(url: str, step: Step, as_json: bool) -> None:
     """Describe the checkpoint or run at URL: its keys, metrics, tensors and their layout."""
     checkpoint = Checkpoint(checkpoint_at(url, step))
-    info = checkpoint.manifest.info(checkpoint.path)
+    info = standing_of(checkpoint.folder) or checkpoint.manifest.info(checkpoint.path)
     stored, pieces, forms = Counter[Name](), Counter[Name](), {}
     for table, spread in checkpoint.spreads():
         numel = int(table.sizes.prod(axis=1).sum())
@@ -40,13 +42,18 @@ def show(url: str, step: Step, as_json: bool) -> None:
         }
         for name, tensor in checkpoint.tensors.items()
     ]
+    not_finite = list(map(format_name, checkpoint.findings.not_finite or ()))
     if as_json:
-        print_json({**asdict(info), "keys": checkpoint.entries, "tensors": tensors})
+        print_json({**asdict(info), "keys": checkpoint.entries, "tensors": tensors, "not_finite": not_finite})
         return
     say(info.path)
     metrics = format_metrics(info.metrics)
     ranks = counted(info.world_size, "rank")
     say(f"step {info.step}, {info.kind}, by {ranks}, {size(info.nbytes)}  {metrics}".rstrip())
+    if not info.is_good:
+        say(standing(info))
+    if not_finite:
+        say(f"NaN or an infinity in {counted(len(not_finite), 'tensor')}: {abbreviate(not_finite, 20)}")
     if info.base:
         say(f"incremental: it needs {size(info.base_bytes)} of {info.base}")
     say("keys: " + ", ".join(f"{key} ({entry})" for key, entry in checkpoint.entries.items()))

@@ -9,12 +9,13 @@ import click
 
 from ckpt_service.cli.commands.remote import client
 from ckpt_service.cli.output import format_metrics, json_option, print_json, say
-from ckpt_service.errors import CheckpointError
+from ckpt_service.errors import CheckpointError, divergence
 from ckpt_service.report.goodput import settle
 from ckpt_service.report.words import counted, duration, moment, outcome, printable, size
 from ckpt_service.results import RunStatus
-from ckpt_service.storage.run import Attempt, Run
+from ckpt_service.storage.run import Run, Standings
 from ckpt_service.storage.run.record import read_record
+from ckpt_service.storage.run.standing import latest_and_diverged
 from ckpt_service.storage.stores import Location
 
 _WATCH_S, _STORAGE_S = 1.0, 5.0
@@ -60,16 +61,19 @@ def _show_last_job(url: str, as_json: bool) -> None:
         if (job := read_record(run, run.newest_epoch())) is None:
             return
         settle(job, None, time.time())
-        attempts = (item for item in run.lineage() if isinstance(item, Attempt) and run.is_committed(item))
-        latest = next(map(run.info, attempts), None)
+        latest, diverged = latest_and_diverged(Standings(run).back_to_good())
         if as_json:
             fields = {name: getattr(job, name) for name in ("epoch", "step", "ending", "cause", "seen_at", "commits")}
             state = {"url": run.folder.url, "state": "ended" if job.ending else "unreachable"}
-            return print_json(state | fields | {"latest": latest and asdict(latest)})
+            return print_json(
+                state | fields | {"latest": latest and asdict(latest), "diverged": diverged and asdict(diverged)}
+            )
         say(f"{'run':11} {run.folder.url}")
         say(f"{'last job':11} {outcome(job)}")
         say(f"{'last seen':11} {moment(job.seen_at)}")
-        say(f"{'latest':11} {f'step {latest.step}, at {latest.path}' if latest else 'no checkpoint'}")
+        say(f"{'latest':11} {f'step {latest.step}, at {latest.path}' if latest else 'no good checkpoint'}")
+        if diverged:
+            say(f"{'diverged':11} {divergence(diverged.step, diverged.diverged)}")
 
 
 def _rows(run: RunStatus) -> list[tuple[str, str]]:
@@ -80,7 +84,9 @@ def _rows(run: RunStatus) -> list[tuple[str, str]]:
             ("latest", f"step {latest.step}, {age} ago, {size(latest.nbytes)}  {format_metrics(latest.metrics)}")
         )
     else:
-        rows.append(("latest", "no checkpoint yet"))
+        rows.append(("latest", "no good checkpoint yet"))
+    if run.diverged:
+        rows.append(("diverged", divergence(run.diverged.step, run.diverged.diverged)))
     if run.snapshot_step is not None:
         rows.append(("in memory", f"step {run.snapshot_step}"))
     rows += [("uploading", f"step {u.step}, {size(u.done_bytes)} of {size(u.total_bytes)}") for u in run.uploads]

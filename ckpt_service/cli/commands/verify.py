@@ -2,18 +2,30 @@
 
 import functools
 from contextlib import suppress
+from typing import NamedTuple
 
 import click
 
 from ckpt_service.cli.output import byte_bar, json_option, print_json, say
 from ckpt_service.cli.source_options import checkpoint_at, step_option
 from ckpt_service.errors import DamageError, abbreviate
+from ckpt_service.format import MANIFEST
+from ckpt_service.format.index import INDEX
 from ckpt_service.options import Step
 from ckpt_service.progress import Tally
-from ckpt_service.storage.run import Attempt, Run, read_manifest, verify as verifying
+from ckpt_service.report.words import printable
+from ckpt_service.storage.run import Attempt, Run, Standings, read_manifest, verify as verifying
+from ckpt_service.storage.run.holds import is_gone
+from ckpt_service.storage.run.standing import standing_of
 from ckpt_service.storage.stores import Folder, Location
 
 _SETTLING_S = 2.0
+
+
+class _Result(NamedTuple):
+    path: str
+    damage: list[verifying.Damage]
+    diverged: list[str]
 
 
 @click.command()
@@ -22,26 +34,54 @@ _SETTLING_S = 2.0
 @click.option("--structure-only", is_flag=True, help="Check the metadata and the sizes of objects, and read no data.")
 @json_option
 def verify(url: str, step: Step, structure_only: bool, as_json: bool) -> None:
-    """Check every byte of the checkpoint or run at URL. Exits with 1 if any is damaged."""
+    """Check every byte of the checkpoint or run at URL, and note in the run which checkpoints are damaged.
+
+    It exits with 1 if any is damaged, or if the latest or the chosen one has diverged.
+    """
     run = Run(Location.of(url).open())
-    folders = [run.folder_of(attempt) for attempt in run.attempts() if step is None and run.is_committed(attempt)]
+    attempts = run.attempts() if step is None else []
+    folders = [run.folder_of(attempt) for attempt in attempts if run.is_committed(attempt)]
+    unfinished = [folder for attempt in attempts if (folder := run.folder_of(attempt)) not in folders]
     in_run = verifying.verify_run(run, _SETTLING_S) if step is None else []
-    folders = folders or ([] if in_run else [checkpoint_at(url, step)])
+    is_whole_run = bool(folders or in_run or unfinished)
+    folders = folders if is_whole_run else [checkpoint_at(url, step)]
     with byte_bar("verifying") as show:
-        tally, findings = Tally(_nbytes(folders), show), verifying.Findings()
-        results = {folder.url: verifying.verify(folder, not structure_only, tally.add, findings) for folder in folders}
-    for path in [path for path, found in results.items() if found]:
-        if (attempt := run.attempt_at(path)) and not run.is_committed(attempt):
-            del results[path]  # a live job has removed it meanwhile
-    results |= {run.folder.url: in_run} if in_run else {}
+        tally, checked = Tally(_nbytes(folders), show), verifying.Checked()
+        damage = [verifying.verify_and_mark(folder, not structure_only, tally.add, checked) for folder in folders]
+    results = [
+        _Result(folder.url, found, info.diverged if (info := standing_of(folder)) else [])
+        for folder, found in zip(folders, damage, strict=True)
+        if not (found and is_gone(folder))  # a live job has removed it meanwhile
+    ]
+    if in_run:
+        results.append(_Result(run.folder.url, in_run, []))
     if as_json:
-        print_json([{"path": path, "damage": [item._asdict() for item in found]} for path, found in results.items()])
-    for path, found in () if as_json else results.items():
-        say(f"{'DAMAGED' if found else 'ok':7}  {path}")
-        for problem, tensors in found:
-            say(f"  {problem}" + (f"; it holds {abbreviate(tensors, 20)}" if tensors else ""))
-    if any(results.values()):
+        print_json([result._asdict() | {"damage": [item._asdict() for item in result.damage]} for result in results])
+    else:
+        for result in results:
+            _print(result)
+    for folder in unfinished:
+        if INDEX in folder.names() and MANIFEST not in folder.names():
+            note = f"{folder.url_of(MANIFEST)} is missing: that save is unfinished, or was deleted. See prune"
+            click.echo(printable(note), err=True)
+    if any(result.damage for result in results) or _ends_diverged(run if is_whole_run else None, results):
         raise click.exceptions.Exit(1)
+
+
+def _print(result: _Result) -> None:
+    verdict = "DAMAGED" if result.damage else "DIVERGED" if result.diverged else "ok"
+    say(f"{verdict:7}  {result.path}")
+    for problem, tensors in result.damage:
+        say(f"  {problem}" + (f"; it holds {abbreviate(tensors, 20)}" if tensors else ""))
+    if result.diverged:
+        say(f"  it has NaN or an infinity in {', '.join(result.diverged)}")
+
+
+def _ends_diverged(run: Run | None, results: list[_Result]) -> bool:
+    """One that a run has got over, and keeps for the post-mortem, does not count."""
+    if not any(result.diverged for result in results):
+        return False
+    return run is None or any(info.diverged for info in Standings(run).back_to_good())
 
 
 def _nbytes(folders: list[Folder]) -> int:

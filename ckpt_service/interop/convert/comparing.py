@@ -144,7 +144,7 @@ def _dotted(name: str) -> str:
 
 
 def _is_each_ranks(saved: Saved, name: Name) -> bool:
-    return saved.tensors[name].role is Role.BOUND or name in saved.diverged or name in saved.differing
+    return saved.tensors[name].role is Role.BOUND or name in saved.unequal or name in saved.differing
 
 
 def _ranks_bytes(checkpoint: Checkpoint, name: Name) -> list[int]:

@@ -151,7 +151,7 @@ def _model_key(saved: Saved, only: Collection[str] | None) -> str:
 def _model_tensors(saved: Saved, key: str, dtype: torch.dtype | None) -> list[Wanted]:
     """List a model's tensors. A tied one is there once, under its first name, as the format requires."""
     names = [(key, name) for name in dict.fromkeys(stored_names(saved, key).values())]
-    if differing := [format_name(name) for name in names if name in saved.diverged]:
+    if differing := [format_name(name) for name in names if name in saved.unequal]:
         raise MismatchError(f"different on each rank that saved them, so with no whole value: {abbreviate(differing)}")
     if extra := [format_name(name) for name in names if name not in saved.tensors]:
         log.warning("left out, since safetensors holds only tensors: %s", abbreviate(extra))

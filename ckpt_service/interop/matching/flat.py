@@ -13,7 +13,6 @@ from ckpt_service.interop.formats.detect import read_foreign
 from ckpt_service.interop.formats.lazy import LazyTensor
 from ckpt_service.interop.matching.foreign import Foreign
 from ckpt_service.interop.matching.state_dicts import DICTS
-from ckpt_service.options import Source
 from ckpt_service.state.merged import places
 from ckpt_service.state.modules.tensors import stored_names
 from ckpt_service.state.pieces import Shard, device_of_type
@@ -22,9 +21,8 @@ from ckpt_service.state.sharding.dtensor import is_wrapper
 from ckpt_service.state.union import headers
 from ckpt_service.state.values import codec
 from ckpt_service.state.values.instances import Classes, walk
-from ckpt_service.storage.run import from_source
+from ckpt_service.storage.run import Candidate
 from ckpt_service.storage.run.checkpoint import Checkpoint
-from ckpt_service.storage.stores import Location
 from ckpt_service.transfer.restore.fetch import run_fetches
 from ckpt_service.transfer.restore.plan import plan_fetches
 
@@ -33,10 +31,12 @@ class FlatLoad:
     """Building it checks names, shapes and coverage, and writes nothing. With `is_partial`, names may be missing."""
 
     @torch.no_grad()
-    def __init__(self, source: Source, tree: dict[Any, Any], rank: int, world_size: int, is_partial: bool) -> None:
+    def __init__(
+        self, candidate: Candidate, tree: dict[Any, Any], rank: int, world_size: int, is_partial: bool
+    ) -> None:
         self._tree, everywhere = tree, dict(places(tree))
         self._places = {name: place for name, place in everywhere.items() if place.is_leaf}
-        saved = _open(source, everywhere.keys(), self._places.keys(), rank, world_size)
+        saved = _open(candidate, everywhere.keys(), self._places.keys(), rank, world_size)
         self._plan = plan = RestorePlan(saved, rank, world_size, strict=True)
         self.path, self._values = saved.path, dict[str, Any]()
         found = self._find(frozenset())
@@ -52,6 +52,7 @@ class FlatLoad:
             found = self._find(inside)
         self._values |= {name: found[name] for name in whole}
         plan.raise_problems(wants_tensors=False)
+        run_fetches(plan_fetches(saved, plan.probes))
         self._fetches = plan_fetches(saved, plan.reads)
 
     @property
@@ -129,10 +130,9 @@ class FlatLoad:
         return self._tensors[name]
 
 
-def _open(source: Source, names: Collection[str], leaves: Collection[str], rank: int, world_size: int) -> Saved:
+def _open(candidate: Candidate, names: Collection[str], leaves: Collection[str], rank: int, world_size: int) -> Saved:
     """Open our own checkpoint, or else another tool's with one key for each of the `leaves` that it has."""
-    candidate = next(from_source(Location.of(source.path, source.storage_options), source, None))
-    folder = candidate.location.open(is_known=True)
+    folder, source = candidate.location.open(is_known=True), candidate.source
     if candidate.is_ours or MANIFEST in folder.names():
         return Checkpoint(folder, rank, world_size)
     contents, saved = read_foreign(folder, source.trust_pickle), Foreign(folder.url, 0, [], source.trust_pickle)

@@ -66,9 +66,9 @@ class _Renamed(Saved):
         new_of = {old: self._new(old) for old in (*saved.tensors, *saved.values) if old[0] in self._keys}
         self._old = {new: old for old, new in new_of.items()}
         self.tensors = {new_of[old]: info for old, info in saved.tensors.items() if old in new_of}
-        self.values, self.per_rank, self.diverged, self.differing = (
+        self.values, self.per_rank, self.unequal, self.differing, self.constant = (
             {new_of[old]: None for old in found if old in new_of}
-            for found in (saved.values, saved.per_rank, saved.diverged, saved.differing)
+            for found in (saved.values, saved.per_rank, saved.unequal, saved.differing, saved.constant)
         )
         self.writers = {new_of[old]: ranks for old, ranks in saved.writers.items() if old in new_of}
 

@@ -64,7 +64,7 @@ def with_models(saved: Saved, only: Collection[str] | None) -> Saved:
 
 def _contents(saved: Saved, keys: list[str]) -> Contents | None:
     keys = [key for key in keys if saved.entries[key] in DICTS]
-    names = [name for name in saved.tensors if name[0] in keys and name not in saved.diverged]
+    names = [name for name in saved.tensors if name[0] in keys and name not in saved.unequal]
     located = saved.locate([(name, Region.whole(saved.tensors[name].shape)) for name in names])
     tensors: dict[Name, LazyTensor] = {}
     with parsing(saved.path):
@@ -94,7 +94,8 @@ class _Overlaid(Saved):
         self.notes = [*saved.notes, "read as plain state dicts", *bound.notes[1:]]
         self.entries = {**saved.entries, **{key: bound.entries[key] for key in self._keys}}
         self.offered, self.per_rank, self.writers = saved.offered, saved.per_rank, saved.writers
-        self.diverged, self.differing, self.adapters = saved.diverged, saved.differing, bound.adapters
+        self.unequal, self.differing, self.adapters = saved.unequal, saved.differing, bound.adapters
+        self.constant = saved.constant
         self.tensors = {
             name: info for one in (saved, bound) for name, info in one.tensors.items() if self._of(name) is one
         }

@@ -1,7 +1,8 @@
 """Which checkpoint a job's incremental saves inherit from, and when another takes its place.
 
 A base is whole, and the ranks of the present generation have written it or read it in full. It is safe from Keep and
-from prune with no mark: for as long as a save may name it, it is the run's latest checkpoint or the latest's base.
+from prune with no mark: for as long as a save may name it, it is the run's latest good checkpoint or that one's
+base. So a save that has diverged is never a base.
 """
 
 import asyncio
@@ -30,7 +31,7 @@ class Bases:
         if self._current and self._current.generation == save.generation:
             save.base = self._current
         else:
-            self._current = save if self._is_on and save.keepers else None
+            self._current = save if self._is_on and save.keepers and not save.judgement.diverged else None
 
     def on_restore(self, base: TierSave | None) -> None:
         """Start anew, from a base that the restore has read or from none."""
@@ -38,7 +39,7 @@ class Bases:
 
     async def before_commit(self, save: TierSave, manifest: Manifest, others: Sequence[TierSave]) -> None:
         """Make the next save whole, or this one the base, if too much has changed. Then wait until it may commit."""
-        is_newer = self._current is not None and self._current.attempt < save.attempt
+        is_newer = self._current is not None and self._current.attempt < save.attempt and not manifest.diverged
         if manifest.base:
             if is_newer and manifest.nbytes > manifest.base.nbytes:
                 self._current = None

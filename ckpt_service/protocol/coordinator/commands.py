@@ -8,8 +8,17 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from ckpt_service.errors import BudgetError, CheckpointError, ServiceError, SilenceError, SpoiledError
-from ckpt_service.format import Kind, Position
+from ckpt_service.errors import (
+    BudgetError,
+    CheckpointError,
+    DamageError,
+    DivergedError,
+    ServiceError,
+    SilenceError,
+    SpoiledError,
+    UnshardableError,
+)
+from ckpt_service.format import Kind, Origin, Position
 from ckpt_service.options import Source, Step
 from ckpt_service.protocol import Settings, T, Tasks, now
 from ckpt_service.protocol.coordinator.generation import Generation
@@ -38,6 +47,8 @@ class Commands:
         self._is_deferred = self._has_warned_of_writes = False
         self._raising: asyncio.Task[None] | None = None
         self._stopping: asyncio.Task[None] | None = None
+        self._hastening: asyncio.Task[None] | None = None
+        self._timed_kind = Kind(settings.schedule.kind)
         self._unannounced: dict[Position, CheckpointInfo] = {}
         self._announcing = asyncio.Lock()
         self.saves: Saves
@@ -54,7 +65,7 @@ class Commands:
 
     def start(self, saves: Saves) -> None:
         self.saves = saves
-        if self._settings.schedule.every_s or self._settings.schedule.overhead:
+        if self._settings.schedule.every_s or self._settings.schedule.overhead or self._settings.safety_s:
             self._tasks.repeat("a timed save", self._keep_time)
 
     async def save(self, kind: Kind | None, timeout_s: float, action: Action = Action.SAVE) -> CheckpointInfo:
@@ -114,10 +125,10 @@ class Commands:
                 self._is_deferred = True
                 self._tasks.start(self._catch_up())
         elif isinstance(result, CheckpointError):
-            self.failed_saves, self.last_error = self.failed_saves + 1, str(result)
+            self._save_failed(request, result)
         else:
             self.commits += 1
-            if self._settings.announces_commits:
+            if self._settings.announces_commits and result.is_good and request.origin is not Origin.SAFETY:
                 self._unannounced[position_of(result.path)] = result
                 self._tasks.start(self._announce())
 
@@ -158,8 +169,24 @@ class Commands:
             "before step() returns from now on. That costs training their copy, as a call of fence() would"
         )
 
+    def _save_failed(self, request: SaveRequest, error: CheckpointError) -> None:
+        self.failed_saves += 1
+        self.last_error = str(error)
+        # Nobody has said which kind a safety save should be.
+        if isinstance(error, UnshardableError) and request.origin is Origin.SAFETY and request.kind is Kind.SHARDED:
+            self._timed_kind = Kind.LOCAL
+            self._save_soon()
+        elif isinstance(error, DamageError) and request.scheduled:
+            self._save_soon()  # with its base, the run may have lost every checkpoint
+
+    def _save_soon(self) -> None:
+        if self._hastening is None or self._hastening.done():
+            self._hastening = self._tasks.start(self.give(Command(Action.TIMED, self._timed_kind)))
+
     def _snapshot_failed(self, error: CheckpointError) -> None:
         self.last_error = str(error)
+        if isinstance(error, DivergedError):
+            self._save_soon()  # which is kept for the post-mortem, and counts towards max_failures
         if isinstance(error, BudgetError):
             self.raise_on_all_ranks(error)
         elif not isinstance(error, ServiceError):
@@ -207,14 +234,14 @@ class Commands:
     async def _keep_time(self) -> None:
         await self.saves.commits.settle()
         schedule = self._settings.schedule
-        every_s = schedule.every_s or math.inf
+        every_s = schedule.every_s or self._settings.safety_s or math.inf
         if schedule.overhead:
             costs = [progress.save_cost_s or 0 for progress in (await self._generation()).progress.values()]
             every_s = min(every_s, max(costs, default=0) / schedule.overhead or _UNMEASURED_S)
         if (left_s := self.saves.last_began + every_s - now()) > 0:
             await asyncio.sleep(min(left_s, _UNMEASURED_S) if schedule.overhead else left_s)
         else:
-            await self.give(Command(Action.TIMED))
+            await self.give(Command(Action.TIMED, self._timed_kind))
             self.saves.last_began = now()
 
     async def _catch_up(self) -> None:

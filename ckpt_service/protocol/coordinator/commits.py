@@ -9,16 +9,17 @@ from contextlib import suppress
 from dataclasses import replace
 
 from ckpt_service.errors import CheckpointError, DamageError, ServiceError, VanishedError, as_checkpoint_error
-from ckpt_service.format import Manifest, Position
+from ckpt_service.format import Manifest, Origin, Position
 from ckpt_service.protocol import Settings, Tasks, Transport, is_set_within
 from ckpt_service.protocol.coordinator.bases import Bases
 from ckpt_service.protocol.coordinator.journal import Journal
 from ckpt_service.protocol.coordinator.receipts import TierSave
 from ckpt_service.protocol.keeper.keeper import Keeper
 from ckpt_service.results import CheckpointInfo, Upload
-from ckpt_service.storage.run import Writer, pointers
+from ckpt_service.storage.run import Writer, drop_in, pointers
 from ckpt_service.storage.run.pruning import Pruner
 from ckpt_service.storage.run.retention import Selection
+from ckpt_service.storage.run.standing import mark_damage
 
 _KEPT_OUTCOMES = 64
 _ASKING_S = 0.5
@@ -37,7 +38,8 @@ class Commits:
     ) -> None:
         self._writer, self._settings, self._transport, self._on_settled = writer, settings, transport, on_settled
         self._journal = journal
-        self._pruner = Pruner(writer.run, Selection(writer.run, settings.keep), writer, self._log_removal)
+        self._selection = Selection(writer.run, settings.keep, check_finite=settings.check_finite)
+        self._pruner = Pruner(writer.run, self._selection, writer, self._log_removal)
         self._retaining = asyncio.Lock()
         self._withdrawals: set[asyncio.Task[None]] = set()
         self._tasks = Tasks(journal.warn)
@@ -54,6 +56,15 @@ class Commits:
             return min(save.plan.nbytes, sum(save.uploaded_bytes.values()))
 
         return [Upload(save.request.step, done(save), save.plan.nbytes) for save in self.unsettled]
+
+    def good_metrics(self) -> list[tuple[int, dict[str, float]]]:
+        """Give the step and the metrics of each good checkpoint that this job knows of, and of each that is to come."""
+        infos = self._selection.infos
+        found = [(info.step, info.metrics) for info in infos.values() if info.is_good]
+        for save in self.saves.values():
+            if save.attempt not in infos and not (save.judgement.diverged or isinstance(save.result, CheckpointError)):
+                found.append((save.request.step, save.request.metrics))
+        return found
 
     def begin(self, save: TierSave, metadata: Awaitable[tuple[bytes, Manifest]] | None = None) -> None:
         """Begin to wait for a save. `metadata` stands in for its own, when its data does not come from the ranks."""
@@ -95,7 +106,8 @@ class Commits:
 
     def tidy_soon(self) -> None:
         """Clear what earlier jobs, saves and restores have left, in the background."""
-        self._tasks.start(self._tidy())
+        if not self._settings.keep.keeps_all:
+            self._tasks.start(self._tidy())
 
     async def finish(self) -> None:
         """Wait also until the remains of failed saves are cleared."""
@@ -107,27 +119,41 @@ class Commits:
                 index, manifest = await metadata
                 if (keep := self._settings.keep).metric:
                     manifest = replace(manifest, ranking=(keep.metric, keep.mode))
+                if self._settings.is_drop_in:
+                    replaces = await asyncio.to_thread(drop_in.stock_checksum, self._writer.run)
+                    manifest = replace(manifest, origin=Origin.DROP_IN, replaces=replaces)
                 await self.bases.before_commit(save, manifest, self.unsettled)
                 save.result, save.manifest = await asyncio.to_thread(self._commit, save, index, manifest), manifest
             except VanishedError as error:
                 raise await asyncio.to_thread(self._writer.cause_of, error, save.attempt) from None
         except Exception as error:
+            if isinstance(error, DamageError) and save.base:
+                await asyncio.to_thread(mark_damage, self._writer.run.folder_of(save.base.attempt), error)
+                error = DamageError(f"its base is not sound, so the next save will be whole: {error}")
             save.fail("save", error)
         save.decided.set()
         self.bases.on_settled(save, has_lost_base=isinstance(save.result, DamageError))
         save.settled.set()
         self._on_settled(save)
         if isinstance(save.result, CheckpointInfo):
-            self._withdrawals.add(withdrawal := self._tasks.start(self._retain(self._pruner.withdraw)))
-            await withdrawal
-            self._withdrawals.remove(withdrawal)
-            await self._tidy()
+            await self._make_way_for(save)
         elif await is_set_within(save.all_reported, self._settings.join_timeout_s):
             # Whatever stays is no checkpoint, and a later pass clears it.
             with suppress(CheckpointError):
                 await asyncio.to_thread(self._writer.abandon, save.attempt)
 
+    async def _make_way_for(self, save: TierSave) -> None:
+        """Delete what a commit has replaced. With no rule, only a diverged save or a safety save replaces anything."""
+        if not self._settings.keep.keeps_all or save.judgement.diverged or save.request.origin is Origin.SAFETY:
+            self._withdrawals.add(withdrawal := self._tasks.start(self._retain(self._pruner.withdraw)))
+            await withdrawal
+            self._withdrawals.remove(withdrawal)
+            await self._tidy()
+
     async def _tidy(self) -> None:
+        if self._settings.keep.keeps_all:
+            await self._retain(lambda: self._pruner.sweep(lambda *_: False))
+            return
         # Saves that begin from now on get later positions.
         busy = [save.attempt.position for save in self.unsettled]
         first_busy = min(busy, default=Position(self._writer.claim.epoch, self._writer.sequence + 1))
@@ -139,7 +165,7 @@ class Commits:
 
     def _commit(self, save: TierSave, index: bytes, manifest: Manifest) -> CheckpointInfo:
         run = self._writer.run
-        if self._settings.writes_pointers:
+        if self._settings.writes_pointers and not manifest.diverged and manifest.origin is not Origin.SAFETY:
             # First, so that retention never sees the checkpoint without it.
             pointers.write(run, save.attempt)
         self._writer.commit(save.attempt, index, manifest)
@@ -147,9 +173,8 @@ class Commits:
 
     async def _retain(self, part: Callable[[], object]) -> None:
         try:
-            if not self._settings.keep.keeps_all:
-                async with self._retaining:
-                    await asyncio.to_thread(part)
+            async with self._retaining:
+                await asyncio.to_thread(part)
         except Exception as error:
             cause = as_checkpoint_error(error)
             self._journal.warn(

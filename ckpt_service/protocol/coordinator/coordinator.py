@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
-from ckpt_service.errors import CheckpointError, MissingError, ServiceError, SpoiledError
+from ckpt_service.errors import CheckpointError, DamageError, MissingError, ServiceError, SpoiledError
 from ckpt_service.format import Kind, Name, Position
 from ckpt_service.options import Source, Step
 from ckpt_service.protocol import Service, Settings, Tasks, Transport, is_set_within, now
@@ -19,13 +19,14 @@ from ckpt_service.protocol.coordinator.barriers import common_error
 from ckpt_service.protocol.coordinator.changes import Changes
 from ckpt_service.protocol.coordinator.commands import Commands
 from ckpt_service.protocol.coordinator.generation import Generation
-from ckpt_service.protocol.coordinator.joins import Joins
+from ckpt_service.protocol.coordinator.joins import Answer, Joins
 from ckpt_service.protocol.coordinator.journal import Journal
 from ckpt_service.protocol.coordinator.latest import Latest
 from ckpt_service.protocol.coordinator.preemption_watch import PreemptionWatch
 from ckpt_service.protocol.coordinator.recorder import Recorder
 from ckpt_service.protocol.coordinator.restores import Restores
 from ckpt_service.protocol.coordinator.saves import Saves
+from ckpt_service.protocol.coordinator.scores import Scores
 from ckpt_service.protocol.coordinator.store_watch import StoreWatch
 from ckpt_service.protocol.keeper.keeper import HEARTBEAT_S
 from ckpt_service.protocol.messages import (
@@ -35,6 +36,7 @@ from ckpt_service.protocol.messages import (
     Departure,
     JoinResult,
     LineageState,
+    Offer,
     Phase,
     PhaseReport,
     RankInfo,
@@ -42,6 +44,7 @@ from ckpt_service.protocol.messages import (
     Receipt,
     Resend,
     RestoreRequest,
+    Ruling,
     SaveJoin,
     SaveRequest,
     Ticket,
@@ -49,7 +52,7 @@ from ckpt_service.protocol.messages import (
     Verdict,
 )
 from ckpt_service.results import CheckpointInfo, Recovery, Restored, RunStatus
-from ckpt_service.storage.run import Attempt, Candidate, Run, Snapshot, Writer, choice, pointers
+from ckpt_service.storage.run import Attempt, Candidate, Run, Snapshot, Standings, Writer, choice, pointers
 from ckpt_service.storage.run.record import Ending
 
 # Enough that requests to storage which hang leave some for planning.
@@ -70,10 +73,12 @@ class Coordinator(Service):
         self._store_watch = StoreWatch(settings, lambda: self._run.newest_epoch(), self._journal)
         self._generation = Generation(-1, 0, settings)
         self._commands = Commands(settings, self._ready_generation, self._journal)
-        self._recorder, self._latest, self._changes = Recorder(self._journal), Latest(self._journal), Changes()
+        self._recorder, self._changes = Recorder(self._journal), Changes()
+        self._latest = Latest(self._journal, settings.check_finite)
+        self._scores = Scores(settings, self._journal)
         self._joins = Joins(self._id, settings, self._begin_save, self._on_outcome)
         self._saves: Saves | None = None
-        self._restores: Restores
+        self._restores: Restores | None = None
         self._admitting = asyncio.Lock()
         self._recoveries: list[Recovery] = []
         self._is_over = False
@@ -132,7 +137,7 @@ class Coordinator(Service):
             self._generation.on_progress(caller.rank, progress)
             self._generation.ballots.acted(caller.rank, ballot, result)
 
-    async def join_save(self, caller: Caller, join: SaveJoin) -> Ticket | Resend | None:
+    async def join_save(self, caller: Caller, join: SaveJoin) -> Answer | Resend:
         """Wait for all ranks. Returns None if the save is deferred."""
         generation = await self._entered(caller)
         if (progress := join.request.progress) and caller.rank == 0:
@@ -140,6 +145,9 @@ class Coordinator(Service):
             self._recorder.on_save(progress)
         answer = self._joins.join(generation, caller.rank, join)
         return answer if isinstance(answer, Resend) else await answer
+
+    async def offer(self, caller: Caller, offer: Offer) -> Ruling:
+        return await self._scores.offer(await self._entered(caller), self._writing, caller.rank, offer)
 
     async def check_save(
         self, position: Position, rank: int, spoilage: tuple[SpoiledError, list[Name]] | None
@@ -165,22 +173,25 @@ class Coordinator(Service):
         # It was our predecessor's, which may have got as far as the manifest.
         with suppress(MissingError):
             if tier is Tier.STORAGE:
-                return await asyncio.to_thread(self._run.info, attempt)
+                return await asyncio.to_thread(Standings(self._run).of, attempt)
         raise ServiceError(f"the save of step {attempt.step} failed: the coordinator died before it was complete")
 
     async def begin_restore(self, caller: Caller, request: RestoreRequest) -> Candidate | None:
         generation = await self._entered(caller)
+        assert self._restores
         return await self._restores.begin(generation, caller.rank, request)
 
     async def end_restore_phase(self, caller: Caller, phase: Phase, report: PhaseReport) -> Verdict:
         generation = await self._entered(caller)
+        assert self._restores
         return await self._restores.end_phase(generation, caller.rank, phase, report)
 
     async def pointed(self, caller: Caller) -> list[CheckpointInfo]:
-        """Give all ranks the same list of the checkpoints that have pointers, in the order saved."""
+        """Give all ranks the same list of the good checkpoints that have pointers, in the order saved."""
 
         async def decide(_: list[None]) -> list[CheckpointInfo]:
-            return await asyncio.to_thread(lambda: self._run.checkpoints(pointers.attempts(self._run)))
+            infos = await asyncio.to_thread(lambda: Standings(self._run).among(pointers.attempts(self._run)))
+            return [info for info in infos.values() if info.is_good]
 
         barriers = (await self._entered(caller)).barriers
         return await barriers.wait(caller.rank, "a report of checkpoints", None, decide, self._settings.timeout_s)
@@ -207,6 +218,8 @@ class Coordinator(Service):
             return False
         generation = self._generation_of(caller)
         generation.leave(caller.rank, why)
+        if self._restores:
+            self._restores.let_go()
         if not self._settings.is_supervised:
             rank = f"rank {caller.rank}"
             self._record_ending(f"{rank} {why}" if why is Departure.DIED else cause and f"{rank}: {cause}")
@@ -285,7 +298,7 @@ class Coordinator(Service):
         return await self._commands.restore(source, step, timeout_s)
 
     async def status(self) -> RunStatus:
-        latest = await self._latest.get()
+        latest, diverged = await self._latest.get()
         generation, commands, saves = self._generation, self._commands, self._saves
         snapshot, progress = saves.snapshots.newest if saves else None, self._progress()
         return RunStatus(
@@ -304,6 +317,7 @@ class Coordinator(Service):
             recoveries=self._recoveries,
             deferred_saves=commands.deferred_saves,
             store_unreachable_s=self._store_watch.unreachable_s,
+            diverged=diverged,
         )
 
     # For followers
@@ -350,6 +364,8 @@ class Coordinator(Service):
     def _end(self, why: str) -> None:
         if self._saves and not self._generation.ended:
             self._saves.commits.ask_keepers(self._generation.number)
+        if self._restores:
+            self._restores.let_go()
         self._generation.end(why)
 
     async def _entered(self, caller: Caller) -> Generation:
@@ -372,6 +388,8 @@ class Coordinator(Service):
             if tier is Tier.STORAGE:
                 self._latest.on_commit(result)
             self._changes.announce()
+        elif isinstance(result, DamageError):
+            self._latest.find(self._run)
 
     def _record_ending(self, failure: str | None) -> None:
         self._recorder.end_job(Ending.FAILED if failure else self._commands.ending, failure or "")
@@ -385,13 +403,13 @@ class Coordinator(Service):
     ) -> list[Ticket] | None:
         requests = [item for item in payloads if isinstance(item, SaveRequest)]
         if len(requests) == len(payloads) and (location := requests[0].location):
-            self._commands.saves = self._saves = await self._writing.move_to(location)
+            self._commands.saves = self._saves = await self._writing.move_to(location, requests[0].overwrite)
         return await self._writing.begin(generation, payloads)
 
     async def _admit(self, generation: Generation, members: list[RankInfo]) -> JoinResult:
         async with self._admitting:
             is_new = has_checkpoints = False
-            if not hasattr(self, "_restores"):
+            if self._restores is None:
                 is_new, has_checkpoints = await self._open(members)
             elif self._saves:
                 await self._saves.snapshots.abandon()
@@ -423,7 +441,7 @@ class Coordinator(Service):
                 await saves.adopt_snapshot()
             self._commands.start(saves)
             saves.commits.tidy_soon()
-            if settings.keeps_record:
+            if not settings.is_drop_in:
                 await self._recorder.open(run, writer.claim.epoch, is_new=not lineage)
             self._latest.find(run)
         self._restores = Restores(settings, run, self._saves, self._on_head)

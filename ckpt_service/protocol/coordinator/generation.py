@@ -10,7 +10,15 @@ from ckpt_service.protocol.coordinator.ballots import Ballots
 from ckpt_service.protocol.coordinator.barriers import Barriers
 from ckpt_service.protocol.coordinator.planner import SavePlan, differing_keys, make_plan
 from ckpt_service.protocol.coordinator.snapshots import replica_ranks
-from ckpt_service.protocol.messages import Departure, JoinResult, RankInfo, RankInventory, RankProgress, Ticket
+from ckpt_service.protocol.messages import (
+    Departure,
+    JoinResult,
+    Postponement,
+    RankInfo,
+    RankInventory,
+    RankProgress,
+    Ticket,
+)
 
 
 class Generation:
@@ -26,9 +34,12 @@ class Generation:
         self.ended: CheckpointError | None = None
         # Ranks that may have missed a ticket which others got from the coordinator before.
         self.behind: set[int] = set()
-        self.joins: dict[int, tuple[int, asyncio.Future[Ticket | None]]] = {}  # each rank's last, by serial
+        self.joins: dict[
+            int, tuple[int, asyncio.Future[Ticket | Postponement | None]]
+        ] = {}  # each rank's last, by serial
         self.entered, self._entry_deadline = asyncio.Event(), math.inf
         self.free_digests: dict[int, bytes] = {}  # of what may differ between ranks, as each last gave them
+        self.sightings: dict[int, bytes] = {}
         self._inventory: dict[int, tuple[int, RankInventory]] = {}
         self._catalogs: dict[bytes, bytes] = {}  # since the last plan
         self._plans: dict[Kind, tuple[frozenset[int], SavePlan]] = {}

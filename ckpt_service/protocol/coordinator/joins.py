@@ -8,10 +8,11 @@ from ckpt_service.errors import CheckpointError, ServiceError
 from ckpt_service.protocol import Settings
 from ckpt_service.protocol.coordinator.generation import Generation
 from ckpt_service.protocol.coordinator.saves import Listener
-from ckpt_service.protocol.messages import Resend, SaveJoin, SaveRequest, Ticket, Tier
+from ckpt_service.protocol.messages import Postponement, RankInventory, Resend, SaveJoin, SaveRequest, Ticket, Tier
 
 # Begins the save, from each rank's request or error. It gives the ranks' tickets, or None if the save is deferred.
 Begin = Callable[[Generation, list[SaveRequest | CheckpointError]], Awaitable[list[Ticket] | None]]
+Answer = Ticket | Postponement | None
 
 
 class Joins:
@@ -21,23 +22,24 @@ class Joins:
         self._coordinator, self._settings, self._begin, self._listener = coordinator, settings, begin, listener
         self._failed_label = ""
 
-    def join(self, generation: Generation, rank: int, join: SaveJoin) -> asyncio.Future[Ticket | None] | Resend:
+    def join(self, generation: Generation, rank: int, join: SaveJoin) -> asyncio.Future[Answer] | Resend:
         """Give the answer to wait for. A repeat of the rank's last call gets the same one, and joins nothing more."""
         if rank not in generation.joins or generation.joins[rank][0] != join.serial:
-            if not (isinstance(join.inventory, CheckpointError) or generation.on_inventory(rank, join.inventory)):
+            if isinstance(join.inventory, RankInventory | int) and not generation.on_inventory(rank, join.inventory):
                 return Resend.INVENTORY
             generation.joins[rank] = join.serial, asyncio.ensure_future(self._wait(generation, rank, join))
         return generation.joins[rank][1]
 
-    async def _wait(self, generation: Generation, rank: int, join: SaveJoin) -> Ticket | None:
+    async def _wait(self, generation: Generation, rank: int, join: SaveJoin) -> Answer:
         request, settings = join.request, self._settings
         was_behind = rank in generation.behind
         generation.behind.discard(rank)
         if join.coordinator != self._coordinator and was_behind:
             raise ServiceError(f"{request.label} failed: the coordinator died as it began")
         generation.keepers[rank], generation.free_digests[rank] = join.keeper, join.free_digests
+        generation.sightings[rank] = join.sightings
         payload = join.inventory if isinstance(join.inventory, CheckpointError) else request
-        begin = functools.partial(self._begin, generation)
+        begin = functools.partial(self._begin_unless_postponed, generation)
         timeout_s = settings.stall_s if request.ballot else settings.join_timeout_s
         try:
             tickets = await generation.barriers.wait(rank, request.label, payload, begin, timeout_s)
@@ -47,5 +49,15 @@ class Joins:
                 self._listener(request, Tier.STORAGE if request.durable else Tier.MEMORY, error)
             generation.ballots.acted(rank, request.ballot or "", error)
             raise
+        if isinstance(tickets, Postponement):
+            return tickets
         generation.ballots.acted(rank, request.ballot or "", tickets and tickets[0].attempt.position)
         return tickets[rank] if tickets else None
+
+    async def _begin_unless_postponed(
+        self, generation: Generation, payloads: list[SaveRequest | CheckpointError]
+    ) -> list[Ticket] | Postponement | None:
+        requests = [item for item in payloads if isinstance(item, SaveRequest)]
+        if len(requests) == len(payloads) and any(request.is_accumulating for request in requests):
+            return Postponement.POSTPONED
+        return await self._begin(generation, payloads)

@@ -4,46 +4,48 @@ import asyncio
 from contextlib import suppress
 
 from ckpt_service.errors import CheckpointError
+from ckpt_service.format import Position
 from ckpt_service.protocol import Tasks, now
 from ckpt_service.protocol.coordinator.journal import Journal
 from ckpt_service.results import CheckpointInfo
-from ckpt_service.storage.run import Attempt, Run, position_of
+from ckpt_service.storage.run import Run, Standings, position_of
+from ckpt_service.storage.run.standing import latest_and_diverged
 
 # How long after a restore a status waits for storage to name it.
 _FINDING_S = 5.0
 
 
 class Latest:
-    def __init__(self, journal: Journal) -> None:
+    """Knows the latest good checkpoint, and a newer one that has diverged."""
+
+    def __init__(self, journal: Journal, check_finite: bool) -> None:
         self._tasks = Tasks(journal.warn)
-        self._info: CheckpointInfo | None = None
-        self._commits = 0
+        self._check_finite = check_finite
+        self._found: list[CheckpointInfo] = []  # in storage
+        self._committed: dict[bool, CheckpointInfo] = {}  # since that look began: the newest, by whether it is good
         self._finding: tuple[asyncio.Task[None], float] | None = None  # with a deadline
 
-    async def get(self) -> CheckpointInfo | None:
+    async def get(self) -> tuple[CheckpointInfo | None, CheckpointInfo | None]:
         if self._finding:
             task, deadline = self._finding
             await asyncio.wait([task], timeout=max(0, deadline - now()))
-        return self._info
+        return latest_and_diverged(sorted([*self._found, *self._committed.values()], key=_position, reverse=True))
 
     def on_commit(self, info: CheckpointInfo) -> None:
-        self._commits += 1
-        if self._info is None or position_of(info.path) > position_of(self._info.path):
-            self._info = info
+        self._committed[info.is_good] = max(info, self._committed.get(info.is_good, info), key=_position)
 
     def find(self, run: Run) -> None:
-        """Ask storage in the background, when a job starts and whenever a restore has moved the head."""
+        """Ask storage in the background: when a job starts, a restore has moved the head, or damage has shown."""
         if self._finding:
             self._finding[0].cancel()  # its answer is out of date, and might come last
-        self._finding = self._tasks.start(self._find(run, self._commits)), now() + _FINDING_S
+        self._found += self._committed.values()
+        self._committed = {}
+        self._finding = self._tasks.start(self._find(run)), now() + _FINDING_S
 
-    async def _find(self, run: Run, commits: int) -> None:
+    async def _find(self, run: Run) -> None:
         with suppress(CheckpointError):
-            info = await asyncio.to_thread(_read, run)
-            if commits == self._commits:
-                self._info = info
+            self._found = await asyncio.to_thread(Standings(run, self._check_finite).back_to_good)
 
 
-def _read(run: Run) -> CheckpointInfo | None:
-    attempts = (item for item in run.lineage() if isinstance(item, Attempt))
-    return next((run.info(item) for item in attempts if run.is_committed(item)), None)
+def _position(info: CheckpointInfo) -> Position:
+    return position_of(info.path)

@@ -6,17 +6,26 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ckpt_service.errors import CheckpointError, name_ranks
+from ckpt_service.errors import CheckpointError, UnshardableError, name_ranks
 from ckpt_service.format import Kind
 from ckpt_service.format.envelope import unpack
-from ckpt_service.format.layout import Entry, Layout, Name, PackedTable, Role, Table, TensorInfo, format_name
+from ckpt_service.format.layout import (
+    OPTIMIZER_ROLES,
+    Entry,
+    Layout,
+    Name,
+    PackedTable,
+    Role,
+    Table,
+    TensorInfo,
+    format_name,
+)
 from ckpt_service.format.part import piece_key
 from ckpt_service.format.regions import Ints, Marks, best_of_groups, group_rows
 from ckpt_service.protocol.messages import RankInventory
 
 # These are small, and so come from the lowest rank that has them.
 _FROM_LOWEST = (Role.BUFFER, Role.TRANSIENT, Role.SCALAR)
-_OPTIMIZER_ROLES = (Role.ELEMENTWISE, Role.SCALAR, Role.DERIVED, Role.BOUND)
 
 
 @dataclass(frozen=True)
@@ -25,7 +34,7 @@ class SavePlan:
     writes: list[bytes]  # for each rank, as in its ticket
     loads: list[int]  # the bytes that each rank writes
     nbytes: int
-    diverged: tuple[Name, ...] = ()  # optimizer state that the shards hold in different forms
+    unequal: tuple[Name, ...] = ()  # optimizer state that the shards hold in different forms
 
 
 class _Cohort(NamedTuple):
@@ -104,13 +113,13 @@ def make_plan(inventory: Sequence[RankInventory], kind: Kind, differing: Collect
         int(rank): row.tobytes() for cohort in cohorts for rank, row in zip(cohort.ranks, cohort.writes, strict=True)
     }
     loads, in_order = assigner.load.tolist(), [writes[rank] for rank in range(len(inventory))]
-    return SavePlan(layout.encode(), in_order, loads, sum(loads), tuple(sorted(assigner.diverged)))
+    return SavePlan(layout.encode(), in_order, loads, sum(loads), tuple(sorted(assigner.unequal)))
 
 
 class _Assigner:
     def __init__(self, world_size: int, kind: Kind, differing: set[Name]) -> None:
         self.tables: list[PackedTable] = []
-        self._kind, self.differing, self.diverged = kind, differing, set[Name]()
+        self._kind, self.differing, self.unequal = kind, differing, set[Name]()
         self.load = np.zeros(world_size, np.int64)
         self._numbers: dict[PackedTable, int] = {}
         self._replicas: dict[Any, tuple[Ints, bool]] = {}
@@ -126,17 +135,17 @@ class _Assigner:
 
     def _allow_variants(self, name: Name, variants: list[_Holder]) -> None:
         roles = [holder.info.role for holder in variants]
-        is_optimizers = all(role in _OPTIMIZER_ROLES for role in roles)
+        is_optimizers = all(role in OPTIMIZER_ROLES for role in roles)
         if all(role == Role.BUFFER for role in roles):
             self.differing.add(name)
         elif is_optimizers and self._kind is Kind.LOCAL:
-            self.diverged.add(name)
+            self.unequal.add(name)
         else:
             found = (
                 f"{h.info.dtype}{list(h.info.shape)} ({h.info.role}) on rank {h.cohort.ranks[0]}" for h in variants[:2]
             )
             advice = "Mark what differs between ranks with PerRank, or give it names of its own with Parts(rename=...)"
-            raise CheckpointError(
+            raise (UnshardableError if is_optimizers else CheckpointError)(
                 f"cannot save {format_name(name)}: it is {', but '.join(found)}, or is sharded in another way there. "
                 + ("Save with kind='local'" if is_optimizers else advice)
             )
@@ -173,13 +182,13 @@ class _Assigner:
         if not is_whole:
             is_optimizers = info.role == Role.ELEMENTWISE
             if not (is_optimizers and self._kind is Kind.LOCAL):
-                raise CheckpointError(
+                raise (UnshardableError if is_optimizers else CheckpointError)(
                     f"cannot save {format_name(name)}: the pieces on {name_ranks(table.ranks.tolist())} do not make up "
                     f"a tensor of shape {info.shape}. Every rank that holds some of it must list it"
                     + ". If they keep different state, save with kind='local'"
                     * is_optimizers
                 )
-            self.diverged.add(name)
+            self.unequal.add(name)
         return groups
 
 

@@ -6,13 +6,22 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Self, cast
 
-from ckpt_service.errors import CheckpointError, ServiceError, SpoiledError, abbreviate, as_checkpoint_error, name_ranks
+from ckpt_service.errors import (
+    CheckpointError,
+    ServiceError,
+    SpoiledError,
+    UnshardableError,
+    abbreviate,
+    as_checkpoint_error,
+    name_ranks,
+)
 from ckpt_service.format import Kind, Manifest, Name, format_name
 from ckpt_service.format.envelope import checksum_of, unpack
 from ckpt_service.format.index import encode_index
 from ckpt_service.format.manifest import Base
 from ckpt_service.protocol import is_set_within, now
 from ckpt_service.protocol.coordinator.barriers import common_error
+from ckpt_service.protocol.coordinator.divergence import Judgement
 from ckpt_service.protocol.coordinator.planner import SavePlan
 from ckpt_service.protocol.messages import Receipt, SaveRequest
 from ckpt_service.results import CheckpointInfo
@@ -31,6 +40,7 @@ class TierSave:
     keepers: Sequence[str]  # by rank
     generation: int
     began: float = 0.0  # by the loop's clock
+    judgement: Judgement = field(default_factory=Judgement)
     reports: dict[int, Receipt | CheckpointError] = field(default_factory=dict)
     uploaded_bytes: dict[int, int] = field(default_factory=dict)
     is_hurried: bool = False  # somebody is waiting for it
@@ -108,7 +118,9 @@ class TierSave:
         # By rank, so that one that is missing can never pass for a smaller world.
         receipts = [cast(Receipt, self.reports[rank]) for rank in range(len(self.keepers))]
         base = await self._await_base(sum(receipt.base_bytes for receipt in receipts))
-        return await asyncio.to_thread(assemble, run_id, self.attempt, self.request, self.plan, receipts, base)
+        return await asyncio.to_thread(
+            assemble, run_id, self.attempt, self.request, self.plan, receipts, base, self.judgement
+        )
 
     async def _await_base(self, nbytes: int) -> Base | None:
         if not (nbytes and self.base):
@@ -127,11 +139,13 @@ def assemble(
     plan: SavePlan,
     receipts: Sequence[Receipt],
     base: Base | None = None,
+    judgement: Judgement | None = None,
 ) -> tuple[bytes, Manifest]:
     """Make a checkpoint's index and manifest from the receipts of all its ranks."""
     parts = [item.part_checksum for item in receipts]
-    diverged = dict.fromkeys([*plan.diverged, *_diverged(receipts, request.kind)])
-    index = encode_index(plan.layout, parts, diverged, base.attempt if base else None)
+    unequal = dict.fromkeys([*plan.unequal, *_unequal(receipts, request.kind)])
+    findings, diverged = judgement or Judgement()
+    index = encode_index(plan.layout, parts, unequal, base.attempt if base else None, findings)
     sizes = len(receipts), sum(receipt.nbytes for receipt in receipts)
     return index, Manifest(
         run_id,
@@ -143,10 +157,12 @@ def assemble(
         time.time(),
         checksum_of(index),
         base,
+        diverged=diverged,
+        origin=request.origin,
     )
 
 
-def _diverged(receipts: Sequence[Receipt], kind: Kind) -> list[Name]:
+def _unequal(receipts: Sequence[Receipt], kind: Kind) -> list[Name]:
     """The names whose copies differ. Raises for those that the save cannot hold."""
     # Ranks nearly always send the same bytes, which are then parsed once.
     senders: dict[bytes, int] = {}
@@ -167,7 +183,7 @@ def _diverged(receipts: Sequence[Receipt], kind: Kind) -> list[Name]:
             "give it names of its own with Parts(rename=...)"
         )
     if expected and kind is Kind.SHARDED:
-        raise CheckpointError(
+        raise UnshardableError(
             f"replicas differ between ranks: {abbreviate(expected.values())}. A sharded save would keep only one of "
             "each: synchronise them, or save with kind='local'. If they are different stages or experts, give them "
             "names of their own with Parts(rename=...)"

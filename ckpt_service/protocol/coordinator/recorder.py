@@ -86,7 +86,8 @@ class Recorder:
             job.snapshots += isinstance(result, CheckpointInfo) and not request.durable
         elif isinstance(result, CheckpointInfo):
             job.commits += 1
-            job.saves.append(SaveEvent(at, request.step, max(0.0, time.time() - at), result.nbytes))
+            took_s = max(0.0, time.time() - at)
+            job.saves.append(SaveEvent(at, request.step, took_s, result.nbytes, diverged=tuple(result.diverged)))
         elif result:
             job.failed_saves += 1
             job.saves.append(SaveEvent(at, request.step, max(0.0, time.time() - at), 0, error=_brief(str(result))))

@@ -1,17 +1,25 @@
 """The coordinator's side of restoring: one checkpoint for all, and one outcome.
 
 The ranks pass three barriers: to learn which checkpoint to try, when each has checked it against its
-state, and when each has written it. Damage sends all of them back to the checkpoint before.
+state, and when each has written it. Damage sends all of them back to the checkpoint before,
+and one that has diverged is passed over.
 """
 
 import asyncio
-import functools
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
-from ckpt_service.errors import CheckpointError, DamageError, MismatchError, ServiceError, abbreviate, name_ranks
+from ckpt_service.errors import (
+    CheckpointError,
+    DamageError,
+    DivergedError,
+    MismatchError,
+    ServiceError,
+    abbreviate,
+    divergence,
+    name_ranks,
+)
 from ckpt_service.options import Best
 from ckpt_service.protocol import Settings
 from ckpt_service.protocol.coordinator.barriers import common_error
@@ -19,7 +27,10 @@ from ckpt_service.protocol.coordinator.generation import Generation
 from ckpt_service.protocol.coordinator.receipts import TierSave
 from ckpt_service.protocol.coordinator.saves import Saves
 from ckpt_service.protocol.messages import Leftover, Phase, PhaseReport, RestoreRequest, Verdict
-from ckpt_service.storage.run import LAPSE_S, Attempt, Candidate, Purpose, Run, Snapshot, choice
+from ckpt_service.storage.run import LAPSE_S, Attempt, Candidate, Purpose, Run, Snapshot, choice, holds
+from ckpt_service.storage.run.holds import Hold
+from ckpt_service.storage.run.standing import mark_damage
+from ckpt_service.storage.stores import Folder
 
 T = TypeVar("T")
 
@@ -31,9 +42,10 @@ class _Restore:
     candidates: AsyncIterator[Candidate] = field(init=False)
     current: Candidate | None = None
     needs_head: bool = True
-    marked: list[Attempt] = field(default_factory=list)
+    holds: list[Hold] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     damaged: int = 0  # checkpoints in storage
+    diverged: str = ""  # how the last that was passed over has
 
 
 class Restores:
@@ -47,6 +59,7 @@ class Restores:
         """Wait for all ranks, and pick the first checkpoint to try. Returns None if there is nothing to restore."""
 
         async def decide(requests: list[RestoreRequest]) -> Candidate | None:
+            self.let_go()
             self._restore = restore = _Restore(generation, requests[0])
             restore.candidates = self._offer(restore)
             if self._saves:
@@ -66,11 +79,16 @@ class Restores:
 
         return await generation.barriers.wait(rank, phase, report, guarded, self._settings.timeout_s)
 
+    def let_go(self) -> None:
+        """Stop renewing the marks of a restore that its ranks have left."""
+        for hold in self._restore.holds if self._restore else ():
+            hold.let_lapse()
+
     async def _guarded(self, restore: _Restore, work: Awaitable[T]) -> T:
         try:
             return await work
         except CheckpointError:
-            await self._unmark(restore)
+            await self._release(restore)
             raise
 
     async def _next(self, restore: _Restore) -> Candidate | None:
@@ -78,6 +96,11 @@ class Restores:
         if found:
             only, strict = request.only or found.source.only, request.strict and found.source.strict
             found = replace(found, source=replace(found.source, only=only, strict=strict))
+        elif restore.diverged and not restore.damaged:
+            raise DivergedError(
+                f"there is no good checkpoint to restore: {restore.diverged}. Give a new run a new URL. If those "
+                "values are meant, pass check_finite=False"
+            )
         restore.current = found
         return found
 
@@ -104,43 +127,69 @@ class Restores:
             yield candidate
 
     def _find(self, restore: _Restore, snapshots: dict[Attempt, Snapshot]) -> Iterator[Candidate]:
-        request, location = restore.request, self._settings.location
+        request, settings = restore.request, self._settings
         if request.source is not None:
-            yield from (self._mark(restore, item) for item in choice.from_source(*request.source, request.step))
+            yield from self._usable(restore, choice.from_source(*request.source, request.step))
         elif request.step is not None:
-            keep = self._settings.keep
+            keep = settings.keep
             step = Best(keep.metric, keep.mode) if request.step == Best() and keep.metric else request.step
-            yield from (self._mark(restore, item) for item in choice.at_step(location, self._run, step, snapshots))
+            found = choice.at_step(settings.location, self._run, step, snapshots, settings.check_finite)
+            yield from self._usable(restore, found)
         else:
-            latest = functools.partial(choice.latest, location, self._run, snapshots)
-            yield from (self._mark(restore, item, latest) for item in latest())
-            # A run whose checkpoints are all damaged must not start again from the beginning.
-            if request.init_from is not None and not restore.damaged:
+            yield from self._usable(restore, choice.latest(settings.location, self._run, snapshots))
+            # A run whose checkpoints are all bad must not start again from the beginning.
+            if request.init_from is not None and not (restore.damaged or restore.diverged):
                 restore.needs_head = False
-                yield from choice.from_source(*request.init_from, None)
+                yield from self._usable(restore, choice.from_source(*request.init_from, None))
 
-    def _mark(
-        self, restore: _Restore, candidate: Candidate, latest: Callable[[], Iterator[Candidate]] | None = None
-    ) -> Candidate:
-        """Keep a pruning away from it. Even the latest needs that, since a replaced writer may yet commit another."""
+    def _usable(self, restore: _Restore, candidates: Iterable[Candidate]) -> Iterator[Candidate]:
+        """Hold each in turn. One that has diverged is taken only if it was asked for by name."""
+        for candidate in candidates:
+            if not self._hold(restore, candidate):
+                continue
+            info = candidate.standing(self._settings.check_finite)
+            if info and info.diverged:
+                how = divergence(info.step, info.diverged)
+                if not candidate.is_named:
+                    restore.diverged = how
+                    restore.notes.append(f"fell back past a checkpoint that is not good: {how}")
+                    continue
+                restore.notes.append(how)
+            yield candidate
+
+    def _hold(self, restore: _Restore, candidate: Candidate) -> bool:
+        """Keep deletions away from it. Returns False if a live job has just replaced it with a newer one.
+
+        Even the run's own latest needs that, since a replaced writer may yet commit another.
+        """
         if self._saves and (attempt := self._run.attempt_at(candidate.location.url)):
-            restore.marked.append(attempt)
-            marks = self._saves.writer.marks
-            marks.add(Purpose.RESTORING, [attempt])
-            # Nobody goes on to delete what is still the latest, whatever mark they have left on it.
-            if marks.is_being_deleted(attempt) and not (latest and next(latest(), None) == candidate):
+            restore.holds.append(Hold(self._saves.writer.marks, Purpose.RESTORING, attempt))
+            if holds.is_being_deleted(self._run, attempt):
                 raise CheckpointError(
                     f"{candidate.location.url} is being removed. If that was cut short, it can be restored again "
                     f"{LAPSE_S / 60:.0f} minutes after, or from a copy of its folder"
                 )
-        return candidate
+            return True
+        folder = self._open(candidate)
+        restore.holds += filter(None, [holds.hold_for_reading(folder)])
+        return candidate.is_named or not holds.is_too_late(folder)
 
-    async def _unmark(self, restore: _Restore) -> None:
-        marked, restore.marked = restore.marked, []
-        if marked and self._saves:
-            # One that stays only keeps a checkpoint for as long as this job lives.
-            with suppress(CheckpointError):
-                await asyncio.to_thread(self._saves.writer.marks.remove, Purpose.RESTORING, marked)
+    def _open(self, candidate: Candidate) -> Folder:
+        return candidate.location.open(self._settings.timeout_s, is_known=True)
+
+    async def _release(self, restore: _Restore) -> None:
+        while restore.holds:
+            await asyncio.to_thread(restore.holds.pop().release)
+
+    def _note_damage(self, restore: _Restore, error: DamageError) -> None:
+        candidate = restore.current
+        assert candidate
+        if candidate.snapshot:
+            restore.notes.append(f"fell back past a damaged snapshot: {error}")
+        elif candidate.is_named or not holds.is_gone(self._open(candidate)):  # or else a newer one has replaced it
+            mark_damage(self._open(candidate), error)
+            restore.damaged += 1
+            restore.notes.append(f"fell back past a damaged checkpoint: {error}")
 
     async def _judge(self, restore: _Restore, reports: list[PhaseReport]) -> Verdict:
         errors = {rank: report.error for rank, report in enumerate(reports) if report.error}
@@ -150,11 +199,9 @@ class Restores:
             return Verdict(None, list(notes), any(report.used_storage for report in reports))
         lasting = {rank: error for rank, error in errors.items() if not isinstance(error, DamageError)}
         error = common_error(lasting or errors, len(reports))
-        if lasting:
+        if not isinstance(error, DamageError):
             raise error
-        was_snapshot = restore.current is not None and restore.current.snapshot is not None
-        restore.damaged += not was_snapshot
-        restore.notes.append(f"fell back past a damaged {'snapshot' if was_snapshot else 'checkpoint'}: {error}")
+        await asyncio.to_thread(self._note_damage, restore, error)
         if await self._next(restore) is None:
             if not restore.damaged:
                 raise ServiceError(f"the snapshot was lost during the restore, and there is no checkpoint: {error}")
@@ -164,13 +211,14 @@ class Restores:
 
     async def _end(self, restore: _Restore, reports: list[PhaseReport]) -> Verdict:
         verdict, saves = await self._judge(restore, reports), self._saves
-        if verdict.fallback or saves is None or restore.current is None:
+        if verdict.fallback:
             return verdict
+        if saves is None or restore.current is None:
+            await self._release(restore)
+            return verdict
+        saves.divergence.on_restore()
         if restore.needs_head:
-            # After a failure the head may yet appear, so what it names stays marked.
-            marked, restore.marked = restore.marked, []
-            await self._record(saves, restore.current)
-            restore.marked = marked
+            await self._record(saves, restore, restore.current)
             # The head now leads to that base, so no pruning takes it.
             if (base := reports[0].base) and all(report.base for report in reports):
                 info = base.info(self._run.folder_of(base.attempt).url)
@@ -179,12 +227,12 @@ class Restores:
             saves.snapshots.newest = snapshot.manifest
         elif restore.needs_head:
             saves.snapshots.newest = None
-        await self._unmark(restore)
+        await self._release(restore)
         if restore.needs_head:
             saves.commits.tidy_soon()
         return verdict._replace(lineage=saves.lineage)
 
-    async def _record(self, saves: Saves, restored: Candidate) -> None:
+    async def _record(self, saves: Saves, restore: _Restore, restored: Candidate) -> None:
         """Make the restore survive a crash. Even from the latest: a replaced writer may yet commit another."""
         source, attempt = restored.source, self._run.attempt_at(restored.location.url)
         as_saved = source.start_step is None and not (source.keys or source.rename)
@@ -196,6 +244,9 @@ class Restores:
         try:
             await asyncio.to_thread(saves.writer.record_head, target, saves.writer.next_position())
         except CheckpointError as error:
+            if not self._run.folder.store.is_local:  # the request may yet arrive, so what it names stays marked
+                self.let_go()
+                restore.holds.clear()
             raise type(error)(f"the state was restored, but the run could not record it: {error}") from None
         saves.moved_head(position)
         self._on_head()

@@ -1,15 +1,18 @@
 """A job's saves, as the coordinator begins them: which tiers each goes to, and a ticket for every rank."""
 
 import asyncio
+import functools
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
-from ckpt_service.errors import CheckpointError, ServiceError
+from ckpt_service.errors import CheckpointError, DamageError, DivergedError, ServiceError, StorageError, divergence
 from ckpt_service.format import Position
+from ckpt_service.format.index import INDEX, MAX_INDEX_BYTES, Index
 from ckpt_service.protocol import Settings, Transport, now
 from ckpt_service.protocol.coordinator.barriers import common_error
 from ckpt_service.protocol.coordinator.commits import Commits
+from ckpt_service.protocol.coordinator.divergence import Divergence, Judgement
 from ckpt_service.protocol.coordinator.generation import Generation
 from ckpt_service.protocol.coordinator.journal import Journal
 from ckpt_service.protocol.coordinator.planner import SavePlan
@@ -17,7 +20,7 @@ from ckpt_service.protocol.coordinator.receipts import TierSave
 from ckpt_service.protocol.coordinator.snapshots import Snapshots
 from ckpt_service.protocol.messages import Departure, LineageState, ReplicaAssignment, SaveRequest, Ticket, Tier
 from ckpt_service.results import CheckpointInfo
-from ckpt_service.storage.run import Attempt, Run, Snapshot, Writer
+from ckpt_service.storage.run import Attempt, Run, Snapshot, Standings, Writer, drop_in
 from ckpt_service.storage.stores.location import Location
 
 # What was asked, the tier, and how it ended there: None if it was deferred.
@@ -44,6 +47,7 @@ class Saves:
             journal,
             lambda one: listener(one.request, Tier.MEMORY, one.result),
         )
+        self.divergence = Divergence(settings.check_finite, self._last_good_index)
         self._floor, self._base = (lineage.floor, lineage.base) if lineage else (0, None)
         self._origins: dict[Position, Position] = {}  # of checkpoints that are made from snapshots
         self._survey: tuple[Position, asyncio.Future[list[Snapshot]]] | None = None
@@ -53,12 +57,15 @@ class Saves:
     def lineage(self) -> LineageState:
         return LineageState(self.writer.claim, self.writer.sequence, self._floor, self._base)
 
-    async def move_to(self, location: Location) -> "Saves":
+    async def move_to(self, location: Location, overwrite: bool) -> "Saves":
         """Wait for these saves to end, and take the run at `location` over for those that follow."""
         settings = replace(self._settings, location=location)
         await self.commits.finish()
         run = Run(await asyncio.to_thread(location.open, settings.timeout_s))
+        await asyncio.to_thread(drop_in.require_no_other_run, run)
         writer = await asyncio.to_thread(Writer.take_over, run, None, not settings.keep.keeps_all)
+        if not overwrite:  # now that no other process can commit there
+            await asyncio.to_thread(drop_in.require_no_checkpoint, run)
         writer.sequence = self.writer.sequence  # the keepers know a save by its position
         return Saves(writer, None, settings, self._transport, self._journal, self._listener)
 
@@ -91,9 +98,15 @@ class Saves:
             raise common_error(errors, generation.world_size)
         plan = await generation.plan(request.kind)
         in_memory = self._settings.has_memory_tier and await self.snapshots.is_free(patient=not request.scheduled)
-        durable = request.durable and (not request.scheduled or await self._has_caught_up())
+        durable = request.durable and (not request.scheduled or request.wins or await self.has_caught_up())
+        judgement = Judgement()
+        if durable or in_memory:
+            judgement = await self.divergence.judge(plan.layout, list(generation.sightings.values()))
         if generation.ended:
             raise generation.ended
+        if judgement.diverged and not request.durable:
+            raise DivergedError(f"no snapshot is taken, since {divergence(request.step, judgement.diverged)}")
+        in_memory &= not judgement.diverged  # the last good one stays there
         if request.durable and not durable:
             self._listener(request, Tier.STORAGE, None)
         if not (durable or in_memory):
@@ -101,18 +114,19 @@ class Saves:
         attempt, keepers = Attempt(self.writer.next_position(), request.step), list(generation.keepers)
         assignments: list[ReplicaAssignment] | list[None] = [None] * generation.world_size
         if in_memory:
-            snapshot = TierSave(attempt, request, plan, keepers, generation.number, now())
+            snapshot = TierSave(attempt, request, plan, keepers, generation.number, now(), judgement)
             assignments = self.snapshots.begin(snapshot, generation.replicas)
-        base = None
+        base = stored_base = None
         if durable:
             self.last_began = now()
-            self.commits.begin(save := TierSave(attempt, request, plan, keepers, generation.number, now()))
+            self.commits.begin(save := TierSave(attempt, request, plan, keepers, generation.number, now(), judgement))
             base = save.base.attempt.position if save.base else None
+            stored_base = save.base.attempt if save.base and save.base.manifest else None
         for rank, why in generation.barriers.gone.items():
             self.rank_left(generation.number, rank, why)
-        lineage = self.lineage
+        common = self.lineage, base, request.location, stored_base, judgement.diverged
         return [
-            Ticket(attempt, rank, writes, durable, replicas, lineage, base, request.location)
+            Ticket(attempt, rank, writes, durable, replicas, *common)
             for rank, (writes, replicas) in enumerate(zip(plan.writes, assignments, strict=True))
         ]
 
@@ -151,7 +165,20 @@ class Saves:
     def _first_usable(self, snapshots: list[Snapshot]) -> Snapshot | None:
         return next((item for item in snapshots if self.is_current(item) and not item.lost), None)
 
-    async def _has_caught_up(self) -> bool:
+    async def _last_good_index(self) -> Index | None:
+        """Read that of the newest good snapshot or checkpoint. Training waits, so storage is given little time."""
+        if self.snapshots.newest and (snapshot := self._first_usable(await self.snapshots.survey())):
+            with suppress(CheckpointError):
+                index = await self.snapshots.index_of(snapshot)
+                return Index.decode(index, "a snapshot's index", snapshot.manifest.index_checksum)
+        try:
+            async with asyncio.timeout(self._settings.join_timeout_s / 2):
+                return await asyncio.to_thread(_stored_index, self.writer.run)
+        except TimeoutError:
+            raise StorageError("storage did not say in time what the last good checkpoint holds") from None
+
+    async def has_caught_up(self) -> bool:
+        """Whether no upload is under way. It waits for a small one."""
         # With a memory tier the wait would hold a snapshot back.
         if self.commits.unsettled and not self._settings.has_memory_tier:
             with suppress(TimeoutError):
@@ -161,6 +188,16 @@ class Saves:
 
     def _on_commit(self, save: TierSave) -> None:
         position = save.attempt.position
-        if isinstance(save.result, CheckpointInfo) and position.sequence > self._floor:
+        if isinstance(save.result, CheckpointInfo) and save.result.is_good and position.sequence > self._floor:
             self._floor, self._base = position.sequence - 1, self._origins.get(position)
         self._listener(save.request, Tier.STORAGE, save.result)
+
+
+def _stored_index(run: Run) -> Index | None:
+    standings = Standings(run)
+    for attempt, info in standings.lineage():
+        if info.is_good:
+            decode = functools.partial(Index.decode, checksum=standings.manifests[attempt].index_checksum)
+            with suppress(DamageError):
+                return run.folder_of(attempt).read(INDEX, decode, MAX_INDEX_BYTES)
+    return None

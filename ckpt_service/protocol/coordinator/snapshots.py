@@ -3,7 +3,8 @@
 A snapshot is a checkpoint whose objects lie in keepers. It is complete once every rank's shard is in its
 keeper's cache, and its replica on another node's; then its manifest and index are put beside rank 0's
 shard. One is taken at a time, and the keepers drop all before it but the newest complete one. Finding a
-snapshot asks only the keepers, so it works for a new coordinator and for a new job.
+snapshot asks only the keepers, so it works for a new coordinator and for a new job. One that has diverged is
+never taken.
 """
 
 import asyncio
@@ -112,20 +113,25 @@ class Snapshots:
 
     async def upload(self, snapshot: Snapshot, attempt: Attempt) -> tuple[bytes, Manifest]:
         """Have its holders store a snapshot's data in the folder of `attempt`. Returns what commits it."""
-        position, timeout_s = snapshot.attempt.position, self._settings.timeout_s
-
-        async def from_any(names: Sequence[str], ask: Callable[[Peer[Keeper]], Awaitable[T]]) -> T:
-            for name in names[:-1]:
-                with suppress(CheckpointError):
-                    return await ask(self._keeper(name, timeout_s))
-            return await ask(self._keeper(names[-1], timeout_s))
+        position = snapshot.attempt.position
 
         async def store(rank: int) -> None:
-            await from_any(snapshot.holders[rank], lambda keeper: keeper.ask(Keeper.store, position, rank, attempt))
+            holders = snapshot.holders[rank]
+            await self._from_any(holders, lambda keeper: keeper.ask(Keeper.store, position, rank, attempt))
 
-        index = await from_any(snapshot.metadata_holders, lambda keeper: keeper.ask(Keeper.metadata, position, INDEX))
+        index = await self.index_of(snapshot)
         await asyncio.gather(*map(store, range(len(snapshot.holders))))
         return index, replace(snapshot.manifest, position=attempt.position)
+
+    async def index_of(self, snapshot: Snapshot) -> bytes:
+        position = snapshot.attempt.position
+        return await self._from_any(snapshot.metadata_holders, lambda one: one.ask(Keeper.metadata, position, INDEX))
+
+    async def _from_any(self, names: Sequence[str], ask: Callable[[Peer[Keeper]], Awaitable[T]]) -> T:
+        for name in names[:-1]:
+            with suppress(CheckpointError):
+                return await ask(self._keeper(name, self._settings.timeout_s))
+        return await ask(self._keeper(names[-1], self._settings.timeout_s))
 
     def _collate(self, answers: dict[str, CacheInventory]) -> list[Snapshot]:
         found: dict[Position, Snapshot] = {}

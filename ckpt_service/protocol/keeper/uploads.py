@@ -15,6 +15,7 @@ from ckpt_service.format.envelope import checksum_of
 from ckpt_service.format.part import Part, data_name, part_name
 from ckpt_service.memory.arena import Arena
 from ckpt_service.protocol import Peer, Settings, Transport
+from ckpt_service.protocol.keeper.base_check import BaseCheck
 from ckpt_service.protocol.keeper.buffers import SnapshotCache
 from ckpt_service.protocol.keeper.pace import Pace
 from ckpt_service.protocol.messages import Receipt, Staged, Ticket, Tier
@@ -118,6 +119,7 @@ class Uploader:
             FEW_THREADS if settings.location.protocol == "file" else THREADS, "ckpt-upload"
         )
         self._replicating = asyncio.Semaphore(_REPLICAS_IN_FLIGHT)
+        self._base_check = BaseCheck()
 
     async def check_storage(self, target: Target, rank: int) -> None:
         await on(self._threads, lambda: target.claim.wait_until_seen(target.run))
@@ -150,6 +152,9 @@ class Uploader:
         if tier is Tier.STORAGE:
             if ticket.location:
                 await self.check_storage(save.target, ticket.rank)
+            if ticket.stored_base and len(part.inherited):
+                base = save.target.run.folder_of(ticket.stored_base)
+                await on(self._threads, self._base_check.check, base, ticket.rank)
             await on(self._threads, save.target.put_part, ticket.attempt, ticket.rank, sealed)
         else:
             self._cache.filling(ticket.attempt.position, ticket.rank).part = sealed

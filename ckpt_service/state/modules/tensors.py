@@ -12,11 +12,11 @@ from torch.nn.parameter import is_lazy
 from ckpt_service.format import Name, Region, Role, Saved, format_name, values
 from ckpt_service.format.envelope import parsing
 from ckpt_service.format.values import refusal
-from ckpt_service.state.modules import own_code
+from ckpt_service.state.modules import own_code, transient
 from ckpt_service.state.modules.loading import NOT_IN_MODEL, Loading
 from ckpt_service.state.modules.tree import ModuleTensor, Tree, without_wrappers
 from ckpt_service.state.parts import Part
-from ckpt_service.state.pieces import Agreement, Changes, Description, Shard, bits_of
+from ckpt_service.state.pieces import Agreement, Changes, Description, Finite, Shard, bits_of
 from ckpt_service.state.restore_plan import Read, RestorePlan
 from ckpt_service.state.sharding.dtensor import Locator, is_wrapper
 from ckpt_service.state.union import headers, in_model_order, scope_of
@@ -24,22 +24,19 @@ from ckpt_service.state.values import codec
 from ckpt_service.state.values.codec import add_value
 from ckpt_service.state.values.lifted import UNFIT, add_lifted, plan_lifted
 
-# Non-persistent buffers up to this size are stored, only so that a restore can tell if they are right.
-MAX_TRANSIENT_BYTES = 64 << 10
-
 
 def describe(description: Description, trees: list[Tree], trained: Container[int], locator: Locator) -> None:
     """Add the tensors of a module's parts. `trained` holds the ids of those that the listed optimizers step."""
     key, names, sequences = trees[0].key, dict[str, str](), []
     counts = Counter(member.names[0] for tree in trees for member in tree.members if member.role is not Role.TRANSIENT)
-    transient: set[str] = set()
+    compared: set[str] = set()
     for tree in trees:
         for member in tree.members:
             name, role, shard = member.names[0], member.role, member.shard
             if role is Role.TRANSIENT:
-                if name not in transient and name not in counts and _is_small_and_whole(member):
-                    description.add((key, name), role, shard, Agreement.TRUSTED)
-                transient.add(name)
+                if name not in compared and name not in counts:
+                    transient.describe(description, member)
+                compared.add(name)
                 continue
             changes = Changes.IN_STEP if id(member.owner) in trained and member.owner.requires_grad else Changes.UNKNOWN
             changes = Changes.IN_FORWARD if member.changes_in_forward else changes
@@ -50,7 +47,7 @@ def describe(description: Description, trees: list[Tree], trained: Container[int
                 add_lifted(description, (key, name), member.owner, locator, role, agreement, changes)
                 description.has_live_values = True
             else:
-                description.add((key, name), role, shard, agreement, changes)
+                description.add((key, name), role, shard, agreement, changes, _finite(member, trained))
         # Each name of the state dict, in order, with the name that its tensor or value is stored under.
         own = {name: member.names[0] for name, member in tree.by_name.items() if member.role is not Role.TRANSIENT}
         pieces_before, added = len(description.pieces), own_code.describe(description, tree, locator)
@@ -63,6 +60,13 @@ def describe(description: Description, trees: list[Tree], trained: Container[int
     versions = {prefix: module._version for tree in trees if not tree.is_renamed for prefix, module in tree.modules}
     header = {"names": {name: names[name] for name in in_model_order(sequences)}, "versions": versions}
     add_value(description, (key,), header, (key,), Agreement.REQUIRED, scope=scope_of(header))
+
+
+def _finite(member: ModuleTensor, trained: Container[int]) -> Finite:
+    """With no optimizer in the state, each parameter that takes a gradient is taken to be trained."""
+    if member.owner.requires_grad and (id(member.owner) in trained or not trained):
+        return Finite.ALWAYS
+    return Finite.NEVER if member.is_observed else Finite.IF_IT_WAS
 
 
 def stored_names(saved: Saved, key: str) -> dict[str, str]:
@@ -102,7 +106,7 @@ def plan_restore(plan: RestorePlan, trees: list[Tree]) -> None:
         used: set[str] = set()
         for member in tree.members:
             if member.role is Role.TRANSIENT:
-                _compare_transient(plan, member)
+                transient.plan_restore(plan, member)
             elif key not in plan.saved.adapters or any(name in stored for name in member.names):
                 plan.weights_wanted += 1
                 plan.weights_found += _plan_member(plan, member, loading, stored, taken, used)
@@ -187,28 +191,3 @@ def _compare_tied(plan: RestorePlan, member: ModuleTensor, sources: list[str]) -
             plan.refuse("tied here, but saved as different tensors", label)
 
     plan.checks.append(compare)
-
-
-def _compare_transient(plan: RestorePlan, member: ModuleTensor) -> None:
-    name: Name = (member.key, member.names[0])
-    live, stored = member.shard, plan.saved.tensors.get(name)
-    if stored is None or stored.shape != live.shape or not _is_small_and_whole(member):
-        plan.note("non-persistent buffers left as they are, so initialise them after to_empty()", format_name(name))
-        return
-    was = torch.empty(stored.shape, dtype=plan.dtype(name), device="cpu")
-    plan.probes.append(Read(name, Shard(stored.shape, Region.whole(stored.shape), was)))
-
-    def compare() -> None:
-        # Mixed precision casts buffers at the first forward pass.
-        if not torch.equal(bits_of(live.tensor.cpu().to(was.dtype)), bits_of(was)):
-            plan.note(
-                "non-persistent buffers left as they are, though they differ from those at the save; "
-                "initialise them after to_empty()",
-                format_name(name),
-            )
-
-    plan.checks.append(compare)
-
-
-def _is_small_and_whole(member: ModuleTensor) -> bool:
-    return member.shard.replicas is None and not member.is_opaque and member.shard.tensor.nbytes <= MAX_TRANSIENT_BYTES

@@ -14,6 +14,7 @@ from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 from ckpt_service.errors import CheckpointError
 from ckpt_service.format import Region, Role, format_name
+from ckpt_service.state.deepspeed import refuse_deepspeed
 from ckpt_service.state.parts import Part, parts_of
 from ckpt_service.state.pieces import Shard
 from ckpt_service.state.sharding import fsdp1, fsdp2
@@ -38,6 +39,7 @@ class ModuleTensor:
     owner: Tensor  # what an optimizer lists: the tensor itself, or FSDP1's flat parameter
     offset: int | None = None  # of the shard in a flattened owner
     changes_in_forward: bool = False
+    is_observed: bool = False  # a quantization observer's range, which is infinite whenever it is reset
     local_names: list[str] = field(default_factory=list)  # those in its own module, before any `rename`
     is_opaque: bool = False  # a subclass that is stored as its inner tensors; `shard` has the first of those
 
@@ -78,6 +80,7 @@ class Tree:
             yield from (fsdp1 if isinstance(unit, fsdp1.Wrapper) else fsdp2).gradient_slots(unit)
 
     def _visit(self, module: nn.Module, prefix: str, in_fsdp1: bool) -> None:
+        refuse_deepspeed(self.key, module)
         self._note_sharding(module, prefix)
         inner = _wrapped(module)
         if inner is not None:
@@ -90,12 +93,14 @@ class Tree:
         for attribute, parameter in {**replaced, **module._parameters, **replaced}.items():
             if parameter is None or (in_fsdp1 and attribute == "_flat_param"):
                 continue
+            refuse_deepspeed(self.key, parameter)
             member = self._add(prefix + attribute, parameter, Role.PARAMETER)
             member.changes_in_forward |= module.__dict__.get("max_norm") is not None
         for attribute, buffer in module._buffers.items():
             if buffer is not None:
                 transient = attribute in module._non_persistent_buffers_set
-                self._add(prefix + attribute, buffer, Role.TRANSIENT if transient else Role.BUFFER)
+                member = self._add(prefix + attribute, buffer, Role.TRANSIENT if transient else Role.BUFFER)
+                member.is_observed = hasattr(type(module), "calculate_qparams")
         for attribute, child in module._modules.items():
             if child is not None:
                 self._visit(child, f"{prefix}{attribute}.", in_fsdp1)

@@ -243,14 +243,14 @@ class _OptimizerPlan:
         """Say what was saved under a name. Where the ranks of a local save differed, it is what this rank saved."""
         plan, saved = self._plan, self._plan.saved
         info = saved.tensors.get(name)
-        is_uneven = name in saved.diverged or name in saved.per_rank or (info and info.role is Role.BOUND)
+        is_uneven = name in saved.unequal or name in saved.per_rank or (info and info.role is Role.BOUND)
         if not is_uneven or saved.world_size != plan.world_size:
             return info or "value"
         if info and saved.own_region(name) is not None:
             return info
         if plan.is_own(name):
             return "value"
-        if name not in saved.diverged and not member.shard.region.numel:
+        if name not in saved.unequal and not member.shard.region.numel:
             return "absent"
         if not any(saved.own_region((member.key, alias)) == member.shard.region for alias in member.names):
             return info or "value"  # its shard is empty, or the layout is another and will be refused

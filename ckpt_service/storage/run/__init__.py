@@ -2,5 +2,6 @@
 
 from ckpt_service.storage.run.choice import Candidate, Snapshot, from_source
 from ckpt_service.storage.run.marks import LAPSE_S, Purpose
-from ckpt_service.storage.run.run import RUN_FOLDER, Attempt, Run, list_checkpoints, position_of, read_manifest
+from ckpt_service.storage.run.run import RUN_FOLDER, Attempt, Run, position_of, read_manifest
+from ckpt_service.storage.run.standing import Standings, list_checkpoints
 from ckpt_service.storage.run.writer import Claim, Writer

@@ -48,6 +48,12 @@ class RankStream:
         self.read_into(low, data := np.empty(high - low, np.uint8).data)
         return data[start - low : end - low]
 
+    def check_size(self, number: int) -> None:
+        """Check that a data object is there, with the size that it should have."""
+        place, expected = self.folder / data_name(self.rank, number), self.part.size_of(number)
+        if (size := place.store.size(place.path)) != expected:
+            raise DamageError(f"{place.url} is damaged: it has {size} bytes, not {expected}")
+
     def read_rest(self) -> None:
         """Read and check the blocks that nothing has read yet."""
 
@@ -105,7 +111,10 @@ class Checkpoint(Saved):
         self._index = folder.read(INDEX, decode, MAX_INDEX_BYTES)
         self._layout = layout = self._index.layout
         self.entries, self.tensors, self.values = layout.entries, layout.tensors, layout.values
-        self.per_rank, self.diverged = layout.per_rank, self._index.diverged
+        self.per_rank, self.unequal = layout.per_rank, self._index.unequal
+        self.findings = self._index.findings
+        if (varying := self.findings.varying) is not None:
+            self.constant = {name for name, info in layout.tensors.items() if info.role is Role.TRANSIENT} - {*varying}
         self.differing, self.writers, self._table_of = layout.differing, layout.writers, layout.table_of
         least_bytes = sum(info.nbytes for name, info in layout.tensors.items() if self.is_whole(name, info))
         if len(self._index.part_checksums) != self.world_size or least_bytes > manifest.whole_bytes:
@@ -181,11 +190,11 @@ class Checkpoint(Saved):
 
     def has_copies(self, name: Name) -> bool:
         """Whether several ranks may have stored the same region of a tensor."""
-        return self.manifest.kind is Kind.LOCAL or name in self.diverged or name in self.differing
+        return self.manifest.kind is Kind.LOCAL or name in self.unequal or name in self.differing
 
     def is_whole(self, name: Name, info: TensorInfo) -> bool:
         """Whether the pieces must make up all of a tensor. In a local save, an optimizer's state need not."""
-        return info.role is not Role.BOUND and not (info.role is Role.ELEMENTWISE and name in self.diverged)
+        return info.role is not Role.BOUND and not (info.role is Role.ELEMENTWISE and name in self.unequal)
 
     def pieces_of(self, rank: int) -> list[tuple[Name, int, int]]:
         """List a rank's pieces, each with its tensor's name, its key and its bytes."""
@@ -206,7 +215,7 @@ class Checkpoint(Saved):
 
     def reindexed(self, part_checksums: Sequence[int]) -> bytes:
         """Make the index of a whole checkpoint with the same content, and other parts."""
-        return encode_index(self._layout.encode(), part_checksums, sorted(self.diverged))
+        return encode_index(self._layout.encode(), part_checksums, sorted(self.unequal), findings=self.findings)
 
     def forget(self, rank: int) -> None:
         stream = self._streams.pop(rank, None)

@@ -1,17 +1,22 @@
 """Which checkpoint a source, a step or "the latest" means."""
 
+import logging
 import math
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from ckpt_service.errors import CheckpointError, MissingError, abbreviate
+from ckpt_service.errors import CheckpointError, abbreviate
 from ckpt_service.format import MANIFEST, Manifest
 from ckpt_service.options import Best, Source, Step
+from ckpt_service.results import CheckpointInfo
 from ckpt_service.storage.run import pointers
+from ckpt_service.storage.run.drop_in import STOCK_METADATA, has_newer_stock
 from ckpt_service.storage.run.run import Attempt, Run, read_manifest
-from ckpt_service.storage.stores import Location, in_parallel
+from ckpt_service.storage.run.standing import Standings, checkpoints_of, standing_of
+from ckpt_service.storage.stores import Location
+
+log = logging.getLogger("ckpt_service")
 
 
 class Snapshot(NamedTuple):
@@ -43,6 +48,14 @@ class Candidate:
     source: Source
     is_ours: bool = True  # False if only its content can tell
     snapshot: Snapshot | None = None
+    is_named: bool = True  # False if it stands for "the latest"
+
+    def standing(self, check_finite: bool = True) -> CheckpointInfo | None:
+        """Describe it, if it is a checkpoint of ours in storage and has a sound manifest."""
+        folder = self.location.open(is_known=True)
+        if self.snapshot or not (self.is_ours or MANIFEST in folder.names()):
+            return None
+        return standing_of(folder, check_finite)
 
 
 def in_run(location: Location, run: Run, attempt: Attempt, snapshot: Snapshot | None = None) -> Candidate:
@@ -52,46 +65,51 @@ def in_run(location: Location, run: Run, attempt: Attempt, snapshot: Snapshot | 
 
 def latest(location: Location, run: Run, snapshots: Mapping[Attempt, Snapshot] = {}) -> Iterator[Candidate]:
     """The run's latest checkpoint or snapshot, then those to fall back to."""
-    for item in run.lineage(snapshots):
+    for item in run.committed(snapshots):
         if isinstance(item, Source):
-            yield Candidate(location.beside(item.path), item, is_ours=False)
+            found = [Candidate(location.beside(item.path), item, is_ours=False)]
+        elif item in snapshots:
+            found = _tiers(location, run, item, snapshots)
         else:
-            yield from _tiers(location, run, item, snapshots)
+            found = [in_run(location, run, item)]
+        yield from (replace(candidate, is_named=False) for candidate in found)
 
 
-def best(run: Run, by: Best) -> Attempt:
-    """Find the checkpoint that ranks first, on any branch. Of equals, it is the newest."""
-
-    def read(attempt: Attempt) -> Manifest | None:
-        with suppress(MissingError):
-            return read_manifest(run.folder_of(attempt))
-        return None
-
-    manifests = list(filter(None, in_parallel(read, run.attempts()[::-1])))
+def best(run: Run, by: Best, check_finite: bool = True) -> Attempt:
+    """Find the good checkpoint that ranks first, on any branch. Of equals, it is the newest."""
+    standings = Standings(run, check_finite)
+    infos = standings.among(run.attempts()[::-1], warns=True)
+    if damaged := [info.step for info in infos.values() if info.damaged]:
+        log.warning("damaged, and so not ranked: step %s", abbreviate(damaged))
+    manifests = [standings.manifests[attempt] for attempt, info in infos.items() if info.is_good]
     rankings = [one.ranking for one in manifests if one.ranking and by.metric in (None, one.ranking[0])]
     known = abbreviate(dict.fromkeys(name for manifest in manifests for name in manifest.metrics)) or "none"
     if (metric := by.metric or (rankings[0][0] if rankings else None)) is None:
         raise CheckpointError(
-            f"no checkpoint of {run.folder.url} was saved with Keep(best=..., metric=...), so name the metric that "
-            f"ranks them, with metric= or --metric. They have: {known}"
+            f"no good checkpoint of {run.folder.url} was saved with Keep(best=..., metric=...), so name the metric "
+            f"that ranks them, with metric= or --metric. They have: {known}"
         )
     sign = -1 if (by.mode or (rankings[0][1] if rankings else "min")) == "max" else 1
     if not (scored := [one for one in manifests if not math.isnan(one.metrics.get(metric, math.nan))]):
-        raise CheckpointError(f"no checkpoint of {run.folder.url} has the metric {metric!r}. They have: {known}")
+        raise CheckpointError(f"no good checkpoint of {run.folder.url} has the metric {metric!r}. They have: {known}")
     return min(scored, key=lambda manifest: sign * manifest.metrics[metric]).attempt
 
 
 def at_step(
-    location: Location, run: Run, step: int | Best, snapshots: Mapping[Attempt, Snapshot] = {}
+    location: Location,
+    run: Run,
+    step: int | Best,
+    snapshots: Mapping[Attempt, Snapshot] = {},
+    check_finite: bool = True,
 ) -> list[Candidate]:
     """The checkpoint of `step` in the run's lineage, or else the last one saved for it; in each tier that has it."""
     if isinstance(step, Best):
-        return [in_run(location, run, best(run, step))]
+        return [in_run(location, run, best(run, step, check_finite))]
     for items, held in ((run.lineage(snapshots), snapshots), (reversed(run.attempts()), {})):
         for item in items:
             if isinstance(item, Attempt) and item.step == step and (found := _tiers(location, run, item, held)):
                 return found
-    steps = sorted({info.step for info in run.checkpoints()}, reverse=True)
+    steps = sorted({info.step for info in checkpoints_of(run)}, reverse=True)
     raise CheckpointError(f"{location.url} has no checkpoint of step {step}; it has {abbreviate(steps) or 'none'}")
 
 
@@ -100,10 +118,11 @@ def from_source(location: Location, source: Source, step: Step) -> Iterator[Cand
     run = Run(location.open())
     names = run.folder.names()
     if pointers.POINTER in names:
+        pointer = location.url
         location = location.beside(pointers.follow(run.folder))
         run = Run(location.open())
         if MANIFEST not in (names := run.folder.names()):
-            raise CheckpointError(f"{source.path} points to {location.url}, which is no longer a checkpoint")
+            raise CheckpointError(f"{pointer} points to {location.url}, which is no longer a checkpoint")
     if MANIFEST in names:
         if isinstance(step, int) and (found := read_manifest(run.folder).step) != step:
             raise CheckpointError(f"{location.url} is the checkpoint of step {found}, not of step {step}")
@@ -111,7 +130,7 @@ def from_source(location: Location, source: Source, step: Step) -> Iterator[Cand
         return
     if any(name.startswith("rank-") and name.endswith((".part", ".data")) for name in names):
         raise CheckpointError(f"{location.url} has no manifest: its save never finished, or it was deleted")
-    if "epochs" not in names and not run.attempts():
+    if ("epochs" not in names and not run.attempts()) or (STOCK_METADATA in names and has_newer_stock(run)):
         if step is not None:
             raise CheckpointError(
                 f"{location.url} is not a run, so it has no steps to choose from: give one checkpoint's path"

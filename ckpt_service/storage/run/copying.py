@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from ckpt_service.errors import CheckpointError, DamageError, StorageError
-from ckpt_service.format import MANIFEST, Attempt, Name
+from ckpt_service.format import MANIFEST, Name
 from ckpt_service.format.blocks import BLOCK_BYTES, edges_of
 from ckpt_service.format.envelope import checksum_of
 from ckpt_service.format.index import INDEX
@@ -17,7 +17,7 @@ from ckpt_service.format.part import MAX_OBJECT_BYTES, Part, data_name, part_nam
 from ckpt_service.progress import OnProgress, Tally
 from ckpt_service.results import CheckpointInfo
 from ckpt_service.storage.run.checkpoint import Checkpoint, Extent
-from ckpt_service.storage.run.run import our_files
+from ckpt_service.storage.run.run import our_files, place_of
 from ckpt_service.storage.run.verify import verify
 from ckpt_service.storage.stores import Folder, in_parallel
 
@@ -60,13 +60,15 @@ def copy_checkpoint(source: Checkpoint, folder: Folder, on_progress: OnProgress 
     The copy is read back before it gets its manifest. A failure leaves nothing behind. What a copy that was killed has
     left is replaced, and one that is there already is only checked.
     """
-    named, own = Attempt.parse(folder.name), source.manifest.attempt
-    if named and named != own and folder.parent.name == "checkpoints":
+    place, own = place_of(folder), source.manifest.attempt
+    if place and place[1] != own:
         raise CheckpointError(f"in a run a checkpoint keeps its name: copy it to {folder.parent.url_of(own.name)}")
     if MANIFEST in (names := folder.names()) and _is_copy_of(found := Checkpoint(folder), source):
         tally = Tally(found.manifest.whole_bytes, on_progress)
         if damage := verify(found, True, tally.add):
-            raise DamageError(f"the copy that is there is damaged, so delete it and copy again: {damage[0].problem}")
+            raise CheckpointError(
+                f"the copy that is there is damaged, so delete it and copy again: {damage[0].problem}"
+            )
         folder.delete(filter(_UNDER_WAY.fullmatch, names))
         return found.manifest.info(folder.url)
     left = [*filter(_UNDER_WAY.fullmatch, names)]

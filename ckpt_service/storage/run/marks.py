@@ -2,6 +2,8 @@
 
 Each writes its own mark on an attempt, and only then looks for the other's. So at least one sees the other, and
 gives way. A commit's mark is its index. A mark is removed only by its owner, or once it has lapsed.
+
+A mark is empty, so that it can be written to a full disk. That is why damage is noted as a mark too.
 """
 
 import re
@@ -20,7 +22,8 @@ class Purpose(StrEnum):
     ABANDONING = "abandoning"  # a save that has not reached its commit
     DELETING = "deleting"  # a checkpoint
     RESTORING = "restoring"
-    READING = "reading"  # by a follower, for as long as the owner's name says
+    READING = "reading"  # for as long as the owner's name says
+    DAMAGED = "damaged"  # it has no owner, and stays until the checkpoint is gone or has been read in full
 
 
 def reader(token: str, lease_s: int) -> str:
@@ -42,9 +45,9 @@ class Mark(NamedTuple):
 
 
 class Marks:
-    """The `owner` is a writer's epoch, or a pruning's random token."""
+    """The `owner` is a writer's epoch, or the random token of a pruning or a reader."""
 
-    def __init__(self, run: Run, owner: str = "") -> None:
+    def __init__(self, run: Run, owner: str = "0") -> None:
         self._folder, self._owner = run.folder / "marks", owner
 
     def add(self, purpose: Purpose, attempts: Sequence[Attempt]) -> None:
@@ -72,8 +75,6 @@ class Marks:
         lease = re.match(r"(\d{1,4})s", mark.owner) if mark.purpose is Purpose.READING else None
         return age_s is None or age_s >= min(LAPSE_S, int(lease[1]) if lease else LAPSE_S)
 
-    def being_read(self) -> set[Attempt]:
-        return {mark.attempt for mark in self.all(Purpose.READING) if not self.has_lapsed(mark)}
-
-    def is_being_deleted(self, attempt: Attempt) -> bool:
-        return any(mark.attempt == attempt and not self.has_lapsed(mark) for mark in self.all(Purpose.DELETING))
+    def held(self, *purposes: Purpose) -> set[Attempt]:
+        """Find the checkpoints that have a mark for one of `purposes` which still counts."""
+        return {mark.attempt for mark in self.all() if mark.purpose in purposes and not self.has_lapsed(mark)}

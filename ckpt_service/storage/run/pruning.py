@@ -5,21 +5,25 @@ The run's writer does it between saves. Anyone else may do it while a job is liv
 
 import uuid
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 
+from ckpt_service.errors import CheckpointError
 from ckpt_service.format import MANIFEST, Position
 from ckpt_service.format.index import INDEX
 from ckpt_service.options import Keep
-from ckpt_service.storage.run import pointers
+from ckpt_service.storage.run import holds, pointers
 from ckpt_service.storage.run.ancestry import Ancestry
 from ckpt_service.storage.run.marks import LAPSE_S, Mark, Marks, Purpose
 from ckpt_service.storage.run.retention import Selection
 from ckpt_service.storage.run.run import Attempt, Run
+from ckpt_service.storage.run.verify import verify, verify_and_mark
 from ckpt_service.storage.run.writer import Writer, epoch_name
 from ckpt_service.storage.stores import in_parallel
 
 # Twice as long as a save may take with the default timeout_s.
 ABANDONED_S = 1200.0
+_TRIES = 20
 
 
 @dataclass(frozen=True)
@@ -27,25 +31,62 @@ class Pruned:
     checkpoints: dict[Attempt, str]  # each with the reason
     abandoned: list[Attempt]
     unfinished: list[Attempt]  # left alone, since they may be in progress
+    damaged: list[Attempt]  # left alone, since no rule deletes them
 
 
 def prune(
-    run: Run, keep: Keep, abandoned_s: float = ABANDONED_S, dry_run: bool = False, drop_branches: bool = False
+    run: Run,
+    keep: Keep,
+    abandoned_s: float = ABANDONED_S,
+    dry_run: bool = False,
+    drop_branches: bool = False,
+    verifies: bool = True,
 ) -> Pruned:
     """Prune from outside. An attempt is abandoned if its writer was replaced, or if it is older than `abandoned_s`.
 
     If its job was only slow, that save fails: it never commits without its data.
     """
-    pruner, epoch = Pruner(run, Selection(run, keep, drop_branches), dry_run=dry_run), run.newest_epoch()
+    selection = Selection(run, keep, drop_branches)
+    pruner = Pruner(run, selection, dry_run=dry_run)
+    epoch = run.newest_epoch()
 
     def is_over(attempt: Attempt, file: str) -> bool:
         return attempt.position.epoch < epoch or (run.folder_of(attempt).age_s(file) or 0) >= abandoned_s
 
-    checkpoints = pruner.withdraw()
-    abandoned, unfinished = pruner.sweep(is_over)
+    def commit_s(attempt: Attempt) -> float:
+        is_outrun = any(other.position.epoch > attempt.position.epoch for other in selection.manifests)
+        return 0.0 if is_outrun else min(abandoned_s, LAPSE_S)
+
+    with ExitStack() as stack:
+        proven = _prove_one(run, selection, stack, dry_run) if verifies else None
+        # If none was read, nothing was to go. What a live job has replaced since is left to a later pruning.
+        checkpoints = pruner.withdraw(sparing=proven) if proven or not (verifies and selection.last_good) else {}
+    abandoned, unfinished = pruner.sweep(is_over, commit_s)
     if not dry_run:
         run.heads.mend()
-    return Pruned(checkpoints, abandoned, unfinished)
+    return Pruned(checkpoints, abandoned, unfinished, [item for item, info in selection.infos.items() if info.damaged])
+
+
+def _prove_one(run: Run, selection: Selection, stack: ExitStack, dry_run: bool) -> Attempt | None:
+    """Read every byte of the last good checkpoint, and hold it. If it is damaged, the one before is the last good one.
+
+    The data of a run that has nothing to delete is not read.
+    """
+    tries_left = _TRIES
+    while selection.without_bases(selection.surplus()) and (attempt := selection.last_good):
+        folder = run.folder_of(attempt)
+        if not dry_run:
+            stack.enter_context(holds.held(folder))
+        if not (verify(folder, every_byte=True) if dry_run else verify_and_mark(folder)):
+            return attempt
+        if not holds.is_gone(folder):
+            selection.damaged.add(attempt)
+            continue
+        selection.manifests.pop(attempt, None)
+        tries_left -= 1
+        if not tries_left:
+            raise CheckpointError(f"the job on {run.folder.url} deletes its checkpoints before one can be read")
+    return None
 
 
 class Pruner:
@@ -64,9 +105,10 @@ class Pruner:
         self._marks = writer.marks if writer else Marks(run, uuid.uuid4().hex)
         self._withdrawn: set[Attempt] = set()
 
-    def withdraw(self) -> dict[Attempt, str]:
+    def withdraw(self, sparing: Attempt | None = None) -> dict[Attempt, str]:
         """Delete the manifests of what is not retained. That is quick, and ends their life as checkpoints."""
-        surplus = self._selection.without_bases(self._selection.surplus())
+        surplus = self._selection.surplus()
+        surplus = self._selection.without_bases({item: why for item, why in surplus.items() if item != sparing})
         if not surplus:
             return {}
         going: dict[Attempt, str] = {}
@@ -85,11 +127,13 @@ class Pruner:
             self._on_removed(self._run.folder_of(attempt).url, reason)
         return going
 
-    def sweep(self, is_over: Callable[[Attempt, str], bool]) -> tuple[list[Attempt], list[Attempt]]:
+    def sweep(
+        self, is_over: Callable[[Attempt, str], bool], commit_s: Callable[[Attempt], float] = lambda _: LAPSE_S
+    ) -> tuple[list[Attempt], list[Attempt]]:
         """Delete the data of what was withdrawn, the saves that will never commit, and spent marks.
 
-        `is_over` is given an attempt with no manifest, and one of its files. Returns the attempts that were
-        abandoned, and those that were left.
+        `is_over` is given an attempt with no manifest, and one of its files. `commit_s` says how long one that has its
+        index is given to write its manifest. Returns the attempts that were abandoned, and those that were left.
         """
         run, marks = self._run, self._marks
         for attempt in sorted(self._withdrawn):
@@ -105,13 +149,15 @@ class Pruner:
         # A writer needs no mark: every earlier one finds its claim before it commits.
         marked = [] if self._dry_run or self._writer else old
         marks.add(Purpose.ABANDONING, marked)
-        abandoned = [
-            item for item in old if (item in withdrawn or not self._is_committing(item)) and not run.is_committed(item)
-        ]
+        idle = [item for item in old if item in withdrawn or not self._is_committing(item, commit_s(item))]
+        abandoned = [item for item in idle if not run.is_committed(item)]
         marks.remove(Purpose.ABANDONING, set(marked) - (set(abandoned) - withdrawn))
         if not self._dry_run:
             for attempt in abandoned:
                 self._delete(attempt)
+                if not self._writer and run.is_committed(attempt):
+                    run.folder_of(attempt).delete([MANIFEST])  # its writer was only slow, and does not acknowledge it
+                    run.folder.store.remove_empty(run.folder_of(attempt).path)
                 why = "its deletion was cut short" if attempt in withdrawn else "its save never finished"
                 self._on_removed(run.folder_of(attempt).url, why)
             for attempt in [item for item in begun if not files[item] and self._writer and is_over(item, "")]:
@@ -140,12 +186,12 @@ class Pruner:
         if self._writer:
             # A successor that has claimed by now stops us, and one that has not will see the marks.
             self._writer.check()
-            if not (in_use := self._marks.being_read() & surplus.keys()):
+            if not (in_use := self._marks.held(Purpose.READING) & surplus.keys()):
                 return surplus
             return self._selection.without_bases({item: why for item, why in surplus.items() if item not in in_use})
         # In this order: a restore records its head before it takes its mark away.
-        in_use = {mark.attempt for mark in self._marks.all(Purpose.RESTORING) if not self._is_spent(mark)}
-        again = self._selection.surplus().keys() - in_use - self._marks.being_read()
+        in_use = self._marks.held(Purpose.RESTORING, Purpose.READING)
+        again = self._selection.surplus().keys() - in_use
         return self._selection.without_bases({item: reason for item, reason in surplus.items() if item in again})
 
     def _delete(self, attempt: Attempt) -> None:
@@ -154,18 +200,17 @@ class Pruner:
         pointers.remove(self._run, attempt)
         self._run.delete_files(attempt)
 
-    def _is_committing(self, attempt: Attempt) -> bool:
+    def _is_committing(self, attempt: Attempt, commit_s: float) -> bool:
         age_s = self._run.folder_of(attempt).age_s(INDEX)
-        return age_s is not None and age_s < LAPSE_S
+        return age_s is not None and age_s < commit_s
 
     def _is_spent(self, mark: Mark) -> bool:
         run, marks = self._run, self._marks
         if mark.purpose is Purpose.ABANDONING:
             # A writer that holds the epoch must find the mark if it gets as far as the commit.
             return mark.attempt.position.epoch < run.newest_epoch()
-        if mark.purpose is Purpose.READING:
+        if mark.purpose in (Purpose.READING, Purpose.RESTORING):
             return marks.has_lapsed(mark)
-        if mark.purpose is Purpose.RESTORING:
-            # One that has just been replaced may yet record its head.
-            return mark.owner != epoch_name(run.newest_epoch()) and marks.has_lapsed(mark)
+        if mark.purpose is Purpose.DAMAGED:
+            return not (run.is_committed(mark.attempt) or run.files_of(mark.attempt))
         return marks.has_lapsed(mark) if run.is_committed(mark.attempt) else not run.files_of(mark.attempt)

@@ -47,6 +47,7 @@ class SaveEvent(NamedTuple):
     nbytes: int
     cost_s: float = 0.0
     error: str = ""
+    diverged: tuple[str, ...] = ()  # as in its manifest
 
 
 @dataclass
@@ -93,10 +94,7 @@ class JobRecord:
             times = seconds(body["began_at"]), seconds(body["seen_at"])
             job = cls(natural(body["epoch"]), *times, _ending(body["ending"]), str(body["cause"]), *counts)  # type: ignore[arg-type]
             job.stretches = list(map(_stretch, body["stretches"]))
-            job.saves = [
-                SaveEvent(seconds(at), natural(step), seconds(took), natural(nbytes), seconds(cost), str(error))
-                for at, step, took, nbytes, cost, error in body["saves"]
-            ]
+            job.saves = [_save(*fields) for fields in body["saves"]]
             return job
 
 
@@ -131,6 +129,11 @@ def _folder(run: Run) -> Folder:
 
 def _epochs(run: Run) -> list[int]:
     return sorted(int(name) for name in _folder(run).names() if name.isascii() and name.isdecimal() and len(name) < 19)
+
+
+def _save(at: Any, step: Any, took: Any, nbytes: Any, cost: Any, error: Any, diverged: Any = ()) -> SaveEvent:
+    figures = seconds(at), natural(step), seconds(took), natural(nbytes), seconds(cost)
+    return SaveEvent(*figures, str(error), tuple(map(str, diverged)))
 
 
 def _stretch(body: Any) -> Stretch:

@@ -1,18 +1,27 @@
-"""Which of a run's checkpoints a `Keep` retains."""
+"""Which of a run's checkpoints stay. Only good ones count for the rules of a `Keep`."""
 
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from ckpt_service.errors import DamageError
-from ckpt_service.format import Manifest
+from ckpt_service.format import Manifest, Origin
 from ckpt_service.format.index import INDEX, MAX_INDEX_BYTES, base_in_index
 from ckpt_service.options import Keep
+from ckpt_service.results import CheckpointInfo
 from ckpt_service.storage.run import pointers
 from ckpt_service.storage.run.ancestry import Ancestry
 from ckpt_service.storage.run.marks import Marks, Purpose
-from ckpt_service.storage.run.run import Attempt, Run, read_manifest
+from ckpt_service.storage.run.run import Attempt, Run
+from ckpt_service.storage.run.standing import Standings
 from ckpt_service.storage.stores import in_parallel
+
+_LEFT_BEHIND = "a restore left it behind"
+
+
+def score_of(keep: Keep, metrics: Mapping[str, float]) -> float:
+    """Give a number that is lowest for the best checkpoint, and NaN for one that lacks the metric."""
+    return metrics.get(keep.metric or "", math.nan) * (1 if keep.mode == "min" else -1)
 
 
 def retained(
@@ -34,47 +43,86 @@ def retained(
             if (period or attempt.step == 0) and (parent is None or parent.step // every != period):
                 kept.add(attempt)
     if keep.best and keep.metric:
-        sign = 1 if keep.mode == "min" else -1
-        scores = {attempt: sign * metrics[attempt].get(keep.metric, math.nan) for attempt in newest_first}
-        scored = [attempt for attempt, score in scores.items() if not math.isnan(score)]
+        scores = {attempt: score_of(keep, metrics[attempt]) for attempt in newest_first}
+        # A step that was saved twice with one score takes one place.
+        places = {(item.step, scores[item]): item for item in reversed(newest_first) if not math.isnan(scores[item])}
+        scored = sorted(places.values(), reverse=True)
         # With no score at all the metric's name is more likely misspelt than every checkpoint bad.
         kept |= set(sorted(scored, key=scores.__getitem__)[: keep.best]) if scored else scores.keys()
     return kept
 
 
 class Selection:
-    """Finds what is not retained. It leaves alone whatever has no sound manifest, or has a pointer.
+    """Finds what does not stay. `Keep`, `prune` and the plug-ins delete no other checkpoint.
 
-    With `drop_branches`, nothing is retained that does not lead to the latest checkpoint.
+    It leaves alone whatever is damaged or has a pointer. With `drop_branches`, nothing else stays that does not lead to
+    the latest checkpoint.
     """
 
-    def __init__(self, run: Run, keep: Keep, drop_branches: bool = False) -> None:
-        self._run, self._keep, self._drop_branches = run, keep, drop_branches
+    def __init__(self, run: Run, keep: Keep, drop_branches: bool = False, check_finite: bool = True) -> None:
+        self._run = run
+        self._keep = keep
+        self._drop_branches = drop_branches
+        self._check_finite = check_finite
         self.manifests: dict[Attempt, Manifest] = {}
+        self.damaged: set[Attempt] = set()  # that the caller knows of, with or without a mark
+        # As of the last call of `surplus`:
+        self.infos: dict[Attempt, CheckpointInfo] = {}
+        self.last_good: Attempt | None = None
 
     def surplus(self) -> dict[Attempt, str]:
         """Each with the reason, in the order saved."""
-        run, keep = self._run, self._keep
+        run = self._run
         attempts = run.attempts()
-        in_parallel(self._read, [attempt for attempt in attempts if attempt not in self.manifests])
         # Only a checkpoint that is still there can stand in for another.
-        self.manifests = present = {item: self.manifests[item] for item in attempts if item in self.manifests}
-        lineage = [item for item in run.lineage() if isinstance(item, Attempt) and item in present]
-        if not lineage:
-            return {}
-        metrics = {item: present[item].metrics for item in (lineage if self._drop_branches else present)}
-        parents = Ancestry(run, metrics).parents if keep.every_steps else {}
-        kept = metrics.keys() if keep.keeps_all else retained(keep, metrics, lineage, parents)
-        surplus, current = sorted(present.keys() - kept), set(lineage)
-        pointed = set(pointers.attempts(run)) if surplus else set()
+        self.manifests = {item: self.manifests[item] for item in attempts if item in self.manifests}
+        standings = Standings(run, self._check_finite, self.manifests)
+        standings.damaged.update(self.damaged)
+        self.infos = infos = standings.among(attempts)
+        lineage = [item for item in run.lineage() if isinstance(item, Attempt) and item in infos]
+        good_lineage = [item for item in lineage if infos[item].is_good]
+        self.last_good = good_lineage[0] if good_lineage else None
+
+        diverged = [item for item, info in infos.items() if info.diverged and not info.damaged]
+        going = dict.fromkeys(diverged[:-1], "a newer one has diverged too")
+        if good_lineage:
+            good = [item for item, info in infos.items() if info.is_good]
+            going |= self._unwanted(good, good_lineage)
+        if good_lineage and self._drop_branches:
+            going |= {item: _LEFT_BEHIND for item in infos.keys() - set(lineage) if not infos[item].damaged}
+        pointed = set(pointers.attempts(run)) if going else set()
         released = ", and Ray Train does not hold it" * bool(pointed)
-        return {item: self._reason(item in current) + released for item in surplus if item not in pointed}
+        return {item: going[item] + released for item in sorted(going.keys() - pointed - set(lineage[:1]))}
+
+    def _unwanted(self, good: list[Attempt], lineage: list[Attempt]) -> dict[Attempt, str]:
+        """Pick among the `good` checkpoints. `lineage` has those of them that lead to the present, newest first."""
+        keep, current = self._keep, set(lineage)
+        safety = {item for item in good if self.manifests[item].origin is Origin.SAFETY}
+        ranked = lineage if self._drop_branches else good
+        metrics = {item: self.manifests[item].metrics for item in ranked if item not in safety}
+        kept = {lineage[0], *self._branch_ends(good, lineage)}
+        newest_safety = next((item for item in lineage[: keep.last or None] if item in safety), None)
+        if keep.keeps_all:
+            kept |= metrics.keys()
+        else:
+            parents = Ancestry(self._run, metrics).parents if keep.every_steps else {}
+            kept |= retained(keep, metrics, [item for item in lineage if item in metrics], parents)
+        if newest_safety and (keep.keeps_all or keep.last):
+            kept.add(newest_safety)
+        reasons = {item: self._reason(item in current) for item in good if item not in kept}
+        return reasons | dict.fromkeys(safety - kept, "it was only a safety save, and there are newer checkpoints")
+
+    def _branch_ends(self, good: list[Attempt], lineage: list[Attempt]) -> list[Attempt]:
+        """Find the newest that each rollback has left behind, until the run has passed it. It may be a mistake."""
+        ahead = [item for item in set(good) - set(lineage) if item.step >= lineage[0].step]
+        parents = set(Ancestry(self._run, good).parents.values()) if ahead else set()
+        return [item for item in ahead if item not in parents]
 
     def without_bases(self, going: Mapping[Attempt, str]) -> dict[Attempt, str]:
         """Spare the bases of the checkpoints that stay, and of the saves that are being committed.
 
         A job commits a whole checkpoint only when no save that names an older base is under way, so the base of such a
-        save is the latest checkpoint or the latest's base. That is why a save needs no mark. But a save may have been
+        save is the latest good checkpoint or its base. That is why a save needs no mark. But a save may have been
         committed since `surplus` looked, and a job that was replaced may yet commit one that has its index.
         """
         if not going:
@@ -105,8 +153,4 @@ class Selection:
         rules += [f"among the best {keep.best} by {keep.metric}"] * bool(keep.best)
         if is_in_lineage:
             return f"it is not {', nor '.join(rules)}"
-        return "a restore left it behind" + ("" if self._drop_branches else f", and it is not {', nor '.join(rules)}")
-
-    def _read(self, attempt: Attempt) -> None:
-        with suppress(DamageError):
-            self.manifests[attempt] = read_manifest(self._run.folder_of(attempt))
+        return f"{_LEFT_BEHIND}, and it is not {', nor '.join(rules)}"

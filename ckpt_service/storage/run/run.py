@@ -10,28 +10,25 @@ end: a checkpoint belongs to it, and a head skips back to the place that it name
 """
 
 import functools
-import logging
-import os
+import itertools
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
-from ckpt_service.errors import DamageError, MissingError
+from ckpt_service.errors import CheckpointError, DamageError, MissingError
 from ckpt_service.format import MANIFEST, Attempt, Manifest, Position
 from ckpt_service.format.index import INDEX
 from ckpt_service.format.manifest import Base
 from ckpt_service.options import Source
-from ckpt_service.results import CheckpointInfo
 from ckpt_service.storage.run.heads import Heads
-from ckpt_service.storage.stores import Folder, Location, in_parallel
-
-log = logging.getLogger("ckpt_service")
+from ckpt_service.storage.stores import Folder
 
 _EPOCH = re.compile(r"[0-9]{6,18}")
 # With the temporary names that a local store gives them at first.
 _NAMES = rf"({INDEX}|rank-\d+\.part|rank-\d+-\d+\.data)"
 _OUR_FILE = re.compile(rf"{_NAMES}|\.({MANIFEST}|{_NAMES})\.[0-9a-f]{{32}}\.tmp")
+
+_LOOKS = 100
 
 # Where a plug-in puts the run, in its framework's own folder.
 RUN_FOLDER = "ckpt-service"
@@ -43,6 +40,12 @@ def position_of(path: str) -> Position:
     return attempt.position if attempt else Position(0, 0)
 
 
+def place_of(folder: Folder) -> "tuple[Run, Attempt] | None":
+    """Find the run that a checkpoint's folder lies in, if it lies in one."""
+    attempt = Attempt.parse(folder.name)
+    return (Run(folder.parent.parent), attempt) if attempt and folder.parent.name == "checkpoints" else None
+
+
 def our_files(folder: Folder) -> list[str]:
     """List the files of ours in a checkpoint's folder, apart from the manifest."""
     return list(filter(_OUR_FILE.fullmatch, folder.names()))
@@ -50,9 +53,9 @@ def our_files(folder: Folder) -> list[str]:
 
 def read_manifest(folder: Folder) -> Manifest:
     """Read and check a manifest. Raises MissingError if `folder` is no checkpoint."""
-    manifest, named = folder.read(MANIFEST, Manifest.decode), Attempt.parse(folder.name)
+    manifest, place = folder.read(MANIFEST, Manifest.decode), place_of(folder)
     # Elsewhere a name means nothing. In a run it decides which checkpoint is the latest.
-    if named and named != manifest.attempt and folder.parent.name == "checkpoints":
+    if place and place[1] != manifest.attempt:
         raise DamageError(f"{folder.url_of(MANIFEST)} is in the wrong folder: it belongs to {manifest.attempt.name}")
     return manifest
 
@@ -104,7 +107,7 @@ class Run:
     def delete_files(self, attempt: Attempt) -> None:
         """Delete our files from an attempt that has no manifest."""
         folder = self.folder_of(attempt)
-        folder.delete(self.files_of(attempt))
+        folder.delete(self.files_of(attempt))  # the index comes first, by which a late commit knows
         folder.store.remove_empty(folder.path)
 
     def attempts(self) -> list[Attempt]:
@@ -143,6 +146,39 @@ class Run:
                 if heads is None or set(heads) <= set(self.heads.positions()):
                     raise
 
+    def committed(self, snapshots: Collection[Attempt] = ()) -> Iterator[Attempt | Source]:
+        """The lineage without the saves that have no manifest, even while a job commits and deletes.
+
+        A checkpoint that is gone may have made way for one that was unfinished, or not begun, when it was looked for.
+        So before this goes past anything it looks again, and gives such a newer checkpoint first.
+        """
+        given: set[Attempt] = set()
+        for _ in range(_LOOKS):
+            passed: list[Attempt] = []
+            unfinished: list[Attempt] = []
+            for item in itertools.chain(self.lineage(snapshots), [None]):
+                if isinstance(item, Attempt) and item in given:
+                    passed.append(item)
+                elif isinstance(item, Attempt) and item not in snapshots and not self.is_committed(item):
+                    passed.append(item)
+                    unfinished.append(item)
+                elif passed and self._has_moved_on(passed[0], unfinished, snapshots):
+                    break
+                elif isinstance(item, Attempt):
+                    yield item
+                    given.add(item)
+                    passed.append(item)
+                elif item:
+                    yield item
+                    return
+            else:
+                return
+        raise CheckpointError(f"the job on {self.folder.url} replaces its checkpoints faster than they can be found")
+
+    def _has_moved_on(self, newest: Attempt, unfinished: list[Attempt], snapshots: Collection[Attempt]) -> bool:
+        # Oldest first, and the listing last: that is the order in which one checkpoint makes way for the next.
+        return any(map(self.is_committed, reversed(unfinished))) or next(self.lineage(snapshots), None) != newest
+
     def _follow(self, history: dict[Position, Attempt | None]) -> Iterator[Attempt | Source]:
         limit = None
         for position in sorted(history, reverse=True):
@@ -155,27 +191,3 @@ class Run:
             yield event
             if isinstance(event, Source):
                 return
-
-    def info(self, attempt: Attempt) -> CheckpointInfo:
-        """Describe a checkpoint. Raises MissingError if the attempt is none."""
-        return read_manifest(folder := self.folder_of(attempt)).info(folder.url)
-
-    def checkpoints(self, attempts: Sequence[Attempt] | None = None) -> list[CheckpointInfo]:
-        """Describe those of `attempts` that have a sound manifest; by default, of all in the order saved."""
-
-        def info(attempt: Attempt) -> CheckpointInfo | None:
-            try:
-                return self.info(attempt)
-            except DamageError as error:
-                if not isinstance(error, MissingError):
-                    log.warning("left out of the list: %s", error)
-                return None
-
-        return list(filter(None, in_parallel(info, self.attempts() if attempts is None else attempts)))
-
-
-def list_checkpoints(
-    url: str | os.PathLike[str], *, storage_options: Mapping[str, Any] | None = None
-) -> list[CheckpointInfo]:
-    """List the committed checkpoints of the run at `url`, in the order saved. `storage_options` are for fsspec."""
-    return Run(Location.of(url, storage_options).open()).checkpoints()

@@ -7,15 +7,15 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from ckpt_service.errors import DamageError
-from ckpt_service.format import MANIFEST, Name, Role, format_name
+from ckpt_service.format import Name, Role, format_name
 from ckpt_service.format.envelope import parsing, unseal
 from ckpt_service.format.index import INDEX
 from ckpt_service.format.layout import Table, TensorInfo
 from ckpt_service.format.part import data_name, part_name
 from ckpt_service.storage.run import pointers
 from ckpt_service.storage.run.checkpoint import Checkpoint, Extent, RankStream
-from ckpt_service.storage.run.marks import Marks, Purpose
 from ckpt_service.storage.run.run import Run
+from ckpt_service.storage.run.standing import set_damaged
 from ckpt_service.storage.run.writer import PROBE, Claim
 from ckpt_service.storage.stores import Folder, in_parallel
 
@@ -29,20 +29,20 @@ class Damage(NamedTuple):
 
 
 # What was found in each data object, by URL, so that a base which many checkpoints share is read once.
-Findings = dict[str, str | None]
+Checked = dict[str, str | None]
 
 
 def verify(
     checkpoint: Checkpoint | Folder,
     every_byte: bool,
     on_bytes: Callable[[int], None] = lambda _: None,
-    findings: Findings | None = None,
+    checked: Checked | None = None,
 ) -> list[Damage]:
     """Find the damage in a checkpoint, and in what it needs of its base.
 
     Without `every_byte`, data objects are only checked for their sizes.
     """
-    findings = {} if findings is None else findings
+    checked = {} if checked is None else checked
     try:
         checkpoint = Checkpoint(checkpoint) if isinstance(checkpoint, Folder) else checkpoint
         for table, tensors in checkpoint.spreads():
@@ -57,7 +57,7 @@ def verify(
             own, extents = checkpoint.stream(rank), [checkpoint.extent(rank, *piece) for piece in pieces]
             for stream in dict.fromkeys([own, *(extent.stream for extent in extents)]):
                 held = _apart([extent for extent in extents if extent.stream is stream and extent.end > extent.start])
-                damage = _verify_objects(stream, held, stream is own, every_byte, on_bytes, findings)
+                damage = _verify_objects(stream, held, stream is own, every_byte, on_bytes, checked)
                 whose = f"its base {base.path} is not sound: " if base and stream is not own else ""
                 found += [Damage(whose + problem, tensors) for problem, tensors in damage]
         except DamageError as error:
@@ -65,6 +65,19 @@ def verify(
         checkpoint.forget(rank)
         if len(found) >= MAX_REPORTS:
             return [*found[:MAX_REPORTS], Damage(f"the check was stopped after {MAX_REPORTS} damaged objects", [])]
+    return found
+
+
+def verify_and_mark(
+    folder: Folder,
+    every_byte: bool = True,
+    on_bytes: Callable[[int], None] = lambda _: None,
+    checked: Checked | None = None,
+) -> list[Damage]:
+    """Verify a checkpoint, and let its run know. One that has been repaired is good again once every byte is read."""
+    found = verify(folder, every_byte, on_bytes, checked)
+    if found or every_byte:
+        set_damaged(folder, bool(found))
     return found
 
 
@@ -77,11 +90,7 @@ def verify_run(run: Run, settling_s: float) -> list[Damage]:
 
 
 def _problems_of(run: Run) -> Iterator[str]:
-    attempts, withdrawn = run.attempts(), Marks(run).on(Purpose.DELETING)
-    for attempt in attempts:
-        folder = run.folder_of(attempt)
-        if attempt not in withdrawn and not run.is_committed(attempt) and INDEX in folder.names():
-            yield f"{folder.url_of(MANIFEST)} is missing: it was deleted, or its commit failed. See prune"
+    attempts = run.attempts()
     for _, _, error in run.heads.damaged():
         yield f"{error}. If its other copy is sound, prune mends it"
     reads: list[Callable[[], object]] = [
@@ -136,7 +145,7 @@ def _verify_objects(
     takes_all: bool,
     every_byte: bool,
     on_bytes: Callable[[int], None],
-    findings: Findings,
+    checked: Checked,
 ) -> list[Damage]:
     """Check the objects that hold `extents`, or else all."""
     part = stream.part
@@ -147,17 +156,16 @@ def _verify_objects(
 
     def check(number: int) -> Damage | None:
         place, expected = stream.folder / data_name(stream.rank, number), part.size_of(number)
-        if place.url not in findings:
+        if place.url not in checked:
             try:
-                if (size := place.store.size(place.path)) != expected:
-                    raise DamageError(f"{place.url} is damaged: it has {size} bytes, not {expected}")
+                stream.check_size(number)
                 if every_byte:
                     stream.read(*part.span_of(number))
-                findings[place.url] = None
+                checked[place.url] = None
             except DamageError as error:
-                findings[place.url] = str(error)
+                checked[place.url] = str(error)
             on_bytes(expected)
-        return Damage(problem, holders[number]) if (problem := findings[place.url]) else None
+        return Damage(problem, holders[number]) if (problem := checked[place.url]) else None
 
     found: list[Damage] = []
     numbers = sorted(holders)

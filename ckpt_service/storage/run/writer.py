@@ -1,5 +1,6 @@
 """The run's one writer: claims an epoch, commits checkpoints and records heads."""
 
+import functools
 import uuid
 from dataclasses import asdict, dataclass
 from typing import Self
@@ -7,12 +8,13 @@ from typing import Self
 from ckpt_service.errors import CheckpointError, DamageError, MissingError, StorageError, SupersededError, VanishedError
 from ckpt_service.format import MANIFEST, Manifest, Position
 from ckpt_service.format.envelope import natural, parsing, seal, unseal
-from ckpt_service.format.index import INDEX
+from ckpt_service.format.index import INDEX, MAX_INDEX_BYTES
+from ckpt_service.format.manifest import Base
 from ckpt_service.options import Source
 from ckpt_service.storage.run import pointers
 from ckpt_service.storage.run.marks import Marks, Purpose
 from ckpt_service.storage.run.run import Attempt, Run, read_base
-from ckpt_service.storage.stores import no_conditional_write
+from ckpt_service.storage.stores import Folder, no_conditional_write
 
 PROBE = "probe"
 _CLAIM_TRIES = 100
@@ -96,16 +98,21 @@ class Writer:
         """Commit a save whose data and parts are all durable. Returning acknowledges the commit."""
         folder = self.run.folder_of(attempt)
         sealed = manifest.encode()
-        self.check()  # an index with no manifest would look like damage
+        self.check()
         if manifest.base:
-            read_base(folder, manifest.base)  # someone may have deleted it by hand
+            self._check_base(folder, manifest.base)
         folder.put(INDEX, index)
         self._check_not_pruned(attempt)  # a pruning looks for the index after it marks
         self._offered.add(attempt)
         if not folder.create(MANIFEST, sealed):
             raise StorageError(f"{folder.url} already has another manifest")
-        # A successor lists after it claims. If it has not claimed by now, it will see this commit.
-        self.check()
+        try:
+            # A successor lists after it claims. If it has not claimed by now, it will see this commit.
+            self._check_not_pruned(attempt)
+        except CheckpointError as error:
+            if not isinstance(error, StorageError) and INDEX not in folder.names():
+                folder.delete([MANIFEST])  # a pruning that did not wait for it has taken its files
+            raise
         self._offered.remove(attempt)
 
     def cause_of(self, error: VanishedError, attempt: Attempt) -> CheckpointError:
@@ -132,6 +139,14 @@ class Writer:
             self.check()
             self.run.delete_files(attempt)
             pointers.remove(self.run, attempt)
+
+    def _check_base(self, folder: Folder, base: Base) -> None:
+        """Check the base's metadata. Each keeper has checked its own rank's files there."""
+        place = self.run.folder_of(base.attempt)
+        read_base(folder, base)
+        place.read(INDEX, functools.partial(unseal, expected=base.index_checksum), MAX_INDEX_BYTES)
+        if base.attempt in self.marks.on(Purpose.DAMAGED):
+            raise DamageError(f"its base {place.url} has been found damaged")
 
     def _check_not_pruned(self, attempt: Attempt) -> None:
         if attempt in self.marks.on(Purpose.ABANDONING):

@@ -14,6 +14,7 @@ from ckpt_service.errors import CheckpointError, StorageError
 from ckpt_service.storage.stores.generic import GenericStore
 from ckpt_service.storage.stores.local import LocalStore
 from ckpt_service.storage.stores.store import Folder, Store
+from ckpt_service.url_secrets import HIDDEN, SECRET_NAME, secrets_in, without_secrets
 
 if TYPE_CHECKING:
     from ckpt_service.storage.stores.s3 import S3Store
@@ -22,8 +23,6 @@ if TYPE_CHECKING:
 PATIENCE_S = 120.0
 
 _URL = re.compile(r"([a-zA-Z][\w+.:-]*)://(.*)", re.DOTALL)
-_PASSWORD = re.compile(r"(://[^/:@]*):([^/]*)@")
-_SECRET_NAME = re.compile(r"secret|passw|token|key|credential|auth|connection_string", re.IGNORECASE)
 
 _last_s3: "tuple[object, S3Store] | None" = None
 
@@ -40,10 +39,11 @@ class Location:
     @classmethod
     def of(cls, url: str | os.PathLike[str], storage_options: Mapping[str, Any] | None = None) -> Self:
         if not isinstance(url, str | os.PathLike) or not os.fspath(url) or "\0" in os.fspath(url):
-            raise CheckpointError(f"a URL or a path is needed, not {url!r}")
+            raise CheckpointError(f"a URL or a path is needed, not {without_secrets(repr(url))}")
         text, options = os.fspath(url), dict(storage_options or {})
-        if text.startswith(("s3:/", "gs:/")) and not _URL.fullmatch(text):
-            raise CheckpointError(f"{text} has lost a slash. Write two, in a string and not in a pathlib.Path")
+        if text.startswith(("s3:/", "gs:/", "http:/", "https:/")) and not _URL.fullmatch(text):
+            shown = without_secrets(text.replace(":/", "://", 1)).replace("://", ":/", 1)
+            raise CheckpointError(f"{shown} has lost a slash. Write two, in a string and not in a pathlib.Path")
         match = _URL.fullmatch(text)
         protocol, path = (match[1].lower(), match[2]) if match else ("file", text)
         if protocol in ("file", "local"):
@@ -52,17 +52,17 @@ class Location:
             return cls(path, "file", path, {})
         if protocol in ("s3", "s3a"):
             path = "/".join(part for part in path.split("/") if part)
-            if not re.fullmatch(r"[\w.-]+", path.partition("/")[0]):
+            if not re.fullmatch(r"[\w.-]+", path.partition("/")[0]) or without_secrets(text) != text:
                 raise CheckpointError("an S3 URL is s3://BUCKET/PATH; credentials go in storage_options")
             return cls(f"s3://{path}", "s3", path, _with_s3_environment(options))
         if protocol in ("az", "abfs", "abfss") and re.search("[?#]", path):
             raise CheckpointError("a path on Azure cannot have ? or #, at which adlfs would cut it short")
         target = f"{protocol}://{path.rstrip('/')}"
-        return cls(_PASSWORD.sub(r"\1@", target), protocol, target, options)
+        return cls(without_secrets(target), protocol, target, options)
 
     @property
     def target_url(self) -> str:
-        """What gives this location again, in any process. It may hold a password."""
+        """What gives this location again, in any process. It may hold secrets."""
         return self.url if self.protocol in ("file", "s3") else self.target
 
     def beside(self, url: str | os.PathLike[str], storage_options: Mapping[str, Any] | None = None) -> "Location":
@@ -77,6 +77,10 @@ class Location:
         """Open it with a client for this process. If it `is_known` to work, silence is an outage and no typo."""
         if self.protocol == "file":
             return Folder(LocalStore(), self.target, self.url)
+        if HIDDEN in self.target.partition("?")[2]:
+            raise CheckpointError(
+                f"{self.url} was recorded without its secrets, and cannot be opened. Restore from the whole URL again"
+            )
         try:
             if ARROW_OPTION in self.options:
                 from fsspec.implementations.arrow import ArrowFSWrapper
@@ -106,9 +110,9 @@ class Location:
 
     def redact(self, text: str) -> str:
         """Take the credentials out of a back end's own words."""
-        text = _PASSWORD.sub(r"\1@", text)
+        text = without_secrets(text)
         for secret in sorted(_secrets({"": self.target, **self.options}), key=len, reverse=True):
-            text = text.replace(secret, "***")
+            text = text.replace(secret, HIDDEN)
         return text
 
 
@@ -117,7 +121,7 @@ def _secrets(options: Mapping[str, Any]) -> Iterator[str]:
         if isinstance(value, Mapping):
             yield from _secrets(value)
         elif isinstance(value, str):
-            found = [match[2] for match in _PASSWORD.finditer(value)] + [value] * bool(_SECRET_NAME.search(str(name)))
+            found = [*secrets_in(value)] + [value] * bool(SECRET_NAME.search(str(name)))
             # A very short one would garble the message, and protects nothing.
             yield from (secret for secret in found if len(secret) >= 4)
 

@@ -1,4 +1,4 @@
-"""Hashing and gathering blocks on a GPU, thousands of them with one launch."""
+"""Hashing, scanning and gathering blocks on a GPU, thousands of them with one launch."""
 
 import functools
 import logging
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ckpt_service.format.blocks import Hashes, checksums_of
 from ckpt_service.format.regions import Ints
-from ckpt_service.transfer.gpu import cuda
+from ckpt_service.transfer.gpu import cuda, finite
 
 log = logging.getLogger("ckpt_service")
 
@@ -49,24 +49,37 @@ class Kernels:
         if not cuda.has_driver():
             raise OSError("libcuda.so.1 is not there")
         self._constants = torch.frombuffer(bytearray(triton_kernels.constants()), dtype=torch.int64).to(device)
-        sample, edges = (np.arange(5000) ** 2 % 251).astype(np.uint8), np.array([3, 2500, 5000])
-        there, found = torch.from_numpy(sample).to(device), torch.zeros(2, dtype=torch.int64, device=device)
-        copied, table = torch.zeros_like(there), upload(device, np.zeros(2, np.int64), edges[:-1], np.diff(edges))
+        sample = (np.arange(5000) ** 2 % 251).astype(np.uint8)
+        sample[-1] = 0xFF  # the one NaN, for a dtype of that kind
+        edges = np.array([3, 2500, 5000])
+        there = torch.from_numpy(sample).to(device)
+        copied = torch.zeros_like(there)
+        table = upload(device, np.zeros(2, np.int64), edges[:-1], np.diff(edges))
         source, target = (Placed(table, np.array([tensor.data_ptr()])) for tensor in (there, copied))
-        self._hash = _loaded(
-            triton_kernels.hash_block, 1, *target.starting_at(0), found.data_ptr(), self._constants.data_ptr()
-        )
+        kinds = torch.full((2,), finite.kind_of(torch.float8_e8m0fnu), device=device)
+        found = torch.zeros((3, 2), dtype=torch.int64, device=device)
+        hashing = *target.starting_at(0), found.data_ptr(), self._constants.data_ptr()
+        self._hash = _loaded(triton_kernels.hash_block, 1, *hashing)
+        self._scan = _loaded(triton_kernels.scan_block, 1, *hashing, kinds.data_ptr(), found[2].data_ptr())
         self._copy = _loaded(triton_kernels.copy_block, 8, *target.starting_at(0), *target.starting_at(0))
         queue = cuda.Queue(torch.cuda.current_stream())
         self.copy(queue, source, target, source.rows)
-        self.hash(queue, target, found, target.rows)
-        if as_hashes(found.cpu()).tolist() != checksums_of(sample[edges[0] :].data, edges.tolist()):
-            raise ArithmeticError("it gives wrong checksums")
+        self.hash(queue, target, found[0], target.rows)
+        self.scan(queue, target, kinds, found[1:])
+        checksums = checksums_of(sample[edges[0] :].data, edges.tolist())
+        if as_hashes(found.cpu()).tolist() != [checksums, checksums, [0, 1]]:
+            raise ArithmeticError("it gives wrong results")
 
     def hash(self, queue: cuda.Queue, blocks: Placed, found: Tensor, rows: range) -> None:
         """Enqueue the hashing of some blocks. `found` has a place for each row of the table."""
         arguments = *blocks.starting_at(rows.start), found.data_ptr() + 8 * rows.start, self._constants.data_ptr()
         queue.launch(self._hash, len(rows), arguments)
+
+    def scan(self, queue: cuda.Queue, blocks: Placed, kinds: Tensor, found: Tensor) -> None:
+        """Enqueue the hashing of all blocks into `found[0]`. Those that are not finite get a 1 in `found[1]`."""
+        flags = found.data_ptr() + 8 * len(blocks.rows)
+        arguments = *blocks.starting_at(0), found.data_ptr(), self._constants.data_ptr(), kinds.data_ptr(), flags
+        queue.launch(self._scan, len(blocks.rows), arguments)
 
     def copy(self, queue: cuda.Queue, source: Placed, target: Placed, rows: range) -> None:
         """Enqueue the copy of some blocks, but for those whose source has the origin 0."""

@@ -4,11 +4,14 @@ A row of a table names a block: the number of an address among the `origins`, an
 
 XXH3 takes its input 1,024 bytes at a time, as 16 stripes of 8 words. It adds each stripe into 8 accumulators, in any
 order, and then scrambles them. So one warp hashes a block, and each of its threads takes a few words of each round.
+While it has those words it can also look for NaN and infinities, with no second pass over the memory.
 """
 
 import numpy as np
 import triton
 import triton.language as tl
+
+from ckpt_service.transfer.gpu import finite
 
 # The default secret of XXH3's specification.
 _SECRET = bytes.fromhex(
@@ -22,7 +25,7 @@ _FIRST_ACCUMULATORS = (
     *(0x85EBCA77C2B2AE63, 0x85EBCA77, 0x27D4EB2F165667C5, 0x9E3779B1),
 )
 # Where the constants lie in their tensor, in words.
-_KEYS, _LAST_KEYS, _SCRAMBLE, _MERGE, _START, _PRIMES = map(tl.constexpr, (0, 128, 256, 264, 272, 280))
+_KEYS, _LAST_KEYS, _SCRAMBLE, _MERGE, _START, _PRIMES, _PATTERNS = map(tl.constexpr, (0, 128, 256, 264, 272, 280, 282))
 
 
 def constants() -> bytes:
@@ -30,7 +33,7 @@ def constants() -> bytes:
         return b"".join(_SECRET[offset : offset + 64] for offset in offsets)
 
     numbers = np.array([*_FIRST_ACCUMULATORS, 0x9E3779B185EBCA87, 0x165667919E3779F9], "<u8").tobytes()
-    return keys(*range(0, 128, 8)) + keys(*range(0, 120, 8), 121) + keys(128, 11) + numbers
+    return keys(*range(0, 128, 8)) + keys(*range(0, 120, 8), 121) + keys(128, 11) + numbers + finite.kernel_words()
 
 
 @triton.jit(do_not_specialize=["sources", "source_origins", "targets", "target_origins"])
@@ -52,6 +55,19 @@ def copy_block(sources: tl.int64, source_origins: tl.int64, targets: tl.int64, t
 
 @triton.jit(do_not_specialize=["table", "origins", "found", "constants"])
 def hash_block(table: tl.int64, origins: tl.int64, found: tl.int64, constants: tl.int64):
+    _hash(table, origins, found, constants, 0, 0, False)
+
+
+@triton.jit(do_not_specialize=["table", "origins", "found", "constants", "kinds", "flags"])
+def scan_block(
+    table: tl.int64, origins: tl.int64, found: tl.int64, constants: tl.int64, kinds: tl.int64, flags: tl.int64
+):
+    """Hash a block, and set its flag if it holds a number that is not finite. `kinds` has a word for each block."""
+    _hash(table, origins, found, constants, kinds, flags, True)
+
+
+@triton.jit
+def _hash(table, origins, found, constants, kinds, flags, scans: tl.constexpr):
     _, address, size = _block(table, origins)
     rounds, skipped = (size + 1023) // 1024, address % 8
     words = (address - skipped).to(tl.pointer_type(tl.uint64))
@@ -64,12 +80,19 @@ def hash_block(table: tl.int64, origins: tl.int64, found: tl.int64, constants: t
     even_sum, odd_sum = _pair(constants + _START + pairs)
     even_key, odd_key = _pair(constants + _KEYS + places)
     even_mask, odd_mask = _pair(constants + _SCRAMBLE + pairs)
+    matches = tl.zeros((16, 4), tl.uint64)
+    if scans:
+        pattern = constants + _PATTERNS + 5 * tl.load(kinds.to(tl.pointer_type(tl.int64)) + tl.program_id(0))
+        flips, mask = _pair(pattern)
+        carry, ignored = _pair(pattern + 2)
     for number in tl.range(0, rounds - 1, loop_unroll_factor=4):
         at = words + 128 * number + places
         first_word, second, third = tl.load(at), tl.load(at + 1), tl.load(at + 2, mask=shift != 0, other=0)
         even, odd = _shifted(first_word, second, shift), _shifted(second, third, shift)
         even_sum = _scrambled(even_sum + _stripes(even, even_key, odd), even_mask)
         odd_sum = _scrambled(odd_sum + _stripes(odd, odd_key, even), odd_mask)
+        if scans:
+            matches |= _matches(even, flips, mask, carry, ignored) | _matches(odd, flips, mask, carry, ignored)
 
     # The last round reads no word that lies wholly past the end, and takes the bytes past it for zeros.
     last = words + 128 * (rounds - 1) + places
@@ -79,6 +102,10 @@ def hash_block(table: tl.int64, origins: tl.int64, found: tl.int64, constants: t
     third = tl.load(last + 2, mask=left + skipped > 16, other=0)
     even = _low_bytes(_shifted(first_word, second, shift), left)
     odd = _low_bytes(_shifted(second, third, shift), left - 8)
+    if scans:
+        matches |= _matches(even, flips, mask, carry, ignored) | _matches(odd, flips, mask, carry, ignored)
+        is_match = (matches & tl.load(pattern + 4)) != 0
+        tl.store(flags.to(tl.pointer_type(tl.int64)) + tl.program_id(0), tl.max(is_match.to(tl.int32)).to(tl.int64))
     even_key, odd_key = _pair(constants + _LAST_KEYS + places)
     even_mask, odd_mask = _pair(constants + _MERGE + pairs)
     even_sum = (even_sum + _stripes(even, even_key, odd)) ^ even_mask
@@ -120,6 +147,16 @@ def _shifted(low, high, shift):
 def _low_bytes(word, count):
     unwanted = (8 * (8 - tl.minimum(tl.maximum(count, 1), 8))).to(tl.uint64)
     return tl.where(count > 0, (word << unwanted) >> unwanted, 0)
+
+
+@triton.jit
+def _matches(word, flips, mask, carry, ignored):
+    """Set the top bit of each lane that has a pattern, whose bits `flips` turns all into ones.
+
+    Adding the lowest of the bits below the top one then carries into that. No lane carries into the next.
+    """
+    flipped = word ^ flips
+    return ((flipped & mask) + carry) & (flipped | ignored)
 
 
 @triton.jit

@@ -21,9 +21,16 @@ class Restoration:
     # Optimizer state that was made in inference mode could never be trained with.
     @torch.inference_mode(False)
     def __init__(
-        self, saved: Saved, state: entries.State, only: Collection[str] | None, strict: bool, rank: int, world_size: int
+        self,
+        saved: Saved,
+        state: entries.State,
+        only: Collection[str] | None,
+        strict: bool,
+        rank: int,
+        world_size: int,
+        buffers: str | None = None,
     ) -> None:
-        self._plan = plan = RestorePlan(saved, rank, world_size, strict)
+        self._plan = plan = RestorePlan(saved, rank, world_size, strict, buffers)
         try:
             self._work_out(state, only)
         except BaseException:

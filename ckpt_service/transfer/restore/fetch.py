@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ckpt_service.errors import DamageError
 from ckpt_service.progress import OnProgress, Tally
+from ckpt_service.state.casts import require_fit
 from ckpt_service.state.pieces import bits_of
 from ckpt_service.storage.run.checkpoint import RankStream
 from ckpt_service.storage.stores import in_parallel
@@ -199,4 +200,5 @@ def _place(copy: Copy, data: Tensor) -> None:
     if copy.dtype == copy.target.dtype:
         bits_of(copy.target).copy_(bits_of(source))
     else:
+        require_fit(copy.name, source, copy.target.dtype)
         copy.target.copy_(source)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ckpt_service.errors import DamageError
-from ckpt_service.format import Saved, StoredPiece, Stream, TensorInfo, format_name
+from ckpt_service.format import Name, Saved, StoredPiece, Stream, TensorInfo, format_name
 from ckpt_service.format.envelope import parsing
 from ckpt_service.format.regions import Region, Shape, Slab, dense_strides, dot, extent, intersect, slabs, tile_exactly
 from ckpt_service.state.pieces import Shard, bytes_of, dtype_name, dtype_named
@@ -34,6 +34,7 @@ class Copy(NamedTuple):
     dtype: torch.dtype
     strides: Shape
     target: Tensor
+    name: Name = ()  # of its tensor, for the error of a cast
 
     @property
     def is_bytes(self) -> bool:
@@ -77,7 +78,7 @@ def plan_fetches(saved: Saved, reads: Sequence[Read]) -> list[Fetch]:
                 start = piece.offset + _offset_in(slab, box) * dtype.itemsize
                 target, stream = _view(shard, wanted, box), piece.stream
                 cut = _cut(start, dtype, slab.strides, target, stream.block_bytes, windows(stream))
-                copies.setdefault(piece.stream, []).extend(cut)
+                copies.setdefault(piece.stream, []).extend(copy._replace(name=name) for copy in cut)
     # Longer requests are faster, but only while there are enough of them to keep every thread busy.
     is_plenty = sum(read.shard.tensor.nbytes for read in reads) >= 4 * THREADS * FETCH_BYTES
     return [fetch for stream, its_copies in copies.items() for fetch in _coalesce(stream, its_copies, is_plenty)]

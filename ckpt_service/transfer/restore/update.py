@@ -6,17 +6,16 @@ import torch
 from torch import Tensor
 from xxhash import xxh3_64
 
-from ckpt_service.format import Name, Region, Role, Saved
+from ckpt_service.format import Name, Region, Saved
 from ckpt_service.format.blocks import BLOCK_BYTES
 from ckpt_service.format.envelope import pack
 from ckpt_service.state import entries
-from ckpt_service.state.pieces import Agreement, Changes, Description, bits_of
+from ckpt_service.state.pieces import bits_of
 from ckpt_service.state.restore_plan import Read, RestorePlan
 from ckpt_service.storage.run.checkpoint import RankStream
 from ckpt_service.transfer.restore.fetch import run_fetches
 from ckpt_service.transfer.restore.plan import plan_fetches
-from ckpt_service.transfer.save.boundary import Boundary
-from ckpt_service.transfer.save.geometry import Geometry
+from ckpt_service.transfer.save.boundary import digests_of
 
 # For each region that was loaded: the number for the stored bytes, and the digest of the live bytes that they gave.
 Loaded = dict[tuple[Name, Region, torch.dtype], tuple[int, int]]
@@ -43,11 +42,20 @@ class Update:
 
     @torch.inference_mode(False)
     @torch.no_grad()
-    def __init__(self, saved: Saved, state: entries.State, only: Collection[str], strict: bool, loaded: Loaded) -> None:
-        self._plan, self._loaded = (plan := RestorePlan(saved, 0, 1, strict)), loaded
+    def __init__(
+        self,
+        saved: Saved,
+        state: entries.State,
+        only: Collection[str],
+        strict: bool,
+        loaded: Loaded,
+        buffers: str | None,
+    ) -> None:
+        self._plan, self._loaded = (plan := RestorePlan(saved, 0, 1, strict, buffers)), loaded
         try:
             self._prepare, _ = entries.plan_restore(plan, state, only)
-            run_fetches(plan_fetches(saved, plan.probes))
+            # A cast that overflows shows in the spare memory.
+            run_fetches(plan_fetches(saved, [probe for probe in plan.probes if not probe.shard.tensor.is_meta]))
             for check in plan.checks:
                 check()
             plan.raise_problems()
@@ -98,11 +106,7 @@ class Update:
 
 
 def _digests(reads: Sequence[Read]) -> list[int]:
-    """Hash live memory where it is, as a save does."""
-    description = Description(1)
-    for name, shard in reads:
-        description.add(name, Role.DATA, shard, Agreement.TRUSTED, Changes.IN_STEP)
-    return Boundary(description, Geometry(description, BLOCK_BYTES)).digests.tolist() if reads else []
+    return digests_of([read.shard.tensor for read in reads], BLOCK_BYTES).tolist()
 
 
 def _spares(tensors: Sequence[Tensor]) -> list[Tensor]:

@@ -29,7 +29,8 @@ log = logging.getLogger("ckpt_service")
 
 
 def warn_of_lowest(saved: Saved, keys: Collection[str]) -> None:
-    if names := sorted(format_name(name) for name in saved.differing if name[0] in keys):
+    read = (name for name in saved.differing if name not in saved.tensors or saved.tensors[name].role != Role.TRANSIENT)
+    if names := sorted(format_name(name) for name in read if name[0] in keys):
         log.warning("different on each rank that saved, and read as the lowest rank's: %s", abbreviate(names))
 
 
@@ -105,7 +106,7 @@ class Loader:
     def _item(self, name: Name) -> Any:
         saved = self._saved
         bound = name in saved.per_rank or (name in saved.tensors and saved.tensors[name].role is Role.BOUND)
-        if bound or name in saved.diverged:
+        if bound or name in saved.unequal:
             raise MismatchError(
                 f"{format_name(name)} in {saved.path} is different on each rank that saved it, and has no whole value. "
                 "Leave its key out with only=[...], or restore it on the layout that saved it"
@@ -115,7 +116,7 @@ class Loader:
     def _tensor(self, name: Name) -> Tensor:
         if name not in self._tensors:
             info = self._saved.tensors[name]
-            if name in self._saved.diverged:
+            if name in self._saved.unequal:
                 self._item(name)
             # Weights are row-major, as other tools need them to be.
             shape, order = info.shape, None if info.role in (Role.PARAMETER, Role.BUFFER) else info.order

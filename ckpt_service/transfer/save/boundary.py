@@ -1,20 +1,23 @@
 """A rank's state at one step boundary: its values, and the checksums that the copies of its pieces must match."""
 
 import functools
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor, UntypedStorage
 
 from ckpt_service.errors import CheckpointError
+from ckpt_service.format import Role
 from ckpt_service.format.blocks import Hashes
 from ckpt_service.format.envelope import pack
 from ckpt_service.format.part import piece_key
-from ckpt_service.state.pieces import Agreement, Description, bits_of
+from ckpt_service.state.pieces import Agreement, Changes, Description, bits_of
+from ckpt_service.state.values.lifted import bound_shard
 from ckpt_service.transfer.gpu.cuda import Queue
 from ckpt_service.transfer.gpu.kernels import Placed, kernels_for
 from ckpt_service.transfer.save.geometry import Clone, Geometry
-from ckpt_service.transfer.save.hashing import Hashing
+from ckpt_service.transfer.save.hashing import Hashed, Hashing
 
 _COMPARED = (Agreement.EXPECTED, Agreement.REQUIRED)
 # A tensor whose storage was freed gives its offset for its address.
@@ -29,7 +32,7 @@ class Boundary:
     the save succeeds if the bytes are then what they were.
     """
 
-    def __init__(self, description: Description, geometry: Geometry) -> None:
+    def __init__(self, description: Description, geometry: Geometry, check_finite: bool = False) -> None:
         self.description, self.geometry, tensors = description, geometry, description.tensors
         self.sources = {at: _resolved(tensors[at].detach()) for at in geometry.detached}
         self.starts, self.addresses = np.zeros((2, len(tensors)), np.int64)
@@ -43,14 +46,23 @@ class Boundary:
         for clone in geometry.clones:
             self._clone(clone)
         self._addresses: list[int] = []
-        self._hashing = Hashing(geometry, self.addresses, self.sources, self.starts)
+        self._hashing = Hashing(geometry, self.addresses, self.sources, self.starts, check_finite)
         devices = [device for device in geometry.devices if device.type == "cuda"]
         self.reached = {device: torch.cuda.current_stream(device).record_event() for device in devices}
 
     @functools.cached_property
+    def _hashed(self) -> Hashed:
+        return self._hashing.result()
+
+    @property
     def checksums(self) -> Hashes:
         """Those of the blocks. It waits for the devices to reach the boundary."""
-        return self._hashing.result()
+        return self._hashed.checksums
+
+    @property
+    def not_finite(self) -> list[int]:
+        """The pieces that hold NaN or an infinity, if that was checked. It waits likewise."""
+        return np.unique(self.geometry.blocks.pieces[self._hashed.is_not_finite]).tolist()
 
     @functools.cached_property
     def digests(self) -> Hashes:
@@ -115,6 +127,14 @@ class Boundary:
                 kernels.copy(Queue(torch.cuda.current_stream()), live, target, live.rows)
             for at in clone.pieces:
                 self._storages[at] = storage
+
+
+def digests_of(tensors: Sequence[Tensor], block_bytes: int) -> Hashes:
+    """Hash any tensors where they are, as a save does."""
+    description = Description(1)
+    for tensor in tensors:
+        description.add(("",), Role.BOUND, bound_shard(tensor), Agreement.OWN, Changes.IN_STEP)
+    return Boundary(description, Geometry(description, block_bytes)).digests if tensors else np.zeros(0, np.uint64)
 
 
 def _resolved(tensor: Tensor) -> Tensor:

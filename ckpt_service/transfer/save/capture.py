@@ -90,6 +90,10 @@ class Capture:
         assert self._boundary
         return self._boundary.free_digests()
 
+    def sightings(self) -> bytes:
+        assert self._boundary
+        return self._catalog.lookout.sightings(self._boundary).encode()
+
     def copy(
         self,
         ticket: Ticket,

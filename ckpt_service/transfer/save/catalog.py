@@ -13,6 +13,7 @@ from ckpt_service.format.regions import Marks
 from ckpt_service.protocol.messages import RankInventory, Ticket, Tier, ValueListing
 from ckpt_service.state.pieces import Agreement, Changes, Description
 from ckpt_service.transfer.save.boundary import Boundary
+from ckpt_service.transfer.save.lookout import Lookout
 from ckpt_service.transfer.save.route import Route
 
 _NOTHING = np.zeros(0, np.uint64)
@@ -32,6 +33,7 @@ class Catalog:
     """Serves one save at a time. A piece's *content* is a number that stands for its name and its bytes."""
 
     def __init__(self) -> None:
+        self.lookout = Lookout()
         self._listed: Any = None
         self._route: Route | None = None
         self._bases: dict[Position, Hashes] = {}  # the contents of its streams that are a base, or may become one

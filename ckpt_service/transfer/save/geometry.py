@@ -14,6 +14,7 @@ from torch import Tensor
 from ckpt_service.format.blocks import Blocks, edges_of
 from ckpt_service.format.regions import Ints, Marks
 from ckpt_service.state.pieces import Changes, Description
+from ckpt_service.transfer.gpu import finite
 from ckpt_service.transfer.gpu.kernels import kernels_for, upload
 
 # Up to this much is cloned where it is, so that `save` need not wait for it to be copied.
@@ -26,6 +27,7 @@ class Table(NamedTuple):
 
     numbers: Ints
     rows: Tensor
+    kinds: Tensor  # see `finite.KINDS`
 
 
 class Clone(NamedTuple):
@@ -43,6 +45,7 @@ class Geometry:
         self._key, self.block_bytes = _key_of(description), block_bytes
         tensors = description.tensors
         self.sizes = np.array([tensor.nbytes for tensor in tensors], np.int64)
+        self.kinds = np.array([finite.kind_of(tensor.dtype) for tensor in tensors], np.int64)
         self.blocks = Blocks.of(self.sizes, block_bytes)
         numbers: dict[torch.device, int] = {}
         self.places = np.array([numbers.setdefault(tensor.device, len(numbers)) for tensor in tensors], np.int64)
@@ -71,7 +74,8 @@ class Geometry:
 
     def _table(self, device: torch.device, pieces: Ints) -> Table:
         blocks, numbers = self.blocks, self.blocks.within(pieces)
-        return Table(numbers, upload(device, blocks.pieces[numbers], blocks.starts[numbers], blocks.sizes[numbers]))
+        rows = upload(device, blocks.pieces[numbers], blocks.starts[numbers], blocks.sizes[numbers])
+        return Table(numbers, rows, upload(device, self.kinds[blocks.pieces[numbers]]))
 
     def _smallest(self, may_be_cloned: Marks, tensors: list[Tensor]) -> list[Clone]:
         loose = np.flatnonzero(may_be_cloned)

@@ -1,5 +1,9 @@
-"""Hashing the blocks of live tensors where they are: on a GPU by a kernel, in stream order, and else on the host."""
+"""Hashing the blocks of live tensors where they are: on a GPU by a kernel, in stream order, and else on the host.
 
+The same pass finds the blocks that hold NaN or an infinity.
+"""
+
+import itertools
 import os
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -11,8 +15,9 @@ from torch import Tensor
 
 from ckpt_service.errors import CheckpointError
 from ckpt_service.format.blocks import Hashes, checksums_of, edges_of
-from ckpt_service.format.regions import Ints
+from ckpt_service.format.regions import Ints, Marks
 from ckpt_service.storage.stores import in_parallel
+from ckpt_service.transfer.gpu import finite
 from ckpt_service.transfer.gpu.cuda import Queue
 from ckpt_service.transfer.gpu.kernels import Kernels, Placed, as_hashes, kernels_for, upload
 from ckpt_service.transfer.save.geometry import Geometry
@@ -37,8 +42,15 @@ def on_threads(work: Callable[[T], None], tasks: Sequence[T]) -> None:
 
 class _Batch(NamedTuple):
     blocks: Ints
-    found: Tensor  # on the host, once `landed` has passed
+    found: Tensor  # a row of checksums and one of flags, on the host once `landed` has passed
     landed: torch.cuda.Event
+
+
+class Hashed(NamedTuple):
+    """What was found in each block."""
+
+    checksums: Hashes
+    is_not_finite: Marks
 
 
 class Hashing:
@@ -48,8 +60,11 @@ class Hashing:
     that comes later.
     """
 
-    def __init__(self, geometry: Geometry, addresses: Ints, sources: Sources, starts: Ints) -> None:
+    def __init__(self, geometry: Geometry, addresses: Ints, sources: Sources, starts: Ints, check_finite: bool) -> None:
         self._blocks, self._block_bytes = geometry.blocks, geometry.block_bytes
+        self._kinds = geometry.kinds
+        self._check_finite = check_finite
+        self._is_not_finite = np.zeros(len(self._blocks.sizes), np.bool_)
         self._checksums = np.zeros(len(self._blocks.sizes), np.uint64)
         self._batches: list[_Batch] = []
         for device in geometry.devices:
@@ -59,21 +74,25 @@ class Hashing:
             if kernels := kernels_for(device):
                 with torch.cuda.device(device):
                     if table := geometry.tables.get(device):
-                        self._launch(kernels, device, table.numbers, Placed(table.rows, addresses))
+                        self._launch(kernels, device, table.numbers, Placed(table.rows, addresses), table.kinds)
                     self._through_scratch(kernels, device, sources, others)
             else:
                 self._on_host(device, sources, starts, others)
 
-    def result(self) -> Hashes:
-        """Wait for the devices, and give the checksum of each block."""
+    def result(self) -> Hashed:
+        """Wait for the devices."""
         for blocks, found, landed in self._batches:
             landed.synchronize()
-            self._checksums[blocks] = as_hashes(found)
-        return self._checksums
+            self._checksums[blocks], self._is_not_finite[blocks] = as_hashes(found)
+        return Hashed(self._checksums, self._is_not_finite)
 
-    def _launch(self, kernels: Kernels, device: torch.device, numbers: Ints, placed: Placed) -> None:
-        stream, found = torch.cuda.current_stream(), torch.empty(len(numbers), dtype=torch.int64, device=device)
-        kernels.hash(Queue(stream), placed, found, placed.rows)
+    def _launch(self, kernels: Kernels, device: torch.device, numbers: Ints, placed: Placed, kinds: Tensor) -> None:
+        stream = torch.cuda.current_stream()
+        found = torch.empty((2, len(numbers)), dtype=torch.int64, device=device)
+        if self._check_finite:
+            kernels.scan(Queue(stream), placed, kinds, found)
+        else:
+            kernels.hash(Queue(stream), placed, found.zero_(), placed.rows)
         landing = found.to("cpu", non_blocking=True)
         self._batches.append(_Batch(numbers, landing, stream.record_event(torch.cuda.Event(blocking=True))))
 
@@ -84,7 +103,8 @@ class Hashing:
             for piece, start, rows in spans:
                 copy_span(scratch[edges[rows.start] : edges[rows.stop]], sources[piece], start)
             table = upload(device, np.zeros_like(sizes), edges[:-1], sizes)
-            self._launch(kernels, device, numbers, Placed(table, np.array([scratch.data_ptr()])))
+            kinds = upload(device, self._kinds[self._blocks.pieces[numbers]])
+            self._launch(kernels, device, numbers, Placed(table, np.array([scratch.data_ptr()])), kinds)
 
     def _on_host(self, device: torch.device, sources: Sources, starts: Ints, pieces: Ints) -> None:
         local, sizes = threading.local(), self._blocks.sizes
@@ -108,9 +128,18 @@ class Hashing:
             for source, start, rows in _joined(spans, sources, starts, edges):
                 data = host_bytes(source, start, edges[rows.stop] - edges[rows.start])
                 found += checksums_of(data, edges[rows.start : rows.stop + 1])
+                if self._check_finite:
+                    self._scan(data, numbers[rows.start : rows.stop])
             self._checksums[numbers] = found
 
         on_threads(work, list(self._in_batches(pieces, TASK_BYTES)))
+
+    def _scan(self, data: memoryview, numbers: Ints) -> None:
+        """Flag those blocks in host memory that are not finite. They have one dtype, and lie end to end in `data`."""
+        pattern = finite.KINDS[self._kinds[self._blocks.pieces[numbers[0]]]]
+        if pattern and pattern.is_in(data):
+            spans = itertools.pairwise(edges_of(self._blocks.sizes[numbers]).tolist())
+            self._is_not_finite[numbers] = [pattern.is_in(data[start:end]) for start, end in spans]
 
     def _in_batches(self, pieces: Ints, limit: int) -> Iterator[tuple[Ints, list[tuple[int, int, range]]]]:
         """Yield the numbers of about `limit` bytes of blocks at a time, and the spans that they make up.
