@@ -74,7 +74,7 @@ class OptimizerWatch:
             has_run
             and not self._was_captured
             and all(
-                optimizer in self._marks and not any(group.get("capturable") for group in optimizer.param_groups)
+                optimizer in self._stepped_at and not any(group.get("capturable") for group in optimizer.param_groups)
                 for optimizer in self._optimizers()
             )
         )
@@ -88,14 +88,17 @@ class OptimizerWatch:
         units = (value for value in self._values() if isinstance(value, fsdp2.Unit))
         if any(map(fsdp2.has_unreduced_gradients, units)):
             return True
-        optimizers = self._optimizers()
-        if any(not (one in self._marks or one.state) and _NO_MARK.has_accumulated(one) for one in optimizers):
-            return True
-        stepped = [one for one in optimizers if one in self._marks]
-        last_at = max((self._stepped_at[one] for one in stepped), default=0.0)
+        stepped_at = {one: self._stepped_at.get(one, 0.0) for one in self._optimizers()}
+        last_at = max(stepped_at.values(), default=0.0)
         return any(
-            self._marks[one].has_accumulated(one) for one in stepped if not since < self._stepped_at[one] < last_at
+            self._marks.get(one, _NO_MARK).has_accumulated(one)
+            for one, at in stepped_at.items()
+            if not since < at < last_at
         )
+
+    def mark_gradients(self) -> None:
+        """Take the gradients of optimizers that have stepped before this job for used, as at a start or a restore."""
+        self._marks.update({one: GradientMark.of(one) for one in self._optimizers() if one.state})
 
     def check_reach(self) -> None:
         """Raise if a listed optimizer trains through another whose state no save would hold."""
@@ -130,7 +133,11 @@ class OptimizerWatch:
 
     def _before(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any] | None:
         self.steps += 1
-        if optimizer not in self._marks and (outer := _stepping_around(optimizer)) and optimizer not in family(outer):
+        if (
+            optimizer not in self._stepped_at
+            and (outer := _stepping_around(optimizer))
+            and optimizer not in family(outer)
+        ):
             self._hidden[optimizer] = weakref.ref(outer)
         self._was_captured |= torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
         closure = kwargs.get("closure") or (args[1] if len(args) == 2 else None)

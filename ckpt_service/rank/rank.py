@@ -72,7 +72,7 @@ class Rank:
         is_unscheduled = session.settings.safety_s is not None
         self._scheduler = Scheduler(session.settings.schedule, self.saver, self._metrics, self._start, is_unscheduled)
         self._scores = Scores(session, self._boundaries)
-        self._requested: list[Command] = []  # saves that wait for the end of gradient accumulation
+        self._requested: list[tuple[Command, SaveJob]] = []  # at the boundary before. They may have been postponed.
         self._last_failure: CheckpointError | None = None  # found as the program ended
         self._must_restore, self.should_stop = session.joined.has_checkpoints, session.joined.is_stopped
         self._is_closed = self._has_saved = False
@@ -85,7 +85,7 @@ class Rank:
         self._refresh()
         self._control = None if session.settings.read_only else Control(session, self._boundaries, self.progress)
         self.saver.warm()
-        self.saver.note_buffers()
+        self.saver.note_start()
         self._exit_watch = ExitWatch(self._close_at_exit, self._finish_at_exit)
 
     @classmethod
@@ -229,13 +229,15 @@ class Rank:
         return error
 
     def _save_if_due(self, command: Command | None, step: int, metrics: Metrics, has_score: bool) -> None:
+        requests = [earlier for earlier, job in self._requested if self._is_postponed(job)]
+        self._requested = []
         if command and command.action in (Action.SAVE, Action.STOP):
-            self._requested.append(command)
-        elif command:
+            requests.append(command)
+        for request in requests:
+            self._save_on_command(request, step, metrics)
+        if command and command not in requests:
             self._obey(command)
-        if self._requested:
-            while self._requested and self._save_on_command(self._requested[0], step, metrics):
-                del self._requested[0]
+        if requests:
             return
         with self.saver.held_up.running():
             wins = has_score and metrics is not None and self._scores.wins(step, metrics)
@@ -274,7 +276,7 @@ class Rank:
                 self._scheduler.restart(restored.step)
                 self._metrics.clear()
                 self.saver.recent.forget_divergence()
-                self.saver.note_buffers()
+                self.saver.note_start()
                 self._step, self._old_count = restored.step, None
                 step = step if request.source and request.only else restored.step  # those keys undo no training
                 since = StretchStart(time.time(), step, self.saver.held_up.total_s, time.time() - began, restored.tier)
@@ -323,8 +325,8 @@ class Rank:
         if command.action is Action.PAUSE:
             self.hooks.on_pause()
 
-    def _save_on_command(self, command: Command, step: int, metrics: Metrics) -> bool:
-        """Save for an operator, who is the one to hear of a failure. Returns False if the save is postponed."""
+    def _save_on_command(self, command: Command, step: int, metrics: Metrics) -> None:
+        """Save for an operator, who is the one to hear of a failure. Training goes on."""
         try:
             self._scheduler.check_deferred()
             request = SaveRequest(
@@ -341,20 +343,20 @@ class Rank:
             self._stop_if_final(command)
             self._acted(command, as_checkpoint_error(error))
             if command.is_final:
-                self._requested.remove(command)
                 raise
-            return True
-        with self.saver.held_up.running():
-            job.joined.wait()
-        if job.is_postponed:
-            return False
-        self._stop_if_final(command)
+            return
         self._scheduler.restart(step)
-        if command.action is Action.STOP:
+        self._requested.append((command, job))
+        if command.action is Action.STOP and not self._is_postponed(job):
+            self._stop_if_final(command)
             with self.saver.held_up.running():
                 job.wait()
             self.should_stop |= job.info is not None
-        return True
+
+    def _is_postponed(self, job: SaveJob) -> bool:
+        with self.saver.held_up.running():
+            job.joined.wait()
+        return job.is_postponed
 
     def _stop_if_final(self, command: Command) -> None:
         if command.is_final and self._control:

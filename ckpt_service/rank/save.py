@@ -165,10 +165,11 @@ class Saver:
                 # The last snapshot, the next, and one that an upload holds on to.
                 keeper.warm(nbytes * (3 if self._settings.has_memory_tier else 1), device)
 
-    def note_buffers(self) -> None:
-        """Note the values of non-persistent buffers, by which a save tells whether they are constant."""
-        with suppress(Exception):
+    def note_start(self) -> None:
+        """Note the gradients and the non-persistent buffers that training starts from, so that their changes show."""
+        with suppress(Exception):  # a state that cannot be described yet gets its error at the save
             if self._session.keeper:
+                self._watch.mark_gradients()
                 self.catalog.lookout.on_start(self._describer.outline())
 
     def not_warming(self) -> AbstractContextManager[None]:

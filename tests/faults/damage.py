@@ -12,6 +12,15 @@ from ckpt_service.storage.stores.location import Location
 from tests.faults.job import Job, check_loaded
 
 
+def flip(checkpoint):
+    """Invert the middle byte of a checkpoint's largest data file, which is returned. Doing it again repairs it."""
+    file = max(sorted(Path(checkpoint).glob("*.data")), key=lambda file: file.stat().st_size)
+    data = bytearray(file.read_bytes())
+    data[len(data) // 2] ^= 0xFF
+    file.write_bytes(data)
+    return file
+
+
 def flipped(data, rng):
     at = rng.randrange(len(data))
     return data[:at] + bytes([data[at] ^ 1 << rng.randrange(8)]) + data[at + 1 :]
@@ -90,24 +99,28 @@ class DamagedRun:
         finally:
             for name in changes:
                 name.write_bytes(self.files[name])
+            for mark in self.folder.glob("marks/*"):
+                mark.unlink()
 
     def check(self, changed):
         said = self.found()
-        assert any(str(file) in said for file in changed), f"verify missed {list(changed)}: {said}"
+        # A save that has no manifest is unfinished, unless another names it as its base.
+        is_unfinished = all(file.name == "manifest" and not file.exists() for file in changed)
+        assert is_unfinished or any(str(file) in said for file in changed), f"verify missed {list(changed)}: {said}"
         harmed = {
             step for step, folder in enumerate(self.checkpoints, 1) if any(folder in file.parents for file in changed)
         }
-        if has_lost_base := self.is_incremental and 1 in harmed:
+        if self.is_incremental and 1 in harmed:
             harmed = {1, 2, 3, 4}
         for step in harmed:
             with suppress(CheckpointError):
                 check_loaded(load(self.checkpoints[step - 1]), step)
+        latest = 3 if (self.checkpoints[2] / "manifest").exists() else 2
         try:
             loaded = load(self.folder)
         except CheckpointError as error:
             heads = sum(file.parent.name == "heads" for file in changed)
-            assert heads == 2 or (has_lost_base and str(self.checkpoints[0]) in str(error)), "one head's copy is enough"
+            assert heads == 2 or (latest in harmed and "latest checkpoint is damaged" in str(error)), error
         else:
-            # It falls back only past damage, and never to what was rolled back.
-            assert loaded["step"] in (1, 2, 3) and harmed >= set(range(loaded["step"] + 1, 4))
-            check_loaded(loaded, loaded["step"])
+            assert loaded["step"] == latest
+            check_loaded(loaded, latest)

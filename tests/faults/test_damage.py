@@ -21,7 +21,6 @@ from ckpt_service.storage.run.verify import verify
 from ckpt_service.storage.stores.location import Location
 from tests.faults.damage import DamagedRun
 from tests.faults.hostile import Corpus, rewrite, sealed, with_pickle
-from tests.faults.job import check_loaded
 from tests.support.offline import command
 from tests.support.processes import run
 
@@ -47,7 +46,8 @@ def test_a_lost_copy_of_a_head_is_reported_and_mended_and_renamed_folders_are_re
         old.rename(new)
     with pytest.raises(CheckpointError, match="is in the wrong folder"):
         load(tmp_path, step=1)
-    check_loaded(load(tmp_path), 2)
+    with pytest.raises(CheckpointError, match=r"is in the wrong folder.*step=2"):
+        load(tmp_path)
 
 
 def ours(name, change):

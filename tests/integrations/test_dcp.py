@@ -4,8 +4,11 @@ import io
 import itertools
 import shutil
 import signal
+import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -22,7 +25,9 @@ from torch.testing import assert_close
 import ckpt_service
 from ckpt_service import CheckpointError, Source, list_checkpoints
 from ckpt_service.integrations import dcp, plugin
+from ckpt_service.storage.run import drop_in
 from tests.support import frameworks, local
+from tests.support.stores.gated import Gate
 from tests.support.waiting import until
 
 EXACT = {"rtol": 0, "atol": 0}
@@ -130,12 +135,78 @@ def test_one_service_saves_to_many_paths_and_overwrites_ours_or_dcps(tmp_path, s
         dcp.load(state := nested(99), checkpoint_id=path)
         assert_close(state, nested(seed), **EXACT)
     until(lambda: all(len(list_checkpoints(path)) == 1 for path in paths))
-    assert len(opened) == 1 and not [*(tmp_path / "b").glob("*.distcp"), *(tmp_path / "b").glob(".metadata")]
+    assert len(opened) == 1
     with pytest.raises(CheckpointError, match="already exists"):
         dcp.save(nested(0), storage_writer=stock.FileSystemWriter(tmp_path / "a", overwrite=False))
-    stock.save(nested(9), checkpoint_id=tmp_path / "b")
-    with pytest.raises(CheckpointError, match="of DCP's and one of ours"):
-        dcp.load(nested(0), checkpoint_id=tmp_path / "b")
+
+
+def loaded(path):
+    dcp.load(state := nested(99), checkpoint_id=path)
+    return state
+
+
+def test_dcps_own_files_are_never_deleted_and_the_newer_checkpoint_is_the_one_that_is_read(tmp_path):
+    gate, path = Gate(tmp_path), tmp_path / "run"
+    stock.save(nested(1), checkpoint_id=path)
+    files = {file: file.read_bytes() for file in path.iterdir()}
+    gate.fail()
+    with pytest.raises(CheckpointError, match="the gate is shut"):
+        dcp.save(nested(2), checkpoint_id=Source(gate.url, storage_options=gate.options))
+    assert_close(loaded(path), nested(1), **EXACT)
+    dcp.save(nested(3), checkpoint_id=path)
+    assert files == {file: file.read_bytes() for file in files}
+    assert_close(loaded(shutil.copytree(path, tmp_path / "moved", copy_function=shutil.copy)), nested(3), **EXACT)
+    stock.save(nested(4), checkpoint_id=path)
+    assert_close([loaded(path), ckpt_service.load(path)["w"]], [nested(4), nested(4)["w"]], **EXACT)
+
+
+@pytest.mark.parametrize("is_first_save", [True, False])
+def test_a_checkpointers_run_is_refused_and_its_job_goes_on(tmp_path, is_first_save):
+    if not is_first_save:
+        dcp.save({}, checkpoint_id=tmp_path / "other")
+    with local.Checkpointer(tmp_path / "run", {"a": 1}) as ckpt:
+        ckpt.save(0).wait()
+        with pytest.raises(CheckpointError, match="is the run of a Checkpointer"):
+            dcp.save({"a": 2}, checkpoint_id=tmp_path / "run")
+        ckpt.save(1).wait()
+    assert [info.step for info in list_checkpoints(tmp_path / "run")] == [0, 1]
+
+
+def test_overwrite_false_holds_against_a_save_under_way_and_not_against_one_that_failed(tmp_path):
+    gate, writer = Gate(tmp_path), stock.FileSystemWriter(tmp_path / "run", overwrite=False)
+    gated = Source(gate.url, storage_options=gate.options)
+    gate.fail()
+    with pytest.raises(CheckpointError, match="the gate is shut"):
+        dcp.save(nested(1), checkpoint_id=gated, storage_writer=writer)
+    gate.open()
+    with ThreadPoolExecutor(1) as thread, gate.holding():
+        first = dcp.async_save(nested(2), checkpoint_id=gated, storage_writer=writer)
+        second = thread.submit(dcp.save, nested(3), writer)
+        until(gate.is_holding)
+    assert "already exists" in str(second.exception()) and first.result()
+    assert_close(loaded(tmp_path / "run"), nested(2), **EXACT)
+
+
+def test_overwrite_false_waits_for_the_save_of_another_process(tmp_path, monkeypatch):
+    dcp.save(nested(1), checkpoint_id=tmp_path)
+    (manifest,) = tmp_path.glob("checkpoints/*/manifest")
+    manifest.rename(tmp_path / "late")
+    commit = SimpleNamespace(monotonic=time.monotonic, sleep=lambda _: (tmp_path / "late").rename(manifest))
+    monkeypatch.setattr(drop_in, "time", commit)
+    monkeypatch.setattr(drop_in, "QUIET_S", 600)
+    with pytest.raises(CheckpointError, match="already exists"):
+        dcp.save(nested(2), stock.FileSystemWriter(tmp_path, overwrite=False))
+    assert_close(loaded(tmp_path), nested(1), **EXACT)
+
+
+def test_a_save_that_has_diverged_does_not_replace_the_good_one_at_its_path(tmp_path):
+    for value in (1.0, torch.nan):
+        dcp.save({"w": torch.full([2], value), "mask": torch.tensor(-torch.inf)}, checkpoint_id=tmp_path)
+    good, _ = list_checkpoints(tmp_path)
+    with pytest.raises(CheckpointError, match=f"has diverged.*{good.path}: give that path"):
+        dcp.load({"w": torch.zeros(2)}, checkpoint_id=tmp_path)
+    dcp.load(state := {"w": torch.zeros(2)}, checkpoint_id=good.path)
+    assert state["w"].tolist() == [1, 1]
 
 
 def test_a_failed_save_keeps_what_the_path_held_and_the_next_save_works(tmp_path):

@@ -56,8 +56,8 @@ def test_a_deferred_save_and_an_unreachable_store_each_get_a_warning_and_a_figur
             ckpt.step(1), ckpt.step(2, {"loss": 3})
             until(lambda: "the save of step 2 is deferred" in lines[-1])
             assert client.status().deferred_saves == 1
-            ckpt.step(3)
-    assert [(info.step, info.metrics) for info in list_checkpoints(gate.url)] == [(1, {}), (3, {"loss": 3})]
+            ckpt.step(3, {"rate": 4})
+    assert [(info.step, info.metrics) for info in list_checkpoints(gate.url)] == [(1, {}), (3, {"rate": 4})]
 
 
 def test_whoever_ends_a_job_second_waits_for_its_record_too(tmp_path, monkeypatch):

@@ -168,7 +168,7 @@ def test_a_load_that_fails_leaves_the_module_as_it_was(tmp_path):
             version.load_into(module)
         assert_same(zoo.whole(module), before)
     found.close()
-    assert not list(tmp_path.glob("marks/*"))
+    assert [mark.suffix for mark in tmp_path.glob("marks/*")] == [".damaged-0"]
 
 
 def test_bad_arguments_are_refused_at_once_and_a_missing_key_at_the_first_version(tmp_path):

@@ -200,7 +200,7 @@ def test_a_missing_or_damaged_base_is_named(tmp_path):
             load(second.path)
         shutil.rmtree(base.path)
         assert f"needs its base {base.path}" in command("verify", second.path, status=1)
-        with pytest.raises(CheckpointError, match=f"needs its base {base.path}"):
+        with pytest.raises(CheckpointError, match=f"its base is not sound.*{base.path}"):
             save(ckpt, state, 3)
         assert save(ckpt, state, 4).base is None
 

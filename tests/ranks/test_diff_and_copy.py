@@ -79,7 +79,8 @@ def test_a_copy_that_was_killed_at_any_write_is_finished_by_the_same_command(tmp
     def leaving_copies(write):
         def write_and_copy(folder, name, data):
             result = write(folder, name, data)
-            killed.append(shutil.copytree(folder.path, tmp_path / str(len(killed))))
+            if folder.name != "marks":
+                killed.append(shutil.copytree(folder.path, tmp_path / str(len(killed))))
             return result
 
         return write_and_copy

@@ -14,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ckpt_service import CheckpointError, load
 from tests.support import zoo
+from tests.support.local import Checkpointer
 from tests.support.zoo import assert_same, build
 
 
@@ -158,23 +159,24 @@ class Rotary(nn.Module):
         self.register_buffer("cache", torch.zeros(1 << 15), persistent=False)
 
 
-def test_nothing_from_the_meta_device_stays_uninitialised_in_silence(ranks):
+def test_nothing_from_the_meta_device_stays_uninitialised_in_silence(ranks, tmp_path):
     def scenario(rank):
         torch.manual_seed(0)
         reference = Rotary()
-        path = rank.save({"model": reference})
+        with Checkpointer(tmp_path, {"model": reference}) as ckpt:
+            path = ckpt.save(1).wait().path
         assert set(load(path)["model"]) == {"linear.weight", "linear.bias"}
         with torch.device("meta"):
             model = fully_shard(Rotary(), mesh=rank.mesh(rank.size))
         with pytest.raises(CheckpointError, match=r"model.\w+ is on the meta device .* to_empty"):
             rank.restore({"model": model}, path)
         model.to_empty(device=rank.device).frequencies.fill_(-1)
-        differing, unknown = rank.restore({"model": model}, path).notes[::-1]
-        assert "differ from those at the save" in differing and differing.endswith("model.frequencies")
-        assert unknown.endswith("model.cache")
-        assert torch.equal(zoo.full(model.linear.weight), reference.linear.weight)
+        model.cache.zero_()
+        with pytest.raises(CheckpointError, match=r"buffers='saved' .*: model.frequencies\n"):
+            rank.restore({"model": model}, path)
         model.frequencies.copy_(reference.frequencies)
-        assert rank.restore({"model": model}, path).notes == [unknown]
+        assert rank.restore({"model": model}, path).notes == []
+        assert torch.equal(zoo.full(model.linear.weight), reference.linear.weight)
 
     ranks(2, scenario)
 

@@ -12,7 +12,7 @@ from xxhash import xxh3_64_digest, xxh3_64_intdigest
 def read_object(file, expected=None):
     data = file.read_bytes()
     magic, checksum, version = struct.unpack_from("<8sQI", data)
-    assert (magic, checksum) == (b"CKPTSVC\n", xxh3_64_intdigest(data[16:])) and version in (1, 2)
+    assert (magic, checksum) == (b"CKPTSVC\n", xxh3_64_intdigest(data[16:])) and version in (1, 2, 3)
     assert expected in (None, checksum)
     return msgpack.unpackb(data[20:]) | {"version": version}
 

@@ -120,7 +120,7 @@ def test_a_run_whose_name_looks_like_a_pattern_saves_rolls_back_and_deletes_only
             for step in (1, 2, 3):
                 job.save(first + step)
             assert job.restore(first + 2) == first + 2
-    command("prune", urls[0], "--keep-last=1")
+    command("prune", urls[0], "--keep-last=1", "--drop-branches")
     assert [[info.step for info in list_checkpoints(url)] for url in urls] == [[12], [22, 23]]
     check_loaded(load(urls[0]), 12)
 

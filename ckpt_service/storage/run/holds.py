@@ -44,9 +44,12 @@ class Hold:
 
 def hold_for_reading(folder: Folder) -> Hold | None:
     """Hold a checkpoint, if it lies in a run that this process may write to."""
+    if (place := place_of(folder)) is None:
+        return None
+    marks = Marks(place[0], reader(uuid.uuid4().hex, LEASE_S))
     with suppress(StorageError):
-        if place := place_of(folder):
-            return Hold(Marks(place[0], reader(uuid.uuid4().hex, LEASE_S)), Purpose.READING, place[1])
+        if not marks.lack_folder():
+            return Hold(marks, Purpose.READING, place[1])
     return None
 
 

@@ -50,6 +50,13 @@ class Marks:
     def __init__(self, run: Run, owner: str = "0") -> None:
         self._folder, self._owner = run.folder / "marks", owner
 
+    def make_folder(self) -> None:
+        """Have the folder on a disk belong to the job's user. Readers, who may be other users, do not make it."""
+        self._folder.store.make_folder(self._folder.path)
+
+    def lack_folder(self) -> bool:
+        return self._folder.store.is_local and self._folder.name not in self._folder.parent.names()
+
     def add(self, purpose: Purpose, attempts: Sequence[Attempt]) -> None:
         in_parallel(lambda attempt: self._folder.put(Mark(attempt, purpose, self._owner).name, b""), attempts)
 

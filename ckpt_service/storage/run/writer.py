@@ -77,6 +77,7 @@ class Writer:
             cls(run, previous).check()
         writer = cls(run, _claim(run, drops_claims))
         writer.check()  # the number may have been free only because a newer job had deleted its claim
+        writer.marks.make_folder()
         return writer
 
     def next_position(self) -> Position:

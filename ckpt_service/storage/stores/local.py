@@ -100,6 +100,10 @@ class LocalStore(Store):
                     os.scandir(folder).close()  # opening a folder makes NFS ask whether it has changed
             time.sleep(0.2)
 
+    def make_folder(self, path: str) -> None:
+        with _reporting("write", path):
+            _make_folder(path)
+
     def remove_empty(self, path: str) -> None:
         with suppress(OSError):
             os.rmdir(path)

@@ -108,6 +108,9 @@ class Store(ABC):
     def distrust_last_read(self) -> None:  # noqa: B027
         """What this thread has just read was damaged. A store with several copies turns to another."""
 
+    def make_folder(self, path: str) -> None:  # noqa: B027
+        """Make an empty folder, on a store whose folders have owners."""
+
     def remove_empty(self, path: str) -> None:  # noqa: B027
         """Remove a folder if it is empty, on stores that have folders."""
 
