@@ -309,7 +309,7 @@ class TrainerMixin(_Base):
     def _load_best_model(self) -> None:
         if self._best_step is None:
             return super()._load_best_model()  # it is a folder of the job that was taken over
-        shared = {name: self.checkpoint_options.get(name) for name in ("storage_options", "process_group")}
+        shared = {name: self.checkpoint_options.get(name) for name in ("storage_options", "process_group", "buffers")}
         with Checkpointer(self._url, {"model": self.model}, read_only=True, **shared) as reader:
             reader.restore(step=self._best_step, only=["model"])
 

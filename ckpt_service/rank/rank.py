@@ -224,7 +224,13 @@ class Rank:
                 self._control.join()
             cause = (sys.exception() or uncaught() or self._last_failure) if failing else error
             self.session.close(failing, cause if is_failure(cause) else None)
-        if signals.received(self) and self.session.rank == 0 and (last := self.saver.last) and last.info:
+        if (
+            signals.received(self)
+            and self.session.rank == 0
+            and (last := self.saver.last)
+            and last.info
+            and last.is_good
+        ):
             log.warning("the job ends on a signal, and its last checkpoint is that of step %d", last.info.step)
         return error
 

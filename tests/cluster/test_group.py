@@ -162,3 +162,13 @@ def test_each_worker_gets_its_own_gpu_and_sees_all_of_its_nodes():
     assert seated[0][1].node == seated[1][1].node != seated[2][1].node == seated[3][1].node
     views = tuple(view for _, _, view in seated)
     assert {views[:2], views[2:]} == {(("0", None), ("1", None)), (("7", "7,5"), ("5", "7,5"))}
+
+
+@pytest.mark.slow
+def test_a_group_does_not_end_well_on_a_checkpoint_that_has_diverged(nothing_left, tmp_path):
+    with TrainerGroup(Task, tmp_path, workers=2, use_gpu=False) as group:
+        group.train(until_step=2)
+        group.call("poison")
+        with pytest.raises(CheckpointError, match=r"step 3 has diverged.* that of step 2"):
+            group.train(until_step=3)
+    assert load(tmp_path, step=2)["steps"] == [1, 2]

@@ -16,7 +16,8 @@ from ray.train.torch import TorchTrainer
 from ckpt_service import CheckpointError, Schedule, list_checkpoints, load, ray_train
 from tests.support import zoo
 from tests.support.cluster.nodes import SLOT, Nodes, actors
-from tests.support.cluster.ray_train_loop import STEPS, loop
+from tests.support.cluster.ray_train_loop import STEPS, diverging_loop, loop
+from tests.support.counting import steps_in
 from tests.support.processes import ROOT, in_a_process_of_its_own
 from tests.support.stores import s3
 from tests.support.waiting import until
@@ -67,6 +68,17 @@ def test_an_elastic_trainer_on_a_folder_loses_a_node_and_resumes_on_fewer_worker
     assert (folder / "resumed").read_text() == "6 storage 1"
     check_same_as_unbroken(result)
     assert [info.world_size for info in list_checkpoints(f"{result.path}/ckpt-service")] == [2, 2, 2, 1]
+
+
+@pytest.mark.slow
+def test_ray_train_never_gets_a_checkpoint_that_has_diverged(cluster, tmp_path):
+    config = RunConfig(name="tried", storage_path=str(tmp_path), checkpoint_config=CheckpointConfig(num_to_keep=1))
+    result = TorchTrainer(diverging_loop, train_loop_config={}, run_config=config).fit()
+    assert steps_in(load(result.checkpoint)) == {result.metrics["step"]} == {2}
+    assert [(one.step, one.is_good) for one in list_checkpoints(f"{result.path}/ckpt-service")] == [
+        (2, True),
+        (3, False),
+    ]
 
 
 def test_outside_ray_train_it_says_what_to_use():

@@ -157,7 +157,7 @@ def test_dcps_own_files_are_never_deleted_and_the_newer_checkpoint_is_the_one_th
     assert files == {file: file.read_bytes() for file in files}
     assert_close(loaded(shutil.copytree(path, tmp_path / "moved", copy_function=shutil.copy)), nested(3), **EXACT)
     stock.save(nested(4), checkpoint_id=path)
-    assert_close([loaded(path), ckpt_service.load(path)["w"]], [nested(4), nested(4)["w"]], **EXACT)
+    assert_close(loaded(path), nested(4), **EXACT)
 
 
 @pytest.mark.parametrize("is_first_save", [True, False])

@@ -124,7 +124,7 @@ class Commits:
                     manifest = replace(manifest, origin=Origin.DROP_IN, replaces=replaces)
                 await self.bases.before_commit(save, manifest, self.unsettled)
                 save.result, save.manifest = await asyncio.to_thread(self._commit, save, index, manifest), manifest
-            except VanishedError as error:
+            except (VanishedError, DamageError) as error:
                 raise await asyncio.to_thread(self._writer.cause_of, error, save.attempt) from None
         except Exception as error:
             if isinstance(error, DamageError) and save.base:

@@ -77,12 +77,16 @@ class Restores:
         def guarded(reports: list[PhaseReport]) -> Awaitable[Verdict]:
             return self._guarded(restore, (self._judge if phase is Phase.CHECK else self._end)(restore, reports))
 
-        return await generation.barriers.wait(rank, phase, report, guarded, self._settings.timeout_s)
+        try:
+            return await generation.barriers.wait(rank, phase, report, guarded, self._settings.timeout_s)
+        except CheckpointError:
+            _let_lapse(restore)  # if a rank has stayed away
+            raise
 
     def let_go(self) -> None:
         """Stop renewing the marks of a restore that its ranks have left."""
-        for hold in self._restore.holds if self._restore else ():
-            hold.let_lapse()
+        if self._restore:
+            _let_lapse(self._restore)
 
     async def _guarded(self, restore: _Restore, work: Awaitable[T]) -> T:
         try:
@@ -245,11 +249,15 @@ class Restores:
             await asyncio.to_thread(saves.writer.record_head, target, saves.writer.next_position())
         except CheckpointError as error:
             if not self._run.folder.store.is_local:  # the request may yet arrive, so what it names stays marked
-                self.let_go()
-                restore.holds.clear()
+                _let_lapse(restore)
             raise type(error)(f"the state was restored, but the run could not record it: {error}") from None
         saves.moved_head(position)
         self._on_head()
+
+
+def _let_lapse(restore: _Restore) -> None:
+    while restore.holds:
+        restore.holds.pop().let_lapse()
 
 
 def _judge_leftovers(candidate: Candidate | None, reports: list[PhaseReport]) -> list[str]:

@@ -5,7 +5,7 @@ import uuid
 from dataclasses import asdict, dataclass
 from typing import Self
 
-from ckpt_service.errors import CheckpointError, DamageError, MissingError, StorageError, SupersededError, VanishedError
+from ckpt_service.errors import CheckpointError, DamageError, MissingError, StorageError, SupersededError
 from ckpt_service.format import MANIFEST, Manifest, Position
 from ckpt_service.format.envelope import natural, parsing, seal, unseal
 from ckpt_service.format.index import INDEX, MAX_INDEX_BYTES
@@ -116,8 +116,8 @@ class Writer:
             raise
         self._offered.remove(attempt)
 
-    def cause_of(self, error: VanishedError, attempt: Attempt) -> CheckpointError:
-        """Why a save's files went while they were being written, or `error` itself if the run does not tell."""
+    def cause_of(self, error: CheckpointError, attempt: Attempt) -> CheckpointError:
+        """Why a save's files or its base went while it was being written, or `error` itself if the run does not tell."""
         try:
             self.check()
             self._check_not_pruned(attempt)

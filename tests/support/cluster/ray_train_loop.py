@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from ckpt_service import ray_train
 from tests.support import zoo
+from tests.support.counting import Counting
 
 STEPS = 9
 
@@ -32,3 +33,15 @@ def loop(config):
                     (folder / "victim").write_text(str(os.getpid()))
                     os.kill(os.getpid(), config["signal"])
                 dist.barrier()
+
+
+def diverging_loop(_config):
+    """Steps 1 and 2 are good, and step 3 has diverged."""
+    job = Counting()
+    with ray_train.checkpointer(job.state) as ckpt:
+        for step in (1, 2, 3):
+            job.step()
+            if step == 3:
+                job.model.weight.detach()[0, 0] = torch.nan
+            ckpt.save(step).wait()
+            ckpt.step(step)

@@ -37,5 +37,8 @@ class Task:
         shards = {parameter.device.type for parameter in self.job.model.parameters()}
         return ctx.rank, ctx.state["steps"], dist.get_backend(), ctx.device.type, shards, extra, named
 
+    def poison(self):
+        next(self.job.model.parameters()).detach().mul_(torch.nan)
+
     def pid(self):
         return os.getpid()
