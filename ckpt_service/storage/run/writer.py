@@ -117,7 +117,7 @@ class Writer:
         self._offered.remove(attempt)
 
     def cause_of(self, error: CheckpointError, attempt: Attempt) -> CheckpointError:
-        """Why a save's files or its base went while it was being written, or `error` itself if the run does not tell."""
+        """Why a save's files or its base went while it was written, or `error` itself if the run does not tell."""
         try:
             self.check()
             self._check_not_pruned(attempt)
