@@ -224,15 +224,15 @@ class Rank:
                 self._control.join()
             cause = (sys.exception() or uncaught() or self._last_failure) if failing else error
             self.session.close(failing, cause if is_failure(cause) else None)
-        if (
-            signals.received(self)
-            and self.session.rank == 0
-            and (last := self.saver.last)
-            and last.info
-            and last.is_good
-        ):
-            log.warning("the job ends on a signal, and its last checkpoint is that of step %d", last.info.step)
+        if self.session.rank == 0:
+            self._log_ending()
         return error
+
+    def _log_ending(self) -> None:
+        if any(job.is_postponed for _, job in self._requested):
+            log.warning("the save that was asked for was never made: the loop has ended before its next optimizer step")
+        if signals.received(self) and (last := self.saver.last) and last.info and last.is_good:
+            log.warning("the job ends on a signal, and its last checkpoint is that of step %d", last.info.step)
 
     def _save_if_due(self, command: Command | None, step: int, metrics: Metrics, has_score: bool) -> None:
         requests = [earlier for earlier, job in self._requested if self._is_postponed(job)]

@@ -90,6 +90,17 @@ def test_an_operators_save_and_a_stop_wait(tmp_path, request_of):
     assert steps(tmp_path) == [4]
 
 
+def test_a_stop_whose_window_never_ends_says_that_it_has_not_saved(tmp_path):
+    loop = Loop()
+    with logs.captured() as lines, Checkpointer(tmp_path, loop.state) as ckpt:
+        loop.advance(ckpt)
+        ckpt.request_stop()
+        until(lambda: ckpt._rank._boundaries.last_command)
+        loop.advance(ckpt)
+    assert steps(tmp_path) == []
+    assert "the save that was asked for was never made: the loop has ended before its next optimizer step" in lines
+
+
 def test_the_gradients_that_a_generator_leaves_for_its_critic_hold_nothing_up(tmp_path):
     models = [nn.Linear(3, 3), nn.Linear(3, 1)]
     optimizers = [torch.optim.AdamW(model.parameters()) for model in models]

@@ -439,7 +439,7 @@ def test_a_shard_of_several_batches_and_thousands_of_tensors_is_exact_paced_or_n
 @pytest.mark.parametrize("make", [functools.partial(torch.optim.AdamW, capturable=True), torch.optim.SGD])
 def test_steps_replayed_from_a_cuda_graph_are_never_torn_and_survive_a_rollback(tmp_path, make, captured):
     model = nn.Sequential(*(nn.Linear(2048, 2048) for _ in range(12))).cuda()
-    optimizer, batch, graph = make(model.parameters(), lr=0.01), torch.randn(8, 2048).cuda(), torch.cuda.CUDAGraph()
+    optimizer, batch, graph = make(model.parameters(), lr=1e-4), torch.randn(8, 2048).cuda(), torch.cuda.CUDAGraph()
 
     def step():
         optimizer.zero_grad(set_to_none=False)
@@ -464,7 +464,8 @@ def test_steps_replayed_from_a_cuda_graph_are_never_torn_and_survive_a_rollback(
                 graph.replay()
             assert_same(load(pending.wait().path)["model"], expected)
         unbroken = zoo.whole(model)
-        ckpt.restore()
+        assert not torch.equal(unbroken["0.weight"], expected["0.weight"])
+        assert ckpt.restore().step == 2
         for _ in range(20):
             graph.replay()
         assert_same(zoo.whole(model), unbroken)
