@@ -174,7 +174,7 @@ def zero_shape(shape):
 CALLS_CODE = b"cos\nsystem\nX\x09\x00\x00\x00touch ran\x85R"
 # What to do to a sound checkpoint, and what the refusal says.
 HOSTILE = {
-    "newer version": (raw("manifest", sealed(b"\x80", version=3)), "format version 3.*upgrade ckpt-service"),
+    "newer version": (raw("manifest", sealed(b"\x80", version=4)), "format version 4.*upgrade ckpt-service"),
     "huge manifest": (raw("manifest", sparse), "past the limit of 16 MiB"),
     "huge index": (raw("index", sparse), "past the limit of 256 MiB"),
     "huge part": (raw("rank-00000.part", sparse), "past the limit of 2048 MiB"),
