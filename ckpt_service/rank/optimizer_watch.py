@@ -14,7 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from ckpt_service.format.values import refusal
 from ckpt_service.state.containers import Members, State
-from ckpt_service.state.gradients import GradientMark
+from ckpt_service.state.gradients import GradientMark, is_stepped_by
 from ckpt_service.state.optimizers.views import family, has_copies_of, inner_optimizers, unwrapped
 from ckpt_service.state.parts import optimizers_of, parts_of
 from ckpt_service.state.per_rank import PerRank
@@ -83,7 +83,8 @@ class OptimizerWatch:
         """Whether a backward pass has run since the last step. It looks at a sample, so that it is quick.
 
         One optimizer's backward pass may leave gradients for another, as a generator's does for its critic. So of those
-        that have stepped `since` that time of the monotonic clock, only the last counts.
+        that have stepped `since` that time of the monotonic clock, only the last counts. Of those that share a
+        parameter, as an average of the weights does with what trains them, the last to have stepped counts too.
         """
         units = (value for value in self._values() if isinstance(value, fsdp2.Unit))
         if any(map(fsdp2.has_unreduced_gradients, units)):
@@ -92,6 +93,7 @@ class OptimizerWatch:
         last_at = max(stepped_at.values(), default=0.0)
         return any(
             self._marks.get(one, _NO_MARK).has_accumulated(one)
+            and not is_stepped_by((other for other, other_at in stepped_at.items() if other_at > at), one)
             for one, at in stepped_at.items()
             if not since < at < last_at
         )

@@ -51,9 +51,19 @@ class GradientMark(NamedTuple):
         return bool(grad.any()) or (last is not None and bool(last.any()))
 
 
+def is_stepped_by(others: Iterable[Optimizer], optimizer: Optimizer) -> bool:
+    """Whether the gradient by which `optimizer` is judged belongs to one of the others too."""
+    first = _with_gradient(optimizer, iter)
+    return any(tensor is first for other in others for group in other.param_groups for tensor in group["params"])
+
+
 def _gradient(optimizer: Optimizer, order: Callable[[list[Any]], Iterable[Any]]) -> Tensor | None:
-    """Find the first in that order."""
+    tensor = _with_gradient(optimizer, order)
+    return None if tensor is None or tensor.grad is None else locals_and_layouts([tensor.grad])[0][0]
+
+
+def _with_gradient(optimizer: Optimizer, order: Callable[[list[Any]], Iterable[Any]]) -> Tensor | None:
+    """Find the first parameter in that order that has a dense gradient."""
     tensors = (tensor for group in order(optimizer.param_groups) for tensor in order(group["params"]))
-    grads = (tensor.grad for tensor in tensors if tensor.is_leaf)
-    grad = next((grad for grad in grads if grad is not None and grad.layout is torch.strided), None)
-    return None if grad is None else locals_and_layouts([grad])[0][0]
+    leaves = (tensor for tensor in tensors if tensor.is_leaf)
+    return next((leaf for leaf in leaves if leaf.grad is not None and leaf.grad.layout is torch.strided), None)

@@ -114,6 +114,21 @@ def test_the_gradients_that_a_generator_leaves_for_its_critic_hold_nothing_up(tm
     assert steps(tmp_path) == [2, 4]
 
 
+@pytest.mark.parametrize("has_stepped", [False, True])
+def test_an_idle_optimizer_of_the_same_parameters_holds_nothing_up(tmp_path, has_stepped):
+    model = nn.Linear(3, 1)
+    idle, working = torch.optim.SGD([model.bias, model.weight]), torch.optim.AdamW(model.parameters())
+    with Checkpointer(tmp_path, {"model": model, "optimizers": [idle, working]}, schedule=Schedule(3)) as ckpt:
+        for step in range(1, 7):
+            if step % 2:
+                model.zero_grad()
+            model(torch.ones(3)).sum().backward()
+            if step % 2 == 0:
+                (idle if has_stepped and step == 2 else working).step()
+            ckpt.step(step)
+    assert steps(tmp_path) == [4, 6]
+
+
 def test_a_loop_that_always_has_gradients_is_saved_after_a_while_with_a_warning(tmp_path):
     loop = Loop()
     with logs.captured() as lines, Checkpointer(tmp_path, loop.state, schedule=Schedule(every_steps=20)) as ckpt:

@@ -87,7 +87,7 @@ def test_a_copy_of_it_has_the_same_content_in_todays_format(tmp_path, step):
     assert {name: array.tobytes() for name, array in new.items()} == {
         name: array.tobytes() for name, array in old.items()
     }
-    assert (tmp_path / "copy/manifest").read_bytes()[16] == 2
+    assert (tmp_path / "copy/manifest").read_bytes()[16] == 3
     check_other_state(load(tmp_path / "copy"))
 
 
