@@ -1,4 +1,4 @@
-"""The model that the benchmarks train: a Hugging Face Llama, with FSDP2 on one rank, AdamW and gradient clipping."""
+"""The models that the benchmarks train: two of Hugging Face's, with FSDP2 on one rank, AdamW and gradient clipping."""
 
 import os
 import time
@@ -6,11 +6,13 @@ import time
 import torch
 import torch.distributed as dist
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import LlamaConfig, LlamaForCausalLM, Qwen3MoeConfig, Qwen3MoeForCausalLM
 
 from tests.support.ports import free_port
 
 CONTEXT = 512
+# The mixture of experts takes passes of this many sequences and words. Launching its kernels is the limit.
+MOE_BATCH = 5, 2048
 
 
 def llama(layers, width):
@@ -20,15 +22,29 @@ def llama(layers, width):
     return LlamaForCausalLM(LlamaConfig(num_hidden_layers=layers, use_cache=False, **heads, **sizes))
 
 
+def moe(layers, width):
+    """A Qwen3 mixture of experts. With 16 layers of width 1024 it has 1.05B parameters."""
+    heads = {"num_attention_heads": width // 64, "num_key_value_heads": max(1, width // 256)}
+    sizes = {"hidden_size": width, "moe_intermediate_size": width // 2, "vocab_size": width * 100_000 // 1024}
+    experts = {"num_experts": 32, "num_experts_per_tok": 4}
+    return Qwen3MoeForCausalLM(Qwen3MoeConfig(num_hidden_layers=layers, use_cache=False, **heads, **sizes, **experts))
+
+
+# Each with the layers and the width that make about 13 GB of state.
+MODELS = {"llama": (llama, 22, 2048), "moe": (moe, 16, 1024)}
+
+
 class Workload:
-    def __init__(self, layers, width, is_trained=True, dtype=torch.float32):
+    def __init__(self, layers, width, is_trained=True, dtype=torch.float32, model="llama"):
+        self.name = model
+        self.passes = 1
         self.on_gpu = torch.cuda.is_available()
         self.device = torch.device("cuda", 0) if self.on_gpu else torch.device("cpu")
         os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port()))
         # DCP's background save needs a CPU back end.
         dist.init_process_group("cpu:gloo,cuda:nccl" if self.on_gpu else "gloo", rank=0, world_size=1)
         with self.device:
-            self.model = llama(layers, width).to(dtype)
+            self.model = MODELS[model][0](layers, width).to(dtype)
         for module in (*self.model.model.layers, self.model):
             fully_shard(module, mp_policy=MixedPrecisionPolicy(torch.bfloat16 if self.on_gpu else None))
         self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=1e-5, fused=True)
@@ -69,25 +85,32 @@ class Workload:
         work()
         return torch.cuda.max_memory_allocated() if self.on_gpu else 0
 
-    def use(self, batch_size):
-        self.set_batch(batch_size)
+    def use(self, size):
+        self.set_batch(size)
         self.timed(2)
         self.step_s = self.timed(4) / 4
 
     def set_batch(self, size):
-        self.batch = torch.randint(self.model.config.vocab_size, (size, CONTEXT), device=self.device)
+        """Give the Llama so many sequences, or the mixture of experts so many passes."""
+        shape = size, CONTEXT
+        if self.name == "moe":
+            self.passes = size
+            shape = MOE_BATCH if self.on_gpu else (1, CONTEXT)
+        self.batch = torch.randint(self.model.config.vocab_size, shape, device=self.device)
 
     def calibrate(self, step_s):
-        """The size of batch with which a step takes about `step_s`."""
-        self.set_batch(32 if self.on_gpu else 1)
-        for _ in range(3):
+        """Find the size with which a step takes about `step_s`."""
+        size = 32 if self.on_gpu and self.name == "llama" else 1
+        for _ in range(2):
+            self.set_batch(size)
             self.step()
-            self.set_batch(max(1, round(len(self.batch) * step_s / (self.timed(2) / 2))))
-        return len(self.batch)
+            size = max(1, round(size * step_s / (self.timed(2) / 2)))
+        return size
 
     def step(self, before_update=None):
-        loss = self.model(self.batch, labels=self.batch).loss
-        loss.backward()
+        for _ in range(self.passes):
+            loss = self.model(self.batch, labels=self.batch).loss
+            loss.backward()
         torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
         if before_update:
             before_update()

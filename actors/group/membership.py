@@ -30,7 +30,8 @@ class Membership:
         self._location = location
         self._store: dist.TCPStore | None = None
         self._master: sockets.Address | None = None
-        self._aborting = threading.Lock()
+        self._aborting = threading.RLock()
+        self._generation = -1  # the last that it has begun to join
         self.device = torch.device("cpu") if location.gpu is None else torch.device("cuda", location.gpu)
         # Gloo would go by the host's name, which often resolves to loopback.
         if interface := sockets.interface_with(location.address):
@@ -49,15 +50,17 @@ class Membership:
             torch.cuda.synchronize()  # makes the context
         self.listeners = sockets.GlooListeners()
 
-    def listen(self) -> int:
+    def listen(self, generation: int) -> int:
         """Open the next group's store, on its rank 0, and return the port."""
+        self._begin(generation)
         self._store = dist.TCPStore(
             self._location.address, 0, is_master=True, timeout=self._timeout, wait_for_workers=False
         )
         self._master = self._location.address, self._store.port
         return self._store.port
 
-    def join(self, assignment: RankAssignment, master: tuple[str, int]) -> None:
+    def join(self, generation: int, assignment: RankAssignment, master: tuple[str, int]) -> None:
+        self._begin(generation)
         self._master = master
         # Libraries take LOCAL_RANK for the index of the GPU.
         local_rank = assignment.local_rank if assignment.gpu is None else assignment.gpu
@@ -78,15 +81,19 @@ class Membership:
             device_id=None if assignment.gpu is None else self.device,
         )
 
-    def abort(self, peers: Collection[sockets.Address]) -> None:
+    def abort(self, generation: int, peers: Collection[sockets.Address]) -> None:
         """Make the training thread's collectives return or raise. Any thread may call it.
 
-        `peers` are where the other workers' gloo groups listen.
+        `peers` are where the other workers' gloo groups listen. A call that comes so late that the next generation has
+        begun does nothing.
         """
-        master = self._master
-        if "nccl" in self._backend:
-            self._abort_groups()
-        sockets.cut_connections_to({*peers, *self.listeners.addresses, *([master] if master else ())})
+        with self._aborting:
+            if generation < self._generation:
+                return
+            master = self._master
+            if "nccl" in self._backend:
+                self._abort_groups()
+            sockets.cut_connections_to({*peers, *self.listeners.addresses, *([master] if master else ())})
 
     def leave(self) -> None:
         """End the process group and free its memory, once nothing refers to the model any more."""
@@ -99,6 +106,10 @@ class Membership:
             torch.cuda.synchronize()
             torch._C._cuda_clearCublasWorkspaces()  # there is one for each stream, and each model makes new streams
             torch.cuda.empty_cache()
+
+    def _begin(self, generation: int) -> None:
+        with self._aborting:
+            self._generation = generation
 
     def _abort_groups(self) -> None:
         """End every process group without waiting for the other ranks. NCCL's collectives then return garbage."""

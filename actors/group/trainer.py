@@ -162,7 +162,7 @@ class Trainer(Hooks):
             return
         if session:
             session.poison()
-        self._membership.abort(peers)
+        self._membership.abort(generation, peers)
 
     def wait_until_staged(self, timeout_s: float) -> None:
         """Wait until the last save would commit even if this process were killed."""
@@ -190,8 +190,8 @@ class Trainer(Hooks):
     def current_step(self) -> int:
         return self._step
 
-    def listen(self) -> int:
-        return self._membership.listen()
+    def listen(self, generation: int) -> int:
+        return self._membership.listen(generation)
 
     def set_up(
         self, generation: int, assigned: RankAssignment, master: tuple[str, int], claim: Claim | None
@@ -204,7 +204,7 @@ class Trainer(Hooks):
         self._session = session
         if self._aborted >= generation:
             raise ServiceError("the group has ended")
-        self._membership.join(assigned, master)
+        self._membership.join(generation, assigned, master)
         mesh = init_device_mesh(device.type, (size,))
         self._context = context = TaskContext(device, assigned.rank, size, assigned.local_rank, mesh)
         self._task = cloudpickle.loads(launch.task)()

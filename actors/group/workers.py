@@ -41,7 +41,7 @@ class Workers:
 
     def set_up(self, claim: Claim | None) -> None:
         first = self.members[0]
-        (port,) = self._gather([run_on(first.handle, Trainer.listen)])
+        (port,) = self._gather([run_on(first.handle, Trainer.listen, self.generation)])
         master = first.location.address if first.location else "", port
         calls = [
             run_on(worker.handle, Trainer.set_up, self.generation, assignment, master, claim)

@@ -6,10 +6,11 @@ import threading
 import time
 import uuid
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 
+import numpy as np
 import torch
 
 from ckpt_service.errors import CheckpointError, GoneError, ServiceError
@@ -151,7 +152,8 @@ class KeeperSink:
         self._told_at = 0.0
 
     def open(self, parts: Mapping[Tier, Part], spread_s: float) -> None:
-        self._part = max(parts.values(), key=lambda part: part.object_count)
+        longest = max(parts.values(), key=lambda part: part.object_count)
+        self._sizes: list[int] = np.diff(longest.objects).tolist()
         self.wanted, lent = self._keeper.call(Keeper.begin, self._ticket, parts, spread_s)
         self._lent = deque(lent)
 
@@ -159,15 +161,18 @@ class KeeperSink:
     def has_buffer(self) -> bool:
         return bool(self._lent)
 
-    def take(self, number: int) -> torch.Tensor:
+    def take(self, numbers: Sequence[int]) -> list[torch.Tensor]:
         if not self._lent:
             self._tell()
             wanted = len(self.wanted) - len(self.taken)
             self._lent.extend(replace(self._keeper, stop=self._stop).call(Keeper.acquire, self._position, wanted))
-        self.taken[number] = self._lent.popleft()
-        return self._pool.buffer(self.taken[number], self._part.size_of(number), self._device)
+        buffers = []
+        for number in numbers[: len(self._lent)]:
+            self.taken[number] = self._lent.popleft()
+            buffers.append(self._pool.buffer(self.taken[number], self._sizes[number], self._device))
+        return buffers
 
-    def filled(self, numbers: list[int]) -> None:
+    def filled(self, numbers: Sequence[int]) -> None:
         self._untold += numbers
         if time.monotonic() > self._told_at + _TELL_EVERY_S:
             self._tell()

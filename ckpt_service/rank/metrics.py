@@ -18,12 +18,18 @@ class _Landing:
     """A number on its way from a GPU. Only the save's own thread waits for it."""
 
     def __init__(self, tensor: Tensor) -> None:
+        self.device = tensor.device
         self._value = tensor.detach().to("cpu", non_blocking=True)
         self._landed = torch.cuda.current_stream(tensor.device).record_event(torch.cuda.Event(blocking=True))
 
     def __float__(self) -> float:
         self._landed.synchronize()
         return float(self._value.item())
+
+
+def gpu_of(metrics: Mapping[str, Any]) -> torch.device | None:
+    """Give a GPU that reading these metrics of `merged_with` waits for, if there is one."""
+    return next((value.device for value in metrics.values() if isinstance(value, _Landing)), None)
 
 
 def _as_numbers(metrics: Mapping[str, Any] | None) -> dict[str, Any]:

@@ -5,7 +5,6 @@
 
 import math
 import threading
-import time
 from contextlib import AbstractContextManager, nullcontext, suppress
 
 import numpy as np
@@ -25,6 +24,7 @@ from ckpt_service.rank.overlap import Overlap
 from ckpt_service.rank.recent import RecentSaves
 from ckpt_service.rank.save_job import SaveJob
 from ckpt_service.rank.session import Session
+from ckpt_service.rank.spread import Spread
 from ckpt_service.state.containers import State
 from ckpt_service.state.describer import Describer
 from ckpt_service.state.pieces import Description
@@ -33,10 +33,8 @@ from ckpt_service.transfer.save.boundary import Boundary
 from ckpt_service.transfer.save.capture import Capture
 from ckpt_service.transfer.save.catalog import Catalog
 from ckpt_service.transfer.save.geometry import Geometry
-from ckpt_service.transfer.save.spare import Spare
+from ckpt_service.transfer.save.stage import Stages
 
-# An upload that nobody waits for is spread over this long, or over half the time between saves if that is less.
-SPREAD_S = 5.0
 # Optimizer state appears at the first step; with several optimizers, within the first few.
 _WARM_BEFORE_STEPS = (2, 9)
 
@@ -48,10 +46,13 @@ class Saver:
         self._session, self._settings = session, session.settings
         self.held_up, self._thread = Stopwatch(), threading.current_thread()
         self._describer = Describer(state, session.world_size)
-        self.catalog, self._spare, self._overlap = Catalog(), Spare(session.settings.staging.gpu_bytes), Overlap()
+        self.catalog = Catalog()
+        self._stages = Stages(session.settings.staging.gpu_bytes)
+        self._overlap = Overlap()
         self._watch = OptimizerWatch(state, self.before_optimizer_step)
         self._geometry: Geometry | None = None
-        self._durable_at = -math.inf  # when the last durable save started
+        self._boundaries = boundaries
+        self._spread = Spread(session.settings.schedule)
         self.last: SaveJob | None = None
         self.recent = RecentSaves(session, boundaries.interrupt)
         self.held: Boundary | None = None  # the last boundary, while it may yet have to be saved
@@ -74,7 +75,8 @@ class Saver:
                 return self.last
             spread_s = 0.0
             if request.durable:
-                spread_s = self._spread_s(request)
+                self.hurry_uploads()
+                spread_s = self._spread.seconds_for(request, self._step_s())
                 self.recent.make_room()
             try:
                 boundary = boundary or self._boundary()
@@ -123,6 +125,10 @@ class Saver:
         """Wait for the outcome of one save. On the thread that starts the saves, that holds training up."""
         with self.held_up.running() if threading.current_thread() is self._thread else nullcontext():
             return job.wait(timeout_s)
+
+    def hurry_uploads(self) -> None:
+        for job in self.recent.jobs:
+            job.hurry_upload()
 
     def settle(self) -> None:
         """Wait for the outcomes of all saves."""
@@ -183,7 +189,7 @@ class Saver:
             self.settle()
         finally:
             self._watch.close()
-            self._spare.release()
+            self._stages.close()
             self.held = None
         return self.recent.unheard_failure()
 
@@ -203,13 +209,9 @@ class Saver:
         self.settle()
         self.recent.forget()
 
-    def _spread_s(self, request: SaveRequest) -> float:
-        """Decide how slowly a save may upload, and hurry those before it."""
-        for job in self.recent.jobs:
-            job.hurry_upload()
-        before, self._durable_at = self._durable_at, time.monotonic()
-        is_awaited = request.is_final or (request.ballot is not None and not request.scheduled)
-        return 0.0 if is_awaited else min(SPREAD_S, (self._durable_at - before) / 2)
+    def _step_s(self) -> float:
+        """Time a step by the boundaries or the optimizer, whichever is quicker: either may span an evaluation."""
+        return min(filter(None, (self._boundaries.step_s, self._watch.update_s)), default=0.0)
 
     def _learn_from(self, job: SaveJob | None) -> None:
         if job and job.capture and not job.request.is_explicit:
@@ -225,7 +227,7 @@ class Saver:
         description = boundary.description
         _refuse_bound(description, request.kind)
         if self.last is None or self.last.staged.is_set():
-            self._spare.reserve(boundary.geometry)
+            self._stages.spare.reserve(boundary.geometry)
         if request.is_explicit:
             self._accumulation.warn_if_open(request.step)
         is_hooked = self.is_fenced or self._watch.sees_every_step() or not boundary.reached
@@ -238,7 +240,16 @@ class Saver:
             # What the base has is not copied, so `save` need not wait for the other ranks to learn that.
             is_late |= self.catalog.unchanged(boundary)
         is_late &= self._settings.staging.overlap and request.overlap and is_hooked
-        return Capture(boundary, is_late, self._session.stop.done, self.catalog, self._spare)
+        unseen_bytes = self._unseen_bytes(boundary.geometry) if is_late.any() else 0
+        return Capture(boundary, is_late, self._session.stop.done, self.catalog, self._stages, unseen_bytes)
+
+    def _unseen_bytes(self, geometry: Geometry) -> float:
+        """Bound what the next step may need of a GPU's memory beyond the peak so far."""
+        if not self._watch.steps:
+            return math.inf
+        if not self._watch.update_s:
+            return int(geometry.sizes.sum())  # the first pass ran before the optimizer had any state
+        return 0
 
     def before_optimizer_step(self) -> None:
         """Make the step wait for the late copy: on a GPU in its stream, so that this thread can run ahead."""

@@ -31,9 +31,11 @@ from ckpt_service.protocol.coordinator.coordinator import Coordinator
 from ckpt_service.protocol.keeper.keeper import Keeper
 from ckpt_service.protocol.messages import Postponement, RankInventory, Resend, SaveJoin, SaveRequest, Ticket, Tier
 from ckpt_service.rank.keeper_link import KeeperLink, KeeperSink
+from ckpt_service.rank.metrics import gpu_of
 from ckpt_service.rank.session import Session
 from ckpt_service.results import CheckpointInfo
 from ckpt_service.state.pieces import Piece
+from ckpt_service.transfer.gpu import cuda
 from ckpt_service.transfer.host.pool import Pool
 from ckpt_service.transfer.save.capture import Capture
 
@@ -127,8 +129,10 @@ class SaveJob:
 
     def _run(self) -> None:
         session, began = self._session, time.monotonic()
+        device = self.capture.cuda_device if self.capture else None
         try:
-            outcome = self._stage()
+            with cuda.using(device or gpu_of(self.request.metrics)):
+                outcome = self._stage()
             self.await_check()
             if self.spoiled is not None:
                 session.relay_log()

@@ -53,13 +53,16 @@ class Scheduler:
     @property
     def quiet_steps(self) -> tuple[float, float]:
         """Boundaries from the first of these to before the second have nothing to do."""
-        return (0, 0) if self._started or self._owed else (self._from, min(self._due, self._snapshot_due))
+        if self._started or self._owed:
+            return 0, 0
+        return self._from, min(self._due, self._snapshot_due, self._halfway)
 
     def restart(self, step: int) -> None:
         """Count from `step`, whose state is saved or being saved."""
         self.cancel_deferred()
         self._from = step
         self._due = _next_multiple(step, self._schedule.every_steps)
+        self._halfway = (step + self._due) / 2
         self._snapshot_due = _next_multiple(step, self._schedule.memory_every_steps)
 
     def at_boundary(
@@ -73,6 +76,10 @@ class Scheduler:
         if step < self._from:
             # The loop keeps a count of its own, as it does after restoring one key from another run.
             self.restart(max(step - 1, 0))
+        if step >= self._halfway:
+            # Steps may have become quicker than the upload's pace allowed for.
+            self._halfway = math.inf
+            self._saver.hurry_uploads()
         if command and command.kind:
             self._kind = command.kind
         is_due = wins or self._is_due(step, command.action if command else None)

@@ -1,6 +1,7 @@
 """A TrainerGroup gets over failures, on a cluster of several nodes and on one."""
 
 import functools
+import gc
 import os
 import signal
 import sys
@@ -179,6 +180,23 @@ def test_a_survivor_keeps_its_process_when_nccls_watchdog_sees_the_error_first(n
         survivor = group.call("pid")[0]
         assert len(group.train(5).recoveries) == 1
         assert group.call("pid")[0] == survivor
+
+
+class AbortsAgain(Tally):
+    def step(self, ctx):
+        if ctx.step == 3 and ctx.rank == 1 and not (self.folder / "killed").exists():
+            (self.folder / "killed").touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        if ctx.step == 4:  # as a call for the first generation would, whose thread was held up
+            (membership,) = (item for item in gc.get_objects() if type(item) is Membership)
+            membership.abort(0, ())
+        return super().step(ctx)
+
+
+def test_an_abort_that_is_held_up_does_not_end_the_next_generation(nothing_left, tmp_path, placed):
+    options = {"workers": 2, "schedule": EVERY_STEP, **placed}
+    with TrainerGroup(functools.partial(AbortsAgain, tmp_path), tmp_path / "run", **options) as group:
+        assert len(group.train(5).recoveries) == 1
 
 
 def drive(folder):

@@ -9,8 +9,12 @@ from ckpt_service import list_checkpoints, load
 from ckpt_service.integrations import plugin
 from tests.support import frameworks, local
 from tests.support.frameworks import Crash, asked, crash
-from tests.support.frameworks.titan_job import LAYERS, Job
 from tests.support.zoo import assert_same
+
+if torch.cuda.is_available():  # none of these tests needs a GPU, so its host need not have torchtitan
+    pytest.importorskip("torchtitan")
+
+from tests.support.frameworks.titan_job import LAYERS, Job
 
 STOCK = {"stock": True, "keep_latest_k": 0}  # its purge needs a process group
 

@@ -51,9 +51,10 @@ def copied(monkeypatch):
     """The sizes of the objects that reach host memory."""
     sizes, take = [], KeeperSink.take
 
-    def counting(self, number):
-        sizes.append(self._part.size_of(number))
-        return take(self, number)
+    def counting(self, numbers):
+        buffers = take(self, numbers)
+        sizes.extend(self._sizes[number] for number in numbers[: len(buffers)])
+        return buffers
 
     monkeypatch.setattr(KeeperSink, "take", counting)
     return sizes

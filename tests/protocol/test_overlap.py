@@ -14,12 +14,13 @@ from torch import nn
 
 from ckpt_service import Checkpointer as OnRay, CheckpointError, Schedule, Staging, list_checkpoints, load
 from ckpt_service.errors import DamageError, SpoiledError
+from ckpt_service.format import Kind
 from ckpt_service.protocol import Settings, now
 from ckpt_service.protocol.coordinator.commands import Commands
 from ckpt_service.protocol.coordinator.journal import Journal
 from ckpt_service.protocol.keeper import pace
-from ckpt_service.protocol.messages import RankProgress
-from ckpt_service.rank import keeper_link, save
+from ckpt_service.protocol.messages import RankProgress, SaveRequest
+from ckpt_service.rank import keeper_link, spread
 from ckpt_service.rank.cost import SaveCost
 from ckpt_service.storage.stores import Location
 from ckpt_service.storage.stores.local import LocalStore
@@ -44,7 +45,7 @@ def stepped(device, sizes=(3_000_000, 5, 70_001)):
 def at_a_crawl(monkeypatch):
     """An upload that nothing hurries takes an hour."""
     monkeypatch.setattr(pace, "MIN_BYTES_PER_S", 1)
-    monkeypatch.setattr(save, "SPREAD_S", 3600)
+    monkeypatch.setattr(spread, "SPREAD_S", 3600)
 
 
 @on_a_virtual_clock
@@ -71,6 +72,47 @@ def test_an_upload_hurries_for_whoever_waits(tmp_path, at_a_crawl, who):
             {"the loop": pending.wait, "the next save": lambda: ckpt.save(2), "a restore": ckpt.restore}[who]()
         until(pending.done)
     assert torch.equal(load(tmp_path, step=1)["weights"], state["weights"])
+
+
+@pytest.mark.parametrize(
+    ("schedule", "step", "step_s", "spread_s"),
+    [
+        (Schedule(), 7, 0.01, 5),
+        (Schedule(every_steps=100), 100, 0.01, 0.5),
+        (Schedule(every_steps=100), 190, 0.01, 0.05),
+        (Schedule(every_steps=100), 100, 1, 5),
+        (Schedule(every_steps=1), 1, 0, 0),
+        (Schedule(every_s=3), 100, 0.01, 1.5),
+    ],
+)
+def test_even_the_first_upload_takes_at_most_half_the_time_until_the_next_save(schedule, step, step_s, spread_s):
+    request = SaveRequest(step, Kind.SHARDED)
+    assert spread.Spread(schedule).seconds_for(request, step_s) == pytest.approx(spread_s)
+
+
+def test_the_first_upload_of_a_job_with_quick_steps_defers_no_save(tmp_path, device, at_a_crawl, caplog):
+    state = {"weights": torch.rand(20_000_000, device=device)}
+    with Checkpointer(tmp_path, state, schedule=Schedule(every_steps=10)) as ckpt:
+        for step in range(1, 21):
+            ckpt.step(step)
+            until(lambda: not ckpt._rank.saver.is_uploading)
+    assert [info.step for info in list_checkpoints(tmp_path)] == [10, 20]
+    assert "deferred" not in caplog.text
+
+
+def test_the_pace_of_an_upload_defers_no_save_when_steps_become_quicker(tmp_path, at_a_crawl, monkeypatch, caplog):
+    state = {"weights": torch.rand(20_000_000)}
+    with Checkpointer(tmp_path, state, schedule=Schedule(every_steps=10)) as ckpt:
+        monkeypatch.setattr(ckpt._rank.saver, "_step_s", lambda: 3600)
+        for step in range(1, 15):
+            ckpt.step(step)
+        until(lambda: list(tmp_path.rglob("*.data")))
+        assert len(list(tmp_path.rglob("*.data"))) == 1
+        ckpt.step(15)
+        until(lambda: not ckpt._rank.saver.is_uploading)
+        ckpt.step(20)
+    assert [info.step for info in list_checkpoints(tmp_path)] == [10, 20]
+    assert "deferred" not in caplog.text
 
 
 def test_all_ranks_hurry_when_one_waits(tmp_path, at_a_crawl):

@@ -147,6 +147,7 @@ def test_a_save_that_one_rank_spoils_is_made_up_by_all_at_the_next_step_with_one
                 for local, values in zip(locals_, kept, strict=True):
                     local.copy_(values)
             status = connect(tmp_path).status()
+            torch.distributed.barrier()  # the job has ended once any rank has closed
         return truths, warnings, status.failed_saves
 
     (truths, (warning,), failed), (_, elsewhere, _) = ranks(2, scenario)

@@ -41,6 +41,7 @@ def test_any_address_size_and_strides_give_the_checksums_of_the_format(device, b
     memory = torch.randint(256, (12_000 * scale,), dtype=torch.uint8, device=device)
     sizes = [*range(40), 1023, 1024, 1025, 2048, *(rng.randrange(9000 * scale) for _ in range(20))]
     tensors = [memory[(start := rng.randrange(1000)) : start + size] for size in sizes]
+    tensors += [memory[:size] for size in (8191, 8192, 8193, 9216, 9217, 17 << 10, 1 << 20)]  # aligned
     words = memory.view(torch.int16).view(-1, 30, 20)
     tensors += [words.permute(2, 0, 1), words[:, 1:, ::3], memory[3:4].expand(5000), memory.view(torch.complex128)[::2]]
     tensors += [torch.arange(5), words.transpose(0, 1).expand(4, -1, -1, -1)]

@@ -31,7 +31,7 @@ from ckpt_service.transfer.save.boundary import Boundary
 from ckpt_service.transfer.save.capture import Capture
 from ckpt_service.transfer.save.catalog import Catalog
 from ckpt_service.transfer.save.geometry import Geometry
-from ckpt_service.transfer.save.spare import Spare
+from ckpt_service.transfer.save.stage import Stages
 from tests.support.simulated import Simulated
 
 NAME = ("model", "weight")
@@ -81,8 +81,9 @@ class Objects:
         self.wanted = list(range(self.part.object_count))
         return self
 
-    def take(self, number):
-        return self.buffers.setdefault(number, torch.empty(self.part.size_of(number), dtype=torch.uint8))
+    def take(self, numbers):
+        self.buffers |= {number: torch.empty(self.part.size_of(number), dtype=torch.uint8) for number in numbers}
+        return [self.buffers[number] for number in numbers]
 
     def filled(self, numbers):
         for number in numbers:
@@ -96,7 +97,7 @@ async def save(location, whole, regions, kind, object_bytes):
         shard = Shard(tuple(whole.shape), region, part_of(whole, region))
         description.add(NAME, Role.PARAMETER, shard, Agreement.EXPECTED, Changes.IN_STEP)
         boundary = Boundary(description, Geometry(description, block_bytes_for(object_bytes)))
-        captures.append(Capture(boundary, np.ones(1, bool), lambda: False, Catalog(), Spare(0)))
+        captures.append(Capture(boundary, np.ones(1, bool), lambda: False, Catalog(), Stages(0)))
     tickets = await job.join(SaveRequest(1, kind), [capture.inventory() for capture in captures])
     for rank, ticket in enumerate(tickets):
         sink = Objects(Run(location.open()).folder_of(ticket.attempt), rank)

@@ -34,6 +34,8 @@ class Saves:
     def fence(self):
         pass
 
+    hurry_uploads = fence
+
     def run(self, steps, actions=None):
         for step in steps:
             low, high = self.scheduler.quiet_steps

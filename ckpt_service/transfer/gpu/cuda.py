@@ -1,11 +1,14 @@
-"""Pinning host memory, and enqueueing copies and kernels by the CUDA driver.
+"""The CUDA driver: using a GPU from our own threads, pinning host memory, and enqueueing copies and kernels.
 
-Through torch or Triton, each takes half a dozen calls, and each of those takes the GIL from the training thread.
+Through torch or Triton, each copy or kernel takes half a dozen calls, and each of those takes the GIL from the training
+thread.
 """
 
 import ctypes
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from ctypes import byref, c_size_t, c_uint64, c_void_p
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +17,9 @@ from torch import Tensor
 from ckpt_service.errors import CheckpointError
 
 _PORTABLE = 1  # cudaHostRegisterPortable: pinned for every device of the process
+_NON_BLOCKING = 1  # CU_STREAM_NON_BLOCKING
+_RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
+_MEMORY_ERRORS = (2, 304)  # cudaErrorMemoryAllocation and cudaErrorOperatingSystem
 # The driver reads only as many as a kernel has. Triton adds some of its own after ours, which may be null.
 _ARGUMENTS = 12
 
@@ -24,14 +30,56 @@ def _driver(keeps_gil: bool) -> Any:
         driver = (ctypes.PyDLL if keeps_gil else ctypes.CDLL)("libcuda.so.1")
     except OSError:
         return None
-    pointer = ctypes.c_void_p
-    driver.cuMemcpyAsync.argtypes = ctypes.c_uint64, ctypes.c_uint64, ctypes.c_size_t, pointer
-    driver.cuLaunchKernel.argtypes = pointer, *[ctypes.c_uint] * 7, pointer, pointer, pointer
     return driver if torch.version.cuda else None
 
 
 def has_driver() -> bool:
     return _driver(False) is not None
+
+
+def call(function: str, *arguments: Any, keeps_gil: bool = False) -> None:
+    """Call the driver. A call that takes microseconds `keeps_gil`, since handing that over would take longer."""
+    if status := getattr(_driver(keeps_gil), function)(*arguments):
+        raise CheckpointError(f"{function} failed with CUDA error {status}")
+
+
+@functools.cache
+def context_of(device: torch.device) -> c_void_p:
+    """Give the context that torch uses on a device."""
+    context = c_void_p()
+    call("cuDevicePrimaryCtxRetain", byref(context), device.index)
+    return context
+
+
+@contextmanager
+def using(device: torch.device | None) -> Iterator[None]:
+    """Use a GPU beside the training thread. Each thread of ours does so before it touches CUDA in any way.
+
+    A new thread would otherwise make a context on GPU 0. And while the program captures a CUDA graph, much of what
+    another thread does would fail and invalidate the capture, unless that thread's capture mode is the relaxed one.
+    """
+    with torch.cuda.device(device or -1):
+        if device is None or not has_driver():
+            yield
+            return
+        mode = ctypes.c_int(_RELAXED)
+        call("cuCtxSetCurrent", context_of(device), keeps_gil=True)
+        call("cuThreadExchangeStreamCaptureMode", byref(mode), keeps_gil=True)
+        try:
+            yield
+        finally:
+            call("cuThreadExchangeStreamCaptureMode", byref(mode), keeps_gil=True)
+
+
+@functools.cache
+def side_stream(device: torch.device) -> torch.cuda.Stream:
+    """Give the stream on which saves copy. Torch lends its 32 in turn, so the program may train or capture on those."""
+    if not has_driver():
+        return torch.cuda.Stream(device)
+    handle = c_void_p()
+    with using(device):
+        call("cuStreamCreate", byref(handle), _NON_BLOCKING)
+    return torch.cuda.ExternalStream(handle.value, device)
 
 
 class Function(NamedTuple):
@@ -42,45 +90,42 @@ class Function(NamedTuple):
     shared_bytes: int
 
 
+class Arguments:
+    """Those of a kernel, as the driver takes them. It has copied them when its call returns."""
+
+    def __init__(self, values: Sequence[int]) -> None:
+        self._values = (c_uint64 * _ARGUMENTS)(*values)
+        first = ctypes.addressof(self._values)
+        self.places = (c_void_p * _ARGUMENTS)(*range(first, first + 8 * _ARGUMENTS, 8))
+
+
 class Queue:
-    """Enqueues work on a stream, from one thread that has used the stream through torch and so has its context.
+    """Enqueues work on a stream, from a thread that has the stream's context."""
 
-    A call takes microseconds, which is less than handing the GIL over would, unless the stream's queue is full. So it
-    keeps the GIL for the first `room` calls.
-    """
-
-    def __init__(self, stream: torch.cuda.Stream, room: int = 0) -> None:
-        self.stream, self._handle, self.room = stream, stream.cuda_stream, room
-        self._values = values = (ctypes.c_uint64 * _ARGUMENTS)()
-        self._places = (ctypes.c_void_p * _ARGUMENTS)(*(ctypes.addressof(values) + 8 * at for at in range(_ARGUMENTS)))
+    def __init__(self, stream: torch.cuda.Stream) -> None:
+        self.stream = stream
+        self._handle = c_void_p(stream.cuda_stream)
 
     def copy(self, target: int, source: int, nbytes: int) -> None:
-        self.room -= 1
-        if status := _driver(self.room >= 0).cuMemcpyAsync(target, source, nbytes, self._handle):
-            raise CheckpointError(
-                f"a copy to or from the GPU failed with CUDA error {status}. Call fence() before freeing state"
-            )
+        call("cuMemcpyAsync", c_uint64(target), c_uint64(source), c_size_t(nbytes), self._handle)
 
     def launch(self, function: Function, programs: int, arguments: Sequence[int]) -> None:
-        self.room -= 1
-        self._values[:] = [*arguments, *[0] * (_ARGUMENTS - len(arguments))]
-        handle, threads, shared_bytes = function
-        launch = _driver(self.room >= 0).cuLaunchKernel
-        if status := launch(handle, programs, 1, 1, threads, 1, 1, shared_bytes, self._handle, self._places, None):
-            raise CheckpointError(f"a kernel could not be launched: CUDA error {status}")
+        packed = Arguments(arguments)
+        sizes = programs, 1, 1, function.threads, 1, 1, function.shared_bytes
+        call("cuLaunchKernel", c_void_p(function.handle), *sizes, self._handle, packed.places, None)
 
 
 def pin(memory: Tensor, device: torch.device) -> None:
     """Pin memory. That holds up every kernel launch, and takes eight times as long on untouched pages."""
-    with torch.cuda.device(device):
+    with using(device):
         status = torch.cuda.cudart().cudaHostRegister(memory.data_ptr(), memory.nbytes, _PORTABLE)
     if int(status):
-        raise CheckpointError(
-            f"cannot pin {memory.nbytes} more bytes of host memory: {status}. Raise the limit on locked memory, "
-            "or set Staging(host_bytes=...) lower"
-        )
+        failure = f"cannot pin {memory.nbytes} more bytes of host memory: {torch.cuda.CudaError(int(status))}"
+        if int(status) in _MEMORY_ERRORS:
+            failure += ". Raise the limit on locked memory, or set Staging(host_bytes=...) lower"
+        raise CheckpointError(failure)
 
 
 def unpin(memory: Tensor, device: torch.device) -> None:
-    with torch.cuda.device(device):
+    with using(device):
         torch.cuda.cudart().cudaHostUnregister(memory.data_ptr())

@@ -11,17 +11,25 @@ from torch import Tensor
 from ckpt_service.format.blocks import Hashes, checksums_of
 from ckpt_service.format.regions import Ints
 from ckpt_service.transfer.gpu import cuda, finite
+from ckpt_service.transfer.gpu.graph import Graph
 
 log = logging.getLogger("ckpt_service")
 
+# Blocks at multiples of this are read and written at the memory's full rate.
+ALIGNED_BYTES = 16
 _ROW_BYTES = 24
 
 
 def upload(device: torch.device, *columns: Ints) -> Tensor:
-    """Enqueue the copy of a table to a GPU. From memory that is not pinned, it would wait for the stream."""
+    """Enqueue the copy of a table to a GPU."""
+    return _pinned(*columns).to(device, non_blocking=True)
+
+
+def _pinned(*columns: Ints) -> Tensor:
+    """A copy from memory that is not pinned would wait for the stream."""
     table = torch.empty((len(columns[0]), len(columns)), dtype=torch.int64, device="cpu", pin_memory=True)
     np.stack(columns, axis=1, out=table.numpy())
-    return table.to(device, non_blocking=True)
+    return table
 
 
 def as_hashes(found: Tensor) -> Hashes:
@@ -36,6 +44,10 @@ class Placed:
         self._table, self._origins = table.data_ptr(), self._held[1].data_ptr()
         self.rows = range(len(table))
 
+    def move_to(self, origins: Ints) -> None:
+        """Enqueue a change of the origins, which holds for the graphs that use this too."""
+        self._held[1].copy_(_pinned(origins), non_blocking=True)
+
     def starting_at(self, row: int) -> tuple[int, int]:
         return self._table + _ROW_BYTES * row, self._origins
 
@@ -49,25 +61,25 @@ class Kernels:
         if not cuda.has_driver():
             raise OSError("libcuda.so.1 is not there")
         self._constants = torch.frombuffer(bytearray(triton_kernels.constants()), dtype=torch.int64).to(device)
-        sample = (np.arange(5000) ** 2 % 251).astype(np.uint8)
+        sample = (np.arange(30_000) ** 2 % 251).astype(np.uint8)
         sample[-1] = 0xFF  # the one NaN, for a dtype of that kind
-        edges = np.array([3, 2500, 5000])
+        edges = np.array([3, 2560, 30_000])  # one block at an odd address, and one that is aligned
         there = torch.from_numpy(sample).to(device)
         copied = torch.zeros_like(there)
         table = upload(device, np.zeros(2, np.int64), edges[:-1], np.diff(edges))
         source, target = (Placed(table, np.array([tensor.data_ptr()])) for tensor in (there, copied))
         kinds = torch.full((2,), finite.kind_of(torch.float8_e8m0fnu), device=device)
-        found = torch.zeros((3, 2), dtype=torch.int64, device=device)
+        found = torch.zeros((4, 2), dtype=torch.int64, device=device)
         hashing = *target.starting_at(0), found.data_ptr(), self._constants.data_ptr()
-        self._hash = _loaded(triton_kernels.hash_block, 1, *hashing)
-        self._scan = _loaded(triton_kernels.scan_block, 1, *hashing, kinds.data_ptr(), found[2].data_ptr())
-        self._copy = _loaded(triton_kernels.copy_block, 8, *target.starting_at(0), *target.starting_at(0))
+        self._hash = _loaded(triton_kernels.hash_block, *hashing)
+        self._scan = _loaded(triton_kernels.scan_block, *hashing, kinds.data_ptr(), found[3].data_ptr())
+        self._gather = _loaded(triton_kernels.gather_block, *target.starting_at(0), *hashing)
         queue = cuda.Queue(torch.cuda.current_stream())
-        self.copy(queue, source, target, source.rows)
-        self.hash(queue, target, found[0], target.rows)
-        self.scan(queue, target, kinds, found[1:])
+        self.gather(queue, source, target, found[0], source.rows)
+        self.hash(queue, target, found[1], target.rows)
+        self.scan(queue, target, kinds, found[2:])
         checksums = checksums_of(sample[edges[0] :].data, edges.tolist())
-        if as_hashes(found.cpu()).tolist() != [checksums, checksums, [0, 1]]:
+        if as_hashes(found.cpu()).tolist() != [checksums, checksums, checksums, [0, 1]]:
             raise ArithmeticError("it gives wrong results")
 
     def hash(self, queue: cuda.Queue, blocks: Placed, found: Tensor, rows: range) -> None:
@@ -81,9 +93,10 @@ class Kernels:
         arguments = *blocks.starting_at(0), found.data_ptr(), self._constants.data_ptr(), kinds.data_ptr(), flags
         queue.launch(self._scan, len(blocks.rows), arguments)
 
-    def copy(self, queue: cuda.Queue, source: Placed, target: Placed, rows: range) -> None:
-        """Enqueue the copy of some blocks, but for those whose source has the origin 0."""
-        queue.launch(self._copy, len(rows), (*source.starting_at(rows.start), *target.starting_at(rows.start)))
+    def gather(self, queue: cuda.Queue | Graph, source: Placed, target: Placed, found: Tensor, rows: range) -> None:
+        """Enqueue the copy of some blocks, and hash the copies. One whose source has the origin 0 is only hashed."""
+        places = *source.starting_at(rows.start), *target.starting_at(rows.start)
+        queue.launch(self._gather, len(rows), (*places, found.data_ptr() + 8 * rows.start, self._constants.data_ptr()))
 
 
 @functools.cache
@@ -103,7 +116,7 @@ def kernels_for(device: torch.device) -> Kernels | None:
         return None
 
 
-def _loaded(kernel: Any, warps: int, *arguments: int) -> cuda.Function:
+def _loaded(kernel: Any, *arguments: int) -> cuda.Function:
     """Have Triton compile and load a kernel, by running it once. Triton keeps it loaded."""
-    compiled = kernel[(1,)](*arguments, num_warps=warps)
-    return cuda.Function(compiled.function, 32 * warps, compiled.metadata.shared)
+    compiled = kernel[(1,)](*arguments, num_warps=1)
+    return cuda.Function(compiled.function, 32, compiled.metadata.shared)

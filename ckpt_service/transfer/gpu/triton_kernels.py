@@ -4,7 +4,7 @@ A row of a table names a block: the number of an address among the `origins`, an
 
 XXH3 takes its input 1,024 bytes at a time, as 16 stripes of 8 words. It adds each stripe into 8 accumulators, in any
 order, and then scrambles them. So one warp hashes a block, and each of its threads takes a few words of each round.
-While it has those words it can also look for NaN and infinities, with no second pass over the memory.
+While it has those words it can also store them elsewhere, or look for NaN and infinities, with no second pass.
 """
 
 import numpy as np
@@ -26,6 +26,9 @@ _FIRST_ACCUMULATORS = (
 )
 # Where the constants lie in their tensor, in words.
 _KEYS, _LAST_KEYS, _SCRAMBLE, _MERGE, _START, _PRIMES, _PATTERNS = map(tl.constexpr, (0, 128, 256, 264, 272, 280, 282))
+# The rounds whose loads a warp issues together. A stage has only a few blocks for each multiprocessor, and with fewer
+# bytes on their way the kernel would wait for the memory's latency.
+_AHEAD = tl.constexpr(8)
 
 
 def constants() -> bytes:
@@ -36,26 +39,25 @@ def constants() -> bytes:
     return keys(*range(0, 128, 8)) + keys(*range(0, 120, 8), 121) + keys(128, 11) + numbers + finite.kernel_words()
 
 
-@triton.jit(do_not_specialize=["sources", "source_origins", "targets", "target_origins"])
-def copy_block(sources: tl.int64, source_origins: tl.int64, targets: tl.int64, target_origins: tl.int64):
-    """A block whose source has the origin 0 is left out."""
+@triton.jit(do_not_specialize=["sources", "source_origins", "targets", "target_origins", "found", "constants"])
+def gather_block(
+    sources: tl.int64,
+    source_origins: tl.int64,
+    targets: tl.int64,
+    target_origins: tl.int64,
+    found: tl.int64,
+    constants: tl.int64,
+):
+    """Copy a block, and hash the very bytes that were stored. One whose source has the origin 0 is in place already."""
     origin, source, size = _block(sources, source_origins)
     _, target, _ = _block(targets, target_origins)
-    low_bits = source | target | size
-    if origin != 0:
-        if low_bits % 8 == 0:
-            _move(source, target, size // 8, tl.int64)
-        elif low_bits % 4 == 0:
-            _move(source, target, size // 4, tl.int32)
-        elif low_bits % 2 == 0:
-            _move(source, target, size // 2, tl.int16)
-        else:
-            _move(source, target, size, tl.int8)
+    _hash(tl.where(origin == 0, target, source), target, size, found, constants, 0, 0, True, False)
 
 
 @triton.jit(do_not_specialize=["table", "origins", "found", "constants"])
 def hash_block(table: tl.int64, origins: tl.int64, found: tl.int64, constants: tl.int64):
-    _hash(table, origins, found, constants, 0, 0, False)
+    _, address, size = _block(table, origins)
+    _hash(address, address, size, found, constants, 0, 0, False, False)
 
 
 @triton.jit(do_not_specialize=["table", "origins", "found", "constants", "kinds", "flags"])
@@ -63,15 +65,14 @@ def scan_block(
     table: tl.int64, origins: tl.int64, found: tl.int64, constants: tl.int64, kinds: tl.int64, flags: tl.int64
 ):
     """Hash a block, and set its flag if it holds a number that is not finite. `kinds` has a word for each block."""
-    _hash(table, origins, found, constants, kinds, flags, True)
+    _, address, size = _block(table, origins)
+    _hash(address, address, size, found, constants, kinds, flags, False, True)
 
 
 @triton.jit
-def _hash(table, origins, found, constants, kinds, flags, scans: tl.constexpr):
-    _, address, size = _block(table, origins)
-    rounds, skipped = (size + 1023) // 1024, address % 8
-    words = (address - skipped).to(tl.pointer_type(tl.uint64))
-    shift = (8 * skipped).to(tl.uint64)
+def _hash(source, address, size, found, constants, kinds, flags, copies: tl.constexpr, scans: tl.constexpr):
+    """Hash the block at `address`. If it `copies`, it brings the block there from `source`."""
+    rounds = (size + 1023) // 1024
     constants = constants.to(tl.pointer_type(tl.uint64))
     # XXH3 pairs each even word with the odd one after it, so the two are kept apart throughout.
     pairs = 2 * tl.arange(0, 4)
@@ -85,7 +86,33 @@ def _hash(table, origins, found, constants, kinds, flags, scans: tl.constexpr):
         pattern = constants + _PATTERNS + 5 * tl.load(kinds.to(tl.pointer_type(tl.int64)) + tl.program_id(0))
         flips, mask = _pair(pattern)
         carry, ignored = _pair(pattern + 2)
-    for number in tl.range(0, rounds - 1, loop_unroll_factor=4):
+
+    # Most of an aligned block is read 16 bytes at a time.
+    quick = tl.where((source | address) % 16 == 0, (rounds - 1) // _AHEAD * _AHEAD, 0).to(tl.int32)
+    sources = tl.multiple_of(source.to(tl.pointer_type(tl.uint64)), 16) + tl.arange(0, 128)
+    targets = tl.multiple_of(address.to(tl.pointer_type(tl.uint64)), 16) + tl.arange(0, 128)
+    for first in range(0, quick, _AHEAD):
+        loaded = ()
+        for ahead in tl.static_range(_AHEAD):
+            next_round = tl.load(sources + 128 * (first + ahead), eviction_policy="evict_first")
+            loaded += (next_round,)  # type: ignore[assignment]
+        for ahead in tl.static_range(_AHEAD):
+            if copies:
+                tl.store(targets + 128 * (first + ahead), loaded[ahead], eviction_policy="evict_first")
+            even, odd = tl.split(tl.reshape(loaded[ahead], (16, 4, 2)))
+            even_sum = _scrambled(even_sum + _stripes(even, even_key, odd), even_mask)
+            odd_sum = _scrambled(odd_sum + _stripes(odd, odd_key, even), odd_mask)
+            if scans:
+                matches |= _matches(even, flips, mask, carry, ignored) | _matches(odd, flips, mask, carry, ignored)
+
+    # The rest is copied first, and then read back from wherever it lies.
+    if copies:
+        _copy(source + 1024 * quick, address + 1024 * quick, size - 1024 * quick)
+        tl.debug_barrier()
+    skipped = address % 8
+    words = (address - skipped).to(tl.pointer_type(tl.uint64))
+    shift = (8 * skipped).to(tl.uint64)
+    for number in tl.range(quick, rounds - 1, loop_unroll_factor=4):
         at = words + 128 * number + places
         first_word, second, third = tl.load(at), tl.load(at + 1), tl.load(at + 2, mask=shift != 0, other=0)
         even, odd = _shifted(first_word, second, shift), _shifted(second, third, shift)
@@ -125,11 +152,23 @@ def _block(table, origins):
 
 
 @triton.jit
+def _copy(source, target, size):
+    low_bits = source | target | size
+    if low_bits % 4 == 0:
+        _move(source, target, size // 4, tl.int32)
+    elif low_bits % 2 == 0:
+        _move(source, target, size // 2, tl.int16)
+    else:
+        _move(source, target, size, tl.int8)
+
+
+@triton.jit
 def _move(source, target, count, kind: tl.constexpr):
     sources, targets = source.to(tl.pointer_type(kind)), target.to(tl.pointer_type(kind))
-    for first in range(0, count, 2048):
-        at = first + tl.arange(0, 2048)
-        tl.store(targets + at, tl.load(sources + at, mask=at < count), mask=at < count)
+    at = tl.arange(0, 512)
+    for first in range(0, count.to(tl.int32), 512):
+        is_inside = at < count.to(tl.int32) - first
+        tl.store(targets + first + at, tl.load(sources + first + at, mask=is_inside), mask=is_inside)
 
 
 @triton.jit

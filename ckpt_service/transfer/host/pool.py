@@ -5,8 +5,7 @@ import os
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from typing import NamedTuple
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -22,20 +21,13 @@ _GRAIN_BYTES = 2 << 20
 _WARMERS = 2
 
 
-class Lane(NamedTuple):
-    """A GPU's way to the host. Bytes go through `stage` and are hashed there, where nothing else writes."""
-
-    stream: torch.cuda.Stream
-    stage: Tensor | None  # without it they go straight to the host, and are hashed there
-
-
 class Pool:
     def __init__(self, arena: Arena) -> None:
         self.buffer_bytes = arena.buffer_bytes
         self._arena = arena
         self._ready: dict[int, Tensor] = {}
         self._pinned: dict[int, torch.device] = {}
-        self._lanes: dict[torch.device, Lane] = {}
+        self.pinning = object()  # is replaced whenever a buffer is unpinned
         self._lock = threading.Lock()
         self._warmers: list[threading.Thread] = []
         self._warmed = 0  # buffers that were given to them
@@ -54,17 +46,6 @@ class Pool:
         """Part of a buffer that this process has written."""
         is_mine = self._is_ready(number, offset + count, None)
         return self._arena.view(number, offset + count)[offset:] if is_mine else None
-
-    def lane(self, device: torch.device, stage_bytes: int) -> Lane:
-        """Give a GPU's lane, and make its stream this thread's current one. The stage is kept for later saves."""
-        stream, stage = self._lanes.get(device) or (torch.cuda.Stream(device), None)
-        torch.cuda.set_stream(stream)
-        if stage_bytes and (stage is None or len(stage) < stage_bytes):
-            stage = None
-            with suppress(torch.OutOfMemoryError):
-                stage = torch.empty(stage_bytes, dtype=torch.uint8, device=device)
-        self._lanes[device] = Lane(stream, stage)
-        return self._lanes[device]
 
     def warm(self, total_bytes: int, device: torch.device | None, cpus: set[int] | None = None) -> None:
         """Prepare buffers in the background, so that the first save does not wait for them, on the node of `cpus`."""
@@ -95,7 +76,6 @@ class Pool:
             for number in list(self._pinned):
                 self._unpin(number)
             self._ready.clear()
-            self._lanes.clear()
             self._arena.close()
 
     def _warm(self, numbers: Iterator[int], device: torch.device | None, cpus: set[int] | None) -> None:
@@ -137,4 +117,5 @@ class Pool:
 
     def _unpin(self, number: int) -> None:
         if number in self._pinned:
+            self.pinning = object()
             cuda.unpin(self._ready[number], self._pinned.pop(number))

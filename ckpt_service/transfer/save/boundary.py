@@ -124,7 +124,8 @@ class Boundary:
                 live = Placed(clone.table.rows, self.addresses)
                 self.addresses[clone.pieces] = storage.data_ptr() + clone.starts[:-1]
                 target = Placed(clone.table.rows, self.addresses)
-                kernels.copy(Queue(torch.cuda.current_stream()), live, target, live.rows)
+                unused = torch.empty(len(live.rows), dtype=torch.int64, device=device)
+                kernels.gather(Queue(torch.cuda.current_stream()), live, target, unused, live.rows)
             for at in clone.pieces:
                 self._storages[at] = storage
 

@@ -14,23 +14,36 @@ from ckpt_service.format import Name, format_name
 from ckpt_service.format.part import Part
 from ckpt_service.format.regions import Marks
 from ckpt_service.protocol.messages import RankInventory, Staged, Ticket, Tier
-from ckpt_service.transfer.gpu.kernels import kernels_for
-from ckpt_service.transfer.host.pool import Lane, Pool
+from ckpt_service.transfer.gpu import cuda
+from ckpt_service.transfer.host.pool import Pool
 from ckpt_service.transfer.save.boundary import Boundary
-from ckpt_service.transfer.save.catalog import Catalog
-from ckpt_service.transfer.save.packing import Packer, Sink, stage_bytes
+from ckpt_service.transfer.save.catalog import Arrangement, Catalog
+from ckpt_service.transfer.save.packing import Packer, Sink
 from ckpt_service.transfer.save.route import Route
-from ckpt_service.transfer.save.spare import Spare
+from ckpt_service.transfer.save.spare import places_in
+from ckpt_service.transfer.save.stage import Stage, Stages
 
 
 class Capture:
-    """Copies one boundary. `is_poisoned` turns true before an abort, after which tensors may hold garbage."""
+    """Copies one boundary. `is_poisoned` turns true before an abort, after which tensors may hold garbage.
+
+    Training beside the copy may need `unseen_bytes` more of a GPU's memory than it ever has.
+    """
 
     def __init__(
-        self, boundary: Boundary, is_late: Marks, is_poisoned: Callable[[], bool], catalog: Catalog, spare: Spare
+        self,
+        boundary: Boundary,
+        is_late: Marks,
+        is_poisoned: Callable[[], bool],
+        catalog: Catalog,
+        stages: Stages,
+        unseen_bytes: float = 0,
     ) -> None:
         self._boundary: Boundary | None = boundary
-        self._is_poisoned, self._catalog, self._spare = is_poisoned, catalog, spare
+        self._is_poisoned = is_poisoned
+        self._catalog = catalog
+        self._stages = stages
+        self._unseen_bytes = unseen_bytes
         self._is_early, self._is_late = ~is_late, is_late.copy()
         self._is_early[boundary.geometry.cloned] = self._is_late[boundary.geometry.cloned] = False
         self.cuda_device = next(iter(boundary.reached), None)
@@ -107,23 +120,29 @@ class Capture:
         plan = self._catalog.arrange(boundary, ticket, self._is_early, pool.buffer_bytes)
         if not self._is_early[plan.route.pieces[: len(plan.part.keys)]].any():
             self._early_copied.set()
-        lanes = self._open_lanes(boundary, pool, stage_bytes(plan.part))
         sink = open_sink(plan.parts)
         early, late, private = self._sorted(plan.route, sink.wanted)
-        spare = self._spare.memory
-        has_stage = spare is not None and spare.device in lanes and lanes[spare.device].stage is not None
-        spared = self._spare.places_for(plan.route, late, self._is_late) if has_stage else {}
+        streams = {device: cuda.side_stream(device) for device in boundary.reached}
         try:
-            packer = Packer(boundary, plan.route, plan.part, sink, lanes, self._is_paced, spare, spared)
-            self._copy_live(packer, early, [number for number in late if number not in spared], lanes)
+            stages = self._open_stages(boundary, plan, late, pool)
+            spared = {number for stage in stages.values() for number in stage.spared}
+            packer = Packer(boundary, plan.route, plan.part, sink, stages, self._is_paced)
+            self._copy_early(packer, early)
+            for stage in stages.values():
+                stage.set_aside()
+            packer.add([number for number in late if number not in spared])
+            self._landed = {device: stream.record_event() for device, stream in streams.items()}
+            self._enqueued.set()
+            self._check(packer.spoiled())
             on_sound()
             self._copied.set()
-            packer.add(sorted([*spared, *private]))
-            self._check(packer.spoiled())
+            if rest := sorted([*spared, *private]):
+                packer.add(rest)
+                self._check(packer.spoiled())
         finally:
             # The keeper lends these buffers again once it hears of a failure.
-            for lane in lanes.values():
-                lane.stream.synchronize()
+            for stream in streams.values():
+                stream.synchronize()
         values = boundary.description.values
         flags = ticket.writes[len(ticket.writes) - len(values) :]
         stored = {name: value.data for flag, (name, value) in zip(flags, values.items(), strict=True) if flag}
@@ -135,12 +154,19 @@ class Capture:
         for event in (self._early_copied, self._enqueued, self._copied):
             event.set()
 
-    @staticmethod
-    def _open_lanes(boundary: Boundary, pool: Pool, nbytes: int) -> dict[torch.device, Lane]:
-        lanes = {device: pool.lane(device, nbytes if kernels_for(device) else 0) for device in boundary.reached}
-        for device, lane in lanes.items():
-            lane.stream.wait_event(boundary.reached[device])
-        return lanes
+    def _open_stages(
+        self, boundary: Boundary, plan: Arrangement, late: list[int], pool: Pool
+    ) -> dict[torch.device, Stage]:
+        """Go over to each GPU's side stream, from the boundary on, and open a stage where there is room for one."""
+        stages = {}
+        for device, reached in boundary.reached.items():
+            stream = cuda.side_stream(device)
+            torch.cuda.set_stream(stream)
+            stream.wait_event(reached)
+            if places := self._stages.find_places(device, plan.part, self._unseen_bytes):
+                places = places._replace(spared=places_in(places.spare, plan.route, late, self._is_late))
+                stages[device] = self._stages.open(device, boundary, plan.route, places, pool.pinning)
+        return stages
 
     def _sorted(self, route: Route, wanted: list[int]) -> tuple[list[int], list[int], list[int]]:
         """Sort objects into those with early pieces, those with late ones, and those whose sources are our own."""
@@ -150,23 +176,11 @@ class Capture:
             found[0 if number in early else 1 if number in late else 2].append(number)
         return found
 
-    def _copy_live(
-        self,
-        packer: Packer,
-        early: list[int],
-        late: list[int],
-        lanes: Mapping[torch.device, Lane],
-    ) -> None:
-        """Copy and check all that lies in live memory, though what is spared only as far as the spare memory."""
-        packer.add(early)
+    def _copy_early(self, packer: Packer, numbers: list[int]) -> None:
+        packer.add(numbers)
         if not self._early_copied.is_set():
             packer.wait()
             self._early_copied.set()
-        packer.set_aside()
-        packer.add(late)
-        self._landed = {device: lane.stream.record_event() for device, lane in lanes.items()}
-        self._enqueued.set()
-        self._check(packer.spoiled())
 
     def _check(self, spoiled: list[int]) -> None:
         # Only now has the device finished all that came before the copy, which the CPU may have run ahead of.

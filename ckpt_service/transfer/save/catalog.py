@@ -12,6 +12,7 @@ from ckpt_service.format.part import Part, piece_key
 from ckpt_service.format.regions import Marks
 from ckpt_service.protocol.messages import RankInventory, Ticket, Tier, ValueListing
 from ckpt_service.state.pieces import Agreement, Changes, Description
+from ckpt_service.transfer.gpu.kernels import ALIGNED_BYTES
 from ckpt_service.transfer.save.boundary import Boundary
 from ckpt_service.transfer.save.lookout import Lookout
 from ckpt_service.transfer.save.route import Route
@@ -80,8 +81,10 @@ class Catalog:
         inherits = bool(in_base.any() and 2 * sizes[in_base].sum() >= sizes[is_written].sum())
         is_last = in_base if inherits else is_settled & (ticket.replicas is not None)
 
+        # A GPU gathers aligned pieces faster, so those of odd sizes, such as step counters, follow the others.
         places = np.arange(len(sizes))
-        places[geometry.cloned] = len(sizes) + np.arange(len(geometry.cloned))
+        places[sizes % ALIGNED_BYTES != 0] += len(sizes)
+        places[geometry.cloned] = 2 * len(sizes) + np.arange(len(geometry.cloned))
         pieces = np.lexsort((places, ~is_early | is_last, is_last))
         pieces = pieces[is_written[pieces]]
         split = int(np.count_nonzero(~is_last[pieces]))

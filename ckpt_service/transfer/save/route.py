@@ -11,6 +11,7 @@ from ckpt_service.format.blocks import Hashes, edges_of
 from ckpt_service.format.part import Part
 from ckpt_service.format.regions import Ints, Marks
 from ckpt_service.transfer.gpu.kernels import upload
+from ckpt_service.transfer.save.boundary import Boundary
 from ckpt_service.transfer.save.geometry import Geometry
 
 
@@ -25,6 +26,15 @@ class Segment(NamedTuple):
     direct: list[int]  # those of them that are direct, by their numbers in the description
 
 
+class Run(NamedTuple):
+    """Neighbouring bytes of one source in one object."""
+
+    source: Tensor | int  # or the address of a direct piece
+    start: int  # in the source
+    offset: int  # in the object
+    nbytes: int
+
+
 class Route:
     """The stream has `pieces`, in that order, and the one at `split` starts an object."""
 
@@ -33,7 +43,6 @@ class Route:
         self.part = Part.plan(keys, geometry.sizes[pieces], geometry.block_bytes, object_bytes, split)
         self.blocks = geometry.blocks.within(pieces)  # the boundary's number for each block of the stream
         self._objects = self.part.objects.searchsorted(self.part.blocks[:-1], "right") - 1  # of each block
-        self._tables: dict[torch.device, tuple[Tensor, Tensor]] = {}
 
     def fits(self, geometry: Geometry, pieces: Ints, keys: Hashes, split: int, object_bytes: int) -> bool:
         is_alike = geometry is self.geometry and (split, object_bytes) == self._cuts
@@ -62,14 +71,33 @@ class Route:
 
     def objects_with(self, marks: Marks) -> set[int]:
         """Number the objects that hold any bytes of the marked pieces of the description."""
-        counts = np.bincount(self._objects[marks[self.geometry.blocks.pieces[self.blocks]]])
-        return set(np.flatnonzero(counts).tolist())
+        counts = edges_of((marks & (self.geometry.sizes > 0))[self.pieces])
+        firsts = self.part.offsets.searchsorted(self.part.objects[:-1], "right") - 1
+        ends = self.part.offsets.searchsorted(self.part.objects[1:])
+        return set(np.flatnonzero(counts[ends] > counts[firsts]).tolist())
+
+    def runs(self, boundary: Boundary, number: int, segment: Segment) -> list[Run]:
+        """Cut a segment of an object into runs. Neighbours in one clone make one run."""
+        edges = self.edges
+        origin = self.part.span_of(number)[0]
+        pieces = self.pieces[segment.pieces.start : segment.pieces.stop]
+        columns = pieces.tolist(), boundary.addresses[pieces].tolist(), boundary.starts[pieces].tolist()
+        runs: list[Run] = []
+        for at, piece, address, first in zip(segment.pieces, *columns, strict=True):
+            source = boundary.sources.get(piece, address)
+            offset = max(origin + segment.low, edges[at])
+            start = first + offset - edges[at]
+            count = min(origin + segment.high, edges[at + 1]) - offset
+            if runs and runs[-1].source is source and runs[-1].start + runs[-1].nbytes == start:
+                runs[-1] = runs[-1]._replace(nbytes=runs[-1].nbytes + count)
+            elif count:
+                runs.append(Run(source, start, offset - origin, count))
+        return runs
 
     def tables_on(self, device: torch.device) -> tuple[Tensor, Tensor]:
-        """Give the tables of the blocks for a GPU's kernels: as parts of pieces, and as parts of objects."""
-        if device not in self._tables:
-            blocks, part = self.geometry.blocks, self.part
-            sizes, in_object = blocks.sizes[self.blocks], part.blocks[:-1] - part.objects[self._objects]
-            in_pieces = upload(device, blocks.pieces[self.blocks], blocks.starts[self.blocks], sizes)
-            self._tables[device] = in_pieces, upload(device, self._objects, in_object, sizes)
-        return self._tables[device]
+        """Make the tables of the blocks for a GPU's kernels: as parts of pieces, and as parts of objects."""
+        blocks, part = self.geometry.blocks, self.part
+        sizes = blocks.sizes[self.blocks]
+        in_pieces = upload(device, blocks.pieces[self.blocks], blocks.starts[self.blocks], sizes)
+        in_objects = upload(device, self._objects, part.blocks[:-1] - part.objects[self._objects], sizes)
+        return in_pieces, in_objects

@@ -2,14 +2,21 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ckpt_service.errors import BudgetError
 from ckpt_service.format.regions import Marks
 from ckpt_service.transfer.save.geometry import Geometry
-from ckpt_service.transfer.save.packing import ALIGNMENT
 from ckpt_service.transfer.save.route import Route
+
+_ALIGNMENT = 256
+
+
+def aligned(nbytes: int) -> int:
+    """Round up the bytes of an object, so that the next one in GPU memory is aligned."""
+    return nbytes + -nbytes % _ALIGNMENT
 
 
 class Spare:
@@ -37,13 +44,23 @@ class Spare:
     def release(self) -> None:
         self.memory = None
 
-    def places_for(self, route: Route, numbers: Sequence[int], is_late: Marks) -> dict[int, int]:
-        """Give an offset in the memory to as many of the last of these objects as fit."""
-        places, used = dict[int, int](), 0
-        if self.memory is not None:
-            elsewhere = route.objects_with(is_late & ~route.geometry.lies_on(self.memory.device))
-            for number in (number for number in reversed(numbers) if number not in elsewhere):
-                if used + (nbytes := route.part.size_of(number)) > self.memory.numel():
-                    break
-                places[number], used = used, used + nbytes + -nbytes % ALIGNMENT
-        return places
+    def on(self, device: torch.device) -> Tensor:
+        """Give the memory, which is empty if there is none on that device."""
+        if self.memory is not None and self.memory.device == device:
+            return self.memory
+        return torch.empty(0, dtype=torch.uint8, device=device)
+
+
+def places_in(memory: Tensor, route: Route, numbers: Sequence[int], is_late: Marks) -> dict[int, int]:
+    """Give an offset in spare memory to as many of the last of these late objects as fit."""
+    places: dict[int, int] = {}
+    used = 0
+    if room_bytes := len(memory):
+        elsewhere = route.objects_with(is_late & ~route.geometry.lies_on(memory.device))
+        sizes = np.diff(route.part.objects).tolist()
+        for number in (number for number in reversed(numbers) if number not in elsewhere):
+            if used + sizes[number] > room_bytes:
+                break
+            places[number] = used
+            used += aligned(sizes[number])
+    return places

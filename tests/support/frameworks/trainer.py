@@ -78,7 +78,8 @@ def main(folder, stock=False, kill_after=None, signal=9, **arguments):
 
     if arguments.get("fsdp") and arguments.get("use_cpu", True):
         shard_on_cpus()
-    os.environ["NCCL_HOSTID"] = f"rank-{os.environ.get('RANK')}"  # ranks share one GPU by posing as separate hosts
+    if not arguments.get("use_cpu", True):  # ranks share one GPU by posing as separate hosts
+        os.environ.update(NCCL_HOSTID=f"rank-{os.environ.get('RANK')}", LOCAL_RANK="0", LOCAL_WORLD_SIZE="1")
     trainer = build(transformers.Trainer if stock else Trainer, folder, {kill_after: kill}, **arguments)
     trainer.train(resume_from_checkpoint=not stock)
     record(folder, trainer.batches)
