@@ -62,6 +62,9 @@ class BareCopy(Contender):
     def delete(self):
         """Nothing is stored."""
 
+    def delete_beside(self, workload):
+        """Nor need training wait for that."""
+
     def restore(self):
         self._thread.submit(self._copy, np.ascontiguousarray(self._rows[:, [1, 0, 2]])).result()
 

@@ -2,6 +2,8 @@
 
 import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import torch
 import torch.distributed.checkpoint as dcp
@@ -11,6 +13,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
 
 from ckpt_service import Checkpointer
+from ckpt_service.storage.stores import in_parallel
 
 
 class Contender:
@@ -32,7 +35,18 @@ class Contender:
 
     def delete(self):
         # MinIO would keep deleted objects for minutes, and they may be in RAM.
-        shutil.rmtree(self.path.replace("s3:/", str(self.bucket_folder)))
+        folder = Path(self.path.replace("s3:/", str(self.bucket_folder)))
+        in_parallel(Path.unlink, [path for path in folder.iterdir() if path.is_file()])
+        shutil.rmtree(folder)
+
+    def delete_beside(self, workload):
+        """Delete while training goes on, so that the GPU does not cool down."""
+        with ThreadPoolExecutor(1) as thread:
+            deleting = thread.submit(self.delete)
+            while not deleting.done():
+                workload.step()
+            deleting.result()
+        workload.step()
 
     def close(self):
         """Free its memory."""

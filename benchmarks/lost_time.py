@@ -1,7 +1,8 @@
 """Training time lost to a checkpoint.
 
 A window starts with a save and lasts, in whole steps, until the save is durable. A control window of as many steps
-comes before or after it, by turns. The difference is what the save cost. Stderr gets the time of every step.
+comes before or after it, by turns. The difference is what the save cost. A long window gathers much noise, so the steps
+that copy the state to the host are also given by themselves. Stderr gets the time of every step.
 """
 
 import gc
@@ -10,10 +11,11 @@ import math
 import statistics
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 # Student's t for a 95% interval, by degrees of freedom. The next lower entry is used between them.
 T95 = {1: 12.71, 2: 4.30, 3: 3.18, 4: 2.78, 5: 2.57, 6: 2.45, 7: 2.36, 9: 2.26, 14: 2.14, 19: 2.09}
+# Slower than any bus that the benchmarks have met, so that the steps that copy are not counted too few.
+COPY_BYTES_PER_S = 40e9
 _numbers = itertools.count(1)
 
 
@@ -63,33 +65,32 @@ def first_save(workload, build, warm_s):
 
 
 def series(workload, contender, pairs):
-    """Call when it has one checkpoint. It has one afterwards too, which is restored and compared."""
+    """Call when it has one checkpoint. It has one afterwards too."""
     windows, steps = [], 0
+    copying = math.ceil(workload.nbytes / COPY_BYTES_PER_S / workload.step_s)
     quiet_collector()
     for number in range(pairs):
-        with ThreadPoolExecutor(1) as thread:
-            deleting = thread.submit(contender.delete)
-            while not deleting.done():
-                workload.step()
-            deleting.result()
-        workload.step()
+        contender.delete_beside(workload)
         # Whatever follows a deletion, or drifts, falls on both kinds of window alike.
         control = [workload.timed(1) for _ in range(steps if number % 2 else 0)]
         saving, call_s, durable_s = save_window(workload, contender, len(control))
         control += [workload.timed(1) for _ in range(len(saving) - len(control))]
-        steps = math.ceil(durable_s / statistics.median(control))
-        windows.append((1000 * (sum(saving) - sum(control)), 1000 * call_s, durable_s, statistics.median(control)))
+        step_s = statistics.median(control)
+        steps = len(saving) if durable_s < step_s * 2 else math.ceil(durable_s / step_s)
+        copying_s = sum(took_s - step_s for took_s in saving[:copying])
+        windows.append((1000 * (sum(saving) - sum(control)), 1000 * copying_s, 1000 * call_s, durable_s, step_s))
         _log(contender, save=saving, control=control)
-    lost, calls, durable, steps_s = zip(*windows, strict=True)
-    mean, interval = mean_and_interval(lost)
-    figures = {"step_ms": 1000 * statistics.median(steps_s), "pairs": pairs, "lost_ms": mean, "interval_ms": interval}
-    figures |= {"median_ms": statistics.median(lost), "call_ms": statistics.median(calls)}
-    return figures | {"durable_s": statistics.median(durable), "restore_s": workload.restored_s(contender.restore)}
+    lost, copies, calls, durable, steps_s = zip(*windows, strict=True)
+    figures = {"step_ms": 1000 * statistics.median(steps_s), "pairs": pairs}
+    figures["lost_ms"], figures["interval_ms"] = mean_and_interval(lost)
+    figures["median_ms"] = statistics.median(lost)
+    figures["copying_ms"], figures["copying_interval_ms"] = mean_and_interval(copies)
+    return figures | {"call_ms": statistics.median(calls), "durable_s": statistics.median(durable)}
 
 
 def snapshots(workload, ours, pairs, steps=5):
     """Windows with a snapshot at every step and with none, and then restores from the last snapshot."""
-    ckpt, slower, taken = ours.ckpt, [], []
+    ckpt, lost, taken = ours.ckpt, [], []
     quiet_collector()
 
     def snapshot_and_step():
@@ -104,7 +105,7 @@ def snapshots(workload, ours, pairs, steps=5):
 
     for number in range(pairs):
         before = workload.timed(steps) if number % 2 else None
-        slower.append(100 * (with_snapshots() / (before or workload.timed(steps)) - 1))
+        lost.append(1000 * (with_snapshots() - (before or workload.timed(steps))) / steps)
     workload.timed(2)  # so that the last is not skipped
     workload.remember()
     snapshot_and_step()
@@ -112,9 +113,9 @@ def snapshots(workload, ours, pairs, steps=5):
     def restore():
         assert ckpt.restore().tier == "memory"
 
-    mean, interval = mean_and_interval(slower)
     restores = [workload.restored_s(restore) for _ in range(5)]
-    figures = {"pairs": pairs, "skipped": taken.count(False), "slower_percent": mean, "interval_percent": interval}
+    figures = {"step_ms": 1000 * workload.step_s, "pairs": pairs, "skipped": taken.count(False)}
+    figures["lost_ms"], figures["interval_ms"] = mean_and_interval(lost)
     return figures | {"first_restore_s": restores[0], "restore_s": statistics.median(restores)}
 
 

@@ -86,7 +86,8 @@ class Driver:
             self._reply(0, error, is_error=True)
             self._exit()
         self._is_connected = True
-        self._reply(0, (ray.get_runtime_context().gcs_address, RayTransport().node))
+        transport = RayTransport()
+        self._reply(0, (ray.get_runtime_context().gcs_address, transport.node, transport.host))
         watch = cluster.Watch(_HEAD_SILENCE_S, refusal_s=0)
         while not (loss := watch.check()):
             if self._node:

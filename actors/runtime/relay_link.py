@@ -111,7 +111,7 @@ class Relay:
             futures.wait([started, stop] if stop else [started], STARTING_S, futures.FIRST_COMPLETED)
             if not started.done():
                 raise ServiceError(f"Ray did not start, or could not be joined, within {STARTING_S} s")
-            address, self.node_id = self._result(started)
+            address, self.node_id, self.host = self._result(started)
             self.cluster = cluster._replace(address=address)
         except BaseException:
             self.close()

@@ -45,6 +45,10 @@ class RelayedTransport(Transport):
         return self.relay.node_id
 
     @property
+    def host(self) -> str:
+        return self.relay.host
+
+    @property
     def outage(self) -> str | None:
         return self.relay.end
 

@@ -64,6 +64,10 @@ class RayTransport(Transport):
         return ray.get_runtime_context().get_node_id()
 
     @property
+    def host(self) -> str:
+        return ray.util.get_node_ip_address()
+
+    @property
     def memory_threshold(self) -> float:
         is_watched = internals.setting("memory_monitor_refresh_ms", 250) > 0
         return internals.setting("memory_usage_threshold", 0.95) if is_watched else 1.0

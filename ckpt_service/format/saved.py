@@ -18,6 +18,10 @@ class Stream(Protocol):
     @property
     def block_bytes(self) -> int: ...
 
+    @property
+    def identity(self) -> str | None:
+        """What every rank calls these bytes in storage. None if they lie in this process."""
+
     def read_into(self, offset: int, into: memoryview) -> None:
         """Fill `into` with verified bytes. The range is whole blocks, or ends with the stream."""
 

@@ -16,7 +16,7 @@ from ckpt_service.state.containers import Members, State
 from ckpt_service.storage.run import Candidate
 from ckpt_service.storage.run.checkpoint import Checkpoint
 from ckpt_service.storage.run.reading import read_checkpoint
-from ckpt_service.storage.stores import PATIENCE_S, Folder
+from ckpt_service.storage.stores import Folder
 
 log = logging.getLogger("ckpt_service")
 
@@ -28,13 +28,12 @@ def open_saved(
     state: State | None = None,
     rank: int = 0,
     world_size: int = 0,
-    patience_s: float = PATIENCE_S,
     *,
     optimizers: bool = True,
     folder: Folder | None = None,
 ) -> Saved:
     """Open a candidate, for `rank` of `world_size` to restore into `state`. `folder` replaces storage."""
-    folder, source = folder or candidate.location.open(patience_s, is_known=True), candidate.source
+    folder, source = folder or candidate.location.open(is_known=True), candidate.source
     members = None if state is None else Members(state)
     if candidate.is_ours or MANIFEST in folder.names():
         saved = as_asked(Checkpoint(folder, rank, world_size), source, members)

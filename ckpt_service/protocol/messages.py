@@ -115,6 +115,7 @@ class JoinResult(NamedTuple):
     is_stopped: bool = False
     commands: tuple[Command, ...] = ()
     block_bytes: int = BLOCK_BYTES  # one for all ranks, so that equal replicas have equal checksums
+    is_on_one_node: bool = True
 
 
 class StretchStart(NamedTuple):
@@ -330,7 +331,32 @@ class RestoreRequest:
         return f"restore({source!r}, step={self.step}, only={self.only and list(self.only)}, strict={self.strict})"
 
 
+class Inlet(NamedTuple):
+    """Where a rank takes the bytes that other ranks have read for it, from those who know the secret."""
+
+    host: str
+    port: int
+    secret: bytes
+
+
+class Wants(NamedTuple):
+    """What a rank is about to read that others may too. `keys` has a uint64 for each read, made of its ranges."""
+
+    keys: bytes
+    inlet: Inlet
+
+
+class Seat(NamedTuple):
+    """A rank's place in a ring of `size` ranks, which all make the reads with these `keys`."""
+
+    keys: bytes
+    position: int
+    size: int
+    successor: Inlet
+
+
 class Phase(StrEnum):
+    PLAN = "the plan of a restore"
     CHECK = "the check of a restore"
     WRITE = "the end of a restore"
 
@@ -343,6 +369,7 @@ class PhaseReport(NamedTuple):
     used_storage: bool = False  # for some of a snapshot
     base: Manifest | None = None  # of a whole checkpoint, if the rank has now read all of its stream there
     leftovers: dict[str, bytes] | None = None  # for each key that it restores: see `Leftover`
+    wants: Wants | None = None  # in the next phase
 
 
 class Leftover(NamedTuple):
@@ -370,3 +397,4 @@ class Verdict(NamedTuple):
     notes: list[str]
     used_storage: bool = False
     lineage: LineageState | None = None
+    seats: Sequence[Seat] = ()  # of the rank that is told, for the next phase

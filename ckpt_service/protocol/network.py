@@ -7,6 +7,8 @@ from contextlib import suppress
 from enum import Enum, auto
 from pathlib import Path
 
+LOOPBACK = "127.0.0.1"
+
 
 class Reply(Enum):
     ACCEPTED = auto()

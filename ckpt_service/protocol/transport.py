@@ -17,6 +17,7 @@ from enum import Enum, auto
 from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, Protocol, TypeVar
 
 from ckpt_service.errors import CheckpointError, GoneError, ServiceError, SilenceError, as_checkpoint_error
+from ckpt_service.protocol.network import LOOPBACK
 from ckpt_service.protocol.tasks import Tasks
 
 S = TypeVar("S")
@@ -230,6 +231,11 @@ class Transport(ABC):
     @property
     @abstractmethod
     def node(self) -> str: ...
+
+    @property
+    def host(self) -> str:
+        """The address at which the cluster's other nodes reach this one."""
+        return LOOPBACK
 
     @abstractmethod
     def names(self, prefix: str) -> list[str]:

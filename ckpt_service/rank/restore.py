@@ -1,20 +1,23 @@
 """A restore, from top to bottom.
 
-The coordinator picks a checkpoint for all ranks. Each rank opens it and checks it against its state, and they all wait
-at a barrier. Each then reads its bytes into place, and they wait again, while the coordinator records the new head of
-the run. Damage in either phase sends all ranks on to the checkpoint before.
+The coordinator picks a checkpoint for all ranks. Each rank opens it and plans its reads, then checks it against its
+state, and then reads its bytes into place. They all wait at a barrier after each of these phases, where they learn
+which of the next reads they share. At the last the coordinator records the new head of the run. Damage in any phase
+sends all ranks on to the checkpoint before.
 """
 
 import logging
 from collections.abc import Callable
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 from ckpt_service.errors import CheckpointError, DamageError, MismatchError, abbreviate, as_checkpoint_error
 from ckpt_service.format import Manifest, Name, Saved, format_name
 from ckpt_service.interop.opening import open_saved
 from ckpt_service.protocol.coordinator.coordinator import Coordinator
-from ckpt_service.protocol.messages import Leftover, Phase, PhaseReport, RestoreRequest, Tier, Verdict
+from ckpt_service.protocol.messages import Leftover, Phase, PhaseReport, RestoreRequest, Tier, Verdict, Wants
+from ckpt_service.protocol.network import LOOPBACK
 from ckpt_service.rank.session import Session
 from ckpt_service.rank.snapshot_store import SnapshotStore
 from ckpt_service.results import CheckpointInfo, Restored
@@ -22,6 +25,7 @@ from ckpt_service.state.entries import State
 from ckpt_service.storage.run import Candidate
 from ckpt_service.storage.run.checkpoint import Checkpoint
 from ckpt_service.transfer.restore.apply import Restoration
+from ckpt_service.transfer.restore.sharing import Sharing
 from ckpt_service.transfer.save.catalog import Catalog
 
 log = logging.getLogger("ckpt_service")
@@ -31,9 +35,24 @@ T = TypeVar("T")
 _FROM_STORAGE = "some of the snapshot was lost from memory, and was read from storage"
 
 
+@dataclass
+class _Findings:
+    """What a rank has to report at the next barrier."""
+
+    notes: list[str] = field(default_factory=list)
+    leftovers: dict[str, bytes] = field(default_factory=dict)
+    wants: Wants | None = None
+
+    def take_from(self, restoration: Restoration) -> None:
+        self.notes = list(restoration.notes)
+        self.leftovers = {key: Leftover.encode(found) for key, found in restoration.leftovers.items()}
+
+
 class Restorer:
     def __init__(self, session: Session, state: State, catalog: Catalog) -> None:
         self._session, self._state, self._catalog = session, state, catalog
+        self._sharing = Sharing()
+        session.stop.add_done_callback(self._sharing.stop_waiting)
         # True from the first write until a restore succeeds.
         self.is_half_written = False
         # The checkpoint of this run that the last restore took all of, if there is one.
@@ -48,13 +67,14 @@ class Restorer:
             snapshot = candidate.snapshot
             reach = session.transport, session.stop, session.keeper
             memory = SnapshotStore(snapshot, candidate.location, *reach) if snapshot else None
-            try:
-                # The keeper's buffers are read in place, so they must not be unmapped meanwhile.
-                with session.keeper.undisturbed() if memory and session.keeper else nullcontext():
-                    result = self._try(candidate, memory, spoiled)
-            finally:
+            with ExitStack() as stack:
                 if memory:
-                    memory.close()
+                    stack.callback(memory.close)
+                if memory and session.keeper:
+                    # Its buffers are read in place, so they must not be unmapped meanwhile.
+                    stack.enter_context(session.keeper.undisturbed())
+                stack.callback(self._sharing.stop_listening)
+                result = self._try(candidate, memory, spoiled)
             if isinstance(result, Restored):
                 for note in result.notes if session.rank == 0 else ():
                     log.warning("restore: %s", note)
@@ -66,19 +86,9 @@ class Restorer:
         """Restore from one candidate, or return the next if it is damaged. `spoiled` collects what those wrote."""
         session, source = self._session, candidate.source
 
-        def report(restoration: Restoration) -> None:
-            notes[:] = restoration.notes
-            leftovers.update({key: Leftover.encode(found) for key, found in restoration.leftovers.items()})
-
-        def check() -> tuple[Saved, Restoration]:
-            saved = open_saved(
-                candidate,
-                self._state,
-                session.rank,
-                session.world_size,
-                session.settings.timeout_s,
-                folder=memory.folder if memory else None,
-            )
+        def plan() -> tuple[Saved, Restoration]:
+            folder = memory.folder if memory else candidate.location.open(session.settings.timeout_s, is_known=True)
+            saved = open_saved(candidate, self._state, session.rank, session.world_size, folder=folder)
             restoration = Restoration(
                 saved,
                 self._state,
@@ -89,20 +99,31 @@ class Restorer:
                 session.settings.buffers,
             )
             unless_checked.callback(restoration.abandon)
+            if session.world_size > 1 and folder.store.is_remote(folder.path):
+                sharing.host = LOOPBACK if session.joined.is_on_one_node else session.transport.host
+            findings.wants = sharing.wants(restoration.readings)
+            return saved, restoration
+
+        def check() -> None:
+            with sharing.seated(restoration.readings, verdict.seats):
+                restoration.check()
             if left := [format_name(name) for name in spoiled - restoration.written if len(name) == 2]:
                 raise MismatchError(
                     f"{saved.path} does not replace what a damaged checkpoint has overwritten: {abbreviate(left)}"
                 )
-            report(restoration)
-            return saved, restoration
+            findings.take_from(restoration)
+            findings.wants = sharing.wants(restoration.readings)
 
-        notes, leftovers = list[str](), dict[str, bytes]()
+        sharing, findings = self._sharing, _Findings()
         with ExitStack() as unless_checked:
-            checked, verdict = self._phase(Phase.CHECK, check, notes, leftovers=leftovers)
-            if verdict.fallback or checked is None:
+            planned, verdict = self._phase(Phase.PLAN, plan, findings)
+            if verdict.fallback or planned is None:
                 return verdict.fallback or candidate
+            saved, restoration = planned
+            _, verdict = self._phase(Phase.CHECK, check, findings)
+            if verdict.fallback:
+                return verdict.fallback
             unless_checked.pop_all()
-        saved, restoration = checked
         self.is_half_written, self.whole, self.metrics = True, None, None
         spoiled |= restoration.written
         is_ours = memory or saved.path.startswith(f"{session.settings.location.url}/checkpoints/")
@@ -110,11 +131,14 @@ class Restorer:
         own = saved if is_ours and is_as_saved and isinstance(saved, Checkpoint) else None
 
         def write() -> Manifest | None:
-            restoration.write()
-            report(restoration)  # load code may have added to both
-            return self._read_base(own, notes) if own and not memory and not (source.keys or source.rename) else None
+            with sharing.seated(restoration.readings, verdict.seats):
+                restoration.write()
+            findings.take_from(restoration)  # load code may have added to them
+            if own and not memory and not (source.keys or source.rename):
+                return self._read_base(own, findings.notes)
+            return None
 
-        _, verdict = self._phase(Phase.WRITE, write, notes, memory, leftovers)
+        _, verdict = self._phase(Phase.WRITE, write, findings, memory)
         if verdict.fallback:
             return verdict.fallback
         restoration.conclude()
@@ -146,21 +170,18 @@ class Restorer:
         return base.manifest
 
     def _phase(
-        self,
-        phase: Phase,
-        work: Callable[[], T],
-        notes: list[str],
-        memory: SnapshotStore | None = None,
-        leftovers: dict[str, bytes] | None = None,
+        self, phase: Phase, work: Callable[[], T], findings: _Findings, memory: SnapshotStore | None = None
     ) -> tuple[T | None, Verdict]:
         """Do this rank's `work`, and wait for how it has gone on all ranks."""
         session, result, cause = self._session, None, None
+        findings.wants = None
         try:
             result = work()
         except Exception as error:
             cause = error
         failure, used_storage = as_checkpoint_error(cause) if cause else None, bool(memory and memory.used_storage)
-        report = PhaseReport(failure, notes, used_storage, result if isinstance(result, Manifest) else None, leftovers)
+        base = result if isinstance(result, Manifest) else None
+        report = PhaseReport(failure, findings.notes, used_storage, base, findings.leftovers, findings.wants)
         try:
             return result, session.coordinator.call(Coordinator.end_restore_phase, session.caller, phase, report)
         except CheckpointError as error:

@@ -85,6 +85,10 @@ class SnapshotStore(Store):
                 return pool.view(self._locate(own.name, rank)[2][number], offset, count)
         return None
 
+    def is_remote(self, path: str) -> bool:
+        """The reading is spread over the keepers already."""
+        return False
+
     def distrust_last_read(self) -> None:
         self._distrusted.add(self._last_read.source)
 

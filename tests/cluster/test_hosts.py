@@ -95,6 +95,15 @@ def test_torchrun_needs_no_cluster_is_found_from_each_host_and_gets_over_the_los
 
 
 @on_test_hosts
+def test_replicas_on_several_hosts_read_a_share_each_and_pass_it_on(hosts):
+    launch = sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--master-addr=a", "--nproc-per-node=2"
+    script = ROOT / "tests/support/cluster/replicas.py", hosts.url
+    jobs = [hosts.start(host, *launch, f"--node-rank={number}", *script) for number, host in enumerate("ab")]
+    assert [job.wait(240) for job in jobs] == [0, 0]
+    assert [re.findall(r"read (\S+) of it", job.output()) for job in jobs] == [["0.25", "0.25"]] * 2
+
+
+@on_test_hosts
 def test_a_signal_to_one_rank_to_a_launcher_or_to_every_process_saves_and_ends_the_job(hosts):
     ways = (
         (signal.SIGUSR1, lambda: ranks_on(hosts, "c")),

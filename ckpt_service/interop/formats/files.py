@@ -40,6 +40,10 @@ class File:
     def url(self) -> str:
         return self.place.url
 
+    @property
+    def identity(self) -> str:
+        return f"{self.url} {self.start} {self.size}"
+
     def part(self, offset: int, size: int) -> Self:
         if offset < 0 or size < 0 or offset + size > self.size:
             raise DamageError(

@@ -72,6 +72,7 @@ class RankShard:
 class _Memory:
     data: memoryview
     block_bytes = 4096
+    identity = None
 
     @property
     def size(self) -> int:

@@ -417,9 +417,8 @@ class Coordinator(Service):
         commands = {member.command.ballot: member.command for member in members if member.command}
         lineage = self._saves.lineage if self._saves else None
         block_bytes = min(member.block_bytes for member in members)
-        joined = JoinResult(
-            self._id, lineage, is_new, has_checkpoints, self._commands.is_stopped, tuple(commands.values()), block_bytes
-        )
+        run = lineage, is_new, has_checkpoints, self._commands.is_stopped
+        joined = JoinResult(self._id, *run, tuple(commands.values()), block_bytes, len(set(generation.nodes)) == 1)
         generation.joined = joined
         generation.entered.set()
         return joined

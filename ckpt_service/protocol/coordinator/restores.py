@@ -1,8 +1,8 @@
 """The coordinator's side of restoring: one checkpoint for all, and one outcome.
 
-The ranks pass three barriers: to learn which checkpoint to try, when each has checked it against its
-state, and when each has written it. Damage sends all of them back to the checkpoint before,
-and one that has diverged is passed over.
+The ranks pass four barriers: to learn which checkpoint to try, and when each has planned its reads, has checked the
+checkpoint against its state, and has written it. Damage sends all of them back to the checkpoint before, and one that
+has diverged is passed over.
 """
 
 import asyncio
@@ -25,8 +25,9 @@ from ckpt_service.protocol import Settings
 from ckpt_service.protocol.coordinator.barriers import common_error
 from ckpt_service.protocol.coordinator.generation import Generation
 from ckpt_service.protocol.coordinator.receipts import TierSave
+from ckpt_service.protocol.coordinator.rings import seats_for
 from ckpt_service.protocol.coordinator.saves import Saves
-from ckpt_service.protocol.messages import Leftover, Phase, PhaseReport, RestoreRequest, Verdict
+from ckpt_service.protocol.messages import Leftover, Phase, PhaseReport, RestoreRequest, Seat, Verdict
 from ckpt_service.storage.run import LAPSE_S, Attempt, Candidate, Purpose, Run, Snapshot, choice, holds
 from ckpt_service.storage.run.holds import Hold
 from ckpt_service.storage.run.standing import mark_damage
@@ -74,11 +75,17 @@ class Restores:
         if restore is None or restore.generation is not generation:
             raise ServiceError("the coordinator died during the restore. Restore again")
 
-        def guarded(reports: list[PhaseReport]) -> Awaitable[Verdict]:
-            return self._guarded(restore, (self._judge if phase is Phase.CHECK else self._end)(restore, reports))
+        async def decide(reports: list[PhaseReport]) -> tuple[Verdict, list[list[Seat]]]:
+            judge = self._end if phase is Phase.WRITE else self._judge
+            verdict = await self._guarded(restore, judge(restore, reports))
+            wants = [report.wants for report in reports]
+            if verdict.fallback or not any(wants):
+                return verdict, [[] for _ in reports]
+            return verdict, await asyncio.to_thread(seats_for, wants, generation.nodes)
 
         try:
-            return await generation.barriers.wait(rank, phase, report, guarded, self._settings.timeout_s)
+            verdict, seats = await generation.barriers.wait(rank, phase, report, decide, self._settings.timeout_s)
+            return verdict._replace(seats=seats[rank])
         except CheckpointError:
             _let_lapse(restore)  # if a rank has stayed away
             raise

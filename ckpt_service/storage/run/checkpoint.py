@@ -26,6 +26,7 @@ class RankStream:
     def __init__(self, folder: Folder, rank: int, part: Part) -> None:
         self.folder, self.rank, self.part = folder, rank, part
         self.size, self.block_bytes = part.stream_bytes, part.block_bytes
+        self.identity = folder.url_of(part_name(rank))
         self.was_read = np.zeros(len(part.checksums), np.bool_)
 
     def read_into(self, offset: int, into: memoryview) -> None:
@@ -47,6 +48,12 @@ class RankStream:
         low, high = self.part.blocks[[held.start, held.stop]].tolist()
         self.read_into(low, data := np.empty(high - low, np.uint8).data)
         return data[start - low : end - low]
+
+    def accept(self, offset: int, data: memoryview) -> bool:
+        """Check whole blocks that this job has read from storage, and count them as read if they are sound."""
+        is_sound = self.part.matches(offset, data)
+        self.was_read[self.part.blocks_in(offset, offset + len(data))] |= is_sound
+        return is_sound
 
     def check_size(self, number: int) -> None:
         """Check that a data object is there, with the size that it should have."""
@@ -73,11 +80,10 @@ class RankStream:
     def _read_from_object(self, number: int, offset: int, into: memoryview) -> None:
         name, start = data_name(self.rank, number), offset - self.part.span_of(number)[0]
         self.folder.read_into(name, start, into)
-        if not self.part.matches(offset, into):
+        if not self.accept(offset, into):
             raise DamageError(
                 f"{self.folder.url_of(name)} is damaged: bytes {start} to {start + len(into)} fail their checksum"
             )
-        self.was_read[self.part.blocks_in(offset, offset + len(into))] = True
 
 
 class Extent(NamedTuple):

@@ -92,6 +92,10 @@ class LocalStore(Store):
             with _reporting("delete in", folder), suppress(FileNotFoundError):
                 _sync_folder(folder)
 
+    def is_remote(self, path: str) -> bool:
+        place = Path(path).resolve()
+        return not _is_on_own_disk([place, *place.parents])
+
     def wait_for(self, path: str) -> None:
         folders, deadline = Path(path).parents, time.monotonic() + _CACHED_MISS_S
         while not os.path.exists(path) and time.monotonic() < deadline and not _is_on_own_disk(folders):

@@ -75,6 +75,10 @@ class Store(ABC):
             take(start, count)
         return True
 
+    def is_remote(self, path: str) -> bool:
+        """Whether reads there cross a network. The ranks of a host share its own disks through the page cache."""
+        return True
+
     def view(self, path: str, offset: int, count: int) -> memoryview | None:
         """Give a range with no copy, if this process has it in memory that a GPU can read quickly."""
         return None

@@ -1,22 +1,24 @@
-"""One rank's restore from one checkpoint, in the two phases that the ranks agree on."""
+"""One rank's restore from one checkpoint, in the three phases that the ranks agree on."""
 
 from collections.abc import Collection
 
 import torch
 
 from ckpt_service.errors import CheckpointError
-from ckpt_service.format import Saved
+from ckpt_service.format import Name, Saved
 from ckpt_service.state import entries
 from ckpt_service.state.restore_plan import RestorePlan
-from ckpt_service.transfer.restore.fetch import run_fetches
-from ckpt_service.transfer.restore.plan import plan_fetches
+from ckpt_service.transfer.restore.sharing import Reading
 
 # If modules have load code, up to this much of their tensors is kept aside, to be put back if that code raises.
 UNDO_BYTES = 256 << 20
 
 
 class Restoration:
-    """Restores one rank. Building it checks names, shapes and coverage, and writes nothing to the state."""
+    """Restores one rank. Building it checks names and shapes, and `check` what has to be read to be known.
+
+    Neither writes to the state. `readings` are those that the next of `check` and `write` makes.
+    """
 
     # Optimizer state that was made in inference mode could never be trained with.
     @torch.inference_mode(False)
@@ -31,13 +33,35 @@ class Restoration:
         buffers: str | None = None,
     ) -> None:
         self._plan = plan = RestorePlan(saved, rank, world_size, strict, buffers)
+        self.leftovers = plan.leftovers
         try:
-            self._work_out(state, only)
+            with torch.no_grad():
+                self._prepare, self._set_random_states = entries.plan_restore(plan, state, only)
+                self.readings = [Reading(saved, plan.probes, "probes")]
         except BaseException:
             self.abandon()
             raise
-        self.leftovers = plan.leftovers
-        self.written = {read.name for read in plan.reads}
+
+    @property
+    def written(self) -> set[Name]:
+        return {read.name for read in self._plan.reads}
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def check(self) -> None:
+        """If this raises, call `abandon`."""
+        plan = self._plan
+        self.readings.pop().run()
+        for check in plan.checks:
+            check()
+        plan.raise_problems()
+        plan.probes.clear()
+        plan.checks.clear()
+        self._first = plan.reads[: plan.module_reads if plan.load_code else 0]
+        self.readings = [
+            Reading(plan.saved, self._first, "before the load code"),
+            Reading(plan.saved, plan.reads[len(self._first) :], "the rest"),
+        ]
 
     def abandon(self) -> None:
         """Give it up before anything is written."""
@@ -51,9 +75,10 @@ class Restoration:
     @torch.inference_mode(False)
     def write(self) -> None:
         with torch.no_grad():
+            first, rest = self.readings
             self._prepare()
-            self._run_load_code()
-            run_fetches(self._fetches)
+            self._run_load_code(first)
+            rest.run()
             for finish in self._plan.finishers:
                 finish()
 
@@ -62,25 +87,11 @@ class Restoration:
         if self._set_random_states:
             self._set_random_states()
 
-    @torch.no_grad()
-    def _work_out(self, state: entries.State, only: Collection[str] | None) -> None:
-        plan, saved = self._plan, self._plan.saved
-        self._prepare, self._set_random_states = entries.plan_restore(plan, state, only)
-        run_fetches(plan_fetches(saved, plan.probes))
-        for check in plan.checks:
-            check()
-        plan.raise_problems()
-        plan.probes.clear()
-        plan.checks.clear()
-        self._first = plan.reads[: plan.module_reads if plan.load_code else 0]
-        self._first_fetches = plan_fetches(saved, self._first)
-        self._fetches = plan_fetches(saved, plan.reads[len(self._first) :])
-
-    def _run_load_code(self) -> None:
+    def _run_load_code(self, first: Reading) -> None:
         tensors = [read.shard.tensor for read in self._first]
         is_small = sum(tensor.nbytes for tensor in tensors) <= UNDO_BYTES
         kept = [(tensor, tensor.to("cpu", copy=True)) for tensor in tensors if is_small]
-        run_fetches(self._first_fetches)
+        first.run()
         try:
             for label, function in self._plan.load_code:
                 entries.run_load_code(label, function)

@@ -3,7 +3,7 @@
 import bisect
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -51,37 +51,57 @@ class Fetch:
     copies: list[Copy]
 
 
+# Those of one read, by where they are stored.
+Copies = dict[Stream, list[Copy]]
+
+
 def plan_fetches(saved: Saved, reads: Sequence[Read]) -> list[Fetch]:
-    """Turn reads into ranged requests. Raises DamageError unless each wanted element is stored exactly once."""
-    copies: dict[Stream, list[Copy]] = {}
+    """Turn reads into ranged requests. Raises as `plan_copies` does."""
+    return fetches_for(plan_copies(saved, reads))
+
+
+def plan_copies(saved: Saved, reads: Sequence[Read]) -> list[Copies]:
+    """Find the copies that make up each read. Raises DamageError unless each wanted element is stored exactly once."""
     windows: Callable[[Any], Sequence[int]] = functools.cache(_windows)
-    for (name, shard), pieces in zip(
-        reads, saved.locate([(read.name, read.shard.region) for read in reads]), strict=True
-    ):
-        if _is_one_run(pieces, shard, saved.tensors[name]):
-            copies.setdefault(pieces[0].stream, []).extend(
-                _cut_bytes(pieces[0].offset, shard.tensor, windows(pieces[0].stream))
-            )
-            continue
-        with parsing(saved.path):
-            dtype = dtype_named(saved.tensors[name].dtype)
-        stored = [(piece, slab) for piece in pieces for slab in _stored_slabs(piece, shard.shape)]
-        for wanted in slabs(shard.region, shard.shape):
-            found = [
-                (piece, slab, box) for piece, slab in stored if (box := intersect(slab.box, wanted.box)) is not None
-            ]
-            if not _covers(tuple(box for _, _, box in found), wanted.box):
-                raise DamageError(
-                    f"{saved.path} is malformed: its pieces of {format_name(name)} overlap or leave a gap"
-                )
-            for piece, slab, box in found:
-                start = piece.offset + _offset_in(slab, box) * dtype.itemsize
-                target, stream = _view(shard, wanted, box), piece.stream
-                cut = _cut(start, dtype, slab.strides, target, stream.block_bytes, windows(stream))
-                copies.setdefault(piece.stream, []).extend(copy._replace(name=name) for copy in cut)
+    located = saved.locate([(read.name, read.shard.region) for read in reads])
+    return [_copies_of(saved, read, pieces, windows) for read, pieces in zip(reads, located, strict=True)]
+
+
+def fetches_for(reads: Iterable[Copies], is_shared: bool = False) -> list[Fetch]:
+    """Join copies into ranged requests. Those that are shared depend on nothing but the stored ranges."""
+    merged: Copies = {}
+    for copies in reads:
+        for stream, its_copies in copies.items():
+            merged.setdefault(stream, []).extend(its_copies)
     # Longer requests are faster, but only while there are enough of them to keep every thread busy.
-    is_plenty = sum(read.shard.tensor.nbytes for read in reads) >= 4 * THREADS * FETCH_BYTES
-    return [fetch for stream, its_copies in copies.items() for fetch in _coalesce(stream, its_copies, is_plenty)]
+    is_plenty = not is_shared and stored_bytes(merged) >= 4 * THREADS * FETCH_BYTES
+    return [fetch for stream, copies in merged.items() for fetch in _coalesce(stream, copies, is_plenty)]
+
+
+def stored_bytes(copies: Copies) -> int:
+    return sum(copy.end - copy.start for its_copies in copies.values() for copy in its_copies)
+
+
+def _copies_of(
+    saved: Saved, read: Read, pieces: Sequence[StoredPiece], windows: Callable[[Any], Sequence[int]]
+) -> Copies:
+    name, shard = read
+    if _is_one_run(pieces, shard, saved.tensors[name]):
+        return {pieces[0].stream: list(_cut_bytes(pieces[0].offset, shard.tensor, windows(pieces[0].stream)))}
+    with parsing(saved.path):
+        dtype = dtype_named(saved.tensors[name].dtype)
+    copies: Copies = {}
+    stored = [(piece, slab) for piece in pieces for slab in _stored_slabs(piece, shard.shape)]
+    for wanted in slabs(shard.region, shard.shape):
+        found = [(piece, slab, box) for piece, slab in stored if (box := intersect(slab.box, wanted.box)) is not None]
+        if not _covers(tuple(box for _, _, box in found), wanted.box):
+            raise DamageError(f"{saved.path} is malformed: its pieces of {format_name(name)} overlap or leave a gap")
+        for piece, slab, box in found:
+            start = piece.offset + _offset_in(slab, box) * dtype.itemsize
+            target, stream = _view(shard, wanted, box), piece.stream
+            cut = _cut(start, dtype, slab.strides, target, stream.block_bytes, windows(stream))
+            copies.setdefault(stream, []).extend(copy._replace(name=name) for copy in cut)
+    return copies
 
 
 def _is_one_run(pieces: Sequence[StoredPiece], shard: Shard, info: TensorInfo) -> bool:

@@ -1,0 +1,177 @@
+"""Replicas that share their reads, on threads, and with peers that fail."""
+
+import socket
+import threading
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+
+import fsspec
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+
+from ckpt_service import Source
+from ckpt_service.errors import StorageError
+from ckpt_service.interop.opening import open_saved
+from ckpt_service.protocol.coordinator.rings import seats_for
+from ckpt_service.protocol.messages import Inlet, Wants
+from ckpt_service.protocol.network import LOOPBACK
+from ckpt_service.storage.run import Candidate
+from ckpt_service.storage.stores import Location
+from ckpt_service.transfer.restore import links, plan
+from ckpt_service.transfer.restore.apply import Restoration
+from ckpt_service.transfer.restore.links import Link, Listener
+from ckpt_service.transfer.restore.sharing import Sharing
+from tests.support import zoo
+from tests.support.local import Checkpointer
+
+
+def model():
+    return torch.nn.ParameterList(torch.rand(size) for size in (3, 700_001, 1_000_000, 0, 65_536))
+
+
+class Replicas:
+    """`read` has the bytes that each has taken from storage while it wrote its state."""
+
+    def __init__(self, path, expected):
+        self._path, self._expected = path, expected
+        self.nbytes = sum(tensor.nbytes for tensor in expected.values())
+
+    def restore(self, count, prepare=lambda *_: None):
+        self.read, barrier, wants = [0] * count, threading.Barrier(count, timeout=60), [None] * count
+
+        def replica(rank):
+            state, sharing, folder = {"model": model()}, Sharing(), Location.of(self._path).open()
+            candidate = Candidate(Location.of(self._path), Source(self._path), is_ours=False)
+            saved = open_saved(candidate, state, rank, count, folder=folder)
+            restoration = Restoration(saved, state, ["model"], True, rank, count)
+            restoration.check()
+            sharing.host = LOOPBACK
+            wants[rank] = sharing.wants(restoration.readings)
+            self._count(folder.store, rank)
+            prepare(rank, sharing, folder.store)
+            barrier.wait()
+            try:
+                with sharing.seated(restoration.readings, seats_for(wants, ["a"] * count)[rank]):
+                    restoration.write()
+            finally:
+                sharing.stop_listening()
+            zoo.assert_same(zoo.whole(state["model"]), self._expected)
+
+        with ThreadPoolExecutor(count) as threads:
+            return [one.exception() for one in [threads.submit(replica, rank) for rank in range(count)]]
+
+    def _count(self, store, rank):
+        read_into, lock = store.read_into, threading.Lock()
+
+        def counting(path, offset, into):
+            with lock:
+                self.read[rank] += len(into)
+            return read_into(path, offset, into)
+
+        store.read_into = counting
+
+
+@pytest.fixture(params=["ours", "safetensors"])
+def replicas(request, tmp_path, monkeypatch):
+    monkeypatch.setattr(plan, "FETCH_BYTES", 256 << 10)
+    saved, url = model(), f"memory://{uuid.uuid4().hex}"
+    if request.param == "ours":
+        with Checkpointer(url, {"model": saved}) as ckpt:
+            path = ckpt.save(1).wait().path
+    else:
+        path = f"{url}/model.safetensors"
+        fsspec.filesystem("memory").pipe_file(path, safetensors.torch.save(saved.state_dict()))
+    yield Replicas(path, zoo.whole(saved))
+    fsspec.filesystem("memory").rm(url, recursive=True)
+
+
+@pytest.mark.parametrize("count", [1, 2, 5, 40])
+def test_any_number_of_replicas_read_each_byte_once_and_in_even_shares(replicas, count):
+    assert replicas.restore(count) == [None] * count
+    assert replicas.nbytes <= sum(replicas.read) < 1.01 * replicas.nbytes
+    assert max(replicas.read) <= replicas.nbytes / count + (512 << 10)
+
+
+def flipping(send):
+    def flipped(link, label, digest, data):
+        damaged = bytearray(data)
+        damaged[-1] ^= 1
+        send(link, label, digest, memoryview(damaged))
+
+    return flipped
+
+
+def cutting(send):
+    def cut(link, label, digest, data):
+        send(link, label, digest, data[: len(data) // 2])
+        link.end()
+
+    return cut
+
+
+def mislabelling(send):
+    return lambda link, label, digest, data: send(link, label ^ 1, digest, data)
+
+
+def silencing(_):
+    return lambda *_: None
+
+
+@pytest.mark.parametrize("fault", [flipping, cutting, mislabelling, silencing])
+def test_a_rank_reads_for_itself_what_does_not_come_sound(replicas, monkeypatch, fault):
+    monkeypatch.setattr(links, "SILENCE_S", 0.2)
+    monkeypatch.setattr(Link, "send", fault(Link.send))
+    assert replicas.restore(3) == [None] * 3
+    assert min(replicas.read) >= replicas.nbytes
+
+
+def test_a_rank_that_cannot_be_reached_reads_for_itself_and_still_serves_the_others(replicas):
+    def prepare(rank, sharing, _):
+        if rank == 1:
+            sharing._listener.close()
+
+    assert replicas.restore(4, prepare) == [None] * 4
+    assert replicas.read[1] >= replicas.nbytes
+    assert sum(replicas.read) < 2 * replicas.nbytes
+
+
+def test_a_rank_whose_storage_fails_holds_no_other_up(replicas, monkeypatch):
+    def refuse(*_):
+        raise StorageError("it is down")
+
+    def prepare(rank, _, store):
+        if rank == 1:
+            store.read_into = refuse
+
+    monkeypatch.setattr(links, "SILENCE_S", 3600)
+    first, second, third = replicas.restore(3, prepare)
+    assert (first, str(second), third) == (None, "it is down", None)
+
+
+def test_a_link_is_taken_only_from_who_knows_the_secret(monkeypatch):
+    monkeypatch.setattr(links, "LINKING_S", 0.1)
+    listener = Listener(LOOPBACK)
+    socket.create_connection(listener.inlet[:2]).close()
+    for secret, is_taken in ((bytes(32), False), (listener.inlet.secret, True)):
+        (link,) = listener.link_up({(7, 0): listener.inlet._replace(secret=secret)}).values()
+        assert (link.incoming is not None) == is_taken
+        link.close()
+    listener.close()
+
+
+def test_ranks_sit_in_a_ring_for_each_set_of_reads_with_those_of_a_node_side_by_side():
+    keys = [[1, 2, 10], [1, 3], [1, 2], [1, 3, 11], None]
+    wants = [found and Wants(np.array(found, np.uint64).tobytes(), Inlet("", at, b"")) for at, found in enumerate(keys)]
+    seats = [
+        [(np.frombuffer(seat.keys, np.uint64).tolist(), seat.position, seat.size, seat.successor.port) for seat in own]
+        for own in seats_for(wants, "ababa")
+    ]
+    assert seats == [
+        [([1], 0, 4, 2), ([2], 0, 2, 2)],
+        [([1], 2, 4, 3), ([3], 0, 2, 3)],
+        [([1], 1, 4, 1), ([2], 1, 2, 0)],
+        [([1], 3, 4, 0), ([3], 1, 2, 1)],
+        [],
+    ]
