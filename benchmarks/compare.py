@@ -1,10 +1,10 @@
 """ckpt-service beside PyTorch DCP and torch_checkpointing, in one run. It prints a line of JSON for each series.
 
     pip install '.[benchmarks]'     # and put minio on PATH
-    python benchmarks/compare.py
+    python benchmarks/compare.py --model moe
 
 Each part sets its contenders side by side, and can be run alone. With no GPU it trains a small model.
-The last checkpoint of each series is restored and compared.
+Our last checkpoint of each series is restored and compared.
 """
 
 import argparse
@@ -27,15 +27,17 @@ import torch.distributed.checkpoint as dcp
 sys.path.insert(0, str(Path(__file__).parents[1]))
 import lost_time
 import restores
+import save_profile
+from bare_copy import BareCopy
 from contenders import Dcp, Ours, TorchCheckpointing, TunedDcp
 from raw_rates import Raw
-from workload import Workload
+from workload import MODELS, Workload
 
 from ckpt_service import Schedule, Staging
 from ckpt_service.actors.runtime.cluster import Lease
 from tests.support.stores import s3
 
-PARTS = ("long", "stores", "short", "snapshots", "restores", "s3", "storage")
+PARTS = ("long", "stores", "short", "snapshots", "restores", "s3", "storage", "profile")
 PEERS = {"dcp-tuned": TunedDcp, "torch_checkpointing": TorchCheckpointing, "dcp": Dcp}
 
 
@@ -58,28 +60,26 @@ def host_bytes():
 class Run:
     def __init__(self, args, ram, disk, server):
         self.args, self.ram, self.disk, self.server = args, ram, disk, server
-        self.workload = workload = Workload(args.layers, args.width)
+        self.workload = workload = Workload(args.layers, args.width, model=args.model)
         self.long_batch, self.short_batch = (workload.calibrate(ms / 1000) for ms in args.step_ms)
         self.peers = [PEERS[name] for name in args.peers]
         self.tuned_peers = [kind for kind in self.peers if kind is not Dcp]
         hardware = torch.cuda.get_device_name() if workload.on_gpu else "CPU"
-        report(
-            "workload", f"{hardware}, {os.cpu_count()} cores, torch {torch.__version__}", {"GB": workload.nbytes / 1e9}
-        )
+        host = f"{hardware}, {os.cpu_count()} cores, torch {torch.__version__}"
+        report("workload", f"{args.model} on {host}", {"GB": workload.nbytes / 1e9})
 
     def long(self):
-        """The first save, and then a series, with steps that are longer than the copy to host memory."""
+        """A series with steps that are longer than the copy to host memory. Our first save is measured too."""
         workload, args = self.workload, self.args
         workload.use(self.long_batch)
-        for kind in (Ours, *self.peers):
-            build = functools.partial(kind, workload, f"{self.ram}/long-{kind.__name__}")
-            contender, first = lost_time.first_save(workload, build, args.warm_s if kind is Ours else 0)
-            report("first save", contender.name, first)
-            pairs = {Ours: args.pairs, Dcp: 2}.get(kind, args.peer_pairs)
-            report("long step", contender.name, lost_time.series(workload, contender, pairs))
-            if kind is Ours:
-                self._memory(contender)
-            self._end(contender)
+        ours, first = lost_time.first_save(workload, lambda: Ours(workload, f"{self.ram}/long"), args.warm_s)
+        report("first save", ours.name, first)
+        self._our_series("long step", ours)
+        self._memory(ours)
+        self._end(ours)
+        self._floor("long step")
+        for kind in self.peers:
+            self._peers_series("long step", kind)
 
     def stores(self):
         """The same series for us, to a disk and to MinIO."""
@@ -87,7 +87,7 @@ class Run:
         for name, url in (("disk", f"{self.disk}/series"), ("MinIO", f"s3://{s3.BUCKET}/series")):
             ours = Ours(self.workload, url, f"{self.ram}/minio")
             self._durable_s(ours)
-            report(f"long step, {name}", ours.name, lost_time.series(self.workload, ours, self.args.pairs))
+            self._our_series(f"long step, {name}", ours)
             self._end(ours)
 
     def restores(self):
@@ -97,7 +97,7 @@ class Run:
         self._durable_s(ours)
         dcp.save(theirs.state, storage_writer=dcp.FileSystemWriter(theirs.url, thread_count=8))
         for name, path in ((ours.name, ours.path), ("DCP", theirs.url)):
-            seconds = restores.in_new_process(name, path, args.layers, args.width, workload.fingerprint())
+            seconds = restores.in_new_process(name, path, args.model, args.layers, args.width, workload.fingerprint())
             report("first restore", name, {"restore_s": seconds})
         shutil.rmtree(theirs.url)
         self._end(ours)
@@ -108,15 +108,24 @@ class Run:
         self._end(ours)
 
     def short(self):
-        workload, args = self.workload, self.args
-        workload.use(self.short_batch)
-        spare = functools.partial(Ours, staging=Staging(gpu_bytes=int(args.gpu_gb * 1e9)))
-        for number, kind in enumerate((spare, Ours, *self.tuned_peers)):
-            contender = kind(workload, f"{self.ram}/short-{number}")
-            self._durable_s(contender)
-            figures = lost_time.series(workload, contender, args.peer_pairs if kind in self.peers else args.pairs)
-            report("short step", contender.name + ", gpu_bytes" * (kind is spare), figures)
-            self._end(contender)
+        """Steps that are shorter than the copy."""
+        self.workload.use(self.short_batch)
+        ours = Ours(self.workload, f"{self.ram}/short", staging=Staging(gpu_bytes=int(self.args.gpu_gb * 1e9)))
+        ours.warm()
+        self._durable_s(ours)
+        self._our_series("short step, gpu_bytes", ours)
+        self._end(ours)
+        for kind in self.tuned_peers:
+            self._peers_series("short step", kind)
+
+    def profile(self):
+        """Where the time of a save goes. It comes last, since the profiler slows what follows."""
+        self.workload.use(self.long_batch)
+        ours = Ours(self.workload, f"{self.ram}/profile")
+        ours.warm()
+        self._durable_s(ours)
+        report("profile", ours.name, save_profile.profile(self.workload, ours))
+        self._end(ours)
 
     def snapshots(self):
         self.workload.use(self.long_batch)
@@ -159,6 +168,23 @@ class Run:
                 report("MinIO", peer.name, self._save_and_restore(peer))
             self._end(peer)
 
+    def _our_series(self, measure, ours):
+        figures = lost_time.series(self.workload, ours, self.args.pairs)
+        report(measure, ours.name, figures | {"restore_s": self.workload.restored_s(ours.restore)})
+
+    def _peers_series(self, measure, kind):
+        peer = kind(self.workload, f"{self.ram}/{kind.__name__}")
+        self._durable_s(peer)
+        report(measure, peer.name, lost_time.series(self.workload, peer, 2 if kind is Dcp else self.args.peer_pairs))
+        self._end(peer)
+
+    def _floor(self, measure):
+        if self.workload.on_gpu:
+            bare = BareCopy(self.workload)
+            report(measure, bare.name, lost_time.series(self.workload, bare, self.args.floor_pairs))
+            self.workload.restored_s(bare.restore)
+            bare.close()
+
     def _beside_raw(self, measure, ours, **clients):
         self._durable_s(ours)  # warms the pool
         rows = {name: [] for name in (*clients, ours.name)}
@@ -200,17 +226,21 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
-    parser.add_argument("--layers", type=int, default=22 if on_gpu else 2)
-    parser.add_argument("--width", type=int, default=2048 if on_gpu else 256)
-    parser.add_argument("--step-ms", type=float, nargs=2, default=[400, 170])
+    parser.add_argument("--model", choices=MODELS, default="llama")
+    parser.add_argument("--layers", type=int, help="by default, with the width, for about 13 GB")
+    parser.add_argument("--width", type=int)
+    parser.add_argument("--step-ms", type=float, nargs=2, default=[400, 200])
     parser.add_argument("--gpu-gb", type=float, default=10, help="for Staging(gpu_bytes=...)")
     parser.add_argument("--pairs", type=int, default=20 if on_gpu else 4)
     parser.add_argument("--peer-pairs", type=int, default=8 if on_gpu else 2)
+    parser.add_argument("--floor-pairs", type=int, default=20)
     parser.add_argument("--repeats", type=int, default=3 if on_gpu else 1, help="of each save to disk and to MinIO")
     parser.add_argument("--warm-s", type=float, default=15 if on_gpu else 2, help="training before the first save")
     parser.add_argument("--ram", default="/dev/shm", help="a folder on a RAM disk, which also holds MinIO's data")
     parser.add_argument("--disk", default=tempfile.gettempdir(), help="a folder on a disk")
     args = parser.parse_args()
+    layers, width = MODELS[args.model][1:] if on_gpu else (2, 256)
+    args.layers, args.width = args.layers or layers, args.width or width
     with ExitStack() as stack:
         ram, disk = (stack.enter_context(tempfile.TemporaryDirectory(dir=path)) for path in (args.ram, args.disk))
         server = stack.enter_context(s3.serve(Path(ram, "minio")))

@@ -23,9 +23,9 @@ def in_new_process(*arguments):
     return float(subprocess.check_output([sys.executable, __file__, *map(str, arguments)]).split()[-1])
 
 
-def first_restore_s(name, path, layers, width, fingerprint):
+def first_restore_s(name, path, model, layers, width, fingerprint):
     """Into a model that has not trained, and an optimizer with no state. Opening the Checkpointer is left out."""
-    workload = Workload(int(layers), int(width), is_trained=False)
+    workload = Workload(int(layers), int(width), is_trained=False, model=model)
     if name == "DCP":
         began = time.perf_counter()
         state = dict(zip(workload.state, get_state_dict(workload.model, workload.optimizer), strict=True))

@@ -28,6 +28,8 @@ log = logging.getLogger("ckpt_service")
 
 # A call to the keeper holds the GIL for longer than the copies to a batch of buffers do.
 _TELL_EVERY_S = 0.1
+# The same while the keeper has nothing to do with the buffers yet, or is in no hurry.
+_TELL_AT_LEISURE_S = 0.5
 
 
 class KeeperLink:
@@ -156,6 +158,12 @@ class KeeperSink:
         self._sizes: list[int] = np.diff(longest.objects).tolist()
         self.wanted, lent = self._keeper.call(Keeper.begin, self._ticket, parts, spread_s)
         self._lent = deque(lent)
+        replicas = self._ticket.replicas
+        is_urgent = (self._ticket.durable and not spread_s) or (replicas and replicas.replica_to)
+        self._tell_every_s = _TELL_EVERY_S
+        if not is_urgent and len(lent) == len(self.wanted):
+            self._tell_every_s = _TELL_AT_LEISURE_S
+            self._told_at = time.monotonic()
 
     @property
     def has_buffer(self) -> bool:
@@ -174,7 +182,7 @@ class KeeperSink:
 
     def filled(self, numbers: Sequence[int]) -> None:
         self._untold += numbers
-        if time.monotonic() > self._told_at + _TELL_EVERY_S:
+        if time.monotonic() > self._told_at + self._tell_every_s:
             self._tell()
 
     def _tell(self) -> None:

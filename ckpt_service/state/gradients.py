@@ -1,7 +1,9 @@
 """Gradients, which no checkpoint holds: dropping them at a restore, and noticing those that a save leaves out."""
 
+import itertools
 import weakref
 from collections.abc import Callable, Iterable
+from operator import attrgetter
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -64,6 +66,6 @@ def _gradient(optimizer: Optimizer, order: Callable[[list[Any]], Iterable[Any]])
 
 def _with_gradient(optimizer: Optimizer, order: Callable[[list[Any]], Iterable[Any]]) -> Tensor | None:
     """Find the first parameter in that order that has a dense gradient."""
-    tensors = (tensor for group in order(optimizer.param_groups) for tensor in order(group["params"]))
-    leaves = (tensor for tensor in tensors if tensor.is_leaf)
+    tensors = itertools.chain.from_iterable(order(group["params"]) for group in order(optimizer.param_groups))
+    leaves = filter(attrgetter("is_leaf"), tensors)
     return next((leaf for leaf in leaves if leaf.grad is not None and leaf.grad.layout is torch.strided), None)

@@ -47,16 +47,17 @@ def start_afresh():
 @contextmanager
 def room_beyond_the_peak(nbytes):
     """Limit this process to what a `Job` needs by itself, and so much more."""
-    start_afresh()
-    job = Job()
-    for _ in range(3):
-        job.step()
-    limit = torch.cuda.max_memory_reserved() + nbytes
-    del job
+    for _ in range(2):  # the first makes cuBLAS's workspaces, which stay
+        start_afresh()
+        job = Job()
+        for _ in range(3):
+            job.step()
+        limit = torch.cuda.max_memory_reserved() + nbytes
+        del job
     start_afresh()
     torch.cuda.set_per_process_memory_fraction(limit / torch.cuda.mem_get_info()[1])
     try:
-        yield
+        yield limit
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
 
@@ -96,7 +97,7 @@ def test_a_graph_can_be_captured_while_our_threads_pin_and_copy(tmp_path, caplog
 
 @pytest.mark.parametrize(("spare_mib", "has_stage"), [(64, False), (170, True), (1000, True)])
 def test_a_job_that_fits_without_us_fits_with_a_save_at_every_step(tmp_path, replays, spare_mib, has_stage):
-    with room_beyond_the_peak(spare_mib * MIB):
+    with room_beyond_the_peak(spare_mib * MIB) as limit:
         job, truths = Job(), {}
         with Checkpointer(tmp_path, job.state) as ckpt:
             for step in range(1, 6):
@@ -106,7 +107,7 @@ def test_a_job_that_fits_without_us_fits_with_a_save_at_every_step(tmp_path, rep
             job.step()
     for step, truth in truths.items():
         zoo.assert_same(load(tmp_path, step=step, only=["model"])["model"], truth)
-    assert bool(replays) == has_stage
+    assert bool(replays) == has_stage, (limit, torch.cuda.max_memory_reserved())
 
 
 def test_a_job_whose_needs_grow_gets_the_memory_that_saves_had_borrowed(tmp_path, replays):

@@ -18,6 +18,9 @@ from ckpt_service.errors import CheckpointError
 
 _PORTABLE = 1  # cudaHostRegisterPortable: pinned for every device of the process
 _NON_BLOCKING = 1  # CU_STREAM_NON_BLOCKING
+# Beyond any device's highest priority, which it then gets. Our short kernels cost training less when they run at once
+# and side by side than when they trickle in between its own.
+_URGENT = -100
 _RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
 _MEMORY_ERRORS = (2, 304)  # cudaErrorMemoryAllocation and cudaErrorOperatingSystem
 # The driver reads only as many as a kernel has. Triton adds some of its own after ours, which may be null.
@@ -78,7 +81,7 @@ def side_stream(device: torch.device) -> torch.cuda.Stream:
         return torch.cuda.Stream(device)
     handle = c_void_p()
     with using(device):
-        call("cuStreamCreate", byref(handle), _NON_BLOCKING)
+        call("cuStreamCreateWithPriority", byref(handle), _NON_BLOCKING, _URGENT)
     return torch.cuda.ExternalStream(handle.value, device)
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ckpt_service.format.blocks import Hashes
 from ckpt_service.format.part import Part
+from ckpt_service.transfer.gpu import cuda
 from ckpt_service.transfer.gpu.graph import Graph
 from ckpt_service.transfer.gpu.headroom import BorrowedMemory
 from ckpt_service.transfer.gpu.kernels import as_hashes, kernels_for
@@ -53,6 +54,7 @@ class Stage:
         self._route = route
         self._places = places
         self._scripts = scripts
+        self._stream = cuda.side_stream(places.memory.device)
         self._hashed: list[range] = []
         self.spared = places.spared.keys()
         self.freed: list[int] = []  # pieces that could not be read, since their memory has been given up
@@ -62,12 +64,12 @@ class Stage:
     def set_aside(self) -> None:
         """Enqueue the gathering of the spared objects."""
         if self.spared:
-            with torch.cuda.device(self._places.memory.device):
+            with torch.cuda.device(self._stream.device_index):
                 self._play(self._scripts.setting_aside)
 
     def send(self, numbers: Sequence[int], buffers: Sequence[int]) -> None:
         """Enqueue the gathering of the other objects among these, and the copy of all to the buffers' addresses."""
-        with torch.cuda.device(self._places.memory.device):
+        with torch.cuda.device(self._stream.device_index):
             self._play(self._scripts.sending(numbers, buffers))
 
     def collect(self, into: Hashes) -> None:
@@ -79,7 +81,6 @@ class Stage:
                 into[blocks.start : blocks.stop] = found[blocks.start : blocks.stop]
 
     def _play(self, script: Script) -> None:
-        stream = torch.cuda.current_stream()
         for step in script.steps:
             if not isinstance(step, Graph):
                 self._place_strided(step)
@@ -87,7 +88,7 @@ class Stage:
                 self.freed += freed
                 return
             else:
-                step.replay(stream)
+                step.replay(self._stream)
         self._hashed += script.blocks
 
     def _place_strided(self, segments: Segments) -> None:
