@@ -4,7 +4,7 @@
     python benchmarks/compare.py --model moe
 
 Each part sets its contenders side by side, and can be run alone. With no GPU it trains a small model.
-Our last checkpoint of each series is restored and compared.
+The last checkpoint of our series and of tuned DCP's is restored and compared.
 """
 
 import argparse
@@ -37,7 +37,7 @@ from ckpt_service import Schedule, Staging
 from ckpt_service.actors.runtime.cluster import Lease
 from tests.support.stores import s3
 
-PARTS = ("long", "stores", "short", "snapshots", "restores", "s3", "storage", "profile")
+PARTS = ("long", "stores", "short", "short_peers", "snapshots", "restores", "s3", "storage", "profile")
 PEERS = {"dcp-tuned": TunedDcp, "torch_checkpointing": TorchCheckpointing, "dcp": Dcp}
 
 
@@ -115,6 +115,9 @@ class Run:
         self._durable_s(ours)
         self._our_series("short step, gpu_bytes", ours)
         self._end(ours)
+
+    def short_peers(self):
+        self.workload.use(self.short_batch)
         for kind in self.tuned_peers:
             self._peers_series("short step", kind)
 
@@ -175,7 +178,10 @@ class Run:
     def _peers_series(self, measure, kind):
         peer = kind(self.workload, f"{self.ram}/{kind.__name__}")
         self._durable_s(peer)
-        report(measure, peer.name, lost_time.series(self.workload, peer, 2 if kind is Dcp else self.args.peer_pairs))
+        figures = lost_time.series(self.workload, peer, 2 if kind is Dcp else self.args.peer_pairs)
+        if kind is TunedDcp:
+            figures["restore_s"] = self.workload.restored_s(peer.restore)
+        report(measure, peer.name, figures)
         self._end(peer)
 
     def _floor(self, measure):

@@ -188,6 +188,7 @@ class AbortsAgain(Tally):
             (self.folder / "killed").touch()
             os.kill(os.getpid(), signal.SIGKILL)
         if ctx.step == 4:  # as a call for the first generation would, whose thread was held up
+            gc.unfreeze()  # or the collector would not list it
             (membership,) = (item for item in gc.get_objects() if type(item) is Membership)
             membership.abort(0, ())
         return super().step(ctx)

@@ -149,12 +149,13 @@ launched = functools.partial(frameworks.launched, "trainer")
 @pytest.mark.parametrize(
     ("version", "use_cpu"),
     [
-        pytest.param(2, True, marks=pytest.mark.slow),
+        *(pytest.param(one, True, marks=pytest.mark.slow) for one in (1, 2)),
         *(pytest.param(one, False, marks=pytest.mark.gpu) for one in (1, 2)),
     ],
 )
 def test_two_ranks_under_fsdp_that_are_killed_resume_exactly_and_then_on_one(tmp_path, version, use_cpu):
-    sharded = {"fsdp": True, "fsdp_config": {"version": version}, "use_cpu": use_cpu, "num_train_epochs": 3}
+    config = {"version": version, "sync_module_states": not use_cpu}
+    sharded = {"fsdp": True, "fsdp_config": config, "use_cpu": use_cpu, "num_train_epochs": 3}
     stock = launched(tmp_path / "stock", 2, stock=True, save_strategy="no", **sharded)
     launched(tmp_path, 2, status=-signal.SIGKILL, kill_after=4, **sharded)
     shutil.copytree(tmp_path / "ckpt-service", tmp_path / "copy/ckpt-service")

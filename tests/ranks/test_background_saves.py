@@ -184,7 +184,10 @@ def test_a_save_reads_the_live_tensors_after_they_have_moved(ranks, layout):
 
 
 def test_a_hundred_more_saves_take_no_more_memory(ranks):
-    """The keeper and the coordinator are in the rank's process, so this measures all three."""
+    """The keeper and the coordinator are in the rank's process, so this measures all three.
+
+    It writes to the shards itself. In torch 2.11, each step of AdamW on DTensors adds to a cache of torch's for good.
+    """
 
     def scenario(rank):
         def memory():
@@ -197,8 +200,12 @@ def test_a_hundred_more_saves_take_no_more_memory(ranks):
 
         job = build(rank, "fsdp2", model=Wide)
         rank.use(job.state)
+        job.train(1)
+        job.optimizer.zero_grad()
         for step in range(1, 131):
-            job.train(step)
+            for parameter in job.model.parameters():
+                parameter.detach().to_local().add_(1)
+            job.optimizer.step()
             info = rank.ckpt.save(step).wait()
             if step == 30:
                 before = memory()

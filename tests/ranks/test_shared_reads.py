@@ -58,7 +58,8 @@ def restored(rank, layout, source):
 
 
 @pytest.mark.parametrize(
-    ("saved_as", "layout", "size"), [("ddp", "ddp", 2), ("fsdp1", "ddp", 3), ("fsdp2", "fsdp2-hsdp", 4)]
+    ("saved_as", "layout", "size"),
+    [("ddp", "ddp", 2), ("fsdp1", "ddp", 3), ("fsdp2-tp", "ddp", 2), ("fsdp2", "fsdp2-hsdp", 4)],
 )
 def test_replicas_read_a_checkpoint_once(ranks, bucket, saved_as, layout, size):
     def save(rank):

@@ -19,6 +19,7 @@ from ckpt_service.protocol.messages import Inlet, Wants
 from ckpt_service.protocol.network import LOOPBACK
 from ckpt_service.storage.run import Candidate
 from ckpt_service.storage.stores import Location
+from ckpt_service.transfer.gpu.kernels import kernels_for
 from ckpt_service.transfer.restore import links, plan
 from ckpt_service.transfer.restore.apply import Restoration
 from ckpt_service.transfer.restore.links import Link, Listener
@@ -27,22 +28,22 @@ from tests.support import zoo
 from tests.support.local import Checkpointer
 
 
-def model():
-    return torch.nn.ParameterList(torch.rand(size) for size in (3, 700_001, 1_000_000, 0, 65_536))
+def model(device="cpu"):
+    return torch.nn.ParameterList(torch.rand(size, device=device) for size in (3, 700_001, 1_000_000, 0, 65_536))
 
 
 class Replicas:
     """`read` has the bytes that each has taken from storage while it wrote its state."""
 
-    def __init__(self, path, expected):
-        self._path, self._expected = path, expected
+    def __init__(self, path, expected, device):
+        self._path, self._expected, self._device = path, expected, device
         self.nbytes = sum(tensor.nbytes for tensor in expected.values())
 
     def restore(self, count, prepare=lambda *_: None):
         self.read, barrier, wants = [0] * count, threading.Barrier(count, timeout=60), [None] * count
 
         def replica(rank):
-            state, sharing, folder = {"model": model()}, Sharing(), Location.of(self._path).open()
+            state, sharing, folder = {"model": model(self._device)}, Sharing(), Location.of(self._path).open()
             candidate = Candidate(Location.of(self._path), Source(self._path), is_ours=False)
             saved = open_saved(candidate, state, rank, count, folder=folder)
             restoration = Restoration(saved, state, ["model"], True, rank, count)
@@ -74,7 +75,8 @@ class Replicas:
 
 
 @pytest.fixture(params=["ours", "safetensors"])
-def replicas(request, tmp_path, monkeypatch):
+def replicas(request, device, monkeypatch):
+    kernels_for(torch.empty(0, device=device).device)  # once, and not by each thread
     monkeypatch.setattr(plan, "FETCH_BYTES", 256 << 10)
     saved, url = model(), f"memory://{uuid.uuid4().hex}"
     if request.param == "ours":
@@ -83,7 +85,7 @@ def replicas(request, tmp_path, monkeypatch):
     else:
         path = f"{url}/model.safetensors"
         fsspec.filesystem("memory").pipe_file(path, safetensors.torch.save(saved.state_dict()))
-    yield Replicas(path, zoo.whole(saved))
+    yield Replicas(path, zoo.whole(saved), device)
     fsspec.filesystem("memory").rm(url, recursive=True)
 
 

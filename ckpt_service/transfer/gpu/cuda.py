@@ -26,6 +26,8 @@ _MEMORY_ERRORS = (2, 304)  # cudaErrorMemoryAllocation and cudaErrorOperatingSys
 # The driver reads only as many as a kernel has. Triton adds some of its own after ours, which may be null.
 _ARGUMENTS = 12
 
+_side_streams: dict[torch.device, torch.cuda.Stream] = {}
+
 
 @functools.cache
 def _driver(keeps_gil: bool) -> Any:
@@ -65,18 +67,25 @@ def using(device: torch.device | None) -> Iterator[None]:
         if device is None or not has_driver():
             yield
             return
+        # These fail only once the GPU is lost. What follows then says so, unless it is cleaning up.
+        driver = _driver(True)
         mode = ctypes.c_int(_RELAXED)
-        call("cuCtxSetCurrent", context_of(device), keeps_gil=True)
-        call("cuThreadExchangeStreamCaptureMode", byref(mode), keeps_gil=True)
+        driver.cuCtxSetCurrent(context_of(device))
+        driver.cuThreadExchangeStreamCaptureMode(byref(mode))
         try:
             yield
         finally:
-            call("cuThreadExchangeStreamCaptureMode", byref(mode), keeps_gil=True)
+            driver.cuThreadExchangeStreamCaptureMode(byref(mode))
 
 
-@functools.cache
 def side_stream(device: torch.device) -> torch.cuda.Stream:
     """Give the stream on which saves copy. Torch lends its 32 in turn, so the program may train or capture on those."""
+    if device not in _side_streams:
+        _side_streams.setdefault(device, _new_stream(device))
+    return _side_streams[device]
+
+
+def _new_stream(device: torch.device) -> torch.cuda.Stream:
     if not has_driver():
         return torch.cuda.Stream(device)
     handle = c_void_p()

@@ -6,11 +6,13 @@ It is built node by node. While a stream is being captured, a `torch.cuda.synchr
 import ctypes
 import weakref
 from collections.abc import Sequence
+from contextlib import suppress
 from ctypes import byref, c_size_t, c_uint, c_uint64, c_void_p
 from typing import Any
 
 import torch
 
+from ckpt_service.errors import CheckpointError
 from ckpt_service.transfer.gpu import cuda
 
 _UNIFIED = 4  # CU_MEMORYTYPE_UNIFIED: the driver tells from an address where it lies
@@ -86,8 +88,8 @@ class Graph:
 
 
 def _destroy(device: torch.device, graph: c_void_p, executable: c_void_p) -> None:
-    """The driver lets a replay that is under way finish."""
-    with cuda.using(device):
+    """The driver lets a replay that is under way finish. It fails only if the GPU is lost."""
+    with suppress(CheckpointError), cuda.using(device):
         if executable:
             cuda.call("cuGraphExecDestroy", executable)
         cuda.call("cuGraphDestroy", graph)

@@ -24,31 +24,39 @@ class BorrowedMemory:
 
     def take(self, unit_bytes: int, units: int, unseen_bytes: float) -> Tensor | None:
         """Take as many of these units as there is room for, though the peak may yet grow by `unseen_bytes`."""
-        headroom_bytes, frees = _measure(self._device)
+        self._update_era()
+        room_bytes = _headroom_bytes(self._device) + self._cached_bytes - unseen_bytes - _MARGIN_BYTES
+        nbytes = min(units, int(max(0, room_bytes)) // unit_bytes) * unit_bytes
+        memory = None
+        if nbytes:
+            with suppress(torch.OutOfMemoryError):
+                memory = torch.empty(nbytes, dtype=torch.uint8, device=self._device)
+        self._update_era()  # the program may have emptied the cache meanwhile
+        if memory is not None:
+            self._cached_bytes = max(nbytes, self._cached_bytes)
+        return memory
+
+    def _update_era(self) -> None:
+        frees = None  # only torch's native allocator counts them
+        if torch.cuda.get_allocator_backend() == "native":
+            frees = torch.cuda.memory_stats_as_nested_dict(self._device)["num_device_free"]
         if frees is None or frees != self._frees:
             self.era = object()
             self._frees = frees
             self._cached_bytes = 0
-        room_bytes = int(max(0, headroom_bytes + self._cached_bytes - unseen_bytes - _MARGIN_BYTES))
-        if nbytes := min(units, room_bytes // unit_bytes) * unit_bytes:
-            with suppress(torch.OutOfMemoryError):
-                memory = torch.empty(nbytes, dtype=torch.uint8, device=self._device)
-                self._cached_bytes = max(nbytes, self._cached_bytes)
-                return memory
-        return None
 
 
-def _measure(device: torch.device) -> tuple[int, int | None]:
-    """Give the bytes that the peak leaves over, and how often torch has freed memory if it says so.
-
-    It goes by what torch has reserved, since the job may need all of that however little of it holds tensors.
-    """
-    backend = torch.cuda.get_allocator_backend()
-    if backend not in ("native", "cudaMallocAsync"):  # an allocator of the program's own keeps no statistics
-        return 0, None
-    statistics = torch.cuda.memory_stats_as_nested_dict(device)
-    reserved = statistics["reserved_bytes"]["all"]
+def _headroom_bytes(device: torch.device) -> int:
+    """It goes by what torch has reserved, since the job may need all of that however little of it holds tensors."""
+    if torch.cuda.get_allocator_backend() not in ("native", "cudaMallocAsync"):
+        return 0  # an allocator of the program's own keeps no statistics
+    # Training reserves and frees memory meanwhile, and none of that may count as both ours and free.
+    before = _reserved(device)
     free, total = torch.cuda.mem_get_info(device)
+    after = _reserved(device)
     allowed = int(total * torch.cuda.get_per_process_memory_fraction(device))
-    frees = statistics["num_device_free"] if backend == "native" else None
-    return min(free + reserved["current"], allowed) - reserved["peak"], frees
+    return min(free + min(before["current"], after["current"]), allowed) - after["peak"]
+
+
+def _reserved(device: torch.device) -> dict[str, int]:
+    return torch.cuda.memory_stats_as_nested_dict(device)["reserved_bytes"]["all"]

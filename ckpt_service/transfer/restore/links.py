@@ -86,7 +86,7 @@ class Listener:
                 connection = socket.create_connection((inlet.host, inlet.port), _left_s(deadline))
                 links[name].outgoing = connection
                 connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                connection.settimeout(SILENCE_S)
+                _bound_waits(connection)
                 connection.sendall(_HELLO.pack(inlet.secret, *name), socket.MSG_NOSIGNAL)
         awaited = dict(links)
         with suppress(OSError):
@@ -104,7 +104,7 @@ class Listener:
             connection.settimeout(_left_s(deadline))
             secret, ring, thread = _HELLO.unpack(_read(connection, _HELLO.size))
             if hmac.compare_digest(secret, self.inlet.secret) and (ring, thread) in awaited:
-                connection.settimeout(SILENCE_S)
+                _bound_waits(connection)
                 awaited.pop((ring, thread)).incoming = connection
                 return
         connection.close()
@@ -115,6 +115,14 @@ def _left_s(deadline: float) -> float:
     return max(deadline - time.monotonic(), 0.001)
 
 
+def _bound_waits(connection: socket.socket) -> None:
+    """Leave the timeouts to the kernel. With Python's own, each few packets would take the GIL anew."""
+    connection.setblocking(True)
+    timeout = struct.pack("ll", *divmod(round(SILENCE_S * 1e6), 1_000_000))
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, timeout)
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, timeout)
+
+
 def _read(connection: socket.socket, count: int) -> bytearray:
     data = bytearray(count)
     _read_into(connection, memoryview(data))
@@ -123,7 +131,7 @@ def _read(connection: socket.socket, count: int) -> bytearray:
 
 def _read_into(connection: socket.socket, into: memoryview) -> None:
     while len(into):
-        if not (count := connection.recv_into(into)):
+        if not (count := connection.recv_into(into, 0, socket.MSG_WAITALL)):
             raise ConnectionError("the other rank has closed the connection")
         into = into[count:]
 

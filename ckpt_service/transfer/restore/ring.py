@@ -9,14 +9,16 @@ import itertools
 import threading
 from collections.abc import Iterator, Sequence
 from concurrent import futures
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 
-import torch
 from xxhash import xxh3_64_intdigest
 
+from ckpt_service.errors import DamageError
 from ckpt_service.storage.run.checkpoint import RankStream
 from ckpt_service.storage.stores import THREADS
-from ckpt_service.transfer.restore.fetch import devices_of, synchronize
+from ckpt_service.transfer.gpu.kernels import kernels_for
+from ckpt_service.transfer.restore.checking import landing_device, unsound_on_gpu
+from ckpt_service.transfer.restore.fetch import devices_of, run_fetches, synchronize
 from ckpt_service.transfer.restore.lanes import Lane
 from ckpt_service.transfer.restore.links import Link
 from ckpt_service.transfer.restore.plan import Fetch
@@ -32,6 +34,9 @@ class Ring:
         ordered = sorted(fetches, key=lambda fetch: (fetch.start - fetch.end, fetch.stream.identity, fetch.start))
         self._rounds = [ordered[first : first + size] for first in range(0, len(ordered), size)]
         self._devices = devices_of(fetches)
+        self._device = next(iter(self._devices), None)
+        self._kernels = kernels_for(self._device) if self._device else None
+        self._unchecked: list[Fetch] = []  # that are to be checked on the GPU, where they have landed
         self._has_failed = threading.Event()
         self.threads = min(THREADS, len(self._rounds))
 
@@ -53,13 +58,14 @@ class Ring:
                     link.end()
                 raise
         synchronize(self._devices)
+        if self._kernels and self._device:
+            run_fetches(unsound_on_gpu(self._unchecked, self._device, self._kernels))
 
     def _take_part(self, rounds: list[list[Fetch]], link: Link) -> None:
-        largest = rounds[0][0]
-        device: torch.device | None = next(iter(self._devices), None)
+        nbytes = rounds[0][0].end - rounds[0][0].start
         with ExitStack() as stack:
             # One is filled while the other is sent.
-            lanes = [stack.enter_context(closing(Lane(largest.end - largest.start, device))) for _ in range(2)]
+            lanes = [stack.enter_context(closing(Lane(nbytes, self._device))) for _ in range(2)]
             sender = stack.enter_context(futures.ThreadPoolExecutor(1, "ckpt-pass"))
             sending: dict[Lane, futures.Future[None]] = {}
             for lane, (hops, fetch) in zip(itertools.cycle(lanes), self._in_turn(rounds)):
@@ -68,12 +74,28 @@ class Ring:
                 if self._has_failed.is_set():
                     return
                 data = lane.buffer[: fetch.end - fetch.start]
-                digest = _receive(fetch, data, link) if hops else None
-                if digest is None:
-                    digest = _read(fetch, data)
+                digest = self._obtain(fetch, data, link if hops else None)
                 if hops < self._size - 1:
                     sending[lane] = sender.submit(link.send, _label(fetch), digest, data)
                 lane.place(fetch)
+
+    def _obtain(self, fetch: Fetch, into: memoryview, link: Link | None) -> int:
+        """Take a fetch from the rank before, or else from storage. Returns the digest to pass on with it."""
+        stream = fetch.stream
+        digest = link.receive(_label(fetch), into) if link else None
+        if not isinstance(stream, RankStream):  # another format has no checksums, so its reader makes one
+            if digest is not None and xxh3_64_intdigest(into) == digest:
+                return digest
+            stream.read_into(fetch.start, into)
+            return xxh3_64_intdigest(into)
+        if self._kernels and landing_device(fetch) == self._device:
+            if digest is not None or _read_unchecked(stream, fetch, into):
+                self._unchecked.append(fetch)
+                return 0
+        elif digest is not None and stream.accept(fetch.start, into):
+            return 0
+        stream.read_into(fetch.start, into)
+        return 0
 
     def _in_turn(self, rounds: list[list[Fetch]]) -> Iterator[tuple[int, Fetch]]:
         """Yield each fetch with the hops that it takes to get here, in the order in which they come."""
@@ -88,17 +110,8 @@ def _label(fetch: Fetch) -> int:
     return xxh3_64_intdigest(f"{fetch.stream.identity} {fetch.start} {fetch.end}".encode())
 
 
-def _read(fetch: Fetch, into: memoryview) -> int:
-    """Read from storage, and give the digest to pass on. Our own format needs none, as it has its checksums."""
-    fetch.stream.read_into(fetch.start, into)
-    return 0 if isinstance(fetch.stream, RankStream) else xxh3_64_intdigest(into)
-
-
-def _receive(fetch: Fetch, into: memoryview, link: Link) -> int | None:
-    """Take a fetch from the rank before, and give its digest. None unless it has come, and is sound."""
-    digest = link.receive(_label(fetch), into)
-    if digest is None:
-        return None
-    if isinstance(fetch.stream, RankStream):
-        return digest if fetch.stream.accept(fetch.start, into) else None
-    return digest if xxh3_64_intdigest(into) == digest else None
+def _read_unchecked(stream: RankStream, fetch: Fetch, into: memoryview) -> bool:
+    """Returns False if the object is short or missing. A checked read then tries again, or says what is wrong."""
+    with suppress(DamageError):
+        return stream.read_unchecked(range(fetch.start, fetch.end), into, lambda *_: None)
+    return False

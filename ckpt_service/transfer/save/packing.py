@@ -20,6 +20,8 @@ from ckpt_service.transfer.save.stage import Stage
 
 # Objects that are enqueued together. A `torch.cuda.synchronize()` of the program's waits for two such batches.
 BATCH = 30
+# With no stage, the host hashes one batch while the next crosses the bus, and training's own copies wait for both.
+_UNSTAGED_BATCH = 3
 
 
 class Sink(Protocol):
@@ -65,6 +67,9 @@ class Packer:
         self._paced = paced
         self._found = part.checksums.copy()
         self._queues = {device: cuda.Queue(cuda.side_stream(device)) for device in boundary.reached}
+        self._batch = 1
+        if self._queues:
+            self._batch = BATCH if stages else _UNSTAGED_BATCH
         is_staged = np.array([device in stages for device in route.geometry.devices], np.bool_)
         self._unstaged = route.objects_with(~is_staged[route.geometry.places])
         self._freed: list[int] = []
@@ -78,10 +83,10 @@ class Packer:
                 self._land()
             if not self._sink.has_buffer:
                 self.wait()
-            buffers = self._sink.take(numbers[: BATCH if self._stages else 1])
+            buffers = self._sink.take(numbers[: self._batch])
             self._send(numbers[: len(buffers)], buffers)
             numbers = numbers[len(buffers) :]
-            if not self._stages:
+            if not self._queues:
                 self.wait()
 
     def wait(self) -> None:

@@ -5,7 +5,7 @@ import os
 import torch
 import transformers
 from accelerate import DistributedType
-from accelerate.state import AcceleratorState
+from accelerate.state import AcceleratorState, PartialState
 from transformers import GPT2Config, GPT2LMHeadModel, TrainerCallback, TrainingArguments
 
 from tests.support.frameworks import record
@@ -55,13 +55,14 @@ def build(kind, folder, actions=(), lora=False, callbacks=(), options=None, seed
 
 
 def shard_on_cpus():
-    """Accelerate takes up FSDP only on an accelerator, though FSDP2 runs on CPUs as well."""
+    """Accelerate takes up FSDP only on an accelerator, though it runs on CPUs as well."""
     build_state = AcceleratorState.__init__
 
     def build_with_fsdp(state, *args, fsdp_plugin=None, **kwargs):
         build_state(state, *args, fsdp_plugin=fsdp_plugin, **kwargs)
         if fsdp_plugin:
             state.distributed_type, state.fsdp_plugin = DistributedType.FSDP, fsdp_plugin
+            PartialState().device = state.device = torch.device("cpu")  # FSDP1 takes "cpu:0" for another device
 
     AcceleratorState.__init__ = build_with_fsdp
 
