@@ -57,6 +57,7 @@ class Saver:
         self.recent = RecentSaves(session, boundaries.interrupt)
         self.held: Boundary | None = None  # the last boundary, while it may yet have to be saved
         self.is_fenced = False  # whether a framework calls `before_optimizer_step` itself
+        self._updates = 0  # the calls of that
         self._accumulation = Accumulation(self._watch, boundaries, warns=session.rank == 0)
 
     def start(self, request: SaveRequest, boundary: Boundary | None = None) -> SaveJob:
@@ -245,14 +246,15 @@ class Saver:
 
     def _unseen_bytes(self, geometry: Geometry) -> float:
         """Bound what the next step may need of a GPU's memory beyond the peak so far."""
-        if not self._watch.steps:
+        if not self._updates:
             return math.inf
-        if not self._watch.update_s:
-            return int(geometry.sizes.sum())  # the first pass ran before the optimizer had any state
+        if not self._watch.update_s and self._updates < _WARM_BEFORE_STEPS[-1]:
+            return int(geometry.sizes.sum())  # no pass may have run since the optimizer has had state
         return 0
 
     def before_optimizer_step(self) -> None:
         """Make the step wait for the late copy: on a GPU in its stream, so that this thread can run ahead."""
+        self._updates += 1
         self.held_up.count_stream_waits()
         if self.last and self.last.capture and not self.last.staged.is_set():
             with self.held_up.running():

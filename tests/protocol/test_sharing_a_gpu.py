@@ -12,6 +12,7 @@ from torch import nn
 from ckpt_service import Schedule, Staging, list_checkpoints, load
 from ckpt_service.transfer.gpu import cuda
 from ckpt_service.transfer.gpu.graph import Graph
+from ckpt_service.transfer.gpu.headroom import BorrowedMemory
 from tests.support import zoo
 from tests.support.local import Checkpointer, connect
 from tests.support.waiting import until
@@ -121,6 +122,24 @@ def test_a_job_whose_needs_grow_gets_the_memory_that_saves_had_borrowed(tmp_path
                 job.step(more_bytes)
                 zoo.assert_same(load(pending.wait().path)["model"], truth)
     assert replays
+
+
+def test_saves_go_on_leaving_room_for_a_peak_that_has_passed():
+    start_afresh()
+    borrowed = BorrowedMemory(torch.device("cuda", 0))
+    peak = torch.empty(1024 * MIB, dtype=torch.uint8, device="cuda")
+    limit = torch.cuda.max_memory_reserved() + 130 * MIB
+    del peak
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction(limit / torch.cuda.mem_get_info()[1])
+    try:
+        with torch.cuda.stream(torch.cuda.Stream()):
+            taken = [len(borrowed.take(64 * MIB, 3, 0)) for _ in range(3)]
+            start_afresh()
+            taken.append(len(borrowed.take(64 * MIB, 3, 0)))
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert taken == [64 * MIB] * 4
 
 
 def test_with_no_headroom_the_stage_is_part_of_the_memory_that_the_user_gave(tmp_path, replays):

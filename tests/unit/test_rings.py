@@ -1,9 +1,11 @@
 """Replicas that share their reads, on threads, and with peers that fail."""
 
+import itertools
 import socket
 import threading
 import uuid
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import fsspec
 import numpy as np
@@ -12,7 +14,7 @@ import safetensors.torch
 import torch
 
 from ckpt_service import Source
-from ckpt_service.errors import StorageError
+from ckpt_service.errors import MismatchError, StorageError
 from ckpt_service.interop.opening import open_saved
 from ckpt_service.protocol.coordinator.rings import seats_for
 from ckpt_service.protocol.messages import Inlet, Wants
@@ -20,30 +22,35 @@ from ckpt_service.protocol.network import LOOPBACK
 from ckpt_service.storage.run import Candidate
 from ckpt_service.storage.stores import Location
 from ckpt_service.transfer.gpu.kernels import kernels_for
-from ckpt_service.transfer.restore import links, plan
+from ckpt_service.transfer.restore import links, plan, ring
 from ckpt_service.transfer.restore.apply import Restoration
+from ckpt_service.transfer.restore.lanes import Lane
 from ckpt_service.transfer.restore.links import Link, Listener
+from ckpt_service.transfer.restore.plan import Fetch
 from ckpt_service.transfer.restore.sharing import Sharing
 from tests.support import zoo
 from tests.support.local import Checkpointer
 
+SIZES = 3, 700_001, 1_000_000, 0, 65_536
+LARGE = (8 << 20,)  # more than a socket's buffers hold
 
-def model(device="cpu"):
-    return torch.nn.ParameterList(torch.rand(size, device=device) for size in (3, 700_001, 1_000_000, 0, 65_536))
+
+def model(device="cpu", sizes=SIZES):
+    return torch.nn.ParameterList(torch.rand(size, device=device) for size in sizes)
 
 
 class Replicas:
     """`read` has the bytes that each has taken from storage while it wrote its state."""
 
-    def __init__(self, path, expected, device):
-        self._path, self._expected, self._device = path, expected, device
+    def __init__(self, path, expected, device, sizes=SIZES):
+        self._path, self._expected, self._form = path, expected, (device, sizes)
         self.nbytes = sum(tensor.nbytes for tensor in expected.values())
 
     def restore(self, count, prepare=lambda *_: None):
         self.read, barrier, wants = [0] * count, threading.Barrier(count, timeout=60), [None] * count
 
         def replica(rank):
-            state, sharing, folder = {"model": model(self._device)}, Sharing(), Location.of(self._path).open()
+            state, sharing, folder = {"model": model(*self._form)}, Sharing(), Location.of(self._path).open()
             candidate = Candidate(Location.of(self._path), Source(self._path), is_ours=False)
             saved = open_saved(candidate, state, rank, count, folder=folder)
             restoration = Restoration(saved, state, ["model"], True, rank, count)
@@ -150,6 +157,39 @@ def test_a_rank_whose_storage_fails_holds_no_other_up(replicas, monkeypatch):
     monkeypatch.setattr(links, "SILENCE_S", 3600)
     first, second, third = replicas.restore(3, prepare)
     assert (first, str(second), third) == (None, "it is down", None)
+
+
+def test_a_failure_on_all_ranks_while_each_is_sending_waits_for_nobody(monkeypatch):
+    def overflow(*_):
+        raise MismatchError("it would overflow")
+
+    monkeypatch.setattr(links, "SILENCE_S", 3600)
+    monkeypatch.setattr(ring, "THREADS", 1)
+    monkeypatch.setattr(Lane, "place", overflow)
+    with Checkpointer(url := f"memory://{uuid.uuid4().hex}", {"model": model(sizes=LARGE)}) as ckpt:
+        replicas = Replicas(ckpt.save(1).wait().path, {}, "cpu", LARGE)
+    assert list(map(str, replicas.restore(2))) == ["it would overflow"] * 2
+    fsspec.filesystem("memory").rm(url, recursive=True)
+
+
+@pytest.mark.parametrize(("count", "size"), [(1, 2), (64, 64), (100, 512), (1000, 3)])
+def test_each_fetch_has_one_reader_and_all_threads_have_work_in_a_ring_of_any_size(count, size):
+    fetches = [Fetch(SimpleNamespace(identity="a"), start, start + 1, []) for start in range(count)]
+    rounds = [ring._rounds(fetches, position, size) for position in range(size)]
+    read = [[fetch.start for one in own for hops, fetch in one if not hops] for own in rounds]
+    assert sorted(start for own in read for start in own) == list(range(count))
+    assert max(map(len, read)) <= count // size + 1
+    assert len(rounds[0]) >= min(count, 15)
+    for own, next_ranks in itertools.pairwise(rounds):
+        sent = [fetch.start for one in own for hops, fetch in one if hops < size - 1]
+        assert sent == [fetch.start for one in next_ranks for hops, fetch in one if hops]
+
+
+def test_thousands_of_replicas_make_several_rings():
+    wants = [Wants(bytes(8), Inlet("", rank, b"")) for rank in range(1030)]
+    seats = [seat for (seat,) in seats_for(wants, ["a"] * 1030)]
+    assert [seat.size for seat in seats if seat.position == 0] == [344, 343, 343]
+    assert sorted(seat.successor.port for seat in seats) == list(range(1030))
 
 
 def test_a_link_is_taken_only_from_who_knows_the_secret(monkeypatch):

@@ -1,10 +1,14 @@
 """Seating the ranks that are about to read the same bytes in rings, in which each reads a share."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
 
 from ckpt_service.protocol.messages import Seat, Wants
+
+# A hop takes about 10 ms, so the way round a larger ring would take longer than reading the bytes again.
+MAX_RING = 512
 
 
 def seats_for(wants: Sequence[Wants | None], nodes: Sequence[str]) -> list[list[Seat]]:
@@ -18,13 +22,14 @@ def seats_for(wants: Sequence[Wants | None], nodes: Sequence[str]) -> list[list[
     ranks_of = list(kinds.values())
     seats: list[list[Seat]] = [[] for _ in wants]
     for readers, keys in _keys_by_readers(list(kinds)).items():
-        ring = sorted((rank for kind in readers for rank in ranks_of[kind]), key=lambda rank: (nodes[rank], rank))
-        if len(ring) == 1:
+        ranks = sorted((rank for kind in readers for rank in ranks_of[kind]), key=lambda rank: (nodes[rank], rank))
+        if len(ranks) == 1:
             continue
         packed = np.array(keys, np.uint64).tobytes()
-        for position, rank in enumerate(ring):
-            successor = ring[(position + 1) % len(ring)]
-            seats[rank].append(Seat(packed, position, len(ring), inlets[successor]))
+        for ring in map(np.ndarray.tolist, np.array_split(ranks, math.ceil(len(ranks) / MAX_RING))):
+            for position, rank in enumerate(ring):
+                successor = ring[(position + 1) % len(ring)]
+                seats[rank].append(Seat(packed, position, len(ring), inlets[successor]))
     return seats
 
 

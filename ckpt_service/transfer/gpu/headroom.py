@@ -20,12 +20,13 @@ class BorrowedMemory:
         self._device = device
         self.era = object()
         self._frees: int | None = None
-        self._cached_bytes = 0  # what was lent in this era, and so counts in torch's peak
+        self._cached_bytes = 0  # what was lent in this era, and so is still reserved
+        self._peak_bytes = 0  # torch's, when it was last read
+        self._needed_bytes = 0  # the highest that the job's own has been, though it may have reset torch's since
 
     def take(self, unit_bytes: int, units: int, unseen_bytes: float) -> Tensor | None:
         """Take as many of these units as there is room for, though the peak may yet grow by `unseen_bytes`."""
-        self._update_era()
-        room_bytes = _headroom_bytes(self._device) + self._cached_bytes - unseen_bytes - _MARGIN_BYTES
+        room_bytes = self._headroom_bytes() - unseen_bytes - _MARGIN_BYTES
         nbytes = min(units, int(max(0, room_bytes)) // unit_bytes) * unit_bytes
         memory = None
         if nbytes:
@@ -36,6 +37,21 @@ class BorrowedMemory:
             self._cached_bytes = max(nbytes, self._cached_bytes)
         return memory
 
+    def _headroom_bytes(self) -> int:
+        """It goes by what torch has reserved, since the job may need all of that however little of it holds tensors."""
+        if torch.cuda.get_allocator_backend() not in ("native", "cudaMallocAsync"):
+            return 0  # an allocator of the program's own keeps no statistics
+        # Training reserves and frees memory meanwhile, and none of that may count as both reserved and free.
+        before = _reserved(self._device)
+        free, total = torch.cuda.mem_get_info(self._device)
+        after = _reserved(self._device)
+        self._update_era()
+        if after["peak"] != self._peak_bytes:  # it was reached while torch had what we were lent
+            self._peak_bytes = after["peak"]
+            self._needed_bytes = max(self._needed_bytes, self._peak_bytes - self._cached_bytes)
+        allowed = int(total * torch.cuda.get_per_process_memory_fraction(self._device))
+        return min(free + min(before["current"], after["current"]), allowed) - self._needed_bytes
+
     def _update_era(self) -> None:
         frees = None  # only torch's native allocator counts them
         if torch.cuda.get_allocator_backend() == "native":
@@ -44,18 +60,6 @@ class BorrowedMemory:
             self.era = object()
             self._frees = frees
             self._cached_bytes = 0
-
-
-def _headroom_bytes(device: torch.device) -> int:
-    """It goes by what torch has reserved, since the job may need all of that however little of it holds tensors."""
-    if torch.cuda.get_allocator_backend() not in ("native", "cudaMallocAsync"):
-        return 0  # an allocator of the program's own keeps no statistics
-    # Training reserves and frees memory meanwhile, and none of that may count as both ours and free.
-    before = _reserved(device)
-    free, total = torch.cuda.mem_get_info(device)
-    after = _reserved(device)
-    allowed = int(total * torch.cuda.get_per_process_memory_fraction(device))
-    return min(free + min(before["current"], after["current"]), allowed) - after["peak"]
 
 
 def _reserved(device: torch.device) -> dict[str, int]:

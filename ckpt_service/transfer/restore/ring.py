@@ -1,13 +1,14 @@
 """Fetches that several ranks want: each is read by one of them, and passed round their ring.
 
-The fetches are taken in rounds of one for each rank. A rank reads its own, and then takes the others from the rank
-before it, while it passes on the last that it has. So each rank talks to two others, however many there are, and sends
-and receives the bytes once. Each thread has its own rounds, and its own link.
+The fetches are taken in rounds of at most one for each rank. A rank reads its own, and then takes the others from the
+rank before it, while it passes on the last that it has. So each rank talks to two others, however many there are, and
+sends and receives the bytes once. Each thread has its own rounds, and its own link.
 """
 
 import itertools
+import math
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent import futures
 from contextlib import ExitStack, closing, suppress
 
@@ -23,16 +24,16 @@ from ckpt_service.transfer.restore.lanes import Lane
 from ckpt_service.transfer.restore.links import Link
 from ckpt_service.transfer.restore.plan import Fetch
 
+# Its fetches in the order in which they come to a rank, each with the hops that it takes to get there.
+Round = list[tuple[int, Fetch]]
+
 
 class Ring:
     """Some fetches, for the rank at `position` of the `size` that all want them."""
 
     def __init__(self, fetches: Sequence[Fetch], position: int, size: int) -> None:
-        self._position = position
         self._size = size
-        # All ranks get one order, in which those of a round take about as long as each other.
-        ordered = sorted(fetches, key=lambda fetch: (fetch.start - fetch.end, fetch.stream.identity, fetch.start))
-        self._rounds = [ordered[first : first + size] for first in range(0, len(ordered), size)]
+        self._rounds = _rounds(fetches, position, size)
         self._devices = devices_of(fetches)
         self._device = next(iter(self._devices), None)
         self._kernels = kernels_for(self._device) if self._device else None
@@ -61,23 +62,28 @@ class Ring:
         if self._kernels and self._device:
             run_fetches(unsound_on_gpu(self._unchecked, self._device, self._kernels))
 
-    def _take_part(self, rounds: list[list[Fetch]], link: Link) -> None:
-        nbytes = rounds[0][0].end - rounds[0][0].start
+    def _take_part(self, rounds: list[Round], link: Link) -> None:
+        turns = [turn for one in rounds for turn in one]
+        nbytes = max(fetch.end - fetch.start for _, fetch in turns)
         with ExitStack() as stack:
             # One is filled while the other is sent.
             lanes = [stack.enter_context(closing(Lane(nbytes, self._device))) for _ in range(2)]
             sender = stack.enter_context(futures.ThreadPoolExecutor(1, "ckpt-pass"))
             sending: dict[Lane, futures.Future[None]] = {}
-            for lane, (hops, fetch) in zip(itertools.cycle(lanes), self._in_turn(rounds)):
-                if lane in sending:
-                    sending.pop(lane).result()
-                if self._has_failed.is_set():
-                    return
-                data = lane.buffer[: fetch.end - fetch.start]
-                digest = self._obtain(fetch, data, link if hops else None)
-                if hops < self._size - 1:
-                    sending[lane] = sender.submit(link.send, _label(fetch), digest, data)
-                lane.place(fetch)
+            try:
+                for lane, (hops, fetch) in zip(itertools.cycle(lanes), turns):
+                    if lane in sending:
+                        sending.pop(lane).result()
+                    if self._has_failed.is_set():
+                        return
+                    data = lane.buffer[: fetch.end - fetch.start]
+                    digest = self._obtain(fetch, data, link if hops else None)
+                    if hops < self._size - 1:
+                        sending[lane] = sender.submit(link.send, _label(fetch), digest, data)
+                    lane.place(fetch)
+            except BaseException:
+                link.end()  # the next rank may have failed too, and would never take what is being sent
+                raise
 
     def _obtain(self, fetch: Fetch, into: memoryview, link: Link | None) -> int:
         """Take a fetch from the rank before, or else from storage. Returns the digest to pass on with it."""
@@ -97,13 +103,20 @@ class Ring:
         stream.read_into(fetch.start, into)
         return 0
 
-    def _in_turn(self, rounds: list[list[Fetch]]) -> Iterator[tuple[int, Fetch]]:
-        """Yield each fetch with the hops that it takes to get here, in the order in which they come."""
-        for fetches in rounds:
-            for hops in range(self._size):
-                reader = (self._position - hops) % self._size
-                if reader < len(fetches):
-                    yield hops, fetches[reader]
+
+def _rounds(fetches: Sequence[Fetch], position: int, size: int) -> list[Round]:
+    """Deal the fetches out, alike on all ranks. Rounds are short if there would be too few for the threads."""
+    # Those of a round take about as long as each other.
+    ordered = sorted(fetches, key=lambda fetch: (fetch.start - fetch.end, fetch.stream.identity, fetch.start))
+    length = min(size, math.ceil(len(ordered) / THREADS))
+    rounds = []
+    for number, first in enumerate(range(0, len(ordered), length)):
+        turns = []
+        for at, fetch in enumerate(ordered[first : first + length]):
+            reader = number + at * size // length
+            turns.append(((position - reader) % size, fetch))
+        rounds.append(sorted(turns, key=lambda turn: turn[0]))
+    return rounds
 
 
 def _label(fetch: Fetch) -> int:

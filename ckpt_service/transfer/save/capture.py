@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 
 import torch
 
-from ckpt_service.errors import CheckpointError, ServiceError, SpoiledError, abbreviate
+from ckpt_service.errors import CheckpointError, ServiceError, SpoiledError, abbreviate, as_checkpoint_error
 from ckpt_service.format import Name, format_name
 from ckpt_service.format.part import Part
 from ckpt_service.format.regions import Marks
@@ -165,7 +165,7 @@ class Capture:
             stream.wait_event(reached)
             if places := self._stages.find_places(device, plan.part, self._unseen_bytes):
                 places = places._replace(spared=places_in(places.spare, plan.route, late, self._is_late))
-                stages[device] = self._stages.open(device, boundary, plan.route, places, pool.pinning)
+                stages[device] = self._stages.open(device, boundary, plan.route, places, pool)
         return stages
 
     def _sorted(self, route: Route, wanted: list[int]) -> tuple[list[int], list[int], list[int]]:
@@ -194,7 +194,7 @@ class Capture:
         if self._is_poisoned():
             raise ServiceError("its step overlapped a failure")
         if self._error:
-            raise self._error
+            raise as_checkpoint_error(self._error)  # a copy, so that it holds on to no frame and its stage
         return not self._waiters
 
     def _wait(self, event: threading.Event, timeout_s: float) -> None:

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -52,7 +52,7 @@ class Scripts:
         self._targets = Placed(in_objects, np.array(addresses))
         self.found = torch.empty(len(in_pieces) + 1, dtype=torch.int64, device=device)
         self._unused = self.found.data_ptr() + 8 * len(in_pieces)
-        self._sending: dict[tuple[tuple[int, ...], tuple[int, ...]], Script] = {}  # the last to be used comes last
+        self._sending: dict[Hashable, Script] = {}  # the last to be used comes last
         self._limit = _BUFFER_SETS * (len(addresses) // _FEW_OBJECTS + 3)
 
     @functools.cached_property
@@ -62,9 +62,9 @@ class Scripts:
         self._gather(script, self._spared)
         return script
 
-    def sending(self, numbers: Sequence[int], buffers: Sequence[int]) -> Script:
+    def sending(self, numbers: Sequence[int], buffers: Sequence[int], pinning: object) -> Script:
         """Give the script that gathers those objects that are not spared, and copies all to these addresses."""
-        key = tuple(numbers), tuple(buffers)
+        key = tuple(numbers), tuple(buffers), pinning
         script = self._sending.pop(key, None) or self._write(numbers, buffers)
         self._sending[key] = script
         if len(self._sending) > self._limit:

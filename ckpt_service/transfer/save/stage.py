@@ -13,6 +13,7 @@ from ckpt_service.transfer.gpu import cuda
 from ckpt_service.transfer.gpu.graph import Graph
 from ckpt_service.transfer.gpu.headroom import BorrowedMemory
 from ckpt_service.transfer.gpu.kernels import as_hashes, kernels_for
+from ckpt_service.transfer.host.pool import Pool
 from ckpt_service.transfer.save.boundary import Boundary
 from ckpt_service.transfer.save.route import Route
 from ckpt_service.transfer.save.scripts import Script, Scripts, Segments
@@ -49,11 +50,12 @@ class Places(NamedTuple):
 class Stage:
     """That of one GPU for one save, on a thread whose current stream there is the side stream."""
 
-    def __init__(self, boundary: Boundary, route: Route, places: Places, scripts: Scripts) -> None:
+    def __init__(self, boundary: Boundary, route: Route, places: Places, scripts: Scripts, pool: Pool) -> None:
         self._boundary = boundary
         self._route = route
         self._places = places
         self._scripts = scripts
+        self._pool = pool
         self._stream = cuda.side_stream(places.memory.device)
         self._hashed: list[range] = []
         self.spared = places.spared.keys()
@@ -70,7 +72,7 @@ class Stage:
     def send(self, numbers: Sequence[int], buffers: Sequence[int]) -> None:
         """Enqueue the gathering of the other objects among these, and the copy of all to the buffers' addresses."""
         with torch.cuda.device(self._stream.device_index):
-            self._play(self._scripts.sending(numbers, buffers))
+            self._play(self._scripts.sending(numbers, buffers, self._pool.pinning))
 
     def collect(self, into: Hashes) -> None:
         """Wait for the checksums of the blocks that were gathered since the last call."""
@@ -107,15 +109,15 @@ class Stages:
         self._memory: dict[torch.device, BorrowedMemory] = {}
         self._scripts: dict[torch.device, tuple[Any, Scripts]] = {}  # each with all that they depend on
 
-    def open(self, device: torch.device, boundary: Boundary, route: Route, places: Places, pinning: object) -> Stage:
-        """Open a stage. The scripts of the last save hold if no memory has moved, on the GPU or the host's."""
-        key = route, pinning, self._memory[device].era, places.key
+    def open(self, device: torch.device, boundary: Boundary, route: Route, places: Places, pool: Pool) -> Stage:
+        """Open a stage. The scripts of the last save hold if none of the GPU's memory has moved."""
+        key = route, self._memory[device].era, places.key
         with torch.cuda.device(device):
             if device not in self._scripts or self._scripts[device][0] != key:
                 self._scripts.pop(device, None)  # so that the new tables can take the memory of the old
                 addresses = [places.of(number).data_ptr() for number in range(route.part.object_count)]
                 self._scripts[device] = key, Scripts(device, route, addresses, places.slots, places.spared)
-            return Stage(boundary, route, places, self._scripts[device][1])
+            return Stage(boundary, route, places, self._scripts[device][1], pool)
 
     def find_places(self, device: torch.device, part: Part, unseen_bytes: float) -> Places | None:
         """Find memory for a part's objects, if the job can do without any. Its peak may yet grow by `unseen_bytes`."""
