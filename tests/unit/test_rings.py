@@ -106,7 +106,7 @@ def test_any_number_of_replicas_read_each_byte_once_and_in_even_shares(replicas,
 def flipping(send):
     def flipped(link, label, digest, data):
         damaged = bytearray(data)
-        damaged[-1] ^= 1
+        damaged[-1] = (damaged[-1] + 1) % 256  # which the next rank does not undo
         send(link, label, digest, memoryview(damaged))
 
     return flipped
