@@ -9,38 +9,42 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 
 DOCS = Path(__file__).parents[1] / "docs"
-# Each panel's title, unit and peer, and the start of the row that has our figure and the peer's.
+OURS = "ckpt-service"
+SAVERS = ("The bare copy", OURS, "torch_checkpointing", "DCP, tuned")
+LOST_NODE = "One node of three is lost, and the job shrinks"
+# Each panel's title and unit, and for each of its bars the name, and the row and the column of its figure.
 PANELS = [
+    ("Training lost in the step that copies\nLlama, 13 GB, H200", "ms", [(name, name, 0) for name in SAVERS]),
+    ("The same for a mixture of experts\n13 GB, H200", "ms", [(name, name, 1) for name in SAVERS]),
+    ("A restore\nLlama, 13 GB, H200", "s", [(OURS, "Our restore", 0), ("dcp.load", "`dcp.load`", 0)]),
     (
-        "Training lost to a checkpoint\nLoRA on a 7B model, H200",
-        "ms",
-        "dcp.async_save",
-        "Training time lost to a scheduled",
+        "Going on after a lost node\nA small model, CPUs",
+        "s",
+        [(OURS, LOST_NODE, 0), ("Ray Train with DCP", LOST_NODE, 1)],
     ),
-    ("A new process's restore\n13 GB, H200", "s", "dcp.load", "A new process's first restore"),
-    ("Going on after a lost node\nA small model, CPUs", "s", "Ray Train with DCP", "One node of three is lost"),
 ]
 
 
-def figures(row):
-    (cells,) = re.findall(rf"(?m)^\| {row}[^|]*\|(.*)\|$", (DOCS / "performance.md").read_text())
-    return [float(re.search(r"\d[\d.]*", cell)[0]) for cell in cells.split("|")]
+def figure_at(row, column):
+    """Read it from the first table that has the row."""
+    cells = re.search(rf"(?m)^\| {re.escape(row)} \|(.*)\|$", (DOCS / "performance.md").read_text())[1]
+    return float(re.search(r"-?\d[\d.]*", cells.split("|")[column])[0])
 
 
-def draw(axes, title, unit, peer, row):
-    values = figures(row)
-    bars = axes.barh([1, 0], values, 0.45, color=["#1f6feb", "#9aa4af"])
-    axes.bar_label(bars, [f"{value:g} {unit}" for value in values], padding=4)
-    for at, name in ((1, "ckpt-service"), (0, peer)):
-        axes.text(0, at + 0.3, name, fontsize=9)
-    axes.set(xlim=(0, 1.35 * max(values)), ylim=(-0.3, 1.65))
+def draw(axes, title, unit, bars):
+    values = [figure_at(row, column) for _, row, column in bars]
+    for at, ((name, _, _), value) in enumerate(zip(bars, values, strict=True)):
+        drawn = axes.barh(-at, max(value, 0), 0.42, color="#1f6feb" if name == OURS else "#9aa4af")
+        axes.bar_label(drawn, [f"{value:g} {unit}"], padding=4)
+        axes.text(0, 0.28 - at, name, fontsize=9)
+    axes.set(xlim=(0, 1.3 * max(values)), ylim=(0.7 - len(bars), 0.7))
     axes.set_title(title, loc="left", fontsize=10)
     axes.axis("off")
 
 
 if __name__ == "__main__":
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "chart", "font.family": "sans-serif"})
-    figure, all_axes = plt.subplots(1, len(PANELS), figsize=(9, 1.9), layout="tight")
-    for axes, panel in zip(all_axes, PANELS, strict=True):
+    figure, all_axes = plt.subplots(2, 2, figsize=(8, 4.4), layout="tight", height_ratios=(2, 1))
+    for axes, panel in zip(all_axes.flat, PANELS, strict=True):
         draw(axes, *panel)
     figure.savefig(DOCS / "headline.svg", metadata={"Date": None})

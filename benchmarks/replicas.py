@@ -72,7 +72,8 @@ def main():
     parser.add_argument("--model", choices=MODELS, default="llama")
     parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
-    args.layers, args.width = MODELS[args.model][1:] if on_gpu else (4, 1024)
+    _, layers, width = MODELS[args.model]
+    args.layers, args.width = (layers, width) if on_gpu else (4, width // 2)
     dist.init_process_group("gloo")
     state, tensors = trained(args, "cuda" if on_gpu else "cpu")
     expected = [tensor.clone() for tensor in tensors]
