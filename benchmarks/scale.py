@@ -94,7 +94,7 @@ def plan_restore(path, ranks, tensors, shape):
     state = sharded_state(ranks // 2, ranks, tensors, shape)
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before, began = psutil.Process().memory_info().rss, time.perf_counter()
-    Restoration(Checkpoint(Location.of(path).open(), ranks // 2, ranks), state, None, True, ranks // 2, ranks).check()
+    Restoration(Checkpoint(Location.of(path).open(), ranks // 2, ranks), state, None, True, ranks // 2, ranks).check({})
     seconds, status = time.perf_counter() - began, Path("/proc/self/status").read_text()
     return seconds, int(status.partition("VmHWM:")[2].split()[0]) * 1024 - before
 

@@ -105,8 +105,8 @@ class Restorer:
             return saved, restoration
 
         def check() -> None:
-            with sharing.seated(restoration.readings, verdict.seats):
-                restoration.check()
+            with sharing.seated(restoration.readings, verdict.seats) as links:
+                restoration.check(links)
             if left := [format_name(name) for name in spoiled - restoration.written if len(name) == 2]:
                 raise MismatchError(
                     f"{saved.path} does not replace what a damaged checkpoint has overwritten: {abbreviate(left)}"
@@ -131,8 +131,8 @@ class Restorer:
         own = saved if is_ours and is_as_saved and isinstance(saved, Checkpoint) else None
 
         def write() -> Manifest | None:
-            with sharing.seated(restoration.readings, verdict.seats):
-                restoration.write()
+            with sharing.seated(restoration.readings, verdict.seats) as links:
+                restoration.write(links)
             findings.take_from(restoration)  # load code may have added to them
             if own and not memory and not (source.keys or source.rename):
                 return self._read_base(own, findings.notes)

@@ -17,8 +17,8 @@ def restore(state, path, **options):
     source = Source(path, **options)
     saved = open_saved(Candidate(Location.of(path), source, is_ours=False), state, 0, 1)
     restoration = Restoration(saved, state, source.only, source.strict, 0, 1)
-    restoration.check()
-    restoration.write()
+    restoration.check({})
+    restoration.write({})
     return "\n".join(restoration.notes)
 
 

@@ -54,15 +54,15 @@ class Replicas:
             candidate = Candidate(Location.of(self._path), Source(self._path), is_ours=False)
             saved = open_saved(candidate, state, rank, count, folder=folder)
             restoration = Restoration(saved, state, ["model"], True, rank, count)
-            restoration.check()
+            restoration.check({})
             sharing.host = LOOPBACK
             wants[rank] = sharing.wants(restoration.readings)
             self._count(folder.store, rank)
             prepare(rank, sharing, folder.store)
             barrier.wait()
             try:
-                with sharing.seated(restoration.readings, seats_for(wants, ["a"] * count)[rank]):
-                    restoration.write()
+                with sharing.seated(restoration.readings, seats_for(wants, ["a"] * count)[rank]) as own:
+                    restoration.write(own)
             finally:
                 sharing.stop_listening()
             zoo.assert_same(zoo.whole(state["model"]), self._expected)

@@ -5,9 +5,10 @@ from collections.abc import Collection
 import torch
 
 from ckpt_service.errors import CheckpointError
-from ckpt_service.format import Name, Saved
+from ckpt_service.format import Saved
 from ckpt_service.state import entries
 from ckpt_service.state.restore_plan import RestorePlan
+from ckpt_service.transfer.restore.links import Links
 from ckpt_service.transfer.restore.sharing import Reading
 
 # If modules have load code, up to this much of their tensors is kept aside, to be put back if that code raises.
@@ -42,21 +43,18 @@ class Restoration:
             self.abandon()
             raise
 
-    @property
-    def written(self) -> set[Name]:
-        return {read.name for read in self._plan.reads}
-
     @torch.inference_mode(False)
     @torch.no_grad()
-    def check(self) -> None:
+    def check(self, links: Links) -> None:
         """If this raises, call `abandon`."""
         plan = self._plan
-        self.readings.pop().run()
+        self.readings.pop().run(links)
         for check in plan.checks:
             check()
         plan.raise_problems()
         plan.probes.clear()
         plan.checks.clear()
+        self.written = {read.name for read in plan.reads}
         self._first = plan.reads[: plan.module_reads if plan.load_code else 0]
         self.readings = [
             Reading(plan.saved, self._first, "before the load code"),
@@ -73,12 +71,12 @@ class Restoration:
         return self._plan.notes
 
     @torch.inference_mode(False)
-    def write(self) -> None:
+    def write(self, links: Links) -> None:
         with torch.no_grad():
             first, rest = self.readings
             self._prepare()
-            self._run_load_code(first)
-            rest.run()
+            self._run_load_code(first, links)
+            rest.run(links)
             for finish in self._plan.finishers:
                 finish()
 
@@ -87,11 +85,11 @@ class Restoration:
         if self._set_random_states:
             self._set_random_states()
 
-    def _run_load_code(self, first: Reading) -> None:
+    def _run_load_code(self, first: Reading, links: Links) -> None:
         tensors = [read.shard.tensor for read in self._first]
         is_small = sum(tensor.nbytes for tensor in tensors) <= UNDO_BYTES
         kept = [(tensor, tensor.to("cpu", copy=True)) for tensor in tensors if is_small]
-        first.run()
+        first.run(links)
         try:
             for label, function in self._plan.load_code:
                 entries.run_load_code(label, function)

@@ -41,8 +41,7 @@ class Link:
                 connection.sendall(data, socket.MSG_NOSIGNAL)
             except OSError:
                 self.outgoing = None
-                _end(connection)
-                connection.close()
+                _close(connection)
 
     def receive(self, label: int, into: memoryview) -> int | None:
         """Fill `into` with what has this label, and return its digest. After any failure it returns None for good."""
@@ -53,8 +52,7 @@ class Link:
                     _read_into(connection, into)
                     return digest
             self.incoming = None
-            _end(connection)
-            connection.close()
+            _close(connection)
         return None
 
     def end(self) -> None:
@@ -64,9 +62,11 @@ class Link:
 
     def close(self) -> None:
         """Call it when no thread uses the link any more. What was sent still arrives."""
-        self.end()
         for connection in filter(None, (self.incoming, self.outgoing)):
-            connection.close()
+            _close(connection)
+
+
+Links = Mapping[LinkName, Link]
 
 
 class Listener:
@@ -77,7 +77,7 @@ class Listener:
         self._socket = socket.create_server((host, 0), family=family, backlog=_BACKLOG)
         self.inlet = Inlet(host, self._socket.getsockname()[1], secrets.token_bytes(_SECRET_BYTES))
 
-    def link_up(self, successors: Mapping[LinkName, Inlet]) -> dict[LinkName, Link]:
+    def link_up(self, successors: Mapping[LinkName, Inlet]) -> Links:
         """Connect to the next rank of each link, and wait for the one before. A link may lack either of them."""
         links = {name: Link() for name in successors}
         deadline = time.monotonic() + LINKING_S
@@ -96,8 +96,7 @@ class Listener:
         return links
 
     def close(self) -> None:
-        _end(self._socket)
-        self._socket.close()
+        _close(self._socket)
 
     def _admit(self, connection: socket.socket, awaited: dict[LinkName, Link], deadline: float) -> None:
         with suppress(OSError):
@@ -140,3 +139,8 @@ def _end(connection: socket.socket) -> None:
     """Closing would not do, since a fork of this process, such as a loader's worker, may hold it open."""
     with suppress(OSError):
         connection.shutdown(socket.SHUT_RDWR)
+
+
+def _close(connection: socket.socket) -> None:
+    _end(connection)
+    connection.close()

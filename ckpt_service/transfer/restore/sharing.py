@@ -15,7 +15,7 @@ from ckpt_service.format.envelope import pack
 from ckpt_service.protocol.messages import Seat, Wants
 from ckpt_service.state.restore_plan import Read
 from ckpt_service.transfer.restore.fetch import run_fetches
-from ckpt_service.transfer.restore.links import Link, LinkName, Listener
+from ckpt_service.transfer.restore.links import LinkName, Links, Listener
 from ckpt_service.transfer.restore.plan import Copies, fetches_for, plan_copies, stored_bytes
 from ckpt_service.transfer.restore.ring import Ring
 
@@ -36,7 +36,6 @@ class Reading:
         self._keys: dict[int, list[int]] = {}  # the reads that each stands for
         self._shared: set[int] = set()
         self._rings: list[tuple[Ring, list[LinkName]]] = []
-        self._links: dict[LinkName, Link] = {}
 
     def offer(self) -> list[int]:
         """Give a number for each read that another rank may make too, unless they are too small to be worth it."""
@@ -62,13 +61,10 @@ class Reading:
         self._rings.append((ring, names))
         return names
 
-    def use(self, links: dict[LinkName, Link]) -> None:
-        self._links = links
-
-    def run(self) -> None:
+    def run(self, links: Links) -> None:
         """Make the reads. All ranks go through their rings in one order, so none waits for another in a circle."""
         for ring, names in sorted(self._rings, key=lambda item: item[1]):
-            ring.run([self._links[name] for name in names])
+            ring.run([links[name] for name in names])
         run_fetches(fetches_for(copies for at, copies in enumerate(self._copies) if at not in self._shared))
 
     def _bytes_of(self, reads: Sequence[int]) -> int:
@@ -85,7 +81,7 @@ class Sharing:
     def __init__(self) -> None:
         self.host: str | None = None
         self._listener: Listener | None = None
-        self._links: dict[LinkName, Link] = {}
+        self._links: Links = {}
 
     def wants(self, readings: Sequence[Reading]) -> Wants | None:
         """Say what the coordinator needs to know of the next readings, if there is anything to share."""
@@ -96,14 +92,12 @@ class Sharing:
         return None
 
     @contextmanager
-    def seated(self, readings: Sequence[Reading], seats: Sequence[Seat]) -> Iterator[None]:
-        """Link up with the other ranks of these seats, for the readings to be run meanwhile."""
+    def seated(self, readings: Sequence[Reading], seats: Sequence[Seat]) -> Iterator[Links]:
+        """Link up with the other ranks of these seats, and give the links with which to run the readings."""
         successors = {name: seat.successor for seat in seats for one in readings for name in one.take_seat(seat)}
         links = self._links = self._listener.link_up(successors) if self._listener else {}
         try:
-            for reading in readings:
-                reading.use(links)
-            yield
+            yield links
         finally:
             self._links = {}
             for link in links.values():
