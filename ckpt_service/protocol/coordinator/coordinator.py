@@ -413,15 +413,9 @@ class Coordinator(Service):
                 is_new, has_checkpoints = await self._open(members)
             elif self._saves:
                 await self._saves.snapshots.abandon()
-        generation.place(members)
-        commands = {member.command.ballot: member.command for member in members if member.command}
         lineage = self._saves.lineage if self._saves else None
-        block_bytes = min(member.block_bytes for member in members)
-        run = lineage, is_new, has_checkpoints, self._commands.is_stopped
-        joined = JoinResult(self._id, *run, tuple(commands.values()), block_bytes, len(set(generation.nodes)) == 1)
-        generation.joined = joined
-        generation.entered.set()
-        return joined
+        joined = JoinResult(self._id, lineage, is_new, has_checkpoints, self._commands.is_stopped)
+        return generation.admit(members, joined)
 
     async def _open(self, members: list[RankInfo]) -> tuple[bool, bool]:
         """Open the run. Returns whether it was claimed, and if so whether it has checkpoints."""

@@ -44,7 +44,19 @@ class Generation:
         self._catalogs: dict[bytes, bytes] = {}  # since the last plan
         self._plans: dict[Kind, tuple[frozenset[int], SavePlan]] = {}
 
-    def place(self, members: list[RankInfo]) -> None:
+    def admit(self, members: list[RankInfo], joined: JoinResult) -> JoinResult:
+        """Let the ranks in. Returns `joined`, which tells of the run, with what they must know of each other."""
+        self._place(members)
+        commands = {member.command.ballot: member.command for member in members if member.command}
+        self.joined = joined._replace(
+            commands=tuple(commands.values()),
+            block_bytes=min(member.block_bytes for member in members),
+            is_on_one_node=len(set(self.nodes)) == 1,
+        )
+        self.entered.set()
+        return self.joined
+
+    def _place(self, members: list[RankInfo]) -> None:
         """Note where the ranks and their keepers are, and which ranks have not heard of the latest save."""
         self.nodes = [member.node for member in members]
         self.keepers = [member.keeper or "" for member in members]
