@@ -7,7 +7,7 @@ import numpy as np
 
 from ckpt_service.protocol.messages import Seat, Wants
 
-# A hop takes about 10 ms, so the way round a larger ring would take longer than reading the bytes again.
+# The last rank waits for a hop through each of the others, and must not take that for silence.
 MAX_RING = 512
 
 

@@ -18,8 +18,7 @@ from ckpt_service.errors import CheckpointError
 
 _PORTABLE = 1  # cudaHostRegisterPortable: pinned for every device of the process
 _NON_BLOCKING = 1  # CU_STREAM_NON_BLOCKING
-# Beyond any device's highest priority, which it then gets. Our short kernels cost training less when they run at once
-# and side by side than when they trickle in between its own.
+# Beyond any device's highest priority, which it then gets. Our short kernels cost training a little less with it.
 _URGENT = -100
 _RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
 _MEMORY_ERRORS = (2, 304)  # cudaErrorMemoryAllocation and cudaErrorOperatingSystem
@@ -58,7 +57,7 @@ def context_of(device: torch.device) -> c_void_p:
 
 @contextmanager
 def using(device: torch.device | None) -> Iterator[None]:
-    """Use a GPU beside the training thread. Each thread of ours does so before it touches CUDA in any way.
+    """Use a GPU beside the training thread. A thread that saves or pins does so before it touches CUDA.
 
     A new thread would otherwise make a context on GPU 0. And while the program captures a CUDA graph, much of what
     another thread does would fail and invalidate the capture, unless that thread's capture mode is the relaxed one.
