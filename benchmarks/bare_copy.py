@@ -42,6 +42,7 @@ class BareCopy(Contender):
     name = "bare copy"
 
     def __init__(self, workload):
+        self.is_fenced = True  # or else the optimizer does not wait, as if all fitted into spare GPU memory
         self._workload = workload
         self._library = compiled()
         self._stream = torch.cuda.Stream()
@@ -57,7 +58,8 @@ class BareCopy(Contender):
         self.written = self._thread.submit(self._copy, self._rows)
 
     def before_update(self):
-        self.written.result()
+        if self.is_fenced:
+            self.wait()
 
     def delete(self):
         """Nothing is stored."""

@@ -28,6 +28,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 import lost_time
 import restores
 import save_profile
+import snapshots
 from bare_copy import BareCopy
 from contenders import Dcp, Ours, TorchCheckpointing, TunedDcp
 from raw_rates import Raw
@@ -62,6 +63,8 @@ class Run:
         self.args, self.ram, self.disk, self.server = args, ram, disk, server
         self.workload = workload = Workload(args.layers, args.width, model=args.model)
         self.long_batch, self.short_batch = (workload.calibrate(ms / 1000) for ms in args.step_ms)
+        self.gpu_bytes = int(args.gpu_gb * 1e9)
+        self.bare = BareCopy(workload) if workload.on_gpu else None
         self.peers = [PEERS[name] for name in args.peers]
         self.tuned_peers = [kind for kind in self.peers if kind is not Dcp]
         hardware = torch.cuda.get_device_name() if workload.on_gpu else "CPU"
@@ -110,11 +113,11 @@ class Run:
     def short(self):
         """Steps that are shorter than the copy."""
         self.workload.use(self.short_batch)
-        ours = Ours(self.workload, f"{self.ram}/short", staging=Staging(gpu_bytes=int(self.args.gpu_gb * 1e9)))
-        ours.warm()
-        self._durable_s(ours)
+        ours = self._warmed("short", gpu_bytes=self.gpu_bytes)
         self._our_series("short step, gpu_bytes", ours)
+        report("profile, short step", ours.name, save_profile.on_the_host(self.workload, ours))
         self._end(ours)
+        self._floor("short step, unfenced", is_fenced=False)
 
     def short_peers(self):
         self.workload.use(self.short_batch)
@@ -123,21 +126,20 @@ class Run:
 
     def profile(self):
         """Where the time of a save goes. It comes last, since the profiler slows what follows."""
-        self.workload.use(self.long_batch)
-        ours = Ours(self.workload, f"{self.ram}/profile")
-        ours.warm()
-        self._durable_s(ours)
-        report("profile", ours.name, save_profile.profile(self.workload, ours))
+        workload = self.workload
+        workload.use(self.long_batch)
+        ours = self._warmed("profile", gpu_bytes=0)
+        report("profile, long step", ours.name, save_profile.on_the_host(workload, ours))
+        if workload.on_gpu:
+            report("profile, kernels", ours.name, save_profile.on_the_gpu(workload, ours))
         self._end(ours)
 
     def snapshots(self):
         self.workload.use(self.long_batch)
         ours = Ours(self.workload, f"{self.ram}/snapshots", schedule=Schedule(memory_every_steps=1))
         ours.warm()
-        for _ in range(3):  # the keeper is slow on pages that it reads for the first time
-            ours.ckpt.step(lost_time.next_number())
-            self.workload.timed(3)
-        report("snapshots", ours.name, lost_time.snapshots(self.workload, ours, max(2, self.args.pairs // 2)))
+        for name, figures in snapshots.compare(self.workload, ours, self.bare, self.args.rounds):
+            report("snapshots", name, figures)
         ours.close()
 
     def s3(self):
@@ -184,12 +186,21 @@ class Run:
         report(measure, peer.name, figures)
         self._end(peer)
 
-    def _floor(self, measure):
-        if self.workload.on_gpu:
-            bare = BareCopy(self.workload)
+    def _floor(self, measure, is_fenced=True):
+        if bare := self.bare:
+            bare.is_fenced = is_fenced
             report(measure, bare.name, lost_time.series(self.workload, bare, self.args.floor_pairs))
+            bare.is_fenced = True
+            self._durable_s(bare)
             self.workload.restored_s(bare.restore)
-            bare.close()
+
+    def _warmed(self, name, gpu_bytes):
+        """Open ours, and save once. A save before any step is copied another way, and so would warm other graphs."""
+        ours = Ours(self.workload, f"{self.ram}/{name}", staging=Staging(gpu_bytes=gpu_bytes))
+        ours.warm()
+        self.workload.timed(2)
+        self._durable_s(ours)
+        return ours
 
     def _beside_raw(self, measure, ours, **clients):
         self._durable_s(ours)  # warms the pool
@@ -240,6 +251,7 @@ def main():
     parser.add_argument("--pairs", type=int, default=20 if on_gpu else 4)
     parser.add_argument("--peer-pairs", type=int, default=8 if on_gpu else 2)
     parser.add_argument("--floor-pairs", type=int, default=20)
+    parser.add_argument("--rounds", type=int, default=20 if on_gpu else 2, help="of snapshots beside the bare copy")
     parser.add_argument("--repeats", type=int, default=3 if on_gpu else 1, help="of each save to disk and to MinIO")
     parser.add_argument("--warm-s", type=float, default=15 if on_gpu else 2, help="training before the first save")
     parser.add_argument("--ram", default="/dev/shm", help="a folder on a RAM disk, which also holds MinIO's data")
@@ -253,6 +265,8 @@ def main():
         os.environ.update(server.env)
         stack.callback(Lease(None).release)
         run = Run(args, ram, disk, server)
+        if run.bare:
+            stack.callback(run.bare.close)
         for part in args.parts:
             getattr(run, part)()
     torch.distributed.destroy_process_group()

@@ -12,7 +12,8 @@ from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
 
-from ckpt_service import Checkpointer
+from ckpt_service import Checkpointer, Schedule
+from ckpt_service.rank.spread import Spread
 from ckpt_service.storage.stores import in_parallel
 
 
@@ -64,6 +65,8 @@ class Ours(Contender):
         return self.pending.wait().path
 
     def start(self, step):
+        # Its upload gets the pace that it has when saves are minutes apart, and not seconds.
+        self.ckpt._rank.saver._spread = Spread(Schedule())
         self.pending = self.ckpt.save(step)
 
     def done(self):

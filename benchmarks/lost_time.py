@@ -11,11 +11,13 @@ import math
 import statistics
 import sys
 import time
+from collections import deque
 
 # Student's t for a 95% interval, by degrees of freedom. The next lower entry is used between them.
 T95 = {1: 12.71, 2: 4.30, 3: 3.18, 4: 2.78, 5: 2.57, 6: 2.45, 7: 2.36, 9: 2.26, 14: 2.14, 19: 2.09}
 # Slower than any bus that the benchmarks have met, so that the steps that copy are not counted too few.
 COPY_BYTES_PER_S = 40e9
+CONTROL = "control"
 _numbers = itertools.count(1)
 
 
@@ -57,7 +59,7 @@ def first_save(workload, build, warm_s):
     warming = [workload.timed(1) for _ in range(count)]
     saving, _, _ = save_window(workload, contender)
     control += [workload.timed(1) for _ in range(max(4, count // 2))]
-    _log(contender, warming=warming, first=saving, control=control)
+    _log(contender.name, warming=warming, first=saving, control=control)
     parts = {"warming_ms": warming, "first_save_ms": saving, "both_ms": warming + saving}
     # With one window only, a single slow control step must not count in a contender's favour.
     step_s = statistics.median(control)
@@ -73,13 +75,13 @@ def series(workload, contender, pairs):
         contender.delete_beside(workload)
         # Whatever follows a deletion, or drifts, falls on both kinds of window alike.
         control = [workload.timed(1) for _ in range(steps if number % 2 else 0)]
-        saving, call_s, durable_s = save_window(workload, contender, len(control))
+        saving, call_s, durable_s = save_window(workload, contender, max(copying, len(control)))
         control += [workload.timed(1) for _ in range(len(saving) - len(control))]
         step_s = statistics.median(control)
         steps = len(saving) if durable_s < step_s * 2 else math.ceil(durable_s / step_s)
         copying_s = sum(took_s - step_s for took_s in saving[:copying])
         windows.append((1000 * (sum(saving) - sum(control)), 1000 * copying_s, 1000 * call_s, durable_s, step_s))
-        _log(contender, save=saving, control=control)
+        _log(contender.name, save=saving, control=control)
     lost, copies, calls, durable, steps_s = zip(*windows, strict=True)
     figures = {"step_ms": 1000 * statistics.median(steps_s), "pairs": pairs}
     figures["lost_ms"], figures["interval_ms"] = mean_and_interval(lost)
@@ -88,37 +90,29 @@ def series(workload, contender, pairs):
     return figures | {"call_ms": statistics.median(calls), "durable_s": statistics.median(durable)}
 
 
-def snapshots(workload, ours, pairs, steps=5):
-    """Windows with a snapshot at every step and with none, and then restores from the last snapshot."""
-    ckpt, lost, taken = ours.ckpt, [], []
+def at_every_step(workload, steps, rounds, length=3):
+    """Time windows of each kind of step, and of plain steps, in an order that turns from round to round.
+
+    `steps` has a function for each name. Returns, for each name, the milliseconds that it lost a step in each round.
+    """
+    order = deque([(CONTROL, workload.step), *steps.items()])
+    lost = {name: [] for name in steps}
     quiet_collector()
-
-    def snapshot_and_step():
-        ckpt.step(next_number())
-        workload.step()
-        return ckpt._rank.saver.last.ticket is not None
-
-    def with_snapshots():
-        began = time.perf_counter()
-        taken.extend(snapshot_and_step() for _ in range(steps))
-        return time.perf_counter() - began
-
-    for number in range(pairs):
-        before = workload.timed(steps) if number % 2 else None
-        lost.append(1000 * (with_snapshots() - (before or workload.timed(steps))) / steps)
-    workload.timed(2)  # so that the last is not skipped
-    workload.remember()
-    snapshot_and_step()
-
-    def restore():
-        assert ckpt.restore().tier == "memory"
-
-    restores = [workload.restored_s(restore) for _ in range(5)]
-    figures = {"step_ms": 1000 * workload.step_s, "pairs": pairs, "skipped": taken.count(False)}
-    figures["lost_ms"], figures["interval_ms"] = mean_and_interval(lost)
-    return figures | {"first_restore_s": restores[0], "restore_s": statistics.median(restores)}
+    for _ in range(rounds):
+        windows = {name: [_timed(step) for _ in range(length)] for name, step in order}
+        for name in steps:
+            lost[name].append(1000 * (sum(windows[name]) - sum(windows[CONTROL])) / length)
+        _log("every step:", **windows)
+        order.rotate()
+    return lost
 
 
-def _log(contender, **windows):
+def _timed(step):
+    began = time.perf_counter()
+    step()
+    return time.perf_counter() - began
+
+
+def _log(name, **windows):
     for label, times in windows.items():
-        print(contender.name, label, *(f"{1000 * seconds:.0f}" for seconds in times), file=sys.stderr)
+        print(name, label, *(f"{1000 * seconds:.0f}" for seconds in times), file=sys.stderr)

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import threading
+import weakref
 from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
@@ -172,6 +173,28 @@ def test_the_plan_is_kept_until_any_tensor_changes_its_form_and_follows_new_memo
             assert (ckpt._rank.saver.catalog._route is route) == is_kept, step
             assert all(torch.equal(loaded["model"][name], tensor.cpu()) for name, tensor in model.state_dict().items())
             assert "more" not in state or torch.equal(loaded["more"], state["more"].cpu())
+
+
+def test_a_save_that_has_stalled_lets_go_of_what_it_copied_with(tmp_path, monkeypatch):
+    """On a GPU, that holds the memory that it has borrowed from the job."""
+    _, optimizer, state = stepped("cpu")
+    has_stalled, packers, add = threading.Event(), [], Packer.add
+
+    def add_after_the_stall(packer, numbers):
+        packers.append(weakref.ref(packer))
+        if numbers:
+            has_stalled.wait(60)
+        add(packer, numbers)
+
+    monkeypatch.setattr(Packer, "add", add_after_the_stall)
+    with Checkpointer(tmp_path, state) as ckpt:
+        optimizer.step()
+        pending = ckpt.save(1)
+        ckpt._rank.saver.last.capture.fence(timeout_s=0)
+        has_stalled.set()
+        with pytest.raises(CheckpointError, match="held training up"):
+            pending.wait()
+        assert {packer() for packer in packers} == {None}
 
 
 @pytest.mark.gpu

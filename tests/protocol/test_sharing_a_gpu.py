@@ -155,7 +155,17 @@ def test_with_no_headroom_the_stage_is_part_of_the_memory_that_the_user_gave(tmp
     assert replays
 
 
-def test_the_graphs_of_a_copy_are_kept_until_torch_gives_memory_back(tmp_path, replays):
+def empty_the_cache(_):
+    torch.cuda.empty_cache()
+
+
+def have_the_next_save_pin_a_buffer_again(ckpt):
+    ready = ckpt._rank.session.keeper.pool._ready
+    ready[0] = ready[0][:MIB]
+
+
+@pytest.mark.parametrize("move_memory", [empty_the_cache, have_the_next_save_pin_a_buffer_again])
+def test_the_graphs_of_a_copy_are_kept_until_their_memory_may_have_moved(tmp_path, replays, move_memory):
     start_afresh()
     job, graphs = Job(), []
     with Checkpointer(tmp_path, job.state) as ckpt:
@@ -163,11 +173,25 @@ def test_the_graphs_of_a_copy_are_kept_until_torch_gives_memory_back(tmp_path, r
         for step in range(4):
             job.step()
             if step == 2:
-                torch.cuda.empty_cache()
+                move_memory(ckpt)
             zoo.assert_same(load(ckpt.save(step).wait().path)["model"], zoo.whole(job.model))
             graphs.append(set(replays))
             replays.clear()
     assert graphs[0] == graphs[1] and graphs[2] == graphs[3] and not graphs[1] & graphs[2]
+
+
+def test_a_loop_that_fences_for_itself_and_has_no_torch_optimizer_gets_a_stage(tmp_path, replays):
+    start_afresh()
+    weights = nn.ParameterList([torch.zeros(MIB, device="cuda")])
+    with Checkpointer(tmp_path, {"weights": weights}, schedule=Schedule(every_steps=10)) as ckpt:
+        saver = ckpt._rank.saver
+        saver.is_fenced = True
+        for step in range(1, 12):
+            saver.before_optimizer_step()
+            weights[0].data += 1
+            ckpt.step(step)
+    assert load(tmp_path, step=10)["weights"]["0"].unique().tolist() == [10]
+    assert replays
 
 
 def test_snapshots_that_take_turns_in_the_buffers_each_hold_their_own_step(tmp_path):

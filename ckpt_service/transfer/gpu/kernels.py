@@ -76,16 +76,16 @@ class Kernels:
         self._gather = _loaded(triton_kernels.gather_block, *target.starting_at(0), *hashing)
         queue = cuda.Queue(torch.cuda.current_stream())
         self.gather(queue, source, target, found[0], source.rows)
-        self.hash(queue, target, found[1], target.rows)
+        self.hash(queue, target, found[1])
         self.scan(queue, target, kinds, found[2:])
         checksums = checksums_of(sample[edges[0] :].data, edges.tolist())
         if as_hashes(found.cpu()).tolist() != [checksums, checksums, checksums, [0, 1]]:
             raise ArithmeticError("it gives wrong results")
 
-    def hash(self, queue: cuda.Queue, blocks: Placed, found: Tensor, rows: range) -> None:
-        """Enqueue the hashing of some blocks. `found` has a place for each row of the table."""
-        arguments = *blocks.starting_at(rows.start), found.data_ptr() + 8 * rows.start, self._constants.data_ptr()
-        queue.launch(self._hash, len(rows), arguments)
+    def hash(self, queue: cuda.Queue, blocks: Placed, found: Tensor) -> None:
+        """Enqueue the hashing of all blocks into `found`."""
+        arguments = *blocks.starting_at(0), found.data_ptr(), self._constants.data_ptr()
+        queue.launch(self._hash, len(blocks.rows), arguments)
 
     def scan(self, queue: cuda.Queue, blocks: Placed, kinds: Tensor, found: Tensor) -> None:
         """Enqueue the hashing of all blocks into `found[0]`. Those that are not finite get a 1 in `found[1]`."""

@@ -39,7 +39,7 @@ def unsound_on_gpu(fetches: Sequence[Fetch], device: torch.device, kernels: Kern
             blocks = np.arange(len(owners)) + (firsts + counts - counts.cumsum())[owners]
             table = upload(device, owners, edges[blocks] - starts[owners], edges[blocks + 1] - edges[blocks])
             placed, found = Placed(table, addresses), torch.empty(len(blocks), dtype=torch.int64, device=device)
-            kernels.hash(Queue(torch.cuda.current_stream()), placed, found, placed.rows)
+            kernels.hash(Queue(torch.cuda.current_stream()), placed, found)
             is_sound = as_hashes(found.cpu()) == stream.part.checksums[blocks]
             stream.was_read[blocks[is_sound]] = True
             unsound.update(numbers[owners[~is_sound]].tolist())

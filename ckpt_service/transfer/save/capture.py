@@ -17,10 +17,9 @@ from ckpt_service.protocol.messages import RankInventory, Staged, Ticket, Tier
 from ckpt_service.transfer.gpu import cuda
 from ckpt_service.transfer.host.pool import Pool
 from ckpt_service.transfer.save.boundary import Boundary
-from ckpt_service.transfer.save.catalog import Arrangement, Catalog
+from ckpt_service.transfer.save.catalog import Catalog
 from ckpt_service.transfer.save.packing import Packer, Sink
 from ckpt_service.transfer.save.route import Route
-from ckpt_service.transfer.save.spare import places_in
 from ckpt_service.transfer.save.stage import Stage, Stages
 
 
@@ -124,7 +123,7 @@ class Capture:
         early, late, private = self._sorted(plan.route, sink.wanted)
         streams = {device: cuda.side_stream(device) for device in boundary.reached}
         try:
-            stages = self._open_stages(boundary, plan, late, pool)
+            stages = self._open_stages(boundary, plan.route, late, pool)
             spared = {number for stage in stages.values() for number in stage.spared}
             packer = Packer(boundary, plan.route, plan.part, sink, stages, self._is_paced)
             self._copy_early(packer, early)
@@ -154,18 +153,17 @@ class Capture:
         for event in (self._early_copied, self._enqueued, self._copied):
             event.set()
 
-    def _open_stages(
-        self, boundary: Boundary, plan: Arrangement, late: list[int], pool: Pool
-    ) -> dict[torch.device, Stage]:
+    def _open_stages(self, boundary: Boundary, route: Route, late: list[int], pool: Pool) -> dict[torch.device, Stage]:
         """Go over to each GPU's side stream, from the boundary on, and open a stage where there is room for one."""
         stages = {}
         for device, reached in boundary.reached.items():
             stream = cuda.side_stream(device)
             torch.cuda.set_stream(stream)
             stream.wait_event(reached)
-            if places := self._stages.find_places(device, plan.part, self._unseen_bytes):
-                places = places._replace(spared=places_in(places.spare, plan.route, late, self._is_late))
-                stages[device] = self._stages.open(device, boundary, plan.route, places, pool)
+            elsewhere = route.objects_with(self._is_late & ~route.geometry.lies_on(device))
+            sparable = [number for number in late if number not in elsewhere]
+            if stage := self._stages.open(device, boundary, route, pool, sparable, self._unseen_bytes):
+                stages[device] = stage
         return stages
 
     def _sorted(self, route: Route, wanted: list[int]) -> tuple[list[int], list[int], list[int]]:

@@ -92,7 +92,7 @@ class Hashing:
         if self._check_finite:
             kernels.scan(Queue(stream), placed, kinds, found)
         else:
-            kernels.hash(Queue(stream), placed, found.zero_(), placed.rows)
+            kernels.hash(Queue(stream), placed, found.zero_())
         landing = found.to("cpu", non_blocking=True)
         self._batches.append(_Batch(numbers, landing, stream.record_event(torch.cuda.Event(blocking=True))))
 

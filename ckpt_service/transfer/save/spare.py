@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from ckpt_service.errors import BudgetError
-from ckpt_service.format.regions import Marks
+from ckpt_service.format.part import Part
 from ckpt_service.transfer.save.geometry import Geometry
-from ckpt_service.transfer.save.route import Route
 
 _ALIGNMENT = 256
 
@@ -51,16 +50,14 @@ class Spare:
         return torch.empty(0, dtype=torch.uint8, device=device)
 
 
-def places_in(memory: Tensor, route: Route, numbers: Sequence[int], is_late: Marks) -> dict[int, int]:
-    """Give an offset in spare memory to as many of the last of these late objects as fit."""
+def places_in(room_bytes: int, part: Part, numbers: Sequence[int]) -> dict[int, int]:
+    """Give an offset in spare memory to as many of the last of these objects as fit."""
     places: dict[int, int] = {}
+    sizes = np.diff(part.objects).tolist()
     used = 0
-    if room_bytes := len(memory):
-        elsewhere = route.objects_with(is_late & ~route.geometry.lies_on(memory.device))
-        sizes = np.diff(route.part.objects).tolist()
-        for number in (number for number in reversed(numbers) if number not in elsewhere):
-            if used + sizes[number] > room_bytes:
-                break
-            places[number] = used
-            used += aligned(sizes[number])
+    for number in reversed(numbers):
+        if used + sizes[number] > room_bytes:
+            break
+        places[number] = used
+        used += aligned(sizes[number])
     return places

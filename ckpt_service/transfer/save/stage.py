@@ -18,7 +18,7 @@ from ckpt_service.transfer.save.boundary import Boundary
 from ckpt_service.transfer.save.route import Route
 from ckpt_service.transfer.save.scripts import Script, Scripts, Segments
 from ckpt_service.transfer.save.spans import copy_span
-from ckpt_service.transfer.save.spare import Spare, aligned
+from ckpt_service.transfer.save.spare import Spare, aligned, places_in
 
 # The most objects that a stage holds.
 SLOTS = 3
@@ -109,8 +109,22 @@ class Stages:
         self._memory: dict[torch.device, BorrowedMemory] = {}
         self._scripts: dict[torch.device, tuple[Any, Scripts]] = {}  # each with all that they depend on
 
-    def open(self, device: torch.device, boundary: Boundary, route: Route, places: Places, pool: Pool) -> Stage:
-        """Open a stage. The scripts of the last save hold if none of the GPU's memory has moved."""
+    def open(
+        self,
+        device: torch.device,
+        boundary: Boundary,
+        route: Route,
+        pool: Pool,
+        sparable: Sequence[int],
+        unseen_bytes: float,
+    ) -> Stage | None:
+        """Open a stage, if the job can do without any memory. Its peak may yet grow by `unseen_bytes`.
+
+        The last of the `sparable` objects go to spare memory. The last save's scripts hold if no memory has moved.
+        """
+        places = self._find_places(device, route.part, sparable, unseen_bytes)
+        if places is None:
+            return None
         key = route, self._memory[device].era, places.key
         with torch.cuda.device(device):
             if device not in self._scripts or self._scripts[device][0] != key:
@@ -119,20 +133,21 @@ class Stages:
                 self._scripts[device] = key, Scripts(device, route, addresses, places.slots, places.spared)
             return Stage(boundary, route, places, self._scripts[device][1], pool)
 
-    def find_places(self, device: torch.device, part: Part, unseen_bytes: float) -> Places | None:
-        """Find memory for a part's objects, if the job can do without any. Its peak may yet grow by `unseen_bytes`."""
+    def close(self) -> None:
+        self.spare.release()
+        self._scripts.clear()
+
+    def _find_places(
+        self, device: torch.device, part: Part, sparable: Sequence[int], unseen_bytes: float
+    ) -> Places | None:
         if not part.object_count or kernels_for(device) is None:
             return None
         slot_bytes = aligned(int(np.diff(part.objects).max()))
         borrowed = self._memory.setdefault(device, BorrowedMemory(device))
         memory = borrowed.take(slot_bytes, min(SLOTS, part.object_count), unseen_bytes)
         spare = self.spare.on(device)
-        if memory is not None:
-            return Places(memory, slot_bytes, spare, {})
-        if len(spare) >= slot_bytes:
-            return Places(spare[:slot_bytes], slot_bytes, spare[slot_bytes:], {})
-        return None
-
-    def close(self) -> None:
-        self.spare.release()
-        self._scripts.clear()
+        if memory is None:
+            if len(spare) < slot_bytes:
+                return None
+            memory, spare = spare[:slot_bytes], spare[slot_bytes:]
+        return Places(memory, slot_bytes, spare, places_in(len(spare), part, sparable))
