@@ -67,14 +67,17 @@ def plan_copies(saved: Saved, reads: Sequence[Read]) -> list[Copies]:
     return [_copies_of(saved, read, pieces, windows) for read, pieces in zip(reads, located, strict=True)]
 
 
-def fetches_for(reads: Iterable[Copies], is_shared: bool = False) -> list[Fetch]:
-    """Join copies into ranged requests. Those that are shared depend on nothing but the stored ranges."""
+def fetches_for(reads: Iterable[Copies], nbytes: int | None = None) -> list[Fetch]:
+    """Join copies into ranged requests. Ranks that want the same ranges, and give one `nbytes`, get the same ones.
+
+    By default that is the bytes of the copies, which counts a range again for each target that it has.
+    """
     merged: Copies = {}
     for copies in reads:
         for stream, its_copies in copies.items():
             merged.setdefault(stream, []).extend(its_copies)
     # Longer requests are faster, but only while there are enough of them to keep every thread busy.
-    is_plenty = not is_shared and stored_bytes(merged) >= 4 * THREADS * FETCH_BYTES
+    is_plenty = (nbytes or stored_bytes(merged)) >= 4 * THREADS * FETCH_BYTES
     return [fetch for stream, copies in merged.items() for fetch in _coalesce(stream, copies, is_plenty)]
 
 

@@ -52,10 +52,11 @@ class Reading:
     def take_seat(self, seat: Seat) -> list[LinkName]:
         """Make a ring of those of a seat's reads that are here, and name the links that it needs."""
         keys = [key for key in np.frombuffer(seat.keys, np.uint64).tolist() if key in self._keys]
-        if self._bytes_of([self._keys[key][0] for key in keys]) < MIN_SHARED_BYTES:
+        nbytes = self._bytes_of([self._keys[key][0] for key in keys])
+        if nbytes < MIN_SHARED_BYTES:
             return []
         reads = [at for key in keys for at in self._keys[key]]
-        ring = Ring(fetches_for((self._copies[at] for at in reads), is_shared=True), seat.position, seat.size)
+        ring = Ring(fetches_for((self._copies[at] for at in reads), nbytes), seat.position, seat.size)
         names = [(min(keys), thread) for thread in range(ring.threads)]
         self._shared.update(reads)
         self._rings.append((ring, names))
