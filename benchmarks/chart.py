@@ -14,7 +14,7 @@ SAVERS = ("The bare copy", OURS, "torch_checkpointing", "DCP, tuned")
 LOST_NODE = "One node of three is lost, and the job shrinks"
 # Each panel's title and unit, and for each of its bars the name, and the row and the column of its figure.
 PANELS = [
-    ("Training lost in the step that copies\nLlama, 13 GB, H200", "ms", [(name, name, 0) for name in SAVERS]),
+    ("Training lost while the state is copied\nLlama, 13 GB, H200", "ms", [(name, name, 0) for name in SAVERS]),
     ("The same for a mixture of experts\n13 GB, H200", "ms", [(name, name, 1) for name in SAVERS]),
     ("A restore\nLlama, 13 GB, H200", "s", [(OURS, "Our restore", 0), ("dcp.load", "`dcp.load`", 0)]),
     (

@@ -17,7 +17,7 @@ from ckpt_service import Source
 from ckpt_service.errors import MismatchError, StorageError
 from ckpt_service.interop.opening import open_saved
 from ckpt_service.protocol.coordinator.rings import seats_for
-from ckpt_service.protocol.messages import Inlet, Wants
+from ckpt_service.protocol.messages import Inlet, Seat, Wants
 from ckpt_service.protocol.network import LOOPBACK
 from ckpt_service.storage.run import Candidate
 from ckpt_service.storage.stores import Location
@@ -27,7 +27,7 @@ from ckpt_service.transfer.restore.apply import Restoration
 from ckpt_service.transfer.restore.lanes import Lane
 from ckpt_service.transfer.restore.links import Link, Listener
 from ckpt_service.transfer.restore.plan import Fetch
-from ckpt_service.transfer.restore.sharing import Sharing
+from ckpt_service.transfer.restore.sharing import Reading, Sharing
 from tests.support import zoo
 from tests.support.local import Checkpointer
 
@@ -183,6 +183,22 @@ def test_each_fetch_has_one_reader_and_all_threads_have_work_in_a_ring_of_any_si
     for own, next_ranks in itertools.pairwise(rounds):
         sent = [fetch.start for one in own for hops, fetch in one if hops < size - 1]
         assert sent == [fetch.start for one in next_ranks for hops, fetch in one if hops]
+
+
+@pytest.mark.parametrize(("mib", "fetch_kib"), [(12, 256), (20, 512)])
+def test_requests_grow_with_what_is_shared_alike_on_a_rank_that_needs_it_twice(monkeypatch, mib, fetch_kib):
+    monkeypatch.setattr(plan, "FETCH_BYTES", 256 << 10)
+    state, url = {"model": model(sizes=[mib << 18])}, f"memory://{uuid.uuid4().hex}"
+    with Checkpointer(url, state) as ckpt:
+        path = ckpt.save(1).wait().path
+    saved = open_saved(Candidate(Location.of(path), Source(path), is_ours=False), state, 0, 1)
+    reads = Restoration(saved, state, ["model"], True, 0, 1)._plan.reads
+    for times in (1, 2):
+        reading = Reading(saved, [read._replace(shard=read.shard._replace(replicas=2)) for read in reads] * times, "")
+        reading.take_seat(Seat(np.array(reading.offer(), np.uint64).tobytes(), 0, 2, Inlet("", 0, b"")))
+        ((shared, _),) = reading._rings
+        assert {fetch.end - fetch.start for one in shared._rounds for _, fetch in one} == {fetch_kib << 10}
+    fsspec.filesystem("memory").rm(url, recursive=True)
 
 
 def test_thousands_of_replicas_make_several_rings():
