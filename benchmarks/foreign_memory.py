@@ -71,6 +71,7 @@ def main():
     measure(
         "torch.load, mapped", model, lambda: set_model_state_dict(model, torch.load(path, mmap=True), options=whole)
     )
+    dist.barrier()  # a rank that exits just after an all-reduce now and then aborts
     if dist.get_rank() == 0:
         path.unlink()
     dist.destroy_process_group()
