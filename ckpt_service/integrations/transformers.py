@@ -17,17 +17,14 @@ from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-import torch
 import transformers
-from accelerate.utils import broadcast_object_list
 from torch.utils.data import BatchSampler
 from transformers.trainer_callback import ExportableState, TrainerState
 from transformers.trainer_utils import get_last_checkpoint
 
 from ckpt_service.errors import CheckpointError
 from ckpt_service.integrations.plugin import loop_state, open_rank, require
-from ckpt_service.interop.convert.pretrained import PRETRAINED_FILES
+from ckpt_service.integrations.pretrained import pretrained_state
 from ckpt_service.options import Keep, Schedule
 from ckpt_service.rank import signals
 from ckpt_service.rank.checkpointer import Checkpointer
@@ -339,24 +336,10 @@ class TrainerMixin(_Base):
     def _live_state(self) -> dict[str, Any]:
         more = {"optimizer": self.optimizer, "scheduler": self.lr_scheduler, "scaler": self.accelerator.scaler}
         more = {} if self.args.save_only_model else {key: item for key, item in more.items() if item is not None}
-        more |= {"trainer": loop_state(self._records, self._on_records), PRETRAINED_FILES: self._pretrained_files()}
+        more["trainer"] = loop_state(self._records, self._on_records)
+        more |= pretrained_state(self.accelerator.unwrap_model(self.model), self.processing_class)
         self._state = {"model": self.model, **more}
         return self._state
-
-    def _pretrained_files(self) -> dict[str, torch.Tensor]:
-        """Have what `save_pretrained` puts beside the weights, for an export. All ranks take rank 0's."""
-        model = self.accelerator.unwrap_model(self.model)
-        configs = getattr(model, "config", None), getattr(model, "generation_config", None)
-        adapter = getattr(model, "active_peft_config", None)
-        with tempfile.TemporaryDirectory() as folder:
-            for item in (*configs, adapter, self.processing_class) if self.is_world_process_zero() else ():
-                try:
-                    getattr(item, "save_pretrained", lambda _: None)(folder)
-                except ValueError as error:
-                    log.warning("an export will lack the %s: %s", type(item).__name__, error)
-            files = {file.name: file.read_bytes() for file in sorted(Path(folder).iterdir()) if file.is_file()}
-        (files,) = broadcast_object_list([files])
-        return {name: torch.from_numpy(np.frombuffer(data, np.uint8).copy()) for name, data in files.items()}
 
     def _records(self) -> dict[str, Any]:
         if not hasattr(self, "_tr_loss"):
