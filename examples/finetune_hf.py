@@ -43,9 +43,7 @@ class FineTune:
         samples = tokens.unfold(0, self.context, self.context)
         sampler = ElasticSampler(len(samples), batch_size=self.batch_size)
         self.batches = sampler.batches(DataLoader(samples, batch_sampler=sampler))
-        state = {"model": self.model, "optimizer": self.optimizer, "warmup": self.warmup, "sampler": sampler}
-        # `ckpt-service export` writes this as config.json, for from_pretrained.
-        return state | {"config": self.model.config.to_dict()}
+        return {"model": self.model, "optimizer": self.optimizer, "warmup": self.warmup, "sampler": sampler}
 
     def step(self, ctx):
         tokens = next(self.batches).to(ctx.device)

@@ -49,6 +49,7 @@ class Saved(Protocol):
     objects: Sequence[Any] = ()  # what a trusted pickle has built, which values refer to by number
     has_state_dicts: bool = False  # it has what the objects' own code gave, and not the live tensors
     adapters: Collection[str] = ()  # the keys of models of which it has only an adapter, so that the rest stays
+    excused: Collection[Name] = ()  # tensors that it lacks and that their model does without, so that they stay
     per_rank: Collection[Name] = ()  # the values that each rank stored its own of
     unequal: Collection[Name] = ()  # what should have been equal on the saving ranks, and was not
     differing: Collection[Name] = ()  # buffers and extra state that each rank stored, since they differed

@@ -17,6 +17,7 @@ from ckpt_service.state.optimizers.views import View, has_copies_of, has_own_cod
 from ckpt_service.state.parts import is_module, optimizers_of
 from ckpt_service.state.per_rank import PerRank
 from ckpt_service.state.pieces import Description
+from ckpt_service.state.pretrained.cards import Cards
 from ckpt_service.state.recipe import Recipe, Survey, Views
 from ckpt_service.state.sharding.dtensor import Locator
 
@@ -25,6 +26,7 @@ class Describer:
     def __init__(self, state: State, world_size: int) -> None:
         self._state, self._world_size = state, world_size
         self._recipe: Recipe | None = None
+        self._cards = Cards()
 
     def describe(self) -> Description:
         """List this rank's pieces and capture its values. Makes no collective and changes nothing."""
@@ -65,6 +67,11 @@ class Describer:
         return nbytes, next((tensor.device for tensor in description.tensors if tensor.is_cuda), None)
 
     def _modules_and_optimizers(self, members: Members, views: Views) -> Description:
+        description = self._tensors(members, views)
+        self._cards.describe(description, members)
+        return description
+
+    def _tensors(self, members: Members, views: Views) -> Description:
         survey = Survey(members, views)
         if self._recipe and self._recipe.fits(survey):
             return self._recipe.follow(survey)

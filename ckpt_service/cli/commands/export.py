@@ -26,8 +26,10 @@ def _bytes(_context: click.Context, _option: click.Parameter, text: str) -> int:
     "--format",
     "form",
     type=click.Choice(["safetensors", "peft", "torch"]),
-    help="By default it is torch if DESTINATION ends in .pt or .pth, and safetensors otherwise.",
+    help="By default it is torch if DESTINATION ends in .pt or .pth, peft if the model has an adapter, and "
+    "safetensors otherwise.",
 )
+@click.option("--adapter", metavar="NAME", help="Write only this one of the model's adapters.")
 @step_option
 @click.option(
     "--dtype",
@@ -48,6 +50,7 @@ def export(
     url: str,
     destination: str,
     form: str | None,
+    adapter: str | None,
     step: Step,
     dtype: str | None,
     max_shard_size: int,
@@ -56,10 +59,15 @@ def export(
 ) -> None:
     """Write the checkpoint or run at URL to DESTINATION.
 
-    That is a folder of Hugging Face safetensors with the model, a folder with its PEFT adapter, or a torch.save
-    file with all the state.
+    That is a folder of Hugging Face safetensors with the model, a folder with its PEFT adapters, or a torch.save
+    file with all the state. With --only, the model may be a moving average.
     """
-    form = form or ("torch" if destination.endswith((".pt", ".pth")) else "safetensors")
+    if form is None and destination.endswith((".pt", ".pth")):
+        form = "torch"
+    if adapter is not None:
+        if form not in (None, "peft"):
+            raise click.UsageError(f"--adapter goes only with the peft format, and not with {form}")
+        form = "peft"
     if dtype and form == "torch":
         raise click.UsageError(
             "--dtype goes only with safetensors and peft: a torch.save file keeps every bit, to train on"
@@ -74,9 +82,8 @@ def export(
         if form == "torch":
             return saved.step, exporting.export_torch(saved, to, source.only, show)
         cast = dtype_named(dtype) if dtype else None
-        if form == "peft":
-            return saved.step, exporting.export_peft(saved, to, source.only, cast, show)
-        return saved.step, exporting.export_safetensors(saved, to, source.only, cast, max_shard_size, show)
+        options = exporting.FolderOptions(form, adapter, cast, max_shard_size)
+        return saved.step, exporting.export_folder(saved, to, source, options, show)
 
     with byte_bar("exporting") as show:
         found, files = with_saved(make_source(url), step, write, optimizers=form == "torch")

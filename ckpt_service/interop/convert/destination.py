@@ -5,6 +5,7 @@ import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import BinaryIO, Self
 
 from ckpt_service.errors import CheckpointError, StorageError, explain
@@ -16,6 +17,7 @@ class Destination:
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
         self._written: list[str] = []
+        self._made: list[Path] = []  # the local folders that were not there
 
     def __enter__(self) -> Self:
         return self
@@ -24,6 +26,9 @@ class Destination:
         if kind is not None:
             with suppress(CheckpointError):
                 self._folder.delete(self._written)
+            for made in sorted(self._made, reverse=True):
+                with suppress(OSError):
+                    made.rmdir()
 
     @contextmanager
     def create(self, name: str) -> Iterator[BinaryIO]:
@@ -32,6 +37,8 @@ class Destination:
         staging = self._folder.path if is_local else tempfile.gettempdir()
         staged = os.path.join(staging, f".{uuid.uuid4().hex}.tmp")
         try:
+            if is_local:
+                self._made += [parent for parent in Path(place.path).parents if not parent.exists()]
             os.makedirs(staging, exist_ok=True)
             with open(staged, "xb") as file:
                 yield file

@@ -114,10 +114,10 @@ def read_index(file: File, read_shard: Callable[[File], Any]) -> dict[str, Any]:
         return {name: shards[shard][name] for name, shard in index["weight_map"].items()}
 
 
-def encode_header(tensors: Mapping[str, tuple[torch.dtype, Shape]]) -> bytes:
+def encode_header(tensors: Mapping[str, tuple[torch.dtype, Shape]], metadata: Mapping[str, str]) -> bytes:
     """What precedes `tensors`, laid end to end in that order."""
     names = {dtype: name for name, dtype in DTYPES.items()}
-    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    header: dict[str, Any] = {"__metadata__": {"format": "pt", **metadata}}
     end = 0
     for name, (dtype, shape) in tensors.items():
         if dtype not in names:

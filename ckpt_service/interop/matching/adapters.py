@@ -3,10 +3,12 @@
 import re
 from collections.abc import Collection
 
+_LORA = re.compile(r"\.lora_A\.([^.]+)\.|\.lora_embedding_A\.([^.]+)")
+
 
 def adapters_in(names: Collection[str]) -> list[str]:
     """Name the LoRA adapters among a model's tensors."""
-    return sorted({match[1] for name in names if (match := re.search(r"\.lora_(?:embedding_)?A\.([^.]+)", name))})
+    return sorted({match[1] or match[2] for name in names if (match := _LORA.search(name))})
 
 
 def file_names(names: Collection[str]) -> dict[str, str]:

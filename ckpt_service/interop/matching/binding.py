@@ -5,7 +5,6 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
@@ -13,14 +12,14 @@ from ckpt_service.errors import CheckpointError, MismatchError, abbreviate
 from ckpt_service.format import Entry, Role, Shape
 from ckpt_service.format.saved import is_under
 from ckpt_service.interop.formats.dcp import with_integer_keys
-from ckpt_service.interop.formats.lazy import Contents, LazyTensor, Unbuilt, leaves
+from ckpt_service.interop.formats.lazy import Contents, Unbuilt, leaves
 from ckpt_service.interop.matching import finding
 from ckpt_service.interop.matching.adapters import file_names
-from ckpt_service.interop.matching.conversions import converted
 from ckpt_service.interop.matching.finding import Finder, Path, as_model, format_name, is_optimizer, title
 from ckpt_service.interop.matching.foreign import Foreign
 from ckpt_service.interop.matching.naming import new_names
 from ckpt_service.interop.matching.pairing import Evidence, pair
+from ckpt_service.interop.matching.rules import Rules
 from ckpt_service.options import Source
 from ckpt_service.state.data import accessors
 from ckpt_service.state.entries import entry_of
@@ -72,7 +71,7 @@ class _Binder:
             names = owners.by_name(key)
             fits = functools.partial(self._shares_names, target=names)
             if found := self._find(key, finder.models, finding.USUAL_MODEL, len(modules) == 1, fits):
-                self._add_module(key, found, names, state[key])
+                self._add_module(key, found, names)
         for key in wanted:
             value = state[key]
             if key in optimizers:
@@ -142,33 +141,34 @@ class _Binder:
         target = {*target, *file_names(target).values()}
         return any(name in target for name in new_names(model, self._source.rename, target, lambda _: None).values())
 
-    def _add_module(
-        self, key: str, found: tuple[Path, Any], target: Mapping[str, Any] | None, live: Any = None
-    ) -> None:
+    def _add_module(self, key: str, found: tuple[Path, Any], target: Collection[str] | None) -> None:
+        def note(text: str) -> None:
+            self._notes.append(f"{key}: {text}")
+
         model = as_model(found[1])
         if model is None:
             raise MismatchError(f"{format_name(found[0])!r} in {self._saved.path} is not the state dict of a model")
         if target is not None and "n_averaged" in model and "n_averaged" not in target:
             model = {name: item for name, item in model.items() if name != "n_averaged"}
-            self._notes.append(f"{key}: took the weights of an AveragedModel, without its count")
-        may_convert = target and not self._source.rename and isinstance(live, nn.Module)
-        if may_convert and (found_anew := converted(model, live, target or (), self._saved.path)):
-            model, self._contents.keeps_order = found_anew, False
-            self._notes.append(f"{key}: took the names and shapes of save_pretrained back to the model's own")
+            note("took the weights of an AveragedModel, without its count")
+        rules = None
+        if self._owners and target:
+            rules = Rules.of(self._owners.trees(key), self._saved.path, note)
         names = self._adapter_names(key, model, target) if target else None
-        names = names or new_names(
-            model, self._source.rename, target, lambda text: self._notes.append(f"{key}: {text}")
-        )
+        if rules and not (names or self._source.rename) and (converted := rules.converted(model)):
+            model = converted
+            self._contents.keeps_order = False
+        names = names or new_names(model, self._source.rename, target, note)
         items = {names[name]: item for name, item in model.items()}
+        excused: list[str] = []
+        if rules:
+            items, excused = rules.completed(items)
         # Old BatchNorm layers had no such counter, and PyTorch's own loading keeps the live one too.
-        counters = {
-            name: LazyTensor.of(member.shard.tensor.clone())
-            for name, member in (target or {}).items()
-            if name.endswith("num_batches_tracked") and name not in items
-        }
-        if counters:
-            self._notes.append(f"{key}: not in the checkpoint, and left as they are: {abbreviate(counters, 3)}")
-        self._models[key] = self._saved.add_module(key, items | counters)
+        excused += [name for name in target or () if name.endswith("num_batches_tracked") and name not in items]
+        if excused:
+            note(f"not in the checkpoint, and left as they are: {abbreviate(dict.fromkeys(excused))}")
+        self._saved.excused.update((key, name) for name in excused)
+        self._models[key] = self._saved.add_module(key, items)
         self._renamed = {old: (key, new) for old, new in names.items()} | self._renamed
 
     def _adapter_names(self, key: str, model: Collection[str], target: Collection[str]) -> dict[str, str] | None:

@@ -1,16 +1,16 @@
-"""Undoing what `save_pretrained` does to the names and shapes of some models, such as splitting fused experts.
+"""Undoing what `save_pretrained` does to the shapes of some models, such as splitting fused experts.
 
 Transformers' own converters run, on stand-ins that only note which stored elements go where. So each rank still reads
-just its own ranges.
+just its own ranges. A converter that does more than move boxes of elements about is given whole tensors.
 """
 
 import copy
-import sys
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import replace
-from importlib import import_module
+import functools
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -18,42 +18,48 @@ from ckpt_service.errors import MismatchError, abbreviate
 from ckpt_service.format import Region, Shape, StoredPiece
 from ckpt_service.format.regions import dense_strides, dot, intersect
 from ckpt_service.interop.formats.lazy import Chunk, LazyTensor
+from ckpt_service.interop.matching.computed import Computer
+from ckpt_service.interop.matching.foreign import read_whole
+
+_UNFIT = (TypeError, AttributeError, ValueError, RuntimeError)
 
 
-def converted(saved: Mapping[str, Any], module: Any, live: Collection[str], path: str) -> dict[str, Any] | None:
-    """Give a saved state dict in the form that `module` has, if that is a model of Transformers with another form."""
-    base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", None)
-    if base is None or all(name in live for name in saved):
-        return None
-    model = next((inner for inner in module.modules() if isinstance(inner, base)), None)
-    if model is None or not any(name in live for name, _ in model.named_parameters()):
-        return None
-    loading = import_module("transformers.core_model_loading")
-    transforms = import_module("transformers.conversion_mapping").get_model_conversion_mapping(model)
-    renamings = [one for one in transforms if isinstance(one, loading.WeightRenaming)]
-    converters = [one for one in transforms if isinstance(one, loading.WeightConverter)]
-    found, groups = dict[str, Any](), dict[str, Any]()
-    for old in sorted(saved, key=loading.dot_natural_key):
-        new, pattern = loading.rename_source_key(old, renamings, converters)
-        if new not in live or (pattern is None and old in live) or not isinstance(saved[old], LazyTensor):
-            found[old] = saved[old]
-        elif pattern is None:
-            found[new] = saved[old]
-        else:
-            if new not in groups:
-                groups[new] = copy.deepcopy(next(one for one in converters if pattern in one.source_patterns))
-            groups[new].add_tensor(new, old, pattern, _Traced(saved[old]))
-    for name, converter in groups.items():
+class Input(NamedTuple):
+    name: str
+    pattern: str  # the converter's, which the name matched
+    tensor: LazyTensor
+
+
+@dataclass
+class Conversion:
+    """One use of a converter, which gives `model` the tensor `name` and perhaps others."""
+
+    name: str
+    converter: Any
+    model: Any
+    path: str
+    inputs: list[Input] = field(default_factory=list)
+
+    def results(self, computer: Computer) -> dict[str, LazyTensor]:
+        with suppress(*_UNFIT):
+            return {name: item.lazy for name, item in self._run(_Traced).items()}
         try:
-            results = converter.convert(name, model=model, config=model.config)
-            found |= {new: (item[0] if isinstance(item, list) else item).lazy for new, item in results.items()}
-        except (TypeError, AttributeError, ValueError, RuntimeError) as error:
-            operations = abbreviate(type(operation).__name__ for operation in converter.operations)
+            forms = self._run(lambda lazy: torch.empty(lazy.shape, dtype=lazy.dtype, device="meta"))
+        except _UNFIT as error:
+            operations = abbreviate(type(operation).__name__ for operation in self.converter.operations)
             raise MismatchError(
-                f"{name} in {path} needs a conversion ({operations}) that cannot be done while reading: {error}. "
-                "Load this folder with from_pretrained"
+                f"{self.name} in {self.path} needs a conversion ({operations}) that cannot be done while reading: "
+                f"{error}. Load this folder with from_pretrained"
             ) from None
-    return found if groups or found.keys() != saved.keys() else None
+        compute = functools.partial(self._run, lambda lazy: read_whole(lazy, self.path))
+        return {name: computer.lazy(compute, name, like) for name, like in forms.items()}
+
+    def _run(self, stand_in: Callable[[LazyTensor], Any]) -> dict[str, Any]:
+        converter = copy.deepcopy(self.converter)
+        for one in self.inputs:
+            converter.add_tensor(self.name, one.name, one.pattern, stand_in(one.tensor))
+        results = converter.convert(self.name, model=self.model, config=self.model.config)
+        return {name: item[0] if isinstance(item, list) else item for name, item in results.items()}
 
 
 class _Traced:

@@ -1,7 +1,10 @@
 """Which part of a foreign checkpoint is meant for which key of the state."""
 
 from collections.abc import Callable, Iterator, Mapping
+from decimal import Decimal, InvalidOperation
 from typing import Any
+
+import numpy as np
 
 from ckpt_service.errors import CheckpointError, MismatchError, abbreviate
 from ckpt_service.interop.formats.lazy import LazyTensor, Unbuilt
@@ -23,6 +26,23 @@ def format_name(path: Path) -> str:
 def title(path: Path) -> str:
     """The last key of a path that is not a place in a list."""
     return next((key for key in reversed(path) if isinstance(key, str)), "")
+
+
+def as_step(item: Any) -> int | None:
+    """Read a whole number that may be a step, be it an integer, a float, text, or a tensor or array of one element."""
+    if isinstance(item, LazyTensor) and item.numel == 1:
+        item = item.number()
+    if isinstance(item, np.ndarray | np.generic) and item.size == 1:
+        item = item.item()
+    if isinstance(item, bool) or not isinstance(item, int | float | str):
+        return None
+    try:
+        number = Decimal(item)
+    except InvalidOperation:
+        return None
+    if number.is_finite() and 0 <= number < 2**63 and number == int(number):
+        return int(number)
+    return None
 
 
 def is_optimizer(item: Any) -> bool:
@@ -68,10 +88,8 @@ class Finder:
     def step(self) -> tuple[str, int] | None:
         for name in STEPS:
             for path, item in self.others.items():
-                if path[-1:] == (name,):
-                    number = item.number() if isinstance(item, LazyTensor) and item.numel == 1 else item
-                    if hasattr(number, "__index__") and not isinstance(number, bool) and 0 <= int(number) < 2**63:
-                        return format_name(path), int(number)
+                if path[-1:] == (name,) and (step := as_step(item)) is not None:
+                    return format_name(path), step
         return None
 
     def at(self, dotted: str) -> tuple[Path, Any]:

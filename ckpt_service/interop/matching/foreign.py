@@ -9,6 +9,7 @@ from ckpt_service.errors import CheckpointError
 from ckpt_service.format import Entry, Name, Role, Saved, StoredPiece, TensorInfo, values
 from ckpt_service.format.regions import Region, Shape, intersect, slabs
 from ckpt_service.interop.formats.lazy import Chunk, LazyTensor, Unbuilt
+from ckpt_service.interop.matching.finding import as_step
 from ckpt_service.interop.matching.pairing import Groups, state_of
 from ckpt_service.state.optimizers.describe import SCALAR_KEYS
 from ckpt_service.state.optimizers.owners import Parameter
@@ -36,6 +37,7 @@ class Foreign(Saved):
         self.objects: list[Any] = []
         self.offered: list[str] = []
         self.adapters: list[str] = []
+        self.excused: set[Name] = set()
         self._lazy: dict[Name, LazyTensor] = {}
         self._trust_pickle = trust_pickle
 
@@ -70,6 +72,8 @@ class Foreign(Saved):
         for group, names in zip(saved["param_groups"], groups, strict=True):
             for number, name in zip(group["params"], names, strict=True):
                 for field, item in state_of(saved, number).items():
+                    if field == "step" and isinstance(item, str) and (step := as_step(item)) is not None:
+                        item = step
                     if field == "step" and tensor_steps and isinstance(item, int | float):
                         item = LazyTensor.of(torch.tensor(float(item)))
                     if not isinstance(item, LazyTensor):
@@ -149,10 +153,15 @@ class Foreign(Saved):
 
     def _read(self, lazy: LazyTensor) -> torch.Tensor:
         """Read a small tensor that is part of a value."""
-        alone, tensor = Foreign(self.path, 0, [], False), torch.empty(lazy.shape, dtype=lazy.dtype, device="cpu")
-        alone._add_tensor(("",), lazy, Role.DATA)
-        run_fetches(plan_fetches(alone, [Read(("",), Shard(lazy.shape, Region.whole(lazy.shape), tensor))]))
-        return tensor
+        return read_whole(lazy, self.path)
+
+
+def read_whole(lazy: LazyTensor, path: str) -> torch.Tensor:
+    alone = Foreign(path, 0, [], False)
+    alone._add_tensor(("",), lazy, Role.DATA)
+    tensor = torch.empty(lazy.shape, dtype=lazy.dtype, device="cpu")
+    run_fetches(plan_fetches(alone, [Read(("",), Shard(lazy.shape, Region.whole(lazy.shape), tensor))]))
+    return tensor
 
 
 def _overlaps(chunk: Chunk, region: Region, shape: Shape) -> bool:

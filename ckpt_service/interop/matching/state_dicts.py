@@ -96,6 +96,7 @@ class _Overlaid(Saved):
         self.offered, self.per_rank, self.writers = saved.offered, saved.per_rank, saved.writers
         self.unequal, self.differing, self.adapters = saved.unequal, saved.differing, bound.adapters
         self.constant = saved.constant
+        self.excused = bound.excused
         self.tensors = {
             name: info for one in (saved, bound) for name, info in one.tensors.items() if self._of(name) is one
         }

@@ -107,6 +107,8 @@ def plan_restore(plan: RestorePlan, trees: list[Tree]) -> None:
         for member in tree.members:
             if member.role is Role.TRANSIENT:
                 transient.plan_restore(plan, member)
+            elif (key, member.names[0]) in plan.saved.excused:
+                continue
             elif key not in plan.saved.adapters or any(name in stored for name in member.names):
                 plan.weights_wanted += 1
                 plan.weights_found += _plan_member(plan, member, loading, stored, taken, used)

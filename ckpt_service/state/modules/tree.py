@@ -152,6 +152,16 @@ def trees_of(key: str, value: Any, locator: Locator) -> list[Tree]:
     return [Tree(key, part, locator) for part in parts_of(value)]
 
 
+def unwrapped_at(module: nn.Module, prefix: str) -> nn.Module:
+    """Find the module whose tensors' local names start with `prefix`."""
+    while (inner := _wrapped(module)) is not None:
+        module = inner
+    if not prefix:
+        return module
+    child, _, rest = prefix.partition(".")
+    return unwrapped_at(module.get_submodule(child), rest)
+
+
 def without_wrappers(name: str) -> str:
     return ".".join(part for part in name.split(".") if part not in WRAPPER_NAMES)
 

@@ -1,0 +1,1 @@
+"""Models of Transformers, Diffusers and PEFT: what their libraries would save beside the weights."""
