@@ -14,7 +14,7 @@ from torch import nn
 from transformers import AutoModelForCausalLM
 
 from ckpt_service import list_checkpoints
-from tests.support.offline import command
+from tests.support.offline import command, restore
 from tests.support.pretrained import (
     assert_same_adapter,
     assert_same_tensors,
@@ -70,7 +70,7 @@ ADAPTERS = {
 
 @pytest.mark.parametrize("job", [by_loop, by_trainer])
 @pytest.mark.parametrize("kind", ADAPTERS)
-def test_an_adapter_is_that_of_save_pretrained(tmp_path, kind, job):
+def test_an_adapter_is_that_of_save_pretrained_and_restores(tmp_path, kind, job):
     config, options = ADAPTERS[kind]
     base = base_in(tmp_path, **options)
     model = get_peft_model(base(), config())
@@ -78,6 +78,9 @@ def test_an_adapter_is_that_of_save_pretrained(tmp_path, kind, job):
     model.save_pretrained(tmp_path / "stock")
     assert_same_adapter(tmp_path / "ours", tmp_path / "stock")
     assert torch.equal(logits(PeftModel.from_pretrained(base(), tmp_path / "ours")), logits(model))
+    fresh = get_peft_model(base(), config())
+    restore({"model": fresh}, tmp_path / "stock", only=["model"])
+    assert torch.equal(logits(fresh), logits(model))
 
 
 @pytest.mark.parametrize("kind", ADAPTERS)
@@ -154,6 +157,9 @@ def test_each_way_of_adding_an_adapter(tmp_path, way, job):
     if way != "injected":  # whose save_pretrained knows nothing of the adapter
         model.save_pretrained(tmp_path / "stock")
         assert_same_adapter(tmp_path / "ours", next((tmp_path / "stock").rglob("adapter_config.json")).parent)
+    fresh = WAYS[way](base(), tmp_path / "earlier")
+    restore({"model": fresh}, tmp_path / "ours")
+    assert torch.equal(logits(fresh), logits(model))
     assert "already has an adapter" in command("export", run, tmp_path / "ours", status=1)
 
 
@@ -238,6 +244,32 @@ def test_what_no_adapter_can_hold_is_refused(tmp_path):
         run = save(tmp_path / words, {"model": model})
         assert words in command("export", run, tmp_path / "ours", "--format=peft", status=1)
     assert not (tmp_path / "ours").exists()
+
+
+def pruned():
+    model = get_peft_model(tiny(), peft.AdaLoraConfig(init_r=2, total_step=4, target_modules=["q_proj"]))
+    model.active_peft_config.rank_pattern = {"model.layers.0.self_attn.q_proj.lora_E.default": [True, False]}
+    return model
+
+
+def with_config(kind, **options):
+    return lambda: get_peft_model(tiny(), kind(**options, **TASK))
+
+
+COMPUTED = [
+    pruned,
+    with_config(peft.PrefixTuningConfig, num_virtual_tokens=2, prefix_projection=True, encoder_hidden_size=4),
+    with_config(peft.VBLoRAConfig, vector_length=4, save_only_topk_weights=True),
+]
+
+
+@pytest.mark.parametrize("make", COMPUTED)
+def test_an_adapter_that_peft_computes_is_refused_with_or_without_a_card(tmp_path, make):
+    model = make()
+    before = model.active_peft_config.to_dict()
+    for run in (by_loop(tmp_path / "card", model), by_config(tmp_path, model, before)):
+        assert "cannot be exported" in command("export", run, tmp_path / "ours", status=1)
+    assert model.active_peft_config.to_dict() == before
 
 
 def test_all_weights_of_a_model_with_an_adapter_do_not_pass_for_a_model(tmp_path):

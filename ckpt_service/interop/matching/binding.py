@@ -14,7 +14,7 @@ from ckpt_service.format.saved import is_under
 from ckpt_service.interop.formats.dcp import with_integer_keys
 from ckpt_service.interop.formats.lazy import Contents, Unbuilt, leaves
 from ckpt_service.interop.matching import finding
-from ckpt_service.interop.matching.adapters import file_names
+from ckpt_service.interop.matching.adapters import file_names, live_names
 from ckpt_service.interop.matching.finding import Finder, Path, as_model, format_name, is_optimizer, title
 from ckpt_service.interop.matching.foreign import Foreign
 from ckpt_service.interop.matching.naming import new_names
@@ -173,11 +173,16 @@ class _Binder:
 
     def _adapter_names(self, key: str, model: Collection[str], target: Collection[str]) -> dict[str, str] | None:
         """Match the file of an adapter, which has none of the base model's weights, to a model that has it."""
-        if not (own := file_names(target)):
+        assert self._owners is not None
+        if all(name in target for name in model):
             return None
-        live = {name: name for name in target if name not in own} | {short: name for name, short in own.items()}
+        needed, allowed = live_names(self._owners.trees(key))
+        own = set(needed.values())
+        if not own:
+            return None
+        live = {name: name for name in target if name not in own} | allowed
         names = new_names(model, self._source.rename, live, lambda _: None)
-        if not set(own.values()) <= set(names.values()):
+        if not needed.keys() <= set(names.values()):
             return None
         self._saved.adapters.append(key)
         self._notes.append(f"{key}: the checkpoint has only the adapter, and the base model is left as it is")

@@ -7,7 +7,7 @@ from collections.abc import Collection
 from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from torch import Tensor, nn
 
@@ -40,6 +40,16 @@ def adapters_card(skeleton: Skeleton, prefix: str, trained: Collection[str]) -> 
     return Card(library.value, prefix, adapters=adapters, main_adapter=asker.main_adapter())
 
 
+def file_tables(skeleton: Skeleton, prefix: str) -> tuple[dict[str, str], dict[str, str]] | None:
+    """Give the module's names by those in its main adapter's file: of a file with no embeddings, and of any file."""
+    asker = _Asker(skeleton, prefix, ())
+    name = asker.main_adapter() or next(iter(asker.configs))
+    try:
+        return asker.table(asker.ask(name, False)), asker.table(asker.ask(name, True))
+    except Exception:  # its file has what PEFT computes, so it matches no tensors here
+        return None
+
+
 def active_adapters(model: nn.Module) -> list[str]:
     layers: Any = (module for module in model.modules() if is_of("tuned layer", module))
     return next((list(layer.active_adapters) for layer in layers), [])
@@ -53,7 +63,9 @@ class _Asker:
         self._tensors = skeleton.state_dict
         self._prefix = prefix
         self._trained = {id(self._tensors[name]): name for name in trained}
-        self._names = {id(tensor): name for name, tensor in reversed(self._tensors.items())}
+        # PEFT is given an object for each name of a tied tensor, but may also take one from its module.
+        self._given = {name: tensor.detach() for name, tensor in self._tensors.items()}
+        self._names = {id(tensor): name for name, tensor in [*reversed(self._tensors.items()), *self._given.items()]}
         self.configs: dict[str, Any] = self._model.peft_config
         self.base = self._model
         self._file_prefix = PEFT_PREFIX
@@ -69,24 +81,26 @@ class _Asker:
         embeddings = self._embeddings()
         is_trained = any(id(tensor) in self._trained and tensor.ndim > 1 for tensor in embeddings)
         has_changed = is_trained or self._may_be_resized(config)
-        chosen = self._ask(name, has_changed)
-        taken = set(map(id, chosen.values()))
+        chosen = self.ask(name, has_changed or "auto")
+        taken = self._identities(self.table(chosen))
         if has_changed:  # PEFT leaves the head out if the adapter targets only the embedding, and the other way round
             chosen |= {self._names[id(tensor)]: tensor for tensor in embeddings if id(tensor) not in taken}
-        if computed := [key for key, tensor in chosen.items() if id(tensor) not in self._names]:
-            raise CheckpointError(f"only PEFT's save_pretrained can compute {abbreviate(computed, 3)}")
         if config.is_prompt_learning:
             encoder = self._model.prompt_encoder[name]
             if not taken.issuperset(map(id, encoder.parameters())):
                 raise CheckpointError("it learns a prompt through a network, which only PEFT's save_pretrained can run")
-        names = {self._file_prefix + key: self._prefix + self._names[id(tensor)] for key, tensor in chosen.items()}
-        return Adapter(self._config_text(config), names)
+        return Adapter(self._config_text(config), self.table(chosen))
+
+    def table(self, chosen: dict[str, Tensor]) -> dict[str, str]:
+        if computed := [key for key, tensor in chosen.items() if id(tensor) not in self._names]:
+            raise CheckpointError(f"only PEFT's save_pretrained can compute {abbreviate(computed, 3)}")
+        return {self._file_prefix + key: self._prefix + self._names[id(tensor)] for key, tensor in chosen.items()}
 
     def trained_outside(self, adapters: dict[str, Adapter]) -> list[str]:
         if any(adapter.problem for adapter in adapters.values()):
             return []  # its own tensors are not known
-        covered = {name for adapter in adapters.values() for name in adapter.names.values()}
-        return [name for tensor, name in self._trained.items() if self._prefix + self._names[tensor] not in covered]
+        covered = {tensor for adapter in adapters.values() for tensor in self._identities(adapter.names)}
+        return [name for tensor, name in self._trained.items() if tensor not in covered]
 
     def main_adapter(self) -> str | None:
         if len(self.configs) == 1:
@@ -96,7 +110,7 @@ class _Asker:
             return active[0] if len(active) == 1 else None
         return "default" if "default" in self.configs else None
 
-    def _ask(self, name: str, with_embeddings: bool) -> dict[str, Tensor]:
+    def ask(self, name: str, with_embeddings: bool | Literal["auto"]) -> dict[str, Tensor]:
         configs = {title: copy.copy(config) for title, config in self.configs.items()}
         for config in configs.values():
             config.base_model_name_or_path = None  # with a name, PEFT asks the Hub about the vocabulary
@@ -104,10 +118,13 @@ class _Asker:
         self._model.peft_config = configs
         return import_module("peft").get_peft_model_state_dict(
             self._model,
-            state_dict=dict(self._tensors),
+            state_dict=dict(self._given),
             adapter_name=name,
-            save_embedding_layers=with_embeddings or "auto",
+            save_embedding_layers=with_embeddings,
         )
+
+    def _identities(self, table: dict[str, str]) -> set[int]:
+        return {id(self._tensors[name.removeprefix(self._prefix)]) for name in table.values()}
 
     def _embeddings(self) -> list[nn.Parameter]:
         """List the weights of the base model's embedding and head, unless an adapter has copies of its own."""
