@@ -1,7 +1,6 @@
 """One Ray cluster, one S3 server and one set of ranks for each size serve the whole suite."""
 
 import gc
-import multiprocessing
 import os
 import uuid
 from contextlib import suppress
@@ -22,8 +21,8 @@ import psutil
 import pytest
 import ray
 import torch
-from torch.utils.data.dataloader import _BaseDataLoaderIter
 
+from tests.support import loader_workers
 from tests.support.ranks import Pools
 from tests.support.stores import s3
 from tests.support.waiting import until
@@ -143,10 +142,5 @@ def tiny_llama(tmp_path):
 
 @pytest.fixture(autouse=True)
 def end_loader_workers():
-    """Left to the garbage collector, each would stall some thread of a later test for 5 s, perhaps a keeper's."""
-    before = set(multiprocessing.active_children())
-    yield
-    if set(multiprocessing.active_children()) - before:
-        for item in gc.get_objects():
-            if issubclass(type(item), _BaseDataLoaderIter) and hasattr(item, "_shutdown_workers"):
-                item._shutdown_workers()
+    with loader_workers.ended():
+        yield

@@ -1,21 +1,23 @@
 """A Checkpointer for all that an `Accelerator` holds."""
 
-import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import accelerate
 
 from ckpt_service.errors import CheckpointError, abbreviate
-from ckpt_service.integrations.plugin import loop_state, open_rank, require
+from ckpt_service.integrations.patching import iterated_by, wrapped
+from ckpt_service.integrations.places.generators import parts_of
+from ckpt_service.integrations.places.prepared import Place, Reading, rescaled
+from ckpt_service.integrations.plugin import PluginHooks, loop_state, open_rank, require
 from ckpt_service.rank.checkpointer import Checkpointer, as_checkpointer
+from ckpt_service.state import loaders
+from ckpt_service.state.containers import Members
 from ckpt_service.state.entries import State
 from ckpt_service.state.per_rank import PerRank
 
 __all__ = ["checkpointer"]
-
-log = logging.getLogger("ckpt_service")
 
 _LISTS = {"model": "_models", "optimizer": "_optimizers", "scheduler": "_schedulers", "registered": "_custom_objects"}
 
@@ -35,34 +37,103 @@ def checkpointer(
     require(accelerator, f"accelerate {accelerate.__version__}", *_LISTS.values(), "_dataloaders", "step")
     if accelerator.distributed_type.value in ("DEEPSPEED", "MEGATRON_LM", "XLA"):
         raise CheckpointError(f"{accelerator.distributed_type.value} cannot be checkpointed. Use DDP or FSDP instead")
-    kinds = {kind: getattr(accelerator, field) for kind, field in _LISTS.items()}
-    kinds["loader"] = [PerRank(one, _on_other_ranks) for one in accelerator._dataloaders if one.use_stateful_dataloader]
-    if accelerator._dataloaders and not kinds["loader"] and accelerator.is_main_process:
-        log.warning(
-            "the loaders' places in their data are not saved. For that, give the Accelerator "
-            "DataLoaderConfiguration(use_stateful_dataloader=True, use_seedable_sampler=True)"
-        )
-    found = {f"{kind}_{at}" if at else kind: one for kind, items in kinds.items() for at, one in enumerate(items)}
-    found |= {"scaler": accelerator.scaler} if accelerator.scaler is not None else {}
-    found["accelerator"] = loop_state(lambda: accelerator.step, lambda step: setattr(accelerator, "step", step))
     state = {} if state is None else state
+    kinds = {kind: getattr(accelerator, field) for kind, field in _LISTS.items()}
+    listed = [*(Members(state).values() if state else ()), *kinds["registered"]]
+    watched = [
+        _Loader(loader, accelerator, lambda: rank.saver.updates)
+        for loader in accelerator._dataloaders
+        if not _is_resumed_by(listed, loader)
+    ]
+    kinds["loader"] = [PerRank(loader, _on_other_ranks) for loader in watched]
+    found = {f"{kind}_{at}" if at else kind: one for kind, items in kinds.items() for at, one in enumerate(items)}
+    if accelerator.scaler is not None:
+        found["scaler"] = accelerator.scaler
+    found["accelerator"] = loop_state(lambda: accelerator.step, lambda step: setattr(accelerator, "step", step))
     if taken := [key for key in found if key in state and state[key] is not found[key]]:
         raise CheckpointError(f"the state has {abbreviate(taken)}, under which the accelerator's own objects are saved")
     state.update(found)
-    return as_checkpointer(open_rank(url, state, options))
+    optional = {key: "that loader starts a new epoch" for key in found if key.startswith("loader")}
+    hooks = PluginHooks(state, optional)
+    rank = open_rank(url, state, options, hooks)
+
+    def skip_first_batches(skip: Callable[..., Any], dataloader: Any, num_batches: int = 0) -> Any:
+        is_there = any(one.place.loader is dataloader and one.place.is_resuming for one in watched)
+        return dataloader if is_there else skip(dataloader, num_batches)
+
+    hooks.patches.enter_context(wrapped(accelerator, "skip_first_batches", skip_first_batches))
+    for loader in watched:
+        hooks.patches.enter_context(iterated_by(loader.place.loader, loader.read))
+    return as_checkpointer(rank)
+
+
+def _is_resumed_by(listed: list[Any], loader: Any) -> bool:
+    """Whether the program itself saves a plain loader's sampler or dataset, which then knows the place."""
+    if loader.use_stateful_dataloader:
+        return False
+    own = {id(one.value if isinstance(one, PerRank) else one) for one in listed}
+    return any(id(part) in own for part in parts_of(loader.base_dataloader))
+
+
+class _Loader:
+    """Tells a pass that a resume goes on with from one that is over, as an evaluation's is however it was left."""
+
+    def __init__(self, loader: Any, accelerator: Any, count_updates: Callable[[], int]) -> None:
+        loaders.forget_early_shuffle(loader)
+        self.place = Place(loader)
+        self._count_updates = count_updates
+        self._ranks = accelerator.num_processes
+        sizes = [size for part in parts_of(loader.base_dataloader) if (size := vars(part).get("batch_size"))]
+        self._batch_samples = (sizes[-1] if sizes else 1) * (1 if accelerator.split_batches else self._ranks)
+        self._under_way: list[Reading] = []
+        self._left: Reading | None = None  # a pass of training that the loop has broken off
+        self._starts_anew = False  # whether the loop has been seen to follow such a pass with another
+        self._saved_epoch = 0
+
+    def read(self, iterate: Callable[[], Iterator[Any]]) -> Iterator[Any]:
+        if self.place.resumed and self.place.loader.iteration != self._saved_epoch:
+            self.place.forget_pass()  # the loop has set another epoch
+        resumed = self.place.resumed
+        self._starts_anew |= self._left is not None
+        self._left = None
+        updates = self._count_updates()
+        self._under_way.append(reading := Reading())
+        try:
+            yield from self.place.read(reading, iterate)
+        finally:
+            self._under_way = [one for one in self._under_way if one is not reading]
+            if not reading.is_drained and self._count_updates() != updates:
+                self._left = None if self._starts_anew else reading
+            elif not reading.is_drained and resumed and resumed["taken"]:
+                self.load_state_dict(resumed)  # the loop has only looked at a batch
+
+    def state_dict(self) -> dict[str, Any]:
+        if self.place.resumed:
+            return self.place.resumed
+        reading = self._under_way[0] if self._under_way else self._left
+        is_ending = bool(reading and reading.is_drained)  # on its last batch it has not yet counted the epoch
+        return self.place.state_dict(None if is_ending else reading) | {
+            "epoch": self.place.loader.iteration + is_ending,
+            "sizes": [self._ranks, self._batch_samples],
+            "starts_anew": self._starts_anew,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        loader = self.place.loader
+        self._under_way = []
+        self._left = None
+        if "bookmark" not in state:  # release 0.2.0 saved only the state of a stateful loader
+            loaders.set_state(loader, state)
+            return
+        ranks, batch_samples = state["sizes"]
+        if state["taken"] and (ranks, batch_samples) != (self._ranks, self._batch_samples):
+            state = state | self.place.moved(state, state["taken"] * batch_samples // self._batch_samples)
+            state["sizes"] = [self._ranks, self._batch_samples]
+        self.place.load_state_dict(state)
+        self._starts_anew = state["starts_anew"]
+        self._saved_epoch = loader.iteration = state["epoch"]
 
 
 def _on_other_ranks(saved: list[Any], _rank: int, world_size: int) -> Any:
-    """Accelerate deals one sequence of batches to the ranks in turn. Go on from the last whole round of it."""
-
-    def rescaled(state: Any) -> Any:
-        if not isinstance(state, Mapping):
-            return state
-        if state.get("dataset_state") or state.get("fetcher_state"):
-            raise CheckpointError("a dataset with a state of its own cannot be dealt to another number of ranks")
-        counts = ("_num_yielded", "_sampler_iter_yielded", "_snapshot_step", "_steps_since_snapshot")
-        return {
-            name: item * len(saved) // world_size if name in counts else rescaled(item) for name, item in state.items()
-        }
-
-    return rescaled(saved[0])
+    """Accelerate deals one sequence of batches to the ranks in turn, so rank 0's place stands for all."""
+    return saved[0] if "bookmark" in saved[0] else rescaled(saved[0], len(saved), world_size)

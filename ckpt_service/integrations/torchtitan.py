@@ -90,7 +90,7 @@ class CheckpointManager(stock.CheckpointManager):
             raise SystemExit  # the trainer has no other way to stop
         if not self._should_save(curr_step, last_step):
             return False
-        job = None if is_seed else rank.save(curr_step, "sharded", None)
+        job = None if is_seed else rank.save(curr_step, "sharded", None, is_periodic=True)
         if last_step and job:
             rank.saver.wait(job)
         if last_step and (self.last_save_model_only or is_seed):

@@ -224,6 +224,12 @@ class SaveRequest:
     origin: Origin = Origin.ASKED
     wins: bool = False  # its score ranks among the best, so no later step can stand in for it
     is_accumulating: bool = False  # this rank has gradients that the save would lose, so it is postponed
+    is_periodic: bool = False  # a framework has called `save` by a schedule of its own
+
+    @property
+    def recurs(self) -> bool:
+        """Whether nobody has asked for this very step, so that a later save makes up for its failure."""
+        return self.scheduled or self.is_periodic
 
     @property
     def is_explicit(self) -> bool:

@@ -5,12 +5,12 @@ import logging
 import sys
 import time
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import replace
 from typing import Any, Self
 
 from ckpt_service.errors import CheckpointError, DivergedError, ServiceError, as_checkpoint_error
-from ckpt_service.format import Kind
+from ckpt_service.format import Kind, Saved
 from ckpt_service.options import Schedule, Source, SourceLike, as_source, chosen_step, state_keys, whole_number
 from ckpt_service.protocol import Settings, Transport
 from ckpt_service.protocol.coordinator.coordinator import Coordinator
@@ -47,6 +47,10 @@ class Hooks:
     def on_commit(self, checkpoint: CheckpointInfo) -> None:
         """Act on a commit, in the order saved. It needs `Settings.announces_commits`."""
 
+    def planning(self, saved: Saved, rank: int, undo: ExitStack) -> AbstractContextManager[None]:
+        """Fit the state to a checkpoint while all of it is planned for. `undo` runs unless that one is then written."""
+        return nullcontext()
+
     def on_restore(self, restored: Restored) -> None:
         """Act on a restore, whether the loop or an operator asked for it."""
 
@@ -55,6 +59,9 @@ class Hooks:
 
     def before_close(self) -> None:
         """Do what is left while the services still run. A job that is failing skips this."""
+
+    def after_close(self) -> None:
+        """Undo what the plug-in has changed in its framework, however the job has ended."""
 
 
 class Rank:
@@ -159,12 +166,13 @@ class Rank:
             self._refresh()
         return self._step
 
-    def save(self, step: int, kind: str, metrics: Metrics, durable: bool = True) -> SaveJob:
-        """Start a save. One that is not `durable` is only a snapshot."""
+    def save(self, step: int, kind: str, metrics: Metrics, durable: bool = True, is_periodic: bool = False) -> SaveJob:
+        """Start a save. One that is not `durable` is only a snapshot. A framework's own schedule `is_periodic`."""
         step, parsed = self._checked(step), Kind.parse(kind)
         if durable:
             self._scheduler.cancel_deferred()
-        request = SaveRequest(step, parsed, False, self._metrics.merged_with(step, metrics), durable)
+        merged = self._metrics.merged_with(step, metrics)
+        request = SaveRequest(step, parsed, False, merged, durable, is_periodic=is_periodic)
         self._step, self._saved_at = step, time.time()
         self._refresh()
         self.saver.raise_unheard_failures()
@@ -203,6 +211,7 @@ class Rank:
                 if (error := self._close(failing)) and raises:
                     raise as_checkpoint_error(error)
             finally:
+                self.hooks.after_close()
                 signals.release(self)
 
     def _close(self, failing: bool) -> CheckpointError | None:
@@ -276,7 +285,7 @@ class Rank:
         since, self._since, began, step = self._since, None, time.time(), self._step
         try:
             with self.saver.held_up.running(counted=False), self.saver.not_warming():
-                restored = self.restorer.restore(request)
+                restored = self.restorer.restore(request, self.hooks.planning)
             self._must_restore, since = False, since or StretchStart(time.time(), step, self.saver.held_up.total_s)
             if restored.source is not None:
                 self._scheduler.restart(restored.step)

@@ -131,7 +131,7 @@ def _remedy(good_step: int | None) -> str:
 
 
 def _still_failed(jobs: list[SaveJob]) -> list[SaveJob]:
-    """Pick the failures, but for the scheduled and the diverged saves that a later good commit has made up for."""
+    """Pick the failures, but for the recurring and the diverged saves that a later good commit has made up for."""
     last_good = max((at for at, job in enumerate(jobs) if job.is_good), default=-1)
     since = [job for job in jobs[last_good + 1 :] if job.error or job.divergence]
-    return [job for job in jobs[: last_good + 1] if job.error and not job.request.scheduled] + since
+    return [job for job in jobs[: last_good + 1] if job.error and not job.request.recurs] + since

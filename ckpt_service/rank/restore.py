@@ -8,7 +8,7 @@ sends all ranks on to the checkpoint before.
 
 import logging
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -31,6 +31,7 @@ from ckpt_service.transfer.save.catalog import Catalog
 log = logging.getLogger("ckpt_service")
 
 T = TypeVar("T")
+Planning = Callable[[Saved, int, ExitStack], AbstractContextManager[None]]  # as `Hooks.planning`
 
 _FROM_STORAGE = "some of the snapshot was lost from memory, and was read from storage"
 
@@ -59,7 +60,7 @@ class Restorer:
         self.whole: CheckpointInfo | None = None
         self.metrics: dict[str, float] | None = None  # of that, or of such a snapshot
 
-    def restore(self, request: RestoreRequest) -> Restored:
+    def restore(self, request: RestoreRequest, planning: Planning) -> Restored:
         session = self._session
         candidate = session.coordinator.call(Coordinator.begin_restore, session.caller, request)
         spoiled: set[Name] = set()
@@ -74,7 +75,7 @@ class Restorer:
                     # Its buffers are read in place, so they must not be unmapped meanwhile.
                     stack.enter_context(session.keeper.undisturbed())
                 stack.callback(self._sharing.stop_listening)
-                result = self._try(candidate, memory, spoiled)
+                result = self._try(candidate, memory, spoiled, planning)
             if isinstance(result, Restored):
                 for note in result.notes if session.rank == 0 else ():
                     log.warning("restore: %s", note)
@@ -82,22 +83,25 @@ class Restorer:
             candidate = result
         return Restored(0)
 
-    def _try(self, candidate: Candidate, memory: SnapshotStore | None, spoiled: set[Name]) -> Restored | Candidate:
+    def _try(
+        self, candidate: Candidate, memory: SnapshotStore | None, spoiled: set[Name], planning: Planning
+    ) -> Restored | Candidate:
         """Restore from one candidate, or return the next if it is damaged. `spoiled` collects what those wrote."""
         session, source = self._session, candidate.source
 
         def plan() -> tuple[Saved, Restoration]:
             folder = memory.folder if memory else candidate.location.open(session.settings.timeout_s, is_known=True)
             saved = open_saved(candidate, self._state, session.rank, session.world_size, folder=folder)
-            restoration = Restoration(
-                saved,
-                self._state,
-                source.only,
-                source.strict,
-                session.rank,
-                session.world_size,
-                session.settings.buffers,
-            )
+            with nullcontext() if source.only else planning(saved, session.rank, unless_checked):
+                restoration = Restoration(
+                    saved,
+                    self._state,
+                    source.only,
+                    source.strict,
+                    session.rank,
+                    session.world_size,
+                    session.settings.buffers,
+                )
             unless_checked.callback(restoration.abandon)
             if session.world_size > 1 and folder.store.is_remote(folder.path):
                 sharing.host = LOOPBACK if session.joined.is_on_one_node else session.transport.host

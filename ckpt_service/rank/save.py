@@ -57,7 +57,7 @@ class Saver:
         self.recent = RecentSaves(session, boundaries.interrupt)
         self.held: Boundary | None = None  # the last boundary, while it may yet have to be saved
         self.is_fenced = False  # whether a framework calls `before_optimizer_step` itself
-        self._updates = 0  # the calls of that
+        self.updates = 0  # the calls of that
         self._accumulation = Accumulation(self._watch, boundaries, warns=session.rank == 0)
 
     def start(self, request: SaveRequest, boundary: Boundary | None = None) -> SaveJob:
@@ -215,7 +215,7 @@ class Saver:
         return min(filter(None, (self._boundaries.step_s, self._watch.update_s)), default=0.0)
 
     def _learn_from(self, job: SaveJob | None) -> None:
-        if job and job.capture and not job.request.is_explicit:
+        if job and job.capture and (job.request.is_periodic or not job.request.is_explicit):
             self._overlap.on_spoiled([*job.capture.spoiled, *(job.spoiled or ())], job.pieces)
 
     def _boundary(self) -> Boundary:
@@ -246,15 +246,15 @@ class Saver:
 
     def _unseen_bytes(self, geometry: Geometry) -> float:
         """Bound what the next step may need of a GPU's memory beyond the peak so far."""
-        if not self._updates:
+        if not self.updates:
             return math.inf
-        if not self._watch.update_s and self._updates < _WARM_BEFORE_STEPS[-1]:
+        if not self._watch.update_s and self.updates < _WARM_BEFORE_STEPS[-1]:
             return int(geometry.sizes.sum())  # no pass may have run since the optimizer has had state
         return 0
 
     def before_optimizer_step(self) -> None:
         """Make the step wait for the late copy: on a GPU in its stream, so that this thread can run ahead."""
-        self._updates += 1
+        self.updates += 1
         self.held_up.count_stream_waits()
         if self.last and self.last.capture and not self.last.staged.is_set():
             with self.held_up.running():

@@ -7,6 +7,7 @@ another after it was given one, and an unbroken run does neither.
 import functools
 import sys
 from collections.abc import Iterator
+from contextlib import ExitStack
 from typing import Any
 
 from torch.utils.data import RandomSampler, SubsetRandomSampler, WeightedRandomSampler
@@ -15,6 +16,7 @@ from ckpt_service.state import random_states
 
 # In the loader's state dict, for what that leaves out. The loader ignores it.
 _EXTRAS = "_ckpt_service"
+_SHUFFLERS = RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
 
 def is_stateful_loader(value: Any) -> bool:
@@ -56,10 +58,28 @@ def set_state(loader: Any, state: dict[str, Any]) -> None:
         inner._get_iterator = functools.partial(_resume, inner)
 
 
+def as_finished(state: dict[str, Any]) -> dict[str, Any]:
+    """Make a state from which the loader starts a new pass, wherever the last one was left."""
+    if state.get(_EXTRAS, {}).get("is_unstarted"):
+        return state
+    return state | {"_iterator_finished": True}
+
+
+def forget_early_shuffle(loader: Any) -> None:
+    """Have a prepared loader draw its first order when the loop starts it, so that the draw can be made again.
+
+    With workers it has drawn one while it was being prepared, from a sampler that Accelerate may since have replaced.
+    """
+    inner = _inner(loader)
+    is_shuffled = any(isinstance(sampler, _SHUFFLERS) for sampler in _samplers(inner))
+    if is_stateful_loader(inner) and inner.num_workers and inner._initial_iter_for_state_dict and is_shuffled:
+        inner.load_state_dict({})
+
+
 def caveat(loader: Any) -> str | None:
     """Why it cannot go on in the order that it was in, if it cannot."""
     for sampler in _samplers(_inner(loader)):
-        if type(sampler) in (RandomSampler, SubsetRandomSampler, WeightedRandomSampler):
+        if type(sampler) in _SHUFFLERS:
             return (
                 f"goes on in another order, since torch's {type(sampler).__name__} keeps no state; use "
                 "StatefulDataLoader(shuffle=True), Accelerate's use_seedable_sampler, or ElasticSampler"
@@ -69,7 +89,14 @@ def caveat(loader: Any) -> str | None:
 
 def _resume(inner: Any) -> Any:
     del inner._get_iterator
-    with random_states.preserved():
+    is_finished = inner.next_iter_state.get("_iterator_finished")
+    with random_states.preserved(), ExitStack() as stack:
+        # torchdata goes through a finished pass before it starts the next, which must not move a sampler on.
+        for sampler in _samplers(inner) if is_finished else ():
+            if sampler in _seeded_samplers(inner):
+                stack.callback(sampler.set_epoch, sampler.epoch)
+            elif isinstance(sampler, _SHUFFLERS) and sampler.generator is not None:
+                stack.callback(sampler.generator.set_state, sampler.generator.get_state())
         return inner._get_iterator()
 
 

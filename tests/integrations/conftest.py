@@ -1,8 +1,9 @@
+import sys
+
 import pytest
 
 from ckpt_service.integrations import plugin
-from ckpt_service.rank.rank import Rank
-from tests.support import local
+from tests.support import local, table
 
 
 @pytest.fixture(autouse=True)
@@ -10,9 +11,17 @@ def in_this_process(monkeypatch):
     monkeypatch.setattr(plugin, "default_transport", lambda: local.TRANSPORT)
 
 
+@pytest.fixture(autouse=True)
+def fresh_accelerator():
+    """Accelerate keeps its device and its precision for the life of a process."""
+    yield
+    if state := sys.modules.get("accelerate.state"):
+        state.AcceleratorState._reset_state(reset_partial_state=True)
+        state.GradientState._reset_state()
+
+
 @pytest.fixture
-def opened(monkeypatch):
+def opened():
     """The ranks that plug-ins have opened."""
-    ranks, join = [], Rank.join
-    monkeypatch.setattr(Rank, "join", lambda *args: ranks.append(join(*args)) or ranks[-1])
-    return ranks
+    with table.noting_ranks() as ranks:
+        yield ranks

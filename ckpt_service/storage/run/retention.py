@@ -16,6 +16,9 @@ from ckpt_service.storage.run.run import Attempt, Run
 from ckpt_service.storage.run.standing import Standings
 from ckpt_service.storage.stores import in_parallel
 
+# A framework that picks its own best checkpoint gives each this metric: its step if it is the best so far, or else -1.
+BEST_MARK = "trainer_best_step"
+
 _LEFT_BEHIND = "a restore left it behind"
 
 
@@ -48,7 +51,8 @@ def retained(
         places = {(item.step, scores[item]): item for item in reversed(newest_first) if not math.isnan(scores[item])}
         scored = sorted(places.values(), reverse=True)
         # With no score at all the metric's name is more likely misspelt than every checkpoint bad.
-        kept |= set(sorted(scored, key=scores.__getitem__)[: keep.best]) if scored else scores.keys()
+        is_misspelt = not scored and not any(BEST_MARK in found for found in metrics.values())
+        kept |= scores.keys() if is_misspelt else set(sorted(scored, key=scores.__getitem__)[: keep.best])
     return kept
 
 
@@ -109,8 +113,17 @@ class Selection:
             kept |= retained(keep, metrics, [item for item in lineage if item in metrics], parents)
         if newest_safety and (keep.keeps_all or keep.last):
             kept.add(newest_safety)
+        kept |= self._marked_best(kept, good)
         reasons = {item: self._reason(item in current) for item in good if item not in kept}
         return reasons | dict.fromkeys(safety - kept, "it was only a safety save, and there are newer checkpoints")
+
+    def _marked_best(self, kept: set[Attempt], good: list[Attempt]) -> set[Attempt]:
+        """Find the best that leads to each one that stays. A job that goes on from there may end by loading it."""
+        marked = {item for item in good if self.manifests[item].metrics.get(BEST_MARK, -1) >= 0}
+        if marked <= kept:
+            return set()
+        parents = Ancestry(self._run, marked | kept).parents
+        return {parent for item in kept - marked if (parent := parents[item])}
 
     def _branch_ends(self, good: list[Attempt], lineage: list[Attempt]) -> list[Attempt]:
         """Find the newest that each rollback has left behind, until the run has passed it. It may be a mistake."""

@@ -37,14 +37,19 @@ def asked(opened, request):
     return action
 
 
-def launched(module, folder, ranks, status=0, **options):
-    """Run a module's `main` in new processes, with torchrun's variables. Returns what each rank has last recorded."""
-    folder.mkdir(exist_ok=True)
+def on_ranks(ranks, function, *args):
+    """Call a function in new processes, with torchrun's variables. Returns their statuses."""
     shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "TORCHELASTIC_RUN_ID": "test", "GROUP_RANK": 0}
     shared |= {"WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
     envs = [shared | {"RANK": rank, "LOCAL_RANK": rank} for rank in range(ranks)] if ranks > 1 else [{}]
     envs = [{name: str(value) for name, value in env.items()} for env in envs]
-    statuses = forks.statuses_of(_main, module, str(folder), options, envs=envs, preload=_PRELOADED)
+    return forks.statuses_of(function, *args, envs=envs, preload=_PRELOADED)
+
+
+def launched(module, folder, ranks, status=0, **options):
+    """Run a module's `main` on ranks. Returns what each has last recorded."""
+    folder.mkdir(exist_ok=True)
+    statuses = on_ranks(ranks, _main, module, str(folder), options)
     # A rank may see the other's death just before its own.
     assert status in statuses and set(map(bool, statuses)) == {bool(status)}, statuses
     return [json.loads((folder / f"batches-{rank}").read_text()) for rank in range(ranks)]

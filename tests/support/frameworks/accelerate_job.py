@@ -25,7 +25,7 @@ class Tally:
         self.count = state["count"]
 
 
-def main(folder, stock=False, kill_after=None, seed=0, workers=0, die=lambda: os.kill(os.getpid(), 9)):
+def main(folder, stock=False, kill_after=None, seed=0):
     """Returns the step, the samples, the loss and a registered count for each of this rank's batches."""
     torch.manual_seed(seed)
     loading = DataLoaderConfiguration(use_stateful_dataloader=True, use_seedable_sampler=True, data_seed=3)
@@ -34,7 +34,7 @@ def main(folder, stock=False, kill_after=None, seed=0, workers=0, die=lambda: os
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
     parts = (
         torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.95),
-        DataLoader(range(SAMPLES), 2, True, num_workers=workers),
+        DataLoader(range(SAMPLES), 2, True),
     )
     model, optimizer, scheduler, loader = accelerator.prepare(model, optimizer, *parts)
     accelerator.register_for_checkpointing(tally := Tally())
@@ -58,6 +58,6 @@ def main(folder, stock=False, kill_after=None, seed=0, workers=0, die=lambda: os
                         ckpt._rank.saver.settle()
                         record(folder, batches)
                         accelerator.wait_for_everyone()
-                        die()
+                        os.kill(os.getpid(), 9)
     record(folder, batches)
     return batches

@@ -11,7 +11,6 @@ from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.utils.data import DataLoader
-from torchdata.stateful_dataloader import StatefulDataLoader
 
 from ckpt_service import Schedule, list_checkpoints
 from ckpt_service.integrations.lightning import CheckpointCallback
@@ -69,15 +68,16 @@ class FSDPOnAnyDevice(FSDPStrategy):
         return FullyShardedDataParallel(model, device_id=self.root_device, auto_wrap_policy=policy, **self.kwargs)
 
 
-def fit(task, *callbacks, loader=None, ckpt_path=None, **arguments):
-    loader = {"shuffle": True, **(loader or {})}
-    kind = StatefulDataLoader if loader.pop("stateful", False) else DataLoader
-    loader |= {"generator": torch.Generator().manual_seed(5)} if loader.get("generator") else {}
+def fit(task, *callbacks, ckpt_path=None, **arguments):
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "accelerator": "cpu"}
     defaults = {"max_epochs": 3, "accumulate_grad_batches": 3, "enable_checkpointing": bool(callbacks)}
     trainer = lightning.Trainer(callbacks=list(callbacks), **quiet | defaults | arguments)
     trainer.fit(
-        task, kind(range(SAMPLES), 2, **loader), DataLoader(range(4), 2), ckpt_path=ckpt_path, weights_only=False
+        task,
+        DataLoader(range(SAMPLES), 2, shuffle=True),
+        DataLoader(range(4), 2),
+        ckpt_path=ckpt_path,
+        weights_only=False,
     )
     return trainer
 

@@ -1,0 +1,277 @@
+"""One call of `fit`, on one rank.
+
+A boundary lies just before an epoch's first hooks, or within an epoch just before a batch is fetched: validation and
+the schedulers have had their turn. Lightning has no hook there, so a few methods of the trainer's loops are wrapped.
+
+A resume within an epoch calls the hooks for its start again, since they may set what no checkpoint has. They may as
+well change what it has, so that is then restored once more.
+"""
+
+import os
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Any
+
+import lightning
+from lightning.pytorch.strategies import DeepSpeedStrategy
+
+from ckpt_service.errors import CheckpointError
+from ckpt_service.integrations.lightning import callbacks, slurm
+from ckpt_service.integrations.lightning.records import Entries, Records
+from ckpt_service.integrations.patching import replaced, wrapped
+from ckpt_service.integrations.plugin import Accessors, PluginHooks, loop_state, open_rank, require
+from ckpt_service.integrations.structure import Structure
+from ckpt_service.options import SIGNALS, signal_numbers
+from ckpt_service.rank import signals
+from ckpt_service.rank.exits import is_failure
+from ckpt_service.results import Restored
+from ckpt_service.state import random_states
+
+_FRAMEWORK = f"lightning {lightning.__version__}"
+
+
+class _Stage(Enum):
+    BETWEEN_EPOCHS = auto()
+    IN_EPOCH = auto()
+    REENTERING = auto()  # an epoch whose counts Lightning must not reset
+
+
+@dataclass
+class _Restored:
+    own: Entries = field(default_factory=dict)
+    shared: Entries = field(default_factory=dict)
+    random_states: dict[str, Any] = field(default_factory=dict)
+
+
+class Fit:
+    def __init__(self, trainer: Any, url: str | os.PathLike[str], options: dict[str, Any]) -> None:
+        _check(trainer)
+        self._trainer = trainer
+        self._loop = trainer.fit_loop
+        self._url = url
+        self._options = options
+        self.patches = ExitStack()
+        self._records = Records(trainer, self.patches)
+        self._stage = _Stage.BETWEEN_EPOCHS
+        self._dumped: tuple[Entries, Entries] | None = None  # at the last boundary
+        self._restored: _Restored | None = None  # until the loops have gone on from it
+        self._is_over = False  # whether the last save has been made
+        self._metric: Any = None
+        self.patches.enter_context(wrapped(trainer, "_run_stage", self._run))
+
+    def _run(self, run: Callable[[], Any]) -> Any:
+        failure = None
+        self._open()
+        try:
+            self._restore()
+            self._take_up()
+            self._note_position()
+            with ExitStack() as stack:
+                self._wrap_loops(stack)
+                return run()
+        except BaseException as error:
+            failure = error
+            raise
+        finally:
+            self.patches.close()
+            self._rank.close(failing=is_failure(failure))
+
+    def _open(self) -> None:
+        trainer, options = self._trainer, dict(self._options)
+        self._records.note_start()
+        optimizers = trainer.optimizers
+        state = {
+            "model": trainer.strategy.model,
+            "optimizer": optimizers[0] if len(optimizers) == 1 else optimizers,
+            "lightning": loop_state(lambda: self._dump()[0], lambda own: setattr(self._arriving(), "own", own)),
+            "extras": Accessors(lambda: self._dump()[1], lambda shared: setattr(self._arriving(), "shared", shared)),
+        }
+        hooks = PluginHooks(state, {}, Structure(trainer.lightning_module, optimizers))
+        if numbers := signal_numbers(options.get("signals", SIGNALS)):
+            options["signals"] = {*numbers, *filter(None, [slurm.requeue_signal(trainer)])}
+            trainer._signal_connector.teardown()  # its handlers would end the loop with no save of ours
+        self._rank = open_rank(self._url, state, options, hooks)
+
+    def _wrap_loops(self, stack: ExitStack) -> None:
+        loop, epoch_loop = self._loop, self._loop.epoch_loop
+        stack.enter_context(wrapped(loop, "on_advance_start", self._start_epoch))
+        stack.enter_context(wrapped(epoch_loop, "reset", self._reset_epoch))
+        stack.enter_context(wrapped(epoch_loop, "advance", self._advance))
+        stack.enter_context(wrapped(loop, "on_advance_end", self._end_epoch))
+        stack.enter_context(wrapped(loop, "on_run_end", self._end))
+        if self._restored:
+            stack.enter_context(replaced(self._trainer, _run_sanity_check=lambda: None))
+            stack.enter_context(wrapped(loop, "on_run_start", self._start_again))
+            stack.enter_context(wrapped(loop, "run", self._run_again))
+
+    # Restoring
+
+    def _arriving(self) -> _Restored:
+        self._restored = self._restored or _Restored()
+        return self._restored
+
+    def _restore(self) -> Restored:
+        return self._rank.restore(None, None, None, True)
+
+    def _take_up(self) -> None:
+        if self._restored and not self._restored.own:
+            self._restored = None  # it was only some keys of another run
+        if restored := self._restored:
+            restored.random_states = random_states.capture()
+            self._records.take_up(restored.own, restored.shared)
+
+    def _start_again(self, start: Callable[[], None]) -> None:
+        with random_states.preserved():
+            start()
+
+    def _run_again(self, run: Callable[[], None]) -> None:
+        """A job that had made its last save may not have got to the hooks at the end, so those run again."""
+        assert self._restored
+        loop, is_mid_epoch = self._loop, self._restored.own["is_mid_epoch"]
+        if not loop.skip:
+            return run()
+        self._is_over = True
+        loop.reset()
+        loop.on_run_start()
+        if is_mid_epoch:
+            loop.on_advance_start()
+            loop.on_advance_end()
+        self._restored = None
+        loop.on_run_end()
+
+    def _go_on(self, start_epoch: Callable[[], None]) -> None:
+        assert self._restored
+        restored = self._restored
+        is_mid_epoch = restored.own["is_mid_epoch"]
+        if is_mid_epoch:
+            start_epoch()
+            if callbacks.may_write_at_epoch_start(self._trainer):
+                self._restored = _Restored()
+                self._restore()
+                if self._restored.own["entries"]["loops"] != restored.own["entries"]["loops"]:
+                    self._take_up()  # it has fallen back to another checkpoint
+                    return self._go_on(start_epoch)
+                restored.shared = self._restored.shared
+            self._records.take_up_again(restored.own, restored.shared)
+        random_states.put_back(restored.random_states)
+        self._records.go_on(restored.own)
+        self._restored = None
+        self._note_position()
+        if is_mid_epoch:
+            self._stage = _Stage.REENTERING
+            self._loop._resuming_from_checkpoint = True  # or it would start the iterators again
+        else:
+            start_epoch()
+
+    def _note_position(self) -> None:
+        self._step = self._trainer.global_step
+        self._saved_batch = self._loop.total_batch_idx
+        self._new_metrics()
+
+    # Training
+
+    def _start_epoch(self, start: Callable[[], None]) -> None:
+        if not self._restored:
+            self._at_boundary()
+        if self._restored:
+            self._go_on(start)
+        else:
+            start()
+
+    def _reset_epoch(self, reset: Callable[[], None]) -> None:
+        if self._stage is not _Stage.REENTERING:
+            reset()
+        self._stage = _Stage.IN_EPOCH
+
+    def _advance(self, advance: Callable[[Any], None], fetcher: Any) -> None:
+        self._at_boundary()
+        if self._restored:
+            raise StopIteration
+        advance(fetcher)
+
+    def _end_epoch(self, end: Callable[[], None]) -> None:
+        if self._restored:  # the epoch has been left for another
+            self._stage = _Stage.BETWEEN_EPOCHS
+            return
+        if self._is_cut_short():
+            self._save_last()  # so that a job with more steps goes on in this very epoch
+        self._stage = _Stage.BETWEEN_EPOCHS
+        end()
+
+    def _is_cut_short(self) -> bool:
+        epoch_loop = self._loop.epoch_loop
+        has_batches = not (epoch_loop._num_ready_batches_reached() or self._loop._data_fetcher.done)
+        return has_batches and epoch_loop.done and not epoch_loop._should_accumulate()
+
+    def _end(self, end: Callable[[], None]) -> None:
+        """Save before the hooks at the end of training, one of which puts averaged weights in the model."""
+        self._save_last()
+        end()
+
+    def _at_boundary(self) -> None:
+        trainer, rank = self._trainer, self._rank
+        saves_epoch = self._stage is _Stage.BETWEEN_EPOCHS and not self._options.get("schedule")
+        saves_epoch &= self._loop.total_batch_idx != self._saved_batch
+        if trainer.global_step == self._step and not saves_epoch:
+            return
+        self._step = trainer.global_step
+        self._dumped = None
+        metrics = self._new_metrics()
+        rank.step(self._step, None if saves_epoch else metrics)  # a score would save this step twice
+        if self._restored:
+            self._take_up()
+        elif rank.should_stop:
+            self._stop()
+        elif saves_epoch:
+            self._saved_batch = self._loop.total_batch_idx
+            rank.save(self._step, "sharded", metrics, is_periodic=True)
+        if self._stage is _Stage.BETWEEN_EPOCHS and callbacks.may_write_at_epoch_start(trainer):
+            rank.saver.fence()
+
+    def _stop(self) -> None:
+        trainer, received = self._trainer, signals.received(self._rank)
+        self._is_over = True
+        self._rank.saver.settle()
+        slurm.requeue_if_asked(trainer, received)
+        if received:
+            self._rank.close()
+        trainer.should_stop = True
+        self._loop.min_epochs = 0
+        self._loop.epoch_loop.min_steps = None
+        raise StopIteration
+
+    def _save_last(self) -> None:
+        if not (self._is_over or self._restored):
+            self._is_over = True
+            self._dumped = None
+            self._rank.save(self._trainer.global_step, "sharded", self._new_metrics())
+        self._rank.saver.fence()
+
+    def _new_metrics(self) -> dict[str, Any] | None:
+        """Give the metric that `keep` goes by, if it has been logged anew."""
+        name = self._rank.session.settings.keep.metric
+        before = self._metric
+        self._metric = self._trainer._logger_connector._callback_metrics.get(name)
+        if name is None or self._metric is None or self._metric is before:
+            return None
+        return {name: self._metric}
+
+    def _dump(self) -> tuple[Entries, Entries]:
+        if self._dumped is None:
+            self._dumped = self._records.dump(self._stage is _Stage.IN_EPOCH, self._is_over)
+        return self._dumped
+
+
+def _check(trainer: Any) -> None:
+    if isinstance(trainer.strategy, DeepSpeedStrategy):
+        raise CheckpointError("CheckpointCallback cannot checkpoint a DeepSpeed engine. Use FSDP instead")
+    loop = trainer.fit_loop
+    require(trainer, _FRAMEWORK, "_checkpoint_connector", "_signal_connector", "_run_stage", "_run_sanity_check")
+    require(trainer._checkpoint_connector, _FRAMEWORK, "_loaded_checkpoint", "_get_lightning_module_state_dict")
+    require(trainer._logger_connector, _FRAMEWORK, "_callback_metrics", "_first_loop_iter", "_current_fx")
+    require(loop, _FRAMEWORK, "on_advance_start", "on_advance_end", "on_run_end", "on_iteration_done")
+    require(loop, _FRAMEWORK, "_data_fetcher", "_load_combined_loader_states", "_resuming_from_checkpoint")
+    require(loop.epoch_loop, _FRAMEWORK, "advance", "reset", "batch_progress", "_results")
+    callbacks.refuse_inexact(trainer)

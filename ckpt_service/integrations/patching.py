@@ -1,0 +1,45 @@
+"""Changing one object of a framework for the length of a block. No class and no module of theirs is changed."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+# Accelerate's loaders hide the usual attribute behind a property.
+_set_class = vars(object)["__class__"].__set__
+
+
+@contextmanager
+def replaced(owner: Any, **values: Any) -> Iterator[None]:
+    """Give an object other attributes, even if it refuses an assignment, as a DataLoader does."""
+    fields = vars(owner)
+    before = {name: fields[name] for name in values if name in fields}
+    fields.update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            fields.pop(name, None)
+        fields.update(before)
+
+
+def wrapped(owner: Any, name: str, wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Send an object's calls of a method to `wrapper`, which is given that method first."""
+    return replaced(owner, **{name: functools.partial(wrapper, getattr(owner, name))})
+
+
+@contextmanager
+def iterated_by(owner: Any, wrapper: Callable[[Callable[[], Iterator[Any]]], Iterator[Any]]) -> Iterator[None]:
+    """Do as `wrapped` for `__iter__`, which Python looks up in the class."""
+    kind = type(owner)
+
+    def iterate(self: Any) -> Iterator[Any]:
+        if self is not owner:  # a copy
+            return kind.__iter__(self)
+        return wrapper(functools.partial(kind.__iter__, self))
+
+    _set_class(owner, type(kind.__name__, (kind,), {"__iter__": iterate}))
+    try:
+        yield
+    finally:
+        _set_class(owner, kind)

@@ -1,0 +1,218 @@
+"""The place of one loader, or of any other iterable, in its data."""
+
+import copy
+import functools
+import logging
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from itertools import chain, islice
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from ckpt_service.errors import CheckpointError
+from ckpt_service.integrations.places.generators import Generators, States, parts_of
+from ckpt_service.integrations.places.tape import MAX_INTERRUPTIONS, START, Tape
+from ckpt_service.integrations.places.workers import Origin, Workers, states_after
+from ckpt_service.state import loaders
+from ckpt_service.state.data import accessors
+
+log = logging.getLogger("ckpt_service")
+
+_END = object()
+
+
+class _Way(Enum):
+    """How a resumed pass gets past the batches that were used."""
+
+    INDEXES = auto()  # it skips their indexes, and loads nothing
+    OWN_STATE = auto()  # the loader has a state dict
+    REREADING = auto()  # it loads them again, and drops them
+
+
+@dataclass
+class Pass:
+    """One iteration over the loader."""
+
+    tape: Tape
+    origin: Origin
+    position: int = 0  # the number of the next fetch
+    worker_states: dict[int, dict[int, bytes]] = field(default_factory=dict)  # by position, for the last few
+    state_before: Any = None  # the loader's own, before the last fetch
+
+
+class Bookmark:
+    """Iterates in the loader's stead, and notes where it is.
+
+    Args:
+        loader: Any iterable.
+        ahead: The most batches that the framework has fetched and not used, at a save.
+        rereads: Whether the framework needs the used batches once more, and drops them itself.
+        holder: A wrapper that keeps the loader's state dict, and allows for the batches that it reads ahead.
+    """
+
+    def __init__(self, loader: Any, ahead: int = 0, rereads: bool = False, holder: Any = None) -> None:
+        self.loader = loader
+        self._ahead = ahead
+        self._access = accessors(loader) and accessors(loader if holder is None else holder)
+        self._keeps_state_before = bool(self._access and ahead and holder is None)
+        is_plain = type(loader).__iter__ is DataLoader.__iter__ if isinstance(loader, DataLoader) else False
+        if isinstance(loader, DataLoader) and loader.num_workers and not loader.in_order:
+            raise CheckpointError("a loader with in_order=False has no place that a resume could go on from. Remove it")
+        parts = parts_of(loader)
+        if self._access:
+            self._way = _Way.OWN_STATE
+            parts = _not_in_its_state(loader, parts)
+        elif is_plain and not rereads and not isinstance(loader.dataset, IterableDataset):
+            self._way = _Way.INDEXES
+        else:
+            self._way = _Way.REREADING
+        self._generators = Generators(parts)
+        self._workers = Workers(loader) if is_plain and loader.num_workers and not self._access else None
+        self.current: Pass | None = None
+        self._resumed: dict[str, Any] | None = None  # a saved pass, which the next iteration goes on with
+
+    def __len__(self) -> int:
+        return len(self.loader)
+
+    def __iter__(self) -> Iterator[Any]:
+        origin = self._workers.origin() if self._workers else Origin({})
+        self.current = current = Pass(self._new_tape(), origin)
+        if saved := self._resumed:
+            self._resumed = None
+            iterator = self._resume(current, saved)
+        else:
+            iterator = current.tape.record(START, self._start)
+        return iter(functools.partial(self._fetch, current, iterator), _END)
+
+    def _new_tape(self) -> Tape:
+        if getattr(self.loader, "num_workers", 0) and isinstance(self.loader, DataLoader):
+            return Tape(self._generators, recent=0, is_whole=False)  # it loads nothing in this process
+        return Tape(self._generators, self._ahead, is_whole=self._way is _Way.REREADING)
+
+    def _start(self, skipped: int = 0) -> Iterator[Any]:
+        return self._workers.start(skipped) if self._workers else iter(self.loader)
+
+    def _fetch(self, current: Pass, iterator: Iterator[Any]) -> Any:
+        number = current.position
+        if self._workers:
+            current.worker_states[number] = states_after(iterator)
+            current.worker_states.pop(number - self._workers.count - self._ahead, None)
+        if self._access and self._keeps_state_before:
+            current.state_before = copy.deepcopy(self._access.get())
+        current.position += 1
+        batch = current.tape.run(number, functools.partial(next, iterator, _END))
+        if self._workers:
+            current.worker_states[number + 1] = states_after(iterator)
+        return batch
+
+    def _resume(self, current: Pass, saved: dict[str, Any]) -> Iterator[Any]:
+        tape = current.tape.loaded(saved["tape"])
+        position = saved["position"]
+        current.position = skipped = self._skipped(position)
+        iterator: Any = tape.repeat(START, functools.partial(self._start, skipped))
+        if self._way is _Way.INDEXES and skipped and not self._workers:
+            tape.repeat(0, lambda: deque(islice(iterator._sampler_iter, skipped), maxlen=0))
+        elif self._way is _Way.OWN_STATE and type(getattr(iterator, "_sampler_iter", None)) is islice:
+            # torchdata skips through a sampler that has no state, and would draw its order at the next fetch.
+            first = tape.repeat(0, lambda: list(islice(iterator._sampler_iter, 1)))
+            iterator._sampler_iter = chain(first, iterator._sampler_iter)
+        if tape.has_gaps:
+            log.warning(
+                "the data is read again up to its place. It has drawn from a random generator in turns with training "
+                "more than %d times, so if its order depends on those draws, it goes on in another order. Give the "
+                "dataset a generator of its own, or give the loader workers",
+                MAX_INTERRUPTIONS,
+            )
+        while current.position < position and self._fetch(current, iterator) is not _END:
+            pass
+        return iterator
+
+    def _skipped(self, position: int) -> int:
+        """Count the batches before a position that need not be loaded. Workers take turns, so they skip rounds."""
+        if self._way is _Way.REREADING:
+            return 0
+        return position - position % self._workers.count if self._workers else position
+
+    def state_dict(self, ahead: int | None) -> dict[str, Any]:
+        """Give the place `ahead` fetches back, or with None the state for a new pass."""
+        current = None if ahead is None else self.current
+        origin = self._workers.origin() if self._workers and not current else Origin({})
+        state: dict[str, Any] = {"pass": None}
+        if self._access and current and ahead and current.state_before:
+            state["loader"] = current.state_before
+        elif self._access:
+            is_left = self.current is not None and current is None
+            state["loader"] = self._finished_state() if is_left else self._access.get()
+        state["own"] = self._generators.own_states()
+        if current:
+            position = max(current.position - (ahead or 0), 0)
+            state["pass"] = {"position": position, "tape": current.tape.state_dict()}
+            states = current.worker_states.get(self._skipped(position)) or current.origin.states
+            origin = current.origin._replace(states=states)
+        if self._workers:
+            state["workers"] = {"count": self._workers.count, **origin._asdict()}
+        return state
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Have the next iteration go on from there."""
+        self.current = None
+        self._resumed = state["pass"]
+        if self._access and state.get("loader") is not None:
+            self._access.set(state["loader"])
+        self._generators.load_own(state.get("own", {}))
+        workers = dict(state.get("workers", {}))
+        count = workers.pop("count", None)
+        if self._workers:
+            self._workers.restart_from(Origin(**workers) if count == self._workers.count else Origin({}))
+        if (
+            self._resumed
+            and self._way is _Way.REREADING
+            and count not in (None, getattr(self.loader, "num_workers", 0))
+        ):
+            log.warning("the iterable dataset was read by %d workers, and may go on in another order", count)
+
+    def forget_pass(self) -> None:
+        """Have the next iteration start from the beginning after all."""
+        if self._resumed and self._access:
+            self.load_state_dict({"pass": None, "loader": self._finished_state()})
+        self._resumed = None
+
+    def _finished_state(self) -> Any:
+        assert self._access
+        state = self._access.get()
+        return loaders.as_finished(state) if loaders.is_stateful_loader(self.loader) else state
+
+    def upgraded(self, start: States | None, stateful: Iterator[Any]) -> dict[str, Any]:
+        """Make a state at the start of a pass from what release 0.2.0 saved: the states that its order came from."""
+        if self._access:
+            return {"pass": {"position": 0, "tape": {"fetches": 0}}, "loader": next(stateful)}
+        tape: dict[str, Any] = {"fetches": 0}
+        if start:
+            names = [name for name in self._generators.own_states() if name.endswith("Sampler.generator")]
+            start = start | dict.fromkeys(names if start["own"] is not None else (), start["own"])
+            tape = {"start": start, "interruptions": {0: start}, "fetches": 1}
+        state: dict[str, Any] = {"pass": {"position": 0, "tape": tape}}
+        if self._workers:
+            state["workers"] = {"count": self._workers.count, "states": {}, "seeded_from": torch.get_rng_state()}
+        return state
+
+
+def moved(state: dict[str, Any] | None, position: int) -> dict[str, Any]:
+    """Give a place in the same order as a saved one, for a loader whose batches are cut in another way."""
+    state = state or {"pass": None}
+    tape = state["pass"]["tape"] if state["pass"] else {}
+    first = {number: drawn for number, drawn in tape.get("interruptions", {}).items() if number == 0}
+    tape = {"start": tape.get("start", {}), "interruptions": first, "fetches": max(position, len(first))}
+    workers = state["workers"] | {"states": {}} if state.get("workers") else {}
+    return state | {"pass": {"position": position, "tape": tape}, "workers": workers}
+
+
+def _not_in_its_state(loader: Any, parts: list[Any]) -> list[Any]:
+    """torchdata's state leaves out the parts that have none of their own. Any other loader is taken at its word."""
+    if not loaders.is_stateful_loader(loader):
+        return []
+    return [part for part in parts if not (accessors(part) or isinstance(part, IterableDataset))]

@@ -1,0 +1,110 @@
+"""The place of a loader that Accelerate may have prepared. Those read ahead, and may deal out one rank's batches."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+from accelerate import PartialState
+from accelerate.data_loader import DataLoaderDispatcher
+
+from ckpt_service.errors import CheckpointError
+from ckpt_service.integrations.patching import replaced
+from ckpt_service.integrations.places.bookmark import Bookmark, Pass, moved
+from ckpt_service.state import loaders
+
+# The state of a loader that has not been read yet.
+UNREAD: dict[str, Any] = {"taken": 0, "bookmark": {"pass": None}}
+
+
+@dataclass
+class Reading:
+    """A pass, as the training loop sees it."""
+
+    taken: int = 0  # batches
+    inner: Pass | None = None
+    is_drained: bool = False
+
+
+class Place:
+    def __init__(self, loader: Any) -> None:
+        self.loader = loader
+        inner = vars(loader).get("base_dataloader", loader) if hasattr(loader, "__dict__") else loader
+        self._is_prepared = inner is not loader
+        is_dispatched = isinstance(loader, DataLoaderDispatcher)
+        self._fetches_a_batch = 1
+        if is_dispatched and not loader.split_batches:
+            self._fetches_a_batch = PartialState().num_processes
+        # It fills up its last batch from its first.
+        self._rereads = is_dispatched and not loaders.is_stateful_loader(inner)
+        ahead = self._fetches_a_batch * (1 + is_dispatched) if self._is_prepared else 0
+        self._bookmark = Bookmark(inner, ahead, self._rereads, loader if self._is_prepared else None)
+        self.resumed: dict[str, Any] | None = None  # the state that was loaded, until a pass has started
+
+    @property
+    def is_resuming(self) -> bool:
+        """Whether the next pass goes on from the middle."""
+        return bool(self.resumed and self.resumed["taken"])
+
+    def read(self, reading: Reading, iterate: Callable[[], Iterator[Any]]) -> Iterator[Any]:
+        """Yield the batches of a pass, which `iterate` starts for a prepared loader."""
+        saved, self.resumed = self.resumed, None
+        reading.taken = saved["taken"] if saved else 0
+        if not self._is_prepared:
+            batches = iter(self._bookmark)
+            reading.inner = self._bookmark.current
+            for batch in batches:
+                reading.taken += 1
+                yield batch
+            reading.is_drained = True
+            return
+        with ExitStack() as starting:
+            starting.enter_context(replaced(self._bookmark.loader, __iter__=self._bookmark.__iter__))
+            if saved and saved["bookmark"]["pass"]:
+                skipped = reading.taken if self._rereads else 0
+                starting.enter_context(replaced(self.loader, skip_batches=skipped, rng_types=None))
+            for batch in iterate():
+                starting.close()
+                reading.inner = reading.inner or self._bookmark.current
+                reading.taken += 1
+                reading.is_drained = self.loader.end_of_dataloader
+                yield batch
+        reading.is_drained = True
+
+    def state_dict(self, reading: Reading | None) -> dict[str, Any]:
+        """Give the place in a pass, or with None the state for a new one."""
+        if self.resumed:
+            return self.resumed
+        if reading is None or reading.inner is None:
+            return {"taken": 0, "bookmark": self._bookmark.state_dict(None)}
+        self._bookmark.current = reading.inner
+        used = 0 if self._rereads else reading.taken * self._fetches_a_batch
+        return {"taken": reading.taken, "bookmark": self._bookmark.state_dict(max(reading.inner.position - used, 0))}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.resumed = state
+        self._bookmark.load_state_dict(state["bookmark"])
+
+    def forget_pass(self) -> None:
+        self.resumed = None
+        self._bookmark.forget_pass()
+
+    def moved(self, state: dict[str, Any] | None, taken: int) -> dict[str, Any]:
+        """Give a place in the same order as a saved one, after `taken` batches of the present size."""
+        position = 0 if self._rereads else taken * self._fetches_a_batch
+        bookmark = moved(state and state["bookmark"], position)
+        if self._rereads:
+            bookmark["pass"]["tape"]["fetches"] = max(taken * self._fetches_a_batch, 1)
+        if state and state["taken"] and bookmark.get("loader"):
+            bookmark["loader"] = rescaled(bookmark["loader"], taken, state["taken"])
+        return {"taken": taken, "bookmark": bookmark}
+
+
+def rescaled(state: Any, new: int, old: int) -> Any:
+    """Scale the counts of batches in the state of a StatefulDataLoader."""
+    if not isinstance(state, Mapping):
+        return state
+    if state.get("dataset_state") or state.get("fetcher_state"):
+        raise CheckpointError("a dataset with a state of its own cannot be dealt to another number of ranks")
+    counts = ("_num_yielded", "_sampler_iter_yielded", "_snapshot_step", "_steps_since_snapshot")
+    return {name: item * new // old if name in counts else rescaled(item, new, old) for name, item in state.items()}

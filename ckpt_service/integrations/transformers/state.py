@@ -1,0 +1,60 @@
+"""The state that a Trainer saves."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from ckpt_service.errors import CheckpointError
+from ckpt_service.format import Saved
+from ckpt_service.integrations.plugin import PluginHooks
+from ckpt_service.integrations.pretrained import pretrained_state
+from ckpt_service.integrations.structure import Structure
+from ckpt_service.results import Restored
+from ckpt_service.state.per_rank import PerRank
+
+RECORDS = "trainer"
+
+
+def only_a_model(path: str) -> CheckpointError:
+    return CheckpointError(
+        f"{path} was saved with save_only_model=True, so training cannot go on from it: the optimizer and the learning "
+        "rate would start again. To train its weights anew, give a new run "
+        "checkpoint_options={'init_from': Source(path, only=['model'])}"
+    )
+
+
+class TrainerHooks(PluginHooks):
+    """Holds the `state`. With `save_only_model`, that has the optimizer only while it is being restored."""
+
+    def __init__(self, trainer: Any, records: PerRank) -> None:
+        training = {"optimizer": trainer.optimizer, "scheduler": trainer.lr_scheduler}
+        if trainer.accelerator.scaler is not None:
+            training["scaler"] = trainer.accelerator.scaler
+        self._unsaved = training if trainer.args.save_only_model else {}
+        self.state = {"model": trainer.model, **training, RECORDS: records}
+        self.state |= pretrained_state(trainer.accelerator.unwrap_model(trainer.model), trainer.processing_class)
+        optional = {}
+        if getattr(trainer.args, "sync_ref_model", False) and getattr(trainer, "ref_model", None) is not None:
+            self.state["ref_model"] = trainer.ref_model  # TRL's, which otherwise never changes
+            optional["ref_model"] = "the reference model starts again from its first weights"
+        # Trainer sets the modules' modes at each step.
+        super().__init__(self.state, optional, Structure(trainer.model, [trainer.optimizer], switches=()))
+        self.source: str | None = None  # of the last restore
+        self._drop_unsaved()
+
+    @contextmanager
+    def planning(self, saved: Saved, rank: int, undo: ExitStack) -> Iterator[None]:
+        if RECORDS in saved.entries and "optimizer" not in saved.entries:
+            raise only_a_model(saved.path)
+        self.state |= self._unsaved
+        undo.callback(self._drop_unsaved)
+        with super().planning(saved, rank, undo):
+            yield
+
+    def on_restore(self, restored: Restored) -> None:
+        self.source = restored.source
+        self._drop_unsaved()
+
+    def _drop_unsaved(self) -> None:
+        for key in self._unsaved:
+            self.state.pop(key, None)

@@ -1,0 +1,436 @@
+"""The subclass of Trainer.
+
+It overrides private methods of `transformers.Trainer`, and calls each of them. Stock Trainer plans its epochs before it
+has an optimizer. The plan must come from the very checkpoint that is restored, so here the optimizer is made first.
+Stock Trainer is never told of a resume: what is left of an epoch is given to it as a shorter one.
+"""
+
+import json
+import logging
+import os
+import sys
+import tempfile
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import transformers
+from torch.optim.lr_scheduler import LambdaLR
+from transformers.trainer_callback import TrainerControl
+from transformers.trainer_utils import get_last_checkpoint, has_length
+
+from ckpt_service.errors import CheckpointError
+from ckpt_service.integrations.patching import replaced, wrapped
+from ckpt_service.integrations.places.prepared import UNREAD
+from ckpt_service.integrations.plugin import loop_state, open_rank, require
+from ckpt_service.integrations.transformers import best, callbacks
+from ckpt_service.integrations.transformers.epochs import Epochs, Sizes, Stage
+from ckpt_service.integrations.transformers.evaluation import EvaluationLoaders
+from ckpt_service.integrations.transformers.state import RECORDS, TrainerHooks, only_a_model
+from ckpt_service.interop.opening import with_saved
+from ckpt_service.options import Schedule, Source
+from ckpt_service.rank import signals
+from ckpt_service.rank.checkpointer import Checkpointer
+from ckpt_service.rank.exits import is_failure
+from ckpt_service.rank.rank import Rank
+from ckpt_service.state import random_states
+from ckpt_service.state.values import codec
+from ckpt_service.storage.run import RUN_FOLDER, Run, list_checkpoints
+
+log = logging.getLogger("ckpt_service")
+
+_STATE_FILE = "trainer_state.json"
+_OVERRIDDEN = (
+    *("set_initial_training_values", "_init_training_state", "_prepare_for_training", "_run_epoch", "_load_rng_state"),
+    *("_evaluate", "_maybe_log_save_evaluate", "_save_checkpoint", "_finalize_training", "_load_best_model"),
+)
+
+if TYPE_CHECKING:
+    _Base = Any
+else:
+    _Base = object
+
+
+class _Rewound(Exception):
+    """Leaves an epoch, since an operator has restored another step."""
+
+
+class TrainerMixin(_Base):
+    """Makes a subclass of `transformers.Trainer` save in the background. List it first: `class T(TrainerMixin, Base)`.
+
+    Args:
+        checkpoint_url: The run: a path or an fsspec URL. By default, the folder `ckpt-service` in `output_dir`.
+        checkpoint_options: Options of `Checkpointer`. By default `keep` follows `save_total_limit`, and a PEFT model
+            is `incremental`.
+    """
+
+    control: Any
+    lr_scheduler: Any
+    _train_batch_size: int
+    _stock_folder: str | None
+    _source: str | None  # a checkpoint of ours that was asked for by its path
+    _saved: dict[str, Any] | None  # the records of a restore, until the first step after it
+
+    def __init__(
+        self,
+        *args: Any,
+        checkpoint_url: str | os.PathLike[str] | None = None,
+        checkpoint_options: Mapping[str, Any] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        require(transformers.Trainer, f"transformers {transformers.__version__}", *_OVERRIDDEN)
+        self.checkpoint_url = checkpoint_url
+        self.checkpoint_options = dict(checkpoint_options or {})
+        self._rank: Rank | None = None
+        self._patches = ExitStack()
+        super().__init__(*args, **kwargs)
+        if self.is_deepspeed_enabled:
+            raise CheckpointError("this Trainer cannot checkpoint a DeepSpeed engine. Use FSDP, or the stock Trainer")
+        # It saves on SIGTERM too, but in the middle of a step, and at another on each rank.
+        for callback in [one for one in self.callback_handler.callbacks if hasattr(one, "jit_manager")]:
+            self.remove_callback(callback)
+
+    def train(self, resume_from_checkpoint: Any = None, trial: Any = None, *args: Any, **kwargs: Any) -> Any:
+        """Train. With `resume_from_checkpoint=True` it goes on from the run's latest checkpoint.
+
+        If the run is empty, it goes on from stock Trainer's last folder in `output_dir`, or else starts anew. A path
+        may name such a folder, or a checkpoint of ours.
+        """
+        self._url = self._url_for(trial)
+        self._choose_source(resume_from_checkpoint)
+        try:
+            return super().train(self._stock_folder, trial, *args, **kwargs)
+        finally:
+            self._patches.close()
+            self._close(failing=is_failure(sys.exception()))
+
+    # Starting
+
+    def _choose_source(self, asked: Any) -> None:
+        is_empty = not list_checkpoints(self._url, storage_options=self._storage_options)
+        path = os.fspath(asked) if asked and asked is not True else None
+        if asked is True and is_empty and os.path.isdir(self.args.output_dir):
+            path = get_last_checkpoint(self.args.output_dir)
+        is_stock = path is not None and os.path.isfile(os.path.join(path, _STATE_FILE))
+        if (is_stock or not asked) and not is_empty:
+            raise CheckpointError(
+                f"{self._url} already has checkpoints. Call train(resume_from_checkpoint=True) to go on from them, "
+                "or give a new run a new output_dir or checkpoint_url"
+            )
+        if path and is_stock and not os.path.isfile(os.path.join(path, "scheduler.pt")):
+            raise only_a_model(path)
+        if asked and self.args.save_only_model and self.is_world_process_zero():
+            log.warning("with save_only_model=True, this job will not be able to resume from its own checkpoints")
+        self._stock_folder = path if is_stock else None
+        self._source = None if is_stock else path
+        if self.args.auto_find_batch_size and not is_stock and (path or not is_empty):
+            self._take_found_batch_size(path or self._url)
+
+    def _take_found_batch_size(self, path: str) -> None:
+        def read(saved: Any, _: Source) -> int:
+            (data,) = saved.rank_values((RECORDS,), [0])
+            return json.loads(codec.decode(data, saved.path)["state"])["train_batch_size"]
+
+        with suppress(CheckpointError):  # the restore reports it, or falls back
+            self._train_batch_size = with_saved(Source(path, storage_options=self._storage_options), None, read)
+
+    def set_initial_training_values(self, args: Any, dataloader: Any) -> tuple[Any, ...]:
+        epochs, *values, max_steps = super().set_initial_training_values(args, dataloader)
+        self._totals = epochs, max_steps  # for a run that has had the present sizes throughout
+        self._patches.close()
+        self._close(failing=True)  # auto_find_batch_size starts again
+        self._epochs = Epochs(dataloader, self._sizes(dataloader, epoch_batches=values[-1]))
+        self._evaluation_loaders = EvaluationLoaders(self._patches)
+        self._prepared = super()._prepare_for_training(max_steps, dataloader, self._stock_folder)
+        self._hooks = TrainerHooks(self, loop_state(self._records, self._on_records))
+        self._saved = None
+        self._rank = open_rank(self._url, self._hooks.state, self._options(), self._hooks)
+        source, self._source = self._source, None
+        self._settings = self._rank.session.settings
+        self._rank.restore(source, None, None, True)
+        if self._saved:
+            epochs, max_steps = self._replan(self._saved)
+        for name in ("on_train_begin", "on_step_end", "on_epoch_begin", "on_epoch_end"):
+            self._patches.enter_context(wrapped(self.callback_handler, name, getattr(self, f"_{name}")))
+        return epochs, *values, max_steps
+
+    def _sizes(self, loader: Any, epoch_batches: int) -> Sizes:
+        step_batches = self.args.gradient_accumulation_steps
+        batch_samples = self.get_total_train_batch_size(self.args) // step_batches
+        if self.accelerator.split_batches:
+            batch_samples = self._train_batch_size
+        return Sizes(self.args.world_size, batch_samples, step_batches, epoch_batches, has_length(loader))
+
+    def _replan(self, saved: dict[str, Any]) -> tuple[int, int]:
+        """Go to a restored place in the data. Returns the totals of epochs and steps, which the schedule follows."""
+        saved["random_states"] = random_states.capture()
+        if self.args.ignore_data_skip and saved.get("stage") != Stage.DRAINED:
+            saved |= {"samples": 0, "stage": Stage.NEW, "place": UNREAD, "sizes": self._epochs.sizes}
+        self._epochs.load_state_dict(saved, saved["step"])
+        self._evaluation_loaders.load_state_dict(saved.get("evaluation", {}))
+        epochs, max_steps = self._epochs.plan(*self._totals, is_by_steps=self.args.max_steps > 0)
+        if self._created_lr_scheduler and isinstance(self.lr_scheduler, LambdaLR):
+            self._stretch_schedule(max_steps, is_changed=max_steps != json.loads(saved["state"])["max_steps"])
+        return epochs, max_steps
+
+    def _stretch_schedule(self, max_steps: int, is_changed: bool) -> None:
+        scheduler, groups = self.lr_scheduler, self.optimizer.param_groups
+        rates = [group["lr"] for group in groups]
+        with replaced(self, lr_scheduler=None):
+            self.create_scheduler(max_steps)
+            scheduler.lr_lambdas = self.lr_scheduler.lr_lambdas
+        if is_changed:
+            pairs = zip(scheduler.base_lrs, scheduler.lr_lambdas, strict=True)
+            rates = scheduler._last_lr = [base * factor(scheduler.last_epoch) for base, factor in pairs]
+        for group, rate in zip(groups, rates, strict=True):
+            group["lr"] = rate
+
+    def _init_training_state(
+        self, max_steps: int, epoch_steps: int, epochs: int, _: Any, trial: Any
+    ) -> tuple[int, int]:
+        self._trial_to_resume = trial
+        self._has_stopped = False
+        self._inherited_best: best.Inherited | None = None
+        if self._saved:
+            self._take_up(self._saved, epochs, max_steps)
+        else:
+            epoch, batches = super()._init_training_state(max_steps, epoch_steps, epochs, self._stock_folder, trial)
+            if self._stock_folder:
+                self._take_over(self._stock_folder, epoch, batches)
+        return (epochs if self._is_finished() else self._epochs.number), 0
+
+    def _prepare_for_training(self, *_: Any) -> Any:
+        return self._prepared
+
+    def _take_over(self, folder: str, epoch: int, batches: int) -> None:
+        step = self.state.global_step
+        place = {"epoch": epoch, "samples": batches * self._epochs.sizes.batch_samples}
+        self._epochs.load_state_dict(
+            place, epoch * self._epochs.sizes.epoch_steps + self._epochs.sizes.steps_for(batches)
+        )
+        self._load_rng_state(folder)
+        self._saved = {"loss": 0, "logged_step": step, "flos": 0, "random_states": random_states.capture()}
+        self._has_stopped = step >= self.state.max_steps
+        self._inherited_best = best.in_stock_folder(vars(self.state))
+
+    def _take_up(self, saved: dict[str, Any], epochs: int, max_steps: int) -> None:
+        """Have stock Trainer load its state from the records."""
+        fields = json.loads(saved["state"])
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, _STATE_FILE).write_text(json.dumps(fields | {"best_model_checkpoint": None}), "utf-8")
+            super()._init_training_state(
+                max_steps, self._epochs.sizes.epoch_steps, epochs, folder, self._trial_to_resume
+            )
+        self.control = TrainerControl()
+        self.state.train_batch_size = self._train_batch_size
+        callbacks.put_back(self.callback_handler.callbacks, self.state.stateful_callbacks)
+        is_stopped_early = saved.get("is_stopping") and callbacks.is_out_of_patience(self.callback_handler.callbacks)
+        self._has_stopped = bool(is_stopped_early) or self.state.global_step >= max_steps
+        self._inherited_best = saved.get("inherited_best") or best.in_stock_folder(fields)
+        if self._rank and self._rank.restorer.metrics is None and self._hooks.source:  # it is not this run's own
+            beside = best.beside(self._hooks.source, self._storage_options, self.args, self.state)
+            self._inherited_best = beside or self._inherited_best
+
+    def _on_train_begin(self, call: Callable[..., Any], *args: Any) -> Any:
+        control = call(*args)
+        self._put_back()
+        return control
+
+    def _put_back(self) -> None:
+        """Undo what the callbacks have done on being told again that training or an epoch begins."""
+        if saved := self._saved:
+            self._total_loss_scalar += self._tr_loss.item() - saved["loss"]
+            self._tr_loss.fill_(saved["loss"])
+            self._globalstep_last_logged = saved["logged_step"]
+            self.current_flos = saved["flos"]
+            callbacks.put_back(self.callback_handler.callbacks, self.state.stateful_callbacks)
+            random_states.put_back(saved["random_states"])
+
+    def _evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        if self._saved:
+            return {}  # eval_on_start is for the start of the run
+        return super()._evaluate(*args, **kwargs)
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        loader = super().get_eval_dataloader(eval_dataset)
+        if self._rank and self.args.dataloader_persistent_workers:
+            self._evaluation_loaders.watch(eval_dataset if isinstance(eval_dataset, str) else "eval", loader)
+        return loader
+
+    # Training
+
+    def _is_finished(self) -> bool:
+        if self._epochs.number >= self.state.num_train_epochs:
+            return True
+        return self._has_stopped and self._epochs.stage in (Stage.NEW, Stage.INTERRUPTED)
+
+    def _run_epoch(self, **arguments: Any) -> None:
+        """Run all the epochs that are left. An operator's restore may change which those are."""
+        while True:
+            try:
+                with self._epochs.without_offset():
+                    self._run_rest_of_epoch(arguments)
+                if self.control.should_training_stop:
+                    return
+            except _Rewound:
+                assert self._saved
+                self._take_up(self._saved, *self._replan(self._saved))
+                self._put_back()
+            if self._is_finished():
+                self.control.should_training_stop = True
+                return
+            self.control = self.callback_handler.on_epoch_begin(self.args, self.state, self.control)
+
+    def _run_rest_of_epoch(self, arguments: dict[str, Any]) -> None:
+        epochs, saved = self._epochs, self._saved or {}
+        if epochs.stage is not Stage.NEW:
+            self._put_back()
+        self._saved = None
+        self._last_step = self.state.global_step
+        self._taken_at_start = self._taken_at_step = epochs.reading.taken
+        batches = epochs.batches_left
+        if epochs.stage is not Stage.NEW and (self._has_stopped or not batches):
+            self._end_epoch(arguments, saved.get("learning_rate"))
+            return
+        epochs.stage = Stage.OPEN
+        rest = {
+            "epoch": epochs.number,
+            "train_dataloader": epochs,
+            "steps_in_epoch": batches,
+            "num_update_steps_per_epoch": epochs.sizes.steps_for(batches),
+            "resume_from_checkpoint": None,
+        }
+        super()._run_epoch(**arguments | rest)
+
+    def _end_epoch(self, arguments: dict[str, Any], learning_rate: float | None) -> None:
+        """End an epoch that has no batch left, which stock Trainer would take for an empty dataset."""
+        self.control.should_training_stop = self._has_stopped
+        self.control = self.callback_handler.on_epoch_end(self.args, self.state, self.control)
+        passed = {name: arguments[name] for name in ("model", "trial", "ignore_keys_for_eval", "start_time")}
+        self._maybe_log_save_evaluate(
+            self._tr_loss, None, epoch=self._epochs.number, learning_rate=learning_rate, **passed
+        )
+
+    def _on_step_end(self, call: Callable[..., Any], *args: Any) -> Any:
+        self.state.epoch = self._epochs.progress
+        self._taken_at_step = self._epochs.reading.taken
+        return call(*args)
+
+    def _on_epoch_begin(self, call: Callable[..., Any], *args: Any) -> Any:
+        if self._rank and callbacks.has_own(self.callback_handler.callbacks, "on_epoch_begin"):
+            self._rank.saver.fence()  # it may change the weights
+        return call(*args)
+
+    def _on_epoch_end(self, call: Callable[..., Any], *args: Any) -> Any:
+        if self._epochs.reading.is_drained and self._epochs.reading.taken == self._taken_at_start > 0:
+            self.control.should_training_stop = self._has_stopped  # a loader with no length had just nothing left
+        if self._rank and callbacks.has_own(self.callback_handler.callbacks, "on_epoch_end"):
+            self._rank.saver.fence()
+        return call(*args)
+
+    def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
+        """Trainer calls this after each step, and again after each epoch."""
+        epochs, step = self._epochs, self.state.global_step
+        is_after_epoch = step == self._last_step
+        self._last_step = step
+        self._learning_rate = kwargs.get("learning_rate")
+        if not epochs.batches_left or self.control.should_epoch_stop:
+            epochs.stage = Stage.DRAINED
+        if is_after_epoch and self.control.should_training_stop and epochs.stage is Stage.OPEN:
+            epochs.stage = Stage.INTERRUPTED
+        elif is_after_epoch:
+            epochs.advance()
+        self._taken_at_step = epochs.reading.taken
+        super()._maybe_log_save_evaluate(*args, **kwargs)
+        if is_after_epoch or not (rank := self._rank):
+            return
+        rank.step(step, None)
+        if self._saved:
+            raise _Rewound
+        if rank.should_stop:
+            self.control.should_training_stop = True
+            if signals.received(rank):
+                self._close()
+
+    def _save_checkpoint(self, *_: Any, **__: Any) -> None:
+        if not self._rank:
+            return
+        if self._epochs.reading.taken != self._taken_at_step:
+            self.control.should_save = True  # a callback has asked in the middle of a step
+            return
+        self.store_flos()
+        self._rank.save(self.state.global_step, "sharded", best.metrics_for(self.args, self.state), is_periodic=True)
+        if callable(getattr(getattr(self.optimizer, "optimizer", None), "train", None)):
+            self._rank.saver.fence()  # a schedule-free optimizer swaps the weights before the next forward pass
+
+    # Ending
+
+    def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
+        self._saved = None
+        self._close()
+        settings = self._settings
+        run = Run(settings.location.open())
+        self.state.best_model_checkpoint = best.settle(
+            run, settings.check_finite, self.args, self.state, self._inherited_best
+        )
+        with replaced(self.args, save_total_limit=None):  # it would look for the best among its own folders
+            return super()._finalize_training(*args, **kwargs)
+
+    def _load_best_model(self) -> None:
+        path = self.state.best_model_checkpoint
+        if os.path.isfile(os.path.join(path, _STATE_FILE)):
+            return super()._load_best_model()  # it is a folder of the job that was taken over
+        names = "storage_options", "process_group", "buffers"
+        shared: dict[str, Any] = {name: self.checkpoint_options.get(name) for name in names}
+        with Checkpointer(self._url, {"model": self.model}, read_only=True, **shared) as reader:
+            reader.restore(path, only=["model"])
+
+    def _close(self, failing: bool = False) -> None:
+        rank, self._rank = self._rank, None
+        if rank:
+            rank.close(failing)
+
+    # The run and the state
+
+    @property
+    def _storage_options(self) -> Mapping[str, Any] | None:
+        return self.checkpoint_options.get("storage_options")
+
+    def _url_for(self, trial: Any) -> str:
+        folder = self._get_output_dir(trial)
+        if self.checkpoint_url is None:
+            return os.path.join(folder, RUN_FOLDER)
+        return os.fspath(self.checkpoint_url) + (f"/{os.path.basename(folder)}" if trial is not None else "")
+
+    def _options(self) -> dict[str, Any]:
+        is_peft = hasattr(self.accelerator.unwrap_model(self.model), "peft_config")
+        schedule = Schedule() if self.args.save_strategy == "no" else None
+        return {
+            "schedule": schedule,
+            "keep": best.keep_for(self.args),
+            "incremental": is_peft,
+        } | self.checkpoint_options
+
+    def _records(self) -> dict[str, Any]:
+        if not hasattr(self, "_last_step"):
+            return {}
+        stateful = callbacks.states_of([*self.callback_handler.callbacks, self.control])
+        return self._epochs.state_dict() | {
+            "state": json.dumps(vars(self.state) | {"stateful_callbacks": stateful}),
+            "step": self.state.global_step,
+            "is_stopping": self.control.should_training_stop,
+            "inherited_best": self._inherited_best,
+            "evaluation": self._evaluation_loaders.state_dict(),
+            "loss": self._tr_loss.item(),  # since the last line of the log
+            "logged_step": self._globalstep_last_logged,
+            "learning_rate": self._learning_rate,
+            "flos": self.current_flos,
+        }
+
+    def _on_records(self, records: dict[str, Any]) -> None:
+        self._saved = records
+
+
+class Trainer(TrainerMixin, transformers.Trainer):
+    """`transformers.Trainer`, with the arguments of `TrainerMixin` too."""
