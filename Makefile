@@ -10,7 +10,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/.tools/minio/bin:$(CURDIR)/.tools/kustomize/bin:$(CURDIR)/.tools/promtool/usr/bin
 
-.PHONY: demo test test-slow test-all test-clouds faults lint docs reference check-package s3-server deploy-tools
+.PHONY: demo test test-slow test-oldest test-all test-table test-clouds faults lint docs reference check-package s3-server deploy-tools
 
 demo: .venv/core
 	$(WRAP) $(BIN)/ckpt-service demo
@@ -18,12 +18,20 @@ demo: .venv/core
 PYTEST := $(WRAP) $(BIN)/pytest -n 2 --dist loadgroup
 
 test: .venv/dev s3-server
-	$(PYTEST) -m 'not slow and not clouds' $(PYTEST_ARGS)
+	$(PYTEST) -m 'not slow and not soak and not clouds' $(PYTEST_ARGS)
 
 test-slow: .venv/dev s3-server deploy-tools
 	$(PYTEST) -m 'slow and not soak' $(PYTEST_ARGS)
 
-test-all: test test-slow
+# The tests of Trainer, exports and imports, on the oldest Transformers that is supported.
+OLDEST := PYTHONPATH=$(CURDIR)/.tools/transformers-oldest $(PYTEST) -p no:huggingface_hub -k 'not lightning and not accelerate'
+TABLE := tests/integrations/test_table.py
+OF_TRANSFORMERS := table transformers best_model released_runs exports adapter_exports pretrained_imports
+
+test-oldest: .venv/dev .tools/transformers-oldest s3-server
+	$(OLDEST) -m 'not slow and not soak' $(OF_TRANSFORMERS:%=tests/integrations/test_%.py) $(PYTEST_ARGS)
+
+test-all: test test-slow test-oldest
 
 # The stores' tests on az:// and gs://. Azurite needs npm.
 test-clouds: .venv/dev
@@ -31,9 +39,13 @@ test-clouds: .venv/dev
 	test -d .tools/azurite || npm install --silent --prefix .tools/azurite azurite
 	PATH="$$PATH:$(CURDIR)/.tools/azurite/node_modules/.bin" $(WRAP) $(BIN)/pytest -m clouds $(PYTEST_ARGS)
 
-faults: .venv/dev s3-server
+faults: test-table
 	$(WRAP) $(BIN)/python -m tests.faults
-	$(WRAP) $(BIN)/pytest -m soak
+	$(WRAP) $(BIN)/pytest -m soak --ignore $(TABLE)
+
+test-table: .venv/dev .tools/transformers-oldest s3-server
+	$(PYTEST) -m 'soak or slow' $(TABLE) $(PYTEST_ARGS)
+	$(OLDEST) -m soak $(TABLE)::test_every_break $(PYTEST_ARGS)
 
 check-package: .venv/core
 	tests/check-package $(WRAP)
@@ -55,6 +67,11 @@ s3-server: .venv/dev
 
 deploy-tools:
 	@tests/get-deploy-tools
+
+.tools/transformers-oldest: Makefile | .venv/dev
+	$(BIN)/pip install --quiet --disable-pip-version-check --upgrade --no-deps --target $@ \
+		transformers==5.17.0 huggingface_hub==1.33.0 httpx==0.29.0 httpcore==1.0.9
+	touch $@
 
 .venv/core: pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

@@ -6,14 +6,21 @@ from collections import Counter
 
 import pytest
 import torch
-from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, WeightAveraging
+from lightning.pytorch.callbacks import (
+    BackboneFinetuning,
+    EarlyStopping,
+    ModelCheckpoint,
+    ModelPruning,
+    WeightAveraging,
+)
 
-from ckpt_service import Keep, Schedule, list_checkpoints, load
+from ckpt_service import CheckpointError, Keep, Schedule, list_checkpoints, load
 from ckpt_service.integrations.lightning import CheckpointCallback
 from tests.support import frameworks, local
 from tests.support.frameworks import Crash, asked, crash
 from tests.support.frameworks.lightning_job import SAMPLES, Task, fit
 from tests.support.offline import restore
+from tests.support.stores.gated import Gate
 from tests.support.zoo import assert_same
 
 launched = functools.partial(frameworks.launched, "lightning_job")
@@ -27,39 +34,66 @@ def after(step, batches):
     return [batch for batch in batches if batch[0] > step]
 
 
-@pytest.mark.parametrize(
-    ("every", "crashed", "arguments"),
-    [
-        (3, 4, {}),
-        (None, 10, {}),
-        (5, 11, {"val_check_interval": 6, "loader": {"generator": True}}),
-        (5, 11, {"loader": {"num_workers": 1, "persistent_workers": True}}),
-        (3, 4, {"loader": {"num_workers": 1}, "max_steps": 13}),
-        (5, 11, {"loader": {"stateful": True}}),
-        (8, 9, {"loader": {"stateful": True}}),
-    ],
-)
-def test_a_resume_has_the_losses_of_an_unbroken_run(tmp_path, every, crashed, arguments):
-    def callback():
-        return CheckpointCallback(tmp_path, schedule=every and Schedule(every_steps=every))
-
-    fit(stock := Task(), **arguments)
-    with pytest.raises(Crash):
-        fit(Task({crashed: crash}), callback(), **arguments)
-    resumed = steps(tmp_path)[-1]
-    trainer = fit(ours := Task(seed=7), callback(), **arguments)
-    assert resumed == crashed // (every or 8) * (every or 8) and ours.batches == after(resumed, stock.batches)
-    assert ours.seen == stock.seen and steps(tmp_path)[-1] == trainer.global_step
-    assert_same(load(tmp_path, only="model")["model"], stock.state_dict())
-    fit(again := Task(), callback(), **arguments)
-    assert again.batches == []
-
-
-def test_a_finished_run_goes_on_for_more_epochs(tmp_path):
+@pytest.mark.parametrize(("end", "step"), [({"max_epochs": 1}, 8), ({"max_steps": 11}, 11)])
+def test_a_finished_run_has_its_weights_saved_trains_no_more_and_goes_on_if_it_is_made_longer(tmp_path, end, step):
     fit(stock := Task())
-    fit(Task(), CheckpointCallback(tmp_path), max_epochs=1)
-    fit(ours := Task(seed=7), CheckpointCallback(tmp_path))
-    assert ours.batches == after(8, stock.batches)
+    fit(first := Task(), CheckpointCallback(tmp_path), **end)
+    assert_same(load(tmp_path, only="model")["model"], first.state_dict())
+    fit(again := Task(seed=7), CheckpointCallback(tmp_path), **end)
+    assert again.batches == [] and steps(tmp_path)[-1] == step
+    fit(longer := Task(seed=7), CheckpointCallback(tmp_path))
+    assert longer.batches == after(step, stock.batches) and longer.seen == stock.seen
+
+
+def test_a_job_that_a_callback_has_stopped_for_now_goes_on(tmp_path):
+    fit(stock := Task())
+    first = Task({3: lambda: setattr(first.trainer, "should_stop", True)})
+    fit(first, CheckpointCallback(tmp_path), accumulate_grad_batches=1, limit_val_batches=0, max_epochs=1)
+    fit(ours := Task(), CheckpointCallback(tmp_path), accumulate_grad_batches=1, max_epochs=1)
+    assert [one[1] for one in first.batches + ours.batches] == [one[1] for one in stock.batches if one[0] <= 8]
+
+
+def test_a_module_may_log_in_another_way_after_a_resume(tmp_path):
+    class Logging(Task):
+        is_shown = False
+
+        def training_step(self, samples, _):
+            self.log("samples", samples.sum().float(), self.is_shown, on_step=False, on_epoch=True, reduce_fx="sum")
+            return super().training_step(samples, _)
+
+    with pytest.raises(Crash):
+        fit(Logging({4: crash}), CheckpointCallback(tmp_path, schedule=Schedule(3)), max_epochs=1)
+    Logging.is_shown = True
+    trainer = fit(Logging(), CheckpointCallback(tmp_path), max_epochs=1)
+    assert trainer.progress_bar_metrics["samples"] == sum(range(SAMPLES))
+
+
+def test_a_save_after_an_epoch_that_fails_is_made_up_for_by_the_next(tmp_path, opened):
+    gate = Gate(tmp_path)
+    actions = {7: gate.fail, 9: lambda: (opened[-1].saver.settle(), gate.open())}
+    fit(Task(actions), CheckpointCallback(gate.url, storage_options=gate.options))
+    assert steps(tmp_path / "run") == [16, 24]
+
+
+def test_pruning_is_refused_before_training(tmp_path):
+    with pytest.raises(CheckpointError, match="ModelPruning cannot be resumed exactly"):
+        fit(task := Task(), ModelPruning("l1_unstructured", verbose=0), CheckpointCallback(tmp_path))
+    assert task.batches == []
+
+
+def test_an_operator_rolls_it_back_to_before_a_thaw(tmp_path, opened):
+    class Thawed(Task):
+        @property
+        def backbone(self):
+            return self.net[0]
+
+        def configure_optimizers(self):
+            return torch.optim.AdamW(filter(lambda one: one.requires_grad, self.parameters()), lr=0.01)
+
+    fit(stock := Thawed(), BackboneFinetuning(1), enable_checkpointing=False)
+    task = Thawed({10: asked(opened, lambda one: one.restore(step=3))})
+    fit(task, BackboneFinetuning(1), CheckpointCallback(tmp_path, schedule=Schedule(every_steps=3)))
+    assert task.batches == [one for one in stock.batches if one[0] <= 11] + after(3, stock.batches)
 
 
 @pytest.mark.parametrize("width", [16, 600])
@@ -138,3 +172,24 @@ def test_sigterm_saves_at_a_boundary_and_then_ends_the_process(tmp_path):
     fit(stock := Task())
     fit(ours := Task(seed=7), CheckpointCallback(tmp_path / "run"))
     assert stopped > 4 and ours.batches == after(stopped, stock.batches) != []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("number", "calls"), [(signal.SIGUSR1, ["requeue 77"]), (signal.SIGTERM, [])])
+def test_under_slurm_its_signal_saves_and_then_requeues_the_job(tmp_path, monkeypatch, number, calls):
+    """The stand-in for scontrol notes what the run has when it is called."""
+    scontrol, notes = tmp_path / "scontrol", tmp_path / "notes"
+    scontrol.write_text(
+        f'#!/bin/sh\necho "$*" >> {notes}\nls {tmp_path}/run/checkpoints/*/manifest* > {tmp_path}/had\n'
+    )
+    scontrol.chmod(0o755)
+    notes.touch()
+    slurm = {"NTASKS": 1, "JOB_ID": 77, "JOB_NAME": "train", "PROCID": 0, "LOCALID": 0, "NODEID": 0}
+    with monkeypatch.context() as patch:
+        patch.setenv("PATH", str(tmp_path), prepend=":")
+        for name, value in slurm.items():
+            patch.setenv(f"SLURM_{name}", str(value))
+        launched(tmp_path, 1, status=-number, kill_after=4, signal=int(number))
+    stopped = steps(tmp_path / "run")[-1]
+    assert notes.read_text().splitlines() == calls and stopped > 4
+    assert not calls or f"step-{stopped}/" in (tmp_path / "had").read_text()

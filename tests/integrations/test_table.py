@@ -19,15 +19,21 @@ JOBS = {
     for module in (trainer, accelerate, lightning)
     for name, job in module.JOBS.items()
 }
-# Their loaders are not divided among ranks, or stock Lightning refuses them there.
-ALONE = (
-    "an unprepared",
-    "trainer: a stateful loader",
-    "a list of batches",
-    "weighted samples, saved",
-    "dataloader_iter",
-)
-ON_TWO_RANKS = [name for name in JOBS if not any(part in name for part in ALONE)]
+ON_TWO_RANKS = [
+    *(f"trainer: {name}" for name in ("accumulation", "no seedable sampler", "dispatched batches", "augmentation")),
+    *(f"trainer: {name}" for name in ("persistent workers", "a stream that shuffles with torch", "a stream of datasets")),
+    *(f"trainer: {name}" for name in ("the best model by epoch", "early stopping", "a callback that freezes")),
+    *(f"trainer: {name}" for name in ("grouped by length", "rebalanced batches", "DPO with a reference that follows")),
+    *(f"accelerate: {name}" for name in ("plain", "seedable", "stateful", "stateful with workers", "accumulation")),
+    *(f"accelerate: {name}" for name in ("persistent workers", "dispatched batches", "split batches", "a stream")),
+    *(f"accelerate: {name}" for name in ("a stateful stream", "a stream that is not dispatched", "skips by itself")),
+    "accelerate: a part of an evaluation",
+    *(f"lightning: {name}, saved by steps" for name in ("accumulation", "persistent workers", "a stateful loader")),
+    *(f"lightning: {name}, saved by steps" for name in ("a stream", "a short loader is cycled", "torchmetrics")),
+    *(f"lightning: {name}, saved by steps" for name in ("loaders that are made anew", "hooks for each epoch")),
+    *(f"lightning: {name}, saved by steps" for name in ("two optimizers", "EarlyStopping", "WeightAveraging")),
+    *(f"lightning: {name}, saved by epochs" for name in ("plain", "a plateau in validation", "max_steps")),
+]
 ON_A_GPU = [
     "trainer: accumulation",
     "trainer: fp16",

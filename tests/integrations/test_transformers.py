@@ -7,14 +7,18 @@ from collections import Counter
 
 import pytest
 import transformers
-from transformers import EarlyStoppingCallback
 
-from ckpt_service import CheckpointError, list_checkpoints
+from ckpt_service import CheckpointError, list_checkpoints, load
 from ckpt_service.integrations.transformers import Trainer, TrainerMixin
 from tests.support import frameworks
 from tests.support.frameworks import Crash, asked, crash
 from tests.support.frameworks.trainer import SAMPLES, build
 from tests.support.zoo import assert_same
+
+
+class SavingEachStep(transformers.TrainerCallback):
+    def on_step_end(self, args, state, control, **_):
+        control.should_save = True
 
 
 def crashed(folder, after, kind=Trainer, **arguments):
@@ -36,68 +40,90 @@ def steps(folder):
     return [info.step for info in list_checkpoints(folder / "ckpt-service")]
 
 
-@pytest.mark.parametrize(
-    ("after", "resumed", "arguments"),
-    [
-        (4, 3, {}),
-        (10, 9, {"lora": True}),
-        (9, 8, {"save_steps": 8, "eval_strategy": "epoch"}),
-        (9, 8, {"save_strategy": "epoch", "eval_strategy": "epoch"}),
-        (
-            7,
-            6,
-            {
-                "max_steps": 11,
-                "optim": "schedule_free_adamw",
-                "lr_scheduler_type": "constant",
-                "eval_strategy": "steps",
-            },
-        ),
-    ],
-)
-def test_a_resume_has_the_losses_the_log_and_the_weights_of_the_stock_trainers_unbroken_run(
-    tmp_path, after, resumed, arguments
-):
-    stock = trained(transformers.Trainer, tmp_path / "stock", **arguments)
-    crashed(tmp_path, after, **arguments)
-    ours = trained(Trainer, tmp_path, resume=True, seed=7, **arguments)
-    assert ours.batches == [batch for batch in stock.batches if batch[0] > resumed]
-    assert logged(ours) == logged(stock)
-    assert_same(ours.model.state_dict(), stock.model.state_dict())
+@pytest.mark.parametrize("lora", [False, True])
+def test_it_saves_the_stock_trainers_steps_and_a_finished_run_trains_no_more(tmp_path, lora):
+    stock = trained(transformers.Trainer, tmp_path / "stock", lora=lora)
+    assert logged(trained(Trainer, tmp_path, lora=lora)) == logged(stock)
     assert steps(tmp_path) == sorted(int(one.name.split("-")[1]) for one in tmp_path.glob("stock/checkpoint-*"))
-    assert bool(list_checkpoints(tmp_path / "ckpt-service")[1].base) == ("lora" in arguments)
-    assert trained(Trainer, tmp_path, resume=True, **arguments).batches == []
+    assert bool(list_checkpoints(tmp_path / "ckpt-service")[1].base) == lora
+    again = trained(Trainer, tmp_path, resume=True, seed=7, lora=lora)
+    assert again.batches == []
+    assert_same(again.model.state_dict(), stock.model.state_dict())
 
 
-@pytest.mark.parametrize("batch_size", [1, 4, 5])
-def test_a_resume_with_another_global_batch_uses_each_sample_once(tmp_path, batch_size):
+@pytest.mark.parametrize("sizes", [(1, 3), (4, 3), (5, 3), (2, 2), (6, 1)])
+def test_a_resume_with_another_global_batch_uses_each_sample_once_and_a_second_resume_keeps_to_it(tmp_path, sizes):
+    sizes = dict(zip(("per_device_train_batch_size", "gradient_accumulation_steps"), sizes, strict=True))
     first = crashed(tmp_path, 3)
-    second = trained(Trainer, tmp_path, resume=True, per_device_train_batch_size=batch_size)
+    shutil.copytree(tmp_path / "ckpt-service", tmp_path / "copy/ckpt-service")
+    second = trained(Trainer, tmp_path, resume=True, **sizes)
     used = [sample for _, samples, _ in first.batches + second.batches for sample in samples]
     assert sorted(used[:SAMPLES]) == sorted(used[SAMPLES:]) == list(range(SAMPLES))
     assert second.state.global_step == second.state.max_steps == steps(tmp_path)[-1]
     assert second.lr_scheduler.get_last_lr() == [0, 0]
+    batches = []
+    for after in (4, 6):
+        with pytest.raises(Crash):
+            trainer = build(Trainer, tmp_path / "copy", {after: crash}, **sizes)
+            trainer.add_callback(SavingEachStep())
+            trainer.train(resume_from_checkpoint=True)
+        batches += trainer.batches
+    last = trained(Trainer, tmp_path / "copy", resume=True, **sizes)
+    assert batches + last.batches == second.batches
+    assert_same(last.model.state_dict(), second.model.state_dict())
 
 
-def test_the_best_model_outlives_the_limit_and_a_resume_and_is_loaded_at_the_end(tmp_path):
-    def arguments():
-        best = {"load_best_model_at_end": True, "greater_is_better": True, "metric_for_best_model": "loss"}
-        often = {"eval_strategy": "steps", "eval_steps": 2, "save_steps": 2, "save_total_limit": 1}
-        return {
-            **best,
-            **often,
-            "callbacks": [EarlyStoppingCallback(4)],
-            "restore_callback_states_from_checkpoint": True,
-        }
+def test_more_epochs_after_the_end_have_the_rates_of_the_longer_schedule(tmp_path):
+    def rates(trainer):
+        return {entry["step"]: entry["learning_rate"] for entry in trainer.state.log_history if "loss" in entry}
 
-    stock = trained(transformers.Trainer, tmp_path / "stock", **arguments())
-    crashed(tmp_path, 7, **arguments())
-    ours = trained(Trainer, tmp_path, resume=True, seed=7, **arguments())
-    assert ours.state.global_step == stock.state.global_step < stock.state.max_steps
-    assert steps(tmp_path) == [stock.state.best_global_step, stock.state.global_step]
-    assert ours.state.best_model_checkpoint == list_checkpoints(tmp_path / "ckpt-service")[0].path
-    ours.save_model(tmp_path / "final")
-    assert_same(type(stock.model).from_pretrained(tmp_path / "final").state_dict(), stock.model.state_dict())
+    stock = rates(trained(transformers.Trainer, tmp_path / "stock", logging_steps=1))
+    trained(Trainer, tmp_path, logging_steps=1, num_train_epochs=1)
+    ours = rates(trained(Trainer, tmp_path, resume=True, logging_steps=1))
+    assert [ours[step] for step in range(9, 17)] == [stock[step] for step in range(9, 17)]
+
+
+@pytest.mark.parametrize("first", [Trainer, transformers.Trainer])
+def test_a_checkpoint_with_only_the_model_is_not_resumed_from(tmp_path, first):
+    crashed(tmp_path, 4, first, save_only_model=True)
+    with pytest.raises(CheckpointError, match="was saved with save_only_model=True"):
+        trained(Trainer, tmp_path, resume=True, save_only_model=True)
+
+
+def test_a_job_that_saves_only_the_model_resumes_exactly_from_a_whole_checkpoint(tmp_path):
+    stock = trained(transformers.Trainer, tmp_path / "stock")
+    crashed(tmp_path, 4)
+    ours = trained(Trainer, tmp_path, resume=True, seed=7, save_only_model=True)
+    assert_same(ours.model.state_dict(), stock.model.state_dict())
+    assert "optimizer" not in load(tmp_path / "ckpt-service")
+
+
+def test_a_resume_starts_from_the_batch_size_that_was_found(tmp_path):
+    class Cramped(Trainer):
+        def compute_loss(self, model, inputs, *args, **kwargs):
+            if len(inputs["labels"]) > 3 and self.state.global_step == 0:
+                raise RuntimeError("CUDA out of memory.")
+            return super().compute_loss(model, inputs, *args, **kwargs)
+
+    finding = {"auto_find_batch_size": True, "per_device_train_batch_size": 4}
+    unbroken = trained(Cramped, tmp_path / "unbroken", **finding)
+    crashed(tmp_path, 4, Cramped, **finding)
+    assert trained(Cramped, tmp_path, resume=True, **finding).batches == [one for one in unbroken.batches if one[0] > 3]
+
+
+def test_a_save_that_a_callback_asks_for_within_a_step_is_made_after_it(tmp_path):
+    stock = trained(transformers.Trainer, tmp_path / "stock")
+    handler = signal.getsignal(signal.SIGTERM)
+    actions = {1: lambda: trainer._save_checkpoint(trainer.model, None), 2: crash}
+    with pytest.raises(Crash):
+        (trainer := build(Trainer, tmp_path, actions, enable_jit_checkpoint=True)).train()
+    assert signal.getsignal(signal.SIGTERM) is handler
+    assert trained(Trainer, tmp_path, resume=True).batches == [one for one in stock.batches if one[0] > 2]
+
+
+def test_batches_in_any_order_are_refused_at_the_start(tmp_path):
+    with pytest.raises(CheckpointError, match="in_order=False"):
+        trained(Trainer, tmp_path, dataloader_num_workers=1, dataloader_in_order=False)
 
 
 @pytest.mark.parametrize("lora", [False, True])
