@@ -7,7 +7,6 @@ another after it was given one, and an unbroken run does neither.
 import functools
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack
 from typing import Any
 
 from torch.utils.data import RandomSampler, SubsetRandomSampler, WeightedRandomSampler
@@ -89,14 +88,7 @@ def caveat(loader: Any) -> str | None:
 
 def _resume(inner: Any) -> Any:
     del inner._get_iterator
-    is_finished = inner.next_iter_state.get("_iterator_finished")
-    with random_states.preserved(), ExitStack() as stack:
-        # torchdata goes through a finished pass before it starts the next, which must not move a sampler on.
-        for sampler in _samplers(inner) if is_finished else ():
-            if sampler in _seeded_samplers(inner):
-                stack.callback(sampler.set_epoch, sampler.epoch)
-            elif isinstance(sampler, _SHUFFLERS) and sampler.generator is not None:
-                stack.callback(sampler.generator.set_state, sampler.generator.get_state())
+    with random_states.preserved():
         return inner._get_iterator()
 
 

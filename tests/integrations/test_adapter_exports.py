@@ -4,7 +4,6 @@ import dataclasses
 import runpy
 import sys
 
-import diffusers
 import peft
 import pytest
 import torch
@@ -164,6 +163,8 @@ def test_each_way_of_adding_an_adapter(tmp_path, way, job):
 
 
 def test_an_adapter_of_a_model_of_diffusers_opens_in_both_loaders(tmp_path):
+    import diffusers
+
     def base():
         torch.manual_seed(0)
         blocks = {"down_block_types": ["DownBlock2D"], "up_block_types": ["UpBlock2D"], "block_out_channels": [8]}

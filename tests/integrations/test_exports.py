@@ -2,11 +2,9 @@
 
 import copy
 
-import diffusers
 import pytest
 import torch
 import transformers
-from diffusers.training_utils import EMAModel
 from safetensors.torch import load_file
 from torch import nn
 from torch.optim.swa_utils import AveragedModel
@@ -205,11 +203,21 @@ def test_a_card_is_made_once_and_changes_nothing():
 
 
 def unet():
+    import diffusers
+
     blocks = {"down_block_types": ["DownBlock2D"], "up_block_types": ["UpBlock2D"], "block_out_channels": [8]}
     return diffusers.UNet2DModel(sample_size=8, layers_per_block=1, norm_num_groups=2, **blocks)
 
 
+def moving_average(*args, **kwargs):
+    from diffusers.training_utils import EMAModel
+
+    return EMAModel(*args, **kwargs)
+
+
 def assert_same_unet(ours, stock):
+    import diffusers
+
     opened, expected = (diffusers.AutoModel.from_pretrained(str(folder)) for folder in (ours, stock))
     assert type(opened) is type(expected) is diffusers.UNet2DModel
     assert_same_tensors(opened.state_dict(), expected.state_dict())
@@ -219,7 +227,7 @@ def assert_same_unet(ours, stock):
 @pytest.mark.parametrize("size", ["5GB", "10KB"])
 def test_a_model_of_diffusers_and_its_moving_average(tmp_path, size):
     model = unet()
-    average = EMAModel(model.parameters(), 0.5, model_cls=type(model), model_config=model.config)
+    average = moving_average(model.parameters(), 0.5, model_cls=type(model), model_config=model.config)
     for _ in range(3):
         average.step(nudge(model).parameters())
     run = save(tmp_path / "run", {"unet": torch.compile(model), "ema": average})
@@ -243,14 +251,14 @@ def test_an_average_of_the_trained_parameters_alone(tmp_path):
     model = tiny()
     model.model.embed_tokens.requires_grad_(False)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    average = EMAModel(trained)
+    average = moving_average(trained)
     command("export", save(tmp_path / "run", {"model": nudge(model), "ema": average}), tmp_path / "ours", "--only=ema")
     average.copy_to(trained)
     assert_as_stock(model, tmp_path / "ours", tmp_path / "stock")
 
 
 def test_an_average_is_never_given_to_a_model_by_guess(tmp_path):
-    average = EMAModel(nn.Linear(2, 3).parameters())
+    average = moving_average(nn.Linear(2, 3).parameters())
     run = save(tmp_path / "none", {"model": nn.Linear(3, 2), "ema": average})
     assert "no model's parameters" in command("export", run, tmp_path / "ours", "--only=ema", status=1)
     run = save(tmp_path / "two", {"a": nn.Linear(2, 3), "b": nn.Sequential(nn.Linear(2, 3)), "ema": average})

@@ -21,7 +21,10 @@ JOBS = {
 }
 ON_TWO_RANKS = [
     *(f"trainer: {name}" for name in ("accumulation", "no seedable sampler", "dispatched batches", "augmentation")),
-    *(f"trainer: {name}" for name in ("persistent workers", "a stream that shuffles with torch", "a stream of datasets")),
+    *(
+        f"trainer: {name}"
+        for name in ("persistent workers", "a stream that shuffles with torch", "a stream of datasets")
+    ),
     *(f"trainer: {name}" for name in ("the best model by epoch", "early stopping", "a callback that freezes")),
     *(f"trainer: {name}" for name in ("grouped by length", "rebalanced batches", "DPO with a reference that follows")),
     *(f"accelerate: {name}" for name in ("plain", "seedable", "stateful", "stateful with workers", "accumulation")),

@@ -7,13 +7,14 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from itertools import chain, islice
+from itertools import islice
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from ckpt_service.errors import CheckpointError
+from ckpt_service.integrations.places import stateful
 from ckpt_service.integrations.places.generators import Generators, States, parts_of
 from ckpt_service.integrations.places.tape import MAX_INTERRUPTIONS, START, Tape
 from ckpt_service.integrations.places.workers import Origin, Workers, states_after
@@ -41,7 +42,7 @@ class Pass:
     origin: Origin
     position: int = 0  # the number of the next fetch
     worker_states: dict[int, dict[int, bytes]] = field(default_factory=dict)  # by position, for the last few
-    state_before: Any = None  # the loader's own, before the last fetch
+    loader_states: dict[int, Any] = field(default_factory=dict)  # likewise, from before it was read ahead
 
 
 class Bookmark:
@@ -50,15 +51,12 @@ class Bookmark:
     Args:
         loader: Any iterable.
         ahead: The most batches that the framework has fetched and not used, at a save.
-        rereads: Whether the framework needs the used batches once more, and drops them itself.
-        holder: A wrapper that keeps the loader's state dict, and allows for the batches that it reads ahead.
     """
 
-    def __init__(self, loader: Any, ahead: int = 0, rereads: bool = False, holder: Any = None) -> None:
+    def __init__(self, loader: Any, ahead: int = 0) -> None:
         self.loader = loader
         self._ahead = ahead
-        self._access = accessors(loader) and accessors(loader if holder is None else holder)
-        self._keeps_state_before = bool(self._access and ahead and holder is None)
+        self._access = accessors(loader)
         is_plain = type(loader).__iter__ is DataLoader.__iter__ if isinstance(loader, DataLoader) else False
         if isinstance(loader, DataLoader) and loader.num_workers and not loader.in_order:
             raise CheckpointError("a loader with in_order=False has no place that a resume could go on from. Remove it")
@@ -66,7 +64,7 @@ class Bookmark:
         if self._access:
             self._way = _Way.OWN_STATE
             parts = _not_in_its_state(loader, parts)
-        elif is_plain and not rereads and not isinstance(loader.dataset, IterableDataset):
+        elif is_plain and not isinstance(loader.dataset, IterableDataset):
             self._way = _Way.INDEXES
         else:
             self._way = _Way.REREADING
@@ -85,7 +83,7 @@ class Bookmark:
             self._resumed = None
             iterator = self._resume(current, saved)
         else:
-            iterator = current.tape.record(START, self._start)
+            iterator = current.tape.record(START, functools.partial(self._start, current.tape))
         return iter(functools.partial(self._fetch, current, iterator), _END)
 
     def _new_tape(self) -> Tape:
@@ -93,7 +91,14 @@ class Bookmark:
             return Tape(self._generators, recent=0, is_whole=False)  # it loads nothing in this process
         return Tape(self._generators, self._ahead, is_whole=self._way is _Way.REREADING)
 
-    def _start(self, skipped: int = 0) -> Iterator[Any]:
+    def _start(self, tape: Tape) -> Iterator[Any]:
+        if loaders.is_stateful_loader(self.loader):
+            return stateful.start(self.loader, tape, self._generators)
+        return self._workers.start() if self._workers else iter(self.loader)
+
+    def _start_again(self, tape: Tape, skipped: int) -> Iterator[Any]:
+        if loaders.is_stateful_loader(self.loader):
+            return stateful.resume(self.loader, tape)
         return self._workers.start(skipped) if self._workers else iter(self.loader)
 
     def _fetch(self, current: Pass, iterator: Iterator[Any]) -> Any:
@@ -101,8 +106,9 @@ class Bookmark:
         if self._workers:
             current.worker_states[number] = states_after(iterator)
             current.worker_states.pop(number - self._workers.count - self._ahead, None)
-        if self._access and self._keeps_state_before:
-            current.state_before = copy.deepcopy(self._access.get())
+        if self._access and self._ahead:
+            current.loader_states[number] = copy.deepcopy(self._access.get())
+            current.loader_states.pop(number - self._ahead, None)
         current.position += 1
         batch = current.tape.run(number, functools.partial(next, iterator, _END))
         if self._workers:
@@ -113,13 +119,9 @@ class Bookmark:
         tape = current.tape.loaded(saved["tape"])
         position = saved["position"]
         current.position = skipped = self._skipped(position)
-        iterator: Any = tape.repeat(START, functools.partial(self._start, skipped))
+        iterator: Any = tape.repeat(START, functools.partial(self._start_again, tape, skipped))
         if self._way is _Way.INDEXES and skipped and not self._workers:
             tape.repeat(0, lambda: deque(islice(iterator._sampler_iter, skipped), maxlen=0))
-        elif self._way is _Way.OWN_STATE and type(getattr(iterator, "_sampler_iter", None)) is islice:
-            # torchdata skips through a sampler that has no state, and would draw its order at the next fetch.
-            first = tape.repeat(0, lambda: list(islice(iterator._sampler_iter, 1)))
-            iterator._sampler_iter = chain(first, iterator._sampler_iter)
         if tape.has_gaps:
             log.warning(
                 "the data is read again up to its place. It has drawn from a random generator in turns with training "
@@ -142,17 +144,16 @@ class Bookmark:
         current = None if ahead is None else self.current
         origin = self._workers.origin() if self._workers and not current else Origin({})
         state: dict[str, Any] = {"pass": None}
-        if self._access and current and ahead and current.state_before:
-            state["loader"] = current.state_before
-        elif self._access:
-            is_left = self.current is not None and current is None
-            state["loader"] = self._finished_state() if is_left else self._access.get()
-        state["own"] = self._generators.own_states()
         if current:
             position = max(current.position - (ahead or 0), 0)
             state["pass"] = {"position": position, "tape": current.tape.state_dict()}
             states = current.worker_states.get(self._skipped(position)) or current.origin.states
             origin = current.origin._replace(states=states)
+            if self._access:
+                state["loader"] = current.loader_states.get(position) or self._access.get()
+        elif self._access:
+            state["loader"] = self._finished_state() if self.current else self._access.get()
+        state["own"] = self._generators.own_states()
         if self._workers:
             state["workers"] = {"count": self._workers.count, **origin._asdict()}
         return state
@@ -186,10 +187,10 @@ class Bookmark:
         state = self._access.get()
         return loaders.as_finished(state) if loaders.is_stateful_loader(self.loader) else state
 
-    def upgraded(self, start: States | None, stateful: Iterator[Any]) -> dict[str, Any]:
+    def upgraded(self, start: States | None, loader_states: Iterator[Any]) -> dict[str, Any]:
         """Make a state at the start of a pass from what release 0.2.0 saved: the states that its order came from."""
         if self._access:
-            return {"pass": {"position": 0, "tape": {"fetches": 0}}, "loader": next(stateful)}
+            return {"pass": {"position": 0, "tape": {"fetches": 0}}, "loader": next(loader_states)}
         tape: dict[str, Any] = {"fetches": 0}
         if start:
             names = [name for name in self._generators.own_states() if name.endswith("Sampler.generator")]
@@ -201,12 +202,11 @@ class Bookmark:
         return state
 
 
-def moved(state: dict[str, Any] | None, position: int) -> dict[str, Any]:
+def moved(state: dict[str, Any], position: int) -> dict[str, Any]:
     """Give a place in the same order as a saved one, for a loader whose batches are cut in another way."""
-    state = state or {"pass": None}
     tape = state["pass"]["tape"] if state["pass"] else {}
-    first = {number: drawn for number, drawn in tape.get("interruptions", {}).items() if number == 0}
-    tape = {"start": tape.get("start", {}), "interruptions": first, "fetches": max(position, len(first))}
+    first = {number: drawn for number, drawn in tape.get("interruptions", {}).items() if number <= 0}
+    tape = {"start": tape.get("start", {}), "interruptions": first, "fetches": max(position, int(0 in first))}
     workers = state["workers"] | {"states": {}} if state.get("workers") else {}
     return state | {"pass": {"position": position, "tape": tape}, "workers": workers}
 

@@ -4,6 +4,7 @@ import os
 import pickle
 import random
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -15,9 +16,9 @@ from ckpt_service.state.data import accessors
 States = dict[str, Any]
 
 _GENERATORS = {torch.Generator, np.random.Generator, np.random.RandomState, random.Random}
-_PARTS = ("batch_sampler", "sampler", "dataset", "collate_fn", "data_collator")
+_PARTS = ("batch_sampler", "sampler", "_sampler", "dataset", "collate_fn", "data_collator")
 # These fix an order, and may differ in a new process although they never change in one.
-_SEEDS = ("initial_seed", "epoch")
+_SEEDS = ("seed", "initial_seed", "epoch")
 
 
 def parts_of(*owners: Any) -> list[Any]:
@@ -48,6 +49,14 @@ class Generators:
     def put_back(self, states: States) -> None:
         random_states.put_back(states)
         self.put_back_own(states)
+
+    @contextmanager
+    def preserved(self) -> Iterator[None]:
+        states = self.capture()
+        try:
+            yield
+        finally:
+            self.put_back(states)
 
     def worth_saving(self, states: States) -> States:
         """Leave the settings out of what was captured."""

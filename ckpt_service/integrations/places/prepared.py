@@ -1,17 +1,18 @@
 """The place of a loader that Accelerate may have prepared. Those read ahead, and may deal out one rank's batches."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from typing import Any
 
 from accelerate import PartialState
 from accelerate.data_loader import DataLoaderDispatcher
+from accelerate.utils import recursively_apply
+from torch import Tensor
 
 from ckpt_service.errors import CheckpointError
 from ckpt_service.integrations.patching import replaced
 from ckpt_service.integrations.places.bookmark import Bookmark, Pass, moved
-from ckpt_service.state import loaders
 
 # The state of a loader that has not been read yet.
 UNREAD: dict[str, Any] = {"taken": 0, "bookmark": {"pass": None}}
@@ -24,6 +25,9 @@ class Reading:
     taken: int = 0  # batches
     inner: Pass | None = None
     is_drained: bool = False
+    fillers: list[Tensor] | None = (
+        None  # from its first batch. A loader that deals batches out fills its last with them.
+    )
 
 
 class Place:
@@ -31,14 +35,12 @@ class Place:
         self.loader = loader
         inner = vars(loader).get("base_dataloader", loader) if hasattr(loader, "__dict__") else loader
         self._is_prepared = inner is not loader
-        is_dispatched = isinstance(loader, DataLoaderDispatcher)
+        self._is_dispatched = is_dispatched = isinstance(loader, DataLoaderDispatcher)
         self._fetches_a_batch = 1
         if is_dispatched and not loader.split_batches:
             self._fetches_a_batch = PartialState().num_processes
-        # It fills up its last batch from its first.
-        self._rereads = is_dispatched and not loaders.is_stateful_loader(inner)
-        ahead = self._fetches_a_batch * (1 + is_dispatched) if self._is_prepared else 0
-        self._bookmark = Bookmark(inner, ahead, self._rereads, loader if self._is_prepared else None)
+        ahead = self._fetches_a_batch if self._is_prepared else 0
+        self._bookmark = Bookmark(inner, ahead)
         self.resumed: dict[str, Any] | None = None  # the state that was loaded, until a pass has started
 
     @property
@@ -60,9 +62,11 @@ class Place:
             return
         with ExitStack() as starting:
             starting.enter_context(replaced(self._bookmark.loader, __iter__=self._bookmark.__iter__))
-            if saved and saved["bookmark"]["pass"]:
-                skipped = reading.taken if self._rereads else 0
-                starting.enter_context(replaced(self.loader, skip_batches=skipped, rng_types=None))
+            if saved and saved["taken"]:
+                reading.fillers = saved.get("fillers")
+                starting.enter_context(replaced(self.loader, rng_types=None))  # they were made alike at its start
+            if self._is_dispatched and not self.loader._drop_last:
+                starting.enter_context(_noting_fillers(self.loader, reading))
             for batch in iterate():
                 starting.close()
                 reading.inner = reading.inner or self._bookmark.current
@@ -78,8 +82,8 @@ class Place:
         if reading is None or reading.inner is None:
             return {"taken": 0, "bookmark": self._bookmark.state_dict(None)}
         self._bookmark.current = reading.inner
-        used = 0 if self._rereads else reading.taken * self._fetches_a_batch
-        return {"taken": reading.taken, "bookmark": self._bookmark.state_dict(max(reading.inner.position - used, 0))}
+        ahead = max(reading.inner.position - reading.taken * self._fetches_a_batch, 0)
+        return {"taken": reading.taken, "fillers": reading.fillers, "bookmark": self._bookmark.state_dict(ahead)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.resumed = state
@@ -89,15 +93,29 @@ class Place:
         self.resumed = None
         self._bookmark.forget_pass()
 
-    def moved(self, state: dict[str, Any] | None, taken: int) -> dict[str, Any]:
+    def moved(self, state: dict[str, Any], taken: int) -> dict[str, Any]:
         """Give a place in the same order as a saved one, after `taken` batches of the present size."""
-        position = 0 if self._rereads else taken * self._fetches_a_batch
-        bookmark = moved(state and state["bookmark"], position)
-        if self._rereads:
-            bookmark["pass"]["tape"]["fetches"] = max(taken * self._fetches_a_batch, 1)
-        if state and state["taken"] and bookmark.get("loader"):
+        is_reader = not self._is_dispatched or PartialState().is_main_process
+        bookmark = moved(state["bookmark"], taken * self._fetches_a_batch if is_reader else 0)
+        if bookmark.get("loader") and state["taken"] and not self._is_dispatched:  # or one rank reads for all
             bookmark["loader"] = rescaled(bookmark["loader"], taken, state["taken"])
-        return {"taken": taken, "bookmark": bookmark}
+        return {"taken": taken, "fillers": None, "bookmark": bookmark}
+
+
+def _noting_fillers(loader: Any, reading: Reading) -> AbstractContextManager[None]:
+    """They are the first slice that the loader takes in a pass."""
+    take = loader.slice_fn
+
+    def first_slice(*args: Any, **kwargs: Any) -> Any:
+        loader.slice_fn = take
+        fillers = take(*args, **kwargs)
+        if reading.fillers is None:
+            reading.fillers = []
+            recursively_apply(reading.fillers.append, fillers)
+        saved = iter(reading.fillers)
+        return recursively_apply(lambda tensor: next(saved, tensor).to(tensor.device), fillers)
+
+    return replaced(loader, slice_fn=first_slice)
 
 
 def rescaled(state: Any, new: int, old: int) -> Any:

@@ -16,6 +16,9 @@ MAX_INTERRUPTIONS = 256
 
 # The call that starts the pass. The fetches are numbered from 0.
 START = -1
+# Points within a call, at which a sampler may draw its order.
+SAMPLER_START = -2
+FIRST_INDEX = -3
 
 
 class Tape:
@@ -37,9 +40,11 @@ class Tape:
         if number < self.fetches:
             return self.repeat(number, call)
         self.fetches = number + 1
-        if number and not (self._is_whole or self._recent_count):
-            return call()
-        return self.record(number, call)
+        if self._is_whole or number == 0:
+            return self.record(number, call)
+        if self._recent_count:
+            self._note_recent(number, self._generators.capture())  # which of them it draws from is left to the save
+        return call()
 
     def record(self, number: int, call: Callable[[], T]) -> T:
         before = self._generators.capture()
@@ -52,17 +57,26 @@ class Tape:
             self._left = self._left | {name: after[name] for name in drawn if name in after}
 
     def repeat(self, number: int, call: Callable[[], T]) -> T:
-        live = self._generators.capture()
-        self._generators.put_back(self._left | self._interruptions.get(number, {}) | self._recent.get(number, {}))
-        try:
-            return call()
-        finally:
-            self._left = self._generators.capture()
-            self._generators.put_back(live)
+        with self._generators.preserved():
+            self._generators.put_back(self._left | self._interruptions.get(number, {}) | self._recent.get(number, {}))
+            try:
+                return call()
+            finally:
+                self._left = self._generators.capture()
+
+    def mark(self, point: int) -> None:
+        self._interruptions[point] = self._generators.worth_saving(self._generators.capture())
+
+    def rewind(self, point: int) -> None:
+        """Within a repeat, go to the states of a mark or a fetch."""
+        self._generators.put_back(self._generators.capture() | self._interruptions.get(point, {}))
+
+    def _note_recent(self, number: int, states: States) -> None:
+        self._recent[number] = states
+        self._recent.pop(number - self._recent_count, None)
 
     def _note(self, number: int, drawn: States) -> None:
-        self._recent[number] = drawn
-        self._recent.pop(number - self._recent_count, None)
+        self._note_recent(number, drawn)
         if number == 0:
             self._interruptions[0] = drawn
         elif self._is_whole and (moved := changes(drawn, self._left)):
@@ -72,10 +86,11 @@ class Tape:
                 self.has_gaps = True
 
     def state_dict(self) -> dict[str, Any]:
+        now = self._generators.capture()
         return {
             "start": self._generators.worth_saving(self._start),
             "interruptions": dict(self._interruptions),
-            "recent": dict(self._recent),
+            "recent": {number: changes(states, now) for number, states in self._recent.items()},
             "has_gaps": self.has_gaps,
             "fetches": self.fetches,
         }

@@ -8,7 +8,7 @@ import torch
 from accelerate import Accelerator, DataLoaderConfiguration
 from torch.utils.data import BatchSampler, DataLoader, RandomSampler, WeightedRandomSampler
 
-from ckpt_service import Schedule
+from ckpt_service import PerRank, Schedule
 from ckpt_service.integrations.accelerate import checkpointer
 from tests.support.table import data
 
@@ -31,11 +31,11 @@ def train(life, loader, accumulation=1, evaluates=None, loop="plain", precision=
     model, optimizer, scheduler, loader, held_out = accelerator.prepare(model, optimizer, scheduler, loader(), held_out)
     if life.is_stock and loader.use_stateful_dataloader and loader.num_workers:
         loader.load_state_dict({})  # the one difference: the order that it has drawn in `prepare` is given up
-    state = {"evaluated": []}
+    state = {"evaluated": PerRank([])}
 
     def evaluate():
         for batch in islice(loader if loop == "evaluates on its own data" else held_out, evaluates):
-            state["evaluated"].append(batch["index"].tolist())
+            state["evaluated"].value.append(batch["index"].tolist())
 
     saving = nullcontext() if life.is_stock else checkpointer(accelerator, life.url, state, schedule=Schedule(1))
     with saving as ckpt:
@@ -66,7 +66,7 @@ def train(life, loader, accumulation=1, evaluates=None, loop="plain", precision=
                     break
         life.reach(step)
     life.weights = model.state_dict()
-    life.ending = {"step": step, "evaluated": state["evaluated"]}
+    life.ending = {"step": step, "evaluated": state["evaluated"].value}
 
 
 def job(rows=data.Rows, size=4, shuffle=True, workers=0, persistent=False, sampler=None, **options):

@@ -5,7 +5,7 @@ import random
 import numpy as np
 import torch
 from torch import nn
-from torch.utils.data import Dataset, IterableDataset, get_worker_info
+from torch.utils.data import Dataset, IterableDataset, Sampler, get_worker_info
 
 SAMPLES = 15
 _VALUES = torch.randn(200, 4, generator=torch.Generator().manual_seed(5))
@@ -103,6 +103,19 @@ class StatefulStream(IterableDataset):
 
     def load_state_dict(self, state):
         self.at = state["at"]
+
+
+class Shuffler(Sampler):
+    """Draws its order as soon as it is started."""
+
+    def __init__(self, rows):
+        self.count = len(rows)
+
+    def __len__(self):
+        return self.count
+
+    def __iter__(self):
+        return iter(np.random.permutation(self.count).tolist())
 
 
 def by_python(count):

@@ -1,7 +1,6 @@
 """Jobs under Lightning, from the options of its Trainer, its hooks and its callbacks."""
 
 import functools
-from collections import deque
 
 import lightning
 import torch
@@ -11,7 +10,7 @@ from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.utilities import CombinedLoader
 from torch import nn
 from torch.optim import lr_scheduler
-from torch.utils.data import DataLoader, RandomSampler, WeightedRandomSampler
+from torch.utils.data import DataLoader, RandomSampler, WeightedRandomSampler, default_collate
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from ckpt_service import Schedule
@@ -209,6 +208,8 @@ def fit(life, task, given, callbacks, saves_steps, **arguments):
             life.reach(trainer.global_step)
 
     life.seed()
+    if life.ranks > 1:
+        lightning.seed_everything(life.seed_number)  # which its distributed sampler goes by
     own = [] if life.is_stock else [CheckpointCallback(life.url, schedule=Schedule(1) if saves_steps else None)]
     defaults = {"max_epochs": 2, "logger": False, "enable_progress_bar": False, "enable_model_summary": False}
     defaults |= {"accelerator": life.device, "devices": life.ranks, "enable_checkpointing": bool(own)}
@@ -242,8 +243,11 @@ def combined(mode, short=lambda: data.Rows(6, first=50), long=data.Augmented):
     return lambda: CombinedLoader({"long": loader(long)(), "short": loader(short)()}, mode)
 
 
-def batches():
-    return deque(DataLoader(data.Rows(), 4, generator=torch.Generator()))
+class Batches:
+    """No DataLoader."""
+
+    def __iter__(self):
+        return (default_collate([data.sample(at) for at in part.tolist()]) for part in torch.randperm(16).split(4))
 
 
 def job(task=Task, train=None, validate=None, datamodule=None, callbacks=list, **arguments):
@@ -285,12 +289,17 @@ _JOBS = {
     "a stateful loader": job(train=loader(data.Augmented, kind=StatefulDataLoader)),
     "a stateful loader with workers": job(train=loader(kind=StatefulDataLoader, num_workers=2)),
     "a stateful loader with torch's sampler": job(train=loader(kind=StatefulDataLoader, sampler=RandomSampler)),
+    "a stateful loader with a sampler of its own": job(train=loader(kind=StatefulDataLoader, sampler=data.Shuffler)),
+    "a stateful loader with that and workers": job(
+        train=loader(kind=StatefulDataLoader, sampler=data.Shuffler, num_workers=1)
+    ),
+    "a sampler of its own": job(train=loader(sampler=data.Shuffler)),
     "a stateful stream": job(train=loader(data.StatefulStream, kind=StatefulDataLoader)),
     "a stream": job(train=loader(lambda: data.Stream(data.by_torch))),
     "a stream with a length": job(train=loader(lambda: data.SizedStream(data.by_python))),
     "a stream that counts": job(train=loader(data.CountingStream), val_check_interval=3),
     "a stream in persistent workers": job(train=loader(lambda: data.Stream(data.by_python), **_PERSISTENT)),
-    "a list of batches": job(train=batches),
+    "any iterable": job(train=Batches),
     "a short loader is cycled": job(train=combined("max_size_cycle")),
     "a short stream is cycled": job(
         train=combined("max_size_cycle", lambda: data.Stream(data.by_torch, 9), data.Stream)

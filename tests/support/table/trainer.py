@@ -5,6 +5,7 @@ import tempfile
 
 import torch
 import transformers
+from safetensors.torch import save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 from torch import nn
 from torch.utils.data import DataLoader
@@ -141,9 +142,10 @@ def _pretrained():
     folder = tempfile.TemporaryDirectory()
     with torch.random.fork_rng([]):
         torch.manual_seed(1)
-        transformers.LlamaForCausalLM(transformers.LlamaConfig(attention_dropout=0.1, **_SIZES)).save_pretrained(
-            folder.name
-        )
+        model = transformers.LlamaForCausalLM(transformers.LlamaConfig(attention_dropout=0.1, **_SIZES))
+    model.config.architectures = [type(model).__name__]
+    model.config.save_pretrained(folder.name)  # the model's would write only on rank 0
+    save_file(model.state_dict(), f"{folder.name}/model.safetensors")
     return folder
 
 
