@@ -37,7 +37,7 @@ def follower(url, layers, width, device, link):
     while step := link.recv():
         while (version := next(versions)).step < step:
             pass
-        version.load_into(model)
+        version.load_into(model, buffers="saved")  # to_empty has left them undefined
         loaded_at = time.time()
         link.recv()
         link.send((loaded_at, version.tier, fingerprint(model.parameters())))

@@ -1,14 +1,16 @@
 """A Checkpointer for all that an `Accelerator` holds."""
 
 import os
+import warnings
 from collections.abc import Callable, Iterator
+from operator import attrgetter
 from typing import Any
 
 import accelerate
 
 from ckpt_service.errors import CheckpointError, abbreviate
 from ckpt_service.integrations.patching import iterated_by, wrapped
-from ckpt_service.integrations.places.generators import parts_of
+from ckpt_service.integrations.places.generators import batch_size_of, parts_of
 from ckpt_service.integrations.places.prepared import Place, Reading, rescaled
 from ckpt_service.integrations.plugin import PluginHooks, loop_state, open_rank, require
 from ckpt_service.rank.checkpointer import Checkpointer, as_checkpointer
@@ -41,9 +43,7 @@ def checkpointer(
     kinds = {kind: getattr(accelerator, field) for kind, field in _LISTS.items()}
     listed = [*(Members(state).values() if state else ()), *kinds["registered"]]
     watched = [
-        _Loader(loader, accelerator, lambda: rank.saver.updates)
-        for loader in accelerator._dataloaders
-        if not _is_resumed_by(listed, loader)
+        _Loader(loader, accelerator) for loader in accelerator._dataloaders if not _is_resumed_by(listed, loader)
     ]
     kinds["loader"] = [PerRank(loader, _on_other_ranks) for loader in watched]
     found = {f"{kind}_{at}" if at else kind: one for kind, items in kinds.items() for at, one in enumerate(items)}
@@ -53,16 +53,26 @@ def checkpointer(
     if taken := [key for key in found if key in state and state[key] is not found[key]]:
         raise CheckpointError(f"the state has {abbreviate(taken)}, under which the accelerator's own objects are saved")
     state.update(found)
-    optional = {key: "that loader starts a new epoch" for key in found if key.startswith("loader")}
-    hooks = PluginHooks(state, optional)
+    hooks = PluginHooks(state, {key: "that loader starts a new epoch" for key in found if key.startswith("loader")})
     rank = open_rank(url, state, options, hooks)
 
     def skip_first_batches(skip: Callable[..., Any], dataloader: Any, num_batches: int = 0) -> Any:
         is_there = any(one.place.loader is dataloader and one.place.is_resuming for one in watched)
         return dataloader if is_there else skip(dataloader, num_batches)
 
+    def prepare_data_loader(prepare: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if not any(hasattr(part, "base_dataloader") for part in args):
+            warnings.warn(
+                "a loader that is prepared after checkpointer() starts from its beginning at each resume. If the model "
+                "trains on it, prepare it first",
+                stacklevel=4,
+            )
+        return prepare(*args, **kwargs)
+
     hooks.patches.enter_context(wrapped(accelerator, "skip_first_batches", skip_first_batches))
+    hooks.patches.enter_context(wrapped(accelerator, "prepare_data_loader", prepare_data_loader))
     for loader in watched:
+        loader.count_updates = lambda: rank.saver.updates
         hooks.patches.enter_context(iterated_by(loader.place.loader, loader.read))
     return as_checkpointer(rank)
 
@@ -78,31 +88,40 @@ def _is_resumed_by(listed: list[Any], loader: Any) -> bool:
 class _Loader:
     """Tells a pass that a resume goes on with from one that is over, as an evaluation's is however it was left."""
 
-    def __init__(self, loader: Any, accelerator: Any, count_updates: Callable[[], int]) -> None:
+    def __init__(self, loader: Any, accelerator: Any) -> None:
         loaders.forget_early_shuffle(loader)
         self.place = Place(loader)
-        self._count_updates = count_updates
+        self.count_updates: Callable[[], int] = int  # the steps of the optimizers
         self._ranks = accelerator.num_processes
-        sizes = [size for part in parts_of(loader.base_dataloader) if (size := vars(part).get("batch_size"))]
-        self._batch_samples = (sizes[-1] if sizes else 1) * (1 if accelerator.split_batches else self._ranks)
+        self._batch_samples = batch_size_of(loader.base_dataloader) * (1 if accelerator.split_batches else self._ranks)
         self._under_way: list[Reading] = []
         self._left: Reading | None = None  # a pass of training that the loop has broken off
         self._starts_anew = False  # whether the loop has been seen to follow such a pass with another
-        self._saved_epoch = 0
+        self._updates_at_load = 0
 
     def read(self, iterate: Callable[[], Iterator[Any]]) -> Iterator[Any]:
-        if self.place.resumed and self.place.loader.iteration != self._saved_epoch:
+        loader, saved = self.place.loader, self.place.resumed
+        if saved and saved["was_on_last_batch"] and loader.iteration == saved["epoch"] - 1:
+            loader.iteration += 1  # the loop has set the epoch that was all but over
+            return iter(())
+        if saved and loader.iteration != saved["epoch"]:
             self.place.forget_pass()  # the loop has set another epoch
+        elif self.place.is_resuming and self.count_updates() != self._updates_at_load:
+            self.place.forget_pass()  # the loop has trained on a copy, from which it has cut the first batches itself
+            loader.iteration += 1
+        return self._batches(iterate)
+
+    def _batches(self, iterate: Callable[[], Iterator[Any]]) -> Iterator[Any]:
         resumed = self.place.resumed
         self._starts_anew |= self._left is not None
         self._left = None
-        updates = self._count_updates()
+        updates = self.count_updates()
         self._under_way.append(reading := Reading())
         try:
             yield from self.place.read(reading, iterate)
         finally:
             self._under_way = [one for one in self._under_way if one is not reading]
-            if not reading.is_drained and self._count_updates() != updates:
+            if not reading.is_drained and self.count_updates() != updates:
                 self._left = None if self._starts_anew else reading
             elif not reading.is_drained and resumed and resumed["taken"]:
                 self.load_state_dict(resumed)  # the loop has only looked at a batch
@@ -110,10 +129,11 @@ class _Loader:
     def state_dict(self) -> dict[str, Any]:
         if self.place.resumed:
             return self.place.resumed
-        reading = self._under_way[0] if self._under_way else self._left
+        reading = max(reversed(self._under_way), key=attrgetter("taken"), default=self._left)
         is_ending = bool(reading and reading.is_drained)  # on its last batch it has not yet counted the epoch
         return self.place.state_dict(None if is_ending else reading) | {
             "epoch": self.place.loader.iteration + is_ending,
+            "was_on_last_batch": is_ending,
             "sizes": [self._ranks, self._batch_samples],
             "starts_anew": self._starts_anew,
         }
@@ -131,7 +151,8 @@ class _Loader:
             state["sizes"] = [self._ranks, self._batch_samples]
         self.place.load_state_dict(state)
         self._starts_anew = state["starts_anew"]
-        self._saved_epoch = loader.iteration = state["epoch"]
+        self._updates_at_load = self.count_updates()
+        loader.iteration = state["epoch"]
 
 
 def _on_other_ranks(saved: list[Any], _rank: int, world_size: int) -> Any:

@@ -67,6 +67,11 @@ class PluginHooks(Hooks):
             if self._warnings[key] and rank == 0:
                 log.warning("%s has no %s, so %s", saved.path, key, self._warnings[key])
 
+    def fingerprint(self, rank: Rank, with_settings: bool) -> list[Any]:
+        """Give what differs once a hook has changed the model or the optimizers."""
+        assert self._structure
+        return [rank.saver.digests(), self._structure.state_dict(), with_settings and self._structure.settings()]
+
     def after_close(self) -> None:
         self.patches.close()
 
@@ -84,6 +89,15 @@ def open_rank(
     rank = Rank.join(default_transport(), replace(settings, **more), state, init_from, group)
     rank.hooks = hooks or rank.hooks
     return rank
+
+
+def restore_again(rank: Rank, step: int) -> None:
+    """Undo what hooks have changed on being called a second time, for the start of training or of an epoch."""
+    if (restored := rank.restore(None, None, None, True)).step != step:
+        raise CheckpointError(
+            f"step {step} was restored, but could not be read once more. Start the job again, and it goes on from "
+            f"step {restored.step}"
+        )
 
 
 def require(owner: object, framework: str, *names: str) -> None:

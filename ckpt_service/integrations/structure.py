@@ -17,7 +17,7 @@ class Structure:
     def __init__(self, model: nn.Module, optimizers: Sequence[Any], switches: Sequence[str] = _SWITCHES) -> None:
         self._parameters = {without_wrappers(name): one for name, one in model.named_parameters()}
         self._names = {id(one): name for name, one in self._parameters.items()}
-        self._optimizers = optimizers
+        self.optimizers = optimizers
         self._switches = {f"{name}:requires_grad": (one, "requires_grad") for name, one in self._parameters.items()}
         for name, module in model.named_modules():
             for switch in switches:
@@ -31,12 +31,17 @@ class Structure:
         groups = self._groups()
         return {"switches": switches, "groups": None if groups == self._first_groups else groups}
 
+    def settings(self) -> str:
+        """Spell the optimizers' settings, to compare them."""
+        groups = [group for optimizer in self.optimizers for group in optimizer.param_groups]
+        return repr([{name: item for name, item in group.items() if name != "params"} for group in groups])
+
     def adopt(self, state: dict[str, Any], undo: ExitStack) -> None:
         """Take a saved structure on, before the restore is planned. What does not fit is left for that to report."""
         undo.callback(self._switch, self._present_switches())
         self._switch(self._first_switches | state["switches"])
         wanted = state["groups"] or self._first_groups
-        for optimizer, groups, present in zip(self._optimizers, wanted, self._groups(), strict=False):
+        for optimizer, groups, present in zip(self.optimizers, wanted, self._groups(), strict=False):
             if groups != present and all(name in self._parameters for group in groups for name in group):
                 self._regroup(optimizer, groups, undo)
 
@@ -53,7 +58,7 @@ class Structure:
     def _groups(self) -> list[list[list[str | None]]]:
         return [
             [[self._names.get(id(one)) for one in group["params"]] for group in optimizer.param_groups]
-            for optimizer in self._optimizers
+            for optimizer in self.optimizers
         ]
 
     def _present_switches(self) -> dict[str, bool]:

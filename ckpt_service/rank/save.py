@@ -29,7 +29,7 @@ from ckpt_service.state.containers import State
 from ckpt_service.state.describer import Describer
 from ckpt_service.state.pieces import Description
 from ckpt_service.transfer.gpu.kernels import kernels_for
-from ckpt_service.transfer.save.boundary import Boundary
+from ckpt_service.transfer.save.boundary import Boundary, digests_of
 from ckpt_service.transfer.save.capture import Capture
 from ckpt_service.transfer.save.catalog import Catalog
 from ckpt_service.transfer.save.geometry import Geometry
@@ -161,6 +161,10 @@ class Saver:
         if schedule.every_steps or schedule.every_s or schedule.overhead or schedule.memory_every_steps:
             _refuse_bound(description, Kind(schedule.kind))
         return True
+
+    def digests(self) -> bytes:
+        """Hash the tensors of the modules and the optimizers, to tell whether any has changed since an earlier call."""
+        return digests_of(self._describer.outline().tensors, self._session.joined.block_bytes).tobytes()
 
     def warm(self) -> None:
         """Prepare buffers for the state. One that cannot be described yet gets its error at the save."""

@@ -7,7 +7,7 @@ from itertools import islice
 
 import pytest
 import torch
-from accelerate import Accelerator, DataLoaderConfiguration
+from accelerate import Accelerator, DataLoaderConfiguration, skip_first_batches
 from accelerate.data_loader import DataLoaderShard
 from torch import nn
 from torch.utils.data import DataLoader
@@ -56,6 +56,43 @@ def test_a_loop_that_sets_another_epoch_gets_all_of_it(tmp_path):
         ckpt.restore()
         loader.set_epoch(1)
         assert sorted(sample for batch in loader for sample in batch.tolist()) == list(range(12))
+
+
+@pytest.mark.parametrize("counts_by_steps", [False, True])
+def test_after_a_save_on_an_epochs_last_batch_the_loop_says_which_epoch_it_is_in(tmp_path, counts_by_steps):
+    def live(last_step):
+        accelerator, optimizer, loader = prepared(batch_size=4, shuffle=True)
+        state, batches = {"epoch": 0}, []
+        with checkpointer(accelerator, tmp_path, state) as ckpt:
+            step = ckpt.restore().step
+            for epoch in range(step // 3 if counts_by_steps else state["epoch"], 2):
+                state["epoch"] = epoch
+                loader.set_epoch(epoch)
+                for batch in loader:
+                    optimizer.step()
+                    batches.append(batch.tolist())
+                    step += 1
+                    if step == last_step:
+                        ckpt.save(step)
+                        return batches
+        return batches
+
+    assert live(None) == live(3) + live(None)
+
+
+def test_a_loop_that_trains_on_a_copy_without_the_first_batches_then_gets_a_whole_epoch(tmp_path):
+    used = broken_off(tmp_path, batch_size=3, shuffle=True)
+    accelerator, optimizer, loader = prepared(batch_size=3, shuffle=True)
+    with checkpointer(accelerator, tmp_path) as ckpt:
+        ckpt.restore()
+        used += [sample for batch in skip_first_batches(loader, 2) if not optimizer.step() for sample in batch.tolist()]
+        assert sorted(used) == sorted(sample for batch in loader for sample in batch.tolist()) == list(range(12))
+
+
+def test_a_loader_that_is_prepared_too_late_is_pointed_out(tmp_path):
+    accelerator, _, _ = prepared()
+    with checkpointer(accelerator, tmp_path), pytest.warns(UserWarning, match="prepare it first"):
+        accelerator.prepare(DataLoader(range(3)))
 
 
 def test_a_sampler_that_the_program_saves_is_left_to_know_its_place(tmp_path):

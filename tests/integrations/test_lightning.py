@@ -13,9 +13,11 @@ from lightning.pytorch.callbacks import (
     ModelPruning,
     WeightAveraging,
 )
+from torch.utils.data import DataLoader
 
 from ckpt_service import CheckpointError, Keep, Schedule, list_checkpoints, load
 from ckpt_service.integrations.lightning import CheckpointCallback
+from ckpt_service.rank.rank import Rank
 from tests.support import frameworks, local
 from tests.support.frameworks import Crash, asked, crash
 from tests.support.frameworks.lightning_job import SAMPLES, Task, fit
@@ -73,6 +75,48 @@ def test_a_save_after_an_epoch_that_fails_is_made_up_for_by_the_next(tmp_path, o
     actions = {7: gate.fail, 9: lambda: (opened[-1].saver.settle(), gate.open())}
     fit(Task(actions), CheckpointCallback(gate.url, storage_options=gate.options))
     assert steps(tmp_path / "run") == [16, 24]
+
+
+def test_a_resume_with_another_batch_size_goes_on_after_as_many_samples(tmp_path):
+    with pytest.raises(Crash):
+        fit(first := Task({2: crash}), CheckpointCallback(tmp_path, schedule=Schedule(2)), max_epochs=1)
+    fit(second := Task(seed=7), CheckpointCallback(tmp_path), batch_size=4, max_epochs=1)
+    assert sorted(sample for _, samples, _ in first.batches + second.batches for sample in samples) == [*range(SAMPLES)]
+
+
+def test_a_run_for_debugging_neither_saves_nor_resumes(tmp_path):
+    fit(Task(), CheckpointCallback(tmp_path), max_epochs=1)
+    fit(task := Task(), CheckpointCallback(tmp_path), fast_dev_run=True)
+    assert steps(tmp_path) == [8] and [one[0] for one in task.batches] == [1]
+
+
+def test_a_second_fit_of_one_trainer_goes_on_as_it_would_without_us_and_finds_another_callbacks_best(tmp_path):
+    def twice(*callbacks):
+        trainer = fit(task := Task(), *callbacks, ModelCheckpoint(tmp_path / str(len(callbacks))), max_epochs=1)
+        trainer.fit_loop.max_epochs = 2
+        trainer.fit(task, DataLoader(range(SAMPLES), 2), DataLoader(range(4), 2))
+        return task.batches, trainer.validate(dataloaders=DataLoader(range(4)), ckpt_path="best", weights_only=False)
+
+    assert twice(CheckpointCallback(tmp_path / "run")) == twice()
+    assert steps(tmp_path / "run") == [8, 16]
+
+
+def test_hooks_that_change_nothing_cost_no_second_restore_and_a_snapshot_serves_both(tmp_path, monkeypatch):
+    class Starting(Task):
+        def on_train_epoch_start(self):
+            self.net[0].bias.data.mul_(self.factor)
+
+    tiers, restore = [], Rank.restore
+    monkeypatch.setattr(Rank, "restore", lambda *args: tiers.append((found := restore(*args)).tier) or found)
+    for Starting.factor, count in ((1, 1), (0.5, 2)):
+        fit(stock := Starting(), max_epochs=1)
+        callback = CheckpointCallback(tmp_path / str(count), schedule=Schedule(3, memory_every_steps=1))
+        with pytest.raises(Crash):
+            fit(Starting({5: crash}), callback, max_epochs=1)
+        tiers.clear()
+        fit(ours := Starting(seed=7), callback, max_epochs=1)
+        assert tiers == ["memory"] * count
+        assert_same(ours.state_dict(), stock.state_dict())
 
 
 def test_pruning_is_refused_before_training(tmp_path):

@@ -149,6 +149,16 @@ def test_an_operator_rolls_it_back_across_an_epoch_and_then_stops_it(tmp_path, o
     assert steps(tmp_path)[-1] == 14
 
 
+def test_a_stop_within_an_epoch_is_not_taken_for_its_end(tmp_path, opened):
+    by_epoch = {"save_strategy": "epoch", "eval_strategy": "epoch"}
+    stock = trained(transformers.Trainer, tmp_path / "stock", **by_epoch)
+    build(Trainer, tmp_path, {9: asked(opened, lambda one: one.stop())}, **by_epoch).train()
+    assert steps(tmp_path) == [8, 10]
+    ours = trained(Trainer, tmp_path, resume=True, seed=7, **by_epoch)
+    assert logged(ours) == logged(stock)
+    assert_same(ours.model.state_dict(), stock.model.state_dict())
+
+
 def test_a_subclass_takes_the_mixin_and_a_url_and_a_run_is_never_buried(tmp_path, s3_server):
     class Theirs(transformers.Trainer):
         def __init__(self, *args, scale, **kwargs):

@@ -18,15 +18,25 @@ class CheckpointCallback(Checkpoint):
         options: Those of `Checkpointer`. With no `schedule` it saves after each epoch. It always saves at the end.
     """
 
+    best_model_path = ""  # Lightning looks here for ckpt_path="best"
+
     def __init__(self, url: str | os.PathLike[str], **options: Any) -> None:
         self.url = url
         self.options = options
         self._fit: Fit | None = None
+        self._ended_at: int | None = None  # the step of the last `fit` that has returned
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        if stage == "fit":
+        if stage == "fit" and not trainer.fast_dev_run:
             self._let_go()
-            self._fit = Fit(trainer, self.url, self.options)
+            is_going_on = trainer.global_step == self._ended_at and not trainer.ckpt_path
+            self._ended_at = None
+            self._fit = Fit(trainer, self.url, self.options, is_going_on)
+
+    def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
+        self._ended_at = trainer.global_step or None
+        # Lightning asks the first of them for the best model. This list is being gone through, so it stays as it is.
+        trainer.callbacks = sorted(trainer.callbacks, key=lambda callback: callback is self)
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if stage == "fit":

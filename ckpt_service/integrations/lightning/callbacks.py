@@ -9,7 +9,7 @@ from lightning.pytorch import Callback, LightningModule, callbacks
 from ckpt_service.errors import CheckpointError
 from ckpt_service.integrations.patching import replaced
 
-# At the start of an epoch these change nothing that a restore of the tensors puts right.
+# At the start of training or of an epoch, these change nothing that a restore of the tensors puts right.
 _HARMLESS = (
     callbacks.ProgressBar,
     callbacks.LearningRateMonitor,
@@ -26,11 +26,12 @@ def refuse_inexact(trainer: Any) -> None:
         )
 
 
-def may_write_at_epoch_start(trainer: Any) -> bool:
-    if type(trainer.lightning_module).on_train_epoch_start is not LightningModule.on_train_epoch_start:
+def may_write_in(hook: str, trainer: Any) -> bool:
+    """Whether the module or a callback has code for a hook that might change the weights or the optimizers."""
+    if getattr(type(trainer.lightning_module), hook) is not getattr(LightningModule, hook):
         return True
-    hooks = [one.on_train_epoch_start for one in trainer.callbacks if not isinstance(one, _HARMLESS)]
-    return any(getattr(hook, "__func__", None) is not Callback.on_train_epoch_start for hook in hooks)
+    methods = [getattr(one, hook) for one in trainer.callbacks if not isinstance(one, _HARMLESS)]
+    return any(getattr(method, "__func__", None) is not getattr(Callback, hook) for method in methods)
 
 
 def has_stopped_for_good(trainer: Any) -> bool:

@@ -3,13 +3,15 @@
 A boundary lies just before an epoch's first hooks, or within an epoch just before a batch is fetched: validation and
 the schedulers have had their turn. Lightning has no hook there, so a few methods of the trainer's loops are wrapped.
 
-A resume within an epoch calls the hooks for its start again, since they may set what no checkpoint has. They may as
-well change what it has, so that is then restored once more.
+A resume calls the hooks for the start of training again, and within an epoch those for its start, since they may set
+what no checkpoint has. If they change what it has, that is restored once more.
 """
 
+import copy
+import logging
 import os
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
@@ -21,13 +23,14 @@ from ckpt_service.errors import CheckpointError
 from ckpt_service.integrations.lightning import callbacks, slurm
 from ckpt_service.integrations.lightning.records import Entries, Records
 from ckpt_service.integrations.patching import replaced, wrapped
-from ckpt_service.integrations.plugin import Accessors, PluginHooks, loop_state, open_rank, require
+from ckpt_service.integrations.plugin import Accessors, PluginHooks, loop_state, open_rank, require, restore_again
 from ckpt_service.integrations.structure import Structure
 from ckpt_service.options import SIGNALS, signal_numbers
 from ckpt_service.rank import signals
 from ckpt_service.rank.exits import is_failure
-from ckpt_service.results import Restored
 from ckpt_service.state import random_states
+
+log = logging.getLogger("ckpt_service")
 
 _FRAMEWORK = f"lightning {lightning.__version__}"
 
@@ -46,8 +49,10 @@ class _Restored:
 
 
 class Fit:
-    def __init__(self, trainer: Any, url: str | os.PathLike[str], options: dict[str, Any]) -> None:
+    def __init__(self, trainer: Any, url: str | os.PathLike[str], options: dict[str, Any], is_going_on: bool) -> None:
+        """If it `is_going_on` from an earlier `fit` of the same trainer, the live state is the newest."""
         _check(trainer)
+        self._is_going_on = is_going_on
         self._trainer = trainer
         self._loop = trainer.fit_loop
         self._url = url
@@ -58,6 +63,7 @@ class Fit:
         self._dumped: tuple[Entries, Entries] | None = None  # at the last boundary
         self._restored: _Restored | None = None  # until the loops have gone on from it
         self._is_over = False  # whether the last save has been made
+        self._cut: Entries | None = None  # the records of where an epoch was cut short, for a longer job to go on from
         self._metric: Any = None
         self.patches.enter_context(wrapped(trainer, "_run_stage", self._run))
 
@@ -65,7 +71,7 @@ class Fit:
         failure = None
         self._open()
         try:
-            self._restore()
+            self._rank.restore(None, None, ["extras"] if self._is_going_on else None, True)
             self._take_up()
             self._note_position()
             with ExitStack() as stack:
@@ -81,18 +87,26 @@ class Fit:
     def _open(self) -> None:
         trainer, options = self._trainer, dict(self._options)
         self._records.note_start()
-        optimizers = trainer.optimizers
-        state = {
+        self._state = {
             "model": trainer.strategy.model,
-            "optimizer": optimizers[0] if len(optimizers) == 1 else optimizers,
             "lightning": loop_state(lambda: self._dump()[0], lambda own: setattr(self._arriving(), "own", own)),
             "extras": Accessors(lambda: self._dump()[1], lambda shared: setattr(self._arriving(), "shared", shared)),
         }
-        hooks = PluginHooks(state, {}, Structure(trainer.lightning_module, optimizers))
+        self._structure = Structure(trainer.lightning_module, list(trainer.optimizers))
+        self._list_optimizers()
+        self._hooks = PluginHooks(self._state, {}, self._structure)
         if numbers := signal_numbers(options.get("signals", SIGNALS)):
             options["signals"] = {*numbers, *filter(None, [slurm.requeue_signal(trainer)])}
             trainer._signal_connector.teardown()  # its handlers would end the loop with no save of ours
-        self._rank = open_rank(self._url, state, options, hooks)
+        self._rank = open_rank(self._url, self._state, options, self._hooks)
+
+    def _list_optimizers(self) -> None:
+        """A hook may have replaced them. A resume makes the first ones again, and gives them the state of these."""
+        optimizers, listed = list(self._trainer.optimizers), self._structure.optimizers
+        if list(map(type, optimizers)) != list(map(type, listed)) and self._trainer.is_global_zero:
+            log.warning("the optimizers are now of other classes. To resume, configure_optimizers must make those")
+        self._structure.optimizers = optimizers
+        self._state["optimizer"] = optimizers[0] if len(optimizers) == 1 else optimizers
 
     def _wrap_loops(self, stack: ExitStack) -> None:
         loop, epoch_loop = self._loop, self._loop.epoch_loop
@@ -112,48 +126,57 @@ class Fit:
         self._restored = self._restored or _Restored()
         return self._restored
 
-    def _restore(self) -> Restored:
-        return self._rank.restore(None, None, None, True)
-
     def _take_up(self) -> None:
         if self._restored and not self._restored.own:
-            self._restored = None  # it was only some keys of another run
+            self._restored = None  # it was only some of the keys
         if restored := self._restored:
             restored.random_states = random_states.capture()
             self._records.take_up(restored.own, restored.shared)
+            if (cut := restored.own.get("cut")) and not self._has_ended():
+                restored.own = cut
+                restored.random_states = cut["random_states"]
+                self._records.take_up(cut, restored.shared)
+
+    def _has_ended(self) -> bool:
+        return self._trainer.should_stop or 0 <= self._trainer.max_steps <= self._trainer.global_step
+
+    @contextmanager
+    def _undoing(self, hook: str, with_settings: bool) -> Iterator[None]:
+        """Undo what the user's hooks change in the block, since the checkpoint has it already."""
+        trainer, restored = self._trainer, self._restored
+        if not callbacks.may_write_in(hook, trainer):
+            yield
+            return
+        step, before = trainer.global_step, self._hooks.fingerprint(self._rank, with_settings)
+        yield
+        self._list_optimizers()
+        is_changed = self._hooks.fingerprint(self._rank, with_settings) != before
+        if trainer.strategy.reduce_boolean_decision(is_changed, all=False):
+            self._restored = None
+            restore_again(self._rank, step)
+            assert restored
+            restored.shared = self._arriving().shared
+            self._restored = restored
 
     def _start_again(self, start: Callable[[], None]) -> None:
-        with random_states.preserved():
+        with self._undoing("on_train_start", with_settings=False):  # it may set a new learning rate on purpose
             start()
 
     def _run_again(self, run: Callable[[], None]) -> None:
         """A job that had made its last save may not have got to the hooks at the end, so those run again."""
-        assert self._restored
-        loop, is_mid_epoch = self._loop, self._restored.own["is_mid_epoch"]
-        if not loop.skip:
+        if not self._loop.skip:
             return run()
-        self._is_over = True
-        loop.reset()
-        loop.on_run_start()
-        if is_mid_epoch:
-            loop.on_advance_start()
-            loop.on_advance_end()
-        self._restored = None
-        loop.on_run_end()
+        self._loop.reset()
+        self._loop.on_run_start()
+        self._loop.on_run_end()
 
     def _go_on(self, start_epoch: Callable[[], None]) -> None:
         assert self._restored
         restored = self._restored
         is_mid_epoch = restored.own["is_mid_epoch"]
         if is_mid_epoch:
-            start_epoch()
-            if callbacks.may_write_at_epoch_start(self._trainer):
-                self._restored = _Restored()
-                self._restore()
-                if self._restored.own["entries"]["loops"] != restored.own["entries"]["loops"]:
-                    self._take_up()  # it has fallen back to another checkpoint
-                    return self._go_on(start_epoch)
-                restored.shared = self._restored.shared
+            with self._undoing("on_train_epoch_start", with_settings=True):
+                start_epoch()
             self._records.take_up_again(restored.own, restored.shared)
         random_states.put_back(restored.random_states)
         self._records.go_on(restored.own)
@@ -195,8 +218,10 @@ class Fit:
         if self._restored:  # the epoch has been left for another
             self._stage = _Stage.BETWEEN_EPOCHS
             return
-        if self._is_cut_short():
-            self._save_last()  # so that a job with more steps goes on in this very epoch
+        if not self._is_over and self._is_cut_short():
+            with random_states.preserved():
+                own, _ = self._records.dump(is_mid_epoch=True, is_over=True)
+            self._cut = copy.deepcopy(own) | {"random_states": random_states.capture()}
         self._stage = _Stage.BETWEEN_EPOCHS
         end()
 
@@ -218,6 +243,7 @@ class Fit:
             return
         self._step = trainer.global_step
         self._dumped = None
+        self._list_optimizers()
         metrics = self._new_metrics()
         rank.step(self._step, None if saves_epoch else metrics)  # a score would save this step twice
         if self._restored:
@@ -227,7 +253,7 @@ class Fit:
         elif saves_epoch:
             self._saved_batch = self._loop.total_batch_idx
             rank.save(self._step, "sharded", metrics, is_periodic=True)
-        if self._stage is _Stage.BETWEEN_EPOCHS and callbacks.may_write_at_epoch_start(trainer):
+        if self._stage is _Stage.BETWEEN_EPOCHS and callbacks.may_write_in("on_train_epoch_start", trainer):
             rank.saver.fence()
 
     def _stop(self) -> None:
@@ -246,6 +272,7 @@ class Fit:
         if not (self._is_over or self._restored):
             self._is_over = True
             self._dumped = None
+            self._list_optimizers()
             self._rank.save(self._trainer.global_step, "sharded", self._new_metrics())
         self._rank.saver.fence()
 
@@ -261,6 +288,7 @@ class Fit:
     def _dump(self) -> tuple[Entries, Entries]:
         if self._dumped is None:
             self._dumped = self._records.dump(self._stage is _Stage.IN_EPOCH, self._is_over)
+            self._dumped[0]["cut"] = self._cut
         return self._dumped
 
 

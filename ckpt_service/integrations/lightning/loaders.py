@@ -11,6 +11,7 @@ from lightning.pytorch.trainer.states import RunningStage
 
 from ckpt_service.integrations.patching import iterated_by, replaced, wrapped
 from ckpt_service.integrations.places.bookmark import Bookmark, moved
+from ckpt_service.integrations.places.generators import batch_size_of
 from ckpt_service.state import random_states
 
 
@@ -66,8 +67,13 @@ class Loaders:
         with replaced(self._combined, _flattened=stand_ins):
             return iterate()
 
+    @property
+    def batch_size(self) -> int:
+        """That of the first loader, on one rank."""
+        return batch_size_of(self.bookmarks[0].loader) if self.bookmarks else 1
+
     def state_dict(self, is_mid_epoch: bool) -> dict[str, Any]:
-        state: dict[str, Any] = {"made_with": self._made_with}
+        state: dict[str, Any] = {"made_with": self._made_with, "batch_size": self.batch_size}
         ahead = None
         if is_mid_epoch:
             fetcher = self._loop._data_fetcher

@@ -91,10 +91,13 @@ class Records:
         trainer = self._trainer
         self._training.is_held = self._validation.is_held = False
         batches = None
-        if own["is_mid_epoch"] and (own["ranks"] != trainer.world_size or "starts" in own):
+        old_size = own["training"].get("batch_size", self._training.batch_size)
+        is_recut = (own["ranks"], old_size) != (trainer.world_size, self._training.batch_size)
+        if own["is_mid_epoch"] and (is_recut or "starts" in own):
             progress = self._loop.epoch_loop.batch_progress.current
-            batches = progress.completed * own["ranks"] // trainer.world_size
-            if own["ranks"] != trainer.world_size:
+            samples = progress.completed * own["ranks"] * old_size
+            batches = samples // (trainer.world_size * self._training.batch_size)
+            if is_recut:
                 batches = min(batches, max(trainer.num_training_batches - 1, 0))
                 batches -= batches % trainer.accumulate_grad_batches
             progress.ready = progress.started = progress.processed = progress.completed = batches

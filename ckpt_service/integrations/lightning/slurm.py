@@ -20,6 +20,9 @@ def requeue_if_asked(trainer: Any, received: int | None) -> None:
     number = requeue_signal(trainer)
     if number is None or not trainer.strategy.reduce_boolean_decision(received == number, all=False):
         return
-    with replaced(trainer, save_checkpoint=lambda _: None):
+    with (
+        replaced(trainer, save_checkpoint=lambda _: None),
+        replaced(trainer._checkpoint_connector, hpc_save_path=str),  # it fails beside any other file named ckpt_*
+    ):
         trainer._signal_connector._slurm_sigusr_handler_fn(number, None)
     trainer.strategy.barrier()

@@ -3,6 +3,7 @@
 import os
 import pickle
 import random
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -25,10 +26,22 @@ def parts_of(*owners: Any) -> list[Any]:
     """List a loader, its samplers, its dataset and its collator, with those that they wrap."""
     found = [owner for owner in owners if hasattr(owner, "__dict__")]
     for owner in found:
-        for part in map(vars(owner).get, _PARTS):
+        members = vars(owner).get("datasets")  # of a concatenation, which may have thousands
+        drawing = filter(_has_generator, members) if isinstance(members, list) else ()
+        for part in (*map(vars(owner).get, _PARTS), *drawing):
             if hasattr(part, "__dict__") and not any(part is other for other in found):
                 found.append(part)
     return found
+
+
+def batch_size_of(loader: Any) -> int:
+    """Find how many samples a loader puts in a batch. It is 1 if that cannot be told."""
+    sizes = (vars(part).get("batch_size") for part in parts_of(loader))
+    return next((size for size in sizes if type(size) is int), 1)
+
+
+def _has_generator(dataset: Any) -> bool:
+    return any(type(value) in _GENERATORS for part in parts_of(dataset) for value in vars(part).values())
 
 
 class Generators:
@@ -39,7 +52,12 @@ class Generators:
     """
 
     def __init__(self, parts: list[Any]) -> None:
-        self._parts = parts
+        self._parts: dict[str, Any] = {}
+        seen = Counter[str]()
+        for part in parts:
+            kind = type(part).__name__
+            self._parts[f"{kind} {seen[kind]}" if seen[kind] else kind] = part
+            seen[kind] += 1
         self._first = self._own()
         self._counters: set[str] = set()
 
@@ -98,11 +116,11 @@ class Generators:
         return states
 
     def _fields(self) -> Iterator[tuple[str, dict[str, Any], str]]:
-        for part in self._parts:
+        for name, part in self._parts.items():
             fields = vars(part)
             for field, value in fields.items():
                 if value is None or type(value) is int or type(value) in _GENERATORS:
-                    yield f"{type(part).__name__}.{field}", fields, field
+                    yield f"{name}.{field}", fields, field
 
 
 def changes(before: States, after: States) -> States:

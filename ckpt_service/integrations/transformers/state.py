@@ -9,6 +9,7 @@ from ckpt_service.format import Saved
 from ckpt_service.integrations.plugin import PluginHooks
 from ckpt_service.integrations.pretrained import pretrained_state
 from ckpt_service.integrations.structure import Structure
+from ckpt_service.integrations.transformers import trl
 from ckpt_service.results import Restored
 from ckpt_service.state.per_rank import PerRank
 
@@ -34,8 +35,8 @@ class TrainerHooks(PluginHooks):
         self.state = {"model": trainer.model, **training, RECORDS: records}
         self.state |= pretrained_state(trainer.accelerator.unwrap_model(trainer.model), trainer.processing_class)
         optional = {}
-        if getattr(trainer.args, "sync_ref_model", False) and getattr(trainer, "ref_model", None) is not None:
-            self.state["ref_model"] = trainer.ref_model  # TRL's, which otherwise never changes
+        if (reference := trl.changing_reference(trainer)) is not None:
+            self.state["ref_model"] = reference
             optional["ref_model"] = "the reference model starts again from its first weights"
         # Trainer sets the modules' modes at each step.
         super().__init__(self.state, optional, Structure(trainer.model, [trainer.optimizer], switches=()))

@@ -10,37 +10,35 @@ import logging
 import os
 import sys
 import tempfile
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import torch
 import transformers
 from torch.optim.lr_scheduler import LambdaLR
 from transformers.trainer_callback import TrainerControl
-from transformers.trainer_utils import get_last_checkpoint, has_length
+from transformers.trainer_utils import has_length
 
 from ckpt_service.errors import CheckpointError
 from ckpt_service.integrations.patching import replaced, wrapped
 from ckpt_service.integrations.places.prepared import UNREAD
-from ckpt_service.integrations.plugin import loop_state, open_rank, require
-from ckpt_service.integrations.transformers import best, callbacks
+from ckpt_service.integrations.plugin import loop_state, open_rank, require, restore_again
+from ckpt_service.integrations.transformers import best, callbacks, sources, trl
 from ckpt_service.integrations.transformers.epochs import Epochs, Sizes, Stage
 from ckpt_service.integrations.transformers.evaluation import EvaluationLoaders
-from ckpt_service.integrations.transformers.state import RECORDS, TrainerHooks, only_a_model
-from ckpt_service.interop.opening import with_saved
-from ckpt_service.options import Schedule, Source
+from ckpt_service.integrations.transformers.state import TrainerHooks
+from ckpt_service.options import Schedule
 from ckpt_service.rank import signals
 from ckpt_service.rank.checkpointer import Checkpointer
 from ckpt_service.rank.exits import is_failure
 from ckpt_service.rank.rank import Rank
 from ckpt_service.state import random_states
-from ckpt_service.state.values import codec
-from ckpt_service.storage.run import RUN_FOLDER, Run, list_checkpoints
+from ckpt_service.storage.run import RUN_FOLDER, Run
 
 log = logging.getLogger("ckpt_service")
 
-_STATE_FILE = "trainer_state.json"
 _OVERRIDDEN = (
     *("set_initial_training_values", "_init_training_state", "_prepare_for_training", "_run_epoch", "_load_rng_state"),
     *("_evaluate", "_maybe_log_save_evaluate", "_save_checkpoint", "_finalize_training", "_load_best_model"),
@@ -68,8 +66,7 @@ class TrainerMixin(_Base):
     control: Any
     lr_scheduler: Any
     _train_batch_size: int
-    _stock_folder: str | None
-    _source: str | None  # a checkpoint of ours that was asked for by its path
+    _start: sources.Start
     _saved: dict[str, Any] | None  # the records of a restore, until the first step after it
 
     def __init__(
@@ -89,6 +86,7 @@ class TrainerMixin(_Base):
             raise CheckpointError("this Trainer cannot checkpoint a DeepSpeed engine. Use FSDP, or the stock Trainer")
         # It saves on SIGTERM too, but in the middle of a step, and at another on each rank.
         for callback in [one for one in self.callback_handler.callbacks if hasattr(one, "jit_manager")]:
+            callback.on_train_end(self.args, self.state, self.control)  # which gives the signal back
             self.remove_callback(callback)
 
     def train(self, resume_from_checkpoint: Any = None, trial: Any = None, *args: Any, **kwargs: Any) -> Any:
@@ -98,42 +96,19 @@ class TrainerMixin(_Base):
         may name such a folder, or a checkpoint of ours.
         """
         self._url = self._url_for(trial)
-        self._choose_source(resume_from_checkpoint)
+        self._start = sources.choose(resume_from_checkpoint, self._url, self._storage_options, self.args.output_dir)
+        if resume_from_checkpoint and self.args.save_only_model and self.is_world_process_zero():
+            log.warning("with save_only_model=True, this job will not be able to resume from its own checkpoints")
+        if resume_from_checkpoint and self.args.auto_find_batch_size:
+            found = sources.found_batch_size(self._start.path or self._url, self._storage_options)
+            self._train_batch_size = found or self._train_batch_size
         try:
-            return super().train(self._stock_folder, trial, *args, **kwargs)
+            return super().train(self._start.stock_folder, trial, *args, **kwargs)
         finally:
             self._patches.close()
             self._close(failing=is_failure(sys.exception()))
 
     # Starting
-
-    def _choose_source(self, asked: Any) -> None:
-        is_empty = not list_checkpoints(self._url, storage_options=self._storage_options)
-        path = os.fspath(asked) if asked and asked is not True else None
-        if asked is True and is_empty and os.path.isdir(self.args.output_dir):
-            path = get_last_checkpoint(self.args.output_dir)
-        is_stock = path is not None and os.path.isfile(os.path.join(path, _STATE_FILE))
-        if (is_stock or not asked) and not is_empty:
-            raise CheckpointError(
-                f"{self._url} already has checkpoints. Call train(resume_from_checkpoint=True) to go on from them, "
-                "or give a new run a new output_dir or checkpoint_url"
-            )
-        if path and is_stock and not os.path.isfile(os.path.join(path, "scheduler.pt")):
-            raise only_a_model(path)
-        if asked and self.args.save_only_model and self.is_world_process_zero():
-            log.warning("with save_only_model=True, this job will not be able to resume from its own checkpoints")
-        self._stock_folder = path if is_stock else None
-        self._source = None if is_stock else path
-        if self.args.auto_find_batch_size and not is_stock and (path or not is_empty):
-            self._take_found_batch_size(path or self._url)
-
-    def _take_found_batch_size(self, path: str) -> None:
-        def read(saved: Any, _: Source) -> int:
-            (data,) = saved.rank_values((RECORDS,), [0])
-            return json.loads(codec.decode(data, saved.path)["state"])["train_batch_size"]
-
-        with suppress(CheckpointError):  # the restore reports it, or falls back
-            self._train_batch_size = with_saved(Source(path, storage_options=self._storage_options), None, read)
 
     def set_initial_training_values(self, args: Any, dataloader: Any) -> tuple[Any, ...]:
         epochs, *values, max_steps = super().set_initial_training_values(args, dataloader)
@@ -142,13 +117,14 @@ class TrainerMixin(_Base):
         self._close(failing=True)  # auto_find_batch_size starts again
         self._epochs = Epochs(dataloader, self._sizes(dataloader, epoch_batches=values[-1]))
         self._evaluation_loaders = EvaluationLoaders(self._patches)
-        self._prepared = super()._prepare_for_training(max_steps, dataloader, self._stock_folder)
+        self._prepared = super()._prepare_for_training(max_steps, dataloader, self._start.stock_folder)
         self._hooks = TrainerHooks(self, loop_state(self._records, self._on_records))
         self._saved = None
         self._rank = open_rank(self._url, self._hooks.state, self._options(), self._hooks)
-        source, self._source = self._source, None
         self._settings = self._rank.session.settings
-        self._rank.restore(source, None, None, True)
+        self._rank.restore(self._start.path, None, None, True)
+        self._start = self._start._replace(path=None)  # a second try goes on from the latest
+        self._is_told_to_stop = False
         if self._saved:
             epochs, max_steps = self._replan(self._saved)
         for name in ("on_train_begin", "on_step_end", "on_epoch_begin", "on_epoch_end"):
@@ -191,13 +167,15 @@ class TrainerMixin(_Base):
     ) -> tuple[int, int]:
         self._trial_to_resume = trial
         self._has_stopped = False
-        self._inherited_best: best.Inherited | None = None
+        self._best: best.Best | None = None
         if self._saved:
             self._take_up(self._saved, epochs, max_steps)
         else:
-            epoch, batches = super()._init_training_state(max_steps, epoch_steps, epochs, self._stock_folder, trial)
-            if self._stock_folder:
-                self._take_over(self._stock_folder, epoch, batches)
+            epoch, batches = super()._init_training_state(
+                max_steps, epoch_steps, epochs, self._start.stock_folder, trial
+            )
+            if self._start.stock_folder:
+                self._take_over(self._start.stock_folder, epoch, batches)
         return (epochs if self._is_finished() else self._epochs.number), 0
 
     def _prepare_for_training(self, *_: Any) -> Any:
@@ -212,13 +190,13 @@ class TrainerMixin(_Base):
         self._load_rng_state(folder)
         self._saved = {"loss": 0, "logged_step": step, "flos": 0, "random_states": random_states.capture()}
         self._has_stopped = step >= self.state.max_steps
-        self._inherited_best = best.in_stock_folder(vars(self.state))
+        self._best = best.in_records({}, self.state.best_model_checkpoint)
 
     def _take_up(self, saved: dict[str, Any], epochs: int, max_steps: int) -> None:
         """Have stock Trainer load its state from the records."""
         fields = json.loads(saved["state"])
         with tempfile.TemporaryDirectory() as folder:
-            Path(folder, _STATE_FILE).write_text(json.dumps(fields | {"best_model_checkpoint": None}), "utf-8")
+            Path(folder, sources.STATE_FILE).write_text(json.dumps(fields | {"best_model_checkpoint": None}), "utf-8")
             super()._init_training_state(
                 max_steps, self._epochs.sizes.epoch_steps, epochs, folder, self._trial_to_resume
             )
@@ -227,15 +205,34 @@ class TrainerMixin(_Base):
         callbacks.put_back(self.callback_handler.callbacks, self.state.stateful_callbacks)
         is_stopped_early = saved.get("is_stopping") and callbacks.is_out_of_patience(self.callback_handler.callbacks)
         self._has_stopped = bool(is_stopped_early) or self.state.global_step >= max_steps
-        self._inherited_best = saved.get("inherited_best") or best.in_stock_folder(fields)
-        if self._rank and self._rank.restorer.metrics is None and self._hooks.source:  # it is not this run's own
-            beside = best.beside(self._hooks.source, self._storage_options, self.args, self.state)
-            self._inherited_best = beside or self._inherited_best
+        self._best = best.in_records(saved, fields["best_model_checkpoint"])
+        is_from_elsewhere = self._rank and self._rank.restorer.metrics is None
+        if self._best and self._hooks.source and is_from_elsewhere:
+            self._best = best.beside(self._best, self._hooks.source, self._storage_options, self.args)
+        if saved.get("sizes") == list(self._epochs.sizes):
+            self.__dict__.update(saved["completions"])
 
     def _on_train_begin(self, call: Callable[..., Any], *args: Any) -> Any:
-        control = call(*args)
+        with self._undoing("on_train_begin", with_settings=False):  # it may set a new learning rate on purpose
+            control = call(*args)
         self._put_back()
         return control
+
+    @contextmanager
+    def _undoing(self, hook: str, with_settings: bool) -> Iterator[None]:
+        """After a restore, undo what the user's callbacks change in the block, since the checkpoint has it already."""
+        rank, saved = self._rank, self._saved
+        if not (rank and saved and "state" in saved and callbacks.has_own(self.callback_handler.callbacks, hook)):
+            yield
+            return
+        before = self._hooks.fingerprint(rank, with_settings)
+        yield
+        is_changed = torch.tensor([self._hooks.fingerprint(rank, with_settings) != before], device=self.args.device)
+        if self.accelerator.reduce(is_changed.int()).item():
+            restore_again(rank, saved["step"])
+            self._replan(self._saved or saved)
+        else:
+            self._epochs.load_state_dict(saved, saved["step"])
 
     def _put_back(self) -> None:
         """Undo what the callbacks have done on being told again that training or an epoch begins."""
@@ -320,7 +317,10 @@ class TrainerMixin(_Base):
     def _on_epoch_begin(self, call: Callable[..., Any], *args: Any) -> Any:
         if self._rank and callbacks.has_own(self.callback_handler.callbacks, "on_epoch_begin"):
             self._rank.saver.fence()  # it may change the weights
-        return call(*args)
+        if self._epochs.stage is Stage.NEW:
+            return call(*args)
+        with self._undoing("on_epoch_begin", with_settings=True), replaced(self.state, epoch=self._epochs.number):
+            return call(*args)
 
     def _on_epoch_end(self, call: Callable[..., Any], *args: Any) -> Any:
         if self._epochs.reading.is_drained and self._epochs.reading.taken == self._taken_at_start > 0:
@@ -333,6 +333,8 @@ class TrainerMixin(_Base):
         """Trainer calls this after each step, and again after each epoch."""
         epochs, step = self._epochs, self.state.global_step
         is_after_epoch = step == self._last_step
+        if self._is_told_to_stop:
+            return  # an unbroken run would neither evaluate nor save here
         self._last_step = step
         self._learning_rate = kwargs.get("learning_rate")
         if not epochs.batches_left or self.control.should_epoch_stop:
@@ -349,6 +351,7 @@ class TrainerMixin(_Base):
         if self._saved:
             raise _Rewound
         if rank.should_stop:
+            self._is_told_to_stop = True
             self.control.should_training_stop = True
             if signals.received(rank):
                 self._close()
@@ -360,6 +363,8 @@ class TrainerMixin(_Base):
             self.control.should_save = True  # a callback has asked in the middle of a step
             return
         self.store_flos()
+        if self.state.best_global_step == self.state.global_step:
+            self._best = best.Best(self.state.global_step, float(self.state.best_metric))
         self._rank.save(self.state.global_step, "sharded", best.metrics_for(self.args, self.state), is_periodic=True)
         if callable(getattr(getattr(self.optimizer, "optimizer", None), "train", None)):
             self._rank.saver.fence()  # a schedule-free optimizer swaps the weights before the next forward pass
@@ -369,17 +374,17 @@ class TrainerMixin(_Base):
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
         self._saved = None
         self._close()
-        settings = self._settings
-        run = Run(settings.location.open())
-        self.state.best_model_checkpoint = best.settle(
-            run, settings.check_finite, self.args, self.state, self._inherited_best
-        )
+        self.state.best_model_checkpoint = None
+        if self._best:
+            run = Run(self._settings.location.open())
+            path = best.path_of(self._best, run, self._settings.check_finite, self.args, self.state)
+            self.state.best_model_checkpoint = path
         with replaced(self.args, save_total_limit=None):  # it would look for the best among its own folders
             return super()._finalize_training(*args, **kwargs)
 
     def _load_best_model(self) -> None:
         path = self.state.best_model_checkpoint
-        if os.path.isfile(os.path.join(path, _STATE_FILE)):
+        if sources.is_stock_folder(path):
             return super()._load_best_model()  # it is a folder of the job that was taken over
         names = "storage_options", "process_group", "buffers"
         shared: dict[str, Any] = {name: self.checkpoint_options.get(name) for name in names}
@@ -420,7 +425,8 @@ class TrainerMixin(_Base):
             "state": json.dumps(vars(self.state) | {"stateful_callbacks": stateful}),
             "step": self.state.global_step,
             "is_stopping": self.control.should_training_stop,
-            "inherited_best": self._inherited_best,
+            "best": self._best and list(self._best),
+            "completions": trl.completions_of(self),
             "evaluation": self._evaluation_loaders.state_dict(),
             "loss": self._tr_loss.item(),  # since the last line of the log
             "logged_step": self._globalstep_last_logged,

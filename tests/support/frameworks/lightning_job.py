@@ -68,13 +68,13 @@ class FSDPOnAnyDevice(FSDPStrategy):
         return FullyShardedDataParallel(model, device_id=self.root_device, auto_wrap_policy=policy, **self.kwargs)
 
 
-def fit(task, *callbacks, ckpt_path=None, **arguments):
+def fit(task, *callbacks, batch_size=2, ckpt_path=None, **arguments):
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "accelerator": "cpu"}
     defaults = {"max_epochs": 3, "accumulate_grad_batches": 3, "enable_checkpointing": bool(callbacks)}
     trainer = lightning.Trainer(callbacks=list(callbacks), **quiet | defaults | arguments)
     trainer.fit(
         task,
-        DataLoader(range(SAMPLES), 2, shuffle=True),
+        DataLoader(range(SAMPLES), batch_size, shuffle=True),
         DataLoader(range(4), 2),
         ckpt_path=ckpt_path,
         weights_only=False,

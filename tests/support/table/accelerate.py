@@ -6,7 +6,14 @@ from itertools import islice
 
 import torch
 from accelerate import Accelerator, DataLoaderConfiguration
-from torch.utils.data import BatchSampler, DataLoader, RandomSampler, WeightedRandomSampler
+from torch.utils.data import (
+    BatchSampler,
+    ConcatDataset,
+    DataLoader,
+    IterableDataset,
+    RandomSampler,
+    WeightedRandomSampler,
+)
 
 from ckpt_service import PerRank, Schedule
 from ckpt_service.integrations.accelerate import checkpointer
@@ -74,7 +81,7 @@ def job(rows=data.Rows, size=4, shuffle=True, workers=0, persistent=False, sampl
         dataset = rows()
         if sampler:
             return DataLoader(dataset, **sampler(dataset))
-        is_shuffled = shuffle and isinstance(dataset, data.Rows)
+        is_shuffled = shuffle and not isinstance(dataset, IterableDataset)
         return DataLoader(dataset, size, is_shuffled, num_workers=workers, persistent_workers=persistent)
 
     return functools.partial(train, loader=loader, **options)
@@ -105,6 +112,7 @@ JOBS = {
     "accumulation": job(size=2, accumulation=3),
     "fp16": job(precision="fp16"),
     "augmentation": job(data.Augmented),
+    "datasets with generators": job(lambda: ConcatDataset([data.Jittered(), data.Jittered()]), size=8),
     "augmentation in workers": job(data.Augmented, workers=2),
     "persistent workers": job(data.Augmented, workers=2, persistent=True, **_SEEDABLE),
     "weighted samples": job(sampler=weighted),

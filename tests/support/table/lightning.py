@@ -123,6 +123,22 @@ class Freezing(Normed):
             self.backbone.eval().requires_grad_(False)
 
 
+class Thawing(Task):
+    def on_train_start(self):
+        self.backbone.requires_grad_(False)
+        self.head.bias.data.fill_(0.3)
+
+    def on_train_batch_end(self, *_):
+        if self.global_step == 3:
+            self.backbone.requires_grad_(True)
+
+
+class NewOptimizer(Task):
+    def on_train_epoch_start(self):
+        if self.current_epoch == 1:
+            self.trainer.strategy.setup_optimizers(self.trainer)
+
+
 class ShortEpochs(Task):
     def on_train_batch_start(self, batch, index):
         return -1 if index == 3 else None
@@ -316,6 +332,8 @@ _JOBS = {
     "torchmetrics": job(plateau("error", base=Measured)),
     "hooks for each epoch": job(EachEpoch),
     "a module that freezes a part": job(Freezing),
+    "a module that thaws a part": job(Thawing),
+    "an optimizer that is made anew": job(NewOptimizer, max_epochs=3),
     "epochs that the module ends": job(ShortEpochs),
     "dataloader_iter": job(Iterating, loader(size=2)),
     "manual optimization": job(Manual, loader(size=2)),

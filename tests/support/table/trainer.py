@@ -107,6 +107,24 @@ class EachEpoch(TrainerCallback):
         model.net[0].bias.data.mul_(0.5)
 
 
+class Curriculum(TrainerCallback):
+    """As an epoch begins it moves on in the data, sets the dropout and changes the weights."""
+
+    def on_epoch_begin(self, args, state, control, model, train_dataloader, **_):
+        train_dataloader.dataset.first += 10
+        model.net[2].p = 0.1 + 0.2 * state.epoch
+        model.net[0].bias.data.mul_(0.5)
+
+
+class Thawing(TrainerCallback):
+    def on_train_begin(self, args, state, control, model, **_):
+        model.net[0].requires_grad_(False)
+
+    def on_step_end(self, args, state, control, model, **_):
+        if state.global_step == 3:
+            model.net[0].requires_grad_(True)
+
+
 class Freezing(TrainerCallback):
     def on_step_end(self, args, state, control, model, **_):
         if state.global_step == 3:
@@ -170,7 +188,11 @@ def tuning(method, lora=False, **arguments):
         rows = [{"text": text} for text in _TEXTS]
         if method == "DPO":
             rows = [{"prompt": text, "chosen": " 1 2", "rejected": " 3 4"} for text in _TEXTS]
-        return {
+        more = {}
+        if method == "GRPO":
+            rows = [{"prompt": text} for text in _TEXTS[:4]]
+            more = {"reward_funcs": lambda completions, **_: [float(len(text)) for text in completions]}
+        return more | {
             "model": transformers.AutoModelForCausalLM.from_pretrained(_pretrained().name),
             "train_dataset": datasets.Dataset.from_list(rows),
             "processing_class": tokenizer(),
@@ -233,6 +255,7 @@ JOBS = {
     "eval_on_start": job(**_STEPWISE, eval_on_start=True, logging_first_step=True),
     "the best model": job(**_STEPWISE, **_BEST, save_total_limit=1),
     "the best model by epoch": job(**_EPOCHWISE, **_BEST, save_total_limit=1),
+    "the best step is not saved": job(**_STEPWISE, **_BEST, save_steps=3),
     "saves the best": job(**_STEPWISE, save_strategy="best", metric_for_best_model="loss", eval_delay=2),
     "early stopping": job(**_STEPWISE, **_BEST, callbacks=lambda: [EarlyStoppingCallback(4)]),
     "early stopping, restored by Trainer": job(
@@ -264,6 +287,8 @@ JOBS = {
     "callbacks for each epoch": job(callbacks=lambda: [EachEpoch()]),
     "callbacks for each epoch, which it saves": job(callbacks=lambda: [EachEpoch()], **_EPOCHWISE),
     "a callback that freezes": job(callbacks=lambda: [Freezing()]),
+    "a callback that thaws": job(callbacks=lambda: [Thawing()]),
+    "a curriculum": job(callbacks=lambda: [Curriculum()]),
     "a callback with a state": job(callbacks=lambda: [Counting()]),
     "grouped by length": language(train_sampling_strategy="group_by_length", include_num_input_tokens_seen="all"),
     "rebalanced batches": language(train_sampling_strategy="batch_rebalance"),
@@ -275,5 +300,6 @@ JOBS = {
     "SFT with LoRA": tuning("SFT", lora=True),
     "DPO": tuning("DPO"),
     "DPO with LoRA": tuning("DPO", lora=True),
+    "GRPO": tuning("GRPO", num_generations=2, max_completion_length=4, num_iterations=2),
     "DPO with a reference that follows": tuning("DPO", sync_ref_model=True, ref_model_sync_steps=2),
 }

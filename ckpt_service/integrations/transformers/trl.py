@@ -1,0 +1,18 @@
+"""What TRL's trainers keep besides what Trainer does."""
+
+from typing import Any
+
+
+def changing_reference(trainer: Any) -> Any:
+    """Give the reference model, if it follows the trained one."""
+    return getattr(trainer, "ref_model", None) if getattr(trainer.args, "sync_ref_model", False) else None
+
+
+def completions_of(trainer: Any) -> dict[str, Any]:
+    """Give the count of batches of a trainer that generates, and the completions that later steps still train on."""
+    if not (hasattr(trainer, "_buffered_inputs") and hasattr(trainer.args, "steps_per_generation")):
+        return {}
+    batches_a_generation = trainer.args.steps_per_generation * trainer.args.num_iterations
+    if trainer._step % batches_a_generation == 0:
+        return {"_step": trainer._step, "_buffered_inputs": []}
+    return {"_step": trainer._step, "_buffered_inputs": trainer._buffered_inputs}
