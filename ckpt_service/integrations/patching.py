@@ -29,17 +29,25 @@ def wrapped(owner: Any, name: str, wrapper: Callable[..., Any]) -> AbstractConte
 
 
 @contextmanager
-def iterated_by(owner: Any, wrapper: Callable[[Callable[[], Iterator[Any]]], Iterator[Any]]) -> Iterator[None]:
-    """Do as `wrapped` for `__iter__`, which Python looks up in the class."""
+def overridden(owner: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """Do as `wrapped`, but in a subclass that only this object has."""
     kind = type(owner)
 
-    def iterate(self: Any) -> Iterator[Any]:
+    def method(self: Any) -> Any:
+        inherited = functools.partial(getattr(kind, name), self)
         if self is not owner:  # a copy
-            return kind.__iter__(self)
-        return wrapper(functools.partial(kind.__iter__, self))
+            return inherited()
+        return wrapper(inherited)
 
-    _set_class(owner, type(kind.__name__, (kind,), {"__iter__": iterate}))
+    _set_class(owner, type(kind.__name__, (kind,), {name: method}))
     try:
         yield
     finally:
         _set_class(owner, kind)
+
+
+def iterated_by(
+    owner: Any, wrapper: Callable[[Callable[[], Iterator[Any]]], Iterator[Any]]
+) -> AbstractContextManager[None]:
+    """Wrap `__iter__`, which Python looks up in the class."""
+    return overridden(owner, "__iter__", wrapper)

@@ -14,16 +14,16 @@ from torch.utils.data import DataLoader
 
 from ckpt_service import CheckpointError
 from ckpt_service.integrations.accelerate import checkpointer
-from tests.support import frameworks
+from tests.support import frameworks, loader_workers
 from tests.support.frameworks.accelerate_job import SAMPLES, main
+from tests.support.table.data import Shuffler
 
 launched = functools.partial(frameworks.launched, "accelerate_job")
 
 
-def prepared(**loading):
-    accelerator = Accelerator(
-        cpu=True, dataloader_config=DataLoaderConfiguration(use_seedable_sampler=True, data_seed=1)
-    )
+def prepared(stateful=False, **loading):
+    config = DataLoaderConfiguration(use_seedable_sampler=True, data_seed=1, use_stateful_dataloader=stateful)
+    accelerator = Accelerator(cpu=True, dataloader_config=config)
     model = nn.Linear(1, 1)
     loader = DataLoader(range(12), **loading)
     return accelerator, *accelerator.prepare(model, torch.optim.SGD(model.parameters()), loader)[1:]
@@ -47,6 +47,16 @@ def test_a_pass_that_the_loop_has_left_goes_on_with_any_batch_size_also_after_a_
         ckpt.restore()
         next(iter(loader))
         assert sorted(used + [sample for batch in loader for sample in batch.tolist()]) == list(range(12))
+
+
+def test_a_stateful_loader_with_workers_goes_on_in_the_order_of_a_sampler_that_has_no_state(tmp_path):
+    loading = {"stateful": True, "batch_size": 3, "num_workers": 1, "sampler": Shuffler(range(12))}
+    with loader_workers.ended():
+        used = broken_off(tmp_path, **loading)
+        accelerator, _, loader = prepared(**loading)
+        with checkpointer(accelerator, tmp_path) as ckpt:
+            ckpt.restore()
+            assert sorted(used + [sample for batch in loader for sample in batch.tolist()]) == list(range(12))
 
 
 def test_a_loop_that_sets_another_epoch_gets_all_of_it(tmp_path):

@@ -26,13 +26,13 @@ class Origin(NamedTuple):
     seeded_from: torch.Tensor | None = None  # the generator's state, if their seed was drawn before this pass
 
 
-class _Sent(NamedTuple):
+class Sent(NamedTuple):
     batch: Any
     worker: int
     states: bytes
 
 
-class _InWorker:
+class InWorker:
     """Stands in for the loader's `worker_init_fn` and `collate_fn`."""
 
     def __init__(self, loader: DataLoader[Any], states: dict[int, bytes]) -> None:
@@ -52,10 +52,10 @@ class _InWorker:
             self._generators.load_own(states)
             self._generators.put_back(states)
 
-    def collate(self, samples: Any) -> _Sent:
+    def collate(self, samples: Any) -> Sent:
         batch = self._collate(samples)
         states = self._generators.worth_saving(self._generators.capture())
-        return _Sent(batch, self._worker, codec.encode(states, (_LABEL,)))
+        return Sent(batch, self._worker, codec.encode(states, (_LABEL,)))
 
 
 class _Receiving(_MultiProcessingDataLoaderIter):
@@ -110,7 +110,7 @@ class Workers:
             return iter(loader)
         origin = self._origin
         self._origin = Origin({})
-        in_worker = _InWorker(loader, origin.states)
+        in_worker = InWorker(loader, origin.states)
         stand_ins: dict[str, Any] = {"worker_init_fn": in_worker.init, "collate_fn": in_worker.collate}
         if origin.seeded_from is not None:
             stand_ins["generator"] = torch.Generator().set_state(origin.seeded_from)

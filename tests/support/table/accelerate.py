@@ -35,8 +35,10 @@ def train(life, loader, accumulation=1, evaluates=None, loop="plain", precision=
     optimizer = torch.optim.AdamW(model.parameters(), 0.02)
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
     held_out = DataLoader(data.Rows(first=100), 2, shuffle=True)
-    model, optimizer, scheduler, loader, held_out = accelerator.prepare(model, optimizer, scheduler, loader(), held_out)
-    if life.is_stock and loader.use_stateful_dataloader and loader.num_workers:
+    loader = loader()
+    is_shuffled = isinstance(loader.sampler, RandomSampler)
+    model, optimizer, scheduler, loader, held_out = accelerator.prepare(model, optimizer, scheduler, loader, held_out)
+    if life.is_stock and loader.use_stateful_dataloader and loader.num_workers and is_shuffled:
         loader.load_state_dict({})  # the one difference: the order that it has drawn in `prepare` is given up
     state = {"evaluated": PerRank([])}
 
@@ -105,7 +107,9 @@ JOBS = {
     "seedable": job(**_SEEDABLE),
     "stateful": job(**_STATEFUL),
     "stateful and seedable": job(**_STATEFUL, **_SEEDABLE, data_seed=3),
-    "stateful with workers": job(**_STATEFUL, **_SEEDABLE, workers=2),
+    "stateful with workers": job(data.Augmented, **_STATEFUL, **_SEEDABLE, workers=2),
+    "stateful with workers, in order": job(data.Augmented, **_STATEFUL, shuffle=False, workers=2),
+    "stateful with persistent workers": job(data.Augmented, **_STATEFUL, **_SEEDABLE, workers=2, persistent=True),
     "stateful with workers, not seedable": job(**_STATEFUL, workers=2),
     "stateful with augmentation": job(data.Augmented, **_STATEFUL, **_SEEDABLE),
     "a stateful stream": job(data.StatefulStream, **_STATEFUL),

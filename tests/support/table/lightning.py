@@ -303,7 +303,13 @@ _JOBS = {
     ),
     "persistent workers and a limit": job(train=loader(data.Augmented, 2, **_PERSISTENT), limit_train_batches=3),
     "a stateful loader": job(train=loader(data.Augmented, kind=StatefulDataLoader)),
-    "a stateful loader with workers": job(train=loader(kind=StatefulDataLoader, num_workers=2)),
+    "a stateful loader with workers": job(train=loader(data.Augmented, kind=StatefulDataLoader, num_workers=2)),
+    "a stateful loader with persistent workers": job(
+        train=loader(data.Augmented, kind=StatefulDataLoader, num_workers=2, persistent_workers=True)
+    ),
+    "a stateful loader with rare snapshots": job(
+        train=loader(data.Jittered, kind=StatefulDataLoader, num_workers=2, snapshot_every_n_steps=3)
+    ),
     "a stateful loader with torch's sampler": job(train=loader(kind=StatefulDataLoader, sampler=RandomSampler)),
     "a stateful loader with a sampler of its own": job(train=loader(kind=StatefulDataLoader, sampler=data.Shuffler)),
     "a stateful loader with that and workers": job(

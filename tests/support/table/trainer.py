@@ -249,6 +249,9 @@ JOBS = {
     "an unprepared loader": job(data.Augmented, with_loader(DataLoader, shuffle=True)),
     "an unprepared stream": job(data.Stream, with_loader(DataLoader), max_steps=9),
     "a stateful loader": job(base=with_loader(StatefulDataLoader, shuffle=True)),
+    "a stateful loader with workers": job(
+        data.Augmented, base=with_loader(StatefulDataLoader, shuffle=True, num_workers=2)
+    ),
     "saves by epoch": job(**_EPOCHWISE),
     "saves by epoch, and stops within one": job(**_EPOCHWISE, max_steps=6),
     "evaluates by epoch": job(eval_strategy="epoch", logging_strategy="epoch"),
