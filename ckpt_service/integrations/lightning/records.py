@@ -1,6 +1,7 @@
 """Lightning's own checkpoint, without the model and the optimizers, and all else that its loops keep."""
 
 import copy
+import os
 from contextlib import ExitStack
 from typing import Any
 
@@ -26,6 +27,8 @@ _LEFT_OUT = (
     "datamodule_hyper_parameters",
     "datamodule_hparams_type",
 )
+# `seed_everything` sets it, and each distributed sampler that Lightning makes takes its seed from it.
+_SEED = "PL_GLOBAL_SEED"
 
 
 class Records:
@@ -58,6 +61,7 @@ class Records:
             "entries": entries,
             "live": live,
             "ranks": trainer.world_size,
+            "seed": os.environ.get(_SEED),
             "is_mid_epoch": is_mid_epoch,
             "is_over": is_over,
             "should_stop": trainer.should_stop,
@@ -69,6 +73,8 @@ class Records:
 
     def take_up(self, own: Entries, shared: Entries) -> None:
         """Put the loops where they were, and make the loaders. Those stay as they are until `go_on`."""
+        if own.get("seed") is not None:
+            os.environ[_SEED] = own["seed"]
         with random_states.preserved():
             self._load(own, shared)
             if "training" not in own:
