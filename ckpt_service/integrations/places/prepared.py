@@ -25,9 +25,8 @@ class Reading:
     taken: int = 0  # batches
     inner: Pass | None = None
     is_drained: bool = False
-    fillers: list[Tensor] | None = (
-        None  # from its first batch. A loader that deals batches out fills its last with them.
-    )
+    # From its first batch. A loader that deals batches out fills its last with them.
+    fillers: list[Tensor] | None = None
 
 
 class Place:
