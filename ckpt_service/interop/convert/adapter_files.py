@@ -7,7 +7,7 @@ from ckpt_service.errors import CheckpointError, MismatchError, abbreviate
 from ckpt_service.format.envelope import parsing
 from ckpt_service.interop.convert.documents import files_of, require_writable, without_configs
 from ckpt_service.interop.convert.folders import Planned, TensorFile, has_file
-from ckpt_service.interop.convert.weights import Weights
+from ckpt_service.interop.convert.weights import EMBEDDING_MODULES, Weights
 from ckpt_service.interop.matching.adapters import adapters_in, file_names
 from ckpt_service.interop.matching.foreign import Foreign
 from ckpt_service.options import Rename
@@ -18,7 +18,7 @@ from ckpt_service.storage.stores import Folder
 
 _WEIGHTS = "adapter_model.safetensors"
 _DIFFUSERS_WEIGHTS = "pytorch_lora_weights.safetensors"
-_EMBEDDING = re.compile(r"\.(embed_tokens|word_embeddings|wte|shared|embed_in|embed_out|lm_head)\.")
+_EMBEDDING = re.compile(rf"\.({EMBEDDING_MODULES})\.")
 
 
 def has_adapter(weights: Weights) -> bool:
@@ -32,6 +32,7 @@ def plan_adapters(weights: Weights, folder: Folder, wanted: str | None, rename: 
     """Plan the `wanted` adapter, or else all: the main one at the top, and each other one in a folder of its name."""
     path = weights.saved.path
     files = files_of(weights.saved)
+    others = without_configs(files)
     with parsing(path):
         adapters, main = _adapters_of(weights, files, rename)
         if wanted is not None:
@@ -39,14 +40,14 @@ def plan_adapters(weights: Weights, folder: Folder, wanted: str | None, rename: 
                 raise MismatchError(f"{path} has no adapter {wanted!r}; it has {abbreviate(adapters)}")
             adapters = {wanted: adapters[wanted]}
             main = wanted
-        planned = Planned(documents=without_configs(files))
+        planned = Planned(documents=dict(others))
         for name, adapter in adapters.items():
             if adapter.problem:
                 advice = ". Choose another with --adapter" if len(adapters) > 1 else ""
                 raise MismatchError(f"the adapter {name!r} in {path} cannot be exported: {adapter.problem}{advice}")
             _add(planned, weights, adapter, "" if name == main else f"{name}/")
     require_writable(planned.documents, path)
-    own = [name for name in [*planned.weights, *planned.documents] if name not in without_configs(files)]
+    own = [name for name in [*planned.weights, *planned.documents] if name not in others]
     if clashes := [name for name in own if has_file(folder, name)]:
         raise CheckpointError(
             f"{folder.url} already has an adapter ({abbreviate(clashes, 3)}): export into another folder"

@@ -23,6 +23,8 @@ from ckpt_service.transfer.restore.whole import warn_of_lowest
 
 log = logging.getLogger("ckpt_service")
 
+# A pattern for the usual names of the modules that have a row for each token.
+EMBEDDING_MODULES = "embed_tokens|word_embeddings|wte|shared|embed_in|embed_out|lm_head"
 # Where Diffusers' EMAModel and torch_ema keep their list of tensors.
 _SHADOWS = "shadow_params"
 

@@ -11,7 +11,7 @@ from ckpt_service.format.envelope import parsing
 from ckpt_service.interop.convert.documents import as_json, files_of, require_writable, without_configs
 from ckpt_service.interop.convert.folders import Planned, TensorFile
 from ckpt_service.interop.convert.streaming import Wanted
-from ckpt_service.interop.convert.weights import Weights
+from ckpt_service.interop.convert.weights import EMBEDDING_MODULES, Weights
 from ckpt_service.state.pieces import dtype_name
 from ckpt_service.state.pretrained.adapters import ADAPTER_CONFIG
 from ckpt_service.state.pretrained.card import CONFIG, Card
@@ -21,7 +21,7 @@ log = logging.getLogger("ckpt_service")
 
 _STEM = "model"
 _DIFFUSERS_STEM = "diffusion_pytorch_model"
-_VOCABULARY = re.compile(r"(^|\.)(embed_tokens|word_embeddings|wte|shared|embed_in|embed_out|lm_head)\.weight$")
+_VOCABULARY = re.compile(rf"(^|\.)({EMBEDDING_MODULES})\.weight$")
 # A config that is in the destination already may differ in these.
 _INCIDENTAL = re.compile(r"_(?!class_name).*|transformers_version|use_cache")
 
