@@ -1,7 +1,7 @@
 """Trainer's best model is that of the branch that it is on, whatever has been rolled back, deleted or lost."""
 
 import copy
-import shutil
+import os
 
 import pytest
 import transformers
@@ -99,7 +99,8 @@ def test_a_save_that_fails_for_a_moment_ends_nothing_and_the_best_that_is_left_i
 def test_with_no_checkpoint_that_has_a_score_the_end_is_an_error(tmp_path, opened):
     def lose_all():
         opened[-1].saver.settle()
-        shutil.rmtree(paths(tmp_path)[2])
+        # All at once: the job sweeps after a commit, and would clear a half-deleted folder at the same time.
+        os.rename(paths(tmp_path)[2], tmp_path / "lost")
 
     with pytest.raises(CheckpointError, match="no best model can be loaded"):
         scored(tmp_path, {2: 1, 4: float("nan")}, 4, actions={3: lose_all})
