@@ -30,7 +30,7 @@ from tests.support.pretrained import (
 from tests.support.processes import ROOT
 
 TASK = {"task_type": "CAUSAL_LM"}
-ENDS = ["embed_tokens", "lm_head"]
+ENDS = ("embed_tokens", "lm_head")  # PEFT changes a list that it is given
 
 
 def lora(*targets, **more):
@@ -59,8 +59,8 @@ ADAPTERS = {
     "added tokens": (lora, ADDED),
     "added tokens, tied": (lora, ADDED | TIED),
     "added tokens, on both ends": (lambda: lora(*ENDS), ADDED),
-    "added tokens, copies of both ends": (lambda: lora(modules_to_save=ENDS), ADDED),
-    "tied copies": (lambda: lora(modules_to_save=ENDS, ensure_weight_tying=True), TIED),
+    "added tokens, copies of both ends": (lambda: lora(modules_to_save=[*ENDS]), ADDED),
+    "tied copies": (lambda: lora(modules_to_save=[*ENDS], ensure_weight_tying=True), TIED),
     "some tokens, tied": (lambda: lora(trainable_token_indices=[3, 5]), TIED),
     "VeRA": (lambda: peft.VeraConfig(r=4, target_modules=["q_proj", "v_proj"], **TASK), {}),
     "IA3": (lambda: peft.IA3Config(**TASK), {}),
