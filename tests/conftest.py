@@ -22,6 +22,7 @@ import pytest
 import ray
 import torch
 
+from ckpt_service.protocol.coordinator import receipts
 from tests.support import loader_workers
 from tests.support.ranks import Pools
 from tests.support.stores import s3
@@ -122,6 +123,12 @@ def nothing_left(cluster):
         until(lambda: not surviving())
     assert surviving() == []
     assert {group["state"] for group in ray.util.placement_group_table().values()} <= {"REMOVED"}
+
+
+@pytest.fixture
+def no_save_is_deferred(monkeypatch):
+    """Have a coordinator in this process wait for a small save, however slow the disk, so that each keeps its step."""
+    monkeypatch.setattr(receipts, "_SMALL_S", 60.0)
 
 
 @pytest.fixture

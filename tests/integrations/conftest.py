@@ -3,19 +3,12 @@ import sys
 import pytest
 
 from ckpt_service.integrations import plugin
-from ckpt_service.protocol.coordinator import receipts
 from tests.support import local, table
 
 
 @pytest.fixture(autouse=True)
-def in_this_process(monkeypatch):
+def in_this_process(monkeypatch, no_save_is_deferred):
     monkeypatch.setattr(plugin, "default_transport", lambda: local.TRANSPORT)
-
-
-@pytest.fixture(autouse=True)
-def no_save_is_deferred(monkeypatch):
-    """On a slow disk a scheduled save would move to a later step, and so would an operator's request behind it."""
-    monkeypatch.setattr(receipts, "_SMALL_S", 60.0)
 
 
 @pytest.fixture(autouse=True)

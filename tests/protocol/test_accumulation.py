@@ -129,6 +129,7 @@ def test_an_idle_optimizer_of_the_same_parameters_holds_nothing_up(tmp_path, has
     assert steps(tmp_path) == [4, 6]
 
 
+@pytest.mark.usefixtures("no_save_is_deferred")
 def test_a_loop_that_always_has_gradients_is_saved_after_a_while_with_a_warning(tmp_path):
     loop = Loop()
     with logs.captured() as lines, Checkpointer(tmp_path, loop.state, schedule=Schedule(every_steps=20)) as ckpt:

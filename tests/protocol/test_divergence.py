@@ -36,6 +36,7 @@ def diverged_run(url, **options):
 
 
 @pytest.mark.parametrize("keep", [Keep(last=2), None])
+@pytest.mark.usefixtures("no_save_is_deferred")
 def test_a_job_that_diverges_stops_and_the_next_goes_on_from_the_last_good_step(tmp_path, keep):
     job, message = Counting(), r"3 saves in a row .* step 70 has diverged.* model.weight.* that of step 40"
     with Checkpointer(tmp_path, job.state, schedule=Schedule(every_steps=10), keep=keep) as ckpt:

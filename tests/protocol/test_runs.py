@@ -91,6 +91,7 @@ def test_a_newer_job_takes_over_and_a_reader_does_not(url):
     assert [info.step for info in list_checkpoints(url)] == [1, 2, 3]
 
 
+@pytest.mark.usefixtures("no_save_is_deferred")
 def test_a_scheduled_job_that_was_taken_over_stops_with_an_error_and_removes_nothing(tmp_path):
     state = state_at(0)
     with Checkpointer(tmp_path, state, schedule=Schedule(every_steps=1), keep=Keep(last=1)) as old:

@@ -57,6 +57,7 @@ def test_a_winning_score_is_not_deferred_behind_a_slow_upload(tmp_path):
     assert steps_in(load(gate.url, step="best")) == {20}
 
 
+@pytest.mark.usefixtures("no_save_is_deferred")
 def test_a_score_that_comes_at_every_step_is_only_sampled_after_a_while(tmp_path):
     job = Counting()
     with Checkpointer(tmp_path, job.state, schedule=Schedule(), keep=Keep(best=1, metric="loss")) as ckpt:
