@@ -27,6 +27,7 @@ from ckpt_service.integrations import plugin
 from ckpt_service.interop.formats.dcp import METADATA
 from ckpt_service.interop.matching.flat import FlatLoad
 from ckpt_service.options import Keep, Schedule, Source, SourceLike, as_source
+from ckpt_service.protocol.coordinator.coordinator import Coordinator
 from ckpt_service.rank.board import ALONE, Group, group_size, on_all_ranks
 from ckpt_service.rank.rank import Rank
 from ckpt_service.rank.save_job import SaveJob
@@ -213,11 +214,14 @@ class _Saving:
         self.job.is_reported = True
 
     def conclude(self) -> stock.Metadata:
-        """Raise unless it was committed."""
-        job = self.job
+        """Wait until the folder changes no more, since the program may now move or copy it. Raise for a failure."""
+        job, session = self.job, self.service.rank.session
+        if job.ticket:
+            with suppress(CheckpointError):  # a coordinator that is gone deletes nothing
+                session.coordinator.call(Coordinator.await_clearing, job.ticket.attempt.position)
         if job.info is None:
             raise as_checkpoint_error(job.error or CheckpointError("the save was not made"))
-        if self.service.rank.session.rank == 0 and METADATA in self._location.open(is_known=True).names():
+        if session.rank == 0 and METADATA in self._location.open(is_known=True).names():
             _warn_of_stock(self._location.url)
         listed: dict[str, Any] = {
             name: stock.TensorStorageMetadata(TensorProperties(form[0]), form[1], [])

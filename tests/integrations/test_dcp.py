@@ -7,6 +7,7 @@ import signal
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import dataclass
 from types import SimpleNamespace
 
@@ -130,11 +131,12 @@ def test_one_service_saves_to_many_paths_and_overwrites_ours_or_dcps(tmp_path, s
     stock.save(nested(9), checkpoint_id=tmp_path / "b")
     paths = [tmp_path / "a", s3_url, tmp_path / "b", tmp_path / "a", s3_url, tmp_path / "gone", tmp_path / "gone"]
     for seed, path in enumerate(paths):
-        shutil.rmtree(tmp_path / "gone", ignore_errors=True)
+        if (tmp_path / "gone").exists():
+            shutil.rmtree(tmp_path / "gone")
         assert dcp.save(nested(seed), checkpoint_id=path).state_dict_metadata["w"].size == (4, 3)
         dcp.load(state := nested(99), checkpoint_id=path)
         assert_close(state, nested(seed), **EXACT)
-    until(lambda: all(len(list_checkpoints(path)) == 1 for path in paths))
+    assert all(len(list_checkpoints(path)) == 1 for path in paths)
     assert len(opened) == 1
     with pytest.raises(CheckpointError, match="already exists"):
         dcp.save(nested(0), storage_writer=stock.FileSystemWriter(tmp_path / "a", overwrite=False))
@@ -158,6 +160,28 @@ def test_dcps_own_files_are_never_deleted_and_the_newer_checkpoint_is_the_one_th
     assert_close(loaded(shutil.copytree(path, tmp_path / "moved", copy_function=shutil.copy)), nested(3), **EXACT)
     stock.save(nested(4), checkpoint_id=path)
     assert_close(loaded(path), nested(4), **EXACT)
+
+
+def save_in_the_background(*args, **options):
+    return dcp.async_save(*args, **options).result()
+
+
+@pytest.mark.parametrize("save", [dcp.save, save_in_the_background])
+@pytest.mark.parametrize("fails", [False, True])
+def test_nothing_in_the_folder_changes_once_a_save_has_ended(tmp_path, save, fails):
+    gate, path = Gate(tmp_path), tmp_path / "run"
+    gated = Source(gate.url, storage_options=gate.options)
+    dcp.save(nested(1), checkpoint_id=path)
+    gate.slow_down()
+    if fails:
+        gate.fail()
+    with pytest.raises(CheckpointError, match="the gate is shut") if fails else nullcontext():
+        save(nested(2), checkpoint_id=gated)
+    files = sorted(path.rglob("*"))
+    close_services()
+    assert sorted(path.rglob("*")) == files
+    assert len(list(path.glob("checkpoints/*"))) == 1
+    assert_close(loaded(path), nested(1 if fails else 2), **EXACT)
 
 
 @pytest.mark.parametrize("is_first_save", [True, False])

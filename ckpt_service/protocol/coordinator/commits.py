@@ -23,6 +23,8 @@ from ckpt_service.storage.run.standing import mark_damage
 
 _KEPT_OUTCOMES = 64
 _ASKING_S = 0.5
+# How long the news of a failed save may wait for its remains to go. Storage may be what has failed.
+_CLEARING_S = 10.0
 
 
 class Commits:
@@ -74,7 +76,7 @@ class Commits:
             if self.saves[position].settled.is_set():
                 del self.saves[position]
         metadata = metadata or save.metadata(self._writer.claim.run_id, self._settings.timeout_s)
-        self._tasks.start(self._see_through(save, metadata))
+        self._tasks.start(self._see_through(save, metadata)).add_done_callback(lambda _: save.cleared.set())
 
     def ask_keepers(self, generation: int) -> None:
         """Find the keepers that died with a generation, since no trainer is left to report them."""
@@ -99,6 +101,12 @@ class Commits:
         await self.hurry()
         if self._withdrawals:
             await asyncio.wait(self._withdrawals)
+
+    async def await_clearing(self, position: Position) -> None:
+        """Wait for the deletions that follow a save which is settled."""
+        if save := self.saves.get(position):
+            has_failed = isinstance(save.result, CheckpointError)
+            await is_set_within(save.cleared, _CLEARING_S if has_failed else self._settings.timeout_s)
 
     async def retain(self) -> None:
         await self._retain(self._pruner.withdraw)

@@ -176,6 +176,9 @@ class Coordinator(Service):
                 return await asyncio.to_thread(Standings(self._run).of, attempt)
         raise ServiceError(f"the save of step {attempt.step} failed: the coordinator died before it was complete")
 
+    async def await_clearing(self, position: Position) -> None:
+        await self._writing.commits.await_clearing(position)
+
     async def begin_restore(self, caller: Caller, request: RestoreRequest) -> Candidate | None:
         generation = await self._entered(caller)
         assert self._restores
@@ -434,7 +437,9 @@ class Coordinator(Service):
                 await saves.adopt_snapshot()
             self._commands.start(saves)
             saves.commits.tidy_soon()
-            if not settings.is_drop_in:
+            if settings.is_drop_in:
+                await saves.commits.finish()  # nothing may change between its calls
+            else:
                 await self._recorder.open(run, writer.claim.epoch, is_new=not lineage)
             self._latest.find(run)
         self._restores = Restores(settings, run, self._saves, self._on_head)

@@ -47,6 +47,7 @@ class TierSave:
     decisive: asyncio.Event = field(default_factory=asyncio.Event)  # all have reported, or one has failed
     all_reported: asyncio.Event = field(default_factory=asyncio.Event)
     settled: asyncio.Event = field(default_factory=asyncio.Event)
+    cleared: asyncio.Event = field(default_factory=asyncio.Event)  # what it replaced, or its remains, have been deleted
     result: CheckpointInfo | CheckpointError | None = None
     manifest: Manifest | None = None  # once it is committed
     base: "TierSave | None" = None  # for as long as it may come to name that
