@@ -1,5 +1,6 @@
 """One Ray cluster, one S3 server and one set of ranks for each size serve the whole suite."""
 
+import functools
 import gc
 import os
 import uuid
@@ -24,6 +25,7 @@ import torch
 
 from ckpt_service.protocol.coordinator import receipts
 from tests.support import loader_workers
+from tests.support.cluster import hosted
 from tests.support.ranks import Pools
 from tests.support.stores import s3
 from tests.support.waiting import until
@@ -31,6 +33,7 @@ from tests.support.waiting import until
 pytest.register_assert_rewrite("tests.support.zoo")
 
 _POOLS, _RANKS = pytest.StashKey[Pools](), pytest.mark.xdist_group("ranks")
+_PATIENT_S = 60.0
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -126,9 +129,12 @@ def nothing_left(cluster):
 
 
 @pytest.fixture
-def no_save_is_deferred(monkeypatch):
-    """Have a coordinator in this process wait for a small save, however slow the disk, so that each keeps its step."""
-    monkeypatch.setattr(receipts, "_SMALL_S", 60.0)
+def no_save_is_deferred(request, monkeypatch):
+    """Have the coordinators of `local` wait for a small save, however slow the disk, so that each keeps its step."""
+    if "pools" in request.fixturenames:
+        request.addfinalizer(functools.partial(hosted.wait_for_small_saves, receipts._SMALL_S))
+        hosted.wait_for_small_saves(_PATIENT_S)
+    monkeypatch.setattr(receipts, "_SMALL_S", _PATIENT_S)
 
 
 @pytest.fixture

@@ -16,6 +16,7 @@ from ckpt_service.errors import DamageError, DivergedError, StorageError, Supers
 from ckpt_service.format.index import INDEX, base_in_index
 from ckpt_service.format.manifest import Kind
 from ckpt_service.format.part import data_name
+from ckpt_service.protocol.coordinator import recorder
 from ckpt_service.storage.run import reading
 from ckpt_service.storage.run.marks import Marks, Purpose
 from ckpt_service.storage.run.pruning import prune
@@ -110,6 +111,8 @@ class World:
         self._verified, self._noticed = set(), set()
 
     def __enter__(self):
+        # A job writes its record only as it starts and ends. Writes by the clock would shift the points.
+        self.stack.enter_context(mock.patch.object(recorder, "WRITE_EVERY_S", 3600))
         return self
 
     def __exit__(self, *_):

@@ -97,6 +97,10 @@ def test_prune_beside_a_live_job_spares_the_latest_a_save_in_progress_and_what_i
         found = json.loads(command("prune", url, "--json", *options))
         return [[Attempt.parse(Path(path).name).step for path in found[key]] for key in KINDS]
 
+    def files():
+        """All but the job's record, which it rewrites whenever it likes."""
+        return {path for path in url.rglob("*") if not path.is_relative_to(url / "records")}
+
     (folder / "000000-000001-step-90").mkdir(parents=True)
     for name in ("rank-00000-00000.data", "notes.txt"):
         (folder / "000000-000001-step-90" / name).write_text("left by an older job")
@@ -107,11 +111,12 @@ def test_prune_beside_a_live_job_spares_the_latest_a_save_in_progress_and_what_i
         Marks(run := Run(Location.of(url).open()), "000001").add(Purpose.RESTORING, run.attempts()[1:2])
         gate.hold()
         pending = ckpt.save(5)
+        until(gate.is_holding)
         (folder / "000001-000006-step-5").mkdir(exist_ok=True)
         (folder / "000001-000006-step-5/rank-00000-00001.data").touch()
-        before = sorted(url.rglob("*"))
+        before = files()
         assert prune("--keep-last=1", "--dry-run") == [[2], [90], [5]], "a rollback has left step 4 behind"
-        assert sorted(url.rglob("*")) == before
+        assert files() == before
         assert prune() == [[], [90], [5]]
         assert prune("--keep-last=1") == [[2], [], [5]]
         gate.open()

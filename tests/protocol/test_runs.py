@@ -124,7 +124,7 @@ def test_init_from_serves_until_the_run_has_a_checkpoint_and_a_checkpoint_can_be
 def test_a_run_that_is_deleted_under_a_job_fails_its_saves(tmp_path):
     with Checkpointer(tmp_path / "run", state := state_at(0)) as ckpt:
         save_steps(ckpt, state, 1)
-        shutil.rmtree(tmp_path / "run")
+        (tmp_path / "run").rename(tmp_path / "gone")  # in one step, since the job may be writing its record
         with pytest.raises(CheckpointError, match=r"sees another disk under that path .* or the run was deleted"):
             save_steps(ckpt, state, 2)
     assert list_checkpoints(tmp_path / "run") == []

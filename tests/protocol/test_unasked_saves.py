@@ -20,6 +20,7 @@ def listed(url, **options):
     return [(info.step, info.metrics) for info in list_checkpoints(url, **options)]
 
 
+@pytest.mark.usefixtures("no_save_is_deferred")
 def test_a_score_between_saves_wins_with_its_own_weights_and_rank_0s_counts(cpu_ranks, tmp_path):
     def scenario(rank):
         job = Counting(rank.mesh(2))

@@ -130,6 +130,7 @@ def test_no_committed_checkpoint_is_wrong_whenever_and_however_it_is_written_to(
 
 
 @pytest.mark.parametrize("layout", ["ddp", "fsdp1", "fsdp2"])
+@pytest.mark.usefixtures("no_save_is_deferred")
 def test_a_save_that_one_rank_spoils_is_made_up_by_all_at_the_next_step_with_one_warning(ranks, tmp_path, layout):
     def scenario(rank):
         job, truths = zoo.build(rank, layout), {}

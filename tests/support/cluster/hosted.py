@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import ray
 
 from ckpt_service.actors.runtime.transport import Actor
+from ckpt_service.protocol.coordinator import receipts
 from ckpt_service.protocol.in_process import InProcessTransport
 from ckpt_service.protocol.transport import Transport
 
@@ -33,10 +34,17 @@ class _Host:
     async def stop(self, key):
         await asyncio.to_thread(self._endpoints[key].stop)
 
+    async def wait_for_small_saves(self, seconds):
+        receipts._SMALL_S = seconds
+
 
 @functools.cache
 def _host():
     return Actor(_Host.options(name="services", get_if_exists=True, lifetime="detached").remote())
+
+
+def wait_for_small_saves(seconds):
+    _host().send("wait_for_small_saves", (seconds,)).result()
 
 
 @dataclass(frozen=True)

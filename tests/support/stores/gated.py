@@ -25,6 +25,7 @@ class Gate:
         return {"gate": self}
 
     def hold(self):
+        (self.folder / "held").unlink(missing_ok=True)  # the last upload may have left it just after `open`
         (self.folder / "hold").touch()
 
     @contextmanager
