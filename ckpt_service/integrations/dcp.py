@@ -12,6 +12,7 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 import torch.distributed as dist
@@ -27,6 +28,7 @@ from ckpt_service.integrations import plugin
 from ckpt_service.interop.formats.dcp import METADATA
 from ckpt_service.interop.matching.flat import FlatLoad
 from ckpt_service.options import Keep, Schedule, Source, SourceLike, as_source
+from ckpt_service.protocol import Retry
 from ckpt_service.protocol.coordinator.coordinator import Coordinator
 from ckpt_service.rank.board import ALONE, Group, group_size, on_all_ranks
 from ckpt_service.rank.rank import Rank
@@ -45,6 +47,8 @@ _WRITERS = stock.FileSystemWriter, FsspecWriter
 _READERS = stock.FileSystemReader, FsspecReader, stock.HuggingFaceStorageReader
 # Ranks may reach a save as far apart as they may reach a collective.
 _JOIN_TIMEOUT_S = 600
+# How long the error of a save may wait for its remains to go. Storage or the coordinator may be what has failed.
+_CLEARING_S = 10.0
 
 
 def save(
@@ -214,14 +218,12 @@ class _Saving:
         self.job.is_reported = True
 
     def conclude(self) -> stock.Metadata:
-        """Wait until the folder changes no more, since the program may now move or copy it. Raise for a failure."""
-        job, session = self.job, self.service.rank.session
-        if job.ticket:
-            with suppress(CheckpointError):  # a coordinator that is gone deletes nothing
-                session.coordinator.call(Coordinator.await_clearing, job.ticket.attempt.position)
+        """Raise unless it was committed."""
+        self._await_clearing()
+        job = self.job
         if job.info is None:
             raise as_checkpoint_error(job.error or CheckpointError("the save was not made"))
-        if session.rank == 0 and METADATA in self._location.open(is_known=True).names():
+        if self.service.rank.session.rank == 0 and METADATA in self._location.open(is_known=True).names():
             _warn_of_stock(self._location.url)
         listed: dict[str, Any] = {
             name: stock.TensorStorageMetadata(TensorProperties(form[0]), form[1], [])
@@ -230,6 +232,16 @@ class _Saving:
             for name, form in self._listed.items()
         }
         return stock.Metadata(listed, storage_meta=StorageMeta(self._location.url))
+
+    def _await_clearing(self) -> None:
+        """Wait until the folder changes no more, since the program may move or copy it next."""
+        if self.job.ticket is None:
+            return
+        coordinator = replace(self.service.rank.session.coordinator, retry=Retry.NEVER)
+        if self.job.error:
+            coordinator = replace(coordinator, timeout_s=_CLEARING_S)
+        with suppress(CheckpointError):  # the save's outcome stands, whatever becomes of the deletions
+            coordinator.call(Coordinator.await_clearing, self.job.ticket.attempt.position)
 
     def _refuse_to_overwrite(self) -> None:
         for service in _services:

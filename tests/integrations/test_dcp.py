@@ -4,6 +4,7 @@ import io
 import itertools
 import shutil
 import signal
+import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -26,7 +27,7 @@ from torch.testing import assert_close
 import ckpt_service
 from ckpt_service import CheckpointError, Source, list_checkpoints
 from ckpt_service.integrations import dcp, plugin
-from ckpt_service.storage.run import drop_in
+from ckpt_service.storage.run import Writer, drop_in
 from tests.support import frameworks, local
 from tests.support.stores.gated import Gate
 from tests.support.waiting import until
@@ -182,6 +183,18 @@ def test_nothing_in_the_folder_changes_once_a_save_has_ended(tmp_path, save, fai
     assert sorted(path.rglob("*")) == files
     assert len(list(path.glob("checkpoints/*"))) == 1
     assert_close(loaded(path), nested(1 if fails else 2), **EXACT)
+
+
+def test_a_failure_is_raised_though_its_remains_cannot_be_deleted_for_now(tmp_path, monkeypatch):
+    gate, may_delete = Gate(tmp_path), threading.Event()
+    monkeypatch.setattr(Writer, "abandon", lambda *_: may_delete.wait())
+    monkeypatch.setattr(dcp, "_CLEARING_S", 0.1)
+    gate.fail()
+    try:
+        future = dcp.async_save(nested(1), checkpoint_id=Source(gate.url, storage_options=gate.options))
+        assert "the gate is shut" in str(future.exception(timeout=60))
+    finally:
+        may_delete.set()
 
 
 @pytest.mark.parametrize("is_first_save", [True, False])

@@ -23,8 +23,6 @@ from ckpt_service.storage.run.standing import mark_damage
 
 _KEPT_OUTCOMES = 64
 _ASKING_S = 0.5
-# How long the news of a failed save may wait for its remains to go. Storage may be what has failed.
-_CLEARING_S = 10.0
 
 
 class Commits:
@@ -105,8 +103,7 @@ class Commits:
     async def await_clearing(self, position: Position) -> None:
         """Wait for the deletions that follow a save which is settled."""
         if save := self.saves.get(position):
-            has_failed = isinstance(save.result, CheckpointError)
-            await is_set_within(save.cleared, _CLEARING_S if has_failed else self._settings.timeout_s)
+            await save.cleared.wait()
 
     async def retain(self) -> None:
         await self._retain(self._pruner.withdraw)
