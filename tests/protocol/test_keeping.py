@@ -15,6 +15,7 @@ import torch
 
 from ckpt_service import CheckpointError, Keep, Source, list_checkpoints, load
 from ckpt_service.format.manifest import Position
+from ckpt_service.protocol.coordinator import recorder
 from ckpt_service.storage.run.marks import Marks, Purpose
 from ckpt_service.storage.run.retention import retained
 from ckpt_service.storage.run.run import Attempt, Run
@@ -89,17 +90,14 @@ def test_keep_follows_a_rollback_and_spares_what_is_not_ours(tmp_path):
     assert len(list(first.parent.iterdir())) == 3
 
 
-def test_prune_beside_a_live_job_spares_the_latest_a_save_in_progress_and_what_is_not_ours(tmp_path):
+def test_prune_beside_a_live_job_spares_the_latest_a_save_in_progress_and_what_is_not_ours(tmp_path, monkeypatch):
+    monkeypatch.setattr(recorder, "WRITE_EVERY_S", 3600)  # so that the job changes no file while it is held
     gate, state = Gate(tmp_path), {"weights": torch.zeros(3)}
     url, folder = tmp_path / "run", tmp_path / "run/checkpoints"
 
     def prune(*options):
         found = json.loads(command("prune", url, "--json", *options))
         return [[Attempt.parse(Path(path).name).step for path in found[key]] for key in KINDS]
-
-    def files():
-        """All but the job's record, which it rewrites whenever it likes."""
-        return {path for path in url.rglob("*") if not path.is_relative_to(url / "records")}
 
     (folder / "000000-000001-step-90").mkdir(parents=True)
     for name in ("rank-00000-00000.data", "notes.txt"):
@@ -112,11 +110,12 @@ def test_prune_beside_a_live_job_spares_the_latest_a_save_in_progress_and_what_i
         gate.hold()
         pending = ckpt.save(5)
         until(gate.is_holding)
+        until((url / "records/000001").exists)
         (folder / "000001-000006-step-5").mkdir(exist_ok=True)
         (folder / "000001-000006-step-5/rank-00000-00001.data").touch()
-        before = files()
+        before = sorted(url.rglob("*"))
         assert prune("--keep-last=1", "--dry-run") == [[2], [90], [5]], "a rollback has left step 4 behind"
-        assert files() == before
+        assert sorted(url.rglob("*")) == before
         assert prune() == [[], [90], [5]]
         assert prune("--keep-last=1") == [[2], [], [5]]
         gate.open()
