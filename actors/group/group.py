@@ -88,7 +88,7 @@ class TrainerGroup:
         collective_timeout_s = seconds("collective_timeout_s", collective_timeout_s)
         for name in options.keys() - inspect.signature(Settings.of).parameters:
             raise TypeError(f"TrainerGroup() got an unexpected keyword argument {name!r}")
-        settings = replace(Settings.of(url, **options).within(collective_timeout_s), is_supervised=True)
+        settings = replace(Settings.of(url, **options), is_supervised=True)
         self._location = settings.location
         pickled, first = _pickle_task(task), self._settle(init_from)
         # A wrong bucket or key should not wait for a model to be built.

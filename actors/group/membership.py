@@ -59,7 +59,7 @@ class Membership:
         self._master = self._location.address, self._store.port
         return self._store.port
 
-    def join(self, generation: int, assignment: RankAssignment, master: tuple[str, int]) -> None:
+    def join(self, generation: int, assignment: RankAssignment, master: tuple[str, int]) -> dist.ProcessGroup:
         self._begin(generation)
         self._master = master
         # Libraries take LOCAL_RANK for the index of the GPU.
@@ -80,6 +80,7 @@ class Membership:
             timeout=self._timeout,
             device_id=None if assignment.gpu is None else self.device,
         )
+        return dist.distributed_c10d._get_default_group()
 
     def abort(self, generation: int, peers: Collection[sockets.Address]) -> None:
         """Make the training thread's collectives return or raise. Any thread may call it.

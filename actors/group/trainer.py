@@ -31,6 +31,7 @@ from ckpt_service.protocol.coordinator.coordinator import Coordinator
 from ckpt_service.protocol.messages import Caller, LineageState
 from ckpt_service.rank import signals
 from ckpt_service.rank.checkpointer import PendingSave
+from ckpt_service.rank.group_timeout import GroupTimeout
 from ckpt_service.rank.keeper_link import KeeperLink
 from ckpt_service.rank.rank import Hooks, Rank
 from ckpt_service.rank.session import Session
@@ -204,7 +205,7 @@ class Trainer(Hooks):
         self._session = session
         if self._aborted >= generation:
             raise ServiceError("the group has ended")
-        self._membership.join(generation, assigned, master)
+        session.patience.group_timeout_s = GroupTimeout(self._membership.join(generation, assigned, master))
         mesh = init_device_mesh(device.type, (size,))
         self._context = context = TaskContext(device, assigned.rank, size, assigned.local_rank, mesh)
         self._task = cloudpickle.loads(launch.task)()

@@ -26,6 +26,7 @@ class Caller(NamedTuple):
     generation: int
     rank: int
     world_size: int
+    group_timeout_s: float | None = None  # as it is now, if the rank itself is calling
 
 
 class Resend(Enum):
@@ -268,6 +269,7 @@ class ReplicaAssignment(NamedTuple):
     keep: Position | None
     replica_to: str | None
     incoming_bytes: list[int]  # of each replica that it will be sent
+    timeout_s: float  # for the holder of its replica to answer
 
 
 class Ticket(NamedTuple):

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 from ckpt_service.errors import CheckpointError
@@ -21,8 +21,7 @@ class Settings:
     keep: Keep
     staging: Staging
     timeout_s: float  # for a save to commit, and for each phase of a restore
-    join_timeout_s: float  # for the last rank to call save
-    stall_s: float  # for anything that holds training up; less than the process group's timeout
+    join_timeout_s: float  # for the last rank to call save, at most: waits ask `Patience`
     incremental: bool = False
     signals: tuple[int, ...] = ()
     signal_timeout_s: float = 20
@@ -58,16 +57,14 @@ class Settings:
         schedule = option("schedule", schedule, Schedule)
         if read_only and schedule != Schedule():
             raise CheckpointError("a read_only Checkpointer never saves, so it takes no schedule")
-        timeout_s = seconds("timeout_s", timeout_s)
         return cls(
             Location.of(url, storage_options),
             bool(read_only),
             schedule,
             option("keep", keep, Keep),
             option("staging", staging, Staging),
-            timeout_s,
+            seconds("timeout_s", timeout_s),
             seconds("join_timeout_s", join_timeout_s),
-            timeout_s,
             flag("incremental", incremental),
             () if read_only else signal_numbers(signals),
             seconds("signal_timeout_s", signal_timeout_s),
@@ -79,8 +76,3 @@ class Settings:
     @property
     def has_memory_tier(self) -> bool:
         return self.schedule.memory_every_steps is not None
-
-    def within(self, group_timeout_s: float) -> Self:
-        """Shorten the waits, so that they end before a collective of the other ranks would."""
-        stall_s = min(self.timeout_s, 0.9 * group_timeout_s)
-        return replace(self, stall_s=stall_s, join_timeout_s=min(self.join_timeout_s, 0.9 * stall_s))

@@ -16,7 +16,9 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
 from ckpt_service.errors import CheckpointError, as_checkpoint_error, name_ranks
+from ckpt_service.protocol import Limit, no_limit
 from ckpt_service.protocol.coordinator.barriers import common_error
+from ckpt_service.rank.group_timeout import GroupTimeout
 
 
 class _Lone(Enum):
@@ -51,7 +53,7 @@ def on_all_ranks(group: Group, doing: str, work: Callable[[], str | None]) -> No
         report = {"result": work()}
     except Exception as error:
         cause, report = error, {"failure": str(as_checkpoint_error(error))}
-    others, timeout_s = range(1, board.world_size), board.group_timeout_s
+    others, timeout_s = range(1, board.world_size), board.group_timeout_s()
     if board.rank:
         board.post("report", report)
         (failure,) = board.collect("verdict", [0], timeout_s, doing)
@@ -75,7 +77,7 @@ class Board:
     def __init__(self, group: Group) -> None:
         self.world_size = group_size(group)
         self.rank = 0
-        self.group_timeout_s = float("inf")
+        self.group_timeout_s: Limit = no_limit
         self.store_host: str | None = None
         if self.world_size > 1 and group is not ALONE:
             group = group or distributed_c10d._get_default_group()
@@ -84,10 +86,7 @@ class Board:
             while isinstance(inner, dist.PrefixStore):
                 inner = inner.underlying_store
             self.store_host = inner.host if isinstance(inner, dist.TCPStore) else None
-            options = [getattr(group._get_backend(device), "options", None) for device in group._device_types]
-            self.group_timeout_s = min(
-                (item._timeout.total_seconds() for item in options if item), default=float("inf")
-            )
+            self.group_timeout_s = GroupTimeout(group)
             # torchrun's store outlives the workers that it restarts.
             root = f"ckpt-service/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}"
             self._prefix = f"{root}/{self._store.add(f'{root}/count/{self.rank}', 1)}"

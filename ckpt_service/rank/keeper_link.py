@@ -16,7 +16,7 @@ import torch
 from ckpt_service.errors import CheckpointError, GoneError, ServiceError
 from ckpt_service.format.part import Part
 from ckpt_service.memory.arena import Arena
-from ckpt_service.protocol import MARGIN_S, Peer, Settings, Stop, Transport, names
+from ckpt_service.protocol import MARGIN_S, Patience, Peer, Settings, Stop, Transport, names
 from ckpt_service.protocol.keeper.keeper import Keeper
 from ckpt_service.protocol.messages import Caller, Ticket, Tier
 from ckpt_service.protocol.processes import Process
@@ -37,6 +37,7 @@ class KeeperLink:
 
     def __init__(self, transport: Transport, settings: Settings, coordinator: str) -> None:
         self._transport, self._settings, self._coordinator = transport, settings, coordinator
+        self._patience = Patience(settings)
         self._lock = threading.Lock()
         self._serving: tuple[Caller, Claim]
         self._warmth: tuple[int, torch.device | None] = (0, None)
@@ -45,8 +46,9 @@ class KeeperLink:
         self.peer: Peer[Keeper]
         self._start("this rank's keeper")
 
-    def serve(self, caller: Caller, claim: Claim, check_storage: bool) -> None:
+    def serve(self, caller: Caller, claim: Claim, check_storage: bool, patience: Patience) -> None:
         with self._lock:
+            self._patience = patience
             self._serving = caller, claim
             self.peer = replace(self.peer, title=f"the keeper of rank {caller.rank}")
             try:
@@ -57,7 +59,7 @@ class KeeperLink:
     @contextmanager
     def undisturbed(self) -> Iterator[None]:
         """Keep other threads from copying to its buffers, or replacing it."""
-        if not self._lock.acquire(timeout=self._settings.stall_s):
+        if not self._lock.acquire(timeout=self._patience.stall_s()):
             raise ServiceError("the copy of an earlier save has not ended")
         try:
             yield

@@ -154,7 +154,7 @@ class Rank:
         stride, self._step = step - self._step, step
         try:
             with self.saver.held_up.running():
-                command = self._boundaries.command(self.session.settings.stall_s) if has_command else None
+                command = self._boundaries.command(self.session.patience.stall_s()) if has_command else None
                 command = command if command and self._is_confirmed(command) else None
             if command and command.action is Action.RESTORE:
                 self._restore_on_command(command, max(stride, 1))

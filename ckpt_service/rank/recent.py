@@ -45,9 +45,10 @@ class RecentSaves:
         """Wait until fewer than MAX_UNSETTLED saves can be under way."""
         jobs = [job for job in self.jobs if not job.was_deferred]
         older, newest = jobs[: 1 - MAX_UNSETTLED], jobs[1 - MAX_UNSETTLED :]
-        if not all(job.wait(self._settings.stall_s) for job in older):
+        stall_s = self._session.patience.stall_s()
+        if not all(job.wait(stall_s) for job in older):
             raise CheckpointError(
-                f"{MAX_UNSETTLED} saves are still uploading after {self._settings.stall_s:g} s: "
+                f"{MAX_UNSETTLED} saves are still uploading after {stall_s:g} s: "
                 "storage is too slow for this rate of saves"
             )
         kept = {

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from ckpt_service.errors import CheckpointError, GoneError, name_ranks
-from ckpt_service.protocol import MARGIN_S, Cluster, Host, Settings, Transport, names
+from ckpt_service.protocol import MARGIN_S, Cluster, Host, Patience, Settings, Transport, names
 from ckpt_service.protocol.messages import Caller
 from ckpt_service.protocol.network import address_towards, host_identity
 from ckpt_service.rank.board import Board, Group
@@ -22,7 +22,7 @@ _BUILDING = "build a Checkpointer"
 def open_session(transport: Transport, settings: Settings, group: Group = None) -> Session:
     """Start a job on the ranks of `group`. Rank 0 finds or starts the cluster, and each host's first rank its node."""
     board, session = Board(group), None
-    settings, others = settings.within(board.group_timeout_s), range(1, board.world_size)
+    others = range(1, board.world_size)
     hello = _hello(settings, board)
 
     def disconnect(failing: bool) -> None:
@@ -31,6 +31,7 @@ def open_session(transport: Transport, settings: Settings, group: Group = None) 
     def join(coordinator: str) -> Session:
         joined = Session(transport, settings, Caller(0, board.rank, board.world_size), coordinator, None)
         joined.keeper = None if settings.read_only else KeeperLink(transport, settings, coordinator)
+        joined.patience.group_timeout_s = board.group_timeout_s
         joined.after_close = disconnect
         return joined
 
@@ -91,7 +92,7 @@ def _greet(board: Board, hello: dict[str, Any], settings: Settings, ranks: Seque
     board.post("hello", hello)
     advice = ". Every rank must build one. If some take longer, raise join_timeout_s"
     try:
-        return board.collect("hello", ranks, settings.join_timeout_s, _BUILDING, advice)
+        return board.collect("hello", ranks, Patience(settings, board.group_timeout_s).join_s(), _BUILDING, advice)
     except CheckpointError as error:
         board.post("hello", {"error": str(error)})
         raise

@@ -94,7 +94,7 @@ class Saver:
             if request.durable:
                 self.recent.add(job)
             job.start()
-            capture.wait_early(self._settings.stall_s)
+            capture.wait_early(self._session.patience.stall_s())
         return job
 
     @property
@@ -120,7 +120,7 @@ class Saver:
     def fence(self) -> None:
         if self.last and self.last.capture and not self.last.staged.is_set():
             with self.held_up.running():
-                self.last.capture.fence(self._settings.stall_s)
+                self.last.capture.fence(self._session.patience.stall_s())
 
     def wait(self, job: SaveJob, timeout_s: float | None = None) -> bool:
         """Wait for the outcome of one save. On the thread that starts the saves, that holds training up."""
@@ -262,7 +262,7 @@ class Saver:
         self.held_up.count_stream_waits()
         if self.last and self.last.capture and not self.last.staged.is_set():
             with self.held_up.running():
-                self.held_up.stream_waits += self.last.capture.fence_streams(self._settings.stall_s)
+                self.held_up.stream_waits += self.last.capture.fence_streams(self._session.patience.stall_s())
         self.held = None
         if self._watch.steps in _WARM_BEFORE_STEPS:
             self.warm()

@@ -10,7 +10,7 @@ from dataclasses import replace
 from ckpt_service.errors import CheckpointError, ServiceError, as_checkpoint_error
 from ckpt_service.format.blocks import block_bytes_for
 from ckpt_service.memory.arena import arena_sizes
-from ckpt_service.protocol import MARGIN_S, Peer, Retry, Settings, Stop, Transport
+from ckpt_service.protocol import MARGIN_S, Patience, Peer, Retry, Settings, Stop, Transport
 from ckpt_service.protocol.coordinator.coordinator import Coordinator
 from ckpt_service.protocol.messages import Caller, Command, Departure, JoinResult, LineageState, PhaseReport, RankInfo
 from ckpt_service.rank.keeper_link import KeeperLink
@@ -33,7 +33,8 @@ class Session:
     def __init__(
         self, transport: Transport, settings: Settings, caller: Caller, coordinator: str, keeper: KeeperLink | None
     ) -> None:
-        self.transport, self.settings, self.caller, self.keeper = transport, settings, caller, keeper
+        self.transport, self.settings, self._caller, self.keeper = transport, settings, caller, keeper
+        self.patience = Patience(settings)  # whoever knows the process group gives it the timeout
         self.rank, self.world_size, self.node = caller.rank, caller.world_size, transport.node
         self.stop = Stop()
         self.coordinator = start_coordinator(transport, coordinator, settings, self.stop)
@@ -42,6 +43,11 @@ class Session:
         self._outage: tuple[ServiceError, float] | None = None  # and when it began, until the ranks have entered again
         self.joined: JoinResult
         self.after_close: Callable[[bool], None] = lambda _: None
+
+    @property
+    def caller(self) -> Caller:
+        """Who is calling the coordinator, which so learns of the process group's present timeout."""
+        return self._caller._replace(group_timeout_s=self.patience.group_timeout_s())
 
     @property
     def outage(self) -> ServiceError | None:
@@ -64,7 +70,7 @@ class Session:
 
         The other ranks wait `join_timeout_s` for this one to join a save, so it takes half of that.
         """
-        patience_s = self.settings.join_timeout_s / 2
+        patience_s = self.patience.join_s() / 2
         while (error := self.outage) and (outage := self._outage):
             if time.monotonic() > outage[1] + patience_s or futures.wait([self.stop], _POLL_S).done:
                 raise as_checkpoint_error(error)
@@ -74,7 +80,7 @@ class Session:
         joined, failure = self.enter(None, known_claim), None
         try:
             if self.keeper and joined.lineage:
-                self.keeper.serve(self.caller, joined.lineage.claim, joined.is_new)
+                self.keeper.serve(self._caller, joined.lineage.claim, joined.is_new, self.patience)
         except CheckpointError as error:
             failure = as_checkpoint_error(error)
         replace(self.coordinator, retry=Retry.NEVER).call(Coordinator.ready, self.caller, PhaseReport(failure, []))

@@ -10,6 +10,7 @@ from ckpt_service import TrainerGroup, connect
 from ckpt_service.protocol import names
 from ckpt_service.protocol.coordinator.generation import Generation
 from ckpt_service.protocol.messages import RankProgress
+from ckpt_service.protocol.patience import Patience
 from ckpt_service.protocol.settings import Settings
 from tests.support.cluster.nodes import actor_named, crash
 from tests.support.cluster.tasks import Task
@@ -56,7 +57,7 @@ def test_driver_and_operator_see_the_step_and_the_latest_that_each_call_left(not
 
 
 def test_progress_that_was_overtaken_changes_nothing(tmp_path):
-    generation = Generation(0, 2, Settings.of(tmp_path))
+    generation = Generation(0, 2, Patience(Settings.of(tmp_path)))
     before, after = RankProgress(serial=1, step=16, lost_s=0), RankProgress(serial=2, step=14, lost_s=0)
     for rank, progress in [(0, after), (0, before), (1, before), (1, after)]:
         generation.on_progress(rank, progress)

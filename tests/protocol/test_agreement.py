@@ -14,6 +14,7 @@ from ckpt_service.protocol.coordinator.commands import Commands
 from ckpt_service.protocol.coordinator.generation import Generation
 from ckpt_service.protocol.coordinator.journal import Journal
 from ckpt_service.protocol.messages import Action, Command, Departure, SaveRequest, Tier
+from ckpt_service.protocol.patience import HeardTimeouts, Patience
 from ckpt_service.protocol.settings import Settings
 from ckpt_service.protocol.tasks import Tasks, now
 from ckpt_service.rank.control import Boundaries
@@ -26,7 +27,7 @@ async def outcomes(*calls):
 
 async def arrive(barriers, rank, label="save(1)", after_s=0):
     await asyncio.sleep(after_s)
-    return await barriers.wait(rank, label, 10 * rank, lambda payloads: asyncio.sleep(0, payloads), 60)
+    return await barriers.wait(rank, label, 10 * rank, lambda payloads: asyncio.sleep(0, payloads), lambda: 60)
 
 
 @on_a_virtual_clock
@@ -48,7 +49,7 @@ async def test_a_barrier_names_the_missing_rank_at_its_deadline_and_to_that_rank
 
 @on_a_virtual_clock
 async def test_a_new_coordinator_waits_once_for_a_rank_that_was_lost_with_the_old_one():
-    generation = Generation(0, 2, Settings.of("run"))
+    generation = Generation(0, 2, Patience(Settings.of("run")))
     await asyncio.sleep(100)
     for _ in range(3):
         with pytest.raises(ServiceError, match="not every rank has reached the new one within 60 s"):
@@ -57,6 +58,30 @@ async def test_a_new_coordinator_waits_once_for_a_rank_that_was_lost_with_the_ol
     generation.joined = object()
     generation.entered.set()
     await generation.wait_until_entered()
+
+
+@pytest.mark.parametrize(("before_s", "after_s", "waited_s"), [(1800, 20, 16.2), (20, 1800, 60)])
+@pytest.mark.parametrize("wait", ["barrier", "ballot", "entry"])
+@on_a_virtual_clock
+async def test_a_wait_that_is_under_way_follows_the_timeout_of_the_group(wait, before_s, after_s, waited_s):
+    patience = Patience(Settings.of("run"), lambda: before_s if now() < 5 else after_s)
+    generation = Generation(0, 2, patience)
+    waits = {
+        "barrier": lambda: generation.barriers.wait(0, "save(1)", None, None, patience.join_s),
+        "ballot": lambda: generation.ballots.carry_out(Command(Action.SAVE)),
+        "entry": generation.wait_until_entered,
+    }
+    with pytest.raises(CheckpointError, match=f"within {waited_s} s"):
+        await waits[wait]()
+    assert now() == pytest.approx(waited_s)
+
+
+def test_the_shortest_of_the_timeouts_that_the_ranks_last_gave_counts():
+    heard, found = HeardTimeouts(), []
+    for rank, timeout_s in [(0, 300), (1, 300), (0, 100), (1, 300), (1, 100), (0, 600), (1, None), (1, 600)]:
+        heard.note(rank, timeout_s)
+        found.append(heard.shortest_s())
+    assert found == [300, 300, 100, 100, 100, 100, 100, 600]
 
 
 @on_a_virtual_clock
@@ -87,7 +112,7 @@ async def take_part(ballots, rank, boundary, result=None):
 
 @on_a_virtual_clock
 async def test_all_ranks_act_at_the_highest_vote_and_rank_0_gives_the_result():
-    ballots = Ballots(3, 60)
+    ballots = Ballots(3, lambda: 60)
     ranks = [take_part(ballots, rank, boundary, f"from {rank}") for rank, boundary in enumerate((4, 9, 6))]
     *commands, result = await outcomes(*ranks, ballots.carry_out(Command(Action.SAVE)))
     assert ([command.boundary for command in commands], result) == ([9] * 3, "from 0")
@@ -95,7 +120,7 @@ async def test_all_ranks_act_at_the_highest_vote_and_rank_0_gives_the_result():
 
 @on_a_virtual_clock
 async def test_a_silent_rank_cancels_a_ballot_and_the_next_one_works():
-    ballots = Ballots(2, 60)
+    ballots = Ballots(2, lambda: 60)
     command, error = await outcomes(take_part(ballots, 0, 4), ballots.carry_out(Command(Action.SAVE)))
     assert (now(), command, str(error)) == (60, None, "rank 1 did not answer within 60 s")
     failure = CheckpointError("no room")
@@ -119,7 +144,7 @@ def test_a_loop_does_not_pass_its_vote_before_the_decision_and_acts_just_there()
 def commands_for_one_rank(busy_until=0, **options):
     """Storage is busy with a save until that time."""
     settings, journal = Settings.of("run", **options), Journal()
-    generation = Generation(0, 1, settings)
+    generation = Generation(0, 1, Patience(settings))
     commands = Commands(settings, lambda: asyncio.sleep(0, generation), journal)
     settle = lambda: asyncio.sleep(max(0, busy_until - now()))  # noqa: E731
     commands.start(SimpleNamespace(last_began=0, commits=SimpleNamespace(settle=settle)))

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ckpt_service.errors import CheckpointError, as_checkpoint_error, name_ranks
-from ckpt_service.protocol import is_set_within
+from ckpt_service.protocol import Limit, is_set_in_time, is_set_within
 from ckpt_service.protocol.messages import Command
 
 
@@ -33,8 +33,9 @@ class _Ballot:
 class Ballots:
     """One is open at a time. Commands take effect in the order decided."""
 
-    def __init__(self, world_size: int, timeout_s: float) -> None:
-        self._world_size, self._timeout_s = world_size, timeout_s
+    def __init__(self, world_size: int, limit_s: Limit) -> None:
+        self._world_size = world_size
+        self._limit_s = limit_s
         self._voting = asyncio.Lock()
         self._open: _Ballot | None = None
         self._opened = asyncio.Event()
@@ -52,9 +53,9 @@ class Ballots:
                 self._open = self._ballots[command.ballot] = ballot
                 self._opened.set()
                 self._opened = asyncio.Event()
-                if not await is_set_within(ballot.decided, self._timeout_s):
+                if not await is_set_in_time(ballot.decided, self._limit_s):
                     silent = name_ranks(set(range(self._world_size)) - ballot.votes.keys())
-                    ballot.fail(CheckpointError(f"{silent} did not answer within {self._timeout_s:g} s"))
+                    ballot.fail(CheckpointError(f"{silent} did not answer within {self._limit_s():g} s"))
                 self._open, self._last_decided = None, ballot
             await ballot.over.wait()
         except asyncio.CancelledError:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from ckpt_service.errors import CheckpointError, ServiceError, as_checkpoint_error, name_ranks
+from ckpt_service.protocol import Limit, is_set_in_time
 from ckpt_service.protocol.messages import Departure
 
 T = TypeVar("T")
@@ -25,6 +26,7 @@ class _Barrier:
     over: asyncio.Event = field(default_factory=asyncio.Event)
     result: Any = None
     error: CheckpointError | None = None
+    timer: asyncio.Task[None] | None = None  # from the first rank's arrival
 
     def fail(self, error: CheckpointError) -> None:
         if not self.over.is_set():
@@ -42,7 +44,7 @@ class Barriers:
         self._ended: CheckpointError | None = None
 
     async def wait(
-        self, rank: int, label: str, payload: Any, decide: Callable[[list[Any]], Awaitable[T]], timeout_s: float
+        self, rank: int, label: str, payload: Any, decide: Callable[[list[Any]], Awaitable[T]], limit_s: Limit
     ) -> T:
         """Wait for all ranks. The last one's `decide` gets their payloads, and all get its result or error."""
         barrier = self._find(rank, label)
@@ -51,8 +53,8 @@ class Barriers:
             barrier.fail(self._ended)
         elif self.gone:
             self._fail_if_deserted(barrier)
-        is_first = len(barrier.payloads) == 1
-        timer = asyncio.get_running_loop().call_later(timeout_s, self._expire, barrier, timeout_s) if is_first else None
+        if barrier.timer is None:
+            barrier.timer = asyncio.create_task(self._expire(barrier, limit_s))
         if len(barrier.payloads) == self._world_size and not barrier.over.is_set():
             try:
                 barrier.result = await decide([barrier.payloads[other] for other in range(self._world_size)])
@@ -60,8 +62,6 @@ class Barriers:
             except Exception as error:
                 barrier.fail(as_checkpoint_error(error))
         await barrier.over.wait()
-        if timer:
-            timer.cancel()
         barrier.payloads[rank] = None
         if barrier.error:
             raise as_checkpoint_error(barrier.error)
@@ -107,9 +107,11 @@ class Barriers:
             kind = ServiceError if why is Departure.DIED else CheckpointError
             barrier.fail(kind(f"{barrier.label} failed: {name_ranks(missing)} {why} without joining it"))
 
-    def _expire(self, barrier: _Barrier, timeout_s: float) -> None:
+    async def _expire(self, barrier: _Barrier, limit_s: Limit) -> None:
+        if await is_set_in_time(barrier.over, limit_s):
+            return
         if missing := set(range(self._world_size)) - barrier.payloads.keys():
-            late = f"{name_ranks(missing)} did not join {barrier.label} within {timeout_s:g} s"
+            late = f"{name_ranks(missing)} did not join {barrier.label} within {limit_s():g} s"
             barrier.fail(CheckpointError(f"{late}. Every rank must make the same calls"))
 
 

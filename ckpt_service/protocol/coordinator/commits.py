@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from ckpt_service.errors import CheckpointError, DamageError, ServiceError, VanishedError, as_checkpoint_error
 from ckpt_service.format import Manifest, Origin, Position
-from ckpt_service.protocol import Settings, Tasks, Transport, is_set_within
+from ckpt_service.protocol import Patience, Settings, Tasks, Transport, is_set_in_time, is_set_within
 from ckpt_service.protocol.coordinator.bases import Bases
 from ckpt_service.protocol.coordinator.journal import Journal
 from ckpt_service.protocol.coordinator.receipts import TierSave
@@ -32,12 +32,14 @@ class Commits:
         self,
         writer: Writer,
         settings: Settings,
+        patience: Patience,
         transport: Transport,
         journal: Journal,
         on_settled: Callable[[TierSave], None],
     ) -> None:
         self._writer, self._settings, self._transport, self._on_settled = writer, settings, transport, on_settled
         self._journal = journal
+        self._patience = patience
         self._selection = Selection(writer.run, settings.keep, check_finite=settings.check_finite)
         self._pruner = Pruner(writer.run, self._selection, writer, self._log_removal)
         self._retaining = asyncio.Lock()
@@ -73,7 +75,7 @@ class Commits:
         for position in list(self.saves)[:-_KEPT_OUTCOMES]:
             if self.saves[position].settled.is_set():
                 del self.saves[position]
-        metadata = metadata or save.metadata(self._writer.claim.run_id, self._settings.timeout_s)
+        metadata = metadata or save.metadata(self._writer.claim.run_id, self._patience.timeout_s)
         self._tasks.start(self._see_through(save, metadata)).add_done_callback(lambda _: save.cleared.set())
 
     def ask_keepers(self, generation: int) -> None:
@@ -142,7 +144,7 @@ class Commits:
         self._on_settled(save)
         if isinstance(save.result, CheckpointInfo):
             await self._make_way_for(save)
-        elif await is_set_within(save.all_reported, self._settings.join_timeout_s):
+        elif await is_set_in_time(save.all_reported, self._patience.join_s):
             # Whatever stays is no checkpoint, and a later pass clears it.
             with suppress(CheckpointError):
                 await asyncio.to_thread(self._writer.abandon, save.attempt)
@@ -187,7 +189,7 @@ class Commits:
             )
 
     async def _ask_keeper(self, save: TierSave, rank: int) -> None:
-        keeper = self._transport.peer(Keeper, save.keepers[rank], self._settings.join_timeout_s)
+        keeper = self._transport.peer(Keeper, save.keepers[rank], self._patience.join_s())
         with suppress(ServiceError):
             while await keeper.ask(Keeper.is_busy_with, save.attempt.position):
                 if await is_set_within(save.settled, _ASKING_S):

@@ -14,7 +14,7 @@ from typing import Any
 from ckpt_service.errors import CheckpointError, DamageError, MissingError, ServiceError, SpoiledError
 from ckpt_service.format import Kind, Name, Position
 from ckpt_service.options import Source, Step
-from ckpt_service.protocol import Service, Settings, Tasks, Transport, is_set_within, now
+from ckpt_service.protocol import Patience, Service, Settings, Tasks, Transport, is_set_in_time, is_set_within, now
 from ckpt_service.protocol.coordinator.barriers import common_error
 from ckpt_service.protocol.coordinator.changes import Changes
 from ckpt_service.protocol.coordinator.commands import Commands
@@ -71,12 +71,13 @@ class Coordinator(Service):
         self._settings, self._id, self._journal = settings, uuid.uuid4().hex, Journal()
         super().__init__(transport, name, Tasks(self._journal.warn))
         self._store_watch = StoreWatch(settings, lambda: self._run.newest_epoch(), self._journal)
-        self._generation = Generation(-1, 0, settings)
+        self._patience = Patience(settings, lambda: self._generation.group_timeouts.shortest_s())
+        self._generation: Generation = Generation(-1, 0, self._patience)
         self._commands = Commands(settings, self._ready_generation, self._journal)
         self._recorder, self._changes = Recorder(self._journal), Changes()
         self._latest = Latest(self._journal, settings.check_finite)
         self._scores = Scores(settings, self._journal)
-        self._joins = Joins(self._id, settings, self._begin_save, self._on_outcome)
+        self._joins = Joins(self._id, self._begin_save, self._on_outcome)
         self._saves: Saves | None = None
         self._restores: Restores | None = None
         self._admitting = asyncio.Lock()
@@ -103,9 +104,8 @@ class Coordinator(Service):
         """Wait for all ranks. The first generation takes the run over, unless the job only reads."""
         generation = self._generation_of(caller)
         admit = functools.partial(self._admit, generation)
-        timeout_s = self._settings.timeout_s
         return generation.joined or await generation.barriers.wait(
-            caller.rank, "Checkpointer()", member, admit, timeout_s
+            caller.rank, "Checkpointer()", member, admit, self._patience.timeout_s
         )
 
     async def ready(self, caller: Caller, report: PhaseReport) -> None:
@@ -116,7 +116,7 @@ class Coordinator(Service):
                 raise common_error(errors, len(reports))
 
         barriers = (await self._entered(caller)).barriers
-        await barriers.wait(caller.rank, "Checkpointer()", report, decide, self._settings.timeout_s)
+        await barriers.wait(caller.rank, "Checkpointer()", report, decide, self._patience.timeout_s)
 
     async def poll(self, caller: Caller, progress: RankProgress, timeout_s: float) -> str | Resend | None:
         generation = self._generation_of(caller)
@@ -156,7 +156,7 @@ class Coordinator(Service):
         if not (self._saves and (save := self._saves.find(Tier.STORAGE, position))):
             return None
         save.on_check(rank, spoilage)
-        await is_set_within(save.decided, self._settings.stall_s)
+        await is_set_in_time(save.decided, self._patience.stall_s)
         save.decided.set()
         if save.spoilage is None:
             return None
@@ -197,7 +197,7 @@ class Coordinator(Service):
             return [info for info in infos.values() if info.is_good]
 
         barriers = (await self._entered(caller)).barriers
-        return await barriers.wait(caller.rank, "a report of checkpoints", None, decide, self._settings.timeout_s)
+        return await barriers.wait(caller.rank, "a report of checkpoints", None, decide, self._patience.timeout_s)
 
     async def raise_on_all_ranks(self, error: CheckpointError) -> None:
         self._commands.raise_on_all_ranks(error)
@@ -361,7 +361,8 @@ class Coordinator(Service):
         if caller.generation > self._generation.number:
             self._end("a new one has formed")
             self._earlier = self._progress()
-            self._generation = Generation(caller.generation, caller.world_size, self._settings)
+            self._generation = Generation(caller.generation, caller.world_size, self._patience)
+        self._generation.group_timeouts.note(caller.rank, caller.group_timeout_s)
         return self._generation
 
     def _end(self, why: str) -> None:
@@ -432,7 +433,8 @@ class Coordinator(Service):
             writer = await asyncio.to_thread(Writer.take_over, run, members[0].known_claim, not settings.keep.keeps_all)
         latest = None if lineage else await asyncio.to_thread(next, choice.latest(settings.location, run), None)
         if not settings.read_only:
-            self._saves = saves = Saves(writer, lineage, settings, self._transport, self._journal, self._on_outcome)
+            saves = Saves(writer, lineage, settings, self._patience, self._transport, self._journal, self._on_outcome)
+            self._saves = saves
             if lineage and settings.has_memory_tier:
                 await saves.adopt_snapshot()
             self._commands.start(saves)

@@ -5,7 +5,7 @@ import math
 
 from ckpt_service.errors import CheckpointError, ServiceError, as_checkpoint_error
 from ckpt_service.format import Kind
-from ckpt_service.protocol import Settings, is_set_within, now
+from ckpt_service.protocol import HeardTimeouts, Patience, is_set_in_time, now
 from ckpt_service.protocol.coordinator.ballots import Ballots
 from ckpt_service.protocol.coordinator.barriers import Barriers
 from ckpt_service.protocol.coordinator.planner import SavePlan, differing_keys, make_plan
@@ -22,10 +22,13 @@ from ckpt_service.protocol.messages import (
 
 
 class Generation:
-    def __init__(self, number: int, world_size: int, settings: Settings) -> None:
-        self.number, self.world_size, self._settings = number, world_size, settings
+    def __init__(self, number: int, world_size: int, patience: Patience) -> None:
+        self.number = number
+        self.world_size = world_size
+        self.patience = patience
+        self.group_timeouts = HeardTimeouts()
         self.barriers = Barriers(world_size)
-        self.ballots = Ballots(world_size, settings.join_timeout_s)
+        self.ballots = Ballots(world_size, patience.join_s)
         self.nodes: list[str] = []
         self.keepers: list[str] = []
         self.replicas: list[int | None] = []
@@ -37,7 +40,8 @@ class Generation:
         self.joins: dict[
             int, tuple[int, asyncio.Future[Ticket | Postponement | None]]
         ] = {}  # each rank's last, by serial
-        self.entered, self._entry_deadline = asyncio.Event(), math.inf
+        self.entered = asyncio.Event()
+        self._first_waited_at = math.inf
         self.free_digests: dict[int, bytes] = {}  # of what may differ between ranks, as each last gave them
         self.sightings: dict[int, bytes] = {}
         self._inventory: dict[int, tuple[int, RankInventory]] = {}
@@ -70,10 +74,12 @@ class Generation:
 
         All calls share one deadline, or a rank that was lost with the old coordinator would hold up each save anew.
         """
-        timeout_s = self._settings.join_timeout_s
-        self._entry_deadline = min(self._entry_deadline, now() + timeout_s)
-        await is_set_within(self.entered, self._entry_deadline - now())
+        if not self.entered.is_set():
+            self._first_waited_at = min(self._first_waited_at, now())
+            spent_s = now() - self._first_waited_at
+            await is_set_in_time(self.entered, lambda: self.patience.join_s() - spent_s)
         if self.ended or self.joined is None:
+            timeout_s = self.patience.join_s()
             missing = f"the coordinator was replaced, and not every rank has reached the new one within {timeout_s:g} s"
             raise as_checkpoint_error(self.ended or ServiceError(missing))
 

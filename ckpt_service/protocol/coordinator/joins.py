@@ -5,7 +5,6 @@ import functools
 from collections.abc import Awaitable, Callable
 
 from ckpt_service.errors import CheckpointError, ServiceError
-from ckpt_service.protocol import Settings
 from ckpt_service.protocol.coordinator.generation import Generation
 from ckpt_service.protocol.coordinator.saves import Listener
 from ckpt_service.protocol.messages import Postponement, RankInventory, Resend, SaveJoin, SaveRequest, Ticket, Tier
@@ -18,8 +17,10 @@ Answer = Ticket | Postponement | None
 class Joins:
     """Serves the coordinator whose id is `coordinator`. `listener` hears once of each save that could not begin."""
 
-    def __init__(self, coordinator: str, settings: Settings, begin: Begin, listener: Listener) -> None:
-        self._coordinator, self._settings, self._begin, self._listener = coordinator, settings, begin, listener
+    def __init__(self, coordinator: str, begin: Begin, listener: Listener) -> None:
+        self._coordinator = coordinator
+        self._begin = begin
+        self._listener = listener
         self._failed_label = ""
 
     def join(self, generation: Generation, rank: int, join: SaveJoin) -> asyncio.Future[Answer] | Resend:
@@ -31,7 +32,7 @@ class Joins:
         return generation.joins[rank][1]
 
     async def _wait(self, generation: Generation, rank: int, join: SaveJoin) -> Answer:
-        request, settings = join.request, self._settings
+        request = join.request
         was_behind = rank in generation.behind
         generation.behind.discard(rank)
         if join.coordinator != self._coordinator and was_behind:
@@ -40,9 +41,9 @@ class Joins:
         generation.sightings[rank] = join.sightings
         payload = join.inventory if isinstance(join.inventory, CheckpointError) else request
         begin = functools.partial(self._begin_unless_postponed, generation)
-        timeout_s = settings.stall_s if request.ballot else settings.join_timeout_s
+        limit_s = generation.patience.stall_s if request.ballot else generation.patience.join_s
         try:
-            tickets = await generation.barriers.wait(rank, request.label, payload, begin, timeout_s)
+            tickets = await generation.barriers.wait(rank, request.label, payload, begin, limit_s)
         except CheckpointError as error:
             if self._failed_label != request.label:
                 self._failed_label = request.label

@@ -19,7 +19,7 @@ from ckpt_service.format import Kind, Manifest, Name, format_name
 from ckpt_service.format.envelope import checksum_of, unpack
 from ckpt_service.format.index import encode_index
 from ckpt_service.format.manifest import Base
-from ckpt_service.protocol import is_set_within, now
+from ckpt_service.protocol import Limit, is_set_in_time, now
 from ckpt_service.protocol.coordinator.barriers import common_error
 from ckpt_service.protocol.coordinator.divergence import Judgement
 from ckpt_service.protocol.coordinator.planner import SavePlan
@@ -107,10 +107,10 @@ class TierSave:
             return self.result
         raise as_checkpoint_error(self.result or CheckpointError("the save has no outcome"))
 
-    async def metadata(self, run_id: str, timeout_s: float) -> tuple[bytes, Manifest]:
+    async def metadata(self, run_id: str, limit_s: Limit) -> tuple[bytes, Manifest]:
         """Wait for all ranks, and return the index and the manifest."""
-        if not await is_set_within(self.decisive, timeout_s):
-            raise CheckpointError(f"{name_ranks(self.missing)} did not finish writing within timeout_s={timeout_s:g}")
+        if not await is_set_in_time(self.decisive, limit_s):
+            raise CheckpointError(f"{name_ranks(self.missing)} did not finish writing within timeout_s={limit_s():g}")
         if self.spoilage:
             raise self.spoilage[0]
         errors = {rank: report for rank, report in self.reports.items() if isinstance(report, CheckpointError)}

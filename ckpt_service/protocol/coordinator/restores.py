@@ -67,7 +67,7 @@ class Restores:
                 self._saves.commits.bases.on_restore(None)
             return await self._guarded(restore, self._next(restore))
 
-        return await generation.barriers.wait(rank, request.label, request, decide, self._settings.timeout_s)
+        return await generation.barriers.wait(rank, request.label, request, decide, generation.patience.timeout_s)
 
     async def end_phase(self, generation: Generation, rank: int, phase: Phase, report: PhaseReport) -> Verdict:
         """Wait for all ranks' reports, and decide how the restore goes on."""
@@ -84,7 +84,7 @@ class Restores:
             return verdict, await asyncio.to_thread(seats_for, wants, generation.nodes)
 
         try:
-            verdict, seats = await generation.barriers.wait(rank, phase, report, decide, self._settings.timeout_s)
+            verdict, seats = await generation.barriers.wait(rank, phase, report, decide, generation.patience.timeout_s)
             return verdict._replace(seats=seats[rank])
         except CheckpointError:
             _let_lapse(restore)  # if a rank has stayed away

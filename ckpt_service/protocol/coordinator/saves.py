@@ -9,7 +9,7 @@ from dataclasses import replace
 from ckpt_service.errors import CheckpointError, DamageError, DivergedError, ServiceError, StorageError, divergence
 from ckpt_service.format import Position
 from ckpt_service.format.index import INDEX, MAX_INDEX_BYTES, Index
-from ckpt_service.protocol import Settings, Transport, now
+from ckpt_service.protocol import Patience, Settings, Transport, now
 from ckpt_service.protocol.coordinator.barriers import common_error
 from ckpt_service.protocol.coordinator.commits import Commits
 from ckpt_service.protocol.coordinator.divergence import Divergence, Judgement
@@ -33,16 +33,19 @@ class Saves:
         writer: Writer,
         lineage: LineageState | None,
         settings: Settings,
+        patience: Patience,
         transport: Transport,
         journal: Journal,
         listener: Listener,
     ) -> None:
         self.writer, self._settings, self._listener = writer, settings, listener
         self._transport, self._journal = transport, journal
-        self.commits = Commits(writer, settings, transport, journal, self._on_commit)
+        self._patience = patience
+        self.commits = Commits(writer, settings, patience, transport, journal, self._on_commit)
         self.snapshots = Snapshots(
             writer.claim.run_id,
             settings,
+            patience,
             transport,
             journal,
             lambda one: listener(one.request, Tier.MEMORY, one.result),
@@ -67,7 +70,7 @@ class Saves:
         if not overwrite:  # now that no other process can commit there
             await asyncio.to_thread(drop_in.require_no_checkpoint, run)
         writer.sequence = self.writer.sequence  # the keepers know a save by its position
-        return Saves(writer, None, settings, self._transport, self._journal, self._listener)
+        return Saves(writer, None, settings, self._patience, self._transport, self._journal, self._listener)
 
     def moved_head(self, target: Position | None) -> None:
         """Note that a head was recorded. Of the snapshots before it, only its target leads to the present."""
@@ -172,7 +175,7 @@ class Saves:
                 index = await self.snapshots.index_of(snapshot)
                 return Index.decode(index, "a snapshot's index", snapshot.manifest.index_checksum)
         try:
-            async with asyncio.timeout(self._settings.join_timeout_s / 2):
+            async with asyncio.timeout(self._patience.join_s() / 2):
                 return await asyncio.to_thread(_stored_index, self.writer.run)
         except TimeoutError:
             raise StorageError("storage did not say in time what the last good checkpoint holds") from None

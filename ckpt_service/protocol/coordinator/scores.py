@@ -72,10 +72,10 @@ class Scores:
 
     async def _absent(self, generation: Generation, found: _Round, boundary: int) -> set[int]:
         """Wait until all ranks have made their offers, or name some that will not."""
-        deadline = now() + self._settings.stall_s
+        began = now()
         while not await is_set_within(found.complete, _LOOK_S):
             missing = set(range(generation.world_size)) - found.offers.keys()
-            if generation.ended or generation.barriers.gone or now() > deadline:
+            if generation.ended or generation.barriers.gone or now() > began + generation.patience.stall_s():
                 return missing
             progress = generation.progress
             if passed := {rank for rank in missing & progress.keys() if progress[rank].unscored >= boundary}:

@@ -17,7 +17,7 @@ from typing import TypeVar
 from ckpt_service.errors import CheckpointError, ServiceError
 from ckpt_service.format import Manifest, Position
 from ckpt_service.format.index import INDEX
-from ckpt_service.protocol import Peer, Settings, Tasks, Transport, is_set_within
+from ckpt_service.protocol import Patience, Peer, Settings, Tasks, Transport, is_set_within
 from ckpt_service.protocol.coordinator.journal import Journal
 from ckpt_service.protocol.coordinator.receipts import TierSave
 from ckpt_service.protocol.keeper.buffers import CacheInventory
@@ -58,11 +58,13 @@ class Snapshots:
         self,
         run_id: str,
         settings: Settings,
+        patience: Patience,
         transport: Transport,
         journal: Journal,
         on_settled: Callable[[TierSave], None],
     ) -> None:
         self._run_id, self._settings, self._transport, self._on_settled = run_id, settings, transport, on_settled
+        self._patience = patience
         self._tasks = Tasks(journal.warn)
         self._swept_generation = -1
         self.taking: TierSave | None = None  # the last one begun
@@ -78,7 +80,9 @@ class Snapshots:
 
     def begin(self, snapshot: TierSave, replicas: Sequence[int | None]) -> list[ReplicaAssignment]:
         keepers, keep = snapshot.keepers, self.newest.position if self.newest else None
-        assignments = [ReplicaAssignment(keep, None if other is None else keepers[other], []) for other in replicas]
+        holders = [None if other is None else keepers[other] for other in replicas]
+        timeout_s = self._patience.join_s()
+        assignments = [ReplicaAssignment(keep, holder, [], timeout_s) for holder in holders]
         for load, other in zip(snapshot.plan.loads, replicas, strict=True):
             if other is not None:
                 assignments[other].incoming_bytes.append(load)
@@ -150,8 +154,8 @@ class Snapshots:
 
     async def _see_through(self, snapshot: TierSave, metadata_holders: Sequence[str]) -> None:
         try:
-            index, manifest = await snapshot.metadata(self._run_id, self._settings.stall_s)
-            keepers = [self._keeper(name, self._settings.join_timeout_s) for name in metadata_holders]
+            index, manifest = await snapshot.metadata(self._run_id, self._patience.stall_s)
+            keepers = [self._keeper(name, self._patience.join_s()) for name in metadata_holders]
             await asyncio.gather(*(keeper.ask(Keeper.keep_metadata, manifest, index) for keeper in keepers))
             if self.taking is not snapshot:
                 raise ServiceError("its group had ended")

@@ -199,7 +199,7 @@ class Uploader:
         """Find the keeper that holds this rank's replica."""
         if not (ticket.replicas and ticket.replicas.replica_to):
             return None
-        other = self._transport.peer(ReplicaHolder, ticket.replicas.replica_to, self._settings.join_timeout_s)  # type: ignore[type-abstract]
+        other = self._transport.peer(ReplicaHolder, ticket.replicas.replica_to, ticket.replicas.timeout_s)  # type: ignore[type-abstract]
         return other, Replica(ticket.attempt.position, ticket.rank, ticket.replicas.keep)
 
 
