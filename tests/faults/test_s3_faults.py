@@ -8,12 +8,13 @@ import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import s3fs
 import torch
 from aiobotocore.session import AioSession
 
 from ckpt_service import Checkpointer, CheckpointError, Keep, list_checkpoints, load
-from ckpt_service.errors import StorageError
-from ckpt_service.storage.stores import s3_client
+from ckpt_service.errors import DamageError, StorageError
+from ckpt_service.storage.stores import s3 as s3_store, s3_client
 from ckpt_service.storage.stores.location import Location
 from tests.faults.job import Job, check_loaded
 from tests.support.clock import Sleepless
@@ -158,6 +159,76 @@ def test_a_multipart_upload_sends_no_md5_and_waits_for_a_slow_completion(proxy, 
     assert place.parent.get("exported") == b"weights"
 
 
+def has_header(exchange, names):
+    return any(name.lower().startswith(names) for name in exchange.headers)
+
+
+@pytest.mark.parametrize(
+    ("refusal", "pattern", "headers"),
+    [
+        pytest.param(faults.refusal(400, "InvalidArgument"), "", ("x-amz-checksum",), id="400"),
+        pytest.param(faults.refusal(501, "NotImplemented"), "", ("x-amz-checksum",), id="501"),
+        pytest.param(faults.refusal(400, "InvalidRequest"), "partNumber", ("x-amz-checksum",), id="only-in-parts"),
+        pytest.param(faults.refusal(501, "NotImplemented"), "", ("x-amz-checksum", "content-md5"), id="md5-too"),
+    ],
+)
+def test_a_store_that_refuses_crc32_works_and_is_asked_once(
+    proxy, s3_server, tmp_path, monkeypatch, refusal, pattern, headers
+):
+    monkeypatch.setattr(s3_store, "_PART_BYTES", 5 << 20)
+    (tmp_path / "file").write_bytes(data := os.urandom(6 << 20))
+    proxy.inject(refusal, pattern, when=lambda exchange: has_header(exchange, headers))
+    location = Location.of(proxy.url, proxy.options)
+    with Job(location, Keep(last=1)) as job:
+        job.open().save(1)
+        job.save(2)
+        assert job.restore() == 2
+    place = location.open() / "exported"
+    place.store.put_file(place.path, tmp_path / "file")
+    assert proxy.hits and place.parent.get("exported") == data
+    files = s3fs.S3FileSystem(**s3_server.options, skip_instance_cache=True)
+    assert not files.call_s3("list_multipart_uploads", Bucket=s3.BUCKET, Prefix=place.path.partition("/")[2]).get(
+        "Uploads"
+    )
+    proxy.hits.clear()
+    place.store.put_file(place.path, tmp_path / "file")
+    place.store.put(place.path, b"1")
+    assert not proxy.hits
+
+
+def test_a_store_that_refuses_crc32_still_rejects_a_damaged_upload(proxy, s3_server, tmp_path):
+    if not s3_server.is_minio:
+        pytest.skip("moto checks no checksum")
+    damaged = set()
+
+    def serve(exchange):
+        kind = "partNumber" in exchange.path
+        if has_header(exchange, "x-amz-checksum"):
+            faults.refusal(400, "InvalidArgument")(exchange)
+        elif exchange.command == "PUT" and kind not in damaged:
+            damaged.add(kind)
+            faults.damaged_upload(exchange)
+        else:
+            faults.sound(exchange)
+
+    (tmp_path / "file").write_text("in parts")
+    folder = Location.of(proxy.url, proxy.options).open()
+    proxy.inject(serve)
+    folder.put("object", b"whole")
+    folder.store.put_file((folder / "file").path, tmp_path / "file")
+    assert (folder.get("object"), folder.get("file"), len(damaged)) == (b"whole", b"in parts", 2)
+
+
+def test_a_refusal_with_another_cause_is_reported_and_costs_no_checksum(proxy):
+    folder = Location.of(proxy.url, proxy.options).open()
+    proxy.inject(faults.refusal(400, "KMS.DisabledException"))
+    with pytest.raises(StorageError, match="DisabledException"):
+        folder.put("object", b"1")
+    proxy.inject(faults.sound, when=lambda exchange: has_header(exchange, "x-amz-checksum-crc32"))
+    folder.put("object", b"1")
+    assert proxy.hits
+
+
 def only_the_first_goes(exchange):
     key = re.search(r"<Key>(.*?)</Key>", exchange.body().decode())[1]
     exchange.server.proxy.direct.store.delete([f"{s3.BUCKET}/{key}"])
@@ -290,6 +361,31 @@ def test_a_range_passes_through_a_small_buffer_with_one_request(s3_server, tls, 
             assert found == bytes(5) + data[5:-3] + bytes(3)
         assert len(proxy.hits) == (2 if fault is faults.sound else 1)
         assert not place.store.read_through(place.path, range(5, len(data) + 1), buffer, take)
+
+
+@pytest.mark.parametrize("tells_size", [True, False])
+@pytest.mark.parametrize("has_tls", [False, True])
+def test_a_range_that_comes_in_chunks_is_read_and_its_connection_is_kept(s3_server, tls, has_tls, tells_size):
+    data = os.urandom(300_000)
+    into = memoryview(bytearray(200_000))
+    ports = set()
+
+    def stream(exchange):
+        ports.add(exchange.client_address[1])
+        faults.chunked_reply(tells_size)(exchange)
+
+    with faults.serve(s3_server.port, tls[0] if has_tls else None) as proxy:
+        options = s3_server.options | {"endpoint_url": proxy.endpoint, "client_kwargs": {"verify": tls[1]}}
+        folder = Location.of(f"s3://{s3.BUCKET}/{uuid.uuid4().hex}", options).open(patience_s=20)
+        folder.put("object", data)
+        proxy.inject(stream, OBJECTS)
+        for offset in (0, 5):
+            folder.read_into("object", offset, into)
+            assert into == data[offset : offset + len(into)]
+        assert len(ports) == 1
+        assert folder.get("object") == data
+        with pytest.raises(DamageError, match="ends before byte"):
+            folder.read_into("object", 200_000, into)
 
 
 def test_over_tls_the_certificate_is_checked(s3_server, tls):

@@ -1,6 +1,7 @@
 """One suite for every kind of store."""
 
 import functools
+import json
 import mmap
 import os
 import pickle
@@ -20,13 +21,14 @@ from fsspec.implementations.memory import MemoryFileSystem
 
 from ckpt_service import CheckpointError, Keep, arrow_paths, list_checkpoints, load
 from ckpt_service.errors import DamageError, MissingError, StorageError
-from ckpt_service.storage.stores import environment, local
+from ckpt_service.storage.stores import Folder, environment, local
+from ckpt_service.storage.stores.generic import GenericStore
 from ckpt_service.storage.stores.location import Location
 from tests.faults.job import Job, check_loaded
 from tests.support.clock import Sleepless
 from tests.support.offline import command
 from tests.support.ports import free_port
-from tests.support.stores import clouds, s3
+from tests.support.stores import clouds, proxy, s3
 
 CLOUDS = [pytest.param(protocol, marks=pytest.mark.clouds) for protocol in ("az", "gs")]
 
@@ -92,6 +94,57 @@ def test_a_folder_is_removed_only_when_it_is_empty(folder):
     inner.delete(["notes.txt"])
     folder.store.remove_empty(inner.path)
     assert folder.names() == []
+
+
+@pytest.mark.clouds
+def test_an_empty_folder_of_a_hierarchical_namespace_is_removed(cloud):
+    """Azurite has no such namespace. This blob is how Azure shows one's folder, and deletes it."""
+    folder = Location.of(f"az://runs/{(name := uuid.uuid4().hex)}", cloud("az")).open()
+    clouds.make_azure_folder(cloud("az"), f"{name}/inner")
+    (inner := folder / "inner").put("notes.txt", b"mine")
+    folder.store.remove_empty(inner.path)
+    assert inner.get("notes.txt") == b"mine"
+    inner.delete(["notes.txt"])
+    assert folder.names() == ["inner"]
+    folder.store.remove_empty(inner.path)
+    assert folder.names() == []
+
+
+def test_an_empty_bucket_is_not_removed_as_a_folder(s3_server):
+    files = s3fs.S3FileSystem(**s3_server.options, skip_instance_cache=True)
+    files.mkdir(bucket := uuid.uuid4().hex)
+    GenericStore(files, str).remove_empty(bucket)
+    assert bucket in files.ls("", refresh=True)
+
+
+def test_a_back_end_needs_no_right_on_the_bucket_and_says_why_a_write_was_refused(s3_server, tmp_path):
+    if not s3_server.is_minio:
+        pytest.skip("moto checks no policy")
+    run = f"{s3.BUCKET}/{uuid.uuid4().hex}"
+    rights = {"Effect": "Allow", "Action": ["s3:GetObject", "s3:PutObject"], "Resource": [f"arn:aws:s3:::{run}/*"]}
+    key, secret, token = s3_server.temporary_keys(json.dumps({"Version": "2012-10-17", "Statement": [rights]}))
+    files = s3fs.S3FileSystem(endpoint_url=s3_server.endpoint, key=key, secret=secret, token=token)
+    store = GenericStore(files, str)
+    folder = Folder(store, f"{run}/inner", "unused")
+    (tmp_path / "file").write_bytes(b"file")
+    folder.put("put", b"put")
+    assert folder.create("created", b"created")
+    store.put_file((folder / "file").path, str(tmp_path / "file"))
+    assert [folder.get(name) for name in ("put", "created", "file")] == [b"put", b"created", b"file"]
+    with pytest.raises(StorageError, match=r"cannot write .*Access Denied"):
+        store.put(f"{s3.BUCKET}/another/object", b"1")
+
+
+@pytest.mark.clouds
+def test_on_gcs_rights_on_objects_are_enough(cloud):
+    with proxy.serve(int(cloud("gs")["endpoint_url"].rpartition(":")[2])) as guard:
+        guard.inject(proxy.refusal(403, None), r"/storage/v1/b(/runs)?/?(\?|$)")
+        address = guard.endpoint.removeprefix("http://")
+        files = pyarrow.fs.GcsFileSystem(anonymous=True, endpoint_override=address, scheme="http", project_id="tests")
+        folder = Location.of(f"gs://runs/{uuid.uuid4().hex}", {"arrow_filesystem": files}).open()
+        folder.put("put", b"put")
+        assert not guard.hits
+    assert Location.of(folder.url, cloud("gs")).open().get("put") == b"put"
 
 
 def test_a_listing_that_a_back_end_has_cached_hides_nothing(s3_server, s3_url):

@@ -12,6 +12,8 @@ from ckpt_service.storage.stores.store import Bytes, Store, too_large
 
 
 class GenericStore(Store):
+    has_atomic_create = False  # fsspec does not say which back ends have one
+
     def __init__(self, fs: AbstractFileSystem, redact: Callable[[str], str]) -> None:
         """Take `fs` over, and turn its cache off: a cached listing would hide what other processes write."""
         self._fs, self._redact = fs, redact
@@ -19,13 +21,11 @@ class GenericStore(Store):
 
     def put(self, path: str, data: Bytes) -> None:
         with self._reporting("write", path):
-            self._fs.makedirs(posixpath.dirname(path), exist_ok=True)
-            self._fs.pipe_file(path, bytes(data))
+            self._write(path, lambda: self._fs.pipe_file(path, bytes(data)))
 
     def create(self, path: str, data: bytes) -> bool:
         with self._reporting("write", path), suppress(FileExistsError):
-            self._fs.makedirs(posixpath.dirname(path), exist_ok=True)
-            self._fs.pipe_file(path, data, mode="create")
+            self._write(path, lambda: self._fs.pipe_file(path, data, mode="create"))
         # Most back ends look and then write, so two writers can both get this far.
         return self.holds(path, data)
 
@@ -37,8 +37,7 @@ class GenericStore(Store):
 
     def put_file(self, path: str, file: str) -> None:
         with self._reporting("write", path):
-            self._fs.makedirs(posixpath.dirname(path), exist_ok=True)
-            self._fs.put_file(file, path)
+            self._write(path, lambda: self._fs.put_file(file, path))
 
     def size(self, path: str) -> int:
         with self._reporting("read", path):
@@ -78,10 +77,30 @@ class GenericStore(Store):
                 self._fs.rm_file(path)
 
     def remove_empty(self, path: str) -> None:
-        # Arrow's rmdir takes the contents too, and that of an object store is meant for buckets.
+        if "/" not in path.rstrip("/"):
+            return  # it is a bucket
+        # Arrow's rmdir takes the contents too.
         with suppress(StorageError), self._reporting("delete", path):
             if not self.names(path) and self._fs.isdir(path):
                 self._fs.rmdir(path)
+                # That of adlfs is only for containers. In a hierarchical namespace an empty folder goes as a blob does.
+                if self._fs.isdir(path):
+                    self._fs.rm_file(path)
+
+    def _write(self, path: str, write: Callable[[], object]) -> None:
+        """Make the folder only if the write fails. An object store needs none, and asks for rights on the bucket."""
+        try:
+            write()
+        except FileExistsError:
+            raise
+        except Exception as error:  # back ends have no common error for a missing folder
+            try:
+                self._fs.makedirs(posixpath.dirname(path), exist_ok=True)
+            except Exception:
+                if isinstance(error, FileNotFoundError):
+                    raise
+                raise error from None
+            write()
 
     @contextmanager
     def _reporting(self, action: str, path: str) -> Iterator[None]:

@@ -1,24 +1,34 @@
 """A store on S3."""
 
-import base64
+import functools
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from http.client import HTTPResponse
-from typing import Any
+from typing import Any, NamedTuple
 
 from botocore.exceptions import ClientError
-from zlib_ng import zlib_ng
 
 from ckpt_service.errors import MissingError, StorageError
+from ckpt_service.storage.stores.s3_checksums import Checksum, Negotiation
 from ckpt_service.storage.stores.s3_client import Client, status_of
 from ckpt_service.storage.stores.store import Bytes, Store, in_parallel, no_conditional_write, too_large
 
 _PART_BYTES = 64 << 20
 _MAX_PARTS = 10_000
 _BATCH_KEYS = 1000
+# The size of an object, in the range of a reply that does not give it.
+_UNKNOWN = "*"
 # S3 may take minutes to join the parts of a large object.
 _COMPLETING_S = 900
+
+
+class _Upload(NamedTuple):
+    """A multipart upload that has begun."""
+
+    address: dict[str, str]  # with its id
+    checksum: Checksum
+    parts: list[dict[str, Any]]
 
 
 class S3Store(Store):
@@ -26,14 +36,16 @@ class S3Store(Store):
 
     def __init__(self, options: Mapping[str, Any], patience_s: float, redact: Callable[[str], str]) -> None:
         options = dict(options)
-        self._is_conditional = options.pop("conditional_put", True)
+        self.has_atomic_create = options.pop("conditional_put", True)
         self.client = Client(options, patience_s, redact)
+        self._puts = Negotiation()
+        self._multiparts = Negotiation()
 
     def put(self, path: str, data: Bytes) -> None:
-        self.client.request("write", path, "put_object", **_upload(path, data))
+        self.client.retry("write", path, lambda: self._put(path, data))
 
     def create(self, path: str, data: bytes) -> bool:
-        if not self._is_conditional:
+        if not self.has_atomic_create:
             try:
                 self.size(path)
             except MissingError:
@@ -42,7 +54,7 @@ class S3Store(Store):
 
         def attempt() -> bool:
             try:
-                self.client.call("put_object", IfNoneMatch="*", **_upload(path, data))
+                self._put(path, data, IfNoneMatch="*")
             except ClientError as error:
                 if status_of(error) == 501:
                     raise no_conditional_write(f"s3://{path}") from None
@@ -67,31 +79,26 @@ class S3Store(Store):
 
     def put_file(self, path: str, file: str) -> None:
         """Upload a file in parts, since one request carries at most 5 GiB."""
-        address = _address(path)
-        # CRC32, since directory buckets refuse MD5.
-        begun = self.client.request("write", path, "create_multipart_upload", ChecksumAlgorithm="CRC32", **address)
-        upload = {**address, "UploadId": begun["UploadId"]}
-        try:
-            parts: list[dict[str, Any]] = []
-            with open(file, "rb") as source:
-                part_bytes = max(_PART_BYTES, os.path.getsize(file) // _MAX_PARTS + 1)
-                while (data := source.read(part_bytes)) or not parts:
-                    part = {"PartNumber": len(parts) + 1, "ChecksumCRC32": _crc(data)}
-                    reply = self.client.request("write", path, "upload_part", Body=data, **upload, **part)
-                    parts.append({"ETag": reply["ETag"], **part})
-            self._complete(path, upload, parts, os.path.getsize(file))
-        except BaseException:
-            with suppress(StorageError):
-                self.client.request("write", path, "abort_multipart_upload", **upload)
-            raise
+        with open(file, "rb") as source:
+            nbytes = os.path.getsize(file)
+            part_bytes = max(_PART_BYTES, nbytes // _MAX_PARTS + 1)
+            upload = self._begin(path, source.read(part_bytes))
+            try:
+                while data := source.read(part_bytes):
+                    self.client.retry("write", path, functools.partial(self._add_part, upload, data))
+                self._complete(path, upload, nbytes)
+            except BaseException:
+                with suppress(StorageError):
+                    self.client.request("write", path, "abort_multipart_upload", **upload.address)
+                raise
 
     def size(self, path: str) -> int:
         if not _address(path)["Key"]:
             raise MissingError(f"s3://{path} is a bucket")
-        return int(self.client.request("read", path, "head_object", **_address(path))["ContentLength"])
+        return int(self._head(path, "ContentLength"))
 
     def modified_at(self, path: str) -> float:
-        return self.client.request("read", path, "head_object", **_address(path))["LastModified"].timestamp()
+        return self._head(path, "LastModified").timestamp()
 
     def read_into(self, path: str, offset: int, into: memoryview) -> int:
         return self._read(path, range(offset, offset + len(into)), into, lambda *_: None)
@@ -128,6 +135,12 @@ class S3Store(Store):
         batches = [paths[first : first + _BATCH_KEYS] for first in range(0, len(paths), _BATCH_KEYS)]
         in_parallel(delete_one, [path for left in in_parallel(self._delete_batch, batches) for path in left])
 
+    def _head(self, path: str, field: str) -> Any:
+        reply = self.client.request("read", path, "head_object", **_address(path))
+        if field not in reply:
+            raise StorageError(f"cannot read s3://{path}: the reply has no {field}. A proxy may have taken it out")
+        return reply[field]
+
     def _delete_batch(self, paths: Sequence[str]) -> Sequence[str]:
         """Returns those that are not known to be gone. Each gets a request of its own, which explains any failure."""
         bucket, keys = _address(paths[0])["Bucket"], [{"Key": _address(path)["Key"]} for path in paths]
@@ -155,7 +168,8 @@ class S3Store(Store):
                 return 0
             with _body_of(reply) as body:
                 # A server that has ignored the range says nothing of it.
-                served, _, size = reply.get("ContentRange", f"bytes 0-/{reply['ContentLength']}").partition("/")
+                whole = f"bytes 0-/{reply.get('ContentLength', _UNKNOWN)}"
+                served, _, size = reply.get("ContentRange", whole).partition("/")
                 if not served.startswith(f"bytes {span.start}-"):
                     raise OSError("the reply is not of the range that was asked for")
                 at = span.start
@@ -164,16 +178,50 @@ class S3Store(Store):
                     at += count
                     if count < len(buffer):
                         break
+                if body.chunked:
+                    body.read(1)  # the closing chunk, after which the connection can be used again
+            if at < span.stop and size == _UNKNOWN:
+                size = str(self.size(path))
             if at < span.stop and size != str(at):
                 raise OSError("the reply ended early")
             return at - span.start
 
         return self.client.retry("read", path, attempt)
 
-    def _complete(self, path: str, upload: dict[str, str], parts: list[dict[str, Any]], nbytes: int) -> None:
+    def _put(self, path: str, data: Bytes, **condition: str) -> None:
+        fields = {**_address(path), "Body": data, "ContentLength": len(data), **condition}
+        self._puts.send(lambda checksum: self.client.call("put_object", **fields, **checksum.of(data)))
+
+    def _begin(self, path: str, first_part: bytes) -> _Upload:
+        """Begin a multipart upload. A server may refuse its checksum only once a part comes with it."""
+
+        def attempt(checksum: Checksum) -> _Upload:
+            begun = self.client.call("create_multipart_upload", **_address(path), **checksum.announcement())
+            upload = _Upload({**_address(path), "UploadId": begun["UploadId"]}, checksum, [])
+            try:
+                self._add_part(upload, first_part)
+            except BaseException:
+                with suppress(Exception):
+                    self.client.call("abort_multipart_upload", **upload.address)
+                raise
+            return upload
+
+        return self.client.retry("write", path, lambda: self._multiparts.send(attempt))
+
+    def _add_part(self, upload: _Upload, data: bytes) -> None:
+        number = len(upload.parts) + 1
+        checksum = upload.checksum.of(data)
+        reply = self.client.call("upload_part", Body=data, PartNumber=number, **upload.address, **checksum)
+        # A server that has ignored the checksum does not repeat it, and may refuse it in the list of parts.
+        taken = {name: value for name, value in checksum.items() if name in reply}
+        upload.parts.append({"PartNumber": number, "ETag": reply["ETag"], **taken})
+
+    def _complete(self, path: str, upload: _Upload, nbytes: int) -> None:
+        fields = {**upload.address, "MultipartUpload": {"Parts": upload.parts}}
+
         def attempt() -> bool:
             try:
-                self.client.call("complete_multipart_upload", _COMPLETING_S, MultipartUpload={"Parts": parts}, **upload)
+                self.client.call("complete_multipart_upload", _COMPLETING_S, **fields)
             except ClientError as error:
                 if error.response["Error"]["Code"] != "NoSuchUpload":
                     raise
@@ -217,15 +265,6 @@ def _chunks(body: HTTPResponse, max_bytes: int) -> Iterator[bytes]:
     while max_bytes >= 0 and (chunk := body.read(1 << 20)):
         max_bytes -= len(chunk)
         yield chunk
-
-
-def _upload(path: str, data: Bytes) -> dict[str, Any]:
-    return {**_address(path), "Body": data, "ContentLength": len(data), "ChecksumCRC32": _crc(data)}
-
-
-def _crc(data: Bytes) -> str:
-    """Compute the checksum with which the server rejects an upload that was damaged on the way."""
-    return base64.b64encode(zlib_ng.crc32(data).to_bytes(4, "big")).decode()
 
 
 def _address(path: str) -> dict[str, str]:

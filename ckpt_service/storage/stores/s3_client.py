@@ -179,6 +179,13 @@ def status_of(error: Exception) -> int | None:
     return error.response["ResponseMetadata"]["HTTPStatusCode"] if isinstance(error, boto.ClientError) else None
 
 
+def is_refusal_of_form(error: Exception) -> bool:
+    """Whether the server may have refused a request for one of its headers, and would take it without."""
+    is_of_credentials = _code(error) in _STALE_CODES - {"400"}
+    is_of_content = _code(error) == "InvalidDigest"
+    return status_of(error) in (400, 501) and not (_is_passing(error) or is_of_credentials or is_of_content)
+
+
 def _code(error: Exception) -> str:
     return error.response.get("Error", {}).get("Code", "") if isinstance(error, boto.ClientError) else ""
 

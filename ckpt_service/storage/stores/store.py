@@ -28,6 +28,7 @@ class Store(ABC):
     """
 
     is_local = False  # so a request costs next to nothing
+    has_atomic_create = True  # or else two that create an object at the same moment may both be told that they did
 
     @abstractmethod
     def put(self, path: str, data: Bytes) -> None:
@@ -195,7 +196,7 @@ class SeekableReader(io.RawIOBase):
 def no_conditional_write(url: str) -> StorageError:
     return StorageError(
         f"cannot create {url} only if it is absent: this storage has no conditional write, which keeps two jobs apart. "
-        "On S3, if no two will ever start at the same moment, pass storage_options={'conditional_put': False}"
+        "On S3, if the server's listings show each write at once, pass storage_options={'conditional_put': False}"
     )
 
 

@@ -50,3 +50,10 @@ def serve(protocol, folder):
     finally:
         process.kill()
         process.wait()
+
+
+def make_azure_folder(options, name):
+    from azure.storage.blob import ContainerClient
+
+    with ContainerClient.from_connection_string(options["connection_string"], "runs") as container:
+        container.upload_blob(name, b"", metadata={"hdi_isfolder": "true"})

@@ -87,6 +87,7 @@ class GatedFileSystem(LocalFileSystem):
     def pipe_file(self, path, value, **options):
         self._reach()
         if self._gate and path.endswith(".data"):
+            Path(path).parent.mkdir(parents=True, exist_ok=True)  # an upload that is held up has begun
             self._gate.pass_through(path)
         super().pipe_file(path, value, **options)
 

@@ -83,6 +83,25 @@ def short_reply(exchange):
     exchange.reply(status, headers, body[: len(body) // 2])
 
 
+def chunked_reply(tells_size=True):
+    """As through a gateway that streams: the reply has no length, and perhaps not the object's size either."""
+
+    def stream(exchange):
+        status, headers, body = exchange.forward()
+        del headers["Content-Length"]
+        if not tells_size and "Content-Range" in headers:
+            headers["Content-Range"] = re.sub(r"/\d+", "/*", headers["Content-Range"])
+        exchange.send_response_only(status)
+        for name, value in (headers | {"Transfer-Encoding": "chunked"}).items():
+            exchange.send_header(name, value)
+        exchange.end_headers()
+        chunks = [body[start : start + 50_000] for start in range(0, len(body), 50_000)]
+        exchange.wfile.write(b"".join(b"%x\r\n%b\r\n" % (len(chunk), chunk) for chunk in [*chunks, b""]))
+        exchange.close_connection = False
+
+    return stream
+
+
 def _flipped(data):
     return data and data[:-1] + bytes([data[-1] ^ 1])
 
