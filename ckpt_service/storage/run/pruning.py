@@ -12,7 +12,7 @@ from ckpt_service.errors import CheckpointError
 from ckpt_service.format import MANIFEST, Position
 from ckpt_service.format.index import INDEX
 from ckpt_service.options import Keep
-from ckpt_service.storage.run import holds, pointers
+from ckpt_service.storage.run import holds, litter, pointers
 from ckpt_service.storage.run.ancestry import Ancestry
 from ckpt_service.storage.run.marks import LAPSE_S, Mark, Marks, Purpose
 from ckpt_service.storage.run.retention import Selection
@@ -64,6 +64,7 @@ def prune(
     abandoned, unfinished = pruner.sweep(is_over, commit_s)
     if not dry_run:
         run.heads.mend()
+        litter.clear(run, selection.manifests)
     return Pruned(checkpoints, abandoned, unfinished, [item for item, info in selection.infos.items() if info.damaged])
 
 
@@ -163,6 +164,7 @@ class Pruner:
             for attempt in [item for item in begun if not files[item] and self._writer and is_over(item, "")]:
                 run.folder.store.remove_empty(run.folder_of(attempt).path)
             marks.clear([mark for mark in marks.all() if self._is_spent(mark)])
+            litter.clear(run)
         return abandoned, [item for item in begun if files[item] and item not in abandoned]
 
     def drop_old_records(self) -> None:

@@ -1,7 +1,9 @@
 """The run's one writer: claims an epoch, commits checkpoints and records heads."""
 
 import functools
+import itertools
 import uuid
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import Self
 
@@ -11,7 +13,7 @@ from ckpt_service.format.envelope import natural, parsing, seal, unseal
 from ckpt_service.format.index import INDEX, MAX_INDEX_BYTES
 from ckpt_service.format.manifest import Base
 from ckpt_service.options import Source
-from ckpt_service.storage.run import pointers
+from ckpt_service.storage.run import bids, litter, pointers
 from ckpt_service.storage.run.marks import Marks, Purpose
 from ckpt_service.storage.run.run import Attempt, Run, read_base
 from ckpt_service.storage.stores import Folder, no_conditional_write
@@ -78,6 +80,7 @@ class Writer:
         writer = cls(run, _claim(run, drops_claims))
         writer.check()  # the number may have been free only because a newer job had deleted its claim
         writer.marks.make_folder()
+        litter.clear(run, _last_saves(run))
         return writer
 
     def next_position(self) -> Position:
@@ -156,6 +159,12 @@ class Writer:
         self.check()  # a pruning leaves its mark only for as long as we hold the epoch
 
 
+def _last_saves(run: Run) -> Iterator[Attempt]:
+    """Give each job's last checkpoint, at whose commit it may have been killed. The others are not worth a listing."""
+    for _, attempts in itertools.groupby(reversed(run.attempts()), lambda attempt: attempt.position.epoch):
+        yield from itertools.islice(filter(run.is_committed, attempts), 1)
+
+
 def _claim(run: Run, drops_claims: bool) -> Claim:
     # Some stores take a conditional write for a plain one. The probe stays, so later jobs need only one try.
     if all(run.epochs.create(PROBE, uuid.uuid4().bytes) for _ in range(2)):
@@ -171,7 +180,17 @@ def _claim(run: Run, drops_claims: bool) -> Claim:
             if run.newest_epoch() != newest:
                 continue
             run_id = uuid.uuid4().hex
+        if not run.folder.store.has_atomic_create:
+            used = max([used, *bids.listed(run.epochs).values()])
         claim = Claim(max(newest, used) + 1, run_id, uuid.uuid4().hex, 0 if drops_claims else newest)
-        if run.epochs.create(epoch_name(claim.epoch), seal(asdict(claim), "a claim")):
+        if _create(run.epochs, claim):
             return claim
     raise StorageError(f"cannot claim {run.folder.url}: other jobs keep claiming it first")
+
+
+def _create(epochs: Folder, claim: Claim) -> bool:
+    name = epoch_name(claim.epoch)
+    sealed = seal(asdict(claim), "a claim")
+    if epochs.store.has_atomic_create:
+        return epochs.create(name, sealed)
+    return bids.create_alone(epochs, name, sealed)

@@ -5,6 +5,7 @@ import fcntl
 import io
 import mmap
 import os
+import re
 import shutil
 import stat
 import time
@@ -18,6 +19,9 @@ import psutil
 from ckpt_service.errors import DamageError, MissingError, StorageError, VanishedError, explain
 from ckpt_service.storage.stores.store import Bytes, Store, too_large
 
+# An object has such a name until it is whole.
+STAGED_NAME = re.compile(r"\..+\.[0-9a-f]{32}\.tmp")
+
 _NO_HARD_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS)
 # By default, NFS remembers for up to a minute that a name was not there.
 _CACHED_MISS_S = 65
@@ -29,8 +33,10 @@ class LocalStore(Store):
     is_local = True
 
     def put(self, path: str, data: Bytes) -> None:
-        with _reporting("write", path), _staged(path, data) as staged:
-            os.replace(staged, path)
+        with _reporting("write", path):
+            if len(data) or not _create_empty(path):
+                with _staged(path, data) as staged:
+                    os.replace(staged, path)
 
     def create(self, path: str, data: bytes) -> bool:
         with _reporting("write", path), _staged(path, data) as staged:
@@ -139,6 +145,19 @@ def _reading(path: str) -> Iterator[io.BufferedReader]:
         if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
             raise DamageError(f"{path} is not a regular file")
         yield file
+
+
+def _create_empty(path: str) -> bool:
+    """An empty file is whole from the start, so it needs no staged one that a kill would leave. False if it exists."""
+    folder = os.path.dirname(path)
+    _make_folder(folder)
+    try:
+        with open(path, "xb") as file:
+            os.fsync(file.fileno())
+    except FileExistsError:
+        return False
+    _sync_folder(folder)
+    return True
 
 
 @contextmanager
