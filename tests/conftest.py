@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import multiprocessing
 import os
 import uuid
 from contextlib import suppress
@@ -31,6 +32,8 @@ from tests.support.stores import s3
 from tests.support.waiting import until
 
 pytest.register_assert_rewrite("tests.support.zoo")
+# From Python 3.14 on, each worker of each loader would make its imports anew. Some tests ask for that.
+multiprocessing.set_start_method("fork", force=True)
 
 _POOLS, _RANKS = pytest.StashKey[Pools](), pytest.mark.xdist_group("ranks")
 _PATIENT_S = 60.0

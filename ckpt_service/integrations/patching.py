@@ -1,12 +1,33 @@
-"""Changing one object of a framework for the length of a block. No class and no module of theirs is changed."""
+"""Changing one object of a framework for the length of a block. No class and no module of theirs is changed.
 
+A loader's worker that is no fork is sent all that its dataset refers to, which may be a whole trainer. So a wrapper is
+pickled as what it wraps.
+"""
+
+import copyreg
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+from typing import Any, cast
 
 # Accelerate's loaders hide the usual attribute behind a property.
 _set_class = vars(object)["__class__"].__set__
+_NEW = vars(copyreg)["__newobj__"]
+
+
+class _Wrapper(functools.partial[Any]):
+    def __reduce__(self) -> tuple[Any, ...]:
+        return same, self.args[-1:]
+
+
+def same(value: Any) -> Any:
+    """Let a `__reduce__` give another object in its own stead."""
+    return value
+
+
+def _new(kind: Any, *args: Any) -> Any:
+    """Pickle refuses its own function for this, if the class is not the object's."""
+    return kind.__new__(kind, *args)
 
 
 @contextmanager
@@ -25,7 +46,7 @@ def replaced(owner: Any, **values: Any) -> Iterator[None]:
 
 def wrapped(owner: Any, name: str, wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
     """Send an object's calls of a method to `wrapper`, which is given that method first."""
-    return replaced(owner, **{name: functools.partial(wrapper, getattr(owner, name))})
+    return replaced(owner, **{name: _Wrapper(wrapper, getattr(owner, name))})
 
 
 @contextmanager
@@ -39,7 +60,12 @@ def overridden(owner: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[N
             return inherited()
         return wrapper(inherited)
 
-    _set_class(owner, type(kind.__name__, (kind,), {name: method}))
+    def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
+        build, args, *rest = cast(Any, kind).__reduce_ex__(self, protocol)
+        build, *args = (kind if part is type(self) else part for part in (build, *args))
+        return _new if build is _NEW else build, tuple(args), *rest
+
+    _set_class(owner, type(kind.__name__, (kind,), {name: method, "__reduce_ex__": reduce}))
     try:
         yield
     finally:

@@ -83,3 +83,7 @@ def _fail_at_the_very_end() -> None:
     """Have the C library call `_exit(1)` once Python is done, so that all files are flushed and closed as usual."""
     libc = ctypes.CDLL(None)
     libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(1), None)
+    if multiprocessing.parent_process():
+        # From Python 3.13 on a fork runs the `atexit` functions, and then calls this with a status that it has chosen.
+        leave = os._exit
+        vars(os)["_exit"] = lambda status: leave(status or 1)

@@ -5,9 +5,7 @@ signals through the wake-up descriptor, and ends a process that does not get as 
 """
 
 import ctypes
-import functools
 import logging
-import mmap
 import os
 import signal
 import sys
@@ -16,6 +14,8 @@ import time
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from typing import Any, Protocol
+
+from ckpt_service.rank import loader_workers
 
 log = logging.getLogger("ckpt_service")
 
@@ -43,7 +43,6 @@ class _Handlers:
         self.jobs: dict[Job, tuple[Collection[int], float]] = {}  # with their signals and timeouts
         self.replaced: dict[int, Any] = {}
         self.received: int | None = None
-        self.is_open = mmap.mmap(-1, 1)  # whether any job is, for forks to read
         self._pipe: tuple[int, int] | None = None
         self._has_wakeups = False
 
@@ -128,7 +127,7 @@ def unhandled(numbers: Collection[int], is_replaceable: Callable[[object], bool]
 def watch(job: Job, numbers: Collection[int], timeout_s: float, is_replaceable: Callable[[object], bool]) -> None:
     """Have `job` stop on those of the signals for which the program has no handler. Only the main thread can."""
     _handlers.jobs[job] = numbers, timeout_s
-    _handlers.is_open[0] = True
+    _cover_loader_workers()
     for number in unhandled(numbers, is_replaceable):
         if signal.getsignal(number) != _handlers.handle:
             _handlers.install(number)
@@ -151,13 +150,17 @@ def share(number: int) -> None:
 def release(job: Job) -> None:
     """Stop watching for a job that has closed. The last to close delivers a signal that was held back."""
     _handlers.jobs.pop(job, None)
-    _handlers.is_open[0] = bool(_handlers.jobs)
+    _cover_loader_workers()
     if _is_main_thread():
         _handlers.uninstall()
     if (number := _handlers.received) and not any(number in numbers for numbers, _ in _handlers.jobs.values()):
         if (error := sys.exception()) and isinstance(error, Exception):
             log.error("the job has failed while it was ending", exc_info=error)  # the signal would hide it
         _handlers.deliver(number)
+
+
+def _cover_loader_workers() -> None:
+    loader_workers.cover({number for numbers, _ in _handlers.jobs.copy().values() for number in numbers})
 
 
 def _is_main_thread() -> bool:
@@ -173,25 +176,8 @@ def _end_by(number: int) -> None:
 def _after_fork() -> None:
     global _handlers
     old, _handlers = _handlers, _Handlers()
-    numbers = {number for numbers, _ in old.jobs.values() for number in numbers}
     old.jobs = {}
     old.uninstall()
-    if numbers and (handling := sys.modules.get("torch.utils.data._utils.signal_handling")):
-        # Only a DataLoader's worker calls this, as it starts.
-        install = handling._set_worker_signal_handlers
-        vars(handling)["_set_worker_signal_handlers"] = functools.partial(_outlast, numbers, old.is_open, install)
-
-
-def _outlast(numbers: Collection[int], is_open: mmap.mmap, install_handlers: Callable[[], None]) -> None:
-    """Keep a loader's worker through a signal to the whole job, since its death would raise in the last step."""
-
-    def handle(*_: object) -> None:
-        if not is_open[0]:
-            os._exit(0)  # as torch's handler does, when the parent ends its workers
-
-    install_handlers()
-    for number in numbers:
-        signal.signal(number, handle)
 
 
 os.register_at_fork(after_in_child=_after_fork)

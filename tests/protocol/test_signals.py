@@ -4,7 +4,6 @@ import logging
 import multiprocessing
 import os
 import signal
-import subprocess
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -16,6 +15,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from ckpt_service import CheckpointError, list_checkpoints, load
+from tests.support.children import ends_a_helper
 from tests.support.counting import Counting, steps_in
 from tests.support.forks import statuses_of
 from tests.support.local import Checkpointer, connect
@@ -91,11 +91,6 @@ def with_slow_storage(gate):
 def test_the_time_of_uploads_does_not_count_against_the_signal(tmp_path):
     assert status_of(with_slow_storage, Gate(tmp_path)) == -SIGTERM
     assert len(list_checkpoints(tmp_path / "run")) == 2
-
-
-def ends_a_helper(_):
-    (helper := subprocess.Popen(["sleep", "100"])).terminate()
-    return helper.wait(30)
 
 
 def with_a_loader(folder, has_handler):

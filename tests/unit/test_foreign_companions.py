@@ -1,5 +1,8 @@
 """What scripts save beside a model: schedulers, scalers, EMA copies and second optimizers."""
 
+import io
+from pathlib import PurePosixPath
+
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
@@ -7,6 +10,7 @@ from torch import nn
 from torch.optim import lr_scheduler, swa_utils
 
 from ckpt_service import CheckpointError, load
+from ckpt_service.interop.formats.pickles import read_pickle
 from tests.support.offline import command, restore
 from tests.support.zoo import assert_same
 
@@ -102,3 +106,10 @@ def test_old_batch_norm_weights_keep_the_live_counter(tmp_path):
     torch.save({name: tensor for name, tensor in saved.state_dict().items() if "num_" not in name}, tmp_path / "a.pt")
     assert "left as they are: num_batches_tracked" in restore({"model": target}, tmp_path / "a.pt")
     assert_same(target.state_dict(), saved.state_dict() | {"num_batches_tracked": torch.tensor(0)})
+
+
+@pytest.mark.parametrize("module", [b"pathlib", b"pathlib._local"])
+def test_a_path_is_read_whichever_python_has_pickled_it(module):
+    """Python 3.13 keeps the class in a module of another name."""
+    pickled = b"\x80\x02c" + module + b"\nPosixPath\nX\x03\x00\x00\x00a/b\x85R."
+    assert read_pickle(io.BytesIO(pickled), "a.pt") == PurePosixPath("a/b")

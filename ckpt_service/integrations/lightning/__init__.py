@@ -26,6 +26,10 @@ class CheckpointCallback(Checkpoint):
         self._fit: Fit | None = None
         self._ended_at: int | None = None  # the step of the last `fit` that has returned
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A loader's worker that is no fork may be sent the trainer, with its callbacks."""
+        return vars(self) | {"_fit": None}
+
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if stage == "fit" and not trainer.fast_dev_run:
             self._let_go()

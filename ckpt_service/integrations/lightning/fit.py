@@ -22,7 +22,7 @@ from lightning.pytorch.strategies import DeepSpeedStrategy
 from ckpt_service.errors import CheckpointError
 from ckpt_service.integrations.lightning import callbacks, slurm
 from ckpt_service.integrations.lightning.records import Entries, Records
-from ckpt_service.integrations.patching import replaced, wrapped
+from ckpt_service.integrations.patching import wrapped
 from ckpt_service.integrations.plugin import Accessors, PluginHooks, loop_state, open_rank, require, restore_again
 from ckpt_service.integrations.structure import Structure
 from ckpt_service.options import SIGNALS, signal_numbers
@@ -116,7 +116,7 @@ class Fit:
         stack.enter_context(wrapped(loop, "on_advance_end", self._end_epoch))
         stack.enter_context(wrapped(loop, "on_run_end", self._end))
         if self._restored:
-            stack.enter_context(replaced(self._trainer, _run_sanity_check=lambda: None))
+            stack.enter_context(wrapped(self._trainer, "_run_sanity_check", lambda _: None))
             stack.enter_context(wrapped(loop, "on_run_start", self._start_again))
             stack.enter_context(wrapped(loop, "run", self._run_again))
 

@@ -4,7 +4,7 @@ import copy
 import functools
 import logging
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from itertools import islice
@@ -14,6 +14,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from ckpt_service.errors import CheckpointError
+from ckpt_service.integrations.patching import same
 from ckpt_service.integrations.places import stateful
 from ckpt_service.integrations.places.generators import Generators, States, parts_of
 from ckpt_service.integrations.places.tape import MAX_INTERRUPTIONS, START, Tape
@@ -43,6 +44,19 @@ class Pass:
     position: int = 0  # the number of the next fetch
     worker_states: dict[int, dict[int, bytes]] = field(default_factory=dict)  # by position, for the last few
     loader_states: dict[int, Any] = field(default_factory=dict)  # likewise, from before it was read ahead
+
+
+class _Batches(Iterator[Any]):
+    """The batches of a pass. A worker that is sent a whole trainer gets none of them."""
+
+    def __init__(self, fetch: Callable[[], Any]) -> None:
+        self._batches = iter(fetch, _END)
+
+    def __next__(self) -> Any:
+        return next(self._batches)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return iter, ((),)
 
 
 class Bookmark:
@@ -76,6 +90,9 @@ class Bookmark:
     def __len__(self) -> int:
         return len(self.loader)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return same, (self.loader,)
+
     def __iter__(self) -> Iterator[Any]:
         origin = self._workers.origin() if self._workers else Origin({})
         self.current = current = Pass(self._new_tape(), origin)
@@ -84,7 +101,7 @@ class Bookmark:
             iterator = self._resume(current, saved)
         else:
             iterator = current.tape.record(START, functools.partial(self._start, current.tape))
-        return iter(functools.partial(self._fetch, current, iterator), _END)
+        return _Batches(functools.partial(self._fetch, current, iterator))
 
     def _new_tape(self) -> Tape:
         if getattr(self.loader, "num_workers", 0) and isinstance(self.loader, DataLoader):

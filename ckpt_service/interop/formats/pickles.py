@@ -190,6 +190,7 @@ _BUILDERS: dict[str, Builder] = {
     "numpy.core.numeric._frombuffer": lambda args, _: _numpy_array(args[1], args[2], args[0], args[3]),
     "numpy.dtype": _numpy_dtype,
     "pathlib.PosixPath": lambda args, _: PurePosixPath(*args),
+    "pathlib._local.PosixPath": lambda args, _: PurePosixPath(*args),  # as Python 3.13 names it
     "torch.Size": lambda args, _: torch.Size(_first(args, tuple | list, ())),
     "torch.device": _device,
     "types.SimpleNamespace": lambda _, state: dict(state or {}),
