@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import gc
 import os
 import threading
 from contextlib import suppress
@@ -22,12 +23,17 @@ from ckpt_service.storage.stores import environment
 _NICENESS = 5
 # Python would wait for a request to storage that hangs.
 _FINALIZING_S = 2.0
+# A save makes dozens of objects for each rank, which live until the last rank has come. At Python's own threshold, the
+# coordinator would spend a third of a join in looking for garbage among them.
+_OBJECTS_PER_COLLECTION = 200_000
 
 
 class CoordinatorActor(Coordinator):
     def __init__(self, name: str, settings: Settings) -> None:
         environment.adopt(settings.variables)
         super().__init__(RayTransport(), name, settings)
+        gc.freeze()
+        gc.set_threshold(_OBJECTS_PER_COLLECTION)
         end_without_head()
         if not settings.read_only:
             self._tasks.repeat("publishing metrics", functools.partial(self._publish, Metrics()))

@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, StrEnum
-from typing import NamedTuple, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 from xxhash import xxh3_64_intdigest
@@ -27,6 +27,27 @@ class Caller(NamedTuple):
     rank: int
     world_size: int
     group_timeout_s: float | None = None  # as it is now, if the rank itself is calling
+
+
+class Speaker(NamedTuple):
+    """The keeper that makes one call to the coordinator for all the `ranks` of its node."""
+
+    keeper: str
+    ranks: int
+
+
+class Call(NamedTuple):
+    """A rank's call to the coordinator, as its speaker passes it on."""
+
+    method: str
+    args: tuple[Any, ...]
+
+
+class Reply(NamedTuple):
+    """What the coordinator has returned or raised for a `Call`."""
+
+    result: Any = None
+    error: CheckpointError | None = None
 
 
 class Resend(Enum):
@@ -117,6 +138,7 @@ class JoinResult(NamedTuple):
     commands: tuple[Command, ...] = ()
     block_bytes: int = BLOCK_BYTES  # one for all ranks, so that equal replicas have equal checksums
     is_on_one_node: bool = True
+    speaker: Speaker | None = None  # of the rank that is told
 
 
 class StretchStart(NamedTuple):
@@ -259,7 +281,7 @@ class SaveJoin(NamedTuple):
     keeper: str
     coordinator: str  # the id of the one that the rank knew when the save began
     free_digests: bytes
-    serial: int  # the same if the call is repeated
+    serial: int  # the same if the call is repeated, and higher for the rank's next save
     sightings: bytes = b""
 
 
@@ -285,6 +307,7 @@ class Ticket(NamedTuple):
     location: Location | None = None  # as in the request. The lineage is then that run's.
     stored_base: Attempt | None = None  # the base, if it is committed by now, so that its files can be checked
     diverged: tuple[str, ...] = ()  # as in the manifest
+    speaker: Speaker | None = None  # from now on, since the one before may have been replaced
 
 
 class Tier(Enum):
@@ -319,6 +342,8 @@ class KeeperListener(Protocol):
     async def heartbeat(self, uploaded: list[tuple[Position, int, int]]) -> list[Position]: ...
 
     async def on_rank_death(self, caller: Caller) -> None: ...
+
+    async def hear(self, coordinator_id: str, calls: list[Call]) -> dict[int, Reply]: ...
 
 
 @dataclass(frozen=True)

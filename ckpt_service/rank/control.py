@@ -14,6 +14,7 @@ from ckpt_service.protocol import call_spacing_s
 from ckpt_service.protocol.coordinator.coordinator import Coordinator
 from ckpt_service.protocol.messages import Command, RankProgress, Resend
 from ckpt_service.rank.session import Session
+from ckpt_service.rank.together import call_together
 
 log = logging.getLogger("ckpt_service")
 
@@ -158,7 +159,7 @@ class Control:
         if self.wants_stop:
             coordinator.tell(Coordinator.request_stop, self._signal)  # again, in case it has been replaced
         if vote := boundaries.vote:
-            decision = coordinator.call(Coordinator.vote, session.caller, *vote)
+            decision = call_together(session, Coordinator.vote, session.caller, *vote)
             if isinstance(decision, Resend):
                 session.enter(boundaries.last_command)
             # If any rank heard the last coordinator's decision, it stands.

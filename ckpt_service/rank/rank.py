@@ -28,6 +28,7 @@ from ckpt_service.rank.save_job import SaveJob
 from ckpt_service.rank.scheduler import Scheduler
 from ckpt_service.rank.scores import Scores
 from ckpt_service.rank.session import Session
+from ckpt_service.rank.together import call_together
 from ckpt_service.results import CheckpointInfo, Restored
 from ckpt_service.state import entries, random_states
 from ckpt_service.state.containers import Members
@@ -323,7 +324,7 @@ class Rank:
             return True
         with suppress(ServiceError):
             self.session.await_service()
-            return self.session.coordinator.call(Coordinator.confirm, command.ballot)
+            return call_together(self.session, Coordinator.confirm, command.ballot)
         return False
 
     def _obey(self, command: Command) -> None:

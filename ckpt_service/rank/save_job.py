@@ -33,6 +33,7 @@ from ckpt_service.protocol.messages import Postponement, RankInventory, Resend, 
 from ckpt_service.rank.keeper_link import KeeperLink, KeeperSink
 from ckpt_service.rank.metrics import gpu_of
 from ckpt_service.rank.session import Session
+from ckpt_service.rank.together import call_together, send_together
 from ckpt_service.results import CheckpointInfo
 from ckpt_service.state.pieces import Piece
 from ckpt_service.transfer.gpu import cuda
@@ -136,7 +137,7 @@ class SaveJob:
             self.await_check()
             if self.spoiled is not None:
                 session.relay_log()
-            elif outcome:
+            elif outcome := outcome or self._ask_for_commit():
                 self.info = info = self._await_commit(outcome)
                 if session.rank == 0 and self.request.durable:
                     elapsed_s, size = time.monotonic() - began, info.nbytes / 1e6
@@ -160,7 +161,7 @@ class SaveJob:
         self._report_for_keeper()
 
     def _stage(self) -> futures.Future[CheckpointInfo] | None:
-        """Join the other ranks, and copy the shard to the keeper. Returns the outcome to wait for, if one is wanted."""
+        """Join the other ranks, and copy the shard to the keeper. Returns the outcome, if it had to be asked for."""
         session, link, capture = self._session, self._session.keeper, self.capture
         assert link is not None
         with ExitStack() as stack:
@@ -169,10 +170,10 @@ class SaveJob:
             if (ticket := self.ticket) is None or capture is None or pool is None:
                 return None
             session.on_lineage(None if ticket.location else ticket.lineage)
-            outcome, keeper, position = None, link.peer, ticket.attempt.position
-            if ticket.durable or not self.request.scheduled:
-                tier = Tier.STORAGE if ticket.durable else Tier.MEMORY
-                outcome = session.coordinator.send(Coordinator.outcome, tier, ticket.attempt)
+            session.speaker = ticket.speaker
+            keeper = link.peer
+            position = ticket.attempt.position
+            outcome = self._ask_at_once(ticket)
             try:
                 sink = KeeperSink(keeper, session.stop, pool, ticket, capture.cuda_device)
                 staged = capture.copy(ticket, pool, functools.partial(self._open, keeper, sink), self._send_check)
@@ -187,6 +188,20 @@ class SaveJob:
         capture.release()
         self.staged.set()
         return outcome
+
+    def _ask_at_once(self, ticket: Ticket) -> futures.Future[CheckpointInfo] | None:
+        """Ask for an outcome that is wanted, and that the coordinator forgets when the next save begins."""
+        if ticket.location:
+            return self._session.coordinator.send(Coordinator.outcome, Tier.STORAGE, ticket.attempt)
+        if not (ticket.durable or self.request.scheduled):
+            return self._session.coordinator.send(Coordinator.outcome, Tier.MEMORY, ticket.attempt)
+        return None
+
+    def _ask_for_commit(self) -> futures.Future[CheckpointInfo] | None:
+        """Ask after the copy, so that these calls do not get in the way of the other ranks' tickets."""
+        if self._ending and self.ticket and self.ticket.durable:
+            return send_together(self._session, Coordinator.outcome, Tier.STORAGE, self.ticket.attempt)
+        return None
 
     def _open(self, keeper: Peer[Keeper], sink: KeeperSink, parts: Mapping[Tier, Part]) -> KeeperSink:
         sink.open(parts, 0 if self._is_hurried else self._spread_s)
@@ -212,7 +227,7 @@ class SaveJob:
         with self._checking:
             if self._check is None and self.request.can_be_made_up and self.ticket and self.ticket.durable:
                 session, position = self._session, self.ticket.attempt.position
-                self._check = session.coordinator.send(Coordinator.check_save, position, session.rank, spoilage)
+                self._check = send_together(session, Coordinator.check_save, position, session.rank, spoilage)
             return self._check
 
     def _join_despite_outages(self, link: KeeperLink, stack: ExitStack) -> tuple[Pool | None, Ticket | None]:
@@ -246,7 +261,7 @@ class SaveJob:
 
         def join(held: RankInventory | int | CheckpointError | None) -> Ticket | Postponement | Resend | None:
             message = SaveJoin(request, held, keeper, to, digests, self._serial, sightings)
-            return session.coordinator.call(Coordinator.join_save, session.caller, message)
+            return call_together(session, Coordinator.join_save, session.caller, message)
 
         answer = join(inventory.digest if isinstance(inventory, RankInventory) else inventory)
         if isinstance(answer, Resend):

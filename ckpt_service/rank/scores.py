@@ -10,6 +10,7 @@ from ckpt_service.protocol.coordinator.coordinator import Coordinator
 from ckpt_service.protocol.messages import Offer
 from ckpt_service.rank.control import Boundaries
 from ckpt_service.rank.session import Session
+from ckpt_service.rank.together import call_together
 
 log = logging.getLogger("ckpt_service")
 
@@ -51,7 +52,7 @@ class Scores:
         offer = Offer(boundaries.count, step, score, self._streak, boundaries.step_s)
         try:
             session.await_service()
-            ruling = session.coordinator.call(Coordinator.offer, session.caller, offer)
+            ruling = call_together(session, Coordinator.offer, session.caller, offer)
         except CheckpointError as error:
             if not self._streak:
                 log.warning("step %d is not saved for its %s: %s", step, self._name, error)

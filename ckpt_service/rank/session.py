@@ -12,7 +12,16 @@ from ckpt_service.format.blocks import block_bytes_for
 from ckpt_service.memory.arena import arena_sizes
 from ckpt_service.protocol import MARGIN_S, Patience, Peer, Retry, Settings, Stop, Transport
 from ckpt_service.protocol.coordinator.coordinator import Coordinator
-from ckpt_service.protocol.messages import Caller, Command, Departure, JoinResult, LineageState, PhaseReport, RankInfo
+from ckpt_service.protocol.messages import (
+    Caller,
+    Command,
+    Departure,
+    JoinResult,
+    LineageState,
+    PhaseReport,
+    RankInfo,
+    Speaker,
+)
 from ckpt_service.rank.keeper_link import KeeperLink
 from ckpt_service.storage.run import Claim
 
@@ -42,6 +51,7 @@ class Session:
         self.lost: CheckpointError | None = None  # once no save can ever work again
         self._outage: tuple[ServiceError, float] | None = None  # and when it began, until the ranks have entered again
         self.joined: JoinResult
+        self.speaker: Speaker | None = None
         self.after_close: Callable[[bool], None] = lambda _: None
 
     @property
@@ -91,6 +101,7 @@ class Session:
         keeper = self.keeper.name if self.keeper else None
         info = RankInfo(self.node, keeper, self.lineage, last_command, known_claim, block_bytes_for(buffer_bytes))
         self.joined = self.coordinator.call(Coordinator.enter, self.caller, info)
+        self.speaker = self.joined.speaker
         self.on_lineage(self.joined.lineage)
         return self.joined
 

@@ -19,6 +19,7 @@ from ckpt_service.protocol.coordinator.barriers import common_error
 from ckpt_service.protocol.coordinator.changes import Changes
 from ckpt_service.protocol.coordinator.commands import Commands
 from ckpt_service.protocol.coordinator.generation import Generation
+from ckpt_service.protocol.coordinator.hearing import first_replies
 from ckpt_service.protocol.coordinator.joins import Answer, Joins
 from ckpt_service.protocol.coordinator.journal import Journal
 from ckpt_service.protocol.coordinator.latest import Latest
@@ -31,6 +32,7 @@ from ckpt_service.protocol.coordinator.store_watch import StoreWatch
 from ckpt_service.protocol.keeper.keeper import HEARTBEAT_S
 from ckpt_service.protocol.messages import (
     Action,
+    Call,
     Caller,
     Command,
     Departure,
@@ -42,6 +44,7 @@ from ckpt_service.protocol.messages import (
     RankInfo,
     RankProgress,
     Receipt,
+    Reply,
     Resend,
     RestoreRequest,
     Ruling,
@@ -104,9 +107,11 @@ class Coordinator(Service):
         """Wait for all ranks. The first generation takes the run over, unless the job only reads."""
         generation = self._generation_of(caller)
         admit = functools.partial(self._admit, generation)
-        return generation.joined or await generation.barriers.wait(
-            caller.rank, "Checkpointer()", member, admit, self._patience.timeout_s
+        limit_s = self._patience.timeout_s
+        joined = generation.joined or await generation.barriers.wait(
+            caller.rank, "Checkpointer()", member, admit, limit_s
         )
+        return joined._replace(speaker=generation.speaker_of(caller.rank))
 
     async def ready(self, caller: Caller, report: PhaseReport) -> None:
         """Wait until every rank has its keeper, or raise what one has met instead."""
@@ -140,10 +145,10 @@ class Coordinator(Service):
     async def join_save(self, caller: Caller, join: SaveJoin) -> Answer | Resend:
         """Wait for all ranks. Returns None if the save is deferred."""
         generation = await self._entered(caller)
+        answer = self._joins.join(generation, caller.rank, join)
         if (progress := join.request.progress) and caller.rank == 0:
             await self.on_progress(caller, progress)
             self._recorder.on_save(progress)
-        answer = self._joins.join(generation, caller.rank, join)
         return answer if isinstance(answer, Resend) else await answer
 
     async def offer(self, caller: Caller, offer: Offer) -> Ruling:
@@ -251,6 +256,12 @@ class Coordinator(Service):
                 save.uploaded_bytes[rank] = nbytes
                 hurried += [position] * save.is_hurried
         return hurried
+
+    async def hear(self, coordinator_id: str, calls: list[Call]) -> dict[int, Reply]:
+        """Serve the calls that a speaker has gathered. Those for a predecessor may be long out of date."""
+        if coordinator_id != self._id:
+            raise ServiceError("the coordinator has been replaced")
+        return await first_replies(self, calls, self._tasks)
 
     async def on_rank_death(self, caller: Caller) -> None:
         if await self.leave(caller, Departure.DIED):

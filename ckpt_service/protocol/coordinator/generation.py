@@ -17,6 +17,7 @@ from ckpt_service.protocol.messages import (
     RankInfo,
     RankInventory,
     RankProgress,
+    Speaker,
     Ticket,
 )
 
@@ -30,6 +31,7 @@ class Generation:
         self.barriers = Barriers(world_size)
         self.ballots = Ballots(world_size, patience.join_s)
         self.nodes: list[str] = []
+        self._ranks_on: dict[str, list[int]] = {}  # by node
         self.keepers: list[str] = []
         self.replicas: list[int | None] = []
         self.progress: dict[int, RankProgress] = {}
@@ -55,14 +57,24 @@ class Generation:
         self.joined = joined._replace(
             commands=tuple(commands.values()),
             block_bytes=min(member.block_bytes for member in members),
-            is_on_one_node=len(set(self.nodes)) == 1,
+            is_on_one_node=len(self._ranks_on) == 1,
         )
         self.entered.set()
         return self.joined
 
+    def speaker_of(self, rank: int) -> Speaker | None:
+        """Name the keeper of the first rank on the same node, unless that would only add a hop."""
+        ranks = self._ranks_on[self.nodes[rank]]
+        keeper = self.keepers[ranks[0]]
+        if not keeper or len(ranks) in (1, self.world_size):
+            return None
+        return Speaker(keeper, len(ranks))
+
     def _place(self, members: list[RankInfo]) -> None:
         """Note where the ranks and their keepers are, and which ranks have not heard of the latest save."""
         self.nodes = [member.node for member in members]
+        for rank, node in enumerate(self.nodes):
+            self._ranks_on.setdefault(node, []).append(rank)
         self.keepers = [member.keeper or "" for member in members]
         self.replicas = replica_ranks(self.nodes)
         heard = [member.lineage.sequence if member.lineage else 0 for member in members]

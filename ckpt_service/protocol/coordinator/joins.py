@@ -25,7 +25,10 @@ class Joins:
 
     def join(self, generation: Generation, rank: int, join: SaveJoin) -> asyncio.Future[Answer] | Resend:
         """Give the answer to wait for. A repeat of the rank's last call gets the same one, and joins nothing more."""
-        if rank not in generation.joins or generation.joins[rank][0] != join.serial:
+        last_serial = generation.joins[rank][0] if rank in generation.joins else -1
+        if join.serial < last_serial:  # from a speaker that the rank has given up
+            raise ServiceError(f"rank {rank} has gone on from {join.request.label}")
+        if join.serial > last_serial:
             if isinstance(join.inventory, RankInventory | int) and not generation.on_inventory(rank, join.inventory):
                 return Resend.INVENTORY
             generation.joins[rank] = join.serial, asyncio.ensure_future(self._wait(generation, rank, join))

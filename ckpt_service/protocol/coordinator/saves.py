@@ -129,7 +129,7 @@ class Saves:
             self.rank_left(generation.number, rank, why)
         common = self.lineage, base, request.location, stored_base, judgement.diverged
         return [
-            Ticket(attempt, rank, writes, durable, replicas, *common)
+            Ticket(attempt, rank, writes, durable, replicas, *common, generation.speaker_of(rank))
             for rank, (writes, replicas) in enumerate(zip(plan.writes, assignments, strict=True))
         ]
 

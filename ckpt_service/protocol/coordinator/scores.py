@@ -40,6 +40,8 @@ class Scores:
     async def offer(self, generation: Generation, saves: Saves, rank: int, offer: Offer) -> Ruling:
         """Wait for the other ranks' offers. All get the same ruling."""
         key = generation.number, offer.boundary
+        if len(self._rounds) == _KEPT and key < min(self._rounds):
+            return Ruling()  # from a speaker that the rank has given up
         is_first = key not in self._rounds
         found = self._rounds.setdefault(key, _Round())
         found.offers[rank] = offer

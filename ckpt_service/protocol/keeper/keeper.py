@@ -19,9 +19,10 @@ from ckpt_service.format.part import Part
 from ckpt_service.memory.arena import Arena, ArenaHandle
 from ckpt_service.protocol import Retry, Service, Settings, Tasks, Transport, call_spacing_s, is_set_within, now
 from ckpt_service.protocol.keeper.buffers import Buffers, CacheInventory, SnapshotCache
+from ckpt_service.protocol.keeper.gathering import Gathering
 from ckpt_service.protocol.keeper.pace import Pace
 from ckpt_service.protocol.keeper.uploads import FEW_THREADS, IncomingSave, Replica, Target, TierUpload, Uploader, on
-from ckpt_service.protocol.messages import Caller, KeeperListener, Receipt, Staged, Ticket, Tier
+from ckpt_service.protocol.messages import Call, Caller, KeeperListener, Receipt, Reply, Staged, Ticket, Tier
 from ckpt_service.protocol.processes import Process
 from ckpt_service.storage.run import Attempt, Claim
 
@@ -39,6 +40,7 @@ class Keeper(Service):
         super().__init__(transport, name, Tasks())
         self._settings, self._node = settings, transport.node
         self._coordinator = transport.peer(KeeperListener, coordinator, settings.timeout_s, Retry.ALWAYS)  # type: ignore[type-abstract]
+        self._gathering = Gathering(transport, settings, coordinator, self._tasks)
         self._trainer, self._retired = Process(trainer_pid), asyncio.Event()
         self._caller: Caller | None = None
         self._arena = Arena.create(settings.staging.host_bytes, settings.has_memory_tier, transport.memory_threshold)
@@ -159,6 +161,11 @@ class Keeper(Service):
         self._uploader.close()
         self._receivers.shutdown(wait=False, cancel_futures=True)
         self._arena.close()
+
+    # For the ranks of its node
+
+    async def speak(self, coordinator_id: str, ranks: int, call: Call) -> Reply:
+        return await self._gathering.speak(coordinator_id, ranks, call)
 
     # For the coordinator, other keepers and a driver
 
