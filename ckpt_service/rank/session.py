@@ -94,6 +94,7 @@ class Session:
         except CheckpointError as error:
             failure = as_checkpoint_error(error)
         replace(self.coordinator, retry=Retry.NEVER).call(Coordinator.ready, self.caller, PhaseReport(failure, []))
+        self.relay_log()
 
     def enter(self, last_command: Command | None, known_claim: Claim | None = None) -> JoinResult:
         """Tell a new coordinator what this rank knows, and wait until all ranks have."""

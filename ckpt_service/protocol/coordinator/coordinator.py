@@ -29,6 +29,7 @@ from ckpt_service.protocol.coordinator.restores import Restores
 from ckpt_service.protocol.coordinator.saves import Saves
 from ckpt_service.protocol.coordinator.scores import Scores
 from ckpt_service.protocol.coordinator.store_watch import StoreWatch
+from ckpt_service.protocol.coordinator.takeover import warn_if_live
 from ckpt_service.protocol.keeper.keeper import HEARTBEAT_S
 from ckpt_service.protocol.messages import (
     Action,
@@ -442,6 +443,8 @@ class Coordinator(Service):
             writer = Writer(run, lineage.claim, lineage.sequence + _UNHEARD)
         elif not settings.read_only:
             writer = await asyncio.to_thread(Writer.take_over, run, members[0].known_claim, not settings.keep.keeps_all)
+            if members[0].known_claim is None:  # or else the job before is this one
+                await asyncio.to_thread(warn_if_live, run, writer.claim.epoch, self._journal)
         latest = None if lineage else await asyncio.to_thread(next, choice.latest(settings.location, run), None)
         if not settings.read_only:
             saves = Saves(writer, lineage, settings, self._patience, self._transport, self._journal, self._on_outcome)
