@@ -220,12 +220,11 @@ def test_a_hundred_more_saves_take_no_more_memory(ranks):
 def test_an_upload_may_outlast_the_process_groups_timeout_but_a_stall_may_not(ranks, gate):
     def scenario(rank):
         def connect(staging):
-            dist.distributed_c10d._set_pg_timeout(timedelta(seconds=2))
-            try:
-                return Checkpointer(gate.url, job.state, staging=staging, storage_options=gate.options)
-            finally:
-                dist.distributed_c10d._set_pg_timeout(timedelta(seconds=90))
+            ckpt = Checkpointer(gate.url, job.state, process_group=group, staging=staging, storage_options=gate.options)
+            group.set_timeout(timedelta(seconds=2))
+            return ckpt
 
+        group = dist.new_group(backend="gloo")  # apart from training's, whose collectives need not be so quick
         job = build(rank, "fsdp2", model=Wide)
         with connect(TIGHT) as ckpt:
             job.train(1)
@@ -235,6 +234,7 @@ def test_an_upload_may_outlast_the_process_groups_timeout_but_a_stall_may_not(ra
             switch(gate.open)
             with pytest.raises(CheckpointError, match=r"held training up for 1.8 s"):
                 pending.wait()
+        group.set_timeout(timedelta(seconds=90))
         with connect(None) as ckpt:
             switch(gate.hold)
             expected, pending = job.whole(), ckpt.save(2)
@@ -243,6 +243,7 @@ def test_an_upload_may_outlast_the_process_groups_timeout_but_a_stall_may_not(ra
                 pending.wait(2.5)
             switch(gate.open)
             assert_same(saved_whole(pending.wait().path), expected)
+        dist.destroy_process_group(group)
 
     ranks(2, scenario)
 

@@ -20,8 +20,8 @@ def _transport():
     return HostedTransport() if dist.is_initialized() and dist.get_world_size() > 1 else TRANSPORT
 
 
-def Checkpointer(url, state, init_from=None, **options):
-    return as_checkpointer(Rank.join(_transport(), Settings.of(url, **options), state, init_from))
+def Checkpointer(url, state, init_from=None, process_group=None, **options):
+    return as_checkpointer(Rank.join(_transport(), Settings.of(url, **options), state, init_from, process_group))
 
 
 def connect(url, **options):
