@@ -2,7 +2,7 @@
 
 A worker ignores the signals for as long as a job is open in its parent. One that is forked inherits all that it needs
 for that. One that is started by spawn or by a fork server is sent it, and begins with the signals blocked, since its
-imports take seconds. No other kind of process is changed. This touches private parts of torch and of multiprocessing.
+imports take seconds. The program's own processes stay as they are. This touches private parts of torch and Python.
 """
 
 import functools
@@ -74,6 +74,13 @@ def _hook_starts() -> None:
     for kind in kinds:
         kind._Popen = staticmethod(functools.partial(_start, kind._Popen))
     vars(forkserver)["connect_to_new_process"] = functools.partial(_connect, forkserver.connect_to_new_process)
+    vars(resource_tracker)["register"] = functools.partial(_register, resource_tracker.register)
+
+
+def _register(register: Callable[[str, str], None], name: str, rtype: str) -> None:
+    """A loader's first queue starts the process that tracks semaphores, which by itself outlasts only SIGTERM."""
+    with _blocked(_shelter.numbers):
+        register(name, rtype)
 
 
 def _start(start: Callable[[Any], Any], process: Any) -> Any:

@@ -56,6 +56,11 @@ def test_loader_workers_outlast_a_signal_to_every_process_and_end_with_the_job(t
     assert steps_in(load(tmp_path)) == {list_checkpoints(tmp_path)[0].step}
 
 
+def test_the_tracker_of_semaphores_outlasts_the_signal_too():
+    code = f"from tests.support import children; children.signal_the_tracker({SIGUSR1:d})"
+    assert run(sys.executable, "-c", code).stderr == ""
+
+
 def after_the_close(folder):
     multiprocessing.set_forkserver_preload([])
     with Checkpointer(folder, {"a": 1}):

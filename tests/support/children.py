@@ -4,7 +4,10 @@ import multiprocessing
 import subprocess
 from pathlib import Path
 
+import psutil
+
 from ckpt_service.errors import CheckpointError
+from ckpt_service.rank import loader_workers
 from ckpt_service.rank.exits import ExitWatch
 
 
@@ -35,3 +38,15 @@ def _fail_at_exit(stage, folder):
         raise CheckpointError("the save has failed")
 
     ExitWatch(**{"close": lambda: None, stage: fail})
+
+
+def signal_the_tracker(number):
+    """Multiprocessing starts a process that unlinks the semaphores of a loader's queues."""
+    loader_workers.cover([number])
+    lock = multiprocessing.get_context("spawn").Lock()
+    (tracker,) = psutil.Process().children()
+    tracker.send_signal(number)
+    status = Path(f"/proc/{tracker.pid}/status").read_text()
+    blocked = next(line.split()[1] for line in status.splitlines() if line.startswith("SigBlk"))
+    assert int(blocked, 16) >> (number - 1) & 1
+    del lock
