@@ -15,6 +15,7 @@ import torch.distributed as dist
 from ckpt_service.actors.group import sockets
 from ckpt_service.actors.group.placement import RankAssignment, WorkerLocation
 from ckpt_service.errors import CheckpointError
+from ckpt_service.protocol.network import LOOPBACK, listen_at
 from ckpt_service.state.sharding.dtensor import forget_meshes
 
 # Rank 0 is listening before the others are told where, so a longer wait could only be for a dead one.
@@ -36,6 +37,8 @@ class Membership:
         # Gloo would go by the host's name, which often resolves to loopback.
         if interface := sockets.interface_with(location.address):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+        if location.address == LOOPBACK:
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
         # NCCL's watchdog would end a survivor's process, or abort its collective before its saves are poisoned.
         os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
         # Whatever that says, a watchdog that sees an error first sleeps for four times this, and holds up the abort.
@@ -53,8 +56,15 @@ class Membership:
     def listen(self, generation: int) -> int:
         """Open the next group's store, on its rank 0, and return the port."""
         self._begin(generation)
+        address = self._location.address
+        listener = listen_at(address)  # torch would listen on every interface
         self._store = dist.TCPStore(
-            self._location.address, 0, is_master=True, timeout=self._timeout, wait_for_workers=False
+            address,
+            listener.getsockname()[1],
+            is_master=True,
+            timeout=self._timeout,
+            wait_for_workers=False,
+            master_listen_fd=listener.detach(),
         )
         self._master = self._location.address, self._store.port
         return self._store.port

@@ -64,6 +64,10 @@ class Supervisor:
         return self.is_closing or self._is_persisting or is_held_up
 
     @property
+    def is_stranded(self) -> bool:
+        return False  # a group replaces its workers
+
+    @property
     def step_s(self) -> float:
         return max((beat.step_s for beat in self._beats()), default=0.0)
 

@@ -22,13 +22,13 @@ from ckpt_service.actors.group.membership import Membership
 from ckpt_service.actors.group.placement import RankAssignment, WorkerLocation
 from ckpt_service.actors.group.sockets import Address
 from ckpt_service.actors.runtime.cluster import end_without_head
-from ckpt_service.actors.runtime.relay_link import BLOCKED
 from ckpt_service.actors.runtime.transport import RayTransport
 from ckpt_service.errors import CheckpointError, ServiceError, as_checkpoint_error
 from ckpt_service.options import Source, as_metrics
 from ckpt_service.protocol import P, Settings
 from ckpt_service.protocol.coordinator.coordinator import Coordinator
 from ckpt_service.protocol.messages import Caller, LineageState
+from ckpt_service.protocol.processes import BLOCKED
 from ckpt_service.rank import signals
 from ckpt_service.rank.checkpointer import PendingSave
 from ckpt_service.rank.group_timeout import GroupTimeout
@@ -136,6 +136,10 @@ class Trainer(Hooks):
     @property
     def is_saving(self) -> bool:
         return bool((rank := getattr(self, "_rank", None)) and rank.saver.held_up.is_running)
+
+    @property
+    def is_stranded(self) -> bool:
+        return False  # a group replaces its workers
 
     @property
     def step_s(self) -> float:

@@ -6,6 +6,7 @@ import signal
 import threading
 import time
 from collections.abc import Collection
+from contextlib import nullcontext
 
 import ray
 from ray.exceptions import AuthenticationError, RayError
@@ -14,7 +15,7 @@ from ckpt_service.actors.runtime import internals
 from ckpt_service.actors.runtime.relay_link import NodeSpec, Relay
 from ckpt_service.errors import CheckpointError
 from ckpt_service.protocol import Cluster
-from ckpt_service.protocol.network import Reply, answers, probe
+from ckpt_service.protocol.network import LOOPBACK, Reply, answers, probe, split_address
 
 _ASKING_S = 1.0
 _MISSES = 5
@@ -36,9 +37,10 @@ class Lease:
             if not ray.is_initialized():
                 _leases, _private = 0, None
                 if address is None:
-                    _private = Relay(Cluster("", is_private=True), NodeSpec(is_head=True, has_workers=True), signals)
+                    node = NodeSpec(is_head=True, ip=LOOPBACK, has_workers=True)
+                    _private = Relay(Cluster("", is_private=True, token=internals.own_token()), node, signals)
                 try:
-                    connect(_private.cluster.address if _private else address or "")
+                    connect(_private.cluster if _private else Cluster(address or ""))
                 except BaseException:
                     _disconnect()
                     raise
@@ -46,7 +48,9 @@ class Lease:
             else:
                 self.is_ours = _leases > 0
             _leases += self.is_ours
-            self.cluster = Cluster(ray.get_runtime_context().gcs_address, self.is_ours and _private is not None)
+            self.cluster = Cluster(ray.get_runtime_context().gcs_address)
+            if self.is_ours and _private:
+                self.cluster = _private.cluster
 
     def release(self) -> None:
         """The last lease disconnects, and ends a private node."""
@@ -58,13 +62,16 @@ class Lease:
                 _disconnect()
 
 
-def connect(address: str) -> None:
-    """Make this process a driver of the cluster at `address`. Its handler of SIGTERM stays as it is."""
+def connect(cluster: Cluster) -> None:
+    """Make this process a driver of `cluster`. Its handler of SIGTERM stays as it is."""
+    address = cluster.address
     if "://" not in address and ":" in address and not answers(address):
         raise CheckpointError(f"no Ray cluster answers at {address}. Start it, or unset RAY_ADDRESS")
     handler = signal.getsignal(signal.SIGTERM)
     try:
-        ray.init(address, logging_level=logging.ERROR)
+        is_local = cluster.is_private and split_address(address)[0] == LOOPBACK
+        with internals.keeping_to_loopback(is_local), internals.showing_token() if cluster.token else nullcontext():
+            ray.init(address, logging_level=logging.ERROR)
     except Exception as error:
         raise CheckpointError(f"cannot join Ray at {address}: {error}") from error
     finally:
@@ -78,6 +85,7 @@ def _disconnect() -> None:
     finally:
         if _private:
             _private.close()
+            internals.reread_settings()
 
 
 def head_answers(timeout_s: float = 2 * _ASKING_S) -> bool:

@@ -14,18 +14,25 @@ import psutil
 
 from ckpt_service.protocol import Cluster, names
 from ckpt_service.protocol.network import answers
+from ckpt_service.protocol.processes import command_lines
 
 
 def running_address() -> str | None:
-    """Find the cluster that `ray.init()` would join: that of RAY_ADDRESS, or else of `ray start`."""
+    """Find the cluster that `ray.init()` would join: that of RAY_ADDRESS, or else of this user's `ray start`."""
     if address := os.environ.get("RAY_ADDRESS"):
         return None if address == "local" else address
     folder = os.environ.get("RAY_TMPDIR", os.environ.get("TMPDIR", "/tmp"))
     with suppress(OSError):
+        address = Path(folder, "ray", "ray_current_cluster").read_text().strip()
         # Ray would wait for minutes for a cluster that died without clearing its address.
-        if answers(address := Path(folder, "ray", "ray_current_cluster").read_text().strip()):
+        if _has_own_node(address) and answers(address):
             return address
     return None
+
+
+def _has_own_node(address: str) -> bool:
+    """Whether this user runs a node of that cluster here. A job hands its cloud keys to the cluster that it joins."""
+    return any(f"--gcs-address={address}" in line and line[0].endswith("/raylet") for _, line in command_lines())
 
 
 def _folder() -> Path:

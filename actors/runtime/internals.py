@@ -1,9 +1,59 @@
 """What we use of Ray's private interfaces, apart from starting a node."""
 
 import os
+import secrets
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
+from unittest.mock import patch
 
 import ray
+from ray._private import ray_constants
+from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
+from ray.exceptions import AuthenticationError
+
+from ckpt_service.protocol import TOKEN_VARIABLE
+
+_AUTH_MODE = "RAY_AUTH_MODE"
+
+
+def own_token() -> str:
+    """Give the token that this process shows to Ray. If it has none, it gets one, and no file is written.
+
+    That one stays, since Ray aborts a process whose token goes while a thread of an earlier connection still runs.
+    """
+    loader = AuthenticationTokenLoader.instance()
+    with suppress(AuthenticationError):  # its file is empty, as after a write to a full disk
+        if loader.has_token(ignore_auth_mode=True):
+            return loader.get_raw_token(ignore_auth_mode=True)
+    os.environ[TOKEN_VARIABLE] = token = secrets.token_hex(32)
+    loader.reset_cache()
+    return token
+
+
+@contextmanager
+def showing_token() -> Iterator[None]:
+    """Have a connection that is made meanwhile use this process's token, whatever its environment says."""
+    before = os.environ.get(_AUTH_MODE)
+    os.environ[_AUTH_MODE] = "token"
+    try:
+        reread_settings()
+        yield
+    finally:
+        if before is None:
+            del os.environ[_AUTH_MODE]
+        else:
+            os.environ[_AUTH_MODE] = before
+
+
+def reread_settings() -> None:
+    """Have Ray take its settings from the environment again. Not while this process is connected."""
+    Config.initialize("")
+
+
+def keeping_to_loopback(is_local: bool) -> AbstractContextManager[object]:
+    """Keep Ray from putting this host's outer address in the place of loopback's."""
+    return patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False) if is_local else nullcontext()
 
 
 def may_autoscale() -> bool:

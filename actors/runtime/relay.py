@@ -23,6 +23,7 @@ from ckpt_service.actors.runtime.transport import Actor, RayTransport
 from ckpt_service.errors import CheckpointError, GoneError, as_checkpoint_error
 from ckpt_service.protocol import DisconnectedError
 from ckpt_service.protocol.names import COORDINATOR
+from ckpt_service.protocol.network import LOOPBACK
 from ckpt_service.protocol.processes import Process
 
 # A service's name and its actor's id. It stays good through a new relay.
@@ -39,10 +40,14 @@ class Server:
     def __init__(self) -> None:
         self._transport = RayTransport()
         self._actors: dict[Key, Actor] = {}
+        self._coordinator: Key | None = None  # of the job that the parent is a rank of
         self.names = self._transport.names
 
     def start(self, kind: Any, name: str, args: tuple[Any, ...]) -> Key:
-        return self._keep(name, self._transport.start(kind, name, *args).endpoint)
+        key = self._keep(name, self._transport.start(kind, name, *args).endpoint)
+        if name.startswith(COORDINATOR):
+            self._coordinator = key
+        return key
 
     def find(self, name: str) -> Key:
         return self._keep(name, self._transport.find(name))
@@ -55,6 +60,11 @@ class Server:
 
     def knows(self, key: Key) -> bool:
         return key in self._actors
+
+    def await_commits(self) -> None:
+        """Wait for the saves of the job that the parent was a rank of."""
+        if self._coordinator:
+            self.send(self._coordinator, "await_commits", ()).result()
 
     def _keep(self, name: str, actor: Any) -> Key:
         self._actors.setdefault(key := (name, internals.actor_id(actor.handle)), actor)
@@ -102,12 +112,13 @@ class Driver:
             # The wait for Ray's servers is time enough for this.
             threading.Thread(target=import_module, args=["ckpt_service.actors.service.hosts"]).start()
             try:
-                self._node = PrivateNode(spec, folder, given.address or None)
+                with internals.keeping_to_loopback(spec.ip == LOOPBACK):
+                    self._node = PrivateNode(spec, folder, given.address or None)
             except Exception as error:
                 raise CheckpointError(f"cannot start Ray: {error}") from error
         if given.is_private:
             internals.stop_relaying_logs()
-        cluster.connect(self._node.address if self._node else given.address)
+        cluster.connect(given._replace(address=self._node.address) if self._node else given)
 
     def _serve(self) -> None:
         while data := self._link.receive():
@@ -122,9 +133,20 @@ class Driver:
             else:  # it may wait for the head
                 threading.Thread(target=self._answer, args=[number, method, args], daemon=True).start()
         with suppress(Exception):
+            self._server.await_commits()
+        with suppress(Exception):
             while self._is_connected and self._node and self._server.names(COORDINATOR):
+                self._let_go_of_output()
                 time.sleep(_POLL_S)
         self._exit()
+
+    def _let_go_of_output(self) -> None:
+        """End the parent's output, which is all that a task of Slurm waits for. Other ranks may hang until it ends."""
+        if self._node:
+            self._node.print_logs()
+        with open(os.devnull, "w") as nothing:
+            for stream in (sys.stdout, sys.stderr):
+                os.dup2(nothing.fileno(), stream.fileno())
 
     def _answer(self, number: int, method: str, args: tuple[Any, ...]) -> None:
         def reply(done: futures.Future[Any]) -> None:

@@ -6,13 +6,10 @@ is the driver in its place. The relay also holds this host's private node, if th
 
 import itertools
 import os
-import shutil
-import signal
 import socket
 import struct
 import subprocess
 import sys
-import tempfile
 import threading
 from collections.abc import Collection
 from concurrent import futures
@@ -22,21 +19,25 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
+from ckpt_service.actors.runtime.folders import NodeFolder
 from ckpt_service.errors import CheckpointError, ServiceError, explain
-from ckpt_service.protocol import Cluster, DisconnectedError, Stop
+from ckpt_service.protocol import TOKEN_VARIABLE, Cluster, DisconnectedError, Stop
+from ckpt_service.protocol.processes import start_apart
 
 # A loaded host, or a Python on a network file system, can take minutes.
 STARTING_S = 300
 _SEND_S = 60
 _EXIT_S = 5.0
-# A socket's path has at most 107 bytes, and Ray adds some 70 to its folder's.
-_MAX_TEMP_BYTES = 24
-# Slurm and systemd signal every process of a job. Ours must outlast the ranks, which save on a signal.
-BLOCKED = {signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGINT, signal.SIGHUP}
 # Variables of Ray's, for a private node. It runs this very Python, and so needs no runtime environment.
 _PATIENCES = "RAY_gcs_server_request_timeout_seconds", "RAY_gcs_server_port_wait_time_s"
 _SWITCHED_OFF = "RAY_USAGE_STATS_ENABLED", "RAY_ENABLE_UV_RUN_RUNTIME_ENV"
-_FOR_OTHER_CLUSTERS = "RAY_RUNTIME_ENV_HOOK", "RAY_JOB_CONFIG_JSON_ENV_VAR", "RAY_REDIS_ADDRESS", "RAY_GCS_SERVER_PORT"
+_FOR_OTHER_CLUSTERS = (
+    "RAY_RUNTIME_ENV_HOOK",
+    "RAY_JOB_CONFIG_JSON_ENV_VAR",
+    "RAY_REDIS_ADDRESS",
+    "RAY_GCS_SERVER_PORT",
+    "RAY_ENABLE_K8S_TOKEN_AUTH",
+)
 
 
 class NodeSpec(NamedTuple):
@@ -100,14 +101,15 @@ class Relay:
         self._numbers, self._lock = itertools.count(1), threading.Lock()
         self._calls: dict[int, futures.Future[Any]] = {0: (started := futures.Future[Any]())}
         try:
-            self._folder = _make_folder() if node else None
-            self._process, self._link = _spawn(_environment(cluster), {*BLOCKED, *signals})
+            self._folder = NodeFolder() if node else None
+            self._process, self._link = _spawn(_environment(cluster), signals, self._folder)
         except OSError as error:
             raise CheckpointError(f"cannot start a process to reach Ray: {explain(error)}") from error
         self._receiving = threading.Thread(target=self._receive, name="ckpt-relay", daemon=True)
         self._receiving.start()
         try:
-            self._link.send(Greeting(cluster, node, self._folder, sys.argv[0] if sys.argv else ""))
+            folder = self._folder.path if self._folder else None
+            self._link.send(Greeting(cluster, node, folder, sys.argv[0] if sys.argv else ""))
             futures.wait([started, stop] if stop else [started], STARTING_S, futures.FIRST_COMPLETED)
             if not started.done():
                 raise ServiceError(f"Ray did not start, or could not be joined, within {STARTING_S} s")
@@ -138,7 +140,7 @@ class Relay:
         return self._result(answer)
 
     def close(self, wait: bool = True) -> None:
-        """Let it go. One that holds a node stays for as long as a coordinator does, so that staged saves commit."""
+        """Let it go. That of a rank stays until staged saves have ended, and one with a node until the job has."""
         self.end = self.end or "this process has left Ray"
         self._link.end()
         self._receiving.join(_EXIT_S * wait)
@@ -167,35 +169,25 @@ class Relay:
         self._link.close()
         self._process.wait()
         if self._folder:
-            shutil.rmtree(self._folder, ignore_errors=True)
-
-
-def _make_folder() -> str:
-    parent = os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()
-    return tempfile.mkdtemp(prefix="ray-", dir=parent if len(os.fsencode(parent)) <= _MAX_TEMP_BYTES else "/tmp")
+            self._folder.remove()
 
 
 def _environment(cluster: Cluster) -> dict[str, str]:
-    env = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+    env = dict(os.environ)
     if cluster.token:
-        env = {"RAY_AUTH_TOKEN": cluster.token} | env | {"RAY_AUTH_MODE": "token"}
+        env |= {TOKEN_VARIABLE: cluster.token, "RAY_AUTH_MODE": "token"}
     if cluster.is_private:
         env |= dict.fromkeys(_PATIENCES, str(STARTING_S)) | dict.fromkeys(_SWITCHED_OFF, "0")
         env = {name: value for name, value in env.items() if name not in _FOR_OTHER_CLUSTERS}
     return env
 
 
-def _spawn(env: dict[str, str], blocked: set[int]) -> tuple[subprocess.Popen[bytes], Link]:
+def _spawn(
+    env: dict[str, str], signals: Collection[int], folder: NodeFolder | None
+) -> tuple[subprocess.Popen[bytes], Link]:
     ours, theirs = socket.socketpair()
-    command = [sys.executable, "-P", "-m", "ckpt_service.actors.runtime.relay", str(theirs.fileno()), str(os.getpid())]
-    # A mask is inherited by every descendant, whatever handlers Ray installs in it.
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, blocked)
-    try:
-        with theirs:
-            # torchrun kills a rank's whole process group.
-            process = subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, stdout=2, env=env, pass_fds=[theirs.fileno()], start_new_session=True
-            )
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    with theirs:
+        descriptors = [theirs.fileno(), folder.descriptor] if folder else [theirs.fileno()]
+        arguments = "ckpt_service.actors.runtime.relay", str(theirs.fileno()), str(os.getpid())
+        process = start_apart(arguments, descriptors, signals, env, output=2)
     return process, Link(ours)

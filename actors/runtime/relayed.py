@@ -14,7 +14,7 @@ from typing import Any
 from ckpt_service.actors.runtime.discovery import JobFile, running_address
 from ckpt_service.actors.runtime.relay_link import NodeSpec, Relay
 from ckpt_service.errors import CheckpointError, ServiceError
-from ckpt_service.protocol import Cluster, Endpoint, Host, Stop, Transport
+from ckpt_service.protocol import TOKEN_VARIABLE, Cluster, Endpoint, Host, Stop, Transport
 from ckpt_service.protocol.names import COORDINATOR, READER
 from ckpt_service.protocol.network import address_towards, answers, split_address
 
@@ -63,15 +63,13 @@ class RelayedTransport(Transport):
         if cluster is None and (address := running_address()):
             cluster = Cluster(address)
         elif cluster is None:
-            # The hosts may share no home folder, in which Ray keeps its own token.
-            cluster = Cluster("", True, secrets.token_hex(32) if host.has_peers else None)
+            # Ray keeps its own token in the home folder, which may be full, read-only or another on each host.
+            cluster = Cluster("", True, os.environ.get(TOKEN_VARIABLE) or secrets.token_hex(32))
             self._spec = NodeSpec(True, host.ip, host.ranks)
         elif cluster.is_private and host.starts_node:
             self._spec = NodeSpec(False, address_towards(split_address(cluster.address)[0]), host.ranks)
         self.relay = Relay(cluster, self._spec, host.signals)
-        # A token of the job's environment is the one in use. It may go into the file, but not to the other ranks.
-        token = os.environ.get("RAY_AUTH_TOKEN", cluster.token) if cluster.is_private else None
-        self._job_file = JobFile(host.url, self.relay.cluster._replace(token=token)) if host.url else None
+        self._job_file = JobFile(host.url, self.relay.cluster) if host.url else None
         return self.relay.cluster
 
     def reconnect(self, stop: Stop) -> None:

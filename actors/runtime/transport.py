@@ -85,7 +85,7 @@ class RayTransport(Transport):
     def connect(self, cluster: Cluster | None, host: Host) -> Cluster:
         self.lease = lease = Lease(cluster.address if cluster else running_address(), host.signals)
         self._job_file = JobFile(host.url, lease.cluster) if host.url else None
-        return lease.cluster._replace(is_private=False)  # no other host is to add a node to it
+        return Cluster(lease.cluster.address)  # no other host is to add a node to it
 
     def disconnect(self, patience_s: float = 0) -> None:
         if self._job_file:

@@ -14,8 +14,10 @@ import ray
 from ckpt_service.actors.runtime.cluster import end_without_head
 from ckpt_service.actors.runtime.transport import RayTransport
 from ckpt_service.actors.service.metrics import Metrics
+from ckpt_service.memory.arena import ArenaHandle
 from ckpt_service.protocol import Settings
 from ckpt_service.protocol.coordinator.coordinator import Coordinator
+from ckpt_service.protocol.keeper.heir import Heir
 from ckpt_service.protocol.keeper.keeper import Keeper
 from ckpt_service.storage.stores import environment
 
@@ -52,17 +54,32 @@ class KeeperActor(Keeper):
         super().__init__(RayTransport(), name, settings, coordinator, trainer_pid)
         end_without_head()
         os.nice(_NICENESS)
+        # It has inherited the cores of whoever started its node, which a launcher may have bound to a few.
+        with suppress(OSError):
+            _bind_to(os.sched_getaffinity(trainer_pid))
 
     async def stay_on(self, cpus: set[int]) -> None:
-        for thread in psutil.Process().threads():
-            with suppress(OSError):
-                os.sched_setaffinity(thread.id, cpus)
+        _bind_to(cpus)
 
     async def exit(self) -> None:
         _exit_actor()
 
 
-ACTORS: dict[Any, type] = {Coordinator: CoordinatorActor, Keeper: KeeperActor}
+class HeirActor(Heir):
+    def __init__(self, name: str, inherited: ArenaHandle, trainer_pid: int) -> None:
+        super().__init__(RayTransport(), name, inherited, trainer_pid)
+
+    async def exit(self) -> None:
+        _exit_actor()
+
+
+ACTORS: dict[Any, type] = {Coordinator: CoordinatorActor, Keeper: KeeperActor, Heir: HeirActor}
+
+
+def _bind_to(cpus: set[int]) -> None:
+    for thread in psutil.Process().threads():
+        with suppress(OSError):
+            os.sched_setaffinity(thread.id, cpus)
 
 
 def _exit_actor() -> None:

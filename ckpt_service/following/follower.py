@@ -20,7 +20,7 @@ from ckpt_service.format.saved import chosen_keys
 from ckpt_service.options import seconds, state_keys
 from ckpt_service.protocol import Peer, Transport
 from ckpt_service.protocol.coordinator.coordinator import Coordinator
-from ckpt_service.rank.board import ALONE, Board, Group, group_size
+from ckpt_service.rank.board import ALONE, Board, Group, group_size, on_all_ranks
 from ckpt_service.storage.run import Run, Snapshot, Standings
 from ckpt_service.storage.run.holds import is_being_deleted
 from ckpt_service.storage.run.record import Ending, read_record
@@ -78,6 +78,8 @@ class Follower:
 
     def versions(self, timeout_s: float | None) -> Iterator[Version]:
         try:
+            # Until all have met, a rank that was restarted could take the last one's version for its own.
+            on_all_ranks(self._group, "follow the run", lambda: None)
             while lease := self._agreed(lambda: self._next(timeout_s)):
                 try:
                     chosen_keys(lease.checkpoint, self._keys)

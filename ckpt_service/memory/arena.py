@@ -13,6 +13,7 @@ import numpy as np
 from ckpt_service.errors import BudgetError, CheckpointError, explain
 from ckpt_service.format.part import MAX_OBJECT_BYTES
 from ckpt_service.memory import host
+from ckpt_service.memory.ledger import Ledger
 
 BUFFER_BYTES = MAX_OBJECT_BYTES
 _NAME = "ckpt-service"
@@ -25,6 +26,10 @@ class ArenaHandle(NamedTuple):
     buffer_bytes: int
     buffers: int
     threshold: float  # the share of the host's memory that must not be passed
+
+    @property
+    def path(self) -> str:
+        return f"/proc/{self.pid}/fd/{self.descriptor}"
 
 
 def arena_sizes(host_bytes: int | None, fine: bool) -> tuple[int, int]:
@@ -39,6 +44,7 @@ class Arena:
     def __init__(self, descriptor: int, buffer_bytes: int, buffers: int, threshold: float) -> None:
         self.buffer_bytes, self.buffers, self._threshold = buffer_bytes, buffers, threshold
         self._descriptor = descriptor
+        self.ledger = Ledger(descriptor, buffer_bytes * buffers)
         self._reserved: dict[int, int] = {}
         self._map = mmap.mmap(descriptor, buffer_bytes * buffers)
         # DataLoader workers are forks, and would keep the memory alive.
@@ -60,7 +66,7 @@ class Arena:
 
     @classmethod
     def attach(cls, handle: ArenaHandle) -> Self:
-        path = f"/proc/{handle.pid}/fd/{handle.descriptor}"
+        path = handle.path
         try:
             if os.stat(path).st_ino != handle.inode:
                 raise OSError("it is another process's file")

@@ -5,6 +5,7 @@ from ckpt_service.protocol.settings import Settings
 from ckpt_service.protocol.tasks import Tasks, is_set_within, now
 from ckpt_service.protocol.transport import (
     MARGIN_S,
+    TOKEN_VARIABLE,
     Cluster,
     DisconnectedError,
     Endpoint,

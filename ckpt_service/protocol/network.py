@@ -21,6 +21,12 @@ def split_address(address: str) -> tuple[str, int]:
     return host.strip("[]"), int(port)
 
 
+def listen_at(host: str) -> socket.socket:
+    """Listen at that address alone, on a port that the system chooses."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    return socket.create_server((host, 0), family=family, backlog=socket.SOMAXCONN)
+
+
 def probe(address: str, timeout_s: float = 5) -> Reply:
     """Try to connect to "host:port"."""
     try:

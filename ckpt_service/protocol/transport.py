@@ -27,6 +27,8 @@ Method = Callable[Concatenate[S, P], Awaitable[T]]
 
 # Added to a service's own deadline, since it knows better what it was waiting for.
 MARGIN_S = 30.0
+# A token that the user gives to every host is the private cluster's too, and need not be sent.
+TOKEN_VARIABLE = "RAY_AUTH_TOKEN"
 _RESEND_S = 0.05
 _REPLACING_S = 60.0
 _MAX_REPLACEMENTS = 5  # in one call
@@ -44,7 +46,7 @@ class Cluster(NamedTuple):
 
     address: str
     is_private: bool = False  # the job starts its nodes, and ends them
-    token: str | None = None  # if one was made for the job
+    token: str | None = None  # of a private one
 
 
 class Host(NamedTuple):
@@ -53,8 +55,7 @@ class Host(NamedTuple):
     url: str | None = None  # it lets operators find the job on this run
     starts_node: bool = False  # of a private cluster
     ranks: int = 1  # on this host
-    has_peers: bool = False  # the job has other hosts
-    ip: str | None = None  # at which they reach this one
+    ip: str | None = None  # at which the job's other hosts reach this one: loopback if it has none
     signals: tuple[int, ...] = ()  # that the processes which it starts must outlast
 
 

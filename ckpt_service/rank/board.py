@@ -2,11 +2,18 @@
 
 That takes no collective, so a rank that stays away gives an error that names it, and no hang. This touches the
 private interface of torch's process groups.
+
+torchrun's store outlives the ranks that it restarts, with all that they have posted, and its hosts do not agree on how
+often that has happened. So rank 0 gives each *start* of the ranks a new name, under which they post. A rank takes a
+seat in a start, unless an earlier process of that rank has. If it has come before rank 0 and sat down in the last
+start, where it finds no answer, it moves to the new one.
 """
 
+import functools
 import json
 import os
 import time
+import uuid
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from enum import Enum
@@ -19,6 +26,8 @@ from ckpt_service.errors import CheckpointError, as_checkpoint_error, name_ranks
 from ckpt_service.protocol import Limit, no_limit
 from ckpt_service.protocol.coordinator.barriers import common_error
 from ckpt_service.rank.group_timeout import GroupTimeout
+
+_START = "ckpt-service/start"
 
 
 class _Lone(Enum):
@@ -79,6 +88,10 @@ class Board:
         self.rank = 0
         self.group_timeout_s: Limit = no_limit
         self.store_host: str | None = None
+        self._is_reused = False  # whether the store may have served earlier starts
+        self._start: str | None = None
+        self._prefix: str | None = None  # once this rank has a seat in that start
+        self._posted: dict[str, Any] = {}
         if self.world_size > 1 and group is not ALONE:
             group = group or distributed_c10d._get_default_group()
             self.rank = dist.get_rank(group)
@@ -87,28 +100,38 @@ class Board:
                 inner = inner.underlying_store
             self.store_host = inner.host if isinstance(inner, dist.TCPStore) else None
             self.group_timeout_s = GroupTimeout(group)
-            # torchrun's store outlives the workers that it restarts.
-            root = f"ckpt-service/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}"
-            self._prefix = f"{root}/{self._store.add(f'{root}/count/{self.rank}', 1)}"
+            self._is_reused = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+            if self.rank == 0 and not self._newest_start().startswith(_process_name(os.getpid())):
+                self.start_anew()
+            self._move_to(self._newest_start())
+
+    def start_anew(self) -> None:
+        """On rank 0, keep what has been posted so far from the ranks of a later start."""
+        if self._is_reused:
+            with suppress(RuntimeError):
+                self._store.set(_START, f"{_process_name(os.getpid())}-{uuid.uuid4().hex}")
 
     def post(self, topic: str, message: Any) -> None:
-        if self.world_size > 1:
+        self._posted[topic] = message
+        if self._prefix:
             with suppress(RuntimeError):  # rank 0 holds the store, and whoever waits will find that it has gone
                 self._store.set(self._key(topic, self.rank), json.dumps(message))
 
     def collect(self, topic: str, ranks: Sequence[int], timeout_s: float, doing: str, advice: str = "") -> list[Any]:
         """Wait for what other `ranks` post, and raise an error that one of them has posted."""
-        keys, deadline, pause_s = [self._key(topic, rank) for rank in ranks], time.monotonic() + timeout_s, 0.002
+        deadline = time.monotonic() + timeout_s
+        pause_s = 0.002
         try:
             # The store's own wait logs a C++ stack trace when it times out, and ignores Ctrl-C.
-            while keys and not self._store.check(keys):
+            while ranks and not self._have_posted(topic, ranks):
                 if time.monotonic() > deadline:
                     expected = range(self.world_size) if topic == "hello" else ranks
-                    missing = [rank for rank in expected if not self._store.check([self._key(topic, rank)])]
+                    absent = [rank for rank in expected if not self._store.check([self._key(topic, rank)])]
+                    missing = absent if self._prefix else [0]
                     raise CheckpointError(f"{name_ranks(missing)} did not {doing} within {timeout_s:g} s{advice}")
                 time.sleep(pause_s)
                 pause_s = min(2 * pause_s, 0.05 + self.world_size / 4000)
-            messages = [json.loads(self._store.get(key)) for key in keys]
+            messages = [json.loads(self._store.get(self._key(topic, rank))) for rank in ranks]
         except RuntimeError as error:
             raise CheckpointError(
                 f"lost the process group's store, waiting for {name_ranks(ranks)} to {doing}: {error}"
@@ -118,5 +141,38 @@ class Board:
                 raise CheckpointError(message["error"])
         return messages
 
+    def _have_posted(self, topic: str, ranks: Sequence[int]) -> bool:
+        start = self._newest_start()  # first, since rank 0 posts its last word before it starts anew
+        if self._prefix and self._store.check([self._key(topic, rank) for rank in ranks]):
+            return True
+        if self.rank and start != self._start:
+            self._move_to(start)
+        return False
+
+    def _newest_start(self) -> str:
+        """Give its name, which is empty until a rank 0 has come."""
+        if not self._is_reused:
+            return "only"
+        return self._store.get(_START).decode() if self._store.check([_START]) else ""
+
+    def _move_to(self, start: str) -> None:
+        self._start = start
+        self._prefix = None
+        root = f"ckpt-service/{start}"
+        if start and (not self._is_reused or self._takes_seat(f"{root}/seat/{self.rank}")):
+            self._prefix = f"{root}/{self._store.add(f'{root}/count/{self.rank}', 1)}"
+            for topic, message in self._posted.items():
+                self.post(topic, message)
+
+    def _takes_seat(self, seat: str) -> bool:
+        name = _process_name(os.getpid())
+        return self._store.compare_set(seat, "", name).decode() == name
+
     def _key(self, topic: str, rank: int) -> str:
         return f"{self._prefix}/{topic}/{rank}"
+
+
+@functools.cache
+def _process_name(pid: int) -> str:
+    """Make a name that no other process has had, on any host. A fork has another `pid`."""
+    return uuid.uuid4().hex

@@ -114,6 +114,7 @@ class Control:
         self._session, self._boundaries, self._progress = session, boundaries, progress
         self._poll_s = max(_POLL_S, call_spacing_s(session.world_size)) if session.rank else _POLL_S
         self.wants_stop = False
+        self.has_lost_a_rank = False  # known only while it wants to stop
         self._signal: int | None = None
         self._thread = threading.Thread(target=self._run, name="ckpt-control", daemon=True)
         self._thread.start()
@@ -158,6 +159,7 @@ class Control:
             log.warning("rank %d has reached the service again, and saves go on", session.rank)
         if self.wants_stop:
             coordinator.tell(Coordinator.request_stop, self._signal)  # again, in case it has been replaced
+            self.has_lost_a_rank = coordinator.call(Coordinator.has_lost_a_rank)
         if vote := boundaries.vote:
             decision = call_together(session, Coordinator.vote, session.caller, *vote)
             if isinstance(decision, Resend):

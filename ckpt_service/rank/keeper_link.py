@@ -20,6 +20,7 @@ from ckpt_service.protocol import MARGIN_S, Patience, Peer, Settings, Stop, Tran
 from ckpt_service.protocol.keeper.keeper import Keeper
 from ckpt_service.protocol.messages import Caller, Ticket, Tier
 from ckpt_service.protocol.processes import Process
+from ckpt_service.rank.custody import Custody
 from ckpt_service.storage.run import Claim
 from ckpt_service.transfer.host.numa import cpus_near
 from ckpt_service.transfer.host.pool import Pool
@@ -33,9 +34,15 @@ _TELL_AT_LEISURE_S = 0.5
 
 
 class KeeperLink:
-    """Starts a keeper, without waiting for it. It can serve one generation after another."""
+    """Starts a keeper, without waiting for it. It can serve one generation after another.
 
-    def __init__(self, transport: Transport, settings: Settings, coordinator: str) -> None:
+    With a `custody`, its snapshots outlive the cluster.
+    """
+
+    def __init__(
+        self, transport: Transport, settings: Settings, coordinator: str, custody: Custody | None = None
+    ) -> None:
+        self._custody = custody
         self._transport, self._settings, self._coordinator = transport, settings, coordinator
         self._patience = Patience(settings)
         self._lock = threading.Lock()
@@ -55,6 +62,8 @@ class KeeperLink:
                 self._attach(check_storage)
             except GoneError:
                 self._replace()
+            if self._custody:
+                self._custody.take_over()
 
     @contextmanager
     def undisturbed(self) -> Iterator[None]:
@@ -89,12 +98,17 @@ class KeeperLink:
 
     def close(self, linger: bool) -> None:
         """End the keeper, when no save is running. With `linger`, it first holds its snapshots for a successor."""
-        self._close_pool()
+        self._let_go(linger)
         if linger:
             with suppress(CheckpointError):
                 self.peer.call(Keeper.retire)
         else:
             self.peer.endpoint.stop()
+
+    def abandon(self) -> None:
+        """Have the keeper end once its uploads have, and do not wait for that."""
+        self.peer.tell(Keeper.retire, False)
+        self._let_go(linger=False)
 
     @property
     def is_alive(self) -> bool:
@@ -116,6 +130,9 @@ class KeeperLink:
             except CheckpointError:
                 self.peer.call(Keeper.ping)  # raises if the cause is its death
                 raise
+        if self._custody:
+            self.peer.call(Keeper.keep_ledger)
+            self._custody.guard(self.pool.handle)
         self.process = process
         return self.pool
 
@@ -135,6 +152,11 @@ class KeeperLink:
         if cpus := cpus_near(device) if device else None:
             self.peer.tell(Keeper.stay_on, cpus)
         pool.warm(total_bytes, device, cpus)
+
+    def _let_go(self, linger: bool) -> None:
+        if self._custody:
+            self._custody.close(linger)
+        self._close_pool()
 
     def _close_pool(self) -> None:
         pool, self.pool = self.pool, None

@@ -20,6 +20,7 @@ from ckpt_service.rank.board import Group
 from ckpt_service.rank.control import Boundaries, Control
 from ckpt_service.rank.cost import SaveCost
 from ckpt_service.rank.exits import ExitWatch, is_failure, uncaught
+from ckpt_service.rank.lingering import should_linger
 from ckpt_service.rank.metrics import RecentMetrics
 from ckpt_service.rank.rendezvous import open_session
 from ckpt_service.rank.restore import Restorer
@@ -117,6 +118,10 @@ class Rank:
     @property
     def is_saving(self) -> bool:
         return self._is_closed or self.saver.held_up.is_running
+
+    @property
+    def is_stranded(self) -> bool:
+        return bool(self._control and self._control.has_lost_a_rank) and not self.should_stop
 
     @property
     def step_s(self) -> float:
@@ -219,24 +224,38 @@ class Rank:
         self._is_closed = True
         self._refresh()
         self._exit_watch.cancel()
-        error = None
+        cause = (sys.exception() or uncaught() or self._last_failure) if failing else None
         try:
-            try:
-                if not failing:
-                    error = self._scheduler.save_deferred()
-                    self.hooks.before_close()
-            finally:
-                error = self.saver.close() or error
-        finally:
-            self._tell_progress()
-            self.session.poison()
-            if self._control:
-                self._control.join()
-            cause = (sys.exception() or uncaught() or self._last_failure) if failing else error
-            self.session.close(failing, cause if is_failure(cause) else None)
+            error = self._finish_saves(failing)
+        except KeyboardInterrupt:
+            self.session.abandon()
+            raise
+        except BaseException as raised:
+            self._leave(failing, cause or raised)
+            raise
+        self._leave(failing, cause if failing else error)
         if self.session.rank == 0:
             self._log_ending()
         return error
+
+    def _finish_saves(self, failing: bool) -> CheckpointError | None:
+        error = None
+        try:
+            if not failing:
+                error = self._scheduler.save_deferred()
+                self.hooks.before_close()
+        finally:
+            error = self.saver.close() or error
+        return error
+
+    def _leave(self, failing: bool, cause: BaseException | None) -> None:
+        self._tell_progress()
+        self.session.poison()
+        if self._control:
+            self._control.join()
+        is_stopping = self.should_stop or signals.received(self) is not None
+        linger = should_linger(self.session, cause, self.saver.last, is_stopping, is_finished=not failing)
+        self.session.close(failing, cause if is_failure(cause) else None, linger)
 
     def _log_ending(self) -> None:
         if any(job.is_postponed for _, job in self._requested):
@@ -449,5 +468,5 @@ class Rank:
                 raise self._last_failure
 
     def _close_at_exit(self) -> None:
-        """Python does not tell whether `sys.exit` was given a failure. So the snapshots linger, in case it was."""
+        """Python does not tell whether `sys.exit` was given a failure. So this may be one."""
         self._close_once(failing=True, raises=not (uncaught() or self._last_failure))

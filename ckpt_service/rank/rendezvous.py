@@ -1,84 +1,124 @@
 """How the ranks of a process group agree on a cluster and a coordinator."""
 
+import os
 import socket
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from ckpt_service.errors import CheckpointError, GoneError, name_ranks
-from ckpt_service.protocol import MARGIN_S, Cluster, Host, Patience, Settings, Transport, names
+from ckpt_service.protocol import MARGIN_S, TOKEN_VARIABLE, Cluster, Host, Patience, Settings, Transport, names
 from ckpt_service.protocol.messages import Caller
-from ckpt_service.protocol.network import address_towards, host_identity
+from ckpt_service.protocol.network import LOOPBACK, address_towards, host_identity, split_address
+from ckpt_service.rank import handover
 from ckpt_service.rank.board import Board, Group
+from ckpt_service.rank.custody import Custody
 from ckpt_service.rank.keeper_link import KeeperLink
-from ckpt_service.rank.session import Session
+from ckpt_service.rank.session import FAILING_WAIT_S, Session
 
-# How long a rank that is failing waits for the others to close.
-_FAILING_WAIT_S = 5.0
 _BUILDING = "build a Checkpointer"
 
 
 def open_session(transport: Transport, settings: Settings, group: Group = None) -> Session:
     """Start a job on the ranks of `group`. Rank 0 finds or starts the cluster, and each host's first rank its node."""
-    board, session = Board(group), None
-    others = range(1, board.world_size)
-    hello = _hello(settings, board)
-
-    def disconnect(failing: bool) -> None:
-        transport.disconnect(_FAILING_WAIT_S if failing else settings.timeout_s)
-
-    def join(coordinator: str) -> Session:
-        joined = Session(transport, settings, Caller(0, board.rank, board.world_size), coordinator, None)
-        joined.keeper = None if settings.read_only else KeeperLink(transport, settings, coordinator)
-        joined.patience.group_timeout_s = board.group_timeout_s
-        joined.after_close = disconnect
-        return joined
-
-    def host(ranks: int, **more: Any) -> Host:
-        """Say what a rank does that is the first of `ranks` on its host. The others have 0."""
-        url = settings.location.url if ranks and not settings.read_only else None
-        return Host(url, starts_node=ranks > 0, ranks=ranks, signals=settings.signals, **more)
-
+    board = Board(group)
+    rendezvous = _Rendezvous(transport, settings, board)
+    session = None
     try:
-        if board.rank:
-            _greet(board, hello, settings, [0])
-            (answer,) = board.collect("answer", [0], settings.timeout_s + MARGIN_S, _BUILDING)
-            transport.connect(Cluster(*answer["cluster"]), host(answer["firsts"].get(str(board.rank), 0)))
-            try:
-                transport.find(answer["name"])
-            except GoneError:
-                raise CheckpointError(
-                    "the coordinator is not on this process's Ray cluster: all ranks must use one"
-                ) from None
-            session = join(answer["name"])
-        else:
-            try:
-                _check_agreement(hellos := [hello, *_greet(board, hello, settings, others)])
-                firsts = _first_ranks([item["host"] for item in hellos])
-                ip = address_towards(*(hellos[rank]["ip"] for rank in firsts if rank)) if len(firsts) > 1 else None
-                cluster = transport.connect(None, host(firsts[0], has_peers=len(firsts) > 1, ip=ip))
-                session = join(name := names.new_coordinator(settings))
-            except CheckpointError as error:
-                board.post("answer", {"error": str(error)})
-                with suppress(CheckpointError):
-                    board.collect("failed", others, _FAILING_WAIT_S, "fail")  # this rank holds the store
-                raise
-            board.post("answer", {"cluster": cluster, "name": name, "firsts": firsts})
-        session.open()
+        with ExitStack() as until_all_have_entered:
+            session = rendezvous.follow() if board.rank else rendezvous.lead(until_all_have_entered)
+            session.open()
     except BaseException as failure:
         board.post("failed", None)
-        session.close(True, failure) if session else disconnect(failing=True)
+        if session:
+            session.close(True, failure, linger=settings.has_memory_tier)  # those of the job before
+        else:
+            transport.disconnect(FAILING_WAIT_S)
         raise
-    if board.rank == 0:
-        board.post("answer", None)  # the store has no password, so the token does not stay in it
     return session
 
 
-def _hello(settings: Settings, board: Board) -> dict[str, Any]:
-    options = {"url": settings.location.url, "read_only": settings.read_only, "schedule": repr(settings.schedule)}
-    ip = address_towards(board.store_host, socket.gethostname()) if board.rank else None
-    return options | {"host": host_identity(), "ip": ip}
+class _Rendezvous:
+    """One rank's part, up to a session that is not yet open."""
+
+    def __init__(self, transport: Transport, settings: Settings, board: Board) -> None:
+        self._transport = transport
+        self._settings = settings
+        self._board = board
+        self._applicant = handover.Applicant()
+
+    def lead(self, stack: ExitStack) -> Session:
+        """Do rank 0's. It offers a private cluster's token until `stack` closes."""
+        board, hello = self._board, self._hello()
+        others = range(1, board.world_size)
+        try:
+            hellos = [hello, *_greet(board, hello, self._settings, others)]
+            _check_agreement(hellos)
+            firsts = _first_ranks([item["host"] for item in hellos])
+            ip = address_towards(*(hellos[rank]["ip"] for rank in firsts if rank)) if len(firsts) > 1 else LOOPBACK
+            cluster = self._transport.connect(None, self._host(firsts[0], ip))
+            name = names.new_coordinator(self._settings)
+            answer: dict[str, Any] = {"cluster": cluster._replace(token=None), "name": name, "firsts": firsts}
+            if cluster.token and others:
+                digests = [item["digest"] for item in hellos]
+                head, _ = split_address(cluster.address)
+                answer["port"] = stack.enter_context(handover.offering(cluster.token, digests, head))
+            session = self._join(cluster, name, is_first=True)
+        except CheckpointError as error:
+            board.post("answer", {"error": str(error)})
+            board.start_anew()
+            with suppress(CheckpointError):
+                board.collect("failed", others, FAILING_WAIT_S, "fail")  # this rank holds the store
+            raise
+        board.post("answer", answer)
+        return session
+
+    def follow(self) -> Session:
+        board, timeout_s = self._board, self._settings.timeout_s
+        _greet(board, self._hello(), self._settings, [0])
+        (answer,) = board.collect("answer", [0], timeout_s + MARGIN_S, _BUILDING)
+        cluster = Cluster(*answer["cluster"])
+        if "port" in answer:
+            head, _ = split_address(cluster.address)
+            token = os.environ.get(TOKEN_VARIABLE) or self._applicant.fetch(head, answer["port"], timeout_s)
+            cluster = cluster._replace(token=token)
+        ranks = answer["firsts"].get(str(board.rank), 0)
+        self._transport.connect(cluster, self._host(ranks))
+        try:
+            self._transport.find(answer["name"])
+        except GoneError:
+            raise CheckpointError(
+                "the coordinator is not on this process's Ray cluster: all ranks must use one"
+            ) from None
+        return self._join(cluster, answer["name"], is_first=ranks > 0)
+
+    def _hello(self) -> dict[str, Any]:
+        settings, board = self._settings, self._board
+        return {
+            "url": settings.location.url,
+            "read_only": settings.read_only,
+            "schedule": repr(settings.schedule),
+            "host": host_identity(),
+            "ip": address_towards(board.store_host, socket.gethostname()) if board.rank else None,
+            "digest": self._applicant.digest,
+        }
+
+    def _host(self, ranks: int, ip: str | None = None) -> Host:
+        """Say what a rank does that is the first of `ranks` on its host. The others have 0."""
+        url = self._settings.location.url if ranks and not self._settings.read_only else None
+        return Host(url, starts_node=ranks > 0, ranks=ranks, ip=ip, signals=self._settings.signals)
+
+    def _join(self, cluster: Cluster, coordinator: str, is_first: bool) -> Session:
+        transport, settings, board = self._transport, self._settings, self._board
+        session = Session(transport, settings, Caller(0, board.rank, board.world_size), coordinator, None)
+        if not settings.read_only:
+            needs_custody = cluster.is_private and settings.has_memory_tier
+            custody = Custody(transport, settings, coordinator, inherits=is_first) if needs_custody else None
+            session.keeper = KeeperLink(transport, settings, coordinator, custody)
+        session.patience.group_timeout_s = board.group_timeout_s
+        session.after_close = transport.disconnect
+        return session
 
 
 def _first_ranks(hosts: list[str]) -> dict[int, int]:

@@ -28,6 +28,8 @@ from ckpt_service.storage.run import Claim
 log = logging.getLogger("ckpt_service")
 
 _POLL_S = 0.05
+# How long a rank that is failing waits for the others to close.
+FAILING_WAIT_S = 5.0
 
 
 def start_coordinator(transport: Transport, name: str, settings: Settings, stop: Stop) -> Peer[Coordinator]:
@@ -37,7 +39,7 @@ def start_coordinator(transport: Transport, name: str, settings: Settings, stop:
 
 
 class Session:
-    """Starts the coordinator if nobody has. `after_close` is told whether the job is failing."""
+    """Starts the coordinator if nobody has. `after_close` is told how long it may wait for the job's end."""
 
     def __init__(
         self, transport: Transport, settings: Settings, caller: Caller, coordinator: str, keeper: KeeperLink | None
@@ -52,7 +54,7 @@ class Session:
         self._outage: tuple[ServiceError, float] | None = None  # and when it began, until the ranks have entered again
         self.joined: JoinResult
         self.speaker: Speaker | None = None
-        self.after_close: Callable[[bool], None] = lambda _: None
+        self.after_close: Callable[[float], None] = lambda _: None
 
     @property
     def caller(self) -> Caller:
@@ -133,19 +135,37 @@ class Session:
         with suppress(futures.InvalidStateError):
             self.stop.set_result(None)
 
-    def close(self, failing: bool, cause: BaseException | None = None) -> None:
-        """Leave the job, when no save is running. The last rank ends the services, unless they are a driver's."""
+    def close(self, failing: bool, cause: BaseException | None = None, linger: bool = False) -> None:
+        """Leave the job, when no save is running. The last rank ends the services, unless they are a driver's.
+
+        With `linger`, the snapshots stay for the next job.
+        """
         self.poison()
+        patience_s = FAILING_WAIT_S if failing else self.settings.timeout_s
         try:
             if not self.settings.is_supervised:
                 if self.keeper:
-                    self.keeper.close(linger=failing and self.settings.has_memory_tier)
-                coordinator = replace(self.coordinator, retry=Retry.NEVER, stop=None)
-                with suppress(CheckpointError):
-                    why = Departure.FAILED if failing else Departure.CLOSED
-                    if coordinator.call(
-                        Coordinator.leave, self.caller, why, str(as_checkpoint_error(cause) if cause else "")
-                    ):
-                        coordinator.endpoint.stop()
+                    self.keeper.close(linger)
+                self._leave(failing, cause)
+        except KeyboardInterrupt:
+            patience_s = 0
+            self.coordinator.tell(Coordinator.on_rank_death, self.caller)
+            raise
         finally:
-            self.after_close(failing)
+            self.after_close(patience_s)
+
+    def abandon(self) -> None:
+        """Leave at once, as a rank that dies does, but for its snapshots. Saves that are staged still commit."""
+        self.poison()
+        try:
+            if self.keeper and not self.settings.is_supervised:
+                self.keeper.abandon()
+        finally:
+            self.after_close(0)
+
+    def _leave(self, failing: bool, cause: BaseException | None) -> None:
+        coordinator = replace(self.coordinator, retry=Retry.NEVER, stop=None)
+        why = Departure.FAILED if failing else Departure.CLOSED
+        with suppress(CheckpointError):
+            if coordinator.call(Coordinator.leave, self.caller, why, str(as_checkpoint_error(cause) if cause else "")):
+                coordinator.endpoint.stop()

@@ -22,6 +22,8 @@ log = logging.getLogger("ckpt_service")
 _TICK_S = 0.1
 # The ranks agree on the end of the next step at the latest.
 _STEPS_TO_STOP = 3
+# For a job that can make no last save, to raise its own error. It may be in a collective that never ends.
+_STRANDED_S = 2.0
 
 
 class Job(Protocol):
@@ -30,6 +32,10 @@ class Job(Protocol):
     @property
     def is_saving(self) -> bool:
         """Whether it is in a wait of ours, which has a deadline of its own."""
+
+    @property
+    def is_stranded(self) -> bool:
+        """Whether another rank is gone, so that no last save can be made."""
 
     @property
     def step_s(self) -> float:
@@ -106,6 +112,8 @@ class _Handlers:
         log.warning("%s was received: the job will save at a step boundary, and then end", name)
         while jobs := self._jobs_for(number):
             waited_s += _TICK_S * (not any(job.is_saving for job in jobs))
+            if all(job.is_stranded for job in jobs):
+                limit_s = min(limit_s, _STRANDED_S)
             if waited_s > limit_s:
                 log.error("the job has not closed within %.0f s of %s, which now ends it", limit_s, name)
                 _end_by(number)

@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from ckpt_service import list_checkpoints, load
-from tests.support.cluster.hosts import ADDRESSES, NAMES, RayOnHosts, on_test_hosts
+from tests.support.cluster.hosts import ADDRESSES, NAMES, RayOnHosts, assert_closed_to_strangers, on_test_hosts
 from tests.support.counting import steps_in
 from tests.support.processes import COMMAND, ROOT
 from tests.support.waiting import until
@@ -80,8 +80,7 @@ def test_torchrun_needs_no_cluster_is_found_from_each_host_and_gets_over_the_los
     saved = json.loads(hosts.run("b", *COMMAND, "save", hosts.url, "--json"))["step"]
     step, rest = hosts.run("c", sys.executable, "-c", READER, hosts.url).split(" ", 1)
     assert int(step) >= saved and rest == "running []\n"
-    intruder = hosts.start("b", *COMMAND, "status", hosts.url, RAY_AUTH_TOKEN="a guess")
-    assert intruder.wait() == 1 and "cannot join Ray" in intruder.output()
+    assert_closed_to_strangers(hosts, "b")
 
     ranks = [ranks_on(hosts, host) for host in NAMES]
     for host, victim in (("a", "gcs/gcs_server"), ("c", "raylet/raylet")):

@@ -17,6 +17,7 @@ import torch
 import torch.distributed as dist
 
 from ckpt_service import Checkpointer, CheckpointError, list_checkpoints, load
+from ckpt_service.actors.runtime import discovery
 from tests.support.counting import Counting, steps_in
 from tests.support.processes import COMMAND, ROOT, TORCHRUN, run, started
 from tests.support.stores.gated import Gate
@@ -35,7 +36,10 @@ def test_commands_drive_a_torchrun_job_on_its_own_ray_and_a_crash_keeps_the_roll
         assert job.stdout.readline().startswith("from step 0")
         first, second = json.loads(ask("save", "--json").stdout), ask("save", "--kind=local").stdout
         assert second.endswith(f"{list_checkpoints(s3_url)[1].path}  [red]\\x1b[2J=1\n")
-        assert "cannot join Ray" in ask("status", env={"RAY_AUTH_TOKEN": "not-the-token"}, status=1).stderr
+        guess = {"RAY_AUTH_TOKEN": "that of another cluster"}
+        assert "running" in ask("status", env=guess).stdout
+        guess["RAY_ADDRESS"] = discovery.clusters(s3_url)[0].address
+        assert "cannot join Ray" in run(*COMMAND, "status", f"{s3_url}-other", env=guess, status=1).stderr
         assert ask("restore", "--step", first["step"]).stdout.startswith(f"restored step {first['step']} from")
         for process in job.descendants():
             process.kill()

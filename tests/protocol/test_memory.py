@@ -73,6 +73,28 @@ def test_a_new_job_reshards_the_snapshot_of_one_that_crashed(ranks, tmp_path):
     assert list_checkpoints(tmp_path) == ranks(2, lambda _: keepers(tmp_path))[0] == []
 
 
+def test_a_rank_that_ends_well_after_another_has_failed_leaves_its_snapshot(cpu_ranks, tmp_path):
+    """So it goes with a program whose own handler exits, when its launcher signals the survivors."""
+
+    def scenario(rank):
+        job = Counting(rank.mesh(2))
+        ckpt = Checkpointer(tmp_path, job.state, schedule=EVERY_STEP)
+        train(ckpt, job, tmp_path, 1, 2)
+        for turn in range(2):
+            torch.distributed.barrier()
+            if rank.number == turn:
+                ckpt.close() if turn else crash(ckpt)
+        job = Counting(rank.mesh(2))
+        with Checkpointer(tmp_path, job.state, schedule=EVERY_STEP) as ckpt:
+            restored = ckpt.restore()
+            train(ckpt, job, tmp_path, 3)
+            until(lambda: len(keepers(tmp_path)) == 2)
+            torch.distributed.barrier()
+        return restored.step, job.steps()
+
+    assert cpu_ranks(2, scenario) == [(2, {3})] * 2
+
+
 def test_a_stale_snapshot_is_never_served_and_orphans_go_after_linger_s(tmp_path):
     url = tmp_path / "run"
 

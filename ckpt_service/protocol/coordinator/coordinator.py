@@ -185,6 +185,13 @@ class Coordinator(Service):
     async def await_clearing(self, position: Position) -> None:
         await self._writing.commits.await_clearing(position)
 
+    async def await_commits(self) -> None:
+        if self._saves:
+            await self._saves.commits.settle()
+
+    async def has_lost_a_rank(self) -> bool:
+        return any(why is not Departure.CLOSED for why in self._generation.barriers.gone.values())
+
     async def begin_restore(self, caller: Caller, request: RestoreRequest) -> Candidate | None:
         generation = await self._entered(caller)
         assert self._restores

@@ -8,12 +8,15 @@ from typing import NamedTuple
 
 from ckpt_service.errors import BudgetError, MissingError, ServiceError
 from ckpt_service.format import MANIFEST, Manifest, Position
+from ckpt_service.format.envelope import seal, unseal
 from ckpt_service.format.index import INDEX
 from ckpt_service.format.part import Part
 from ckpt_service.memory.arena import Arena
+from ckpt_service.memory.ledger import MAX_LEDGER_BYTES
 
 # Followers may hold this many snapshots at a keeper, or more if that takes no more than so many buffers.
 LEASED_SNAPSHOTS, LEASED_BUFFERS = 2, 16
+_LEDGER = "a keeper's list of its snapshots"
 
 
 class Buffers:
@@ -70,6 +73,8 @@ class SnapshotCache:
 
     def __init__(self, buffers: Buffers) -> None:
         self._buffers = buffers
+        self.run_id: str | None = None
+        self.keeps_ledger = False
         self._shards: dict[tuple[Position, int], CachedShard] = {}
         self._metadata: dict[Position, tuple[Manifest, bytes]] = {}
         self._current: Position | None = None
@@ -80,10 +85,10 @@ class SnapshotCache:
     def is_empty(self) -> bool:
         return not self._shards
 
-    def inventory(self, run_id: str | None, node: str) -> CacheInventory:
+    def inventory(self, node: str) -> CacheInventory:
         whole = [key for key, shard in self._shards.items() if shard.part and key[0] not in self._spared]
         manifests = [manifest for at, (manifest, _) in self._metadata.items() if at not in self._spared]
-        return CacheInventory(run_id, node, whole, manifests)
+        return CacheInventory(self.run_id, node, whole, manifests)
 
     def advance(self, position: Position, keep: Position | None) -> None:
         """The snapshot at `position` is being taken, so of the older ones only `keep` can be of use."""
@@ -122,6 +127,8 @@ class SnapshotCache:
             self._buffers.release(self._shards.pop(key).buffers.values())
         self._metadata = {position: item for position, item in self._metadata.items() if position not in going}
         self._spared -= going
+        if going:
+            self._write_ledger()
 
     def check_room(self, part: Part, replica_sizes: list[int]) -> None:
         """Raise unless there are buffers for the last snapshot, the next, and a shard that an upload holds on to."""
@@ -156,6 +163,10 @@ class SnapshotCache:
         shard.buffers[number] = shard.contents[content] = buffer
         self._buffers.share([buffer])
 
+    def complete(self, position: Position, rank: int, part: bytes) -> None:
+        self.filling(position, rank).part = part
+        self._write_ledger()
+
     def find(self, position: Position | None, content: int) -> int | None:
         """Find the buffer in which a complete snapshot has an object with this content."""
         shards = (shard for (at, _), shard in self._shards.items() if at == position and shard.part)
@@ -169,9 +180,31 @@ class SnapshotCache:
 
     def keep_metadata(self, manifest: Manifest, index: bytes) -> None:
         self._metadata[manifest.position] = manifest, index
+        self._write_ledger()
 
     def metadata(self, position: Position, name: str) -> bytes:
         if position not in self._metadata:
             raise MissingError(f"the snapshot's {name} is no longer in memory")
         manifest, index = self._metadata[position]
         return {MANIFEST: manifest.encode(), INDEX: index}[name]
+
+    def inherit(self) -> None:
+        """Take what the arena's ledger lists, and keep that from now on."""
+        self.keeps_ledger = True
+        if not (text := self._buffers.arena.ledger.read()):
+            return
+        self.run_id, shards, metadata = unseal(text, _LEDGER)
+        for position, rank, buffers, part in shards:
+            self._shards[Position(*position), rank] = shard = CachedShard(dict(buffers), part=part)
+            self._buffers.share(shard.buffers.values())
+        for sealed, index in metadata:
+            manifest = Manifest.decode(sealed, _LEDGER)
+            self._metadata[manifest.position] = manifest, index
+
+    def _write_ledger(self) -> None:
+        if not self.keeps_ledger:
+            return
+        shards = [(*key, list(shard.buffers.items()), shard.part) for key, shard in self._shards.items() if shard.part]
+        metadata = [(manifest.encode(), index) for manifest, index in self._metadata.values()]
+        text = seal((self.run_id, shards, metadata), _LEDGER, MAX_LEDGER_BYTES) if shards else b""
+        self._buffers.arena.ledger.write(text)

@@ -11,15 +11,13 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
-import numpy as np
-
 from ckpt_service.errors import CheckpointError, ServiceError, as_checkpoint_error
 from ckpt_service.format import Manifest, Position
 from ckpt_service.format.part import Part
 from ckpt_service.memory.arena import Arena, ArenaHandle
-from ckpt_service.protocol import Retry, Service, Settings, Tasks, Transport, call_spacing_s, is_set_within, now
-from ckpt_service.protocol.keeper.buffers import Buffers, CacheInventory, SnapshotCache
+from ckpt_service.protocol import Retry, Settings, Transport, call_spacing_s, is_set_within, now
 from ckpt_service.protocol.keeper.gathering import Gathering
+from ckpt_service.protocol.keeper.holder import Holder
 from ckpt_service.protocol.keeper.pace import Pace
 from ckpt_service.protocol.keeper.uploads import FEW_THREADS, IncomingSave, Replica, Target, TierUpload, Uploader, on
 from ckpt_service.protocol.messages import Call, Caller, KeeperListener, Receipt, Reply, Staged, Ticket, Tier
@@ -31,29 +29,26 @@ _PROGRESS_S = 0.5
 _WATCH_S = 0.2
 
 
-class Keeper(Service):
+class Keeper(Holder):
     """Serves one trainer, through each of its generations. If the trainer dies, the keeper finishes its uploads,
     holds its snapshots for a successor, and exits.
     """
 
     def __init__(self, transport: Transport, name: str, settings: Settings, coordinator: str, trainer_pid: int) -> None:
-        super().__init__(transport, name, Tasks())
-        self._settings, self._node = settings, transport.node
+        arena = Arena.create(settings.staging.host_bytes, settings.has_memory_tier, transport.memory_threshold)
+        super().__init__(transport, name, arena)
+        self._settings = settings
         self._coordinator = transport.peer(KeeperListener, coordinator, settings.timeout_s, Retry.ALWAYS)  # type: ignore[type-abstract]
         self._gathering = Gathering(transport, settings, coordinator, self._tasks)
         self._trainer, self._retired = Process(trainer_pid), asyncio.Event()
+        self._linger_s = settings.staging.linger_s
         self._caller: Caller | None = None
-        self._arena = Arena.create(settings.staging.host_bytes, settings.has_memory_tier, transport.memory_threshold)
-        self._buffers = Buffers(self._arena)
-        self._cache = SnapshotCache(self._buffers)
         # Apart, so that uploads that hang hold no snapshot back.
         self._uploader = Uploader(settings, transport, self._arena, self._cache)
         self._receivers = ThreadPoolExecutor(FEW_THREADS, "ckpt-receive")
         self._saves: dict[Position, IncomingSave] = {}
         self._for_storage = 0  # buffers that are lent for an upload, or in one
         self._shard_objects = 0  # the most that a save has had
-        self._expiries: dict[tuple[str, Position], asyncio.TimerHandle] = {}  # of leases
-        self._changed = asyncio.Condition()
         self._target: Target
         self._tasks.start(self._outlive_trainer(self._tasks.repeat("a keeper's heartbeat", self._send_heartbeat)))
 
@@ -62,9 +57,14 @@ class Keeper(Service):
     async def attach(self, caller: Caller, claim: Claim, check_storage: bool) -> ArenaHandle:
         """Begin to serve a generation. Returns where the trainer finds the buffers."""
         self._caller, self._target = caller, Target(self._settings.location, claim, self._settings.timeout_s)
+        self._cache.run_id = claim.run_id
         if check_storage:
             await self._uploader.check_storage(self._target, caller.rank)
         return self._arena.handle
+
+    async def keep_ledger(self) -> None:
+        """Write down from now on what the buffers hold, since a custodian has them too."""
+        self._cache.keeps_ledger = True
 
     async def begin(
         self, ticket: Ticket, parts: Mapping[Tier, Part], within_s: float = 0
@@ -153,14 +153,15 @@ class Keeper(Service):
     async def stay_on(self, cpus: set[int]) -> None:
         """Keep to the cores that are near the trainer's GPU, if it has a process of its own."""
 
-    async def retire(self) -> None:
-        """Go on as if the trainer had died."""
+    async def retire(self, linger: bool = True) -> None:
+        """Go on as if the trainer had died. Unless it is to `linger`, it ends with its uploads."""
+        self._linger_s = self._linger_s if linger else 0
         self._retired.set()
 
     async def exit(self) -> None:
         self._uploader.close()
         self._receivers.shutdown(wait=False, cancel_futures=True)
-        self._arena.close()
+        await super().exit()
 
     # For the ranks of its node
 
@@ -175,9 +176,6 @@ class Keeper(Service):
 
     async def is_busy_with(self, position: Position) -> bool:
         return position in self._saves
-
-    async def inventory(self) -> CacheInventory:
-        return self._cache.inventory(self._target.claim.run_id if self._caller else None, self._node)
 
     async def receive(self, replica: Replica, number: int, content: int, data: Any) -> bool:
         """Take one object of a replica. With no `data`, take it from the last snapshot, or else return False."""
@@ -198,14 +196,10 @@ class Keeper(Service):
 
     async def receive_part(self, replica: Replica, sealed: bytes) -> None:
         self._cache.advance(replica.position, replica.keep)
-        self._cache.filling(replica.position, replica.rank).part = sealed
+        self._cache.complete(replica.position, replica.rank, sealed)
 
     async def keep_metadata(self, manifest: Manifest, index: bytes) -> None:
         self._cache.keep_metadata(manifest, index)
-
-    async def release(self, run_id: str, newer: Position) -> None:
-        """Drop the snapshots before a `newer` one, which is complete in other keepers."""
-        self._cache.drop(newer if self._caller and self._target.claim.run_id == run_id else None)
 
     async def store(self, position: Position, rank: int, attempt: Attempt) -> None:
         """Upload a shard from the cache."""
@@ -216,37 +210,6 @@ class Keeper(Service):
         finally:
             self._buffers.release(buffers.values())
             await self._notify()
-
-    # For followers
-
-    async def lease(self, follower: str, position: Position, lease_s: float) -> bool:
-        """Keep a snapshot for so long, unless training needs its buffers. False if that cannot be promised."""
-        if is_granted := self._cache.lease(follower, position):
-            loop, key = asyncio.get_running_loop(), (follower, position)
-            if earlier := self._expiries.get(key):
-                earlier.cancel()
-            self._expiries[key] = loop.call_later(lease_s, lambda: self._tasks.start(self.end_lease(*key)))
-        return is_granted
-
-    async def end_lease(self, follower: str, position: Position) -> None:
-        if expiry := self._expiries.pop((follower, position), None):
-            expiry.cancel()
-        self._cache.end_lease(follower, position)
-        await self._notify()
-
-    # For ranks that restore, and for followers
-
-    async def metadata(self, position: Position, name: str) -> bytes:
-        return self._cache.metadata(position, name)
-
-    async def locate(self, position: Position, rank: int) -> tuple[bytes | None, ArenaHandle, dict[int, int]]:
-        """Give a shard's part, and where a process on this node finds its objects."""
-        shard = self._cache.shard(position, rank)
-        return shard.part, self._arena.handle, shard.buffers
-
-    async def read(self, position: Position, rank: int, number: int, start: int, count: int) -> np.ndarray:
-        buffer = self._cache.shard(position, rank).buffers[number]
-        return np.frombuffer(self._arena.view(buffer, start + count)[start:], np.uint8)
 
     def _room(self, save: IncomingSave) -> int:
         """Uploads have one shard's worth between them, or a budget that no snapshot needs."""
@@ -330,7 +293,7 @@ class Keeper(Service):
             with suppress(ServiceError):
                 if self._caller:
                     await self._coordinator.ask(KeeperListener.on_rank_death, self._caller)
-            deadline = now() + self._settings.staging.linger_s
+            deadline = now() + self._linger_s
             if not self._cache.is_empty:
                 self._buffers.give_back_free()
             while not self._cache.is_empty and now() < deadline:
@@ -341,7 +304,3 @@ class Keeper(Service):
     async def _until(self, holds: Callable[[], object]) -> None:
         async with self._changed:
             await self._changed.wait_for(holds)
-
-    async def _notify(self) -> None:
-        async with self._changed:
-            self._changed.notify_all()

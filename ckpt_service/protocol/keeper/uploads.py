@@ -157,7 +157,7 @@ class Uploader:
                 await on(self._threads, self._base_check.check, base, ticket.rank)
             await on(self._threads, save.target.put_part, ticket.attempt, ticket.rank, sealed)
         else:
-            self._cache.filling(ticket.attempt.position, ticket.rank).part = sealed
+            self._cache.complete(ticket.attempt.position, ticket.rank, sealed)
             if found := self._replica_of(ticket):
                 await found[0].ask(ReplicaHolder.receive_part, found[1], sealed)
         base_bytes = staged.base_bytes if tier is Tier.STORAGE else 0

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ckpt_service.errors import CheckpointError, as_checkpoint_error
-from ckpt_service.memory.arena import Arena
+from ckpt_service.memory.arena import Arena, ArenaHandle
 from ckpt_service.transfer.gpu import cuda
 
 log = logging.getLogger("ckpt_service")
@@ -65,6 +65,10 @@ class Pool:
             yield
         finally:
             self._may_warm.set()
+
+    @property
+    def handle(self) -> ArenaHandle:
+        return self._arena.handle
 
     def close(self) -> None:
         """Unpin and unmap the buffers, when no copy is running."""

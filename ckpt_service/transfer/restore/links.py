@@ -13,6 +13,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from ckpt_service.protocol.messages import Inlet
+from ckpt_service.protocol.network import listen_at
 
 # All ranks link up at once, just after a barrier.
 LINKING_S = 10.0
@@ -21,7 +22,6 @@ SILENCE_S = 30.0
 _SECRET_BYTES = 32
 _HELLO = struct.Struct(f"<{_SECRET_BYTES}sQI")  # the receiver's secret, and the name of the link
 _HEADER = struct.Struct("<QQ")  # the label of what follows, and its digest
-_BACKLOG = 1024
 
 # The number of a ring, and that of one of its threads.
 LinkName = tuple[int, int]
@@ -73,8 +73,7 @@ class Listener:
     """Where the replicas before this rank reach it. Raises OSError if it cannot listen at `host`."""
 
     def __init__(self, host: str) -> None:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        self._socket = socket.create_server((host, 0), family=family, backlog=_BACKLOG)
+        self._socket = listen_at(host)
         self.inlet = Inlet(host, self._socket.getsockname()[1], secrets.token_bytes(_SECRET_BYTES))
 
     def link_up(self, successors: Mapping[LinkName, Inlet]) -> Links:

@@ -130,6 +130,11 @@ class Hosts:
     def files(self, host, pattern):
         return list(Path(f"/proc/{self._inits[host].pid}/root").glob(pattern))
 
+    def listening(self, host):
+        """Give the addresses at which anything there takes TCP connections."""
+        code = "import psutil; print(*(one.laddr.ip for one in psutil.net_connections() if one.status == 'LISTEN'))"
+        return {address.removeprefix("::ffff:") for address in self.run(host, sys.executable, "-c", code).split()}
+
     def kill(self, host, matching=""):
         """Kill processes. With all of them, it is as if the host had lost power and come back."""
 
@@ -153,6 +158,16 @@ class Hosts:
         for port in self._ports.values():
             self._links.link("set", index=port, master=self._bridge)
             self._links.brport("set", index=port, isolated=0)
+
+
+def assert_closed_to_strangers(hosts, host):
+    """Check that the cluster of the job on `host` turns away a wrong token, and none."""
+    (raylet,) = hosts.processes(host, "raylet/raylet")
+    (address,) = [word.partition("=")[2] for word in raylet.cmdline() if word.startswith("--gcs-address=")]
+    code = f"from ray._raylet import GcsClient; GcsClient({address!r}).get_all_node_info()"
+    for env in ({"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "a guess"}, {"RAY_AUTH_MODE": "disabled"}):
+        stranger = hosts.start(host, sys.executable, "-c", code, **env)
+        assert stranger.wait(120) == 1 and "AuthenticationError" in stranger.output(), stranger.output()
 
 
 def _bring_up(links, name, address=None):

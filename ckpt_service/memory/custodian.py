@@ -1,0 +1,54 @@
+"""A process that only holds an arena open, so that its snapshots outlive the rank, the keeper and their Ray cluster.
+
+A rank that uses the arena locks its file. The custodian ends once no rank has for `linger_s`, or at once if there is
+then no snapshot in it. It has no socket and no file: the next job on the host finds it by its command line.
+"""
+
+import fcntl
+import json
+import signal
+import sys
+import time
+from typing import NamedTuple
+
+from ckpt_service.memory.ledger import Ledger
+
+_POLL_S = 0.2
+
+
+class Charge(NamedTuple):
+    """What a custodian holds. This is its one argument, as JSON."""
+
+    run_key: str
+    job: str
+    descriptor: int
+    buffer_bytes: int
+    buffers: int
+    linger_s: float
+
+
+def try_to_lock(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def main() -> None:
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])  # so that `kill` frees the memory
+    charge = Charge(*json.loads(sys.argv[1]))
+    ledger = Ledger(charge.descriptor, charge.buffer_bytes * charge.buffers)
+    used_at = time.monotonic()
+    while True:
+        if try_to_lock(charge.descriptor):
+            if ledger.is_empty or time.monotonic() > used_at + charge.linger_s:
+                return
+            fcntl.flock(charge.descriptor, fcntl.LOCK_UN)
+        else:
+            used_at = time.monotonic()
+        time.sleep(_POLL_S)
+
+
+if __name__ == "__main__":
+    main()
