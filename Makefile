@@ -10,7 +10,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/.tools/minio/bin:$(CURDIR)/.tools/kustomize/bin:$(CURDIR)/.tools/promtool/usr/bin
 
-.PHONY: demo test test-slow test-oldest test-all test-table test-clouds faults lint docs reference check-package s3-server deploy-tools
+.PHONY: demo test test-slow test-oldest test-all test-table test-clouds test-slurm faults lint docs reference check-package s3-server deploy-tools
 
 demo: .venv/core
 	$(WRAP) $(BIN)/ckpt-service demo
@@ -21,7 +21,7 @@ test: .venv/dev s3-server
 	$(PYTEST) -m 'not slow and not soak and not clouds' $(PYTEST_ARGS)
 
 test-slow: .venv/dev s3-server deploy-tools
-	$(PYTEST) -m 'slow and not soak' $(PYTEST_ARGS)
+	$(PYTEST) -m 'slow and not soak and not slurm' $(PYTEST_ARGS)
 
 # The tests of Trainer, exports and imports, on the oldest Transformers that is supported.
 OLDEST := PYTHONPATH=$(CURDIR)/.tools/transformers-oldest $(PYTEST) -p no:huggingface_hub -k 'not lightning and not accelerate'
@@ -38,6 +38,10 @@ test-clouds: .venv/dev
 	$(INSTALL) adlfs gcsfs gcp-storage-emulator
 	test -d .tools/azurite || npm install --silent --prefix .tools/azurite azurite
 	PATH="$$PATH:$(CURDIR)/.tools/azurite/node_modules/.bin" $(WRAP) $(BIN)/pytest -m clouds $(PYTEST_ARGS)
+
+# deploy/slurm.sbatch on a cluster of one node. It needs root, and Debian's slurmctld, slurmd and slurm-client.
+test-slurm: .venv/dev s3-server
+	$(WRAP) $(BIN)/pytest -m slurm $(PYTEST_ARGS)
 
 faults: test-table
 	$(WRAP) $(BIN)/python -m tests.faults

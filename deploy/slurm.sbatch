@@ -4,6 +4,8 @@
 # Each task is one rank. On a signal the ranks save, and end by it. The job is then queued again, and resumes.
 #SBATCH --requeue
 #SBATCH --open-mode=append
+# Slurm's default is one core for a rank, its loader's workers and its keeper together.
+#SBATCH --cpus-per-task=4
 # Two minutes before the time limit, send SIGUSR1 to this script. Leave time for three steps and for one save.
 #SBATCH --signal=B:USR1@120
 
@@ -15,12 +17,35 @@ trap 'is_out_of_time=1; scancel --signal=USR1 "$SLURM_JOB_ID"' USR1
 # On preemption Slurm sends SIGTERM to every process, and requeues the job itself. Outlast the ranks until then.
 trap : TERM
 
-srun --kill-on-bad-exit bash -c \
-    'RANK=$SLURM_PROCID WORLD_SIZE=$SLURM_NTASKS LOCAL_RANK=$SLURM_LOCALID exec python "$@"' - "$@" &
-ranks=$!
-# A trapped signal ends the wait early.
-while kill -0 $ranks 2>/dev/null; do wait $ranks; done
-wait $ranks
+# Give the status of a command in the background. A trapped signal ends a plain wait early.
+wait_for() {
+    while kill -0 "$1" 2>/dev/null; do wait "$1"; done
+    wait "$1"
+}
+
+# Slurm kills all that a step has started once one of its tasks has failed. So a task lasts until `cat` has seen the end
+# of its rank's standard error, which the service holds open until the saves in host memory are committed.
+rank() {
+    export RANK=$SLURM_PROCID WORLD_SIZE=$SLURM_NTASKS LOCAL_RANK=$SLURM_LOCALID
+    exec 3> >(trap '' TERM USR1 USR2 HUP; exec cat >&2)
+    copier=$!
+    python "$@" 2>&3 3>&- &
+    trainer=$!
+    exec 3>&-
+    # Slurm may signal only the task itself.
+    for name in TERM USR1 USR2 HUP; do
+        trap "kill -$name $trainer 2>/dev/null" $name
+    done
+    wait_for $trainer
+    status=$?
+    while kill -0 $copier 2>/dev/null; do sleep 0.2; done
+    return $status
+}
+export -f wait_for rank
+
+# Some releases of srun do not take the number of cores from the job.
+srun --kill-on-bad-exit --cpus-per-task="$SLURM_CPUS_PER_TASK" bash -c 'rank "$@"' - "$@" &
+wait_for $!
 status=$?
 
 if [ -n "${is_out_of_time:-}" ] && [ "$status" != 0 ]; then
