@@ -1,8 +1,10 @@
-"""The time from a kill to the next finished step, beside Ray Train with DCP in the same run.
+"""The time from a kill to the next finished step, beside DCP in the same run.
 
 Each trial has a new cluster of three one-worker nodes on this machine. "shrink" trains on all three and loses a
 node. "spare" trains on two and loses a worker: we keep a warm spare on the third node, and Ray Train has it free.
 Ray Train polls its workers every 0.1 s, waits 1 s for a group that cannot start, and saves every fifth step.
+
+"torchrun" trains on two test hosts with no Ray cluster, and loses a rank or a host. torchrun restarts the job.
 """
 
 import argparse
@@ -11,6 +13,7 @@ import json
 import os
 import signal
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
@@ -28,8 +31,11 @@ from ray.train.torch import TorchTrainer
 from recovery_task import Task, finished_steps, loop_with_dcp
 
 from ckpt_service import Schedule, TrainerGroup, connect
+from tests.support.cluster.hosts import isolated
 from tests.support.cluster.nodes import SLOT, Nodes, actors
 from tests.support.waiting import until
+
+CASES = "shrink", "spare", "torchrun"
 
 
 def ours(folder, case):
@@ -71,12 +77,22 @@ def trial(contender, case, warm_s):
     return {"seconds": round(after.at - killed_at, 2), "steps_lost": last + 1 - after.step}
 
 
+def under_torchrun(trials):
+    with tempfile.TemporaryDirectory() as folder:
+        script = sys.executable, "-u", str(ROOT / "benchmarks/recovery_torchrun.py"), folder, str(trials)
+        subprocess.run(isolated(folder, *script), check=True)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--trials", type=int, default=3)
     parser.add_argument("--warm-s", type=float, default=10, help="training before the kill")
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES)
     args = parser.parse_args()
-    for case in ("shrink", "spare"):
+    for case in args.cases:
+        if case == "torchrun":
+            under_torchrun(args.trials)
+            continue
         medians = []
         for contender in (ours, ray_train):
             trials = [trial(contender, case, args.warm_s) for _ in range(args.trials)]
