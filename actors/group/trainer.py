@@ -2,6 +2,7 @@
 
 import gc
 import importlib
+import multiprocessing
 import os
 import signal
 import sys
@@ -111,6 +112,8 @@ class Trainer(Hooks):
         self._is_signalled = False
         environment.adopt(settings.variables)
         end_without_head()
+        # Only a fork has the classes of the user's script, which came here by value.
+        multiprocessing.set_start_method("fork", force=True)
         if stops_on is not None:  # on a cluster of the user's, SIGTERM is how Ray ends a worker
             for number in settings.signals:  # the program has its own use for the others
                 signal.signal(number, signal.SIG_DFL if number in stops_on else lambda *_: None)

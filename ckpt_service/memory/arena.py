@@ -3,6 +3,7 @@
 It is a memfd, so it ignores the size of /dev/shm, and vanishes with the last process that holds it.
 """
 
+import ctypes
 import mmap
 import os
 from contextlib import suppress
@@ -55,7 +56,7 @@ class Arena:
         """Make an arena, which takes memory only as it is reserved."""
         total, buffer_bytes = arena_sizes(host_bytes, fine)
         try:
-            descriptor = os.memfd_create(_NAME)
+            descriptor = _create_memfd()
             os.ftruncate(descriptor, total // buffer_bytes * buffer_bytes)
             return cls(descriptor, buffer_bytes, total // buffer_bytes, threshold)
         except OSError as error:
@@ -121,6 +122,15 @@ class Arena:
         """The mapping goes with the last view of it."""
         os.close(self._descriptor)
         del self._map
+
+
+def _create_memfd() -> int:
+    """A Python that was built for an old C library, as conda's is, has no `os.memfd_create`."""
+    close_on_exec = 1
+    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(_NAME.encode(), close_on_exec)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
 
 
 def _let_go_after_fork() -> None:

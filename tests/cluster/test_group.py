@@ -35,6 +35,7 @@ def test_a_group_trains_saves_rolls_back_and_resumes_on_more_workers(nothing_lef
             (r, [1, 2, 3, 4], backend, device, {device}, (1,), {"name": 2}) for r in (0, 1)
         ]
         assert group.train(until_step=5).metrics == unbroken.metrics
+        assert group.call("start_method") == ["fork"] * 2  # no other way has a dataset's class from the script
         for mistake in (lambda: group.call("absent"), lambda: group.restore(step=77)):
             with pytest.raises(CheckpointError, match=r"no method 'absent'|no checkpoint of step 77"):
                 mistake()

@@ -1,6 +1,7 @@
 """A save that counts as staged needs nothing more from its trainer."""
 
 import asyncio
+import os
 
 import torch
 
@@ -25,3 +26,10 @@ def test_a_save_is_not_staged_while_its_last_message_is_on_its_way(tmp_path, mon
             ckpt._rank.session.keeper.peer.call(Keeper.retire)  # as if the trainer had died
         assert save.wait().step == 3
     assert load(tmp_path / "run")["weights"].tolist() == [0, 1, 2, 3]
+
+
+def test_a_python_without_memfd_create_stages_all_the_same(tmp_path, monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    with Checkpointer(tmp_path, {"weights": torch.arange(4)}) as ckpt:
+        ckpt.save(1).wait()
+    assert load(tmp_path)["weights"].tolist() == [0, 1, 2, 3]

@@ -1,5 +1,6 @@
 """Tasks for TrainerGroup."""
 
+import multiprocessing
 import os
 import signal
 
@@ -39,6 +40,9 @@ class Task:
 
     def poison(self):
         next(self.job.model.parameters()).detach().mul_(torch.nan)
+
+    def start_method(self):
+        return multiprocessing.get_start_method()
 
     def pid(self):
         return os.getpid()
