@@ -27,18 +27,20 @@ wait_for() {
 # of its rank's standard error, which the service holds open until the saves in host memory are committed.
 rank() {
     export RANK=$SLURM_PROCID WORLD_SIZE=$SLURM_NTASKS LOCAL_RANK=$SLURM_LOCALID
-    exec 3> >(trap '' TERM USR1 USR2 HUP; exec cat >&2)
+    exec 3> >(trap '' TERM USR1 USR2 HUP INT; exec cat >&2)
     copier=$!
-    python "$@" 2>&3 3>&- &
+    (trap - INT QUIT; exec python "$@" 2>&3 3>&-) &
     trainer=$!
     exec 3>&-
     # Slurm may signal only the task itself.
-    for name in TERM USR1 USR2 HUP; do
+    for name in TERM USR1 USR2 HUP INT; do
         trap "kill -$name $trainer 2>/dev/null" $name
     done
     wait_for $trainer
     status=$?
-    while kill -0 $copier 2>/dev/null; do sleep 0.2; done
+    # Another child of the rank may hold it open for good. A save has timeout_s, and one that ends well leaves none.
+    deadline=$((SECONDS + (status ? 630 : 2)))
+    while kill -0 $copier 2>/dev/null && [ $SECONDS -lt $deadline ]; do sleep 0.2; done
     return $status
 }
 export -f wait_for rank

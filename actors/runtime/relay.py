@@ -21,7 +21,7 @@ from ckpt_service.actors.runtime.node import PrivateNode
 from ckpt_service.actors.runtime.relay_link import Greeting, Link
 from ckpt_service.actors.runtime.transport import Actor, RayTransport
 from ckpt_service.errors import CheckpointError, GoneError, as_checkpoint_error
-from ckpt_service.protocol import DisconnectedError
+from ckpt_service.protocol import MARGIN_S, DisconnectedError, Settings
 from ckpt_service.protocol.names import COORDINATOR
 from ckpt_service.protocol.network import LOOPBACK
 from ckpt_service.protocol.processes import Process
@@ -40,13 +40,13 @@ class Server:
     def __init__(self) -> None:
         self._transport = RayTransport()
         self._actors: dict[Key, Actor] = {}
-        self._coordinator: Key | None = None  # of the job that the parent is a rank of
+        self._job: tuple[Key, Settings] | None = None  # that the parent is a rank of, by its coordinator
         self.names = self._transport.names
 
     def start(self, kind: Any, name: str, args: tuple[Any, ...]) -> Key:
         key = self._keep(name, self._transport.start(kind, name, *args).endpoint)
         if name.startswith(COORDINATOR):
-            self._coordinator = key
+            self._job = key, args[0]
         return key
 
     def find(self, name: str) -> Key:
@@ -63,8 +63,9 @@ class Server:
 
     def await_commits(self) -> None:
         """Wait for the saves of the job that the parent was a rank of."""
-        if self._coordinator:
-            self.send(self._coordinator, "await_commits", ()).result()
+        if self._job:
+            coordinator, settings = self._job
+            self.send(coordinator, "await_commits", ()).result(settings.timeout_s + MARGIN_S)
 
     def _keep(self, name: str, actor: Any) -> Key:
         self._actors.setdefault(key := (name, internals.actor_id(actor.handle)), actor)

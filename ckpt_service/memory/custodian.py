@@ -14,6 +14,8 @@ from typing import NamedTuple
 from ckpt_service.memory.ledger import Ledger
 
 _POLL_S = 0.2
+# A custodian shares the lock for a moment, to see whether a rank has it. Only one that is frozen takes this long.
+_LOOKING_S = 30.0
 
 
 class Charge(NamedTuple):
@@ -27,9 +29,19 @@ class Charge(NamedTuple):
     linger_s: float
 
 
-def try_to_lock(descriptor: int) -> bool:
+def lock_for_rank(descriptor: int) -> bool:
+    """Lock an arena, unless another rank has. This waits while a custodian is looking."""
+    deadline = time.monotonic() + _LOOKING_S
+    while _try_to_lock(descriptor, fcntl.LOCK_SH) and time.monotonic() < deadline:
+        if _try_to_lock(descriptor, fcntl.LOCK_EX):
+            return True
+        time.sleep(_POLL_S / 10)
+    return False
+
+
+def _try_to_lock(descriptor: int, kind: int) -> bool:
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
     except BlockingIOError:
         return False
     return True
@@ -41,7 +53,7 @@ def main() -> None:
     ledger = Ledger(charge.descriptor, charge.buffer_bytes * charge.buffers)
     used_at = time.monotonic()
     while True:
-        if try_to_lock(charge.descriptor):
+        if _try_to_lock(charge.descriptor, fcntl.LOCK_SH):
             if ledger.is_empty or time.monotonic() > used_at + charge.linger_s:
                 return
             fcntl.flock(charge.descriptor, fcntl.LOCK_UN)

@@ -158,7 +158,7 @@ class Board:
     def _move_to(self, start: str) -> None:
         self._start = start
         self._prefix = None
-        root = f"ckpt-service/{start}"
+        root = f"ckpt-service/{start}/{self.world_size}"  # or a job that grows would have free seats in the last
         if start and (not self._is_reused or self._takes_seat(f"{root}/seat/{self.rank}")):
             self._prefix = f"{root}/{self._store.add(f'{root}/count/{self.rank}', 1)}"
             for topic, message in self._posted.items():

@@ -8,7 +8,6 @@ import logging
 import os
 import subprocess
 import threading
-import time
 import uuid
 from collections.abc import Iterator
 from contextlib import suppress
@@ -17,16 +16,12 @@ from dataclasses import dataclass, replace
 from ckpt_service.errors import CheckpointError, explain
 from ckpt_service.memory import custodian
 from ckpt_service.memory.arena import ArenaHandle
-from ckpt_service.memory.custodian import Charge, try_to_lock
+from ckpt_service.memory.custodian import Charge, lock_for_rank
 from ckpt_service.protocol import MARGIN_S, Peer, Settings, Transport, names
 from ckpt_service.protocol.keeper.heir import Heir
 from ckpt_service.protocol.processes import Process, command_lines, start_apart
 
 log = logging.getLogger("ckpt_service")
-
-# A custodian takes the lock for a moment, to see whether it is free.
-_LOCK_TRIES = 5
-_LOCK_PAUSE_S = 0.02
 
 
 @dataclass(frozen=True)
@@ -46,8 +41,7 @@ class Custody:
         self._job = coordinator
         self._run_key = names.run_key(settings.location.url)
         self._own: _Held | None = None
-        self._inherited: list[_Held] = []
-        self._heirs: list[Peer[Heir]] = []
+        self._inherited: dict[str, tuple[Peer[Heir], _Held]] = {}  # by the heir's name
         if inherits:
             for pid, charge in self._custodians():
                 with suppress(OSError):  # it has just ended
@@ -55,11 +49,12 @@ class Custody:
 
     def take_over(self) -> None:
         """Have the heirs offer their snapshots. Call it once the job has claimed its run."""
-        for heir in self._heirs:
+        for name, (heir, _) in list(self._inherited.items()):
             try:
                 heir.call(Heir.take_over)
             except CheckpointError as error:
                 log.warning("snapshots that an earlier job has left on this host cannot be used: %s", error)
+                self._disinherit(name)
 
     def guard(self, arena: ArenaHandle) -> None:
         """Give the arena of this rank's keeper a custodian, in place of that of the keeper before."""
@@ -71,26 +66,31 @@ class Custody:
         if before:
             before.custodian.kill()
             os.close(before.lock)
+            for name in list(self._inherited):  # they may have died with that keeper's node
+                self._disinherit(name)
 
     def close(self, linger: bool) -> None:
         """Leave the snapshots for a successor, or else free them. Those of a rank that is stuck go too."""
-        for heir in self._heirs:
-            heir.tell(Heir.exit)
-        held = [*self._inherited, *filter(None, [self._own])]
-        self._heirs = []
-        self._inherited = []
-        self._own = None
         if not linger:
             of_this_job = [Process(pid) for pid, charge in self._custodians() if charge.job == self._job]
-            for process in [*of_this_job, *(one.custodian for one in held)]:
+            for process in [*of_this_job, *(held.custodian for _, held in self._inherited.values())]:
                 process.kill()
-        for one in held:
-            os.close(one.lock)
+        for name in list(self._inherited):
+            self._disinherit(name)
+        own, self._own = self._own, None
+        if own:
+            os.close(own.lock)
+
+    def _disinherit(self, name: str) -> None:
+        """End an heir, and leave its arena to its custodian, for `linger_s`."""
+        heir, held = self._inherited.pop(name)
+        heir.tell(Heir.exit)
+        os.close(held.lock)
 
     def _start_custodian(self, arena: ArenaHandle) -> _Held:
         # A lock belongs to one opening of a file, so the custodian gets another.
         with open(arena.path, "r+b") as ours, open(arena.path, "r+b") as theirs:
-            try_to_lock(ours.fileno())
+            lock_for_rank(ours.fileno())
             linger_s = self._settings.staging.linger_s
             charge = Charge(self._run_key, self._job, theirs.fileno(), arena.buffer_bytes, arena.buffers, linger_s)
             arguments = custodian.__name__, json.dumps(charge)
@@ -100,14 +100,14 @@ class Custody:
 
     def _inherit(self, pid: int, charge: Charge) -> None:
         with open(f"/proc/{pid}/fd/{charge.descriptor}", "r+b") as file:
-            if not _is_locked_soon(file.fileno()):
+            if not lock_for_rank(file.fileno()):
                 return  # its job is alive
             lock = os.dup(file.fileno())
-        self._inherited.append(_Held(lock, Process(pid)))
         arena = ArenaHandle(os.getpid(), lock, os.fstat(lock).st_ino, charge.buffer_bytes, charge.buffers, 1.0)
         name = names.keepers_of(self._job, self._settings) + uuid.uuid4().hex
         heir = self._transport.start(Heir, name, arena, os.getpid())
-        self._heirs.append(replace(heir, title="their holder", timeout_s=self._settings.timeout_s + MARGIN_S))
+        peer = replace(heir, title="their holder", timeout_s=self._settings.timeout_s + MARGIN_S)
+        self._inherited[name] = peer, _Held(lock, Process(pid))
 
     def _custodians(self) -> Iterator[tuple[int, Charge]]:
         """Find those of this run on this host."""
@@ -116,11 +116,3 @@ class Custody:
                 with suppress(ValueError, TypeError):  # it is of another release
                     if (charge := Charge(*json.loads(line[-1]))).run_key == self._run_key:
                         yield pid, charge
-
-
-def _is_locked_soon(descriptor: int) -> bool:
-    for _ in range(_LOCK_TRIES):
-        if try_to_lock(descriptor):
-            return True
-        time.sleep(_LOCK_PAUSE_S)
-    return False

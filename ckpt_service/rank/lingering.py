@@ -13,16 +13,16 @@ _ASKING_S = 10.0
 
 
 def should_linger(
-    session: Session, cause: BaseException | None, last: SaveJob | None, is_stopping: bool, is_finished: bool
+    session: Session, cause: BaseException | None, last: SaveJob | None, is_stopping: bool, is_closed_by_program: bool
 ) -> bool:
     """They stay after a failure, and go when the job was meant to end.
 
     Args:
         session: That of the rank.
-        cause: The error with which it ends, if any.
+        cause: The exception with which it ends, if any.
         last: Its newest save or snapshot, which has settled.
         is_stopping: It has had a signal, or a request to stop.
-        is_finished: The program has closed the job itself, with no error.
+        is_closed_by_program: The program has closed the job itself, and has not said that it is failing.
     """
     if not session.settings.has_memory_tier or session.settings.is_supervised:
         return False
@@ -33,8 +33,9 @@ def should_linger(
         return not (is_stopping and is_all_stored)
     if is_all_stored:
         return False
-    # A launcher signals the other ranks when one has died, and a program's own handler may then end well.
-    return is_stopping or not is_finished or _has_lost_a_rank(session)
+    # A launcher signals the other ranks when one has died, and a program's own handler may then call `sys.exit(0)`.
+    is_finished = is_closed_by_program and cause is None and not is_stopping
+    return not is_finished or _has_lost_a_rank(session)
 
 
 def _has_lost_a_rank(session: Session) -> bool:

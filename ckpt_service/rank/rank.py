@@ -226,11 +226,9 @@ class Rank:
         self._exit_watch.cancel()
         cause = (sys.exception() or uncaught() or self._last_failure) if failing else None
         try:
-            error = self._finish_saves(failing)
-        except KeyboardInterrupt:
-            self.session.abandon()
-            raise
-        except BaseException as raised:
+            with self.session.abandoned_on_interrupt():
+                error = self._finish_saves(failing)
+        except (Exception, SystemExit) as raised:
             self._leave(failing, cause or raised)
             raise
         self._leave(failing, cause if failing else error)
@@ -249,12 +247,15 @@ class Rank:
         return error
 
     def _leave(self, failing: bool, cause: BaseException | None) -> None:
-        self._tell_progress()
-        self.session.poison()
-        if self._control:
-            self._control.join()
-        is_stopping = self.should_stop or signals.received(self) is not None
-        linger = should_linger(self.session, cause, self.saver.last, is_stopping, is_finished=not failing)
+        with self.session.abandoned_on_interrupt():
+            self._tell_progress()
+            self.session.poison()
+            if self._control:
+                self._control.join()
+            is_asked = bool(signals.received(self) or (self._control and self._control.wants_stop))
+            # A program may close the job in a `finally`.
+            error = cause or sys.exception()
+            linger = should_linger(self.session, error, self.saver.last, self.should_stop or is_asked, not failing)
         self.session.close(failing, cause if is_failure(cause) else None, linger)
 
     def _log_ending(self) -> None:

@@ -2,9 +2,9 @@
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent import futures
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 from ckpt_service.errors import CheckpointError, ServiceError, as_checkpoint_error
@@ -154,14 +154,17 @@ class Session:
         finally:
             self.after_close(patience_s)
 
-    def abandon(self) -> None:
-        """Leave at once, as a rank that dies does, but for its snapshots. Saves that are staged still commit."""
-        self.poison()
+    @contextmanager
+    def abandoned_on_interrupt(self) -> Iterator[None]:
+        """On Ctrl-C, leave at once, as a rank that dies does, but for its snapshots. Staged saves still commit."""
         try:
+            yield
+        except KeyboardInterrupt:
+            self.poison()
             if self.keeper and not self.settings.is_supervised:
                 self.keeper.abandon()
-        finally:
             self.after_close(0)
+            raise
 
     def _leave(self, failing: bool, cause: BaseException | None) -> None:
         coordinator = replace(self.coordinator, retry=Retry.NEVER, stop=None)

@@ -79,6 +79,7 @@ def _run(ending, gate, steps, linger_s):
     del os.environ["TEST_MARK"]  # its custodians may stay
     job = Job(gate, linger_s)
     job.train(steps)
+    assert custodians(gate)
     ending(job)
 
 
@@ -106,8 +107,21 @@ def raising(job):
         raise ValueError
 
 
+def raising_with_a_close_in_finally(job):
+    try:
+        raise ValueError
+    finally:
+        job.ckpt.close()
+
+
+def exiting_in_its_own_handler(job):
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    with job.ckpt:
+        signal.raise_signal(signal.SIGTERM)
+
+
 def exiting_with_a_failure(job):
-    sys.exit(1)
+    sys.exit(3)
 
 
 def signalled_while_storage_fails(job):
@@ -128,7 +142,7 @@ def signalled(job):
 
 
 def interrupted(job):
-    with job.ckpt:
+    with pytest.raises(KeyboardInterrupt), job.ckpt:
         raise KeyboardInterrupt
 
 
@@ -136,18 +150,30 @@ def saved_and_left_open(job):
     job.ckpt.save(job.step)
 
 
-@pytest.mark.parametrize("ending", [killed, raising, exiting_with_a_failure, signalled_while_storage_fails])
-def test_after_a_failure_the_next_job_resumes_from_memory(gate, ending):
-    assert ended_by(ending, gate) != 0
+@pytest.mark.parametrize(
+    ("ending", "status"),
+    [
+        (killed, -signal.SIGKILL),
+        (raising, 1),
+        (raising_with_a_close_in_finally, 1),
+        (exiting_in_its_own_handler, 0),
+        (exiting_with_a_failure, 3),
+        (signalled_while_storage_fails, -signal.SIGTERM),
+    ],
+)
+def test_after_a_failure_the_next_job_resumes_from_memory(gate, ending, status):
+    assert ended_by(ending, gate) == status
     gate.open()
     step, tier = resumed(gate)
     assert step >= 3 and tier == "memory"
     until(lambda: not custodians(gate))
 
 
-@pytest.mark.parametrize("ending", [closed, signalled, interrupted, saved_and_left_open])
-def test_a_job_that_was_meant_to_end_leaves_nothing(gate, ending):
-    ended_by(ending, gate)
+@pytest.mark.parametrize(
+    ("ending", "status"), [(closed, 0), (signalled, -signal.SIGTERM), (interrupted, 0), (saved_and_left_open, 0)]
+)
+def test_a_job_that_was_meant_to_end_leaves_nothing(gate, ending, status):
+    assert ended_by(ending, gate) == status
     until(lambda: not custodians(gate))
 
 
