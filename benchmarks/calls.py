@@ -60,8 +60,9 @@ HOSTS = 512
 RANKS_PER_HOST = 8
 RANKS = HOSTS * RANKS_PER_HOST
 TENSORS = 3000
-ACTORS = 16
-SAVES = 10
+# One for each core. More would only take the cores from the coordinator, which real hosts do not.
+ACTORS = len(os.sched_getaffinity(0))
+SAVES = 5
 ROUTINE = "poll", "heartbeat"
 # The inventories of the first save pass through it. A private cluster gives a host of 8 ranks as much.
 STORE_BYTES = 2 << 30
@@ -251,7 +252,7 @@ def main():
             actors = [Hosts.remote() for _ in range(ACTORS)]
             for caller, has_speakers in (("host", True), ("rank", False)):
                 figures = time_job(actors, f"{folder}/{caller}", first, has_speakers)
-                print(json.dumps({"ranks": RANKS, "a_call_for_each": caller} | figures), flush=True)
+                print(json.dumps({"ranks": RANKS, "actors": ACTORS, "a_call_for_each": caller} | figures), flush=True)
         finally:
             ray.shutdown()
 
