@@ -214,14 +214,24 @@ def test_a_snapshot_that_has_rotted_in_custody_is_passed_over(gate):
     assert resumed(gate) == (1, "storage")
 
 
-def test_a_second_ctrl_c_ends_the_close_and_the_staged_save_still_commits(tmp_path):
+def test_a_second_ctrl_c_ends_the_close_and_the_staged_save_still_commits(tmp_path, request):
     gate, job = Gate(tmp_path), Counting()
     services = set(local.TRANSPORT.names(""))
+    is_heard = threading.Event()
+
+    def interrupt_once(*_):
+        if not is_heard.is_set():
+            is_heard.set()
+            raise KeyboardInterrupt
 
     def press_again():
         until(lambda: ckpt._rank.saver.held_up.is_running and ckpt._rank._is_closed)
-        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        # Python misses a signal that comes just as it begins to wait for a lock.
+        while not is_heard.wait(0.05):
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
+    before = signal.signal(signal.SIGINT, interrupt_once)  # a suite in the background may have been told to ignore it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     ckpt = local.Checkpointer(gate.url, job.state, storage_options=gate.options)
     with gate.holding(), ThreadPoolExecutor(1) as user:
         job.step()

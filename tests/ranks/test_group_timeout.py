@@ -7,6 +7,7 @@ import pytest
 import torch.distributed as dist
 
 from ckpt_service import CheckpointError
+from ckpt_service.protocol.coordinator.coordinator import Coordinator
 from tests.support.local import Checkpointer
 from tests.support.waiting import until
 
@@ -33,6 +34,9 @@ def test_a_save_waits_for_an_absent_rank_by_the_lowered_timeout(cpu_ranks, tmp_p
                         ckpt.save(1).wait()
                     (tmp_path / "has failed").touch()
                 until((tmp_path / "has failed").exists)
+            # The coordinator hears of the usual timeout with any call. Until then it would hurry this rank.
+            session = ckpt._rank.session
+            session.coordinator.call(Coordinator.on_progress, session.caller, ckpt._rank.progress())
             dist.barrier()
             assert ckpt.save(2).wait().step == 2
 
