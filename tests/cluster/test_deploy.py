@@ -11,6 +11,7 @@ import tempfile
 import uuid
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from unittest import mock
 
 import jsonschema
 import psutil
@@ -127,8 +128,8 @@ def test_the_policy_is_enough_and_has_nothing_to_spare(s3_server, files, tmp_pat
         (tmp_path / "exported").write_text("weights")
         place = location.open() / "exported"
         place.store.put_file(place.path, tmp_path / "exported")
-        with suppress(FileNotFoundError):
-            place.store.put_file(place.path, tmp_path / "gone")
+        with mock.patch.object(place.store, "_complete", side_effect=InterruptedError), suppress(InterruptedError):
+            place.store.put_file(place.path, tmp_path / "exported")
         unfinished = files.call_s3("list_multipart_uploads", Bucket="my-bucket", Prefix=place.path.partition("/")[2])
         return [info.step for info in list_checkpoints(location.url, storage_options=options)], "Uploads" in unfinished
 
