@@ -80,7 +80,8 @@ def trial(contender, case, warm_s):
 def under_torchrun(trials):
     with tempfile.TemporaryDirectory() as folder:
         script = sys.executable, "-u", str(ROOT / "benchmarks/recovery_torchrun.py"), folder, str(trials)
-        subprocess.run(isolated(folder, *script), check=True)
+        # torchrun sets this only for several ranks on a host, and the losses' last bit depends on it.
+        subprocess.run(isolated(folder, *script), env=os.environ | {"OMP_NUM_THREADS": "1"}, check=True)
 
 
 def main():
