@@ -23,7 +23,9 @@ if __name__ == "__main__":
         dist.init_process_group("gloo")
     job = Counting(dist.init_device_mesh("cpu", (dist.get_world_size(),)) if dist.is_initialized() else None)
     with Checkpointer(url, job.state, schedule=schedule, join_timeout_s=join_timeout_s) as ckpt:
-        step, batches = ckpt.restore().step, iter(DataLoader(range(10**9), num_workers=1, collate_fn=list))
+        step = ckpt.restore().step
+        # With Python 3.14's default, a kill would leave the loader's own semaphores in /dev/shm.
+        batches = iter(DataLoader(range(10**9), num_workers=1, collate_fn=list, multiprocessing_context="fork"))
         print(f"from step {step}", flush=True)
         while step < int(steps) and not ckpt.should_stop:
             next(batches)
