@@ -72,7 +72,10 @@ class _Reporter(Hooks):
     """Gives Ray Train a pointer to each checkpoint, starting with those that it has missed."""
 
     def __init__(self, rank: Rank, filesystem: Any, path: str) -> None:
-        self._rank, self._session, self._filesystem, self._path = rank, rank.session, filesystem, path
+        self._rank = rank
+        self._session = rank.session
+        self._filesystem = filesystem
+        self._path = path
         self._settings = rank.session.settings
         self._reported = max(registered := self._registered(), default=Position(0, 0))
         if self._session.rank == 0 and registered:

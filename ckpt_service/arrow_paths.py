@@ -35,7 +35,9 @@ def arrow_path(url: str) -> str:
 
 def _endpoint(given: dict[str, Any]) -> str:
     endpoint = given["endpoint_override"]
-    return endpoint if "://" in endpoint or not endpoint else f"{given['scheme']}://{endpoint}"
+    if "://" in endpoint or not endpoint:
+        return endpoint
+    return f"{given['scheme']}://{endpoint}"
 
 
 def _s3(given: dict[str, Any], path: str) -> _Translation:
@@ -61,7 +63,9 @@ def _azure(given: dict[str, Any], path: str) -> _Translation:
 
 
 def _hdfs(given: dict[str, Any], path: str) -> _Translation:
-    port = f":{given['port']}" if given["port"] else ""
+    port = ""
+    if given["port"]:
+        port = f":{given['port']}"
     return f"hdfs://{given['host'].removeprefix('hdfs://')}{port}{path}", None
 
 

@@ -84,7 +84,9 @@ def explain(error: OSError) -> str:
 def abbreviate(items: Iterable[object], limit: int = 8) -> str:
     """List the first few `items` for a message."""
     texts = [str(item) for item in items]
-    rest = f" and {len(texts) - limit} more" if len(texts) > limit else ""
+    rest = ""
+    if len(texts) > limit:
+        rest = f" and {len(texts) - limit} more"
     return ", ".join(texts[:limit]) + rest
 
 

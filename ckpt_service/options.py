@@ -79,14 +79,19 @@ def chosen_step(step: object, metric: str | None = None, mode: str | None = None
         raise CheckpointError('a metric and a mode go only with step="best"')
     if isinstance(step, str):
         raise CheckpointError(f'step must be a whole number or "best", not {step!r}')
-    return None if step is None else whole_number("step", step, 0)
+    if step is None:
+        return None
+    return whole_number("step", step, 0)
 
 
 def state_keys(only: Iterable[str] | None) -> tuple[str, ...] | None:
     """Normalise an `only=` argument; one key may be given bare."""
     if only is None:
         return None
-    keys = (only,) if isinstance(only, str) or not isinstance(only, Iterable) else tuple(only)
+    if isinstance(only, str) or not isinstance(only, Iterable):
+        keys = (only,)
+    else:
+        keys = tuple(only)
     if not keys or not all(isinstance(key, str) for key in keys):
         raise CheckpointError(f"only must list at least one state key, such as ['model'], not {only!r}")
     return tuple(sorted(set(keys)))
@@ -113,7 +118,9 @@ def option(name: str, value: Option | None, kind: type[Option]) -> Option:
     """Return `value`, which must be a `kind`, or the default one."""
     if value is not None and not isinstance(value, kind):
         raise CheckpointError(f"{name} must be a {kind.__name__}, not {value!r}")
-    return kind() if value is None else value
+    if value is not None:
+        return value
+    return kind()
 
 
 @dataclass(frozen=True)
@@ -252,7 +259,10 @@ class Source:
                 object.__setattr__(self, name, dict(value))
         names = self.param_names
         if names is not None:
-            flat = {key: _names(item) for key, item in names.items()} if isinstance(names, Mapping) else _names(names)
+            if isinstance(names, Mapping):
+                flat = {key: _names(item) for key, item in names.items()}
+            else:
+                flat = _names(names)
             object.__setattr__(self, "param_names", flat)
         flag("trust_pickle", self.trust_pickle)
 
@@ -274,9 +284,10 @@ def _are_strings(items: Iterable[object]) -> bool:
 
 def _names(names: Any) -> tuple[str, ...]:
     """Flatten the names of parameters, which may come as a list for each group."""
-    groups = (
-        [[item] if isinstance(item, str) else item for item in names] if isinstance(names, list | tuple) else [None]
-    )
+    if isinstance(names, list | tuple):
+        groups = [[item] if isinstance(item, str) else item for item in names]
+    else:
+        groups = [None]
     if not all(isinstance(group, list | tuple) and _are_strings(group) for group in groups):
         raise CheckpointError(f"param_names must list the names of parameters, not {names!r:.80}")
     return tuple(name for group in groups for name in group or ())
@@ -291,4 +302,6 @@ def as_source(source: SourceLike) -> Source:
     if hasattr(given, "filesystem") and hasattr(given, "path"):
         url, options = as_url(given.filesystem, given.path)
         return Source(url, storage_options=options)
-    return source if isinstance(source, Source) else Source(source)
+    if isinstance(source, Source):
+        return source
+    return Source(source)

@@ -11,7 +11,9 @@ class Tally:
     """Counts bytes from any thread, and reports the counts in rising order."""
 
     def __init__(self, total_bytes: int, on_progress: OnProgress | None) -> None:
-        self._done_bytes, self._total_bytes, self._on_progress = 0, total_bytes, on_progress
+        self._done_bytes = 0
+        self._total_bytes = total_bytes
+        self._on_progress = on_progress
         self._lock = threading.Lock()
 
     def add(self, nbytes: int) -> None:

@@ -39,4 +39,6 @@ def _shown(parameter: str, is_web: bool) -> str:
         is_secret = bool(equals and SECRET_NAME.search(name))
     if not is_secret:
         return parameter
-    return f"{name}={HIDDEN}" if equals else HIDDEN
+    if not equals:
+        return HIDDEN
+    return f"{name}={HIDDEN}"

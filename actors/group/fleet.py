@@ -64,7 +64,10 @@ class Fleet:
     def __init__(
         self, launch: Launch, resources: Mapping[str, float], sizes: tuple[int, int], spares: int, limits: Limits
     ) -> None:
-        self._launch, self.resources, self._spares, self._heartbeat_s = launch, resources, spares, limits.heartbeat_s
+        self._launch = launch
+        self.resources = resources
+        self._spares = spares
+        self._heartbeat_s = limits.heartbeat_s
         self._silence = reach.SilenceWatch(limits.host_timeout_s)
         self._stranded: dict[int, tuple[str, float]] = {}  # bundles on silent hosts: which, and until when
         self.loss: str | None = None  # of this process's head or node, after which no call to Ray may be made
@@ -75,7 +78,8 @@ class Fleet:
         self._bundles: PlacementGroup | None = None
         self._was_granted = False
         self._polled_at = time.monotonic()
-        self._surveyed_at = self._beat_at = 0.0
+        self._surveyed_at = 0.0
+        self._beat_at = 0.0
 
     @property
     def reserves_too_much(self) -> bool:
@@ -96,12 +100,14 @@ class Fleet:
         if self.loss:
             raise CheckpointError(f"the group cannot go on, since {self.loss}")
         now = time.monotonic()
-        gap_s, self._polled_at = min(now - self._polled_at, _MAX_GAP_S), now
+        gap_s = min(now - self._polled_at, _MAX_GAP_S)
+        self._polled_at = now
         calls = {worker.call: worker for worker in self.workers if worker.call}
         for call in ray.wait(list(calls), num_returns=len(calls), timeout=0)[0] if calls else ():
             self._on_answer(calls[call], call)
         is_due = now > self._beat_at + _BEAT_S
-        self._beat_at = now if is_due else self._beat_at
+        if is_due:
+            self._beat_at = now
         for worker in [worker for worker in self.workers if worker.location]:
             if worker.call:
                 worker.silent_s += gap_s
@@ -118,12 +124,14 @@ class Fleet:
 
     def best(self, members: Sequence[Worker], with_draining: bool = False) -> list[Worker]:
         """Choose the group. Those of `members` who stay keep their order, and newcomers fill the gaps."""
-        present, now = set(members), time.monotonic()
+        present = set(members)
+        now = time.monotonic()
         ready = [worker for worker in self.workers if worker.location and worker.left_out_until <= now]
         ready.sort(key=lambda worker: (worker.is_draining, worker not in present, worker.bundle is None))
         staying = sum(not worker.is_draining for worker in ready)
         chosen = ready[: min(self.maximum, max(staying, self.minimum if with_draining else 0))]
-        kept, newcomers = set(chosen), [worker for worker in chosen if worker not in present]
+        kept = set(chosen)
+        newcomers = [worker for worker in chosen if worker not in present]
         ordered = [worker if worker in kept else newcomers.pop() if newcomers else None for worker in members]
         return [worker for worker in (*ordered, *newcomers) if worker]
 
@@ -147,7 +155,8 @@ class Fleet:
         if new := {worker.location.address for worker in workers if worker.location and not worker.left_out_until}:
             log.warning("for now the group leaves out its workers on %s, which %s", abbreviate(sorted(new)), why)
         for worker in workers:
-            worker.left_out_until, self.last_end = time.monotonic() + _LEFT_OUT_S, why
+            worker.left_out_until = time.monotonic() + _LEFT_OUT_S
+            self.last_end = why
 
     def trim(self, members: Sequence[Worker]) -> None:
         """Let go of workers that are neither wanted nor in a reserved bundle."""
@@ -160,7 +169,8 @@ class Fleet:
 
     def discard(self, worker: Worker, why: str) -> None:
         if worker.end is None:
-            worker.end = self.last_end = why
+            worker.end = why
+            self.last_end = why
             self.workers.remove(worker)
             if not cluster.head_answers():
                 return
@@ -171,7 +181,8 @@ class Fleet:
     def release_bundles(self) -> None:
         for worker in [worker for worker in self.workers if worker.bundle is not None]:
             self.discard(worker, "was no longer needed")
-        bundles, self._bundles = self._bundles, None
+        bundles = self._bundles
+        self._bundles = None
         if bundles:
             remove_placement_group(bundles)
 
@@ -185,7 +196,8 @@ class Fleet:
             wait_until_dead(worker.handle)
 
     def _on_answer(self, worker: Worker, call: ray.ObjectRef) -> None:
-        worker.call, worker.silent_s = None, 0.0
+        worker.call = None
+        worker.silent_s = 0.0
         try:
             answer = ray.get(call)
         except RayError as error:
@@ -198,15 +210,18 @@ class Fleet:
         elif isinstance(answer, Heartbeat):
             worker.beat = answer
         else:
-            worker.location, worker.ready_at = answer, time.monotonic()
+            worker.location = answer
+            worker.ready_at = time.monotonic()
 
     def _drop_silent_hosts(self) -> None:
         hosts = _by_host(self.workers)
         silences = {host: min(worker.silent_s for worker in workers) for host, workers in hosts.items()}
         late = {host: silent_s for host, silent_s in silences.items() if silent_s > _LATE_S}
         # If all of several are silent, the fault is more likely the driver's own, and may pass.
-        late = {} if 1 < len(late) == len(hosts) else late
-        found, now = self._silence.check({host: 0 for host, _ in self._stranded.values()} | late), time.monotonic()
+        if 1 < len(late) == len(hosts):
+            late = {}
+        found = self._silence.check({host: 0 for host, _ in self._stranded.values()} | late)
+        now = time.monotonic()
         self._stranded = {at: item for at, item in self._stranded.items() if found.get(item[0], True) and now < item[1]}
         for host in [host for host in late if found.get(host)]:
             location = hosts[host][0].location
@@ -219,7 +234,8 @@ class Fleet:
 
     def _kill_services_on(self, node: str) -> None:
         """Fail the calls to a silent host's services, which would wait until Ray has noticed too."""
-        coordinator, settings = self._launch.coordinator, self._launch.settings
+        coordinator = self._launch.coordinator
+        settings = self._launch.settings
         ours = coordinator, names.keeper_prefix(settings.location.url, settings.has_memory_tier)
         for name in internals.actor_names_on(node) if cluster.head_answers() else ():
             with suppress(ValueError):
@@ -232,13 +248,15 @@ class Fleet:
             worker.is_draining = worker.location is not None and worker.location.node in draining
         if self._bundles is None:
             self._bundles = placement_group([dict(self.resources)] * self.minimum, strategy="PACK")
-            self._was_granted, self._stranded = False, {}
+            self._was_granted = False
+            self._stranded = {}
         for bundle in set(range(self._bundles.bundle_count)) - {worker.bundle for worker in self.workers}:
             if bundle not in self._stranded:
                 self._start(bundle)
         # Until then they could take the room that the minimum needs.
         self._was_granted = self._was_granted or self._bundles.wait(_BEAT_S)
-        count, wanted = sum(not worker.is_draining for worker in self.workers), self.maximum + self._spares
+        count = sum(not worker.is_draining for worker in self.workers)
+        wanted = self.maximum + self._spares
         if self._was_granted and count < wanted:
             # Ray warns for ever of an actor that no node could hold.
             for _ in range(int(min(wanted, placement.capacity(self.resources))) - count):

@@ -77,7 +77,8 @@ class TrainerGroup:
         init_from: SourceLike | None = None,
         **options: Any,
     ) -> None:
-        self._sizes, spares = _worker_range(workers), whole_number("spares", spares, 0)
+        self._sizes = _worker_range(workers)
+        spares = whole_number("spares", spares, 0)
         limits = Limits(
             seconds("heartbeat_s", heartbeat_s),
             seconds("step_timeout_s", step_timeout_s),
@@ -90,7 +91,8 @@ class TrainerGroup:
             raise TypeError(f"TrainerGroup() got an unexpected keyword argument {name!r}")
         settings = replace(Settings.of(url, **options), is_supervised=True)
         self._location = settings.location
-        pickled, first = _pickle_task(task), self._settle(init_from)
+        pickled = _pickle_task(task)
+        first = self._settle(init_from)
         # A wrong bucket or key should not wait for a model to be built.
         self._location.open(settings.timeout_s).names()
         self._lock = threading.RLock()
@@ -117,7 +119,8 @@ class TrainerGroup:
                 signals.unhandled(settings.signals, self._transport.is_own_handler) if is_private else None,
             )
             fleet = Fleet(launch, resources, self._sizes, spares, limits)
-            self._supervisor = supervisor = Supervisor(self._transport, launch, fleet, limits)
+            supervisor = Supervisor(self._transport, launch, fleet, limits)
+            self._supervisor = supervisor
             with self._lock:
                 threading.Thread(target=self._watch_ray, args=[supervisor], name="ckpt-ray-watch", daemon=True).start()
                 if not settings.read_only:
@@ -137,7 +140,8 @@ class TrainerGroup:
         """
         until_step = whole_number("until_step", until_step, 0)
         with self._supervised(fatal=True) as supervisor:
-            before, self._is_training = len(supervisor.recoveries), True
+            before = len(supervisor.recoveries)
+            self._is_training = True
             try:
                 step, metrics, checkpoint, stopped = supervisor.train(until_step, on_progress)
             finally:
@@ -160,7 +164,8 @@ class TrainerGroup:
         strict: bool = True,
     ) -> Restored:
         """Restore on every rank. The arguments are those of `Checkpointer.restore`."""
-        source, keys = self._settle(source), state_keys(only)
+        source = self._settle(source)
+        keys = state_keys(only)
         with self._supervised() as supervisor:
             return supervisor.run(Trainer.restore, source, step, keys, strict)[0]
 
@@ -175,9 +180,11 @@ class TrainerGroup:
 
         If `train` is running, call it from another thread or from `on_progress`. It then returns at once.
         """
-        workers, fleet = whole_number("workers", workers, 1), self._live().fleet
+        workers = whole_number("workers", workers, 1)
+        fleet = self._live().fleet
         placement.check_capacity(workers, fleet.resources)
-        fleet.minimum, fleet.maximum = min(self._sizes[0], workers), workers
+        fleet.minimum = min(self._sizes[0], workers)
+        fleet.maximum = workers
         if not self._is_training:
             with self._supervised() as supervisor:
                 supervisor.wait_for(workers)
@@ -193,7 +200,10 @@ class TrainerGroup:
         supervisor = self._live()
         status = supervisor.coordinator.call(Coordinator.status)
         # A coordinator that has just replaced another has not heard from the workers.
-        step = supervisor.step if status.state == "starting" else status.step
+        if status.state == "starting":
+            step = supervisor.step
+        else:
+            step = status.step
         return replace(status, step=step, recoveries=supervisor.recoveries)
 
     def close(self) -> None:
@@ -201,7 +211,8 @@ class TrainerGroup:
         try:
             with self._lock, suppress(LostError):
                 if self._supervisor and not self._ended and not self._supervisor.workers.is_broken:
-                    self._ended, self._supervisor.is_closing = "it was closed", True
+                    self._ended = "it was closed"
+                    self._supervisor.is_closing = True
                     self._supervisor.workers.run(Trainer.close)
         finally:
             self._release()
@@ -271,7 +282,8 @@ class TrainerGroup:
     def _release(self, failure: BaseException | None = None) -> None:
         self._exit_watch.cancel()
         with self._lock:
-            supervisor, self._supervisor = self._supervisor, None
+            supervisor = self._supervisor
+            self._supervisor = None
         try:
             if supervisor:
                 try:

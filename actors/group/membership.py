@@ -33,7 +33,10 @@ class Membership:
         self._master: sockets.Address | None = None
         self._aborting = threading.RLock()
         self._generation = -1  # the last that it has begun to join
-        self.device = torch.device("cpu") if location.gpu is None else torch.device("cuda", location.gpu)
+        if location.gpu is None:
+            self.device = torch.device("cpu")
+        else:
+            self.device = torch.device("cuda", location.gpu)
         # Gloo would go by the host's name, which often resolves to loopback.
         if interface := sockets.interface_with(location.address):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
@@ -73,7 +76,10 @@ class Membership:
         self._begin(generation)
         self._master = master
         # Libraries take LOCAL_RANK for the index of the GPU.
-        local_rank = assignment.local_rank if assignment.gpu is None else assignment.gpu
+        if assignment.gpu is None:
+            local_rank = assignment.local_rank
+        else:
+            local_rank = assignment.gpu
         env = {"RANK": assignment.rank, "WORLD_SIZE": assignment.world_size, "LOCAL_RANK": local_rank}
         env |= {"LOCAL_WORLD_SIZE": assignment.local_world_size, "MASTER_PORT": master[1]}
         os.environ.update({name: str(value) for name, value in env.items()}, MASTER_ADDR=master[0])
@@ -109,7 +115,8 @@ class Membership:
     def leave(self) -> None:
         """End the process group and free its memory, once nothing refers to the model any more."""
         self._abort_groups()
-        self._store = self._master = None
+        self._store = None
+        self._master = None
         self.listeners.forget()
         forget_meshes()
         gc.collect()

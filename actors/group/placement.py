@@ -31,7 +31,10 @@ class WorkerLocation(NamedTuple):
         gpu = None
         if assigned:
             visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-            gpu = [item.strip() for item in visible.split(",")].index(assigned[0]) if visible else int(assigned[0])
+            if visible:
+                gpu = [item.strip() for item in visible.split(",")].index(assigned[0])
+            else:
+                gpu = int(assigned[0])
         shares_gpu = gpu is not None and gpus_per_worker <= 0.5
         return cls(context.get_node_id(), ray.util.get_node_ip_address(), gpu, shares_gpu, internals.raylet_address())
 
@@ -72,7 +75,10 @@ def worker_resources(use_gpu: bool | None, given: Mapping[str, float] | None) ->
             f"resources_per_worker must map names to amounts, as in {{'CPU': 4, 'GPU': 1}}, not {given!r}"
         )
     if use_gpu is None:
-        use_gpu = resources["GPU"] > 0 if "GPU" in resources else present_capacity({"GPU": 1}) > 0
+        if "GPU" in resources:
+            use_gpu = resources["GPU"] > 0
+        else:
+            use_gpu = present_capacity({"GPU": 1}) > 0
         if not (use_gpu or "GPU" in resources) and internals.may_autoscale():
             raise CheckpointError(
                 "the cluster has no GPU now, but may add some. Say which to use with use_gpu=, or --gpu or --no-gpu"
@@ -94,7 +100,9 @@ def present_capacity(resources: Mapping[str, float]) -> int:
 
 def capacity(resources: Mapping[str, float]) -> float:
     """How many workers the cluster could ever hold, as far as can be told."""
-    return math.inf if internals.may_autoscale() else present_capacity(resources)
+    if internals.may_autoscale():
+        return math.inf
+    return present_capacity(resources)
 
 
 def format_resources(resources: Mapping[str, float]) -> str:

@@ -51,7 +51,8 @@ def unreachable(hosts: Sequence[str]) -> list[str]:
 
 def hosts_to_leave_out(cuts: Iterable[tuple[str, str]], present: Collection[str]) -> set[str]:
     """Choose hosts without which all others reach each other. Those that are not `present` in the group go first."""
-    left, chosen = {frozenset(cut) for cut in cuts}, set()
+    left = {frozenset(cut) for cut in cuts}
+    chosen = set()
     while left:
         counts = Counter(host for cut in left for host in cut)
         chosen.add(worst := max(counts, key=lambda host: (host not in present, counts[host], host)))

@@ -37,14 +37,17 @@ class GlooListeners:
             try:
                 return make(*args, **options)
             finally:
-                self._known, self._others = self.addresses, None
+                self._known = self.addresses
+                self._others = None
 
         distributed_c10d._new_process_group_helper = make_and_look
 
     @property
     def addresses(self) -> frozenset[Address]:
         others = self._others
-        return self._known if others is None else self._known | (_listening() - others)
+        if others is None:
+            return self._known
+        return self._known | (_listening() - others)
 
     def forget(self) -> None:
         self._known = frozenset()

@@ -45,17 +45,23 @@ class Supervisor:
     """Runs calls on the group through failures, for one thread at a time. Once `workers.is_broken`, close it."""
 
     def __init__(self, transport: Transport, launch: Launch, fleet: Fleet, limits: Limits) -> None:
-        self._transport, self._launch, self.fleet, self._limits = transport, launch, fleet, limits
+        self._transport = transport
+        self._launch = launch
+        self.fleet = fleet
+        self._limits = limits
         self.stop = Stop()
         self.coordinator = start_coordinator(transport, launch.coordinator, launch.settings, self.stop)
         self.workers = Workers(fleet, [], -1)
         self.recoveries: list[Recovery] = []
         self._lineage: LineageState | None = None
         self._is_lineage_final = False
-        self.step = self._furthest_step = 0
+        self.step = 0
+        self._furthest_step = 0
         self._failures = 0  # since training last got further than before
         self._saved_for: set[Worker] = set()  # on draining nodes
-        self.is_closing = self._wants_stop = self._is_persisting = False
+        self.is_closing = False
+        self._wants_stop = False
+        self._is_persisting = False
         self._is_formed = True
 
     @property
@@ -130,7 +136,10 @@ class Supervisor:
 
     def wait_for(self, wanted: int, on_shortage: Callable[[], None] | None = None) -> None:
         """Wait for the minimum of workers, and a while longer for those `wanted`."""
-        fleet, limit_s, waited_s, enough_s = self.fleet, self._limits.capacity_timeout_s, 0.0, 0.0
+        fleet = self.fleet
+        limit_s = self._limits.capacity_timeout_s
+        waited_s = 0.0
+        enough_s = 0.0
         fleet.poll(may_start=False)
         while True:
             count = len(best := fleet.best(self.workers.members, True))
@@ -143,7 +152,9 @@ class Supervisor:
                     on_shortage()
                     on_shortage = None
                 if waited_s > limit_s:
-                    last = f" The last one to be lost {fleet.last_end}" if fleet.last_end else ""
+                    last = ""
+                    if fleet.last_end:
+                        last = f" The last one to be lost {fleet.last_end}"
                     raise CheckpointError(
                         f"only {count} of the {fleet.minimum} workers of {placement.format_resources(fleet.resources)} "
                         f"that the group needs were there after capacity_timeout_s={limit_s:g}.{last}"
@@ -201,14 +212,20 @@ class Supervisor:
         return [worker.beat for worker in self.workers.members if worker.beat and not worker.end]
 
     def _watcher(self, on_progress: OnProgress | None) -> Callable[[float], None]:
-        workers, limit_s = self.workers, self._limits.step_timeout_s
-        steps, stuck_s, excused_s, paused_by = None, 0.0, 0.0, None
+        workers = self.workers
+        limit_s = self._limits.step_timeout_s
+        steps = None
+        stuck_s = 0.0
+        excused_s = 0.0
+        paused_by = None
 
         def on_poll(gap_s: float) -> None:
             nonlocal steps, stuck_s, excused_s, paused_by
             beats = [worker.beat for worker in workers.members if worker.beat]
             if (now := [beat.step for beat in beats]) != steps:
-                steps, stuck_s, excused_s = now, 0.0, 0.0
+                steps = now
+                stuck_s = 0.0
+                excused_s = 0.0
             elif any(beat.is_held_up for beat in beats) and excused_s < 2 * self._launch.settings.timeout_s:
                 excused_s += gap_s
             elif (stuck_s := stuck_s + gap_s) > limit_s:
@@ -227,7 +244,9 @@ class Supervisor:
 
     def _better_group(self) -> list[Worker]:
         best = self.fleet.best(self.workers.members)
-        return best if len(best) >= self.fleet.minimum and set(best) != set(self.workers.members) else []
+        if len(best) >= self.fleet.minimum and set(best) != set(self.workers.members):
+            return best
+        return []
 
     def _should_change(self) -> bool:
         best = self._better_group()
@@ -239,7 +258,8 @@ class Supervisor:
         )
 
     def _change(self) -> None:
-        draining, is_better = self._newly_draining(), bool(self._better_group())
+        draining = self._newly_draining()
+        is_better = bool(self._better_group())
         if draining or is_better:
             self.workers.run(Trainer.hold, bool(draining) or self.fleet.reserves_too_much)
             self._saved_for |= draining
@@ -263,16 +283,22 @@ class Supervisor:
     def _recover(self, error: LostError) -> Restored:
         if self._launch.settings.read_only:
             raise error  # it cannot tell what had been restored
-        began, cause, step = time.monotonic(), str(error).partition("\n")[0], None
+        began = time.monotonic()
+        cause = str(error).partition("\n")[0]
+        step = None
         while True:
             log.warning("recovering, since %s", str(error).partition("\n")[0])
             self._dismiss(cause, Ending.FAILED)
-            step = self.step if step is None else step
-            self._failures = 0 if self.step > self._furthest_step else self._failures
+            if step is None:
+                step = self.step
+            if self.step > self._furthest_step:
+                self._failures = 0
             self._failures += not isinstance(error, _GrowthError)
             self._furthest_step = max(self._furthest_step, self.step)
             if self._failures > self._limits.max_retries:
-                times = f" {self._failures} times without getting further" if self._failures > 1 else ""
+                times = ""
+                if self._failures > 1:
+                    times = f" {self._failures} times without getting further"
                 raise CheckpointError(f"the group has failed{times}: {error}")
             self.wait_for(0, self._on_shortage)
             try:
@@ -280,7 +306,8 @@ class Supervisor:
                 break
             except LostError as again:
                 error = again
-        size, seconds = len(self.workers.members), time.monotonic() - began
+        size = len(self.workers.members)
+        seconds = time.monotonic() - began
         self.recoveries = [
             *self.recoveries,
             Recovery(restored.step, size, restored.tier, seconds, max(0, step - restored.step), cause),
@@ -302,11 +329,13 @@ class Supervisor:
         lineages = [item for item in (self._lineage, *(beat.lineage for beat in heard + beats)) if item]
         self._lineage = max(lineages, key=lambda lineage: lineage.recency, default=None)
         # Only a rank that was there to the end has heard of every position in use.
-        self._is_lineage_final, self._is_formed = bool(beats), False
+        self._is_lineage_final = bool(beats)
+        self._is_formed = False
 
     def _form(self, recovering: bool = True) -> Restored:
         members = self.fleet.best(self.workers.members, with_draining=True)
-        self.workers = workers = Workers(self.fleet, members, self.workers.generation + 1)
+        workers = Workers(self.fleet, members, self.workers.generation + 1)
+        self.workers = workers
         try:
             workers.set_up(self._lineage.claim if self._lineage else None)
             restored = (
@@ -315,7 +344,8 @@ class Supervisor:
         except BaseException:
             workers.is_broken = True
             raise
-        self.step, self._is_formed = restored.step, True
+        self.step = restored.step
+        self._is_formed = True
         self.fleet.trim(workers.members)
         return restored
 

@@ -108,7 +108,8 @@ class Trainer(Hooks):
     """The actor. The user's code runs on one thread of its own, so that the actor can answer meanwhile."""
 
     def __init__(self, settings: Settings, stops_on: list[int] | None) -> None:
-        self._thread, self._transport = ThreadPoolExecutor(1, "trainer"), RayTransport()
+        self._thread = ThreadPoolExecutor(1, "trainer")
+        self._transport = RayTransport()
         self._is_signalled = False
         environment.adopt(settings.variables)
         end_without_head()
@@ -128,7 +129,8 @@ class Trainer(Hooks):
         self._step = 0
         self._metrics: Mapping[str, Any] | None = None
         self._checkpoint: CheckpointInfo | None = None  # one that holds the present state
-        self._was_called = self._is_paused = False
+        self._was_called = False
+        self._is_paused = False
 
     # On any thread
 
@@ -146,15 +148,24 @@ class Trainer(Hooks):
 
     @property
     def step_s(self) -> float:
-        return rank.step_s if (rank := getattr(self, "_rank", None)) else 0.0
+        if rank := getattr(self, "_rank", None):
+            return rank.step_s
+        return 0.0
 
     def request_stop(self) -> None:
         """Leave it to the driver, which no longer listens to a worker that it has had Ray end."""
         self._is_signalled = True
 
     def heartbeat(self) -> Heartbeat:
-        session, keeper = self._session, self._keeper.name if self._keeper else None
-        lineage, listeners = session.lineage if session else self._lineage, self._membership.listeners.addresses
+        session = self._session
+        keeper = None
+        if self._keeper:
+            keeper = self._keeper.name
+        if session:
+            lineage = session.lineage
+        else:
+            lineage = self._lineage
+        listeners = self._membership.listeners.addresses
         return Heartbeat(self._step, self.is_saving, keeper, lineage, listeners, self.step_s, self._is_signalled)
 
     def unreachable(self, hosts: list[str]) -> list[str]:
@@ -165,7 +176,8 @@ class Trainer(Hooks):
 
     def abort(self, generation: int, peers: frozenset[Address]) -> None:
         """End a generation's saves and then its collectives, since those return garbage and no error."""
-        self._aborted, session = max(self._aborted, generation), self._session
+        self._aborted = max(self._aborted, generation)
+        session = self._session
         if session and session.caller.generation > generation:
             return
         if session:
@@ -205,7 +217,9 @@ class Trainer(Hooks):
         self, generation: int, assigned: RankAssignment, master: tuple[str, int], claim: Claim | None
     ) -> Heartbeat:
         """Join a process group, and build the task in it."""
-        launch, device, size = self._launch, self._membership.device, assigned.world_size
+        launch = self._launch
+        device = self._membership.device
+        size = assigned.world_size
         caller = Caller(generation, assigned.rank, size)
         session = Session(self._transport, launch.settings, caller, launch.coordinator, self._keeper)
         session.on_lineage(self._lineage)
@@ -214,9 +228,11 @@ class Trainer(Hooks):
             raise ServiceError("the group has ended")
         session.patience.group_timeout_s = GroupTimeout(self._membership.join(generation, assigned, master))
         mesh = init_device_mesh(device.type, (size,))
-        self._context = context = TaskContext(device, assigned.rank, size, assigned.local_rank, mesh)
+        context = TaskContext(device, assigned.rank, size, assigned.local_rank, mesh)
+        self._context = context
         self._task = cloudpickle.loads(launch.task)()
-        context.state = state = self._task.setup(context)
+        state = self._task.setup(context)
+        context.state = state
         if not isinstance(state, dict):
             raise CheckpointError(f"setup must return the state, such as {{'model': model}}, not {state!r:.80}")
         entries.check_keys(state)
@@ -230,23 +246,34 @@ class Trainer(Hooks):
         last = self.heartbeat()
         if rank := vars(self).pop("_rank", None):
             rank.close(failing=True)
-        rank = self._task = self._session = self._metrics = self._checkpoint = None
+        rank = None
+        self._task = None
+        self._session = None
+        self._metrics = None
+        self._checkpoint = None
         vars(self).pop("_context", None)
-        self._lineage, self._step, self._was_called = last.lineage, 0, False  # as for a worker that is new
+        self._lineage = last.lineage
+        self._step = 0
+        self._was_called = False  # as for a worker that is new
         self._membership.leave()
         return last
 
     def train(self, until_step: int) -> Trained:
-        rank, context, first = self._rank, self._context, self._step
+        rank = self._rank
+        context = self._context
+        first = self._step
         if self._was_called and self._launch.settings.has_memory_tier:
             self.hold(durable=False)  # a recovery must not undo what the call did
-        self._was_called = self._is_paused = False
+        self._was_called = False
+        self._is_paused = False
         while self._step < until_step and not (rank.should_stop or self._is_paused):
-            self._checkpoint, context.step = None, self._step + 1
+            self._checkpoint = None
+            context.step = self._step + 1
             metrics = self._task.step(context)
             if self._step == first:
                 as_metrics(metrics)  # refuse now what the first save would
-            self._step, self._metrics = context.step, metrics
+            self._step = context.step
+            self._metrics = metrics
             self.boundary()
         self._tell_step()
         if self._step < until_step and not rank.should_stop:
@@ -272,7 +299,8 @@ class Trainer(Hooks):
 
     def save(self, kind: str, durable: bool = True) -> CheckpointInfo:
         """Save and wait. A durable save that is lost with the coordinator or a keeper is made again."""
-        rank, tries = self._rank, _SAVE_TRIES if durable else 1
+        rank = self._rank
+        tries = _SAVE_TRIES if durable else 1
         with rank.saver.held_up.running():
             while True:
                 try:
@@ -300,7 +328,8 @@ class Trainer(Hooks):
             raise CheckpointError(f"{type(self._task).__name__} has no method {name!r}")
         self._rank.saver.fence()
         self._rank.saver.forget_last()
-        self._checkpoint, self._was_called = None, True
+        self._checkpoint = None
+        self._was_called = True
         args, kwargs = cloudpickle.loads(payload)
         return cloudpickle.dumps(method(*args, **kwargs))
 
@@ -315,8 +344,10 @@ class Trainer(Hooks):
 
     def on_restore(self, restored: Restored) -> None:
         if restored.source is not None:
-            self._step = self._context.step = restored.step
-            self._checkpoint, self._metrics = self._rank.restorer.whole, self._rank.restorer.metrics
+            self._step = restored.step
+            self._context.step = self._step
+            self._checkpoint = self._rank.restorer.whole
+            self._metrics = self._rank.restorer.metrics
         self._tell_step()
 
     def _tell_step(self) -> None:

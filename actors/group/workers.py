@@ -32,10 +32,12 @@ class Workers:
     """Calls all ranks at once. After a call that leaves them out of step, `is_broken`, only `dismiss` is of use."""
 
     def __init__(self, fleet: Fleet, members: Sequence[Worker], generation: int) -> None:
-        self._fleet, self.generation = fleet, generation
+        self._fleet = fleet
+        self.generation = generation
         assignments = placement.assignments([worker.location for worker in members if worker.location])
         assigned = sorted(zip(assignments, members, strict=True), key=lambda item: item[0].rank)
-        self.assignments, self.members = [assignment for assignment, _ in assigned], [worker for _, worker in assigned]
+        self.assignments = [assignment for assignment, _ in assigned]
+        self.members = [worker for _, worker in assigned]
         self.is_broken = False
         self._progress: ray.ObjectRef | None = None
 
@@ -60,7 +62,8 @@ class Workers:
 
     def progress(self) -> tuple[int, dict[str, float]] | None:
         """Rank 0's step and metrics, if it has answered since the last call."""
-        call, answer = self._progress, None
+        call = self._progress
+        answer = None
         if call and ray.wait([call], timeout=0)[0]:
             with suppress(RayError):
                 answer = ray.get(call)
@@ -70,9 +73,11 @@ class Workers:
 
     def dismiss(self, timeout_s: float) -> list[Heartbeat]:
         """End the process group and keep its processes, except those that stay stuck. Returns their last beats."""
-        self.is_broken, beats = True, []
+        self.is_broken = True
+        beats = []
         calls = {run_on(worker.handle, Trainer.dismiss): worker for worker in self._abort(self.members)}
-        waited_s = aborted_s = 0.0
+        waited_s = 0.0
+        aborted_s = 0.0
         while calls:
             for call in ray.wait(list(calls), num_returns=len(calls), timeout=_POLL_S)[0]:
                 worker = calls.pop(call)
@@ -114,12 +119,14 @@ class Workers:
         failures: list[tuple[int, Failure]] = []
         deadline = float("inf")
         # Whatever ends this early, Ctrl-C too, leaves ranks in the middle of the call.
-        was_broken, self.is_broken = self.is_broken, True
+        was_broken = self.is_broken
+        self.is_broken = True
         while (ranks or any(failure.is_transport for _, failure in failures)) and time.monotonic() < deadline:
             for call in _ready(list(ranks)):
                 rank = ranks.pop(call)
                 try:
-                    results[rank] = result = ray.get(call)
+                    result = ray.get(call)
+                    results[rank] = result
                 except RayError as error:
                     self._fleet.discard(self.members[rank], f"died: {cause_of(error)}")
                     continue
@@ -139,7 +146,10 @@ class Workers:
         if failures:
             rank, failure = min(failures, key=lambda item: item[1].is_transport)
             alike = failure.is_ours and len(failures) == len(calls)
-            kind = LostError if failure.is_transport else type(failure.error)
+            if failure.is_transport:
+                kind = LostError
+            else:
+                kind = type(failure.error)
             raise kind(str(failure.error) if alike else f"rank {rank} failed: {failure.error}")
         return [results[rank] for rank in range(len(calls))]
 

@@ -35,7 +35,8 @@ class Lease:
         global _leases, _private
         with _lock:
             if not ray.is_initialized():
-                _leases, _private = 0, None
+                _leases = 0
+                _private = None
                 if address is None:
                     node = NodeSpec(is_head=True, ip=LOOPBACK, has_workers=True)
                     _private = Relay(Cluster("", is_private=True, token=internals.own_token()), node, signals)
@@ -57,7 +58,8 @@ class Lease:
         global _leases
         with _lock:
             _leases -= self.is_ours
-            is_last, self.is_ours = self.is_ours and _leases == 0, False
+            is_last = self.is_ours and _leases == 0
+            self.is_ours = False
             if is_last:
                 _disconnect()
 
@@ -108,7 +110,10 @@ def end_without_head() -> None:
         misses = 0
         while misses < _MISSES:
             next_at = time.monotonic() + patience_s / _MISSES
-            misses = 0 if answers(head, patience_s / _MISSES) else misses + 1
+            if answers(head, patience_s / _MISSES):
+                misses = 0
+            else:
+                misses = misses + 1
             time.sleep(max(0, next_at - time.monotonic()))
         os._exit(1)
 
@@ -124,7 +129,9 @@ class Watch:
     def __init__(self, silence_s: float, refusal_s: float) -> None:
         self._limits = {Reply.SILENT: silence_s, Reply.REFUSED: refusal_s}
         context = ray.get_runtime_context()
-        self._head, self._node, self._raylet = context.gcs_address, context.get_node_id(), internals.raylet_address()
+        self._head = context.gcs_address
+        self._node = context.get_node_id()
+        self._raylet = internals.raylet_address()
         self._heard_at = time.monotonic()
 
     def check(self) -> str | None:
@@ -134,7 +141,8 @@ class Watch:
         except AuthenticationError:
             return f"Ray's head at {self._head} is gone, and another has taken its place"
         except RayError:
-            reply, is_node_alive = probe(self._head, _ASKING_S), True
+            reply = probe(self._head, _ASKING_S)
+            is_node_alive = True
         if reply is Reply.ACCEPTED:
             self._heard_at = time.monotonic()
         is_node_alive &= probe(self._raylet, _ASKING_S) is not Reply.REFUSED
@@ -142,4 +150,6 @@ class Watch:
             not is_node_alive or time.monotonic() > self._heard_at + self._limits[reply]
         ):
             return f"Ray's head at {self._head} {'is gone' if reply is Reply.REFUSED else 'does not answer'}"
-        return None if is_node_alive else "the Ray node of this host is gone"
+        if is_node_alive:
+            return None
+        return "the Ray node of this host is gone"

@@ -20,7 +20,9 @@ from ckpt_service.protocol.processes import command_lines
 def running_address() -> str | None:
     """Find the cluster that `ray.init()` would join: that of RAY_ADDRESS, or else of this user's `ray start`."""
     if address := os.environ.get("RAY_ADDRESS"):
-        return None if address == "local" else address
+        if address == "local":
+            return None
+        return address
     folder = os.environ.get("RAY_TMPDIR", os.environ.get("TMPDIR", "/tmp"))
     with suppress(OSError):
         address = Path(folder, "ray", "ray_current_cluster").read_text().strip()

@@ -26,7 +26,8 @@ def own_token() -> str:
     with suppress(AuthenticationError):  # its file is empty, as after a write to a full disk
         if loader.has_token(ignore_auth_mode=True):
             return loader.get_raw_token(ignore_auth_mode=True)
-    os.environ[TOKEN_VARIABLE] = token = secrets.token_hex(32)
+    token = secrets.token_hex(32)
+    os.environ[TOKEN_VARIABLE] = token
     loader.reset_cache()
     return token
 
@@ -53,7 +54,9 @@ def reread_settings() -> None:
 
 def keeping_to_loopback(is_local: bool) -> AbstractContextManager[object]:
     """Keep Ray from putting this host's outer address in the place of loopback's."""
-    return patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False) if is_local else nullcontext()
+    if is_local:
+        return patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False)
+    return nullcontext()
 
 
 def may_autoscale() -> bool:
@@ -110,7 +113,9 @@ def ray_train_num_to_keep() -> int | None:
     from ray.train.v2._internal.execution.context import get_train_context
 
     config = get_train_context().train_run_context.run_config.checkpoint_config
-    return config.num_to_keep if config else None
+    if not config:
+        return None
+    return config.num_to_keep
 
 
 def stop_relaying_logs() -> None:

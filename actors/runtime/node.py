@@ -45,7 +45,8 @@ class PrivateNode(Node):
 
     def __init__(self, spec: NodeSpec, folder: str, address: str | None) -> None:
         """`address` is that of the head to join, or the one that a head takes again."""
-        self._spec, self._log_sizes = spec, dict[Path, int]()
+        self._spec = spec
+        self._log_sizes = dict[Path, int]()
         ensure_token_if_auth_enabled()
         options: dict[str, Any] = {"gcs_address": address}
         if spec.is_head:
@@ -71,11 +72,13 @@ class PrivateNode(Node):
         """Start no dashboard."""
 
     def start_raylet(self, *args: Any, **options: Any) -> None:
-        start, flags = services.start_ray_process, _NO_DASHBOARD + _NO_RUNTIME_ENVS * (not self._spec.has_workers)
+        start = services.start_ray_process
+        flags = _NO_DASHBOARD + _NO_RUNTIME_ENVS * (not self._spec.has_workers)
         with patch.object(services, "start_ray_process", lambda line, *a, **k: start(line + flags, *a, **k)):
             super().start_raylet(*args, **options)
         # Ray gives a raylet 30 s from here, which a loaded host can miss.
-        raylet, client = self.all_processes["raylet"][0].process, cast(Any, self.get_gcs_client())
+        raylet = self.all_processes["raylet"][0].process
+        client = cast(Any, self.get_gcs_client())
         while self.node_id not in [node.hex() for node in client.get_all_node_info()]:
             if raylet.poll() is not None:
                 said = Path(self.get_logs_dir_path(), "raylet.err").read_text(errors="replace").strip()

@@ -82,7 +82,9 @@ class Driver:
     """Connects to Ray, serves the parent, and ends with it or with the head."""
 
     def __init__(self, link: Link, greeting: Greeting, parent: int) -> None:
-        self._link, self._greeting, self._parent = link, greeting, parent
+        self._link = link
+        self._greeting = greeting
+        self._parent = parent
         self._server = Server()
         self._node: PrivateNode | None = None
         self._is_connected = False

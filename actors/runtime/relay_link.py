@@ -64,7 +64,9 @@ class Link:
     def __init__(self, end: socket.socket) -> None:
         end.setblocking(True)
         end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("ll", _SEND_S, 0))
-        self._socket, self._connection, self._lock = end, Connection(os.dup(end.fileno())), threading.Lock()
+        self._socket = end
+        self._connection = Connection(os.dup(end.fileno()))
+        self._lock = threading.Lock()
 
     def send(self, *message: Any) -> None:
         """Send a message, or else end the link. Whoever receives learns of that."""
@@ -98,7 +100,8 @@ class Relay:
         self, cluster: Cluster, node: NodeSpec | None, signals: Collection[int] = (), stop: Stop | None = None
     ) -> None:
         self.end: str | None = None  # why it has ended
-        self._numbers, self._lock = itertools.count(1), threading.Lock()
+        self._numbers = itertools.count(1)
+        self._lock = threading.Lock()
         self._calls: dict[int, futures.Future[Any]] = {0: (started := futures.Future[Any]())}
         try:
             self._folder = NodeFolder() if node else None
@@ -108,7 +111,9 @@ class Relay:
         self._receiving = threading.Thread(target=self._receive, name="ckpt-relay", daemon=True)
         self._receiving.start()
         try:
-            folder = self._folder.path if self._folder else None
+            folder = None
+            if self._folder:
+                folder = self._folder.path
             self._link.send(Greeting(cluster, node, folder, sys.argv[0] if sys.argv else ""))
             futures.wait([started, stop] if stop else [started], STARTING_S, futures.FIRST_COMPLETED)
             if not started.done():
@@ -121,7 +126,8 @@ class Relay:
 
     def send(self, method: str, *args: Any) -> futures.Future[Any]:
         """Begin a call to a method of the relay's `Server`."""
-        answer, number = futures.Future[Any](), next(self._numbers)
+        answer = futures.Future[Any]()
+        number = next(self._numbers)
         with self._lock:
             if self.end:
                 answer.set_exception(DisconnectedError(self.end))
@@ -156,7 +162,8 @@ class Relay:
             try:
                 value = cloudpickle.loads(pickled)
             except Exception as error:
-                is_error, value = True, error
+                is_error = True
+                value = error
             if number is None:
                 self.end = self.end or value
             elif answer := self._calls.pop(number, None):
@@ -187,7 +194,10 @@ def _spawn(
 ) -> tuple[subprocess.Popen[bytes], Link]:
     ours, theirs = socket.socketpair()
     with theirs:
-        descriptors = [theirs.fileno(), folder.descriptor] if folder else [theirs.fileno()]
+        if folder:
+            descriptors = [theirs.fileno(), folder.descriptor]
+        else:
+            descriptors = [theirs.fileno()]
         arguments = "ckpt_service.actors.runtime.relay", str(theirs.fileno()), str(os.getpid())
         process = start_apart(arguments, descriptors, signals, env, output=2)
     return process, Link(ours)

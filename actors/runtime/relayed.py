@@ -59,7 +59,8 @@ class RelayedTransport(Transport):
         return _Relayed(self, self.relay.call("find", name))
 
     def connect(self, cluster: Cluster | None, host: Host) -> Cluster:
-        self._signals, self._spec = host.signals, None
+        self._signals = host.signals
+        self._spec = None
         if cluster is None and (address := running_address()):
             cluster = Cluster(address)
         elif cluster is None:
@@ -69,7 +70,10 @@ class RelayedTransport(Transport):
         elif cluster.is_private and host.starts_node:
             self._spec = NodeSpec(False, address_towards(split_address(cluster.address)[0]), host.ranks)
         self.relay = Relay(cluster, self._spec, host.signals)
-        self._job_file = JobFile(host.url, self.relay.cluster) if host.url else None
+        if host.url:
+            self._job_file = JobFile(host.url, self.relay.cluster)
+        else:
+            self._job_file = None
         return self.relay.cluster
 
     def reconnect(self, stop: Stop) -> None:
@@ -83,7 +87,8 @@ class RelayedTransport(Transport):
         if self._job_file:
             self._job_file.remove()
         if relay := getattr(self, "relay", None):
-            deadline, is_in_use = time.monotonic() + patience_s, self._spec is not None
+            deadline = time.monotonic() + patience_s
+            is_in_use = self._spec is not None
             with suppress(CheckpointError):
                 while is_in_use and time.monotonic() < deadline:
                     is_in_use = bool(self.names(COORDINATOR) + self.names(READER))

@@ -70,7 +70,9 @@ class RayTransport(Transport):
     @property
     def memory_threshold(self) -> float:
         is_watched = internals.setting("memory_monitor_refresh_ms", 250) > 0
-        return internals.setting("memory_usage_threshold", 0.95) if is_watched else 1.0
+        if not is_watched:
+            return 1.0
+        return internals.setting("memory_usage_threshold", 0.95)
 
     def names(self, prefix: str) -> list[str]:
         actors = ray.util.list_named_actors(all_namespaces=True)
@@ -83,14 +85,19 @@ class RayTransport(Transport):
         return internals.draining_nodes()
 
     def connect(self, cluster: Cluster | None, host: Host) -> Cluster:
-        self.lease = lease = Lease(cluster.address if cluster else running_address(), host.signals)
-        self._job_file = JobFile(host.url, lease.cluster) if host.url else None
+        lease = Lease(cluster.address if cluster else running_address(), host.signals)
+        self.lease = lease
+        if host.url:
+            self._job_file = JobFile(host.url, lease.cluster)
+        else:
+            self._job_file = None
         return Cluster(lease.cluster.address)  # no other host is to add a node to it
 
     def disconnect(self, patience_s: float = 0) -> None:
         if self._job_file:
             self._job_file.remove()
-        lease, self.lease = self.lease, None
+        lease = self.lease
+        self.lease = None
         if lease:
             lease.release()
 
@@ -143,11 +150,9 @@ def cause_of(error: BaseException) -> str:
     text = " ".join(line.strip() for line in str(error).splitlines() if line.strip() and not line.startswith("\t"))
     if isinstance(error, ActorUnavailableError):
         return "its process or its node cannot be reached"
-    return (
-        "its process ended abruptly, as after a kill, a crash or running out of memory"
-        if "a connection error" in text
-        else text
-    )
+    if "a connection error" in text:
+        return "its process ended abruptly, as after a kill, a crash or running out of memory"
+    return text
 
 
 def _check_connected() -> None:

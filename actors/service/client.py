@@ -105,8 +105,11 @@ class RunClient:
             if found := self._newest(self._transport):
                 return found
             self._disconnect()
-        where = f" or on the Ray cluster at {running}" if running else ", and RAY_ADDRESS is not set"
-        where = " or on this process's Ray cluster" if is_on_ray() else where
+        where = ", and RAY_ADDRESS is not set"
+        if running:
+            where = f" or on the Ray cluster at {running}"
+        if is_on_ray():
+            where = " or on this process's Ray cluster"
         raise CheckpointError(f"no live job has the run {self.url} on this host{where}")
 
     def _newest(self, transport: Transport) -> tuple[Peer[Coordinator], RunStatus] | None:
@@ -120,7 +123,8 @@ class RunClient:
         return max(found, key=lambda item: item[1].epoch, default=None)
 
     def _disconnect(self) -> None:
-        transport, self._transport = self._transport, None
+        transport = self._transport
+        self._transport = None
         if transport:
             transport.disconnect()
 

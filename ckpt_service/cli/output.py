@@ -33,7 +33,9 @@ def print_json(value: Any) -> None:
         if isinstance(item, list | tuple):
             return [strict(inner) for inner in item]
         # JSON has no NaN, which a loss can be.
-        return str(item) if isinstance(item, float) and not math.isfinite(item) else item
+        if isinstance(item, float) and not math.isfinite(item):
+            return str(item)
+        return item
 
     click.echo(json.dumps(strict(value), indent=2))
 
@@ -61,7 +63,8 @@ def show_log() -> None:
             print(printable(record.getMessage()), file=sys.stderr)
 
     logger = logging.getLogger("ckpt_service")
-    logger.handlers, logger.propagate = [Handler()], False
+    logger.handlers = [Handler()]
+    logger.propagate = False
 
 
 @contextmanager

@@ -79,7 +79,9 @@ def source_options(command: Callable[..., None]) -> Callable[..., None]:
             "rename": rename or None,
             "trust_pickle": trust_pickle,
         }
-        names = _read_names(param_names.read(), param_names.name) if param_names else None
+        names = None
+        if param_names:
+            names = _read_names(param_names.read(), param_names.name)
         command(make_source=functools.partial(Source, param_names=names, **options), **others)
 
     return wrapper
@@ -88,6 +90,8 @@ def source_options(command: Callable[..., None]) -> Callable[..., None]:
 def _read_names(data: bytes, path: str) -> Any:
     try:
         text = data.decode(json.detect_encoding(data)).strip()
-        return json.loads(text) if text.startswith(("[", "{")) else text.split()
+        if text.startswith(("[", "{")):
+            return json.loads(text)
+        return text.split()
     except ValueError as error:
         raise CheckpointError(f"cannot read the names in {path}: {error}") from None

@@ -19,7 +19,10 @@ def find_task(reference: str, settings: Mapping[str, str]) -> Callable[[], Any]:
     where, _, name = reference.rpartition(":")
     if not where or not name:
         raise CheckpointError(f"give the task as module:Name or file.py:Name, not {reference!r}")
-    module = _load_file(where) if where.endswith(".py") else _import(where)
+    if where.endswith(".py"):
+        module = _load_file(where)
+    else:
+        module = _import(where)
     task = getattr(module, name, None)
     if not callable(task):
         raise CheckpointError(f"{where} defines no class or function {name}")
@@ -49,7 +52,8 @@ def _load_file(path: str) -> ModuleType:
     if not os.path.isfile(path) or spec is None or spec.loader is None:
         raise CheckpointError(f"there is no file {path}")
     sys.path.insert(0, os.path.dirname(path))
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    module = importlib.util.module_from_spec(spec)
+    sys.modules[spec.name] = module
     spec.loader.exec_module(module)
     # Workers on other nodes need not have the file.
     cloudpickle.register_pickle_by_value(module)

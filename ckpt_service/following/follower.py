@@ -58,19 +58,30 @@ def follow(
         process_group: Ranks that all follow, and get the same versions, as those of a sharded module must.
         storage_options: For fsspec, such as an endpoint and credentials.
     """
-    keys = [only] if isinstance(only, str) else list(only) if isinstance(only, Iterable) else only
+    if isinstance(only, str):
+        keys = [only]
+    elif isinstance(only, Iterable):
+        keys = list(only)
+    else:
+        keys = only
     state_keys(keys or ())
     if seconds("lease_s", lease_s) > MAX_LEASE_S:
         raise CheckpointError(f"lease_s must be at most {MAX_LEASE_S:g}, not {lease_s!r}")
-    patience_s = None if timeout_s is None else seconds("timeout_s", timeout_s)
+    patience_s = None
+    if timeout_s is not None:
+        patience_s = seconds("timeout_s", timeout_s)
     group_size(group := process_group or ALONE)
     return Follower(Location.of(url, storage_options), keys, lease_s, group).versions(patience_s)
 
 
 class Follower:
     def __init__(self, location: Location, keys: list[str], lease_s: float, group: Group) -> None:
-        self._location, self._keys, self._lease_s, self._group = location, keys, lease_s, group
-        self._run, self._token = Run(location.open()), uuid.uuid4().hex
+        self._location = location
+        self._keys = keys
+        self._lease_s = lease_s
+        self._group = group
+        self._run = Run(location.open())
+        self._token = uuid.uuid4().hex
         self._job = _Job(location.url)
         self._last: Attempt | None = None
         self._passed_over: set[Attempt] = set()
@@ -113,7 +124,8 @@ class Follower:
         return Lease.shared(self._location, self._run, self._job.transport, self._lease_s, **described)
 
     def _next(self, timeout_s: float | None) -> Lease | None:
-        began, may_have_changed = time.monotonic(), True
+        began = time.monotonic()
+        may_have_changed = True
         while True:
             has_finished = False
             if not self._job.is_connected:
@@ -134,7 +146,8 @@ class Follower:
             time.sleep(POLL_S * may_have_changed)
 
     def _lease_newest(self, snapshot: Snapshot | None) -> Lease | None:
-        last, run = self._last, self._run
+        last = self._last
+        run = self._run
         if snapshot and snapshot.attempt == last:
             return None
         if snapshot and (last is None or snapshot.attempt > last) and (lease := self._from_memory(snapshot)):
@@ -156,7 +169,10 @@ class Follower:
             info = standings.of(attempt)
             if info.is_good:
                 return lease_checkpoint(self._run, attempt, self._token, self._lease_s)
-            why = divergence(info.step, info.diverged) if info.diverged else f"{info.path} has been found damaged"
+            if info.diverged:
+                why = divergence(info.step, info.diverged)
+            else:
+                why = f"{info.path} has been found damaged"
         except DamageError as error:
             if not self._run.is_committed(attempt) or is_being_deleted(self._run, attempt):
                 return None
@@ -182,7 +198,8 @@ class _Job:
         self.transport: Transport | None = None
         self._seen: str | None = None
         self._epoch: int | None = None
-        self._search_at = self._pause_s = 0.0
+        self._search_at = 0.0
+        self._pause_s = 0.0
 
     @property
     def is_connected(self) -> bool:
@@ -190,11 +207,14 @@ class _Job:
 
     def search(self, epoch: int | None) -> None:
         if epoch is None or epoch != self._epoch:
-            self._epoch, self._search_at, self._pause_s = epoch, 0.0, POLL_S
+            self._epoch = epoch
+            self._search_at = 0.0
+            self._pause_s = POLL_S
         if time.monotonic() >= self._search_at:
             try:
                 coordinator, self.transport = self._client._locate()
-                self._coordinator, self._pause_s = replace(coordinator, timeout_s=_SILENCE_S), POLL_S
+                self._coordinator = replace(coordinator, timeout_s=_SILENCE_S)
+                self._pause_s = POLL_S
             except CheckpointError:
                 self.disconnect()
             self._search_at = time.monotonic() + self._pause_s
@@ -205,11 +225,13 @@ class _Job:
         if self._coordinator:
             with suppress(CheckpointError):
                 if answer := self._coordinator.call(Coordinator.wait_for_change, self._seen, timeout_s):
-                    is_news, self._seen = answer[0] != self._seen, answer[0]
+                    is_news = answer[0] != self._seen
+                    self._seen = answer[0]
                     return answer[1], is_news
             self.disconnect()
         return None, True
 
     def disconnect(self) -> None:
-        self._coordinator = self.transport = None
+        self._coordinator = None
+        self.transport = None
         self._client.__exit__(None)

@@ -41,7 +41,9 @@ class Lease:
 
     @property
     def tier(self) -> Tier:
-        return Tier.MEMORY if self.snapshot else Tier.STORAGE
+        if self.snapshot:
+            return Tier.MEMORY
+        return Tier.STORAGE
 
     def describe(self) -> dict[str, Any]:
         """Give what `shared` takes, as JSON."""
@@ -89,7 +91,8 @@ def lease_snapshot(
     holders = [[min(names, key=lambda name: snapshot.nodes[name] != node)] for names in snapshot.holders]
     snapshot = snapshot._replace(holders=holders, metadata_holders=snapshot.metadata_holders[:1])
     names = dict.fromkeys([*snapshot.metadata_holders, *(name for (name,) in holders)])
-    keepers, position = [transport.peer(Keeper, name, _SILENCE_S) for name in names], snapshot.attempt.position
+    keepers = [transport.peer(Keeper, name, _SILENCE_S) for name in names]
+    position = snapshot.attempt.position
 
     def release() -> None:
         for keeper in keepers:

@@ -49,7 +49,10 @@ class Version:
     """
 
     def __init__(self, lease: Lease, keys: list[str], seen: Seen, group: Group) -> None:
-        self._lease, self._keys, self._seen, self._group = lease, keys, seen, group
+        self._lease = lease
+        self._keys = keys
+        self._seen = seen
+        self._group = group
         self.step: int = lease.checkpoint.step
         self.metrics: dict[str, float] = dict(lease.checkpoint.manifest.metrics)
         self.tier: str = lease.tier.value
@@ -108,7 +111,8 @@ class Version:
         if not is_module(module):
             raise CheckpointError(f"load_into takes a module, not a {type(module).__name__}")
         state: dict[str, Any] = {(key := self._key(key)): module}
-        source, updates = Source(self._lease.checkpoint.path, only=[key]), list[Update]()
+        source = Source(self._lease.checkpoint.path, only=[key])
+        updates = list[Update]()
 
         def read() -> str:
             with self._reading():
@@ -127,13 +131,16 @@ class Version:
     def _key(self, key: str | None) -> str:
         if key is not None and key not in self._keys:
             raise CheckpointError(f"follow was given only={self._keys}, which lacks {key!r}")
-        return self._keys[0] if key is None else key
+        if key is not None:
+            return key
+        return self._keys[0]
 
     def _read_batch(
         self, saved: Saved, names: list[Name], dtype: torch.dtype | None, device: Any
     ) -> dict[Name, Tensor]:
         """Read the first of `names`, as many as make a batch."""
-        batch, room = dict[Name, Tensor](), BATCH_BYTES
+        batch = dict[Name, Tensor]()
+        room = BATCH_BYTES
         for name in dict.fromkeys(names):
             info = saved.tensors[name]
             if (room := room - info.nbytes) < 0 and batch:

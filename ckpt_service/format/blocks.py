@@ -35,7 +35,8 @@ class Blocks(NamedTuple):
     @classmethod
     def of(cls, piece_sizes: Ints, block_bytes: int) -> "Blocks":
         counts = -(-piece_sizes // block_bytes)
-        firsts, pieces = edges_of(counts), np.repeat(np.arange(len(counts)), counts)
+        firsts = edges_of(counts)
+        pieces = np.repeat(np.arange(len(counts)), counts)
         starts = (np.arange(len(pieces)) - firsts[pieces]) * block_bytes
         return cls(pieces, starts, np.minimum(piece_sizes[pieces] - starts, block_bytes), firsts)
 
@@ -80,6 +81,7 @@ def checksums_of(data: memoryview, edges: Sequence[int], grain_bytes: int = GRAI
     """Hash the blocks between `edges`. `data` starts at the first of them."""
     found = []
     for start, end in itertools.pairwise(edges):
-        block, lacking = data[start - edges[0] : end - edges[0]], (start - end) % grain_bytes
+        block = data[start - edges[0] : end - edges[0]]
+        lacking = (start - end) % grain_bytes
         found.append(xxh3_64_intdigest(b"".join((block, bytes(lacking))) if lacking else block))
     return found

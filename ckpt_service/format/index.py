@@ -41,7 +41,9 @@ def base_in_index(data: bytes, path: str) -> Attempt | None:
     """Find which base a save will name, while it has an index and no manifest yet."""
     body = unseal(data, path)
     with parsing(path):
-        return Attempt.decode(body["base"]) if body.get("base") else None
+        if not body.get("base"):
+            return None
+        return Attempt.decode(body["base"])
 
 
 @dataclass(frozen=True)
@@ -64,4 +66,6 @@ class Index:
 
 
 def _names(listed: Iterable[object] | None) -> tuple[Name, ...] | None:
-    return None if listed is None else tuple(map(as_name, listed))
+    if listed is None:
+        return None
+    return tuple(map(as_name, listed))

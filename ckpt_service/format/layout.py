@@ -101,7 +101,10 @@ class Table(NamedTuple):
 
     def tiles(self, shape: Shape) -> bool:
         """Whether the pieces hold each element once."""
-        whole = Region.span(0, math.prod(shape)) if self.flat else Region.whole(shape)
+        if self.flat:
+            whole = Region.span(0, math.prod(shape))
+        else:
+            whole = Region.whole(shape)
         return tile_exactly(self.starts, self.sizes, whole)
 
     def take(self, rows: Any) -> "Table":
@@ -133,7 +136,8 @@ class PackedTable(NamedTuple):
         columns = np.frombuffer(raw, "<i8").reshape(width, self.rows).cumsum(axis=1)
         if (columns < 0).any() or (np.diff(columns[0], append=world_size - 1) < 0).any():
             raise ValueError("a table has negative numbers, ranks out of order or one that there is not")
-        starts, sizes = columns[1 : 1 + self.dims].T, columns[1 + self.dims :].T
+        starts = columns[1 : 1 + self.dims].T
+        sizes = columns[1 + self.dims :].T
         if (np.log2(sizes.clip(1)).sum(axis=1) > math.log2(MAX_ELEMENTS)).any():
             raise ValueError("a piece is past the limit of 2**48 elements")
         return Table(bool(self.flat), tuple(map(natural, self.order)), columns[0], starts, sizes)
@@ -178,13 +182,17 @@ class Layout:
             name: Any, dtype: Any, itemsize: Any, shape: Any, role: Any, device: Any, table: Any, order: Any = None
         ) -> tuple[Name, TensorInfo, int]:
             shape = as_shape(shape)
-            order = None if order is None else as_order(order, shape)
+            if order is None:
+                order = None
+            else:
+                order = as_order(order, shape)
             if not 0 < natural(itemsize) <= 16 or natural(table) >= len(tables):
                 raise ValueError(f"tensor {format_name(name)} has an impossible item size, or no table")
             return as_name(name), TensorInfo(str(dtype), itemsize, shape, Role(role), str(device), order), table
 
         rows = [row(*fields) for fields in body["tensors"]]
-        tensors, variants = {name: info for name, info, _ in rows}, [row(*item) for item in body.get("variants", ())]
+        tensors = {name: info for name, info, _ in rows}
+        variants = [row(*item) for item in body.get("variants", ())]
         if any(name not in tensors for name, _, _ in variants):
             raise ValueError("it has a variant of a tensor that it does not have")
         return cls(

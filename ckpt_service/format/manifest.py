@@ -57,8 +57,12 @@ class Attempt(NamedTuple):
     @classmethod
     def parse(cls, name: str) -> "Attempt | None":
         match = _ATTEMPT.fullmatch(name)
-        attempt = cls(Position(int(match[1]), int(match[2])), int(match[3])) if match else None
-        return attempt if attempt and attempt.name == name else None
+        attempt = None
+        if match:
+            attempt = cls(Position(int(match[1]), int(match[2])), int(match[3]))
+        if attempt and attempt.name == name:
+            return attempt
+        return None
 
     @classmethod
     def decode(cls, fields: Any) -> "Attempt":
@@ -112,8 +116,10 @@ class Manifest:
         with parsing(path):
             if not body["world_size"]:
                 raise ValueError("it has no ranks")
-            base, ranking = body.get("base"), body.get("ranking")
-            origin, replaces = body.get("origin"), body.get("replaces")
+            base = body.get("base")
+            ranking = body.get("ranking")
+            origin = body.get("origin")
+            replaces = body.get("replaces")
             return cls(
                 run_id=str(body["run_id"]),
                 position=Position(*map(natural, body["position"])),

@@ -55,15 +55,20 @@ class Part:
     @classmethod
     def plan(cls, keys: Hashes, sizes: Ints, block_bytes: int, object_bytes: int, split: int = 0) -> Self:
         """Lay out a stream whose checksums are yet to come. The piece numbered `split` starts an object."""
-        offsets, blocks = edges_of(sizes), edges_of(Blocks.of(sizes, block_bytes).sizes)
-        objects, edges = [0], blocks.tolist()
+        offsets = edges_of(sizes)
+        blocks = edges_of(Blocks.of(sizes, block_bytes).sizes)
+        objects = [0]
+        edges = blocks.tolist()
         for end in offsets[[split, -1]].tolist():
             objects += coarser(edges, object_bytes, objects[-1], end)[1:]
         return cls(keys, offsets[:-1], block_bytes, blocks, np.array(objects), np.zeros(len(blocks) - 1, np.uint64))
 
     def inheriting(self, split: int) -> Self:
         """Leave the pieces from `split` on to the base. It must be where `plan` has started an object."""
-        end = self.offsets[split] if split < len(self.offsets) else self.stream_bytes
+        if split < len(self.offsets):
+            end = self.offsets[split]
+        else:
+            end = self.stream_bytes
         blocks = self.blocks[self.blocks <= end]
         return replace(
             self,
@@ -125,7 +130,9 @@ class Part:
     def offset_of(self, key: int) -> int | None:
         keys, offsets = self._by_key
         at = bisect.bisect_left(keys, key)
-        return offsets[at] if at < len(keys) and keys[at] == key else None
+        if at < len(keys) and keys[at] == key:
+            return offsets[at]
+        return None
 
     def inherits(self, key: int) -> bool:
         return key in self._inherited
@@ -146,9 +153,13 @@ class Part:
     def decode(cls, data: bytes, path: str, checksum: int | None = None) -> Self:
         body = unseal(data, path, checksum)
         with parsing(path):
-            values, block_bytes = dict(body["values"]), natural(body["block_bytes"])
+            values = dict(body["values"])
+            block_bytes = natural(body["block_bytes"])
             _require(0 < block_bytes <= MAX_BLOCK_BYTES and {bytes}.issuperset(map(type, values.values())))
-            decode = cls._decode if version_of(data) > 1 else cls._decode_format_1
+            if version_of(data) > 1:
+                decode = cls._decode
+            else:
+                decode = cls._decode_format_1
             return replace(decode(body, block_bytes), values=values)
 
     @classmethod
@@ -158,15 +169,18 @@ class Part:
         _require(len(keys) == len(sizes) and ((sizes >= 0) & (sizes <= len(checksums) * block_bytes)).all())
         _require((-(-sizes // block_bytes)).sum() == len(checksums))
         _require(((object_sizes > 0) & (object_sizes <= MAX_OBJECT_BYTES)).all())
-        blocks, objects = edges_of(Blocks.of(sizes, block_bytes).sizes), edges_of(object_sizes)
+        blocks = edges_of(Blocks.of(sizes, block_bytes).sizes)
+        objects = edges_of(object_sizes)
         _require(objects[-1] == blocks[-1] and (blocks[blocks.searchsorted(objects)] == objects).all())
         return cls(keys, edges_of(sizes)[:-1], block_bytes, blocks, objects, checksums, inherited)
 
     @classmethod
     def _decode_format_1(cls, body: dict[str, Any], block_bytes: int) -> Self:
         """Its blocks and objects are of even size, and take no notice of where a piece starts."""
-        end, object_bytes = natural(body["stream_bytes"]), natural(body["object_bytes"])
-        checksums, rows = np.frombuffer(body["checksums"], ">u8"), np.frombuffer(body["offsets"], "<u8").reshape(-1, 2)
+        end = natural(body["stream_bytes"])
+        object_bytes = natural(body["object_bytes"])
+        checksums = np.frombuffer(body["checksums"], ">u8")
+        rows = np.frombuffer(body["offsets"], "<u8").reshape(-1, 2)
         _require(0 < object_bytes <= MAX_OBJECT_BYTES and object_bytes % block_bytes == 0)
         _require(len(checksums) == -(-end // block_bytes) and (rows[:, 1] <= end).all())
         blocks, objects = (np.append(np.arange(0, end, size), end) for size in (block_bytes, object_bytes))

@@ -51,9 +51,11 @@ class Slab(NamedTuple):
 
 def dense_strides(shape: Shape, order: Shape = ()) -> Shape:
     """The strides of a tensor with no gaps, whose dimensions lie in `order` from the outermost."""
-    strides, stride = [1] * len(shape), 1
+    strides = [1] * len(shape)
+    stride = 1
     for dim in reversed(order or range(len(shape))):
-        strides[dim], stride = stride, stride * shape[dim]
+        strides[dim] = stride
+        stride = stride * shape[dim]
     return tuple(strides)
 
 
@@ -61,7 +63,9 @@ def memory_order(shape: Shape, strides: Shape) -> Shape:
     """Give the dimensions from the outermost, or nothing if the tensor is row-major."""
     order = tuple(sorted(range(len(shape)), key=lambda dim: -strides[dim]))
     long = [dim for dim in order if shape[dim] > 1]
-    return () if long == sorted(long) else order
+    if long == sorted(long):
+        return ()
+    return order
 
 
 def dot(index: Shape, strides: Shape) -> int:
@@ -83,7 +87,8 @@ def slabs(region: Region, shape: Shape) -> Iterator[Slab]:
         return
     order = region.order or tuple(range(len(shape)))
     strides = dense_strides(shape, order)
-    first = at = region.starts[0]
+    first = region.starts[0]
+    at = first
     end = first + region.sizes[0]
     while at < end:
         starts = tuple(at // stride % size for stride, size in zip(strides, shape, strict=True))
@@ -99,7 +104,8 @@ def slabs(region: Region, shape: Shape) -> Iterator[Slab]:
 
 def intersect(a: Region, b: Region) -> Region | None:
     """The common part of two boxes, or None if it is empty."""
-    starts, sizes = [], []
+    starts = []
+    sizes = []
     for a_start, a_size, b_start, b_size in zip(a.starts, a.sizes, b.starts, b.sizes, strict=True):
         start = max(a_start, b_start)
         size = min(a_start + a_size, b_start + b_size) - start
@@ -141,7 +147,8 @@ def tile_exactly(starts: Ints, sizes: Ints, outer: Region) -> bool:
         return len(starts) == 1
     if split.sum() > MAX_SPLIT_DIMS:
         return False
-    low, high = low[:, split], high[:, split]
+    low = low[:, split]
+    high = high[:, split]
     weights = np.ones(len(low), np.int64)
     weights[-1] = -1
     choices = list(itertools.product((False, True), repeat=low.shape[1]))

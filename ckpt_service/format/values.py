@@ -124,7 +124,9 @@ class _Encoder:
             return [_RECORD_TAGS[kind], *_RECORDS[_RECORD_TAGS[kind]][1](value)]
         if kind is np.ndarray or isinstance(value, np.generic):
             return self._numpy(value, path)
-        tree = self._extension(value, path) if self._extension else None
+        tree = None
+        if self._extension:
+            tree = self._extension(value, path)
         if tree is None:
             raise refusal(
                 path,
@@ -151,7 +153,9 @@ class _Encoder:
         array = np.asarray(value)
         if array.dtype.hasobject:
             raise refusal(path, "a NumPy array of objects cannot be stored without pickle. Convert it with tolist()")
-        tag = "ndarray" if isinstance(value, np.ndarray) else "numpy-scalar"
+        tag = "numpy-scalar"
+        if isinstance(value, np.ndarray):
+            tag = "ndarray"
         return [tag, self.tree(dtype_to_descr(array.dtype), path), ["tuple", *array.shape], array.tobytes()]
 
 
@@ -177,7 +181,9 @@ def _build(tree: Any, extensions: Mapping[str, Callable[..., Any]], depth: int) 
         return defaultdict(_FACTORIES[fields[0]] if fields[0] else None, _paired(fields[1:]))
     if tag in ("ndarray", "numpy-scalar"):
         array = _array(*fields)
-        return array if tag == "ndarray" else array[()]
+        if tag == "ndarray":
+            return array
+        return array[()]
     return extensions[tag](*fields)
 
 

@@ -39,7 +39,8 @@ def checkpointer(
     require(accelerator, f"accelerate {accelerate.__version__}", *_LISTS.values(), "_dataloaders", "step")
     if accelerator.distributed_type.value in ("DEEPSPEED", "MEGATRON_LM", "XLA"):
         raise CheckpointError(f"{accelerator.distributed_type.value} cannot be checkpointed. Use DDP or FSDP instead")
-    state = {} if state is None else state
+    if state is None:
+        state = {}
     kinds = {kind: getattr(accelerator, field) for kind, field in _LISTS.items()}
     listed = [*(Members(state).values() if state else ()), *kinds["registered"]]
     watched = [
@@ -58,7 +59,9 @@ def checkpointer(
 
     def skip_first_batches(skip: Callable[..., Any], dataloader: Any, num_batches: int = 0) -> Any:
         is_there = any(one.place.loader is dataloader and one.place.is_resuming for one in watched)
-        return dataloader if is_there else skip(dataloader, num_batches)
+        if is_there:
+            return dataloader
+        return skip(dataloader, num_batches)
 
     def prepare_data_loader(prepare: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if not any(hasattr(part, "base_dataloader") for part in args):
@@ -100,7 +103,8 @@ class _Loader:
         self._updates_at_load = 0
 
     def read(self, iterate: Callable[[], Iterator[Any]]) -> Iterator[Any]:
-        loader, saved = self.place.loader, self.place.resumed
+        loader = self.place.loader
+        saved = self.place.resumed
         if saved and saved["was_on_last_batch"] and loader.iteration == saved["epoch"] - 1:
             loader.iteration += 1  # the loop has set the epoch that was all but over
             return iter(())
@@ -157,4 +161,6 @@ class _Loader:
 
 def _on_other_ranks(saved: list[Any], _rank: int, world_size: int) -> Any:
     """Accelerate deals one sequence of batches to the ranks in turn, so rank 0's place stands for all."""
-    return saved[0] if "bookmark" in saved[0] else rescaled(saved[0], len(saved), world_size)
+    if "bookmark" in saved[0]:
+        return saved[0]
+    return rescaled(saved[0], len(saved), world_size)

@@ -133,12 +133,16 @@ def load(
     """
     with _as_dcp_error():
         _require_stock("planner", planner, stock.DefaultLoadPlanner)
-        source, group = _source(checkpoint_id, storage_reader, _READERS), _group(process_group, no_dist)
+        source = _source(checkpoint_id, storage_reader, _READERS)
+        group = _group(process_group, no_dist)
     for service in _services:
         service.rank.saver.settle()
-    tree, loads = _state_dicts(state_dict), list[FlatLoad]()
+    tree = _state_dicts(state_dict)
+    loads = list[FlatLoad]()
     size = group_size(group)
-    rank = dist.get_rank(process_group) if size > 1 else 0
+    rank = 0
+    if size > 1:
+        rank = dist.get_rank(process_group)
 
     def check() -> str:
         candidate = stack.enter_context(reading(source, None))
@@ -195,7 +199,8 @@ class _Saving:
     ) -> None:
         _require_stock("planner", planner, stock.DefaultSavePlanner)
         source = _source(checkpoint_id, writer, _WRITERS)
-        self._location = location = Location.of(source.path, source.storage_options)
+        location = Location.of(source.path, source.storage_options)
+        self._location = location
         overwrite = getattr(writer, "overwrite", True)
         if not overwrite:
             on_all_ranks(group, "save", self._refuse_to_overwrite)
@@ -335,7 +340,9 @@ def _service(group: Group, location: Location, state: dict[str, Any]) -> _Servic
 
 
 def _group(process_group: dist.ProcessGroup | None, no_dist: bool) -> Group:
-    return ALONE if no_dist or not dist.is_initialized() else process_group
+    if no_dist or not dist.is_initialized():
+        return ALONE
+    return process_group
 
 
 def _source(checkpoint_id: SourceLike | None, storage: Any, kinds: tuple[type, ...]) -> Source:
@@ -345,7 +352,9 @@ def _source(checkpoint_id: SourceLike | None, storage: Any, kinds: tuple[type, .
     if not (path := checkpoint_id or (storage and storage.checkpoint_id)):
         raise CheckpointError("give a checkpoint_id, or a FileSystemWriter or FileSystemReader that has a path")
     options = getattr(getattr(getattr(storage, "fs", None), "fs", None), "storage_options", None)
-    return Source(path, storage_options=options) if options and not isinstance(path, Source) else as_source(path)
+    if options and not isinstance(path, Source):
+        return Source(path, storage_options=options)
+    return as_source(path)
 
 
 def _require_stock(what: str, given: object, *kinds: type) -> None:

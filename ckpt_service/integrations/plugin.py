@@ -81,7 +81,8 @@ def open_rank(
 ) -> Rank:
     """Join a job on all ranks. `options` are those of `Checkpointer`, and `more` are fields of `Settings`."""
     options = dict(options)
-    init_from, group = options.pop("init_from", None), options.pop("process_group", None)
+    init_from = options.pop("init_from", None)
+    group = options.pop("process_group", None)
     try:
         settings = Settings.of(url, **options)
     except TypeError as error:

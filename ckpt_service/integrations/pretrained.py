@@ -32,7 +32,9 @@ class _Files:
 def pretrained_state(model: Any, processor: Any) -> dict[str, Any]:
     """Give the keys to add to the state. All ranks call this, and take rank 0's files."""
     # A module of the user's may carry a config, with no `save_pretrained` of its own.
-    config = None if hasattr(model, "save_pretrained") else getattr(model, "config", None)
+    config = None
+    if not hasattr(model, "save_pretrained"):
+        config = getattr(model, "config", None)
     files: dict[str, bytes] = {}
     if PartialState().is_main_process:
         files = _files_of(config) | _files_of(processor)

@@ -67,7 +67,8 @@ class CheckpointManager(stock.CheckpointManager):
         if list_checkpoints(self.url, storage_options=self._storage_options):
             self._restore(None, None if step == -1 else step, model_only=False)
             return True
-        path, has_stock_steps = self.initial_load_path, self._find_load_step() != -1
+        path = self.initial_load_path
+        has_stock_steps = self._find_load_step() != -1
         location = self._rank.session.settings.location
         if path and not has_stock_steps and {MANIFEST, "epochs"} & set(location.beside(path).open().names()):
             self._restore(path, None, self.initial_load_model_only)
@@ -82,7 +83,8 @@ class CheckpointManager(stock.CheckpointManager):
 
     def _save(self, curr_step: int, last_step: bool = False) -> bool:
         """The trainer calls this after each step."""
-        rank, is_seed = self._rank, curr_step == 0
+        rank = self._rank
+        is_seed = curr_step == 0
         if rank.step(curr_step, None) != curr_step:
             return False  # an operator has restored another step
         if rank.should_stop and not last_step:
@@ -90,7 +92,9 @@ class CheckpointManager(stock.CheckpointManager):
             raise SystemExit  # the trainer has no other way to stop
         if not self._should_save(curr_step, last_step):
             return False
-        job = None if is_seed else rank.save(curr_step, "sharded", None, is_periodic=True)
+        job = None
+        if not is_seed:
+            job = rank.save(curr_step, "sharded", None, is_periodic=True)
         if last_step and job:
             rank.saver.wait(job)
         if last_step and (self.last_save_model_only or is_seed):

@@ -33,11 +33,14 @@ def open_saved(
     folder: Folder | None = None,
 ) -> Saved:
     """Open a candidate, for `rank` of `world_size` to restore into `state`. `folder` replaces storage."""
-    folder, source = folder or candidate.location.open(is_known=True), candidate.source
+    folder = folder or candidate.location.open(is_known=True)
+    source = candidate.source
     members = None if state is None else Members(state)
     if candidate.is_ours or MANIFEST in folder.names():
         saved = as_asked(Checkpoint(folder, rank, world_size), source, members)
-        return saved if members is None else for_state(saved, source, members)
+        if members is None:
+            return saved
+        return for_state(saved, source, members)
     contents = read_foreign(folder, source.trust_pickle)
     with parsing(folder.url):
         return bind(contents, folder.url, source, members, optimizers)

@@ -43,7 +43,9 @@ def arena_sizes(host_bytes: int | None, fine: bool) -> tuple[int, int]:
 
 class Arena:
     def __init__(self, descriptor: int, buffer_bytes: int, buffers: int, threshold: float) -> None:
-        self.buffer_bytes, self.buffers, self._threshold = buffer_bytes, buffers, threshold
+        self.buffer_bytes = buffer_bytes
+        self.buffers = buffers
+        self._threshold = threshold
         self._descriptor = descriptor
         self.ledger = Ledger(descriptor, buffer_bytes * buffers)
         self._reserved: dict[int, int] = {}
@@ -87,7 +89,8 @@ class Arena:
         """Reserve a buffer's memory. Writing to shared memory that is not ends in SIGBUS when the host runs out."""
         if (more := nbytes - self._reserved.get(buffer, 0)) <= 0:
             return
-        what, advice = f"buffer {buffer + 1}", "Set Staging(host_bytes=...) to what the host can spare"
+        what = f"buffer {buffer + 1}"
+        advice = "Set Staging(host_bytes=...) to what the host can spare"
         host.require(more, what, advice, self._threshold)
         try:
             os.posix_fallocate(self._descriptor, buffer * self.buffer_bytes, nbytes)

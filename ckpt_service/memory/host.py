@@ -8,7 +8,8 @@ import psutil
 
 from ckpt_service.errors import BudgetError
 
-PROC, CGROUPS = Path("/proc"), Path("/sys/fs/cgroup")
+PROC = Path("/proc")
+CGROUPS = Path("/sys/fs/cgroup")
 # What the training itself is left with.
 _MARGIN_BYTES = 128 << 20
 # The limit, the usage, and the fields of memory.stat for what can be reclaimed, in each version of cgroups.

@@ -40,4 +40,6 @@ class Ledger:
 
     def _place(self, is_second: bool) -> int:
         first = self._start + _POINTER.size
-        return first + MAX_LEDGER_BYTES if is_second else first
+        if not is_second:
+            return first
+        return first + MAX_LEDGER_BYTES

@@ -62,7 +62,8 @@ class _Thread:
         self._thread.join()
 
     async def _serve(self, build: Callable[[], Any], started: futures.Future[Any]) -> None:
-        self._loop, self._exiting = asyncio.get_running_loop(), asyncio.Event()
+        self._loop = asyncio.get_running_loop()
+        self._exiting = asyncio.Event()
         try:
             started.set_result(service := build())
         except Exception as error:
@@ -78,7 +79,8 @@ class _Thread:
     async def _answer(self, answer: futures.Future[Any], method: str, args: tuple[Any, ...]) -> None:
         if method == "exit":
             return self._exiting.set()
-        result, failure = None, None
+        result = None
+        failure = None
         try:
             result = await getattr(self.service, method)(*args)
         except Exception as error:

@@ -187,7 +187,9 @@ class Sightings(NamedTuple):
     varying: Sequence[Name] = ()  # as in `Findings`
 
     def encode(self) -> bytes:
-        return pack(self) if any(self) else b""
+        if not any(self):
+            return b""
+        return pack(self)
 
     @classmethod
     def merged(cls, encoded: Iterable[bytes]) -> Self:

@@ -23,7 +23,10 @@ def split_address(address: str) -> tuple[str, int]:
 
 def listen_at(host: str) -> socket.socket:
     """Listen at that address alone, on a port that the system chooses."""
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    if ":" in host:
+        family = socket.AF_INET6
+    else:
+        family = socket.AF_INET
     return socket.create_server((host, 0), family=family, backlog=socket.SOMAXCONN)
 
 

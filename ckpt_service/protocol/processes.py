@@ -46,7 +46,8 @@ class Process:
     """A process, which psutil tells from a later one with the same id."""
 
     def __init__(self, pid: int) -> None:
-        self.pid, self._process = pid, None
+        self.pid = pid
+        self._process = None
         with suppress(psutil.NoSuchProcess):
             self._process = psutil.Process(pid)
 

@@ -53,7 +53,9 @@ class Settings:
         buffers: str | None = None,
     ) -> Self:
         """Check the options of a Checkpointer."""
-        safety_s = SAFETY_S if schedule is None and not read_only else None
+        safety_s = None
+        if schedule is None and not read_only:
+            safety_s = SAFETY_S
         schedule = option("schedule", schedule, Schedule)
         if read_only and schedule != Schedule():
             raise CheckpointError("a read_only Checkpointer never saves, so it takes no schedule")

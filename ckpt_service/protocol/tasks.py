@@ -61,7 +61,10 @@ class Tasks:
             self._report("background work failed", error)
 
     def _report(self, what: str, error: BaseException) -> None:
-        detail = str(error) if isinstance(error, CheckpointError) else "".join(traceback.format_exception(error))
+        if isinstance(error, CheckpointError):
+            detail = str(error)
+        else:
+            detail = "".join(traceback.format_exception(error))
         self._warn(f"{what}: {detail.rstrip()}")
 
 

@@ -80,7 +80,9 @@ class Service:
     """A coordinator or a keeper. All its methods run on one event loop."""
 
     def __init__(self, transport: "Transport", name: str, tasks: Tasks) -> None:
-        self._transport, self._name, self._tasks = transport, name, tasks
+        self._transport = transport
+        self._name = name
+        self._tasks = tasks
 
     async def ping(self) -> None:
         """Answer, which shows that it is alive."""
@@ -120,7 +122,8 @@ class Peer(Generic[S]):
 
     @property
     def endpoint(self) -> Endpoint:
-        endpoint = self.route.endpoint = self.route.endpoint or self.route.locate()
+        endpoint = self.route.endpoint or self.route.locate()
+        self.route.endpoint = endpoint
         return endpoint
 
     def call(self, method: Method[S, P, T], *args: P.args, **_: P.kwargs) -> T:
@@ -142,7 +145,10 @@ class Peer(Generic[S]):
         may_block = self.route.endpoint is None or any(hasattr(item, "__array__") for item in args)
         send = functools.partial(self._send, method.__name__, args)
         try:
-            answer = await asyncio.to_thread(send) if may_block else send()
+            if may_block:
+                answer = await asyncio.to_thread(send)
+            else:
+                answer = send()
             async with asyncio.timeout(self.timeout_s):
                 return await asyncio.wrap_future(answer)
         except TimeoutError:
@@ -164,7 +170,8 @@ class Peer(Generic[S]):
     def _send(self, method: str, args: tuple[Any, ...]) -> futures.Future[Any]:
         answer: futures.Future[Any] = futures.Future()
         answer.set_running_or_notify_cancel()
-        deadline, tried = time.monotonic() + self.timeout_s, []
+        deadline = time.monotonic() + self.timeout_s
+        tried = []
 
         def attempt(endpoint: Endpoint) -> None:
             tried.extend([] if endpoint in tried else [endpoint])
@@ -192,11 +199,16 @@ class Peer(Generic[S]):
 
     def _reroute(self, old: Endpoint) -> Endpoint | None:
         """Find where a call that was disconnected from `old` may go next, if anywhere."""
-        route, deadline = self.route, time.monotonic() + _REPLACING_S
+        route = self.route
+        deadline = time.monotonic() + _REPLACING_S
         if self.retry is not Retry.REPLACEMENT:
-            route.endpoint = route.endpoint if route.starts else None  # the name may lead to a replacement by now
+            # The name may lead to a replacement by now.
+            if not route.starts:
+                route.endpoint = None
             time.sleep(_RESEND_S if self.retry is Retry.ALWAYS else 0)
-            return self.endpoint if self.retry is Retry.ALWAYS else None
+            if self.retry is not Retry.ALWAYS:
+                return None
+            return self.endpoint
         with route.lock:
             while route.endpoint == old and time.monotonic() < deadline and not (self.stop and self.stop.done()):
                 # Until the transport has noticed the death, the name leads to the old one.
@@ -207,7 +219,9 @@ class Peer(Generic[S]):
                     if futures.wait([ping], 1).done and not ping.exception():
                         break  # only the connection was lost
                     time.sleep(_RESEND_S)
-            return None if route.endpoint == old else route.endpoint
+            if route.endpoint == old:
+                return None
+            return route.endpoint
 
 
 class Transport(ABC):

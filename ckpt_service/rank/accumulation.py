@@ -25,7 +25,8 @@ class Accumulation:
 
     def is_open(self, step: int, was_postponed: bool) -> bool:
         """Say whether a save should wait. If it `was_postponed`, it has been waiting since an earlier boundary."""
-        count, updates = self._boundaries.count, self._watch.steps
+        count = self._boundaries.count
+        updates = self._watch.steps
         is_idle = was_postponed and step == self._step  # so the window will not end
         self._step = step
         if not was_postponed:

@@ -52,17 +52,21 @@ def group_size(group: Group) -> int:
             f"WORLD_SIZE is {os.environ['WORLD_SIZE']}, but there is no process group. "
             "Call torch.distributed.init_process_group() before building the Checkpointer"
         )
-    return dist.get_world_size(group) if dist.is_initialized() else 1
+    if not dist.is_initialized():
+        return 1
+    return dist.get_world_size(group)
 
 
 def on_all_ranks(group: Group, doing: str, work: Callable[[], str | None]) -> None:
     """Do some work, and raise on all ranks unless it has ended well on all, and with the same result."""
-    board, cause = Board(group), None
+    board = Board(group)
+    cause = None
     try:
         report = {"result": work()}
     except Exception as error:
         cause, report = error, {"failure": str(as_checkpoint_error(error))}
-    others, timeout_s = range(1, board.world_size), board.group_timeout_s()
+    others = range(1, board.world_size)
+    timeout_s = board.group_timeout_s()
     if board.rank:
         board.post("report", report)
         (failure,) = board.collect("verdict", [0], timeout_s, doing)
@@ -95,10 +99,13 @@ class Board:
         if self.world_size > 1 and group is not ALONE:
             group = group or distributed_c10d._get_default_group()
             self.rank = dist.get_rank(group)
-            inner = self._store = distributed_c10d._get_process_group_store(group)
+            inner = distributed_c10d._get_process_group_store(group)
+            self._store = inner
             while isinstance(inner, dist.PrefixStore):
                 inner = inner.underlying_store
-            self.store_host = inner.host if isinstance(inner, dist.TCPStore) else None
+            self.store_host = None
+            if isinstance(inner, dist.TCPStore):
+                self.store_host = inner.host
             self.group_timeout_s = GroupTimeout(group)
             self._is_reused = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
             if self.rank == 0 and not self._newest_start().startswith(_process_name(os.getpid())):
@@ -125,7 +132,10 @@ class Board:
             # The store's own wait logs a C++ stack trace when it times out, and ignores Ctrl-C.
             while ranks and not self._have_posted(topic, ranks):
                 if time.monotonic() > deadline:
-                    expected = range(self.world_size) if topic == "hello" else ranks
+                    if topic == "hello":
+                        expected = range(self.world_size)
+                    else:
+                        expected = ranks
                     absent = [rank for rank in expected if not self._store.check([self._key(topic, rank)])]
                     missing = absent if self._prefix else [0]
                     raise CheckpointError(f"{name_ranks(missing)} did not {doing} within {timeout_s:g} s{advice}")
@@ -153,7 +163,9 @@ class Board:
         """Give its name, which is empty until a rank 0 has come."""
         if not self._is_reused:
             return "only"
-        return self._store.get(_START).decode() if self._store.check([_START]) else ""
+        if not self._store.check([_START]):
+            return ""
+        return self._store.get(_START).decode()
 
     def _move_to(self, start: str) -> None:
         self._start = start

@@ -32,7 +32,8 @@ class PendingSave:
     """A save that is going on in the background."""
 
     def __init__(self, job: SaveJob, saver: Saver) -> None:
-        self._job, self._saver = job, saver
+        self._job = job
+        self._saver = saver
 
     def done(self) -> bool:
         """Say whether it is committed or has failed, so that `wait` would not block."""
@@ -117,7 +118,10 @@ class Checkpointer:
         )
         # A lone reader has nobody to agree with, and so needs no Ray.
         is_alone = settings.read_only and group_size(process_group) == 1
-        transport = InProcessTransport() if is_alone else default_transport()
+        if is_alone:
+            transport = InProcessTransport()
+        else:
+            transport = default_transport()
         self._rank = Rank.join(transport, settings, state, init_from, process_group)
 
     @property

@@ -39,7 +39,9 @@ class Boundaries:
     @property
     def step_s(self) -> float:
         before, last = self._arrivals
-        return last - before if before else 0.0
+        if not before:
+            return 0.0
+        return last - before
 
     @property
     def previous_at(self) -> float:
@@ -85,14 +87,16 @@ class Boundaries:
         with self._changed:
             self.vote = None
             if command:
-                self._commands[command.boundary] = self.last_command = command
+                self._commands[command.boundary] = command
+                self.last_command = command
             self._update()
             self._changed.notify_all()
 
     def interrupt(self, error: CheckpointError) -> None:
         """Raise at this rank's next boundary, since the ranks can agree on none."""
         with self._changed:
-            self._interruption, self._next = error, 0
+            self._interruption = error
+            self._next = 0
             self._changed.notify_all()
 
     def end(self, error: CheckpointError) -> None:
@@ -104,15 +108,23 @@ class Boundaries:
         return self.vote is not None and self.vote[1] <= self.count
 
     def _update(self) -> None:
-        self._next = 0 if self._interruption else min([self.vote[1] if self.vote else math.inf, *self._commands])
+        if self._interruption:
+            self._next = 0
+        else:
+            self._next = min([self.vote[1] if self.vote else math.inf, *self._commands])
 
 
 class Control:
     """Runs until the session's `stop` is set."""
 
     def __init__(self, session: Session, boundaries: Boundaries, progress: Callable[[], RankProgress]) -> None:
-        self._session, self._boundaries, self._progress = session, boundaries, progress
-        self._poll_s = max(_POLL_S, call_spacing_s(session.world_size)) if session.rank else _POLL_S
+        self._session = session
+        self._boundaries = boundaries
+        self._progress = progress
+        if session.rank:
+            self._poll_s = max(_POLL_S, call_spacing_s(session.world_size))
+        else:
+            self._poll_s = _POLL_S
         self.wants_stop = False
         self.has_lost_a_rank = False  # known only while it wants to stop
         self._signal: int | None = None
@@ -125,22 +137,28 @@ class Control:
     def request_stop(self, signal: int | None) -> None:
         """Ask the coordinator to stop the job. It takes no lock, so a signal's handler may call it."""
         if not self.wants_stop:
-            self.wants_stop, self._signal = True, signal
+            self.wants_stop = True
+            self._signal = signal
             _thread.start_new_thread(self._session.coordinator.tell, (Coordinator.request_stop, signal))
 
     def _run(self) -> None:
-        session, last_error, served_at = self._session, "", time.monotonic()
-        schedule, limit_s = session.settings.schedule, session.settings.timeout_s
+        session = self._session
+        last_error = ""
+        served_at = time.monotonic()
+        schedule = session.settings.schedule
+        limit_s = session.settings.timeout_s
         limit_s = min(limit_s, max((schedule.every_s or math.inf) * schedule.max_failures, _MIN_SILENCE_S))
         while not session.stop.done():
             try:
                 self._turn()
-                last_error, served_at = "", time.monotonic()
+                last_error = ""
+                served_at = time.monotonic()
             except Exception as caught:
                 error = session.outage or as_checkpoint_error(caught)
                 if not futures.wait([session.stop], _POLL_S).done and str(error) != last_error:
                     log.warning("remote requests and timed saves cannot be served: %s", error)
-                last_error, silent_s = str(error), time.monotonic() - served_at
+                last_error = str(error)
+                silent_s = time.monotonic() - served_at
                 if session.keeper and not session.keeper.is_alive:
                     with suppress(Exception):  # Ray may have noticed the node's loss during the call that failed
                         session.check_node()
@@ -153,7 +171,9 @@ class Control:
         self._boundaries.end(ServiceError("the group has ended"))
 
     def _turn(self) -> None:
-        session, boundaries, coordinator = self._session, self._boundaries, self._session.coordinator
+        session = self._session
+        boundaries = self._boundaries
+        coordinator = self._session.coordinator
         if session.outage:
             session.reconnect(boundaries.last_command)
             log.warning("rank %d has reached the service again, and saves go on", session.rank)

@@ -11,7 +11,8 @@ class SaveCost:
         self._quiet_s: deque[float] = deque(maxlen=15)
         self._costs_s: deque[float] = deque(maxlen=5)
         self._beside: deque[tuple[float, float]] = deque(maxlen=1000)  # each step's time, and how much of it we held
-        self._held_s, self._is_saving = 0.0, False
+        self._held_s = 0.0
+        self._is_saving = False
         self.seconds: float | None = None
 
     def on_save(self) -> None:
@@ -30,5 +31,6 @@ class SaveCost:
             # A step that takes over twice as long has done something else, such as an evaluation.
             slower_s = sum(took - held - usual_s for took, held in self._beside if 0 < took - held < 2 * usual_s)
             self._costs_s.append(held_s + max(slower_s, 0))
-            self.seconds, self._is_saving = statistics.median_low(self._costs_s), False
+            self.seconds = statistics.median_low(self._costs_s)
+            self._is_saving = False
             self._beside.clear()

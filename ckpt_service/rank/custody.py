@@ -77,7 +77,8 @@ class Custody:
                 process.kill()
         for name in list(self._inherited):
             self._disinherit(name)
-        own, self._own = self._own, None
+        own = self._own
+        self._own = None
         if own:
             os.close(own.lock)
 

@@ -72,7 +72,8 @@ def _hook_threads_shutdown() -> None:
 
 
 def _finish_all() -> None:
-    watches, _watches[:] = list(_watches), []
+    watches = list(_watches)
+    _watches[:] = []
     outcomes = [watch._attempt(watch._finish) for watch in watches if not uncaught()]
     if not all(outcomes) and multiprocessing.parent_process():
         raise SystemExit(1)  # a fork leaves by `os._exit`, with the status that this gives it

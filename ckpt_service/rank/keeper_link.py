@@ -43,7 +43,9 @@ class KeeperLink:
         self, transport: Transport, settings: Settings, coordinator: str, custody: Custody | None = None
     ) -> None:
         self._custody = custody
-        self._transport, self._settings, self._coordinator = transport, settings, coordinator
+        self._transport = transport
+        self._settings = settings
+        self._coordinator = coordinator
         self._patience = Patience(settings)
         self._lock = threading.Lock()
         self._serving: tuple[Caller, Claim]
@@ -115,7 +117,8 @@ class KeeperLink:
         return self.process is not None and self.process.is_alive and self._node == self._transport.node
 
     def _start(self, title: str) -> None:
-        settings, coordinator = self._settings, self._coordinator
+        settings = self._settings
+        coordinator = self._coordinator
         self._node = self._transport.node
         self.name = names.keepers_of(coordinator, settings) + uuid.uuid4().hex
         started = self._transport.start(Keeper, self.name, settings, coordinator, os.getpid())
@@ -159,7 +162,8 @@ class KeeperLink:
         self._close_pool()
 
     def _close_pool(self) -> None:
-        pool, self.pool = self.pool, None
+        pool = self.pool
+        self.pool = None
         if pool:
             pool.close()
 
@@ -170,7 +174,11 @@ class KeeperSink:
     def __init__(
         self, keeper: Peer[Keeper], stop: Stop, pool: Pool, ticket: Ticket, device: torch.device | None
     ) -> None:
-        self._keeper, self._stop, self._pool, self._ticket, self._device = keeper, stop, pool, ticket, device
+        self._keeper = keeper
+        self._stop = stop
+        self._pool = pool
+        self._ticket = ticket
+        self._device = device
         self._position = ticket.attempt.position
         self.wanted: list[int] = []
         self.taken: dict[int, int] = {}  # the buffer of each object
@@ -212,4 +220,5 @@ class KeeperSink:
     def _tell(self) -> None:
         if self._untold:
             self._keeper.tell(Keeper.filled, self._position, {number: self.taken[number] for number in self._untold})
-            self._untold, self._told_at = [], time.monotonic()
+            self._untold = []
+            self._told_at = time.monotonic()

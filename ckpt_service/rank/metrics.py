@@ -60,7 +60,10 @@ class RecentMetrics:
             self._step = step
             self._values = {}
         for name, value in metrics.items() if isinstance(metrics, Mapping) else ():
-            self._values[name] = value.detach().clone() if isinstance(value, Tensor) else copy.copy(value)
+            if isinstance(value, Tensor):
+                self._values[name] = value.detach().clone()
+            else:
+                self._values[name] = copy.copy(value)
 
     def merged_with(self, step: int, metrics: Mapping[str, Any] | None) -> dict[str, Any]:
         """Give those noted at `step` and `metrics`, for `float` to read. A noted one that is no number is left out."""

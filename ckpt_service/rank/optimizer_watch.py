@@ -38,7 +38,9 @@ class Stopwatch:
 
     @contextmanager
     def running(self, counted: bool = True) -> Iterator[None]:
-        was_running, began, self.is_running = self.is_running, time.perf_counter(), True
+        was_running = self.is_running
+        began = time.perf_counter()
+        self.is_running = True
         try:
             yield
         finally:
@@ -50,14 +52,16 @@ class OptimizerWatch:
     """Calls `before_step` before the step of any optimizer, since one that is not listed may train the same tensors."""
 
     def __init__(self, state: State, before_step: Callable[[], None]) -> None:
-        self._state, self._before_step = state, before_step
+        self._state = state
+        self._before_step = before_step
         self._marks: WeakKeyDictionary[Optimizer, GradientMark] = WeakKeyDictionary()
         self._stepped_at: WeakKeyDictionary[Optimizer, float] = WeakKeyDictionary()
         self.update_s = 0.0  # between an optimizer's last two steps
         self._was_captured = False
         # Those that an optimizer's step has stepped, and that are not among its attributes.
         self._hidden: WeakKeyDictionary[Optimizer, weakref.ref[Optimizer]] = WeakKeyDictionary()
-        self.steps = self._steps_when_asked = 0
+        self.steps = 0
+        self._steps_when_asked = 0
         self._hooks = [
             register_optimizer_step_pre_hook(torch.compiler.disable(self._before)),
             register_optimizer_step_post_hook(torch.compiler.disable(self._after)),
@@ -69,7 +73,8 @@ class OptimizerWatch:
 
     def sees_every_step(self) -> bool:
         """Say whether the hook has run since this was last asked, and no CUDA graph seems to step without it."""
-        has_run, self._steps_when_asked = self.steps > self._steps_when_asked, self.steps
+        has_run = self.steps > self._steps_when_asked
+        self._steps_when_asked = self.steps
         return (
             has_run
             and not self._was_captured
@@ -104,7 +109,9 @@ class OptimizerWatch:
 
     def check_reach(self) -> None:
         """Raise if a listed optimizer trains through another whose state no save would hold."""
-        members = Members(self._state) if self._hidden else {}
+        members = {}
+        if self._hidden:
+            members = Members(self._state)
         listed = {
             id(one): key
             for key, value in members.items()
@@ -168,7 +175,9 @@ def _stepping_around(optimizer: Optimizer) -> Optimizer | None:
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:
         code = frame.f_code
-        owner = frame.f_locals.get(code.co_varnames[0]) if code.co_name == "step" and code.co_argcount else None
+        owner = None
+        if code.co_name == "step" and code.co_argcount:
+            owner = frame.f_locals.get(code.co_varnames[0])
         if isinstance(owner, Optimizer) and owner is not optimizer:
             return owner
     return None

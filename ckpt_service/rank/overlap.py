@@ -19,7 +19,8 @@ class Overlap:
 
     def late(self, boundary: Boundary, request: SaveRequest) -> Marks:
         """Mark the late pieces. An explicit save cannot be made up, so it risks only what an optimizer trains."""
-        changes, pieces = boundary.geometry.changes, boundary.description.pieces
+        changes = boundary.geometry.changes
+        pieces = boundary.description.pieces
         marks = changes[Changes.IN_STEP] | (changes[Changes.UNKNOWN] & (not request.is_explicit))
         if self._names:
             marks &= [piece.name not in self._names and _group(piece) not in self._twice for piece in pieces]

@@ -72,27 +72,40 @@ class Rank:
     def __init__(
         self, session: Session, state: entries.State, init_from: SourceLike | None = None, hooks: Hooks | None = None
     ) -> None:
-        self.session, self.hooks = session, hooks or Hooks()
+        self.session = session
+        self.hooks = hooks or Hooks()
         self._init_from = self._locate(init_from)
-        self._boundaries, self._metrics = Boundaries(), RecentMetrics()
+        self._boundaries = Boundaries()
+        self._metrics = RecentMetrics()
         self.saver = Saver(session, state, self._boundaries)
-        self._cost = SaveCost() if session.settings.schedule.overhead else None
+        self._cost = None
+        if session.settings.schedule.overhead:
+            self._cost = SaveCost()
         self.restorer = Restorer(session, state, self.saver.catalog)
         is_unscheduled = session.settings.safety_s is not None
         self._scheduler = Scheduler(session.settings.schedule, self.saver, self._metrics, self._start, is_unscheduled)
         self._scores = Scores(session, self._boundaries)
         self._requested: list[tuple[Command, SaveJob]] = []  # at the boundary before. They may have been postponed.
         self._last_failure: CheckpointError | None = None  # found as the program ended
-        self._must_restore, self.should_stop = session.joined.has_checkpoints, session.joined.is_stopped
-        self._is_closed = self._has_saved = False
-        self._step, self._serials = 0, itertools.count()
+        self._must_restore = session.joined.has_checkpoints
+        self.should_stop = session.joined.is_stopped
+        self._is_closed = False
+        self._has_saved = False
+        self._step = 0
+        self._serials = itertools.count()
         self._saved_at = 0.0  # for a loop that marks no boundaries
         # Steps that are taken before a restore that is owed are not the run's.
-        self._since = None if self._must_restore else StretchStart(time.time(), 0, 0.0)
+        self._since = None
+        if not self._must_restore:
+            self._since = StretchStart(time.time(), 0, 0.0)
         self._old_count: tuple[int, int] | None = None  # after a remote restore: the step before it, and the stride
-        self._checks_left = 0 if session.settings.read_only else _CHECKS
+        self._checks_left = 0
+        if not session.settings.read_only:
+            self._checks_left = _CHECKS
         self._refresh()
-        self._control = None if session.settings.read_only else Control(session, self._boundaries, self.progress)
+        self._control = None
+        if not session.settings.read_only:
+            self._control = Control(session, self._boundaries, self.progress)
         self.saver.warm()
         self.saver.note_start()
         self._exit_watch = ExitWatch(self._close_at_exit, self._finish_at_exit)
@@ -131,7 +144,8 @@ class Rank:
     @property
     def has_only_stepped(self) -> bool:
         """Whether it has trained with no schedule, and made no save."""
-        settings, has_stepped = self.session.settings, self._boundaries.arrived_at > 0
+        settings = self.session.settings
+        has_stepped = self._boundaries.arrived_at > 0
         return (
             has_stepped
             and settings.schedule == Schedule()
@@ -157,11 +171,17 @@ class Rank:
         if self.should_stop and signals.received(self):
             self.close(failing=True)  # the loop ignores should_stop, and the signal must end it all the same
         step = self._checked(step)
-        stride, self._step = step - self._step, step
+        stride = step - self._step
+        self._step = step
         try:
             with self.saver.held_up.running():
-                command = self._boundaries.command(self.session.patience.stall_s()) if has_command else None
-                command = command if command and self._is_confirmed(command) else None
+                command = None
+                if has_command:
+                    command = self._boundaries.command(self.session.patience.stall_s())
+                if command and self._is_confirmed(command):
+                    command = command
+                else:
+                    command = None
             if command and command.action is Action.RESTORE:
                 self._restore_on_command(command, max(stride, 1))
             else:
@@ -174,12 +194,14 @@ class Rank:
 
     def save(self, step: int, kind: str, metrics: Metrics, durable: bool = True, is_periodic: bool = False) -> SaveJob:
         """Start a save. One that is not `durable` is only a snapshot. A framework's own schedule `is_periodic`."""
-        step, parsed = self._checked(step), Kind.parse(kind)
+        step = self._checked(step)
+        parsed = Kind.parse(kind)
         if durable:
             self._scheduler.cancel_deferred()
         merged = self._metrics.merged_with(step, metrics)
         request = SaveRequest(step, parsed, False, merged, durable, is_periodic=is_periodic)
-        self._step, self._saved_at = step, time.time()
+        self._step = step
+        self._saved_at = time.time()
         self._refresh()
         self.saver.raise_unheard_failures()
         return self._start(request)
@@ -202,9 +224,13 @@ class Rank:
         return self._restore(RestoreRequest(init_from=self._init_from, recovering=True))
 
     def progress(self) -> RankProgress:
-        since, step, at = self._since, self._step, max(self._boundaries.arrived_at, self._saved_at)
-        cost_s, lost_s = self._cost.seconds if self._cost else None, self.saver.held_up.total_s
-        since = since if since is self._since else None
+        since = self._since
+        step = self._step
+        at = max(self._boundaries.arrived_at, self._saved_at)
+        cost_s = self._cost.seconds if self._cost else None
+        lost_s = self.saver.held_up.total_s
+        if since is not self._since:
+            since = None
         return RankProgress(next(self._serials), step, lost_s, cost_s, at, since, self._scores.unscored)
 
     def close(self, failing: bool = False) -> None:
@@ -224,7 +250,9 @@ class Rank:
         self._is_closed = True
         self._refresh()
         self._exit_watch.cancel()
-        cause = (sys.exception() or uncaught() or self._last_failure) if failing else None
+        cause = None
+        if failing:
+            cause = sys.exception() or uncaught() or self._last_failure
         try:
             with self.session.abandoned_on_interrupt():
                 error = self._finish_saves(failing)
@@ -303,7 +331,10 @@ class Rank:
         self.saver.settle()
         self.saver.forget_last()
         self._tell_progress()
-        since, self._since, began, step = self._since, None, time.time(), self._step
+        since = self._since
+        self._since = None
+        began = time.time()
+        step = self._step
         try:
             with self.saver.held_up.running(counted=False), self.saver.not_warming():
                 restored = self.restorer.restore(request, self.hooks.planning)
@@ -313,8 +344,13 @@ class Rank:
                 self._metrics.clear()
                 self.saver.recent.forget_divergence()
                 self.saver.note_start()
-                self._step, self._old_count = restored.step, None
-                step = step if request.source and request.only else restored.step  # those keys undo no training
+                self._step = restored.step
+                self._old_count = None
+                # Those keys undo no training.
+                if request.source and request.only:
+                    step = step
+                else:
+                    step = restored.step
                 since = StretchStart(time.time(), step, self.saver.held_up.total_s, time.time() - began, restored.tier)
         finally:
             self._since = since
@@ -332,7 +368,8 @@ class Rank:
 
     def _check_state(self) -> None:
         """Refuse what cannot be saved now, and not hours later at the first save."""
-        left, self._checks_left = self._checks_left, 0
+        left = self._checks_left
+        self._checks_left = 0
         if self._must_restore and left == _CHECKS and self.session.rank == 0:
             log.warning("no save will be made: %s", self._unrestored())
         with self.saver.held_up.running():
@@ -396,7 +433,8 @@ class Rank:
 
     def _stop_if_final(self, command: Command) -> None:
         if command.is_final and self._control:
-            self.should_stop, self._control.wants_stop = True, False
+            self.should_stop = True
+            self._control.wants_stop = False
             if command.signal:
                 signals.share(command.signal)
 
@@ -415,7 +453,10 @@ class Rank:
         if restored.source is None:
             self._acted(command, CheckpointError(f"{self.session.settings.location.url} has no checkpoint to restore"))
             return
-        self._old_count = None if restored.step == before else (before, stride)
+        if restored.step == before:
+            self._old_count = None
+        else:
+            self._old_count = (before, stride)
         self._acted(command, restored)
         if self.session.rank == 0:
             log.warning("on request, went from step %d to step %d of %s", before, restored.step, restored.source)
@@ -433,7 +474,11 @@ class Rank:
         """Work out the steps at which `step` has nothing to do."""
         is_plain = not (self._is_closed or self.restorer.is_half_written or self._old_count or self._checks_left)
         is_plain &= not (self.should_stop or self._requested)
-        self._quiet_from, self._quiet_until = self._scheduler.quiet_steps if is_plain else (0.0, 0.0)
+        if is_plain:
+            self._quiet_from, self._quiet_until = self._scheduler.quiet_steps
+        else:
+            self._quiet_from = 0.0
+            self._quiet_until = 0.0
 
     def _checked(self, step: int) -> int:
         """Raise unless the state can be saved, as that of `step`."""

@@ -44,7 +44,8 @@ class RecentSaves:
     def make_room(self) -> None:
         """Wait until fewer than MAX_UNSETTLED saves can be under way."""
         jobs = [job for job in self.jobs if not job.was_deferred]
-        older, newest = jobs[: 1 - MAX_UNSETTLED], jobs[1 - MAX_UNSETTLED :]
+        older = jobs[: 1 - MAX_UNSETTLED]
+        newest = jobs[1 - MAX_UNSETTLED :]
         stall_s = self._session.patience.stall_s()
         if not all(job.wait(stall_s) for job in older):
             raise CheckpointError(
@@ -116,7 +117,9 @@ class RecentSaves:
             if job.is_good:
                 errors = []
         is_hopeless = bool(errors) and isinstance(errors[-1], SupersededError)
-        return errors if is_hopeless or len(errors) >= self._settings.schedule.max_failures else []
+        if is_hopeless or len(errors) >= self._settings.schedule.max_failures:
+            return errors
+        return []
 
     def _last_good_step(self) -> int | None:
         with suppress(CheckpointError):

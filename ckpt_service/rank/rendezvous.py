@@ -27,7 +27,10 @@ def open_session(transport: Transport, settings: Settings, group: Group = None) 
     session = None
     try:
         with ExitStack() as until_all_have_entered:
-            session = rendezvous.follow() if board.rank else rendezvous.lead(until_all_have_entered)
+            if board.rank:
+                session = rendezvous.follow()
+            else:
+                session = rendezvous.lead(until_all_have_entered)
             session.open()
     except BaseException as failure:
         board.post("failed", None)
@@ -50,13 +53,17 @@ class _Rendezvous:
 
     def lead(self, stack: ExitStack) -> Session:
         """Do rank 0's. It offers a private cluster's token until `stack` closes."""
-        board, hello = self._board, self._hello()
+        board = self._board
+        hello = self._hello()
         others = range(1, board.world_size)
         try:
             hellos = [hello, *_greet(board, hello, self._settings, others)]
             _check_agreement(hellos)
             firsts = _first_ranks([item["host"] for item in hellos])
-            ip = address_towards(*(hellos[rank]["ip"] for rank in firsts if rank)) if len(firsts) > 1 else LOOPBACK
+            if len(firsts) > 1:
+                ip = address_towards(*(hellos[rank]["ip"] for rank in firsts if rank))
+            else:
+                ip = LOOPBACK
             cluster = self._transport.connect(None, self._host(firsts[0], ip))
             name = names.new_coordinator(self._settings)
             answer: dict[str, Any] = {"cluster": cluster._replace(token=None), "name": name, "firsts": firsts}
@@ -75,7 +82,8 @@ class _Rendezvous:
         return session
 
     def follow(self) -> Session:
-        board, timeout_s = self._board, self._settings.timeout_s
+        board = self._board
+        timeout_s = self._settings.timeout_s
         _greet(board, self._hello(), self._settings, [0])
         (answer,) = board.collect("answer", [0], timeout_s + MARGIN_S, _BUILDING)
         cluster = Cluster(*answer["cluster"])
@@ -94,7 +102,8 @@ class _Rendezvous:
         return self._join(cluster, answer["name"], is_first=ranks > 0)
 
     def _hello(self) -> dict[str, Any]:
-        settings, board = self._settings, self._board
+        settings = self._settings
+        board = self._board
         return {
             "url": settings.location.url,
             "read_only": settings.read_only,
@@ -106,15 +115,21 @@ class _Rendezvous:
 
     def _host(self, ranks: int, ip: str | None = None) -> Host:
         """Say what a rank does that is the first of `ranks` on its host. The others have 0."""
-        url = self._settings.location.url if ranks and not self._settings.read_only else None
+        url = None
+        if ranks and not self._settings.read_only:
+            url = self._settings.location.url
         return Host(url, starts_node=ranks > 0, ranks=ranks, ip=ip, signals=self._settings.signals)
 
     def _join(self, cluster: Cluster, coordinator: str, is_first: bool) -> Session:
-        transport, settings, board = self._transport, self._settings, self._board
+        transport = self._transport
+        settings = self._settings
+        board = self._board
         session = Session(transport, settings, Caller(0, board.rank, board.world_size), coordinator, None)
         if not settings.read_only:
             needs_custody = cluster.is_private and settings.has_memory_tier
-            custody = Custody(transport, settings, coordinator, inherits=is_first) if needs_custody else None
+            custody = None
+            if needs_custody:
+                custody = Custody(transport, settings, coordinator, inherits=is_first)
             session.keeper = KeeperLink(transport, settings, coordinator, custody)
         session.patience.group_timeout_s = board.group_timeout_s
         session.after_close = transport.disconnect

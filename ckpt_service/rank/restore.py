@@ -51,7 +51,9 @@ class _Findings:
 
 class Restorer:
     def __init__(self, session: Session, state: State, catalog: Catalog) -> None:
-        self._session, self._state, self._catalog = session, state, catalog
+        self._session = session
+        self._state = state
+        self._catalog = catalog
         self._sharing = Sharing()
         session.stop.add_done_callback(self._sharing.stop_waiting)
         # True from the first write until a restore succeeds.
@@ -67,7 +69,9 @@ class Restorer:
         while candidate is not None:
             snapshot = candidate.snapshot
             reach = session.transport, session.stop, session.keeper
-            memory = SnapshotStore(snapshot, candidate.location, *reach) if snapshot else None
+            memory = None
+            if snapshot:
+                memory = SnapshotStore(snapshot, candidate.location, *reach)
             with ExitStack() as stack:
                 if memory:
                     stack.callback(memory.close)
@@ -87,10 +91,14 @@ class Restorer:
         self, candidate: Candidate, memory: SnapshotStore | None, spoiled: set[Name], planning: Planning
     ) -> Restored | Candidate:
         """Restore from one candidate, or return the next if it is damaged. `spoiled` collects what those wrote."""
-        session, source = self._session, candidate.source
+        session = self._session
+        source = candidate.source
 
         def plan() -> tuple[Saved, Restoration]:
-            folder = memory.folder if memory else candidate.location.open(session.settings.timeout_s, is_known=True)
+            if memory:
+                folder = memory.folder
+            else:
+                folder = candidate.location.open(session.settings.timeout_s, is_known=True)
             saved = open_saved(candidate, self._state, session.rank, session.world_size, folder=folder)
             with nullcontext() if source.only else planning(saved, session.rank, unless_checked):
                 restoration = Restoration(
@@ -104,7 +112,10 @@ class Restorer:
                 )
             unless_checked.callback(restoration.abandon)
             if session.world_size > 1 and folder.store.is_remote(folder.path):
-                sharing.host = LOOPBACK if session.joined.is_on_one_node else session.transport.host
+                if session.joined.is_on_one_node:
+                    sharing.host = LOOPBACK
+                else:
+                    sharing.host = session.transport.host
             findings.wants = sharing.wants(restoration.readings)
             return saved, restoration
 
@@ -118,7 +129,8 @@ class Restorer:
             findings.take_from(restoration)
             findings.wants = sharing.wants(restoration.readings)
 
-        sharing, findings = self._sharing, _Findings()
+        sharing = self._sharing
+        findings = _Findings()
         with ExitStack() as unless_checked:
             planned, verdict = self._phase(Phase.PLAN, plan, findings)
             if verdict.fallback or planned is None:
@@ -128,11 +140,15 @@ class Restorer:
             if verdict.fallback:
                 return verdict.fallback
             unless_checked.pop_all()
-        self.is_half_written, self.whole, self.metrics = True, None, None
+        self.is_half_written = True
+        self.whole = None
+        self.metrics = None
         spoiled |= restoration.written
         is_ours = memory or saved.path.startswith(f"{session.settings.location.url}/checkpoints/")
         is_as_saved = source.only is None and source.strict and source.start_step is None
-        own = saved if is_ours and is_as_saved and isinstance(saved, Checkpoint) else None
+        own = None
+        if is_ours and is_as_saved and isinstance(saved, Checkpoint):
+            own = saved
 
         def write() -> Manifest | None:
             with sharing.seated(restoration.readings, verdict.seats) as links:
@@ -150,7 +166,10 @@ class Restorer:
         session.on_lineage(verdict.lineage)
         if own:
             self.metrics, self.whole = own.manifest.metrics, None if memory else own.manifest.info(own.path)
-        step = saved.step if source.start_step is None else source.start_step
+        if source.start_step is None:
+            step = saved.step
+        else:
+            step = source.start_step
         if memory and not verdict.used_storage:
             return Restored(step, saved.path, Tier.MEMORY.value, verdict.notes)
         notes = verdict.notes + [_FROM_STORAGE] * verdict.used_storage
@@ -162,7 +181,10 @@ class Restorer:
         if not session.settings.incremental or session.settings.read_only or restored.world_size != session.world_size:
             return None
         try:
-            base = restored.base if restored.manifest.base else restored
+            if restored.manifest.base:
+                base = restored.base
+            else:
+                base = restored
             stream = base.stream(session.rank)
             if base.manifest.diverged or stream.part.version == 1 or stream.block_bytes != session.joined.block_bytes:
                 return None
@@ -177,14 +199,21 @@ class Restorer:
         self, phase: Phase, work: Callable[[], T], findings: _Findings, memory: SnapshotStore | None = None
     ) -> tuple[T | None, Verdict]:
         """Do this rank's `work`, and wait for how it has gone on all ranks."""
-        session, result, cause = self._session, None, None
+        session = self._session
+        result = None
+        cause = None
         findings.wants = None
         try:
             result = work()
         except Exception as error:
             cause = error
-        failure, used_storage = as_checkpoint_error(cause) if cause else None, bool(memory and memory.used_storage)
-        base = result if isinstance(result, Manifest) else None
+        failure = None
+        if cause:
+            failure = as_checkpoint_error(cause)
+        used_storage = bool(memory and memory.used_storage)
+        base = None
+        if isinstance(result, Manifest):
+            base = result
         report = PhaseReport(failure, findings.notes, used_storage, base, findings.leftovers, findings.wants)
         try:
             return result, session.coordinator.call(Coordinator.end_restore_phase, session.caller, phase, report)

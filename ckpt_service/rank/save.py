@@ -43,8 +43,10 @@ class Saver:
     """Starts a rank's saves in order, and fences the optimizer."""
 
     def __init__(self, session: Session, state: State, boundaries: Boundaries) -> None:
-        self._session, self._settings = session, session.settings
-        self.held_up, self._thread = Stopwatch(), threading.current_thread()
+        self._session = session
+        self._settings = session.settings
+        self.held_up = Stopwatch()
+        self._thread = threading.current_thread()
         self._describer = Describer(state, session.world_size)
         self.catalog = Catalog()
         self._stages = Stages(session.settings.staging.gpu_bytes)
@@ -65,14 +67,16 @@ class Saver:
 
         Whoever gives a `boundary` must see to its failure.
         """
-        is_reported, self._thread = boundary is not None, threading.current_thread()
+        is_reported = boundary is not None
+        self._thread = threading.current_thread()
         with self.held_up.running():
             self.fence()
             if self.last:
                 self.last.joined.wait()
                 self._learn_from(self.last)
             if request.is_accumulating:
-                self.last, self.held = SaveJob(self._session, request, None).start(), None
+                self.last = SaveJob(self._session, request, None).start()
+                self.held = None
                 return self.last
             spread_s = 0.0
             if request.durable:
@@ -85,11 +89,13 @@ class Saver:
             except Exception as error:
                 self.last = SaveJob(self._session, request, as_checkpoint_error(error)).start()
                 raise
-            job = self.last = SaveJob(self._session, request, capture, self.recent.on_failure, spread_s)
-            job.pieces, self.held = (
-                boundary.description.pieces,
-                boundary if request.scheduled and request.durable else None,
-            )
+            job = SaveJob(self._session, request, capture, self.recent.on_failure, spread_s)
+            self.last = job
+            job.pieces = boundary.description.pieces
+            if request.scheduled and request.durable:
+                self.held = boundary
+            else:
+                self.held = None
             job.is_reported |= is_reported
             if request.durable:
                 self.recent.add(job)
@@ -140,7 +146,8 @@ class Saver:
     def forget_last(self) -> None:
         """Forget the last save, since after a restore its step may come round again with another state."""
         self._learn_from(self.last)
-        self.last = self.held = None
+        self.last = None
+        self.held = None
 
     def hold(self) -> None:
         """Note the state without saving it, in case this boundary turns out to be the last."""
@@ -157,7 +164,8 @@ class Saver:
             self._describer.check_data()
             return False
         self._watch.check_reach()
-        schedule, description = self._settings.schedule, self._describer.describe()
+        schedule = self._settings.schedule
+        description = self._describer.describe()
         if schedule.every_steps or schedule.every_s or schedule.overhead or schedule.memory_every_steps:
             _refuse_bound(description, Kind(schedule.kind))
         return True
@@ -186,7 +194,9 @@ class Saver:
     def not_warming(self) -> AbstractContextManager[None]:
         """Leave the cores and the CUDA driver to a restore."""
         keeper = self._session.keeper
-        return keeper.pool.paused() if keeper and keeper.pool else nullcontext()
+        if keeper and keeper.pool:
+            return keeper.pool.paused()
+        return nullcontext()
 
     def close(self) -> CheckpointError | None:
         """Wait for all saves. Returns the first failure that nobody has heard of, and no later save has made up for."""
@@ -225,7 +235,10 @@ class Saver:
     def _boundary(self) -> Boundary:
         self._watch.check_reach()
         wanted = self._describer.describe(), self._session.joined.block_bytes
-        self._geometry = self._geometry if self._geometry and self._geometry.fits(*wanted) else Geometry(*wanted)
+        if self._geometry and self._geometry.fits(*wanted):
+            self._geometry = self._geometry
+        else:
+            self._geometry = Geometry(*wanted)
         return Boundary(wanted[0], self._geometry, self._settings.check_finite)
 
     def _capture(self, request: SaveRequest, boundary: Boundary) -> Capture:
@@ -245,7 +258,9 @@ class Saver:
             # What the base has is not copied, so `save` need not wait for the other ranks to learn that.
             is_late |= self.catalog.unchanged(boundary)
         is_late &= self._settings.staging.overlap and request.overlap and is_hooked
-        unseen_bytes = self._unseen_bytes(boundary.geometry) if is_late.any() else 0
+        unseen_bytes = 0
+        if is_late.any():
+            unseen_bytes = self._unseen_bytes(boundary.geometry)
         return Capture(boundary, is_late, self._session.stop.done, self.catalog, self._stages, unseen_bytes)
 
     def _unseen_bytes(self, geometry: Geometry) -> float:

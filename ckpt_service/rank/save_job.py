@@ -59,11 +59,19 @@ class SaveJob:
         on_failure: Callable[["SaveJob"], None] = lambda _: None,
         spread_s: float = 0,
     ) -> None:
-        self._spread_s, self._is_hurried, self._serial = spread_s, False, next(_serials)
+        self._spread_s = spread_s
+        self._is_hurried = False
+        self._serial = next(_serials)
         self._keeper: Peer[Keeper] | None = None
-        self._session, self.request, self._on_failure = session, request, on_failure
-        self.capture = capture if isinstance(capture, Capture) else None
-        self.error = None if isinstance(capture, Capture) else capture
+        self._session = session
+        self.request = request
+        self._on_failure = on_failure
+        self.capture = None
+        if isinstance(capture, Capture):
+            self.capture = capture
+        self.error = None
+        if not isinstance(capture, Capture):
+            self.error = capture
         self.pieces: list[Piece] = []
         self.ticket: Ticket | None = None
         self.is_postponed = False
@@ -73,7 +81,9 @@ class SaveJob:
         self.info: CheckpointInfo | None = None
         # An operator hears how the save that they asked for has ended.
         self.is_reported = self.capture is None or (request.ballot is not None and not request.is_final)
-        self.joined, self.staged, self.settled = threading.Event(), threading.Event(), threading.Event()
+        self.joined = threading.Event()
+        self.staged = threading.Event()
+        self.settled = threading.Event()
         # The keeper, its answer to `finish` or `abort`, and why the save was aborted.
         self._ending: tuple[Peer[Keeper], futures.Future[Any], CheckpointError | None] | None = None
 
@@ -107,7 +117,9 @@ class SaveJob:
 
     def wait(self, timeout_s: float | None = None) -> bool:
         """Wait for the outcome. Whoever waits here is not training, so the copy need not be paced."""
-        deadline = None if timeout_s is None else time.monotonic() + timeout_s
+        deadline = None
+        if timeout_s is not None:
+            deadline = time.monotonic() + timeout_s
         self.hurry_upload()
         self.wait_until_copied(timeout_s)
         return self.settled.wait(None if deadline is None else max(0, deadline - time.monotonic()))
@@ -129,8 +141,11 @@ class SaveJob:
             self._session.coordinator.tell(Coordinator.hurry, self.ticket.attempt.position)
 
     def _run(self) -> None:
-        session, began = self._session, time.monotonic()
-        device = self.capture.cuda_device if self.capture else None
+        session = self._session
+        began = time.monotonic()
+        device = None
+        if self.capture:
+            device = self.capture.cuda_device
         try:
             with cuda.using(device or gpu_of(self.request.metrics)):
                 outcome = self._stage()
@@ -138,9 +153,11 @@ class SaveJob:
             if self.spoiled is not None:
                 session.relay_log()
             elif outcome := outcome or self._ask_for_commit():
-                self.info = info = self._await_commit(outcome)
+                info = self._await_commit(outcome)
+                self.info = info
                 if session.rank == 0 and self.request.durable:
-                    elapsed_s, size = time.monotonic() - began, info.nbytes / 1e6
+                    elapsed_s = time.monotonic() - began
+                    size = info.nbytes / 1e6
                     log.info("step %d is committed at %s: %.1f MB in %.1f s", info.step, info.path, size, elapsed_s)
                     session.relay_log()
                 if diverged := self.divergence:
@@ -162,7 +179,9 @@ class SaveJob:
 
     def _stage(self) -> futures.Future[CheckpointInfo] | None:
         """Join the other ranks, and copy the shard to the keeper. Returns the outcome, if it had to be asked for."""
-        session, link, capture = self._session, self._session.keeper, self.capture
+        session = self._session
+        link = self._session.keeper
+        capture = self.capture
         assert link is not None
         with ExitStack() as stack:
             pool, self.ticket = self._join_despite_outages(link, stack)
@@ -226,7 +245,8 @@ class SaveJob:
         """Tell the coordinator, once, whether this rank's copy is sound."""
         with self._checking:
             if self._check is None and self.request.can_be_made_up and self.ticket and self.ticket.durable:
-                session, position = self._session, self.ticket.attempt.position
+                session = self._session
+                position = self.ticket.attempt.position
                 self._check = send_together(session, Coordinator.check_save, position, session.rank, spoilage)
             return self._check
 
@@ -236,13 +256,18 @@ class SaveJob:
         A join that an outage cuts off is made again. A rank that saw the outage sooner waits it out and joins then,
         and it would hold training up for `join_timeout_s` if the others had given the save up.
         """
-        session, to = self._session, None
+        session = self._session
+        to = None
         while True:
             session.await_service()
-            pool, to = None, to or session.joined.coordinator_id
+            pool = None
+            to = to or session.joined.coordinator_id
             try:
                 pool = stack.enter_context(link.in_use())
-                inventory = self.capture.inventory() if self.capture else self.error
+                if self.capture:
+                    inventory = self.capture.inventory()
+                else:
+                    inventory = self.error
             except CheckpointError as error:
                 inventory = as_checkpoint_error(error)
             try:
@@ -255,8 +280,12 @@ class SaveJob:
     def _join(self, inventory: RankInventory | CheckpointError | None, keeper: str, to: str) -> Ticket | None:
         """Wait for all ranks. The digest stands for an inventory that the coordinator has already."""
         session = self._session
-        digests = self.capture.free_digests() if self.capture else b""
-        sightings = self.capture.sightings() if self.capture else b""
+        digests = b""
+        if self.capture:
+            digests = self.capture.free_digests()
+        sightings = b""
+        if self.capture:
+            sightings = self.capture.sightings()
         request = replace(self.request, metrics={name: float(value) for name, value in self.request.metrics.items()})
 
         def join(held: RankInventory | int | CheckpointError | None) -> Ticket | Postponement | Resend | None:
@@ -268,11 +297,14 @@ class SaveJob:
             answer = join(inventory)
         assert not isinstance(answer, Resend)
         self.is_postponed = isinstance(answer, Postponement)
-        return None if isinstance(answer, Postponement) else answer
+        if isinstance(answer, Postponement):
+            return None
+        return answer
 
     def _await_commit(self, outcome: futures.Future[CheckpointInfo]) -> CheckpointInfo:
         assert self._ending and self.ticket
-        session, (keeper, ending, _) = self._session, self._ending
+        session = self._session
+        (keeper, ending, _) = self._ending
         futures.wait([ending, outcome, session.stop], session.settings.timeout_s, futures.FIRST_COMPLETED)
         if ending.done():
             self._report_for_keeper()
@@ -285,12 +317,15 @@ class SaveJob:
 
     def _report_for_keeper(self) -> None:
         """Wait until the keeper has reported to the coordinator, and report in its place if it could not."""
-        session, ending, self._ending = self._session, self._ending, None
+        session = self._session
+        ending = self._ending
+        self._ending = None
         if ending is None or self.ticket is None or session.stop.done():
             return
         keeper, answer, failure = ending
         try:
-            failure = failure if replace(keeper, stop=session.stop).wait(answer) is False else None
+            if replace(keeper, stop=session.stop).wait(answer) is not False:
+                failure = None
         except CheckpointError as error:
             failure = as_checkpoint_error(error)
         if failure and not session.stop.done():

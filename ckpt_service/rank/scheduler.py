@@ -42,8 +42,14 @@ class Scheduler:
         start: Callable[[SaveRequest], SaveJob],
         is_unscheduled: bool = False,
     ) -> None:
-        self._schedule, self._saver, self._metrics, self._start = schedule, saver, metrics, start
-        self._origin = Origin.SAFETY if is_unscheduled else Origin.ASKED
+        self._schedule = schedule
+        self._saver = saver
+        self._metrics = metrics
+        self._start = start
+        if is_unscheduled:
+            self._origin = Origin.SAFETY
+        else:
+            self._origin = Origin.ASKED
         self._kind = Kind(schedule.kind)
         self._started: SaveJob | None = None  # at the boundary before
         self._owed: _Owed | None = None
@@ -107,7 +113,8 @@ class Scheduler:
 
     def check_deferred(self) -> None:
         """Learn whether the save of the boundary before was deferred or postponed, or a write has spoiled it."""
-        job, self._started = self._started, None
+        job = self._started
+        self._started = None
         if job is None:
             return
         with self._saver.held_up.running():
@@ -128,7 +135,8 @@ class Scheduler:
     def cancel_deferred(self) -> None:
         """Drop a save that is owed, since another is about to take its place."""
         self.check_deferred()
-        self._at_boundary = self._owed = None
+        self._at_boundary = None
+        self._owed = None
 
     def save_deferred(self) -> CheckpointError | None:
         """At the close, save the last boundary if a save is still owed, and the state is as it was.
@@ -136,7 +144,8 @@ class Scheduler:
         Returns the failure to raise, if there is one.
         """
         self.check_deferred()
-        owed, request = self._owed, self._at_boundary
+        owed = self._owed
+        request = self._at_boundary
         self._owed = None
         if not (owed and request):
             return None
@@ -148,7 +157,9 @@ class Scheduler:
             if not (is_postponed or isinstance(job.error, SpoiledError)):
                 job.is_reported = job.error is not None  # one that has diverged is yet to be heard of
                 return job.error
-        why = "the loop has ended before its next optimizer step" if is_postponed else "the state has changed"
+        why = "the state has changed"
+        if is_postponed:
+            why = "the loop has ended before its next optimizer step"
         failure = SpoiledError(f"the save of step {request.step} was {owed.value} and never made: {why}")
         if owed is _Owed.SPOILED:
             return failure
@@ -171,4 +182,6 @@ class Scheduler:
 
 
 def _next_multiple(step: int, every: int | None) -> float:
-    return (step // every + 1) * every if every else math.inf
+    if not every:
+        return math.inf
+    return (step // every + 1) * every

@@ -19,7 +19,9 @@ class Scores:
     def __init__(self, session: Session, boundaries: Boundaries) -> None:
         self._session = session
         self._boundaries = boundaries
-        self._name = None if session.settings.read_only else session.settings.keep.metric
+        self._name = None
+        if not session.settings.read_only:
+            self._name = session.settings.keep.metric
         self._given_at = -1  # the last boundary that had a score
         self._offered_at = -1
         self._streak = 0
@@ -29,14 +31,19 @@ class Scores:
     def unscored(self) -> int:
         """The last boundary at which this rank will make no offer. Any thread may ask."""
         count = self._boundaries.count
-        return count - 1 if self._offered_at == count else count
+        if self._offered_at != count:
+            return count
+        return count - 1
 
     def is_offered(self, metrics: Mapping[str, Any]) -> bool:
         """Say whether the boundary that is about to be counted has a score to offer."""
         if self._name is None or not isinstance(metrics, Mapping) or self._name not in metrics:
             return False
         boundary = self._boundaries.count + 1
-        self._streak = self._streak + 1 if self._given_at == boundary - 1 else 0
+        if self._given_at == boundary - 1:
+            self._streak = self._streak + 1
+        else:
+            self._streak = 0
         self._given_at = boundary
         if self._streak and self._skips:
             self._skips -= 1
@@ -47,7 +54,8 @@ class Scores:
     def wins(self, step: int, metrics: Mapping[str, Any]) -> bool:
         """Offer it, and wait for the other ranks and the ruling."""
         assert self._name
-        session, boundaries = self._session, self._boundaries
+        session = self._session
+        boundaries = self._boundaries
         score = as_metrics({self._name: metrics[self._name]})
         offer = Offer(boundaries.count, step, score, self._streak, boundaries.step_s)
         try:

@@ -34,7 +34,11 @@ FAILING_WAIT_S = 5.0
 
 def start_coordinator(transport: Transport, name: str, settings: Settings, stop: Stop) -> Peer[Coordinator]:
     """Start it unless it runs. Whoever finds it dead starts another under its name, until `stop` is set."""
-    peer, retry = transport.start(Coordinator, name, settings), Retry.NEVER if settings.read_only else Retry.REPLACEMENT
+    peer = transport.start(Coordinator, name, settings)
+    if settings.read_only:
+        retry = Retry.NEVER
+    else:
+        retry = Retry.REPLACEMENT
     return replace(peer, title="the coordinator", timeout_s=settings.timeout_s + MARGIN_S, retry=retry, stop=stop)
 
 
@@ -44,9 +48,14 @@ class Session:
     def __init__(
         self, transport: Transport, settings: Settings, caller: Caller, coordinator: str, keeper: KeeperLink | None
     ) -> None:
-        self.transport, self.settings, self._caller, self.keeper = transport, settings, caller, keeper
+        self.transport = transport
+        self.settings = settings
+        self._caller = caller
+        self.keeper = keeper
         self.patience = Patience(settings)  # whoever knows the process group gives it the timeout
-        self.rank, self.world_size, self.node = caller.rank, caller.world_size, transport.node
+        self.rank = caller.rank
+        self.world_size = caller.world_size
+        self.node = transport.node
         self.stop = Stop()
         self.coordinator = start_coordinator(transport, coordinator, settings, self.stop)
         self.lineage: LineageState | None = None
@@ -66,7 +75,9 @@ class Session:
         """Why no save can be made for now."""
         if (cause := self.transport.outage) and not self._outage:
             self._outage = ServiceError(f"rank {self.rank} cannot save, since {cause}"), time.monotonic()
-        return outage[0] if (outage := self._outage) else None
+        if outage := self._outage:
+            return outage[0]
+        return None
 
     def reconnect(self, last_command: Command | None) -> None:
         """Try once to end an outage, with a new keeper and a new coordinator if need be."""
@@ -89,7 +100,8 @@ class Session:
 
     def open(self, known_claim: Claim | None = None) -> None:
         """Enter the job and attach the keeper. All ranks succeed or fail."""
-        joined, failure = self.enter(None, known_claim), None
+        joined = self.enter(None, known_claim)
+        failure = None
         try:
             if self.keeper and joined.lineage:
                 self.keeper.serve(self._caller, joined.lineage.claim, joined.is_new, self.patience)
@@ -141,7 +153,10 @@ class Session:
         With `linger`, the snapshots stay for the next job.
         """
         self.poison()
-        patience_s = FAILING_WAIT_S if failing else self.settings.timeout_s
+        if failing:
+            patience_s = FAILING_WAIT_S
+        else:
+            patience_s = self.settings.timeout_s
         try:
             if not self.settings.is_supervised:
                 if self.keeper:
@@ -168,7 +183,10 @@ class Session:
 
     def _leave(self, failing: bool, cause: BaseException | None) -> None:
         coordinator = replace(self.coordinator, retry=Retry.NEVER, stop=None)
-        why = Departure.FAILED if failing else Departure.CLOSED
+        if failing:
+            why = Departure.FAILED
+        else:
+            why = Departure.CLOSED
         with suppress(CheckpointError):
             if coordinator.call(Coordinator.leave, self.caller, why, str(as_checkpoint_error(cause) if cause else "")):
                 coordinator.endpoint.stop()

@@ -88,7 +88,8 @@ class _Handlers:
             with suppress(Exception):
                 stream.flush()
         if _is_main_thread():
-            self.jobs, self.received = {}, None
+            self.jobs = {}
+            self.received = None
             self.uninstall()
             signal.raise_signal(number)
         else:
@@ -105,7 +106,9 @@ class _Handlers:
                 self._see_through(number)
 
     def _see_through(self, number: int) -> None:
-        name, waited_s, jobs = signal.Signals(number).name, 0.0, self._jobs_for(number)
+        name = signal.Signals(number).name
+        waited_s = 0.0
+        jobs = self._jobs_for(number)
         limit_s = max((max(timeout_s, _STEPS_TO_STOP * job.step_s) for job, timeout_s in jobs.items()), default=0)
         for job in jobs:
             job.request_stop()
@@ -143,7 +146,9 @@ def watch(job: Job, numbers: Collection[int], timeout_s: float, is_replaceable: 
 
 def received(job: Job) -> int | None:
     """Give the signal that is waiting for `job` to close, if one is."""
-    return _handlers.received if _handlers.received in _handlers.jobs.get(job, [()])[0] else None
+    if _handlers.received not in _handlers.jobs.get(job, [()])[0]:
+        return None
+    return _handlers.received
 
 
 def share(number: int) -> None:
@@ -183,7 +188,8 @@ def _end_by(number: int) -> None:
 
 def _after_fork() -> None:
     global _handlers
-    old, _handlers = _handlers, _Handlers()
+    old = _handlers
+    _handlers = _Handlers()
     old.jobs = {}
     old.uninstall()
 

@@ -40,8 +40,13 @@ class SnapshotStore(Store):
         stop: Stop | None = None,
         own: KeeperLink | None = None,
     ) -> None:
-        self._snapshot, self._stored, self._transport, self._own = snapshot, stored, transport, own
-        self._position, self._node, self._stop = snapshot.attempt.position, transport.node, stop or Stop()
+        self._snapshot = snapshot
+        self._stored = stored
+        self._transport = transport
+        self._own = own
+        self._position = snapshot.attempt.position
+        self._node = transport.node
+        self._stop = stop or Stop()
         self._locate = functools.cache(lambda name, rank: self._keeper(name).call(Keeper.locate, self._position, rank))
         self._arenas: dict[str, Arena | None] = {}
         self._lock = threading.Lock()
@@ -57,7 +62,8 @@ class SnapshotStore(Store):
         name = path.lstrip("/")
         stored = methodcaller("get", name, max_bytes)
         if name in (MANIFEST, INDEX):
-            holders, at = self._snapshot.metadata_holders, self._position
+            holders = self._snapshot.metadata_holders
+            at = self._position
             return self._nearest(name, holders, lambda one: self._keeper(one).call(Keeper.metadata, at, name), stored)
         (rank,) = _numbers(name)
         holders = self._snapshot.holders[rank]
@@ -79,7 +85,8 @@ class SnapshotStore(Store):
         return len(into)
 
     def view(self, path: str, offset: int, count: int) -> memoryview | None:
-        (rank, number), own = _numbers(path.lstrip("/")), self._own
+        (rank, number) = _numbers(path.lstrip("/"))
+        own = self._own
         with suppress(ServiceError, DamageError):
             if own and own.name in self._snapshot.holders[rank] and (pool := own.pool):
                 return pool.view(self._locate(own.name, rank)[2][number], offset, count)
@@ -136,7 +143,8 @@ class SnapshotStore(Store):
     def _arena(self, keeper: str, rank: int) -> Arena | None:
         with self._lock:
             if keeper not in self._arenas and self._snapshot.nodes[keeper] == self._node:
-                handle, self._arenas[keeper] = self._locate(keeper, rank)[1], None
+                handle = self._locate(keeper, rank)[1]
+                self._arenas[keeper] = None
                 with suppress(CheckpointError):
                     self._arenas[keeper] = Arena.attach(handle)
             return self._arenas.get(keeper)

@@ -24,7 +24,9 @@ _SILENCE_S = 1.0
 def call_together(session: Session, method: Method[Coordinator, P, T], *args: P.args, **kwargs: P.kwargs) -> T:
     """Make a call, and block for its result."""
     speaker = session.speaker
-    reply = _spoken(session, speaker, Call(method.__name__, args)) if speaker else None
+    reply = None
+    if speaker:
+        reply = _spoken(session, speaker, Call(method.__name__, args))
     if reply is None:
         return session.coordinator.call(method, *args, **kwargs)
     if reply.error:

@@ -68,12 +68,14 @@ def report_on(run: Run, now: float) -> Report:
         )
     for job, following in itertools.zip_longest(jobs, jobs[1:]):
         settle(job, following.began_at if following else None, now)
-    parts, checkpoints = dict.fromkeys(PARTS, 0.0), checkpoints_of(run)
+    parts = dict.fromkeys(PARTS, 0.0)
+    checkpoints = checkpoints_of(run)
     stretches = [stretch for job in jobs for stretch in job.stretches]
     good, diverged = latest_and_diverged(Standings(run).back_to_good())
     is_cut_short = jobs[-1].ending is Ending.FAILED or diverged is not None
     kept = _kept_steps(stretches, (good.step if good else 0) if is_cut_short else math.inf)
-    limits, clock = iter(kept), jobs[0].began_at
+    limits = iter(kept)
+    clock = jobs[0].began_at
 
     def spend(part: str, until: float) -> None:
         """Each second is counted once, even if clocks differ or jobs overlap."""
@@ -85,24 +87,29 @@ def report_on(run: Run, now: float) -> Report:
         spend("down", job.began_at)
         gap = "starting"
         for stretch, limit in zip(job.stretches, limits, strict=False):
-            start, end = stretch.samples[0].at, min(stretch.ended_at or job.seen_at, job.seen_at)
+            start = stretch.samples[0].at
+            end = min(stretch.ended_at or job.seen_at, job.seen_at)
             spend(gap, min(start - stretch.restore_s, end))
             spend("restoring", min(start, end))
             if len(stretch.samples) > 1 or stretch.ending is Ending.FAILED:
-                useful_s, held_s = _useful_s(stretch, limit, end), stretch.held_s
+                useful_s = _useful_s(stretch, limit, end)
+                held_s = stretch.held_s
                 spend("training", min(start + useful_s, end))
                 spend("saving", min(start + useful_s + held_s, end))
                 spend("repeated", end)
                 gap = "saving"
             gap = {Ending.FAILED: "recovering", Ending.RESIZED: "resizing"}.get(stretch.ending or Ending.FINISHED, gap)
         spend(gap, job.seen_at)
-    wall_s, failures = clock - jobs[0].began_at, _failures(jobs)
+    wall_s = clock - jobs[0].began_at
+    failures = _failures(jobs)
     repeated = sum(
         max(0, one.samples[-1].step - max(limit, one.samples[0].step))
         for one, limit in zip(stretches, kept, strict=True)
     )
     advice = _advice(jobs, parts, len(failures))
-    goodput = parts["training"] / wall_s if wall_s else 0.0
+    goodput = 0.0
+    if wall_s:
+        goodput = parts["training"] / wall_s
     saves = (save for job in jobs for save in job.saves if save.diverged)
     divergences = [Failure(save.at, save.step, divergence(save.step, save.diverged)) for save in saves]
     return Report(
@@ -115,9 +122,13 @@ def settle(job: JobRecord, next_began_at: float | None, now: float) -> None:
     if job.ending is None and (next_began_at is not None or now > job.seen_at + _LOST_AFTER_S):
         failed = [stretch for stretch in job.stretches[-1:] if stretch.ending is Ending.FAILED]
         job.ending = Ending.FAILED
-        job.cause = failed[0].cause if failed else "it was lost together with its coordinator, or was replaced"
+        if failed:
+            job.cause = failed[0].cause
+        else:
+            job.cause = "it was lost together with its coordinator, or was replaced"
     if job.ending and job.stretches and (last := job.stretches[-1]).ending is None:
-        last.ending, last.cause = job.ending, job.cause
+        last.ending = job.ending
+        last.cause = job.cause
     if next_began_at is not None:
         job.seen_at = max(job.began_at, min(job.seen_at, next_began_at))
 
@@ -151,14 +162,19 @@ def _failures(jobs: Sequence[JobRecord]) -> list[Failure]:
 
 
 def _advice(jobs: Sequence[JobRecord], parts: dict[str, float], failures: int) -> Advice | None:
-    stretches, took = [one for job in jobs for one in job.stretches], [one.seconds for job in jobs for one in job.saves]
-    saves, running_s = sum(job.commits + job.snapshots for job in jobs), parts["training"] + parts["repeated"]
+    stretches = [one for job in jobs for one in job.stretches]
+    took = [one.seconds for job in jobs for one in job.saves]
+    saves = sum(job.commits + job.snapshots for job in jobs)
+    running_s = parts["training"] + parts["repeated"]
     if not (saves and running_s and took):
         return None
-    cost_s, between_s = sum(stretch.held_s for stretch in stretches) / saves, running_s / max(failures, 1)
+    cost_s = sum(stretch.held_s for stretch in stretches) / saves
+    between_s = running_s / max(failures, 1)
     steps = sum(stretch.samples[-1].step - stretch.samples[0].step for stretch in stretches)
     step_s = running_s / steps if steps else 0.0
-    rate = "at this rate of failures" if failures else "if the run fails now. It has not failed yet, so longer may do"
+    rate = "if the run fails now. It has not failed yet, so longer may do"
+    if failures:
+        rate = "at this rate of failures"
     choices = [
         (math.sqrt(2 * cost_s * between_s), f"that loses the least time {rate}"),
         (statistics.median(took), "storage takes that long for one save"),

@@ -9,8 +9,13 @@ from ckpt_service.report.words import advised, counted, duration, moment, outcom
 from ckpt_service.results import CheckpointInfo
 from ckpt_service.storage.run.record import Ending
 
-_WIDTH, _LEFT, _RIGHT, _TOP, _BOTTOM = 960, 72, 24, 12, 44
-_ROWS_SHOWN, _METRICS_SHOWN = 15, 6
+_WIDTH = 960
+_LEFT = 72
+_RIGHT = 24
+_TOP = 12
+_BOTTOM = 44
+_ROWS_SHOWN = 15
+_METRICS_SHOWN = 6
 _COLOURS = "#2a7f62", "#3b76c4", "#d1495b", "#8a63b8", "#e08e2b", "#2aa5b8", "#a39a3b", "#8b8f98"
 _STYLE = """
 :root { color-scheme: light dark; --faint: #8885; --soft: color-mix(in srgb, CanvasText 65%, Canvas) }
@@ -78,8 +83,12 @@ def _section(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]
 
     lines = [f"<tr>{''.join(f'<td>{_text(cell)}</td>' for cell in row)}</tr>" for row in rows][::-1]
     older = lines[_ROWS_SHOWN:]
-    folded = f"<details><summary>{len(older):,} older</summary>{table(older)}</details>" if older else ""
-    return f"<h2>{title}</h2>{table(lines[:_ROWS_SHOWN])}{folded}" if lines else ""
+    folded = ""
+    if older:
+        folded = f"<details><summary>{len(older):,} older</summary>{table(older)}</details>"
+    if not lines:
+        return ""
+    return f"<h2>{title}</h2>{table(lines[:_ROWS_SHOWN])}{folded}"
 
 
 def _failed_saves(report: Report) -> list[Sequence[object]]:
@@ -102,11 +111,13 @@ class _Chart:
     """Axes, and marks at the values that they are given."""
 
     def __init__(self, xs: Sequence[float], ys: Sequence[float], height: int) -> None:
-        self._height, self._marks = height, list[str]()
+        self._height = height
+        self._marks = list[str]()
         self._xs, self._ys = ((min(found), max(found) - min(found) or 1.0) for found in (xs, ys))
 
     def at(self, x: float, y: float) -> tuple[float, float]:
-        across, up = (x - self._xs[0]) / self._xs[1], (y - self._ys[0]) / self._ys[1]
+        across = (x - self._xs[0]) / self._xs[1]
+        up = (y - self._ys[0]) / self._ys[1]
         return round(_LEFT + across * (_WIDTH - _LEFT - _RIGHT), 1), round(
             self._height - _BOTTOM - up * (self._height - _BOTTOM - _TOP), 1
         )
@@ -129,7 +140,8 @@ class _Chart:
         self._marks.append(f"<path {shape}><title>{_text(label)}</title></path>")
 
     def svg(self, x_title: str, name_y: Callable[[float], str]) -> str:
-        axes, floor = [], self._height - _BOTTOM
+        axes = []
+        floor = self._height - _BOTTOM
         for value in _ticks(*self._ys):
             y = self.at(0, value)[1]
             axes.append(f'<path class="grid" d="M{_LEFT},{y}H{_WIDTH - _RIGHT}"/>')
@@ -148,7 +160,8 @@ def _ticks(low: float, span: float) -> list[float]:
 
 
 def _timeline(report: Report, colours: dict[str, str]) -> str:
-    origin, stretches = report.jobs[0].began_at, [stretch for job in report.jobs for stretch in job.stretches]
+    origin = report.jobs[0].began_at
+    stretches = [stretch for job in report.jobs for stretch in job.stretches]
     unit, name = next(
         pair
         for pair in ((3600, "hours"), (60, "minutes"), (1, "seconds"))
@@ -185,8 +198,11 @@ def _metrics(checkpoints: Sequence[CheckpointInfo], colour: str) -> str:
                 series.setdefault(name, {})[info.step] = value
     charts = []
     for name, values in [item for item in series.items() if len(item[1]) > 1][:_METRICS_SHOWN]:
-        low, high = min(values.values()), max(values.values())
+        low = min(values.values())
+        high = max(values.values())
         chart = _Chart(list(values), [low, max(high, low + max(abs(low) * 1e-6, 1e-30))], 190)
         chart.line(sorted(values.items()), colour)
         charts.append(f"<h3>{_text(name)}</h3>{chart.svg('step', '{:.4g}'.format)}")
-    return f"<h2>Metrics of the checkpoints</h2>{''.join(charts)}" if charts else ""
+    if not charts:
+        return ""
+    return f"<h2>Metrics of the checkpoints</h2>{''.join(charts)}"

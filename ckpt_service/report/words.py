@@ -29,15 +29,21 @@ def size(nbytes: float) -> str:
         if nbytes < 999.95 or unit == "TB":
             break
         nbytes /= 1000
-    return f"{nbytes:.0f} B" if unit == "B" else f"{nbytes:.1f} {unit}"
+    if unit == "B":
+        return f"{nbytes:.0f} B"
+    return f"{nbytes:.1f} {unit}"
 
 
 def duration(seconds: float) -> str:
     if seconds < 0.9995:
-        return f"{seconds * 1000:.0f} ms" if seconds >= 0.01 or not seconds else f"{seconds * 1000:.1f} ms"
+        if seconds >= 0.01 or not seconds:
+            return f"{seconds * 1000:.0f} ms"
+        return f"{seconds * 1000:.1f} ms"
     if seconds < 120:
         return f"{seconds:.1f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
+    if seconds < 7200:
+        return f"{seconds / 60:.0f} min"
+    return f"{seconds / 3600:.1f} h"
 
 
 def moment(at: float) -> str:
@@ -57,7 +63,9 @@ def outcome(job: JobRecord) -> str:
 
 
 def advised(advice: Advice) -> str:
-    steps = f" ({counted(advice.interval_steps, 'step')})" if advice.interval_steps else ""
+    steps = ""
+    if advice.interval_steps:
+        steps = f" ({counted(advice.interval_steps, 'step')})"
     return (
         f"Save about every {duration(advice.interval_s)}{steps}: {advice.reason}. A save has cost "
         f"{duration(advice.save_cost_s)}, and training has run for {duration(advice.between_failures_s)} at a time."

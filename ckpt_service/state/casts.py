@@ -12,7 +12,8 @@ from ckpt_service.state.pieces import dtype_name
 
 def narrows(saved: torch.dtype, live: torch.dtype) -> bool:
     """Whether `live` lacks much of the range of `saved`. Bfloat16 lacks only the very ends of float32's."""
-    (saved_low, saved_high), (low, high) = _range_of(saved), _range_of(live)
+    (saved_low, saved_high) = _range_of(saved)
+    (low, high) = _range_of(live)
     return saved_low < 1.01 * low or saved_high > 1.01 * high
 
 
@@ -22,7 +23,10 @@ def require_fit(name: Name, values: Tensor, dtype: torch.dtype) -> None:
     own_low, own_high = _range_of(values.dtype)
     if not values.numel() or (low <= own_low and own_high <= high):
         return
-    numbers = torch.view_as_real(values) if values.is_complex() else values
+    if values.is_complex():
+        numbers = torch.view_as_real(values)
+    else:
+        numbers = values
     if numbers.dtype.itemsize == 1 or not numbers.dtype.is_signed:  # torch reduces few of these
         numbers = numbers.double()
     least, most = (one.item() for one in torch.aminmax(numbers))

@@ -53,7 +53,8 @@ class Members(Mapping[str, Any]):
                 with parsing(saved.path):
                     if repr((place := _place_of(saved, key))[:-1]) in present and place[-1][0] == "dict":
                         hash(place[-1][1])  # a key that no dict takes is damage, and must show before any write
-                        self._values[key], self._places[key] = None, place
+                        self._values[key] = None
+                        self._places[key] = place
 
     def listed(self, only: Collection[str] | None) -> list[str]:
         """List the keys that `only` stands for."""
@@ -72,7 +73,11 @@ class Members(Mapping[str, Any]):
 
     def _add(self, value: Any, place: list[tuple[str, Any]]) -> None:
         if len(place) <= MAX_DEPTH and _is_container(value) and _holds_live(value, set()):
-            kind = "dict" if isinstance(value, dict) else "list" if isinstance(value, list) else "tuple"
+            kind = "dict"
+            if not isinstance(value, dict):
+                kind = "tuple"
+                if isinstance(value, list):
+                    kind = "list"
             for at, item in value.items() if isinstance(value, dict) else enumerate(value):
                 self._add(item, [*place, (kind, at)])
             return
@@ -81,7 +86,8 @@ class Members(Mapping[str, Any]):
             raise CheckpointError(f"the state has two things that would be called {key}")
         for part in parts_of(value.value if isinstance(value, PerRank) else value):
             refuse_deepspeed(key, part.value)
-        self._values[key], self._places[key] = value, place
+        self._values[key] = value
+        self._places[key] = place
 
 
 def check_keys(state: object) -> None:
@@ -119,9 +125,13 @@ def nested(saved: Saved, loaded: dict[str, Any]) -> dict[str, Any]:
 
 def _place_of(saved: Saved, key: str) -> list[tuple[str, Any]]:
     """Call while `parsing`. A member that was given a key of its own at this restore has no place any more."""
-    below = codec.decode(saved.value(_place_name(key)), saved.path) if _place_name(key) in saved.values else []
+    below = []
+    if _place_name(key) in saved.values:
+        below = codec.decode(saved.value(_place_name(key)), saved.path)
     label = label_of(tuple(at for _, at in below))
-    return [("dict", key.removesuffix(label)), *below] if key.endswith(label) else [("dict", key)]
+    if key.endswith(label):
+        return [("dict", key.removesuffix(label)), *below]
+    return [("dict", key)]
 
 
 def _place_name(key: str) -> Name:
@@ -148,7 +158,10 @@ def _holds_live(container: Any, seen: set[int]) -> bool:
 def _assign(container: Any, path: Path | list[Any], value: Any) -> Any:
     """Returns the container, which is a new one if it is a tuple."""
     at, *rest = path
-    item = _assign(container[at], rest, value) if rest else value
+    if rest:
+        item = _assign(container[at], rest, value)
+    else:
+        item = value
     if not isinstance(container, tuple):
         container[at] = item
     elif item is not container[at]:

@@ -70,7 +70,10 @@ def _of_parts(parts: Parts) -> Accessors:
 def describe(description: Description, key: str, value: Any, locator: Locator) -> None:
     if isinstance(value, Merged):
         scope = scope_of([name for name, _ in places({key: value.value})])
-        changes = Changes.IN_STEP if value.is_late else Changes.UNKNOWN
+        if value.is_late:
+            changes = Changes.IN_STEP
+        else:
+            changes = Changes.UNKNOWN
         add_lifted(description, (key,), value.value, locator, Role.DATA, Agreement.FREE, changes, scope)
     else:
         add_lifted(description, (key,), value, locator, Role.DATA, Agreement.REQUIRED)
@@ -103,12 +106,11 @@ def _of_another_kind(saved: Any, live: dict[str, Any]) -> str | None:
     was, now = (
         {name for name in fields if not str(name).startswith("_") or name == "_schedulers"} for fields in (saved, live)
     )
-    extra, lacking = was - now - {"verbose"}, now - was
-    return (
-        f"saved with {abbreviate(sorted(extra))}, but here with {abbreviate(sorted(lacking))}"
-        if extra and lacking
-        else None
-    )
+    extra = was - now - {"verbose"}
+    lacking = now - was
+    if extra and lacking:
+        return f"saved with {abbreviate(sorted(extra))}, but here with {abbreviate(sorted(lacking))}"
+    return None
 
 
 def plan_data(plan: RestorePlan, key: str, live: Any, assign: Callable[[str, Any], None]) -> None:

@@ -24,16 +24,19 @@ from ckpt_service.state.sharding.dtensor import Locator
 
 class Describer:
     def __init__(self, state: State, world_size: int) -> None:
-        self._state, self._world_size = state, world_size
+        self._state = state
+        self._world_size = world_size
         self._recipe: Recipe | None = None
         self._cards = Cards()
 
     def describe(self) -> Description:
         """List this rank's pieces and capture its values. Makes no collective and changes nothing."""
-        members, locator = Members(self._state), Locator()
+        members = Members(self._state)
+        locator = Locator()
         # A state_dict method may draw: a StatefulDataLoader starts its iterator there.
         with nullcontext() if all(map(_is_plain, members.values())) else random_states.preserved():
-            views, others = dict[str, list[View]](), dict(members)
+            views = dict[str, list[View]]()
+            others = dict(members)
             for key, value in members.items():
                 if optimizers := optimizers_of(value):
                     _look_into(key, optimizers, members, views, others)
@@ -61,7 +64,8 @@ class Describer:
 
     def estimate(self, share_replicas: bool) -> tuple[int, torch.device | None]:
         """Roughly how many bytes this rank will write, and the GPU that they will come from."""
-        description, nbytes = self.outline(), 0
+        description = self.outline()
+        nbytes = 0
         for piece, tensor in zip(description.pieces, description.tensors, strict=True):
             nbytes += tensor.nbytes // ((piece.replicas or self._world_size) if share_replicas else 1)
         return nbytes, next((tensor.device for tensor in description.tensors if tensor.is_cuda), None)
@@ -75,7 +79,8 @@ class Describer:
         survey = Survey(members, views)
         if self._recipe and self._recipe.fits(survey):
             return self._recipe.follow(survey)
-        description, locator = Description(self._world_size), Locator()
+        description = Description(self._world_size)
+        locator = Locator()
         owners = Owners(members, locator)
         optimizers = [optimizer for value in members.values() for optimizer in optimizers_of(value)]
         trained = {id(item) for one in optimizers for group in one.param_groups for item in group["params"]}

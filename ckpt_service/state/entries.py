@@ -33,7 +33,9 @@ def entry_of(value: Any) -> Entry:
         return Entry.MODULE
     if optimizers_of(value):
         return Entry.OPTIMIZER
-    return Entry.STATEFUL if data.accessors(value) else Entry.DATA
+    if data.accessors(value):
+        return Entry.STATEFUL
+    return Entry.DATA
 
 
 def plan_restore(
@@ -42,7 +44,8 @@ def plan_restore(
     """Fill in `plan`, or raise. Returns what to call before the first write, and what to call after the last."""
     members = Members(state)
     members.make_room(plan.saved)
-    saved, owners = plan.saved, Owners(members, plan.locator)
+    saved = plan.saved
+    owners = Owners(members, plan.locator)
     keys = sorted(members.listed(only), key=lambda key: _ORDER.index(entry_of(members[key])))
     plan.live_tensors = functools.cache(lambda: [member.owner for member in owners.members()])
     plan.module_storages = functools.cache(
@@ -51,10 +54,13 @@ def plan_restore(
     for key in keys:
         if is_module(members[key]) and saved.entries.get(key) is Entry.MODULE:
             module.materialize(plan, key, parts_of(members[key]))
-    trees, taken = [], set(members)
+    trees = []
+    taken = set(members)
     for key in keys:
-        value, finishers_before = members[key], len(plan.finishers)
-        entry, stored = entry_of(value), saved.entries.get(key)
+        value = members[key]
+        finishers_before = len(plan.finishers)
+        entry = entry_of(value)
+        stored = saved.entries.get(key)
         if entry is Entry.MODULE and stored is not entry:
             plan.weights_wanted += sum(1 for part in parts_of(value) for _ in part.value.parameters())
         if stored is None:
@@ -121,7 +127,8 @@ def _plan_optimizers(plan: RestorePlan, key: str, optimizers: list[Optimizer], o
 
 def _leave_keys(plan: RestorePlan, members: Members, left: list[str], only: Collection[str] | None) -> None:
     """A key that the state lacks is worth a note, but a container that has lost a live member is a mismatch."""
-    what, entries = "in the checkpoint, but not in the state", plan.saved.entries
+    what = "in the checkpoint, but not in the state"
+    entries = plan.saved.entries
     left = [key for key in left if only is None or is_under(key, only)]
     lost = [key for key in left if members.is_in_container(key) and entries[key] is not Entry.DATA]
     plan.leave("", what, lost)

@@ -27,7 +27,9 @@ def clear(slots: Iterable[tuple[Any, str]]) -> None:
 
 
 def _has_cuda_graphs() -> bool:
-    segments = torch.cuda.memory_snapshot() if torch.cuda.get_allocator_backend() == "native" else []
+    segments = []
+    if torch.cuda.get_allocator_backend() == "native":
+        segments = torch.cuda.memory_snapshot()
     return any(any(segment["segment_pool_id"]) for segment in segments)
 
 
@@ -40,7 +42,9 @@ class GradientMark(NamedTuple):
     @classmethod
     def of(cls, optimizer: Optimizer) -> Self:
         grad = _gradient(optimizer, iter)
-        return cls(None, 0) if grad is None else cls(weakref.ref(grad.untyped_storage()), grad._version)
+        if grad is None:
+            return cls(None, 0)
+        return cls(weakref.ref(grad.untyped_storage()), grad._version)
 
     def has_accumulated(self, optimizer: Optimizer) -> bool:
         grad = _gradient(optimizer, iter)
@@ -61,7 +65,9 @@ def is_stepped_by(others: Iterable[Optimizer], optimizer: Optimizer) -> bool:
 
 def _gradient(optimizer: Optimizer, order: Callable[[list[Any]], Iterable[Any]]) -> Tensor | None:
     tensor = _with_gradient(optimizer, order)
-    return None if tensor is None or tensor.grad is None else locals_and_layouts([tensor.grad])[0][0]
+    if tensor is None or tensor.grad is None:
+        return None
+    return locals_and_layouts([tensor.grad])[0][0]
 
 
 def _with_gradient(optimizer: Optimizer, order: Callable[[list[Any]], Iterable[Any]]) -> Tensor | None:

@@ -46,7 +46,8 @@ def get_state(loader: Any) -> dict[str, Any]:
 
 def set_state(loader: Any, state: dict[str, Any]) -> None:
     """The iterator still starts when the loop asks for it, which may be after a `set_epoch`."""
-    inner, extras = _inner(loader), state.get(_EXTRAS, {})
+    inner = _inner(loader)
+    extras = state.get(_EXTRAS, {})
     loader.load_state_dict(state)
     if "epoch" in extras and inner is not loader:
         loader.iteration = extras["epoch"]

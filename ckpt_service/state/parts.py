@@ -46,7 +46,9 @@ class Parts:
 
 
 def parts_of(value: Any) -> list[Part]:
-    return value._parts if isinstance(value, Parts) else [Part(value)]
+    if isinstance(value, Parts):
+        return value._parts
+    return [Part(value)]
 
 
 def is_module(value: Any) -> bool:
@@ -65,7 +67,8 @@ def renamed(name: str, rename: Rename | None) -> str:
         return new
     # The longest key wins. It must be the whole name, or its first parts.
     for old in sorted(rename, key=len, reverse=True):
-        stem, new = old.rstrip("."), rename[old].rstrip(".")
+        stem = old.rstrip(".")
+        new = rename[old].rstrip(".")
         if not stem or name == stem or name.startswith(f"{stem}."):
             return ".".join(filter(None, (new, name.removeprefix(stem).lstrip("."))))
     return name

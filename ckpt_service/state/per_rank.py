@@ -36,7 +36,8 @@ class PerRank:
 def describe(description: Description, key: str, marked: PerRank, outer: tuple[Any, ...] = ()) -> None:
     """An optimizer inside a marked one gets a key of its own, if the state dict of that one leaves it out."""
     access = accessors(marked.value)
-    value, description.entries[key] = access.get() if access else marked.value, Entry.PER_RANK
+    value = access.get() if access else marked.value
+    description.entries[key] = Entry.PER_RANK
     codec.add_value(description, (key,), value, (key,), Agreement.OWN)
     if isinstance(marked.value, Optimizer):
         require_registered(value.get("state") if isinstance(value, dict) else None, (key, "state"))
@@ -56,7 +57,8 @@ def plan_restore(plan: RestorePlan, key: str, marked: PerRank) -> list[str]:
 
 
 def _plan_value(plan: RestorePlan, key: str, marked: PerRank) -> None:
-    saved, live = plan.saved, marked.value
+    saved = plan.saved
+    live = marked.value
     access = accessors(live)
     classes = Classes(access.get if access else lambda: live)
 

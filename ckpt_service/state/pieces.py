@@ -50,7 +50,9 @@ class Shard(NamedTuple):
     @property
     def agreement(self) -> Agreement:
         """Copies are compared whatever wraps them: subgroups, hooks and unequal seeds all let replicas differ."""
-        return Agreement.TRUSTED if self.replicas == 1 else Agreement.EXPECTED
+        if self.replicas == 1:
+            return Agreement.TRUSTED
+        return Agreement.EXPECTED
 
 
 class Piece(NamedTuple):
@@ -100,7 +102,11 @@ class Description:
         changes: Changes = Changes.UNKNOWN,
         finite: Finite | None = None,
     ) -> None:
-        tensor, order = shard.tensor, None if shard.region.flat or role is Role.BOUND else order_of(shard)
+        tensor = shard.tensor
+        if shard.region.flat or role is Role.BOUND:
+            order = None
+        else:
+            order = order_of(shard)
         info = TensorInfo(dtype_name(tensor.dtype), tensor.itemsize, shard.shape, role, tensor.device.type, order)
         finite = finite or _finite_by_default(role, shard.source)
         self.pieces.append(Piece(name, info, shard.region, agreement, shard.replicas, changes, finite))
@@ -140,8 +146,13 @@ def device_of_type(kind: str) -> torch.device:
 def order_of(shard: Shard) -> Shape:
     """Give the order of a tensor's dimensions in memory. A shard that is one row thick would not show it."""
     source = shard.source
-    tensor = source if source is not None and source.shape == shard.shape else shard.tensor
-    return () if tensor.is_contiguous() else memory_order(tuple(tensor.shape), tensor.stride())
+    if source is not None and source.shape == shard.shape:
+        tensor = source
+    else:
+        tensor = shard.tensor
+    if tensor.is_contiguous():
+        return ()
+    return memory_order(tuple(tensor.shape), tensor.stride())
 
 
 def empty_in_order(shape: Shape, order: Shape | None, dtype: torch.dtype, device: torch.device | str) -> Tensor:

@@ -47,7 +47,9 @@ def preserved() -> Iterator[None]:
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
     """Seed the CPU's generators for the block, and put them back after it."""
-    python, numpy, cpu = random.getstate(), np.random.get_state(legacy=False), torch.get_rng_state()
+    python = random.getstate()
+    numpy = np.random.get_state(legacy=False)
+    cpu = torch.get_rng_state()
     random.seed(seed)
     np.random.seed(divmod(seed, 2**32))
     torch.default_generator.manual_seed(seed)

@@ -25,7 +25,9 @@ from ckpt_service.state.sharding.dtensor import locals_and_layouts
 Views = dict[str, list[View]]
 
 _chain = itertools.chain.from_iterable
-_REQUIRES_GRAD, _KEYS, _VALUES = attrgetter("requires_grad"), methodcaller("keys"), methodcaller("values")
+_REQUIRES_GRAD = attrgetter("requires_grad")
+_KEYS = methodcaller("keys")
+_VALUES = methodcaller("values")
 _PLAIN = {Tensor, nn.Parameter}
 
 
@@ -48,7 +50,8 @@ class Survey:
             for view in found:
                 self.marks.append(key)
                 self._optimizer(view)
-        self.ids, self.locals = list(map(id, self.tensors)), self.tensors
+        self.ids = list(map(id, self.tensors))
+        self.locals = self.tensors
         if not _PLAIN.issuperset(map(type, self.tensors)):
             self.locals, layouts = locals_and_layouts(self.tensors)
             self.marks += layouts, list(map(_REQUIRES_GRAD, self.tensors[:weights]))
@@ -101,9 +104,13 @@ class Recipe:
     """Gives the description that it was made of, for any survey that it fits."""
 
     def __init__(self, description: Description, survey: Survey, sources: list[int]) -> None:
-        description.recipe, description.recalled = object(), len(description.pieces)
-        self._description, self._sources = _copy(description, []), sources
-        self._marks, self._ids, self._ties = survey.marks, survey.ids, survey.ties
+        description.recipe = object()
+        description.recalled = len(description.pieces)
+        self._description = _copy(description, [])
+        self._sources = sources
+        self._marks = survey.marks
+        self._ids = survey.ids
+        self._ties = survey.ties
         # One pass in C++ over the class, dtype, device, shape, strides, requires_grad and lazy negation of each.
         self._guards = TensorGuards(*survey.locals, dynamic_dims_sizes=None, dynamic_dims_strides=None)
         self._views: dict[int, tuple[torch.Size, tuple[int, ...], int]] = {}  # of pieces that are part of their source

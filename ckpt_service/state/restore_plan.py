@@ -90,7 +90,9 @@ class RestorePlan:
             advice = "If it has them under other names, give Source(path, keys=..., rename=...)"
             advice = f"{'No tensor of the state fits' if is_empty else 'Some weights do not fit'}. {advice}"
         else:
-            skipping = "" if self._problems else ", or strict=False to leave the rest as it is"
+            skipping = ", or strict=False to leave the rest as it is"
+            if self._problems:
+                skipping = ""
             advice = f"Pass only=[...] to choose state keys{skipping}"
         lines = "".join(f"\n  {what}: {abbreviate(items, 20)}" for what, items in problems.items())
         raise MismatchError(f"{self.saved.path} does not fit the state:{lines}\n{advice}.")
@@ -110,7 +112,8 @@ class RestorePlan:
 
     def fill(self, name: Name, shard: Shard) -> bool:
         """Plan to read `name` into `shard`. Returns False after reporting why it cannot be."""
-        stored, live = self.saved.tensors[name], shard.tensor.dtype
+        stored = self.saved.tensors[name]
+        live = shard.tensor.dtype
         if stored.shape != shard.shape:
             self.mismatch("of another shape", f"{format_name(name)} (saved {stored.shape}, here {shard.shape})")
             return False
@@ -168,11 +171,14 @@ class RestorePlan:
         unfit: Any = None,
     ) -> Any:
         """Decode a value, with the classes of what `live` gives. Returns `unfit` if one is not known."""
-        saved, classes = self.saved, Classes(live)
+        saved = self.saved
+        classes = Classes(live)
         if name in saved.differing and not self.is_own(name):
             self._note_lowest(name)
         value = codec.decode(saved.value(name), saved.path, lifted, objects=saved.objects, classes=classes)
-        return value if self.knows(classes, format_name(name)) else unfit
+        if self.knows(classes, format_name(name)):
+            return value
+        return unfit
 
     def knows(self, classes: Classes, label: str) -> bool:
         """Report the classes that were missing when `label` was decoded."""

@@ -46,7 +46,12 @@ class ElasticSampler:
         if (rank is None) != (world_size is None):
             raise CheckpointError("give ElasticSampler both rank and world_size, or neither")
         if rank is None:
-            rank, world_size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+            if dist.is_initialized():
+                rank = dist.get_rank()
+                world_size = dist.get_world_size()
+            else:
+                rank = 0
+                world_size = 1
         self._rank = whole_number("rank", rank, 0)
         self._world_size = whole_number("world_size", world_size, self._rank + 1)
         self._size = whole_number(f"size, on {world_size} ranks,", size, self._world_size)
@@ -79,7 +84,8 @@ class ElasticSampler:
         the next batch is the one that followed the checkpoint.
         """
         while epochs is None or self.epoch < epochs:
-            restores, ends = self._restores, self._ends(self._position)
+            restores = self._restores
+            ends = self._ends(self._position)
             # Starting a DataLoader draws its workers' seed. That must differ from epoch to epoch, and must
             # not come from the training's stream, since an unbroken run would not draw at this point.
             with random_states.preserved():
@@ -110,7 +116,9 @@ class ElasticSampler:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if state["size"] != self._size:
             raise MismatchError(f"the sampler was saved over {state['size']} samples, and here it has {self._size}")
-        self._position, self._seed, self._shuffle = state["position"], state["seed"], state["shuffle"]
+        self._position = state["position"]
+        self._seed = state["seed"]
+        self._shuffle = state["shuffle"]
         self._restores += 1
         self._order = None
 
@@ -132,7 +140,10 @@ class ElasticSampler:
 
     def _sample(self, position: int) -> int:
         epoch, at = divmod(position, self._size)
-        index = self._shuffled(epoch, at) if self._shuffle else at
+        if self._shuffle:
+            index = self._shuffled(epoch, at)
+        else:
+            index = at
         if self._is_seeding:
             index = _Index(index)
             index.seed = xxh3_64_intdigest(pack((self._seed, epoch, int(index))))

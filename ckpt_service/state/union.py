@@ -31,7 +31,9 @@ def in_model_order(sequences: Sequence[Iterable[str]]) -> list[str]:
     Numbered siblings go by their numbers, so that interleaved stages and experts fall into place. Any other name goes
     just before the next one of its list that is known already.
     """
-    return list(sequences[0]) if len(sequences) == 1 else list(map(".".join, _merge([_paths(s) for s in sequences])))
+    if len(sequences) == 1:
+        return list(sequences[0])
+    return list(map(".".join, _merge([_paths(s) for s in sequences])))
 
 
 def _paths(names: Iterable[str]) -> list[tuple[str, ...]]:

@@ -16,13 +16,17 @@ from xxhash import xxh3_64
 from ckpt_service.actors.group.trainer import TaskContext
 from ckpt_service.state.sampler import ElasticSampler
 
-CONTEXT, WIDTH, LAYERS, BATCH = 64, 96, 2, 24
+CONTEXT = 64
+WIDTH = 96
+LAYERS = 2
+BATCH = 24
 
 
 class Model(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.tokens, self.places = nn.Embedding(256, WIDTH), nn.Embedding(CONTEXT, WIDTH)
+        self.tokens = nn.Embedding(256, WIDTH)
+        self.places = nn.Embedding(CONTEXT, WIDTH)
         self.layers = nn.ModuleList(
             nn.TransformerEncoderLayer(WIDTH, 4, 4 * WIDTH, 0.0, batch_first=True, norm_first=True)
             for _ in range(LAYERS)
@@ -75,10 +79,14 @@ class DemoTask:
 
     def digest(self) -> tuple[int, str]:
         """Count and hash the weights and optimizer tensors, as PyTorch gathers them."""
-        digest, count = xxh3_64(), 0
+        digest = xxh3_64()
+        count = 0
         for parameter in self.model.parameters():
             for tensor in (parameter, *(item for _, item in sorted(self.optimizer.state[parameter].items()))):
-                whole = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+                if isinstance(tensor, DTensor):
+                    whole = tensor.full_tensor()
+                else:
+                    whole = tensor
                 digest.update(whole.detach().cpu().numpy().tobytes())
                 count += 1
         return count, digest.hexdigest()

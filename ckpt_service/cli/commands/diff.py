@@ -48,7 +48,8 @@ def diff(
     from ckpt_service.interop.opening import open_saved
 
     try:
-        given, sides = make_source(second), []
+        given = make_source(second)
+        sides = []
         with ExitStack() as stack, byte_bar("comparing") as show:
             for source, step in ((Source(first, only=given.only), first_step), (given, second_step)):
                 chosen = chosen_step(step if step in (None, "best") else click.INT(step))

@@ -58,7 +58,8 @@ def prune(
     It is safe beside a live job. It never removes the last good checkpoint, and reads all of that before it removes
     another. One that is damaged counts for no rule, and stays.
     """
-    keep, run = Keep(keep_last, keep_every_steps, keep_best, metric, mode), Run(Location.of(url).open())
+    keep = Keep(keep_last, keep_every_steps, keep_best, metric, mode)
+    run = Run(Location.of(url).open())
     if not (run.newest_epoch() or run.attempts()):
         raise CheckpointError(f"there is no run at {run.folder.url}")
     pruned = pruning.prune(run, keep, abandoned_after, dry_run, drop_branches, verifies=not no_verify)

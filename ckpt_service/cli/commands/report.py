@@ -32,7 +32,8 @@ def report(url: str, html: BinaryIO | None, as_json: bool) -> None:
 
 
 def print_report(found: Report) -> None:
-    jobs, saves = counted(len(found.jobs), "job"), counted(sum(job.commits for job in found.jobs), "save")
+    jobs = counted(len(found.jobs), "job")
+    saves = counted(sum(job.commits for job in found.jobs), "save")
     say(f"Goodput is {found.goodput:.1%} of {duration(found.wall_s)}, over {jobs} and {saves}.")
     say(f"The last job {outcome(found.jobs[-1])}")
     say()
@@ -56,9 +57,14 @@ def print_report(found: Report) -> None:
 
 def _plain(item: Any) -> Any:
     """Give records and named tuples as dicts."""
-    fields = (
-        item._asdict() if hasattr(item, "_asdict") else vars(item) if hasattr(item, "__dataclass_fields__") else item
-    )
+    if hasattr(item, "_asdict"):
+        fields = item._asdict()
+    elif hasattr(item, "__dataclass_fields__"):
+        fields = vars(item)
+    else:
+        fields = item
     if isinstance(fields, dict):
         return {name: _plain(inner) for name, inner in fields.items()}
-    return list(map(_plain, item)) if isinstance(item, list) else item
+    if not isinstance(item, list):
+        return item
+    return list(map(_plain, item))

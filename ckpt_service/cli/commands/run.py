@@ -114,7 +114,9 @@ def run(
         ) as group,
     ):
         restored = group.restored
-        start = f"resumed at step {restored.step} from {restored.source}" if restored.source else "started a new run"
+        start = "started a new run"
+        if restored.source:
+            start = f"resumed at step {restored.step} from {restored.source}"
         click.echo(printable(start), err=True)
         with step_bar(restored.step, steps) as show:
             result = group.train(steps, on_progress=show)

@@ -23,7 +23,9 @@ def show(url: str, step: Step, as_json: bool) -> None:
     """Describe the checkpoint or run at URL: its keys, metrics, tensors and their layout."""
     checkpoint = Checkpoint(checkpoint_at(url, step))
     info = standing_of(checkpoint.folder) or checkpoint.manifest.info(checkpoint.path)
-    stored, pieces, forms = Counter[Name](), Counter[Name](), {}
+    stored = Counter[Name]()
+    pieces = Counter[Name]()
+    forms = {}
     for table, spread in checkpoint.spreads():
         numel = int(table.sizes.prod(axis=1).sum())
         for name, tensor in spread:

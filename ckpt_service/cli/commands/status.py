@@ -18,7 +18,8 @@ from ckpt_service.storage.run.record import read_record
 from ckpt_service.storage.run.standing import latest_and_diverged
 from ckpt_service.storage.stores import Location
 
-_WATCH_S, _STORAGE_S = 1.0, 5.0
+_WATCH_S = 1.0
+_STORAGE_S = 5.0
 
 
 @click.command()

@@ -42,11 +42,15 @@ def verify(url: str, step: Step, structure_only: bool, as_json: bool) -> None:
     attempts = run.attempts() if step is None else []
     folders = [run.folder_of(attempt) for attempt in attempts if run.is_committed(attempt)]
     unfinished = [folder for attempt in attempts if (folder := run.folder_of(attempt)) not in folders]
-    in_run = verifying.verify_run(run, _SETTLING_S) if step is None else []
+    in_run = []
+    if step is None:
+        in_run = verifying.verify_run(run, _SETTLING_S)
     is_whole_run = bool(folders or in_run or unfinished)
-    folders = folders if is_whole_run else [checkpoint_at(url, step)]
+    if not is_whole_run:
+        folders = [checkpoint_at(url, step)]
     with byte_bar("verifying") as show:
-        tally, checked = Tally(_nbytes(folders), show), verifying.Checked()
+        tally = Tally(_nbytes(folders), show)
+        checked = verifying.Checked()
         damage = [verifying.verify_and_mark(folder, not structure_only, tally.add, checked) for folder in folders]
     results = [
         _Result(folder.url, found, info.diverged if (info := standing_of(folder)) else [])
@@ -69,7 +73,9 @@ def verify(url: str, step: Step, structure_only: bool, as_json: bool) -> None:
 
 
 def _print(result: _Result) -> None:
-    verdict = "DAMAGED" if result.damage else "DIVERGED" if result.diverged else "ok"
+    verdict = "DAMAGED"
+    if not result.damage:
+        verdict = "DIVERGED" if result.diverged else "ok"
     say(f"{verdict:7}  {result.path}")
     for problem, tensors in result.damage:
         say(f"  {problem}" + (f"; it holds {abbreviate(tensors, 20)}" if tensors else ""))

@@ -50,6 +50,7 @@ class CheckpointCallback(Checkpoint):
         self._let_go()
 
     def _let_go(self) -> None:
-        fit, self._fit = self._fit, None
+        fit = self._fit
+        self._fit = None
         if fit:
             fit.patches.close()

@@ -47,7 +47,8 @@ def resume_averaging(trainer: Any, first_schedulers: list[Any]) -> None:
     for averaging in _all_of(trainer, callbacks.StochasticWeightAveraging):
         trainer.lr_scheduler_configs[:] = first_schedulers
         averaging._initialized = False
-        averaging._swa_scheduler = averaging.n_averaged = None
+        averaging._swa_scheduler = None
+        averaging.n_averaged = None
         averaging._accumulate_grad_batches = trainer.accumulate_grad_batches
         if averaging._scheduler_state is not None:
             epochs = trainer.fit_loop.epoch_progress.current

@@ -85,7 +85,8 @@ class Fit:
             self._rank.close(failing=is_failure(failure))
 
     def _open(self) -> None:
-        trainer, options = self._trainer, dict(self._options)
+        trainer = self._trainer
+        options = dict(self._options)
         self._records.note_start()
         self._state = {
             "model": trainer.strategy.model,
@@ -102,14 +103,19 @@ class Fit:
 
     def _list_optimizers(self) -> None:
         """A hook may have replaced them. A resume makes the first ones again, and gives them the state of these."""
-        optimizers, listed = list(self._trainer.optimizers), self._structure.optimizers
+        optimizers = list(self._trainer.optimizers)
+        listed = self._structure.optimizers
         if list(map(type, optimizers)) != list(map(type, listed)) and self._trainer.is_global_zero:
             log.warning("the optimizers are now of other classes. To resume, configure_optimizers must make those")
         self._structure.optimizers = optimizers
-        self._state["optimizer"] = optimizers[0] if len(optimizers) == 1 else optimizers
+        if len(optimizers) == 1:
+            self._state["optimizer"] = optimizers[0]
+        else:
+            self._state["optimizer"] = optimizers
 
     def _wrap_loops(self, stack: ExitStack) -> None:
-        loop, epoch_loop = self._loop, self._loop.epoch_loop
+        loop = self._loop
+        epoch_loop = self._loop.epoch_loop
         stack.enter_context(wrapped(loop, "on_advance_start", self._start_epoch))
         stack.enter_context(wrapped(epoch_loop, "reset", self._reset_epoch))
         stack.enter_context(wrapped(epoch_loop, "advance", self._advance))
@@ -143,11 +149,13 @@ class Fit:
     @contextmanager
     def _undoing(self, hook: str, with_settings: bool) -> Iterator[None]:
         """Undo what the user's hooks change in the block, since the checkpoint has it already."""
-        trainer, restored = self._trainer, self._restored
+        trainer = self._trainer
+        restored = self._restored
         if not callbacks.may_write_in(hook, trainer):
             yield
             return
-        step, before = trainer.global_step, self._hooks.fingerprint(self._rank, with_settings)
+        step = trainer.global_step
+        before = self._hooks.fingerprint(self._rank, with_settings)
         yield
         self._list_optimizers()
         is_changed = self._hooks.fingerprint(self._rank, with_settings) != before
@@ -236,7 +244,8 @@ class Fit:
         end()
 
     def _at_boundary(self) -> None:
-        trainer, rank = self._trainer, self._rank
+        trainer = self._trainer
+        rank = self._rank
         saves_epoch = self._stage is _Stage.BETWEEN_EPOCHS and not self._options.get("schedule")
         saves_epoch &= self._loop.total_batch_idx != self._saved_batch
         if trainer.global_step == self._step and not saves_epoch:
@@ -257,7 +266,8 @@ class Fit:
             rank.saver.fence()
 
     def _stop(self) -> None:
-        trainer, received = self._trainer, signals.received(self._rank)
+        trainer = self._trainer
+        received = signals.received(self._rank)
         self._is_over = True
         self._rank.saver.settle()
         slurm.requeue_if_asked(trainer, received)

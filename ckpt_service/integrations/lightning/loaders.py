@@ -33,7 +33,10 @@ class Loaders:
 
     def _set_up(self, set_up: Callable[[], None]) -> None:
         loop = self._loop
-        is_stale = loop._should_reload_train_dl if self._is_training else loop._should_reload_val_dl
+        if self._is_training:
+            is_stale = loop._should_reload_train_dl
+        else:
+            is_stale = loop._should_reload_val_dl
         if self.is_held or not (is_stale or loop._combined_loader is None):
             return
         self._made_with = {"epoch": self._trainer.current_epoch, "random_states": random_states.capture()}
@@ -47,7 +50,9 @@ class Loaders:
 
     @property
     def _reload_field(self) -> str:
-        return "_last_train_dl_reload_epoch" if self._is_training else "_last_val_dl_reload_epoch"
+        if self._is_training:
+            return "_last_train_dl_reload_epoch"
+        return "_last_val_dl_reload_epoch"
 
     def _watch(self, call: Callable[[], None]) -> None:
         call()
@@ -63,14 +68,19 @@ class Loaders:
         self._patch.enter_context(iterated_by(self._combined, self._iterate))
 
     def _iterate(self, iterate: Callable[[], Iterator[Any]]) -> Iterator[Any]:
-        stand_ins = list(map(_Unread, self.bookmarks)) if self._is_remaking else self.bookmarks
+        if self._is_remaking:
+            stand_ins = list(map(_Unread, self.bookmarks))
+        else:
+            stand_ins = self.bookmarks
         with replaced(self._combined, _flattened=stand_ins):
             return iterate()
 
     @property
     def batch_size(self) -> int:
         """That of the first loader, on one rank."""
-        return batch_size_of(self.bookmarks[0].loader) if self.bookmarks else 1
+        if not self.bookmarks:
+            return 1
+        return batch_size_of(self.bookmarks[0].loader)
 
     def state_dict(self, is_mid_epoch: bool) -> dict[str, Any]:
         state: dict[str, Any] = {"made_with": self._made_with, "batch_size": self.batch_size}
@@ -84,7 +94,8 @@ class Loaders:
 
     def remake(self, state: dict[str, Any]) -> None:
         """Ask for the loaders again, in the circumstances in which the job that saved did. Nothing is read."""
-        loop, made_with = self._loop, state["made_with"]
+        loop = self._loop
+        made_with = state["made_with"]
         loop._combined_loader = None
         self._made_with = None
         if made_with is None:
@@ -116,7 +127,10 @@ class Loaders:
             bookmark.load_state_dict(saved)
         if "taken" not in state:
             return
-        taken = state["taken"] if batches is None else batches
+        if batches is None:
+            taken = state["taken"]
+        else:
+            taken = batches
         fetcher = self._loop._data_fetcher
         iter(fetcher)
         # The loop adds the batches that it has counted.

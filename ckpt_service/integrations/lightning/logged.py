@@ -85,7 +85,11 @@ def _sums_of(metric: Any) -> dict[str, Any]:
     for name, items in sums.items():
         if isinstance(items, list) and items and metric._reductions[name] is dim_zero_cat:
             with_one_shape = len({item.shape[1:] for item in items}) == 1
-            sums[name] = [dim_zero_cat(items)] if with_one_shape else items  # one copy from the GPU, not thousands
+            # One copy from the GPU, not thousands.
+            if with_one_shape:
+                sums[name] = [dim_zero_cat(items)]
+            else:
+                sums[name] = items
     return _detached(sums) | {"_update_count": metric._update_count}
 
 

@@ -48,7 +48,8 @@ class Records:
 
     def dump(self, is_mid_epoch: bool, is_over: bool) -> tuple[Entries, Entries]:
         """Have Lightning make its checkpoint, but gather nothing. Returns this rank's own records, and shared ones."""
-        trainer, weights = self._trainer, self._weights()
+        trainer = self._trainer
+        weights = self._weights()
         with ExitStack() as stack:
             stack.enter_context(replaced(self._connector, _get_lightning_module_state_dict=lambda: weights))
             stack.enter_context(replaced(trainer.strategy, optimizer_state=lambda _: {}))
@@ -84,7 +85,8 @@ class Records:
             if "starts" in own:
                 self._upgrade_places(own)
             self._load_datamodule(own, shared)
-        self._training.is_held = self._validation.is_held = True
+        self._training.is_held = True
+        self._validation.is_held = True
         is_lasting = not own["is_over"] or callbacks.has_stopped_for_good(self._trainer)
         self._trainer.should_stop = own["should_stop"] and is_lasting
 
@@ -95,7 +97,8 @@ class Records:
     def go_on(self, own: Entries) -> None:
         """Give the loaders their places. In the middle of an epoch, this starts their iterators."""
         trainer = self._trainer
-        self._training.is_held = self._validation.is_held = False
+        self._training.is_held = False
+        self._validation.is_held = False
         batches = None
         old_size = own["training"].get("batch_size", self._training.batch_size)
         is_recut = (own["ranks"], old_size) != (trainer.world_size, self._training.batch_size)
@@ -106,12 +109,16 @@ class Records:
             if is_recut:
                 batches = min(batches, max(trainer.num_training_batches - 1, 0))
                 batches -= batches % trainer.accumulate_grad_batches
-            progress.ready = progress.started = progress.processed = progress.completed = batches
+            progress.ready = batches
+            progress.started = batches
+            progress.processed = batches
+            progress.completed = batches
         self._validation.go_to(own["validation"])
         self._training.go_to(own["training"], batches)
 
     def _load(self, own: Entries, shared: Entries) -> None:
-        trainer, connector = self._trainer, self._connector
+        trainer = self._trainer
+        connector = self._connector
         with replaced(connector, _loaded_checkpoint=self._checkpoint(own, shared)):
             trainer.lightning_module.on_load_checkpoint(connector._loaded_checkpoint)
             connector.restore_datamodule()

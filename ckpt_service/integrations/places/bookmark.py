@@ -71,7 +71,9 @@ class Bookmark:
         self.loader = loader
         self._ahead = ahead
         self._access = accessors(loader)
-        is_plain = type(loader).__iter__ is DataLoader.__iter__ if isinstance(loader, DataLoader) else False
+        is_plain = False
+        if isinstance(loader, DataLoader):
+            is_plain = type(loader).__iter__ is DataLoader.__iter__
         if isinstance(loader, DataLoader) and loader.num_workers and not loader.in_order:
             raise CheckpointError("a loader with in_order=False has no place that a resume could go on from. Remove it")
         parts = parts_of(loader)
@@ -83,7 +85,9 @@ class Bookmark:
         else:
             self._way = _Way.REREADING
         self._generators = Generators(parts)
-        self._workers = Workers(loader) if is_plain and loader.num_workers and not self._access else None
+        self._workers = None
+        if is_plain and loader.num_workers and not self._access:
+            self._workers = Workers(loader)
         self.current: Pass | None = None
         self._resumed: dict[str, Any] | None = None  # a saved pass, which the next iteration goes on with
 
@@ -94,8 +98,12 @@ class Bookmark:
         return same, (self.loader,)
 
     def __iter__(self) -> Iterator[Any]:
-        origin = self._workers.origin() if self._workers else Origin({})
-        self.current = current = Pass(self._new_tape(), origin)
+        if self._workers:
+            origin = self._workers.origin()
+        else:
+            origin = Origin({})
+        current = Pass(self._new_tape(), origin)
+        self.current = current
         if saved := self._resumed:
             self._resumed = None
             iterator = self._resume(current, saved)
@@ -111,12 +119,16 @@ class Bookmark:
     def _start(self, tape: Tape) -> Iterator[Any]:
         if loaders.is_stateful_loader(self.loader):
             return stateful.start(self.loader, tape, self._generators)
-        return self._workers.start() if self._workers else iter(self.loader)
+        if self._workers:
+            return self._workers.start()
+        return iter(self.loader)
 
     def _start_again(self, tape: Tape, skipped: int) -> Iterator[Any]:
         if loaders.is_stateful_loader(self.loader):
             return stateful.resume(self.loader, tape)
-        return self._workers.start(skipped) if self._workers else iter(self.loader)
+        if self._workers:
+            return self._workers.start(skipped)
+        return iter(self.loader)
 
     def _fetch(self, current: Pass, iterator: Iterator[Any]) -> Any:
         number = current.position
@@ -135,7 +147,8 @@ class Bookmark:
     def _resume(self, current: Pass, saved: dict[str, Any]) -> Iterator[Any]:
         tape = current.tape.loaded(saved["tape"])
         position = saved["position"]
-        current.position = skipped = self._skipped(position)
+        skipped = self._skipped(position)
+        current.position = skipped
         iterator: Any = tape.repeat(START, functools.partial(self._start_again, tape, skipped))
         if self._way is _Way.INDEXES and skipped and not self._workers:
             tape.repeat(0, lambda: deque(islice(iterator._sampler_iter, skipped), maxlen=0))
@@ -154,12 +167,17 @@ class Bookmark:
         """Count the batches before a position that need not be loaded. Workers take turns, so they skip rounds."""
         if self._way is _Way.REREADING:
             return 0
-        return position - position % self._workers.count if self._workers else position
+        if not self._workers:
+            return position
+        return position - position % self._workers.count
 
     def state_dict(self, ahead: int | None) -> dict[str, Any]:
         """Give the place `ahead` fetches back, or with None the state for a new pass."""
         current = None if ahead is None else self.current
-        origin = self._workers.origin() if self._workers and not current else Origin({})
+        if self._workers and not current:
+            origin = self._workers.origin()
+        else:
+            origin = Origin({})
         state: dict[str, Any] = {"pass": None}
         if current:
             position = max(current.position - (ahead or 0), 0)
@@ -169,7 +187,10 @@ class Bookmark:
             if self._access:
                 state["loader"] = current.loader_states.get(position) or self._access.get()
         elif self._access:
-            state["loader"] = self._finished_state() if self.current else self._access.get()
+            if self.current:
+                state["loader"] = self._finished_state()
+            else:
+                state["loader"] = self._access.get()
         state["own"] = self._generators.own_states()
         if self._workers:
             state["workers"] = {"count": self._workers.count, **origin._asdict()}
@@ -202,7 +223,9 @@ class Bookmark:
     def _finished_state(self) -> Any:
         assert self._access
         state = self._access.get()
-        return loaders.as_finished(state) if loaders.is_stateful_loader(self.loader) else state
+        if not loaders.is_stateful_loader(self.loader):
+            return state
+        return loaders.as_finished(state)
 
     def upgraded(self, start: States | None, loader_states: Iterator[Any]) -> dict[str, Any]:
         """Make a state at the start of a pass from what release 0.2.0 saved: the states that its order came from."""
@@ -221,10 +244,14 @@ class Bookmark:
 
 def moved(state: dict[str, Any], position: int) -> dict[str, Any]:
     """Give a place in the same order as a saved one, for a loader whose batches are cut in another way."""
-    tape = state["pass"]["tape"] if state["pass"] else {}
+    tape = {}
+    if state["pass"]:
+        tape = state["pass"]["tape"]
     first = {number: drawn for number, drawn in tape.get("interruptions", {}).items() if number <= 0}
     tape = {"start": tape.get("start", {}), "interruptions": first, "fetches": max(position, int(0 in first))}
-    workers = state["workers"] | {"states": {}} if state.get("workers") else {}
+    workers = {}
+    if state.get("workers"):
+        workers = state["workers"] | {"states": {}}
     return state | {"pass": {"position": position, "tape": tape}, "workers": workers}
 
 

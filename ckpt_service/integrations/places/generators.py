@@ -27,7 +27,9 @@ def parts_of(*owners: Any) -> list[Any]:
     found = [owner for owner in owners if hasattr(owner, "__dict__")]
     for owner in found:
         members = vars(owner).get("datasets")  # of a concatenation, which may have thousands
-        drawing = filter(_has_generator, members) if isinstance(members, list) else ()
+        drawing = ()
+        if isinstance(members, list):
+            drawing = filter(_has_generator, members)
         for part in (*map(vars(owner).get, _PARTS), *drawing):
             if hasattr(part, "__dict__") and not any(part is other for other in found):
                 found.append(part)

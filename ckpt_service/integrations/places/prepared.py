@@ -32,13 +32,19 @@ class Reading:
 class Place:
     def __init__(self, loader: Any) -> None:
         self.loader = loader
-        inner = vars(loader).get("base_dataloader", loader) if hasattr(loader, "__dict__") else loader
+        if hasattr(loader, "__dict__"):
+            inner = vars(loader).get("base_dataloader", loader)
+        else:
+            inner = loader
         self._is_prepared = inner is not loader
-        self._is_dispatched = is_dispatched = isinstance(loader, DataLoaderDispatcher)
+        is_dispatched = isinstance(loader, DataLoaderDispatcher)
+        self._is_dispatched = is_dispatched
         self._fetches_a_batch = 1
         if is_dispatched and not loader.split_batches:
             self._fetches_a_batch = PartialState().num_processes
-        ahead = self._fetches_a_batch if self._is_prepared else 0
+        ahead = 0
+        if self._is_prepared:
+            ahead = self._fetches_a_batch
         self._bookmark = Bookmark(inner, ahead)
         self.resumed: dict[str, Any] | None = None  # the state that was loaded, until a pass has started
 
@@ -49,7 +55,8 @@ class Place:
 
     def read(self, reading: Reading, iterate: Callable[[], Iterator[Any]]) -> Iterator[Any]:
         """Yield the batches of a pass, which `iterate` starts for a prepared loader."""
-        saved, self.resumed = self.resumed, None
+        saved = self.resumed
+        self.resumed = None
         reading.taken = saved["taken"] if saved else 0
         if not self._is_prepared:
             batches = iter(self._bookmark)

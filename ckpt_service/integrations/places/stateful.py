@@ -58,7 +58,9 @@ def _iterate(loader: Any, before_draw: Callable[[int], None]) -> Iterator[Any]:
     def draw(iterate: Callable[[], Iterator[Any]]) -> Iterator[Any]:
         before_draw(SAMPLER_START)
         indexes = iterate()
-        return indexes if hasattr(indexes, "state_dict") else drawn(indexes)
+        if hasattr(indexes, "state_dict"):
+            return indexes
+        return drawn(indexes)
 
     with iterated_by(sampler, draw), _noting_workers(loader):
         return iter(loader)

@@ -97,7 +97,8 @@ class Tape:
 
     def loaded(self, state: dict[str, Any]) -> Self:
         """Take up a saved tape. What it lacks is as for a pass that starts now."""
-        self._start = self._left = self._start | state.get("start", {})
+        self._start = self._start | state.get("start", {})
+        self._left = self._start
         self._interruptions = dict(state.get("interruptions", {}))
         self._recent = dict(state.get("recent", {}))
         self.has_gaps = state.get("has_gaps", False)

@@ -115,7 +115,9 @@ class Workers:
         if origin.seeded_from is not None:
             stand_ins["generator"] = torch.Generator().set_state(origin.seeded_from)
         if skipped:
-            field = "sampler" if loader.batch_sampler is None else "batch_sampler"
+            field = "batch_sampler"
+            if loader.batch_sampler is None:
+                field = "sampler"
             stand_ins[field] = _Skipping(loader._index_sampler, skipped)
         with replaced(loader, **stand_ins):
             self._seeded_from = (loader.generator or torch.default_generator).get_state()
@@ -128,4 +130,6 @@ class Workers:
 
 def states_after(iterator: Iterator[Any]) -> dict[int, bytes]:
     """Give the workers' states after the batches that were taken from an iterator."""
-    return iterator.states if isinstance(iterator, _Receiving) else {}
+    if not isinstance(iterator, _Receiving):
+        return {}
+    return iterator.states

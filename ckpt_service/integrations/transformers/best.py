@@ -68,7 +68,9 @@ def beside(best: Best, source: str, storage_options: Mapping[str, Any] | None, a
     run, restored = place
     earlier = [attempt for attempt in run.attempts() if attempt.step == best.step and attempt <= restored]
     found = [info.path for info in Standings(run).among(earlier).values() if _is_it(info, best, args)]
-    return best._replace(path=found[-1]) if found else best
+    if not found:
+        return best
+    return best._replace(path=found[-1])
 
 
 def path_of(best: Best, run: Run, check_finite: bool, args: Any, state: Any) -> str | None:
@@ -102,4 +104,6 @@ def _metric(args: Any) -> str:
 
 
 def _mode(args: Any) -> str:
-    return "max" if args.greater_is_better else "min"
+    if args.greater_is_better:
+        return "max"
+    return "min"

@@ -74,13 +74,18 @@ class Epochs:
         """Ask `without_offset`."""
         if self.stage is Stage.DRAINED or self.reading.is_drained:
             return 0
-        batches = len(self._loader) if self._offset else self.sizes.epoch_batches
+        if self._offset:
+            batches = len(self._loader)
+        else:
+            batches = self.sizes.epoch_batches
         return max(batches - self.reading.taken, 0)
 
     @property
     def progress(self) -> float:
         """The epochs that are done, as Trainer's state has them. Ask `without_offset`."""
-        left_out = self.sizes.epoch_batches - len(self._loader) if self._offset else 0
+        left_out = 0
+        if self._offset:
+            left_out = self.sizes.epoch_batches - len(self._loader)
         return self.number + (left_out + self.reading.taken) / self.sizes.epoch_batches
 
     def plan(self, epochs: int, steps: int, is_by_steps: bool) -> tuple[int, int]:
@@ -109,7 +114,9 @@ class Epochs:
         self.stage = Stage(state.get("stage", Stage.OPEN if state["samples"] else Stage.NEW))
         self._offset = 0
         place = state.get("place", UNREAD)
-        sizes = Sizes(*state["sizes"]) if "sizes" in state else None
+        sizes = None
+        if "sizes" in state:
+            sizes = Sizes(*state["sizes"])
         if self.stage in (Stage.OPEN, Stage.INTERRUPTED):
             if sizes and (sizes.ranks, sizes.batch_samples) == (self.sizes.ranks, self.sizes.batch_samples):
                 self._offset = state["offset"]
@@ -158,4 +165,6 @@ def _batch_sampler(loader: Any) -> Any:
     sampler = getattr(loader, "batch_sampler", None)
     while sampler is not None and type(sampler) is not BatchSampler:
         sampler = getattr(sampler, "batch_sampler", None)
-    return sampler if sampler is not None and hasattr(sampler.sampler, "__len__") else None
+    if sampler is not None and hasattr(sampler.sampler, "__len__"):
+        return sampler
+    return None

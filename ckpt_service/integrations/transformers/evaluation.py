@@ -17,7 +17,8 @@ class EvaluationLoaders:
     def watch(self, name: str, loader: Any) -> None:
         if name in self._places or not hasattr(loader, "base_dataloader"):
             return
-        place = self._places[name] = Place(loader)
+        place = Place(loader)
+        self._places[name] = place
         if name in self._saved:
             place.load_state_dict(self._saved[name])
 

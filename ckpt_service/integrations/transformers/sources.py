@@ -32,7 +32,9 @@ def is_stock_folder(path: str) -> bool:
 
 def choose(asked: Any, url: str, storage_options: Mapping[str, Any] | None, output_dir: str) -> Start:
     is_empty = not list_checkpoints(url, storage_options=storage_options)
-    path = os.fspath(asked) if asked and asked is not True else None
+    path = None
+    if asked and asked is not True:
+        path = os.fspath(asked)
     if asked is True and is_empty and os.path.isdir(output_dir):
         path = get_last_checkpoint(output_dir)
     is_stock = path is not None and is_stock_folder(path)
@@ -53,7 +55,9 @@ def found_batch_size(path: str, storage_options: Mapping[str, Any] | None) -> in
 
     def read(saved: Saved, _: Source) -> int | None:
         (data,) = saved.rank_values((RECORDS,), [0])
-        return json.loads(codec.decode(data, saved.path)["state"])["train_batch_size"] if data else None
+        if not data:
+            return None
+        return json.loads(codec.decode(data, saved.path)["state"])["train_batch_size"]
 
     with suppress(CheckpointError):  # the restore reports it, or falls back
         return with_saved(Source(path, storage_options=storage_options), None, read)

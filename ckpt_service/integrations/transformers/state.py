@@ -31,7 +31,9 @@ class TrainerHooks(PluginHooks):
         training = {"optimizer": trainer.optimizer, "scheduler": trainer.lr_scheduler}
         if trainer.accelerator.scaler is not None:
             training["scaler"] = trainer.accelerator.scaler
-        self._unsaved = training if trainer.args.save_only_model else {}
+        self._unsaved = {}
+        if trainer.args.save_only_model:
+            self._unsaved = training
         self.state = {"model": trainer.model, **training, RECORDS: records}
         self.state |= pretrained_state(trainer.accelerator.unwrap_model(trainer.model), trainer.processing_class)
         optional = {}

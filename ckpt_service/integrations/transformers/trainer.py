@@ -151,14 +151,16 @@ class TrainerMixin(_Base):
         return epochs, max_steps
 
     def _stretch_schedule(self, max_steps: int, is_changed: bool) -> None:
-        scheduler, groups = self.lr_scheduler, self.optimizer.param_groups
+        scheduler = self.lr_scheduler
+        groups = self.optimizer.param_groups
         rates = [group["lr"] for group in groups]
         with replaced(self, lr_scheduler=None):
             self.create_scheduler(max_steps)
             scheduler.lr_lambdas = self.lr_scheduler.lr_lambdas
         if is_changed:
             pairs = zip(scheduler.base_lrs, scheduler.lr_lambdas, strict=True)
-            rates = scheduler._last_lr = [base * factor(scheduler.last_epoch) for base, factor in pairs]
+            rates = [base * factor(scheduler.last_epoch) for base, factor in pairs]
+            scheduler._last_lr = rates
         for group, rate in zip(groups, rates, strict=True):
             group["lr"] = rate
 
@@ -221,7 +223,8 @@ class TrainerMixin(_Base):
     @contextmanager
     def _undoing(self, hook: str, with_settings: bool) -> Iterator[None]:
         """After a restore, undo what the user's callbacks change in the block, since the checkpoint has it already."""
-        rank, saved = self._rank, self._saved
+        rank = self._rank
+        saved = self._saved
         if not (rank and saved and "state" in saved and callbacks.has_own(self.callback_handler.callbacks, hook)):
             yield
             return
@@ -280,12 +283,14 @@ class TrainerMixin(_Base):
             self.control = self.callback_handler.on_epoch_begin(self.args, self.state, self.control)
 
     def _run_rest_of_epoch(self, arguments: dict[str, Any]) -> None:
-        epochs, saved = self._epochs, self._saved or {}
+        epochs = self._epochs
+        saved = self._saved or {}
         if epochs.stage is not Stage.NEW:
             self._put_back()
         self._saved = None
         self._last_step = self.state.global_step
-        self._taken_at_start = self._taken_at_step = epochs.reading.taken
+        self._taken_at_start = epochs.reading.taken
+        self._taken_at_step = self._taken_at_start
         batches = epochs.batches_left
         if epochs.stage is not Stage.NEW and (self._has_stopped or not batches):
             self._end_epoch(arguments, saved.get("learning_rate"))
@@ -331,7 +336,8 @@ class TrainerMixin(_Base):
 
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
         """Trainer calls this after each step, and again after each epoch."""
-        epochs, step = self._epochs, self.state.global_step
+        epochs = self._epochs
+        step = self.state.global_step
         is_after_epoch = step == self._last_step
         if self._is_told_to_stop:
             return  # an unbroken run would neither evaluate nor save here
@@ -392,7 +398,8 @@ class TrainerMixin(_Base):
             reader.restore(path, only=["model"])
 
     def _close(self, failing: bool = False) -> None:
-        rank, self._rank = self._rank, None
+        rank = self._rank
+        self._rank = None
         if rank:
             rank.close(failing)
 
@@ -410,7 +417,9 @@ class TrainerMixin(_Base):
 
     def _options(self) -> dict[str, Any]:
         is_peft = hasattr(self.accelerator.unwrap_model(self.model), "peft_config")
-        schedule = Schedule() if self.args.save_strategy == "no" else None
+        schedule = None
+        if self.args.save_strategy == "no":
+            schedule = Schedule()
         return {
             "schedule": schedule,
             "keep": best.keep_for(self.args),

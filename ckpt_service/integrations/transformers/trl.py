@@ -5,7 +5,9 @@ from typing import Any
 
 def changing_reference(trainer: Any) -> Any:
     """Give the reference model, if it follows the trained one."""
-    return getattr(trainer, "ref_model", None) if getattr(trainer.args, "sync_ref_model", False) else None
+    if not getattr(trainer.args, "sync_ref_model", False):
+        return None
+    return getattr(trainer, "ref_model", None)
 
 
 def completions_of(trainer: Any) -> dict[str, Any]:

@@ -43,7 +43,9 @@ def plan_adapters(weights: Weights, folder: Folder, wanted: str | None, rename: 
         planned = Planned(documents=dict(others))
         for name, adapter in adapters.items():
             if adapter.problem:
-                advice = ". Choose another with --adapter" if len(adapters) > 1 else ""
+                advice = ""
+                if len(adapters) > 1:
+                    advice = ". Choose another with --adapter"
                 raise MismatchError(f"the adapter {name!r} in {path} cannot be exported: {adapter.problem}{advice}")
             _add(planned, weights, adapter, "" if name == main else f"{name}/")
     require_writable(planned.documents, path)
@@ -108,5 +110,7 @@ def _by_names(weights: Weights, text: str) -> Adapter:
         # Nothing says whether the embeddings were resized or trained, so they go along.
         if is_bias or _EMBEDDING.search(f".{name}"):
             names.setdefault(name, name)
-    prefix = "" if all(name.startswith("base_model.") for name in names) else PEFT_PREFIX
+    prefix = ""
+    if not all(name.startswith("base_model.") for name in names):
+        prefix = PEFT_PREFIX
     return Adapter(text, {prefix + short: name for name, short in names.items()})

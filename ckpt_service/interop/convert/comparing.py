@@ -58,7 +58,8 @@ class _Stored(NamedTuple):
 
 def compare(a: Saved, b: Saved, only: Collection[str] | None, on_progress: OnProgress | None = None) -> Comparison:
     """Compare all but the step, the metrics and the random states."""
-    result, sides = Comparison(), (a, b)
+    result = Comparison()
+    sides = (a, b)
     if unknown := [key for key in only or () if not any(is_under(one, [key]) for one in (*a.entries, *b.entries))]:
         raise MismatchError(f"neither checkpoint has {abbreviate(unknown)}; the first has {abbreviate(a.entries)}")
     keys = [key for key in dict.fromkeys([*a.entries, *b.entries]) if only is None or is_under(key, only)]
@@ -71,13 +72,21 @@ def compare(a: Saved, b: Saved, only: Collection[str] | None, on_progress: OnPro
     pairs: dict[str, tuple[Name, Name]] = {}
     for name in dict.fromkeys([*first, *second]):
         if name not in first or name not in second:
-            held, other, which = (first, second, "first") if name in first else (second, first, "second")
+            if name in first:
+                held = first
+                other = second
+                which = "first"
+            else:
+                held = second
+                other = first
+                which = "second"
             # Safetensors has only one name of a tied pair.
             if not (isinstance(held[name], _Stored) and any(held[name] == held[one] for one in held if one in other)):
                 result.differences.append(Difference(name, f"only in the {which}"))
             continue
         result.compared += 1
-        one, two = first[name], second[name]
+        one = first[name]
+        two = second[name]
         if not (isinstance(one, _Stored) and isinstance(two, _Stored)):
             if (found := _compare_values(name, _value(a, one), _value(b, two))) is not None:
                 result.differences.append(found)
@@ -102,7 +111,9 @@ def _leaves(saved: Saved, keys: list[str]) -> dict[str, Any]:
         return codec.decode(data, saved.path, lifted, cpu=True, objects=saved.objects, classes=Verbatim())
 
     def item(name: Name) -> Any:
-        return _Stored(name) if name in saved.tensors else decode(saved.value(name), name)
+        if name in saved.tensors:
+            return _Stored(name)
+        return decode(saved.value(name), name)
 
     tree: dict[str, Any] = {}
     for key in (key for key in keys if key in saved.entries):
@@ -181,7 +192,9 @@ def _value(saved: Saved, item: Any) -> Any:
         return values.Tagged(item[0], _value(saved, item[1]))
     if isinstance(item, dict):
         return {key: _value(saved, inner) for key, inner in item.items()}
-    return [_value(saved, inner) for inner in item] if type(item) in (list, tuple) else item
+    if type(item) not in (list, tuple):
+        return item
+    return [_value(saved, inner) for inner in item]
 
 
 def _compare_values(name: str, one: Any, two: Any) -> Difference | None:
@@ -191,7 +204,9 @@ def _compare_values(name: str, one: Any, two: Any) -> Difference | None:
     def encoded(value: Any) -> bytes:
         return values.encode(value, (name,), codec.torch_object, canonical=True)
 
-    return None if one is two or encoded(one) == encoded(two) else Difference(name, f"is {one!r:.60} and {two!r:.60}")
+    if one is two or encoded(one) == encoded(two):
+        return None
+    return Difference(name, f"is {one!r:.60} and {two!r:.60}")
 
 
 def _compare_stored(
@@ -222,9 +237,13 @@ def _compare_stored(
 
 def _count(difference: Difference, one: Tensor, two: Tensor) -> Difference:
     """Add the elements that differ: in any bit if the dtypes are equal, and otherwise in value."""
-    wide = torch.complex128 if one.is_complex() or two.is_complex() else torch.float64
+    if one.is_complex() or two.is_complex():
+        wide = torch.complex128
+    else:
+        wide = torch.float64
     if one.dtype == two.dtype:
-        first, second = bytes_of(one.contiguous()), bytes_of(two.contiguous())
+        first = bytes_of(one.contiguous())
+        second = bytes_of(two.contiguous())
         if torch.equal(first, second):
             return difference
         differs = (first != second).view(-1, one.itemsize).any(dim=1)
@@ -244,4 +263,6 @@ def _conclude(difference: Difference, numel: int, first: torch.dtype, second: to
     if difference.elements:
         clauses.append(f"differs in {difference.elements:,} of {numel:,} elements, by up to {difference.largest:.3g}")
     difference.how = ", and ".join(clauses)
-    return difference if clauses else None
+    if not clauses:
+        return None
+    return difference

@@ -33,8 +33,12 @@ class Destination:
     @contextmanager
     def create(self, name: str) -> Iterator[BinaryIO]:
         """The file gets its name once it is whole. On a remote store it passes through the temporary folder."""
-        place, is_local = self._folder / name, isinstance(self._folder.store, LocalStore)
-        staging = self._folder.path if is_local else tempfile.gettempdir()
+        place = self._folder / name
+        is_local = isinstance(self._folder.store, LocalStore)
+        if is_local:
+            staging = self._folder.path
+        else:
+            staging = tempfile.gettempdir()
         staged = os.path.join(staging, f".{uuid.uuid4().hex}.tmp")
         try:
             if is_local:

@@ -51,6 +51,8 @@ def require_writable(names: Collection[str], path: str) -> None:
 
 def as_json(document: Any) -> bytes:
     def plain(item: Any) -> Any:
-        return sorted(item) if isinstance(item, set) else str(item)
+        if isinstance(item, set):
+            return sorted(item)
+        return str(item)
 
     return json.dumps(document, indent=2, default=plain).encode()

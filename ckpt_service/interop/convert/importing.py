@@ -59,7 +59,8 @@ def _write(writer: Writer, attempt: Attempt, saved: Saved, keys: list[str], on_p
     # From here on it is a save by one rank.
     pieces = [(name, info, Region.whole(info.shape)) for name, info in infos.items()]
     inventory = RankInventory.of({key: saved.entries[key] for key in keys}, pieces, list(map(ValueListing, values)))
-    plan, receipt = make_plan([inventory], Kind.SHARDED), Receipt(checksum, total, pack([]))
+    plan = make_plan([inventory], Kind.SHARDED)
+    receipt = Receipt(checksum, total, pack([]))
     index, manifest = assemble(writer.claim.run_id, attempt, SaveRequest(attempt.step, Kind.SHARDED), plan, [receipt])
     writer.commit(attempt, index, manifest)
     return manifest.info(folder.url)

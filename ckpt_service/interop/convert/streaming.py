@@ -32,9 +32,13 @@ def aligned(tensors: Sequence[Wanted]) -> list[Wanted]:
 
 def fill(saved: Saved, tensors: Sequence[Wanted], offset: int, into: memoryview) -> None:
     """Read the bytes from `offset` on of `aligned` tensors. The range must hold whole elements."""
-    buffer, reads, start = torch.frombuffer(into, dtype=torch.uint8), [], -offset
+    buffer = torch.frombuffer(into, dtype=torch.uint8)
+    reads = []
+    start = -offset
     for tensor in tensors:
-        low, high, size = max(start, 0), min(start + tensor.nbytes, len(into)), tensor.dtype.itemsize
+        low = max(start, 0)
+        high = min(start + tensor.nbytes, len(into))
+        size = tensor.dtype.itemsize
         if low < high:
             region = Region.span((low - start) // size, (high - low) // size)
             reads.append(Read(tensor.name, Shard(tensor.shape, region, buffer[low:high].view(tensor.dtype))))

@@ -74,7 +74,9 @@ def choose(saved: Saved, only: Collection[str] | None, dtype: torch.dtype | None
         raise MismatchError(
             f"safetensors holds one model, and {saved.path} has {abbreviate(models) or 'none'}: choose with --only"
         )
-    key = "model" if "model" in models else models[0]
+    key = "model"
+    if "model" not in models:
+        key = models[0]
     warn_of_lowest(saved, [key])
     return _of_module(saved, key, dtype)
 

@@ -39,7 +39,9 @@ def plan_model(weights: Weights, folder: Folder, shard_bytes: int, is_renamed: b
         else:
             names, files = _by_state(weights, files)
         tensors = weights.tensors(names)
-        config = _config_for(weights, tensors, files[CONFIG]) if CONFIG in files else {}
+        config = {}
+        if CONFIG in files:
+            config = _config_for(weights, tensors, files[CONFIG])
     if config:
         files[CONFIG] = as_json(config)
     if CONFIG in present:
@@ -87,12 +89,16 @@ def _misfit(weights: Weights, card: Card, names: dict[str, str]) -> str | None:
     found = []
     for title, shape in card.shapes.items():
         source = names.get(title) or names.get(card.ties.get(title, ""))
-        info = weights.saved.tensors.get(weights.names[source]) if source else None
+        info = None
+        if source:
+            info = weights.saved.tensors.get(weights.names[source])
         if info is None:
             found.append(f"{title} (missing, or no plain tensor)")
         elif info.shape != tuple(shape):
             found.append(f"{title} (saved {info.shape}, by the config {tuple(shape)})")
-    return f"its config does not fit its tensors: {abbreviate(found, 3)}" if found else None
+    if not found:
+        return None
+    return f"its config does not fit its tensors: {abbreviate(found, 3)}"
 
 
 def _by_state(weights: Weights, files: dict[str, bytes]) -> tuple[dict[str, str], dict[str, bytes]]:
@@ -118,7 +124,10 @@ def _each_once(weights: Weights) -> dict[str, str]:
 def _correct_vocabulary(weights: Weights, config: dict[str, Any]) -> None:
     infos = [weights.saved.tensors.get(stored) for name, stored in weights.names.items() if _VOCABULARY.search(name)]
     sizes = {info.shape[0] for info in infos if info and len(info.shape) == 2}
-    holder = config if "vocab_size" in config else config.get("text_config") or {}
+    if "vocab_size" in config:
+        holder = config
+    else:
+        holder = config.get("text_config") or {}
     if not sizes or "vocab_size" not in holder or holder["vocab_size"] in sizes:
         return
     if len(sizes) > 1:

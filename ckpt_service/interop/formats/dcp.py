@@ -69,7 +69,10 @@ def read_dcp(folder: Folder, trust_pickle: bool) -> Contents:
         for name, item in items.items():
             *parents, last = (fields.get("planner_data") or {}).get(name, (name,))
             parent = functools.reduce(lambda inner, key: inner.setdefault(key, {}), parents, tree)
-            parent[last] = values[name] if name in values else _tensor(name, item.state, blobs, packed)
+            if name in values:
+                parent[last] = values[name]
+            else:
+                parent[last] = _tensor(name, item.state, blobs, packed)
         return Contents(_with_lists(tree, set(map(id, values.values()))), "PyTorch DCP", has_string_keys=True)
 
 
@@ -81,7 +84,10 @@ def _tensor(
     name: str, fields: dict[str, Any], blobs: dict[Any, _Blob], packed: Callable[[File], dict[str, LazyTensor]]
 ) -> LazyTensor:
     properties = fields["properties"].state
-    dtype = properties["dtype"] if isinstance(properties, dict) else properties[0]
+    if isinstance(properties, dict):
+        dtype = properties["dtype"]
+    else:
+        dtype = properties[0]
 
     def find(region: Region, blob: _Blob) -> StoredPiece:
         try:
@@ -95,7 +101,8 @@ def _tensor(
             raise DamageError(f"{blob.file.url} is damaged: a chunk of {name} is not what {METADATA} says")
         return inner.chunks[0].find()._replace(region=region)
 
-    chunks, shape = [], as_shape(fields["size"])
+    chunks = []
+    shape = as_shape(fields["size"])
     for chunk in fields["chunks"]:
         region = Region(as_shape(chunk.state["offsets"]), as_shape(chunk.state["sizes"]))
         if any(start + size > bound for start, size, bound in zip(region.starts, region.sizes, shape, strict=True)):
@@ -113,18 +120,26 @@ def _with_lists(tree: Any, values: set[int]) -> Any:
         return tree
     items = {key: _with_lists(item, values) for key, item in tree.items()}
     is_list = items and all(type(key) is int for key in items)
-    return [items[key] for key in sorted(items)] if is_list else items
+    if not is_list:
+        return items
+    return [items[key] for key in sorted(items)]
 
 
 def with_integer_keys(saved: Any, live: Any, key: Any = None) -> Any:
     """Turn keys back into integers where `live` has such keys. A scheduler's milestones always are."""
     if isinstance(saved, list):
-        others = live if isinstance(live, list | tuple) and len(live) == len(saved) else [None] * len(saved)
+        if isinstance(live, list | tuple) and len(live) == len(saved):
+            others = live
+        else:
+            others = [None] * len(saved)
         return [with_integer_keys(item, other) for item, other in zip(saved, others, strict=True)]
     if not isinstance(saved, dict):
         return saved
-    live = live if isinstance(live, dict) else {}
+    if not isinstance(live, dict):
+        live = {}
     if key == "milestones" or (live and all(type(name) is int for name in live)):
         saved = {int(name) if re.fullmatch(r"-?[0-9]+", str(name)) else name: item for name, item in saved.items()}
     items = {name: with_integer_keys(item, live.get(name), name) for name, item in saved.items()}
-    return Counter(items) if key == "milestones" or isinstance(live, Counter) else items
+    if key == "milestones" or isinstance(live, Counter):
+        return Counter(items)
+    return items

@@ -47,8 +47,10 @@ def read_deepspeed(folder: Folder, names: Sequence[str]) -> Contents:
             raise DamageError(f"{folder.url} lacks its optimizer files, which hold the true weights")
         ranks = [shard["optimizer_state_dict"] for shard in shards]
         # With bf16 and gradients accumulated in fp32, stage 1 has another optimizer, which names no stage.
-        stage, count = _number(ranks[0].get("zero_stage", 1)), ranks[0]["partition_count"]
-        count = max(count) if isinstance(count, list) else count
+        stage = _number(ranks[0].get("zero_stage", 1))
+        count = ranks[0]["partition_count"]
+        if isinstance(count, list):
+            count = max(count)
         if len(ranks) != count or (stage == 3 and len(models) != count):
             raise DamageError(f"{folder.url} was saved by {count} ranks, and the files of some are missing")
         model, optimizer = _assemble(folder, stage, models, ranks)
@@ -57,7 +59,9 @@ def read_deepspeed(folder: Folder, names: Sequence[str]) -> Contents:
 
 def _read_ranks(folder: Folder, names: Sequence[str], ending: str) -> list[Any]:
     def rank(name: str) -> int:
-        return int(match[1]) if (match := _RANK.search(name)) else 0
+        if match := _RANK.search(name):
+            return int(match[1])
+        return 0
 
     files = sorted((name for name in names if name.endswith(ending)), key=rank)
     return in_parallel(lambda name: read_torch_file(File.at(folder / name)), files)
@@ -75,7 +79,9 @@ def _assemble(folder: Folder, stage: int, models: list[Any], ranks: list[Any]) -
         raise CheckpointError(f"{folder.url} was saved with DeepSpeed's elastic_checkpoint, which is not supported")
     if len(masters[0]) != len(first["param_shapes"]):
         raise ValueError("its flat groups do not match its parameters")
-    weights, states, names_of = {}, {}, []
+    weights = {}
+    states = {}
+    names_of = []
     groups = inner[0]["param_groups"]
     for number, shapes in enumerate(first["param_shapes"]):
         flats = [master[number] for master in masters]
@@ -85,7 +91,10 @@ def _assemble(folder: Folder, stage: int, models: list[Any], ranks: list[Any]) -
             if state and "step" in group and number in group["params"]:
                 state.setdefault("step", group["step"])
         names_of.append(list(shapes))
-        shares = _interleaved(shapes, flats) if stage == 3 else _concatenated(shapes, flats, ranks, number)
+        if stage == 3:
+            shares = _interleaved(shapes, flats)
+        else:
+            shares = _concatenated(shapes, flats, ranks, number)
         for name, held in shares:
             shape = tuple(shapes[name])
             weights[name] = _gather(shape, held, flats)
@@ -97,9 +106,10 @@ def _assemble(folder: Folder, stage: int, models: list[Any], ranks: list[Any]) -
             }
     for name, shape in (first.get("frozen_param_shapes") or {}).items():
         parts = [model["frozen_param_fragments"][name] for model in models]
-        weights[name] = (
-            _gather(tuple(shape), next(_interleaved({name: shape}, parts))[1], parts) if stage == 3 else parts[0]
-        )
+        if stage == 3:
+            weights[name] = _gather(tuple(shape), next(_interleaved({name: shape}, parts))[1], parts)
+        else:
+            weights[name] = parts[0]
     weights |= {
         name: weights[source] for name, source in (first.get("shared_params") or {}).items() if source in weights
     }
@@ -119,17 +129,21 @@ def _concatenated(
     shapes: dict[str, Shape], flats: list[LazyTensor], ranks: list[Any], group: int
 ) -> Iterator[tuple[str, list[Share]]]:
     """Stages 1 and 2 lay a group's parameters end to end, and cut the whole."""
-    rank, used = 0, 0
+    rank = 0
+    used = 0
     for name, shape in shapes.items():
-        shares, left = [], math.prod(shape)
+        shares = []
+        left = math.prod(shape)
         while left:
             count = min(left, flats[rank].numel - used)
             if count:
                 shares.append((rank, used, count))
                 _check_against_record(ranks[rank], group, name, used, count)
-            left, used = left - count, used + count
+            left = left - count
+            used = used + count
             if left:
-                rank, used = rank + 1, 0
+                rank = rank + 1
+                used = 0
         yield name, shares
     if sum(flat.numel for flat in flats[rank:]) - used >= 2 * len(flats):
         raise ValueError(f"group {group} has more elements than its parameters, so it has gaps that we cannot place")
@@ -158,7 +172,8 @@ def _gather(shape: Shape, shares: list[Share], flats: list[LazyTensor]) -> LazyT
         whole = flat.chunks[0].find()
         return StoredPiece(region, whole.stream, whole.offset + start * flat.dtype.itemsize)
 
-    chunks, done = [], 0
+    chunks = []
+    done = 0
     for rank, start, count in shares:
         if len(flats[rank].shape) != 1 or start + count > flats[rank].numel or flats[rank].dtype != flats[0].dtype:
             raise ValueError("a rank's optimizer state does not fit its parameters")

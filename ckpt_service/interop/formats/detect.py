@@ -69,7 +69,9 @@ def _read_folder(folder: Folder, names: Sequence[str], trust_pickle: bool) -> Co
         return Contents(safetensors.read_shards(shards), "DCP's safetensors, with the shapes that its shards make up")
     if "actor" in names and "critic" not in names and _STEP_FOLDER.search(folder.url):
         return _read_folder(folder / "actor", (folder / "actor").names(), trust_pickle)
-    by_rank = rank_files(folder.url, names) if "latest" not in names else {}
+    by_rank = {}
+    if "latest" not in names:
+        by_rank = rank_files(folder.url, names)
     matches = [match for name in [*names, *by_rank] if (match := _PART.fullmatch(name))]
     matches = [match for match in matches if match["ending"] or match[0].endswith("_0") or match["number"]]
     # Where several are there, FSDP's has the model's own names. Safetensors sorts last, and wins over the rest.
@@ -113,7 +115,10 @@ def _read_rank_files(folder: Folder, groups: dict[str, list[str]], trust_pickle:
     with parsing(folder.url):
         merged = {stem: merge_ranks(found, folder.url) for stem, found in trees.items()}
     require_shards([list(ranks) for ranks in zip(*trees.values(), strict=True)], folder.url)
-    tree = next(iter(merged.values())) if len(merged) == 1 else merged
+    if len(merged) == 1:
+        tree = next(iter(merged.values()))
+    else:
+        tree = merged
     if isinstance(merged.get("extra_state"), dict):  # verl's has the scheduler
         tree = merged.pop("extra_state") | merged
     if len(merged) > 1 and (step := _STEP_FOLDER.search(folder.url)):

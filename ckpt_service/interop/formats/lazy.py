@@ -36,8 +36,11 @@ class LazyTensor:
         """Wrap a tensor that is in memory already."""
         tensor = tensor.detach().cpu().resolve_conj().resolve_neg()
         shape = tuple(tensor.shape)
-        region, stream = Region.whole(shape), _Memory(bytes_of(bits_of(tensor).contiguous()).numpy().data)
-        identity = (tensor.data_ptr(), shape, tensor.stride(), tensor.dtype) if tensor.numel() else None
+        region = Region.whole(shape)
+        stream = _Memory(bytes_of(bits_of(tensor).contiguous()).numpy().data)
+        identity = None
+        if tensor.numel():
+            identity = (tensor.data_ptr(), shape, tensor.stride(), tensor.dtype)
         return cls(tensor.dtype, shape, [Chunk(region, lambda: StoredPiece(region, stream, 0))], identity)
 
     @property
@@ -46,7 +49,8 @@ class LazyTensor:
 
     def number(self) -> Any:
         """Read a tensor of one element."""
-        piece, data = self.chunks[0].find(), bytearray(self.dtype.itemsize)
+        piece = self.chunks[0].find()
+        data = bytearray(self.dtype.itemsize)
         piece.stream.read_into(piece.offset, memoryview(data))
         return torch.frombuffer(data, dtype=self.dtype).item()
 
@@ -101,7 +105,8 @@ class Contents:
 
 def leaves(tree: Any, seen: set[int] | None = None) -> Iterator[Any]:
     """Yield all that is no list, tuple or dict. A container that is there twice is entered once."""
-    seen = set() if seen is None else seen
+    if seen is None:
+        seen = set()
     if not isinstance(tree, dict | list | tuple):
         yield tree
     elif id(tree) not in seen:

@@ -19,7 +19,8 @@ from ckpt_service.interop.formats.unpickler import Record, check_keys, unpickle
 
 MAX_DEPTH = 200
 # A pickle can refer to one part many times over. This bounds what it comes to with each reference written out.
-_FREE_ITEMS, _ITEMS_PER_BYTE = 1 << 21, 4
+_FREE_ITEMS = 1 << 21
+_ITEMS_PER_BYTE = 4
 _CONTAINERS = frozenset({dict, list, tuple, set, frozenset})
 _CYCLE = Unbuilt("a reference to itself"), 1, 0
 
@@ -66,9 +67,11 @@ class _Resolver:
     """
 
     def __init__(self, builders: Mapping[str, Builder], max_items: int) -> None:
-        self._builders, self._max_items = builders, max_items
+        self._builders = builders
+        self._max_items = max_items
         self._done: dict[int, tuple[Any, int, int]] = {}  # with its items and its height
-        self._items = self._deepest = 0
+        self._items = 0
+        self._deepest = 0
 
     def value(self, raw: Any, depth: int) -> Any:
         kind = type(raw)
@@ -77,18 +80,24 @@ class _Resolver:
             return raw
         if kind not in _CONTAINERS and not isinstance(raw, Record):
             return self._leaf(raw)
-        items_before, deepest_before, self._deepest = self._items, self._deepest, depth
+        items_before = self._items
+        deepest_before = self._deepest
+        self._deepest = depth
         done = self._done.get(id(raw))
         if done is None and depth <= MAX_DEPTH:
             self._done[id(raw)] = _CYCLE
             built = self._build(raw, depth + 1)
-            done = self._done[id(raw)] = built, self._items - items_before + 1, self._deepest - depth
+            done = built, self._items - items_before + 1, self._deepest - depth
+            self._done[id(raw)] = done
         built, items, height = done or _CYCLE
         if type(built) is Unbuilt and (items_before + items > self._max_items // 2 or depth + height > MAX_DEPTH):
-            built, items, height = Unbuilt(built.name), 1, 0
+            built = Unbuilt(built.name)
+            items = 1
+            height = 0
         if depth + height > MAX_DEPTH:
             raise _PastLimit(f"it nests deeper than the limit of {MAX_DEPTH} levels")
-        self._items, self._deepest = items_before + items, max(deepest_before, depth + height)
+        self._items = items_before + items
+        self._deepest = max(deepest_before, depth + height)
         return built
 
     def check_size(self, items_before: int) -> None:
@@ -100,28 +109,36 @@ class _Resolver:
         if not isinstance(raw, type):
             return raw
         name = raw.name  # type: ignore[attr-defined]
-        dtype = vars(torch).get(name.removeprefix("torch.")) if name.startswith("torch.") else None
-        return dtype if isinstance(dtype, torch.dtype) else Unbuilt(name)
+        dtype = None
+        if name.startswith("torch."):
+            dtype = vars(torch).get(name.removeprefix("torch."))
+        if isinstance(dtype, torch.dtype):
+            return dtype
+        return Unbuilt(name)
 
     def _build(self, raw: Any, depth: int) -> Any:
-        kind, value = type(raw), self.value
+        kind = type(raw)
+        value = self.value
         if kind is dict:
             return _as_dict([(value(key, depth), value(item, depth)) for key, item in raw.items()])
         if kind in _CONTAINERS:
             items = [value(item, depth) for item in raw]
             return kind(items if kind is list or kind is tuple else _as_keys(items))
-        items_before, builder = self._items, self._builders.get(raw.name)
+        items_before = self._items
+        builder = self._builders.get(raw.name)
         is_unbuilt = builder is None and not raw.pairs
         try:
             args, state = tuple([value(item, depth) for item in raw.args]), value(raw.state, depth)
         except _PastLimit:
             if not is_unbuilt:
                 raise
-            self._items, self._deepest = items_before, depth
+            self._items = items_before
+            self._deepest = depth
             return Unbuilt(raw.name)
         if is_unbuilt:
             return Unbuilt(raw.name, args, state)
-        pairs, items = raw.pairs and value(raw.pairs, depth), raw.items and value(raw.items, depth)
+        pairs = raw.pairs and value(raw.pairs, depth)
+        items = raw.items and value(raw.items, depth)
         self.check_size(items_before)
         # Subclasses of dict, such as Lightning's AttributeDict, are used for their items.
         built: Any = builder(args, state) if builder else {}
@@ -144,7 +161,9 @@ def _as_dict(pairs: list[Any]) -> dict[Any, Any]:
 
 def _numpy_dtype(args: tuple[Any, ...], state: Any) -> Any:
     is_plain = isinstance(args[0], str) and args[0][:1] in "biufcSU" and args[0][1:].isdecimal()
-    return np.dtype(args[0]).newbyteorder(state[1]) if is_plain else Unbuilt(f"numpy.dtype({args[0]!r:.20})")
+    if is_plain:
+        return np.dtype(args[0]).newbyteorder(state[1])
+    return Unbuilt(f"numpy.dtype({args[0]!r:.20})")
 
 
 def _numpy_array(dtype: Any, shape: tuple[int, ...], data: Any, order: Any = "C") -> Any:
@@ -157,19 +176,25 @@ def _numpy_scalar(args: tuple[Any, ...], _: Any) -> Any:
     if isinstance(args[0], np.dtype) and not args[0].itemsize:
         return args[0].type()  # an empty string
     array = _numpy_array(args[0], (), args[1])
-    return array[()] if isinstance(array, np.ndarray) else array
+    if not isinstance(array, np.ndarray):
+        return array
+    return array[()]
 
 
 def _device(args: tuple[Any, ...], _: Any) -> Any:
     is_known = args[0] in ("cpu", "cuda") and all(type(index) is int and 0 <= index < 128 for index in args[1:])
-    return torch.device(*args) if is_known else str(args[0])
+    if is_known:
+        return torch.device(*args)
+    return str(args[0])
 
 
 def _first(args: tuple[Any, ...], kinds: Any, default: Any) -> Any:
     """The first argument, which must not be a number: bytes(n) would allocate what the file asks for."""
     if args and not isinstance(args[0], kinds):
         raise TypeError(f"a {type(args[0]).__name__} is not what this class is built from")
-    return args[0] if args else default
+    if not args:
+        return default
+    return args[0]
 
 
 _BUILDERS: dict[str, Builder] = {

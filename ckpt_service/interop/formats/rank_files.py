@@ -75,17 +75,21 @@ def _merge(items: Sequence[Any], url: str, path: str) -> Any:
     if any(set(own) != set(keys[0]) for own in keys):
         raise CheckpointError(f"the ranks' files in {url} have different names at {path or 'the top'}, as stages do")
     merged = {key: _merge([item[key] for item in items], url, f"{path}.{key}".lstrip(".")) for key in keys[0]}
-    return merged if isinstance(first, dict) else list(merged.values())
+    if isinstance(first, dict):
+        return merged
+    return list(merged.values())
 
 
 def _joined(shards: Sequence[RankShard], path: str) -> LazyTensor:
     def find(region: Region, local: LazyTensor) -> StoredPiece:
         return local.chunks[0].find()._replace(region=region)
 
-    first, chunks = shards[0], dict[Region, Chunk]()
+    first = shards[0]
+    chunks = dict[Region, Chunk]()
     mesh_shape = [max(column) + 1 for column in zip(*(shard.coordinate for shard in shards), strict=True)]
     for shard in shards:
-        region, local = region_at(first.shape, mesh_shape, shard.coordinate, shard.placements, (path,)), shard.local
+        region = region_at(first.shape, mesh_shape, shard.coordinate, shard.placements, (path,))
+        local = shard.local
         is_alike = (shard.shape, local.dtype) == (first.shape, first.local.dtype)
         if not is_alike or (region.sizes != local.shape and (region.numel or local.numel)):
             raise ValueError(

@@ -59,7 +59,8 @@ def read_shards(files: Sequence[File]) -> dict[str, LazyTensor]:
     def find(region: Region, shard: LazyTensor) -> StoredPiece:
         return shard.chunks[0].find()._replace(region=region)
 
-    dtypes, chunks = dict[str, torch.dtype](), dict[str, list[Chunk]]()
+    dtypes = dict[str, torch.dtype]()
+    chunks = dict[str, list[Chunk]]()
     for file, (tensors, starts) in zip(files, in_parallel(read_with_starts, files), strict=True):
         with parsing(file.url):
             for name, shard in tensors.items():
@@ -70,7 +71,10 @@ def read_shards(files: Sequence[File]) -> dict[str, LazyTensor]:
     joined = {}
     for name, found in chunks.items():
         ends = [map(operator.add, chunk.region.starts, chunk.region.sizes) for chunk in found if chunk.region.numel]
-        shape = tuple(map(max, zip(*ends, strict=True))) if ends else found[0].region.sizes
+        if ends:
+            shape = tuple(map(max, zip(*ends, strict=True)))
+        else:
+            shape = found[0].region.sizes
         if sum(chunk.region.numel for chunk in found) != math.prod(shape):
             raise DamageError(f"the shards of {name} in {files[0].place.parent.url} leave a gap: a file is missing")
         joined[name] = LazyTensor(dtypes[name], shape, found)
@@ -89,7 +93,8 @@ def read_with_starts(file: File) -> tuple[dict[str, LazyTensor], dict[str, Shape
         for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
             if entry["dtype"] not in DTYPES:
                 raise CheckpointError(f"{name} in {file.url} has the dtype {entry['dtype']}, which is not supported")
-            dtype, region = DTYPES[entry["dtype"]], Region.whole(as_shape(entry["shape"]))
+            dtype = DTYPES[entry["dtype"]]
+            region = Region.whole(as_shape(entry["shape"]))
             start, end = map(natural, entry["data_offsets"])
             if start < end_before or end - start != region.numel * dtype.itemsize:
                 raise ValueError(f"the bytes of {name} do not fit its shape, or overlap another's")
@@ -122,7 +127,8 @@ def encode_header(tensors: Mapping[str, tuple[torch.dtype, Shape]], metadata: Ma
     for name, (dtype, shape) in tensors.items():
         if dtype not in names:
             raise CheckpointError(f"safetensors has no dtype for {name}, which is {dtype}")
-        start, end = end, end + math.prod(shape) * dtype.itemsize
+        start = end
+        end = end + math.prod(shape) * dtype.itemsize
         header[name] = {"dtype": names[dtype], "shape": shape, "data_offsets": [start, end]}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)

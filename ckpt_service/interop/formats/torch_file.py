@@ -25,7 +25,8 @@ from ckpt_service.interop.formats.pickles import Builder, read_pickle
 _ZIP = b"PK\x03\x04"
 _OLD_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 # Views can repeat their storage any number of times.
-_VIEWS_PER_BYTE, _FREE_VIEW_BYTES = 16, 256 << 20
+_VIEWS_PER_BYTE = 16
+_FREE_VIEW_BYTES = 256 << 20
 _STORAGES = {
     "Double": torch.float64,
     "Float": torch.float32,
@@ -60,7 +61,9 @@ def read_torch_file(file: File, trust_pickle: bool = False) -> Any:
         raise DamageError(f"{file.url} was not written by torch.save: it starts with {head[:12]!r}")
     if trust_pickle:
         return _read_trusted(file)
-    return _read_zip(file) if head.startswith(_ZIP) else _read_old(file)
+    if head.startswith(_ZIP):
+        return _read_zip(file)
+    return _read_old(file)
 
 
 def _read_zip(file: File) -> Any:
@@ -68,11 +71,9 @@ def _read_zip(file: File) -> Any:
         archive = zipfile.ZipFile(file.open())
         records = {info.filename.partition("/")[2]: info for info in archive.infolist()}
         if "data.pkl" not in records or "constants.pkl" in records:
-            kind = (
-                "TorchScript archive: save its state_dict() instead"
-                if "data.pkl" in records
-                else "zip file of something else"
-            )
+            kind = "zip file of something else"
+            if "data.pkl" in records:
+                kind = "TorchScript archive: save its state_dict() instead"
             raise CheckpointError(f"{file.url} is a {kind}")
         if any(info.compress_type != zipfile.ZIP_STORED for info in records.values()):
             raise CheckpointError(f"{file.url} was compressed after torch.save wrote it. Load it and save it again")
@@ -100,7 +101,9 @@ def _read_zip(file: File) -> Any:
         return data
 
     def read(offset: int, size: int) -> bytes:
-        return opening[offset : offset + size] if 0 <= offset <= len(opening) - size else file.read(offset, size)
+        if 0 <= offset <= len(opening) - size:
+            return opening[offset : offset + size]
+        return file.read(offset, size)
 
     # That has all of a DCP chunk's records, in one request.
     opening = file.read(0, min(file.size, 4096))
@@ -119,7 +122,8 @@ def _read_old(file: File) -> Any:
         if not system["little_endian"]:
             raise CheckpointError(f"{file.url} was written on a big-endian machine, which is not supported")
         tree = read_pickle(stream, file.url, _builders(file, lambda storage: starts[storage.key], storages))
-        keys, at = read_pickle(stream, file.url), stream.tell()
+        keys = read_pickle(stream, file.url)
+        at = stream.tell()
         for key in keys:
             starts[key] = at + 8
             at = starts[key] + storages[key].nbytes
@@ -143,16 +147,22 @@ def _builders(file: File, start_of: Callable[[_Storage], int], storages: dict[st
         # The older format needs the size of a quantized one too, to find those after it.
         dtype = _STORAGES.get(name, torch.int32 if name == "QInt32" else torch.uint8)
         held = storages.setdefault(key, _Storage(key, dtype, natural(numel) * dtype.itemsize))
-        return held if name in _STORAGES else Unbuilt(owner.name)
+        if name in _STORAGES:
+            return held
+        return Unbuilt(owner.name)
 
     def tensor(held: Any, offset: int, sizes: Any, strides: Any, dtype: Any = None, flags: Any = None) -> Any:
         if not isinstance(held, _Storage) or (flags and any(flags.values())):
             return Unbuilt("a quantized or conjugated tensor")
-        dtype, shape, strides = dtype or held.dtype, as_shape(sizes), tuple(map(natural, strides))
+        dtype = dtype or held.dtype
+        shape = as_shape(sizes)
+        strides = tuple(map(natural, strides))
         region = Region.whole(shape)
         if region.numel and (natural(offset) + extent(shape, strides)) * dtype.itemsize > held.nbytes:
             raise ValueError("a tensor lies outside its storage")
-        identity = (file, held.key, offset, shape, strides) if region.numel else None
+        identity = None
+        if region.numel:
+            identity = (file, held.key, offset, shape, strides)
         nonlocal viewed_bytes
         viewed_bytes += 0 if identity in views else region.numel * dtype.itemsize
         views.add(identity)
@@ -175,9 +185,12 @@ def _builders(file: File, start_of: Callable[[_Storage], int], storages: dict[st
         rebuild, kind, inner, state = args
         if kind.name.endswith(".DTensor") and isinstance(state[1]["_local_tensor"], LazyTensor):
             spec = state[1]["_spec"].state
-            coordinate, placements = spec["mesh"].state["_coordinate_on_dim"], map(_placement, spec["placements"])
+            coordinate = spec["mesh"].state["_coordinate_on_dim"]
+            placements = map(_placement, spec["placements"])
             return RankShard.of(inner[2], state[1]["_local_tensor"], coordinate, list(placements))
-        return builders[rebuild.name](inner, None) if rebuild.name in builders else Unbuilt(kind.name)
+        if rebuild.name in builders:
+            return builders[rebuild.name](inner, None)
+        return Unbuilt(kind.name)
 
     return builders | {"torch._tensor._rebuild_from_type_v2": with_attributes}
 
@@ -186,7 +199,11 @@ def _placement(record: Unbuilt) -> Placement:
     kind = record.name.rpartition(".")[2]
     if kind == "_StridedShard":
         return _StridedShard(natural(record.state["dim"]), split_factor=natural(record.state["split_factor"]))
-    return Shard(natural(record.state["dim"])) if kind == "Shard" else Replicate() if kind == "Replicate" else Partial()
+    if kind == "Shard":
+        return Shard(natural(record.state["dim"]))
+    if kind == "Replicate":
+        return Replicate()
+    return Partial()
 
 
 def _read_trusted(file: File) -> Any:
@@ -203,11 +220,14 @@ def _made_lazy(value: Any) -> Any:
     if isinstance(value, nn.Module | torch.optim.Optimizer | torch.optim.lr_scheduler.LRScheduler):
         value = value.state_dict()
     if isinstance(value, DTensor):
-        local, mesh = LazyTensor.of(value._local_tensor), value.device_mesh
+        local = LazyTensor.of(value._local_tensor)
+        mesh = value.device_mesh
         return RankShard.of(value.shape, local, mesh.get_coordinate(), value.placements)
     if type(value) in (Tensor, nn.Parameter) and value.layout is torch.strided and not value.is_quantized:
         return LazyTensor.of(value)
     if isinstance(value, dict):
         for key, item in value.items():
             value[key] = _made_lazy(item)
-    return type(value)(map(_made_lazy, value)) if type(value) in (list, tuple) else value
+    if type(value) not in (list, tuple):
+        return value
+    return type(value)(map(_made_lazy, value))

@@ -48,7 +48,9 @@ class _Getattr(Record):
 
     def __new__(cls, *args: Any, **_: Any) -> Any:
         is_class = len(args) == 2 and isinstance(args[0], type) and isinstance(args[1], str)
-        return _stand_in(args[0].name[:200], args[1][:200]) if is_class else super().__new__(cls, *args)
+        if is_class:
+            return _stand_in(args[0].name[:200], args[1][:200])
+        return super().__new__(cls, *args)
 
 
 def unpickle(file: IO[bytes]) -> Any:
@@ -61,7 +63,8 @@ def check_keys(keys: Iterable[Any]) -> None:
     for key in keys:
         if type(key) is str:
             continue
-        parts, count = [key], 0
+        parts = [key]
+        count = 0
         while parts:
             part = parts.pop()
             count += len(part) if isinstance(part, tuple | frozenset) else 0
@@ -72,7 +75,8 @@ def check_keys(keys: Iterable[Any]) -> None:
 
 class _Bounded:
     def __init__(self, file: IO[bytes]) -> None:
-        self._file, self._left = file, MAX_METADATA_BYTES
+        self._file = file
+        self._left = MAX_METADATA_BYTES
 
     def read(self, count: int) -> bytes:
         self._left -= count
@@ -97,8 +101,14 @@ def _load_bytearray(unpickler: Any) -> None:
 
 
 def _stand_in(module: str, name: str) -> type:
-    module = "builtins" if module == "__builtin__" else module.replace("numpy._core", "numpy.core")
-    base = _Getattr if (module, name) == ("builtins", "getattr") else Record
+    if module == "__builtin__":
+        module = "builtins"
+    else:
+        module = module.replace("numpy._core", "numpy.core")
+    if (module, name) == ("builtins", "getattr"):
+        base = _Getattr
+    else:
+        base = Record
     return type("StandIn", (base,), {"name": f"{module}.{name}"})
 
 

@@ -13,8 +13,12 @@ _LORA = re.compile(r"\.lora_A\.([^.]+)\.|\.lora_embedding_A\.([^.]+)")
 
 def live_names(trees: list[Tree]) -> tuple[dict[str, str], dict[str, str]]:
     """Give a model's names by those in an adapter's file: those that the file must have, and all that it may have."""
-    whole = trees[0] if len(trees) == 1 and not trees[0].is_renamed else None
-    found = find_model(whole) if whole and is_any_library_loaded() else None
+    whole = None
+    if len(trees) == 1 and not trees[0].is_renamed:
+        whole = trees[0]
+    found = None
+    if whole and is_any_library_loaded():
+        found = find_model(whole)
     if whole and found and has_adapters(found[1]):
         with warnings.catch_warnings(action="ignore"):
             if tables := file_tables(Skeleton(whole, found[0]), found[0]):

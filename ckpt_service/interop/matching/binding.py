@@ -34,14 +34,20 @@ _NORM_BUFFERS = ("running_mean", "running_var", "num_batches_tracked")
 def bind(contents: Contents, path: str, source: Source, state: Mapping[str, Any] | None, optimizers: bool) -> Foreign:
     """Match a file's contents to a state. With no state and no `optimizers`, those are left out."""
     binder = _Binder(contents, path, source, state)
-    return binder.alone(optimizers) if state is None else binder.to_state(state)
+    if state is None:
+        return binder.alone(optimizers)
+    return binder.to_state(state)
 
 
 class _Binder:
     def __init__(self, contents: Contents, path: str, source: Source, state: Mapping[str, Any] | None) -> None:
-        self._contents, self._source = contents, source
-        self._finder = finder = Finder(contents.tree, path)
-        self._owners = None if state is None else Owners(state, Locator())
+        self._contents = contents
+        self._source = source
+        finder = Finder(contents.tree, path)
+        self._finder = finder
+        self._owners = None
+        if state is not None:
+            self._owners = Owners(state, Locator())
         self._used: set[Path] = set()
         self._models: dict[str, dict[str, str]] = {}  # by state key: each name, and the one it is stored under
         self._renamed: dict[str, Parameter] = {}  # by the checkpoint's own name
@@ -55,13 +61,17 @@ class _Binder:
         ):
             self._notes.append(f"left unbuilt, so that none of their code ran: {abbreviate(unbuilt)}")
         if not (finder.models or finder.optimizers or source.keys):
-            top = abbreviate(contents.tree) if isinstance(contents.tree, dict) else type(contents.tree).__name__
+            if isinstance(contents.tree, dict):
+                top = abbreviate(contents.tree)
+            else:
+                top = type(contents.tree).__name__
             raise CheckpointError(
                 f"{path} holds no state dict of a model or an optimizer, only: {abbreviate([top, *unbuilt])}"
             )
 
     def to_state(self, state: Mapping[str, Any]) -> Foreign:
-        finder, owners = self._finder, self._owners
+        finder = self._finder
+        owners = self._owners
         assert owners is not None
         wanted = [key for key in state if self._source.only is None or is_under(key, self._source.only)]
         modules = [key for key, value in state.items() if is_module(value)]
@@ -94,7 +104,8 @@ class _Binder:
         return self._saved
 
     def alone(self, optimizers: bool) -> Foreign:
-        finder, only = self._finder, self._source.only
+        finder = self._finder
+        only = self._source.only
         chosen = {key: finder.at(dotted) for key, dotted in (self._source.keys or {}).items()}
         taken = [path for path, _ in chosen.values()]
         kinds = [
@@ -105,7 +116,10 @@ class _Binder:
         for among, usual in kinds:
             for path, item in among.items():
                 is_usual = [other for other in among if title(other) in usual or not other] == [path]
-                key = usual[0] if is_usual or (len(among) == 1 and among is not finder.others) else format_name(path)
+                if is_usual or (len(among) == 1 and among is not finder.others):
+                    key = usual[0]
+                else:
+                    key = format_name(path)
                 if not any(other[: len(path)] == path for other in taken):
                     chosen.setdefault(key, (path, item))
         for key, found in chosen.items():
@@ -129,7 +143,8 @@ class _Binder:
         if key in (self._source.keys or {}):
             path, item = self._finder.at((self._source.keys or {})[key])
         elif (found := self._finder.choose(key, among, usual, is_only, fits)) is not None:
-            path, item = found, among[found]
+            path = found
+            item = among[found]
             if path and format_name(path) != key:
                 self._notes.append(f"took {key} from {format_name(path)!r}")
         else:
@@ -154,7 +169,9 @@ class _Binder:
         rules = None
         if self._owners and target:
             rules = Rules.of(self._owners.trees(key), self._saved.path, note)
-        names = self._adapter_names(key, model, target) if target else None
+        names = None
+        if target:
+            names = self._adapter_names(key, model, target)
         if rules and not (names or self._source.rename) and (converted := rules.converted(model)):
             model = converted
             self._contents.keeps_order = False
@@ -245,14 +262,19 @@ class _Binder:
 
     def _evidence_alone(self) -> Evidence:
         """Guess the parameters with no model to ask: each floating tensor that is no statistic may be one."""
-        keys = ["model"] if "model" in self._models and len(self._finder.optimizers) == 1 else list(self._models)
+        if "model" in self._models and len(self._finder.optimizers) == 1:
+            keys = ["model"]
+        else:
+            keys = list(self._models)
         canonical = {(key, name): (key, stored) for key in keys for name, stored in self._models[key].items()}
         shapes: dict[Parameter, Shape] = {}
         for name in canonical.values():
             info = self._saved.tensors.get(name)
             if info and not name[1].endswith(_NORM_BUFFERS) and not info.dtype.startswith(("int", "uint", "bool")):
                 shapes[name] = info.shape
-        order_source = "the checkpoint's state dict" if self._contents.keeps_order and keys else None
+        order_source = None
+        if self._contents.keeps_order and keys:
+            order_source = "the checkpoint's state dict"
         return Evidence(shapes, order_source, functools.partial(self._named, canonical))
 
     def _named(

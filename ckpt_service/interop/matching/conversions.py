@@ -66,7 +66,9 @@ class _Traced:
     """Stands for a tensor in the functions that only move boxes of elements about."""
 
     def __init__(self, lazy: LazyTensor) -> None:
-        self.lazy, self.shape, self.ndim = lazy, torch.Size(lazy.shape), len(lazy.shape)
+        self.lazy = lazy
+        self.shape = torch.Size(lazy.shape)
+        self.ndim = len(lazy.shape)
 
     def contiguous(self) -> "_Traced":
         return self
@@ -80,7 +82,9 @@ class _Traced:
             torch.chunk: _chunk,
             torch.transpose: _transpose,
         }
-        return traced[function](*args, **kwargs or {}) if function in traced else NotImplemented
+        if function not in traced:
+            return NotImplemented
+        return traced[function](*args, **kwargs or {})
 
 
 def _moved(tensor: _Traced, box: Region, arrange: Callable[[Shape, int], Shape], shift: Shape) -> list[Chunk]:
@@ -116,10 +120,12 @@ def _with(values: Sequence[int], dim: int, value: int) -> Shape:
 
 
 def _cat(tensors: Sequence[_Traced], dim: int = 0) -> _Traced:
-    first, edges = tensors[0].lazy, [0, *accumulate(tensor.shape[dim] for tensor in tensors)]
+    first = tensors[0].lazy
+    edges = [0, *accumulate(tensor.shape[dim] for tensor in tensors)]
     if len({(tensor.lazy.dtype, _with(tensor.shape, dim, 0)) for tensor in tensors}) > 1:
         raise ValueError("its parts differ in shape or dtype")
-    shifts, chunks = (_with([0] * len(first.shape), dim, edge) for edge in edges), []
+    shifts = (_with([0] * len(first.shape), dim, edge) for edge in edges)
+    chunks = []
     for tensor, shift in zip(tensors, shifts, strict=False):
         chunks += _moved(tensor, Region.whole(tensor.lazy.shape), lambda values, _: values, shift)
     return _Traced(LazyTensor(first.dtype, _with(first.shape, dim, edges[-1]), chunks))

@@ -58,15 +58,21 @@ def as_model(item: Any) -> dict[str, Any] | None:
     own = [value for name, value in item.items() if not name.endswith("_extra_state")]
     if any(isinstance(value, dict | list | Unbuilt) and _holds_state(value) for value in own):
         return None
-    return item if 2 * sum(isinstance(value, LazyTensor) for value in own) > len(own) else None
+    if 2 * sum(isinstance(value, LazyTensor) for value in own) > len(own):
+        return item
+    return None
 
 
 def _holds_state(item: Any) -> bool:
-    return any(map(_holds_state, item[:8])) if isinstance(item, list) else is_optimizer(item) or bool(as_model(item))
+    if isinstance(item, list):
+        return any(map(_holds_state, item[:8]))
+    return is_optimizer(item) or bool(as_model(item))
 
 
 def _module_tensors(module: Any, prefix: str) -> Iterator[tuple[str, Any]]:
-    fields = module.state if isinstance(module, Unbuilt) and isinstance(module.state, dict) else {}
+    fields = {}
+    if isinstance(module, Unbuilt) and isinstance(module.state, dict):
+        fields = module.state
     transient = fields.get("_non_persistent_buffers_set", ())
     for name, tensor in (*fields.get("_parameters", {}).items(), *fields.get("_buffers", {}).items()):
         if tensor is not None and name not in transient:
@@ -79,7 +85,8 @@ class Finder:
     """Finds the part of a file that belongs under a state key. `path` names the checkpoint in errors."""
 
     def __init__(self, tree: Any, path: str) -> None:
-        self._tree, self._path = tree, path
+        self._tree = tree
+        self._path = path
         self.models: dict[Path, dict[str, Any]] = {}
         self.optimizers: dict[Path, dict[str, Any]] = {}
         self.others: dict[Path, Any] = {}  # whatever lies beside those
@@ -95,7 +102,8 @@ class Finder:
     def at(self, dotted: str) -> tuple[Path, Any]:
         """Follow a path that the user gave. It may end inside the names of a state dict."""
         path: Path = ()
-        item, left = self._tree, dotted
+        item = self._tree
+        left = dotted
         while left:
             item = as_model(item) or item
             keys: Any = (
@@ -114,7 +122,9 @@ class Finder:
                         f"{abbreviate(keys, 20)}"
                     )
                 return (*path, left), inside
-            path, item, left = (*path, key), item[key], left[len(str(key)) + 1 :]
+            path = (*path, key)
+            item = item[key]
+            left = left[len(str(key)) + 1 :]
         return path, item
 
     def choose(
@@ -167,7 +177,12 @@ class Finder:
 
 
 def _leads_to_state(item: Any, depth: int) -> bool:
-    inner = item.values() if isinstance(item, dict) else item if isinstance(item, list) else ()
+    if isinstance(item, dict):
+        inner = item.values()
+    elif isinstance(item, list):
+        inner = item
+    else:
+        inner = ()
     return depth > 0 and any(
         is_optimizer(other) or as_model(other) or _leads_to_state(other, depth - 1) for other in inner
     )

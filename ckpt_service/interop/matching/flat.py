@@ -34,11 +34,14 @@ class FlatLoad:
     def __init__(
         self, candidate: Candidate, tree: dict[Any, Any], rank: int, world_size: int, is_partial: bool
     ) -> None:
-        self._tree, everywhere = tree, dict(places(tree))
+        self._tree = tree
+        everywhere = dict(places(tree))
         self._places = {name: place for name, place in everywhere.items() if place.is_leaf}
         saved = _open(candidate, everywhere.keys(), self._places.keys(), rank, world_size)
-        self._plan = plan = RestorePlan(saved, rank, world_size, strict=True)
-        self.path, self._values = saved.path, dict[str, Any]()
+        plan = RestorePlan(saved, rank, world_size, strict=True)
+        self._plan = plan
+        self.path = saved.path
+        self._values = dict[str, Any]()
         found = self._find(frozenset())
         if (missing := [name for name in self._places if name not in found]) and not is_partial:
             raise MismatchError(
@@ -71,21 +74,24 @@ class FlatLoad:
 
     def _fill(self, name: str, saved: Any) -> bool:
         """Plan to read a stored tensor into the live one. Returns False if the leaf is to be replaced instead."""
-        (container, key, _), plan = self._places[name], self._plan
+        (container, key, _) = self._places[name]
+        plan = self._plan
         if not isinstance(live := container[key], Tensor) or (is_wrapper(live) and is_wrapper(saved)):
             return False
         if (stored := self._stored.get(id(saved))) is None:
             plan.mismatch("a tensor here, but not in the checkpoint", name)
             return True
         if live.is_meta:
-            live = self._values[name] = torch.empty_like(live, device=device_of_type("cuda"))
+            live = torch.empty_like(live, device=device_of_type("cuda"))
+            self._values[name] = live
         for shard in plan.locator.shards(live, (name,)):
             plan.fill(stored, shard)
         return True
 
     def _find(self, built: Collection[Name | None]) -> dict[str, Any]:
         """Decode what may be wanted, by dotted names. A tensor has no memory unless it is among those to be `built`."""
-        plan, saved = self._plan, self._plan.saved
+        plan = self._plan
+        saved = self._plan.saved
         self._stored: dict[int, Name] = {}
         self._tensors: dict[Name, Tensor] = {}
         found: dict[str, Any] = {}
@@ -111,7 +117,8 @@ class FlatLoad:
         return found
 
     def _decode(self, key: str, data: bytes, built: Collection[Name | None]) -> dict[str, Any]:
-        saved, classes = self._plan.saved, Classes(lambda: self._tree)
+        saved = self._plan.saved
+        classes = Classes(lambda: self._tree)
         lifted = {"piece": lambda label, form, _: self._tensor((key, label), form, built)}
         value = codec.decode(data, saved.path, lifted, objects=saved.objects, classes=classes)
         self._plan.knows(classes, key)
@@ -119,7 +126,8 @@ class FlatLoad:
 
     def _tensor(self, name: Name, form: str, built: Collection[Name | None]) -> Tensor:
         if name not in self._tensors:
-            dtype, info = self._plan.dtype(name), self._plan.saved.tensors[name]
+            dtype = self._plan.dtype(name)
+            info = self._plan.saved.tensors[name]
             tensor = torch.empty(
                 info.shape, dtype=dtype, device=device_of_type(info.device) if name in built else "meta"
             )
@@ -132,11 +140,15 @@ class FlatLoad:
 
 def _open(candidate: Candidate, names: Collection[str], leaves: Collection[str], rank: int, world_size: int) -> Saved:
     """Open our own checkpoint, or else another tool's with one key for each of the `leaves` that it has."""
-    folder, source = candidate.location.open(is_known=True), candidate.source
+    folder = candidate.location.open(is_known=True)
+    source = candidate.source
     if candidate.is_ours or MANIFEST in folder.names():
         return Checkpoint(folder, rank, world_size)
-    contents, saved = read_foreign(folder, source.trust_pickle), Foreign(folder.url, 0, [], source.trust_pickle)
-    tree = contents.tree if isinstance(contents.tree, Mapping) else {}
+    contents = read_foreign(folder, source.trust_pickle)
+    saved = Foreign(folder.url, 0, [], source.trust_pickle)
+    tree = {}
+    if isinstance(contents.tree, Mapping):
+        tree = contents.tree
     with parsing(folder.url):
         found = _by_name(tree, LazyTensor)
         if contents.format == "Hugging Face":  # DCP's reader of such a folder gives the weights no prefix

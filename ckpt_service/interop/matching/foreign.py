@@ -26,10 +26,12 @@ from ckpt_service.transfer.restore.plan import plan_fetches
 class Foreign(Saved):
     """Another tool's checkpoint, once its entries have been added."""
 
-    world_size, has_state_dicts = 1, True
+    world_size = 1
+    has_state_dicts = True
 
     def __init__(self, path: str, step: int, notes: list[str], trust_pickle: bool) -> None:
-        self.path, self.step = path, step
+        self.path = path
+        self.step = step
         self.notes: list[str] = notes
         self.entries: dict[str, Entry] = {}
         self.tensors: dict[Name, TensorInfo] = {}
@@ -47,7 +49,10 @@ class Foreign(Saved):
         first: dict[object, str] = {}
         for name, item in items.items():
             if isinstance(item, LazyTensor) and not name.endswith("_extra_state"):
-                names[name] = name if item.identity is None else first.setdefault(item.identity, name)
+                if item.identity is None:
+                    names[name] = name
+                else:
+                    names[name] = first.setdefault(item.identity, name)
                 self._add_tensor((key, names[name]), item, Role.PARAMETER)
             else:
                 names[name] = name
@@ -81,7 +86,10 @@ class Foreign(Saved):
                     elif item.numel == 1 and (field in SCALAR_KEYS or item.shape == () != shapes.get(name)):
                         self._add_tensor((key, *name, field), item, Role.SCALAR)
                     else:
-                        role = Role.ELEMENTWISE if shapes.get(name, item.shape) == item.shape else Role.DERIVED
+                        if shapes.get(name, item.shape) == item.shape:
+                            role = Role.ELEMENTWISE
+                        else:
+                            role = Role.DERIVED
                         self._add_tensor((key, *name, field), item, role)
         fields = settings_of(saved["param_groups"])
         if all(group.get("lr") == 0 for group in fields):
@@ -135,7 +143,9 @@ class Foreign(Saved):
     ) -> None:
         def extension(item: Any, path: values.Path) -> list[Any] | values.Tagged | None:
             if isinstance(item, LazyTensor):
-                return lift(item, path) if lift else codec.torch_object(self._read(item), path)
+                if lift:
+                    return lift(item, path)
+                return codec.torch_object(self._read(item), path)
             if isinstance(item, Unbuilt):
                 raise CheckpointError(
                     f"{values.format_path(path)} in {self.path} is a {item.name}, which only its own code could "
@@ -143,7 +153,9 @@ class Foreign(Saved):
                 )
             # What a trusted pickle has built is passed on as it is.
             is_ours = isinstance(item, torch.Tensor | torch.dtype | torch.device | torch.Size) or not self._trust_pickle
-            tree = codec.torch_object(item, path) if is_ours else None
+            tree = None
+            if is_ours:
+                tree = codec.torch_object(item, path)
             if tree is None and self._trust_pickle:
                 self.objects.append(item)
                 return ["object", len(self.objects) - 1]

@@ -18,7 +18,8 @@ def new_names(
         dropped, added = _best_prefixes(list(found.values()), target)
     else:
         is_ddp = rename is None and all(name.startswith("module.") for name in found.values())
-        dropped, added = "module." * is_ddp, ""
+        dropped = "module." * is_ddp
+        added = ""
     if found and (dropped or added):
         note(f"read the prefix {dropped!r} of every name as {added!r}")
     found = {old: added + new.removeprefix(dropped) for old, new in found.items()}

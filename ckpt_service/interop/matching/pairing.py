@@ -43,7 +43,12 @@ def pair(key: str, saved: Mapping[str, Any], given: Sequence[str] | None, eviden
         if _are_swapped(saved["param_groups"], evidence.settings):
             raise _refusal(key, "it has no names, and its groups have the settings of those here in another order")
         return _by_order(key, states, evidence)
-    names, source = (stored, "the names in the checkpoint") if given is None else (given, "Source(param_names=...)")
+    if given is None:
+        names = stored
+        source = "the names in the checkpoint"
+    else:
+        names = given
+        source = "Source(param_names=...)"
     if len(names) != len(flat):
         raise _refusal(key, f"{source} has {len(names)} names for {len(flat)} parameters")
     parameters = iter(evidence.named(names, given is not None))
@@ -82,7 +87,8 @@ def _by_order(key: str, states: list[list[dict[str, Any]]], evidence: Evidence) 
         raise _refusal(key, "it has no names, and neither its format nor a model to restore into gives their order")
     if evidence.is_reordered:
         raise _refusal(key, "it has no names, and the optimizer here does not list its parameters in the model's order")
-    order, source = list(evidence.shapes), f"the order of parameters in {evidence.order_source}"
+    order = list(evidence.shapes)
+    source = f"the order of parameters in {evidence.order_source}"
     trainable = [name for name in order if name not in evidence.frozen]
     counts = [len(group) for group in states]
     if evidence.groups is not None:
@@ -96,7 +102,9 @@ def _by_order(key: str, states: list[list[dict[str, Any]]], evidence: Evidence) 
                 is_settled = sum(counts) >= len(trainable) or all(
                     _only_placement(group, trainable, evidence.shapes) for group in states
                 )
-                doubt = "" if is_settled else ", which must train the same ones: other parameters have such shapes too"
+                doubt = ", which must train the same ones: other parameters have such shapes too"
+                if is_settled:
+                    doubt = ""
                 return groups, f"{source}, split by the groups of the optimizer here{doubt}"
     for pool in (order, trainable):
         placed = [_only_placement(group, pool, evidence.shapes) for group in states]
@@ -114,9 +122,12 @@ def _only_placement(
     def earliest(ordered_states: Sequence[dict[str, Any]], names: Iterator[Parameter]) -> list[Parameter | None]:
         return [next((name for name in names if _fits(state, shapes[name])), None) for state in ordered_states]
 
-    first, last = earliest(states, iter(pool)), earliest(states[::-1], reversed(pool))[::-1]
+    first = earliest(states, iter(pool))
+    last = earliest(states[::-1], reversed(pool))[::-1]
     found = [name for name in first if name is not None]
-    return found if first == last and len(found) == len(states) else None
+    if first == last and len(found) == len(states):
+        return found
+    return None
 
 
 def _fits(state: dict[str, Any], shape: Shape) -> bool:

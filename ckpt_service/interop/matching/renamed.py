@@ -32,7 +32,8 @@ def as_asked(saved: Saved, source: Source, state: Mapping[str, Any] | None) -> S
         if is_under(key, [old]) or (entry is Entry.OPTIMIZER and key.startswith(f"{old}."))
     }
     keys = {old: old for old in saved.entries if old not in moved.values()} | moved
-    names, notes = {}, list(saved.notes)
+    names = {}
+    notes = list(saved.notes)
     for old, new in keys.items():
         module = (state or {}).get(new)
         is_wanted = is_module(module) and (source.only is None or is_under(new, source.only))
@@ -40,12 +41,16 @@ def as_asked(saved: Saved, source: Source, state: Mapping[str, Any] | None) -> S
             stored = list(stored_names(saved, old))
             if not source.rename and isinstance(module, nn.Module) and _starts_alike(module, stored):
                 continue
-            target = Owners({new: module}, Locator()).by_name(new) if is_module(module) else None
+            target = None
+            if is_module(module):
+                target = Owners({new: module}, Locator()).by_name(new)
             if source.rename or not any(name in (target or ()) for name in stored):
                 said: list[str] = []
                 names[old] = new_names(stored, source.rename, target, said.append)
                 notes += [f"{new}: {text}" for text in said]
-    return _Renamed(saved, keys, names, notes) if moved or names else saved
+    if moved or names:
+        return _Renamed(saved, keys, names, notes)
+    return saved
 
 
 def _starts_alike(module: nn.Module, stored: Sequence[str]) -> bool:
@@ -58,8 +63,13 @@ class _Renamed(Saved):
     """A checkpoint under other keys and names."""
 
     def __init__(self, saved: Saved, keys: dict[str, str], names: dict[str, dict[str, str]], notes: list[str]) -> None:
-        self._saved, self._keys, self._names = saved, keys | {"": ""}, names
-        self.path, self.step, self.world_size, self.notes = saved.path, saved.step, saved.world_size, notes
+        self._saved = saved
+        self._keys = keys | {"": ""}
+        self._names = names
+        self.path = saved.path
+        self.step = saved.step
+        self.world_size = saved.world_size
+        self.notes = notes
         self.objects = saved.objects
         self.entries = {new: saved.entries[old] for old, new in keys.items()}
         self.offered = list(self.entries)
@@ -73,7 +83,9 @@ class _Renamed(Saved):
         self.writers = {new_of[old]: ranks for old, ranks in saved.writers.items() if old in new_of}
 
     def own_region(self, name: Name) -> Region | None:
-        return self._saved.own_region(self._old[name]) if name in self._old else None
+        if name not in self._old:
+            return None
+        return self._saved.own_region(self._old[name])
 
     def locate(self, wanted: Sequence[tuple[Name, Region]]) -> list[list[StoredPiece]]:
         return self._saved.locate([(self._old[name], region) for name, region in wanted])
@@ -82,11 +94,15 @@ class _Renamed(Saved):
         return self._converted(name, self._saved.value(self._old[name]))
 
     def rank_values(self, name: Name, ranks: Sequence[int]) -> list[bytes | None]:
-        found = self._saved.rank_values(self._old[name], ranks) if name in self._old else [None] * len(ranks)
+        if name in self._old:
+            found = self._saved.rank_values(self._old[name], ranks)
+        else:
+            found = [None] * len(ranks)
         return [data and self._converted(name, data) for data in found]
 
     def _converted(self, name: Name, data: bytes) -> bytes:
-        key, entry = self._old[name][0], self.entries.get(name[0])
+        key = self._old[name][0]
+        entry = self.entries.get(name[0])
         if len(name) > 1 or entry not in (Entry.MODULE, Entry.OPTIMIZER):
             return data
         header = codec.decode(data, self.path, classes=Verbatim())
@@ -102,7 +118,8 @@ class _Renamed(Saved):
         return codec.encode(header, name)
 
     def _new(self, old: Name) -> Name:
-        entry, key = self._saved.entries.get(old[0]), self._keys[old[0]]
+        entry = self._saved.entries.get(old[0])
+        key = self._keys[old[0]]
         if entry is Entry.MODULE and len(old) >= 2:
             return *self._member(old[0], old[1]), *old[2:]
         if entry is Entry.OPTIMIZER and len(old) >= 4:

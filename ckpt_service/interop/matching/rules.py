@@ -64,7 +64,8 @@ class Rules:
 
         `items` has the module's names. Also returns those that it lacks, and that the model does without.
         """
-        prefix, members = self._prefix, self._tree.by_name
+        prefix = self._prefix
+        members = self._tree.by_name
         own = {name.removeprefix(prefix): item for name, item in items.items() if name.startswith(prefix)}
         live = self._skeleton.state_dict
         ties = self._skeleton.model.get_expanded_tied_weights_keys(all_submodels=True)
@@ -88,7 +89,8 @@ class Rules:
 
     def _untied(self, own: Collection[str], ties: Mapping[str, str]) -> dict[str, str]:
         """Find a stored name for each lacking one whose tie the live model has lost, as `to_empty` makes it."""
-        live, found = self._skeleton.state_dict, {}
+        live = self._skeleton.state_dict
+        found = {}
         for source in set(ties.values()):
             group = [name for name in (source, *ties) if ties.get(name, name) == source]
             stored = [name for name in group if name in own]
@@ -100,7 +102,8 @@ class Rules:
     def _sorted(self, saved: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Conversion], list[str]]:
         """Sort the entries into those that need only a name, the inputs of each converter, and those of a head."""
         loading = import_module("transformers.core_model_loading")
-        model, live = self._skeleton.model, self._skeleton.state_dict
+        model = self._skeleton.model
+        live = self._skeleton.state_dict
         renamings, converters = name_mappings(model)
         base = model.base_model_prefix
         found: dict[str, Any] = {}
@@ -110,7 +113,8 @@ class Rules:
         for old in sorted(saved, key=loading.dot_natural_key):
             new, pattern = loading.rename_source_key(old, renamings, converters, base, live)
             if new not in live and old in live:
-                new, pattern = old, None
+                new = old
+                pattern = None
             if new not in live or not isinstance(saved[old], LazyTensor):
                 unmatched[old] = new if pattern is None else old
                 continue

@@ -22,7 +22,8 @@ from ckpt_service.state.union import headers
 from ckpt_service.state.values import codec
 from ckpt_service.state.values.instances import Verbatim
 
-_LIVE, DICTS = (Entry.MODULE, Entry.OPTIMIZER), (Entry.DATA, Entry.STATEFUL)
+_LIVE = (Entry.MODULE, Entry.OPTIMIZER)
+DICTS = (Entry.DATA, Entry.STATEFUL)
 
 
 def for_state(saved: Saved, source: Source, state: Mapping[str, Any]) -> Saved:
@@ -80,7 +81,9 @@ def _contents(saved: Saved, keys: list[str]) -> Contents | None:
 
     tree = {key: decode(key) for key in keys} | {"global_step": saved.step}
     finder = Finder(tree, saved.path)
-    return Contents(tree, "plain state dicts", keeps_order=True) if finder.models or finder.optimizers else None
+    if finder.models or finder.optimizers:
+        return Contents(tree, "plain state dicts", keeps_order=True)
+    return None
 
 
 class _Overlaid(Saved):
@@ -89,12 +92,20 @@ class _Overlaid(Saved):
     has_state_dicts = True
 
     def __init__(self, saved: Saved, bound: Foreign, keys: list[str]) -> None:
-        self._saved, self._bound, self._keys = saved, bound, {key for key in keys if key in bound.entries}
-        self.path, self.step, self.world_size = saved.path, saved.step, saved.world_size
+        self._saved = saved
+        self._bound = bound
+        self._keys = {key for key in keys if key in bound.entries}
+        self.path = saved.path
+        self.step = saved.step
+        self.world_size = saved.world_size
         self.notes = [*saved.notes, "read as plain state dicts", *bound.notes[1:]]
         self.entries = {**saved.entries, **{key: bound.entries[key] for key in self._keys}}
-        self.offered, self.per_rank, self.writers = saved.offered, saved.per_rank, saved.writers
-        self.unequal, self.differing, self.adapters = saved.unequal, saved.differing, bound.adapters
+        self.offered = saved.offered
+        self.per_rank = saved.per_rank
+        self.writers = saved.writers
+        self.unequal = saved.unequal
+        self.differing = saved.differing
+        self.adapters = bound.adapters
         self.constant = saved.constant
         self.excused = bound.excused
         self.tensors = {
@@ -119,4 +130,6 @@ class _Overlaid(Saved):
         return self._of(name).rank_values(name, ranks)
 
     def _of(self, name: Name) -> Saved:
-        return self._bound if name[0] in self._keys else self._saved
+        if name[0] in self._keys:
+            return self._bound
+        return self._saved

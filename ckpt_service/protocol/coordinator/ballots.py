@@ -50,18 +50,21 @@ class Ballots:
             async with self._voting:
                 if self._ended:
                     raise as_checkpoint_error(self._ended)
-                self._open = self._ballots[command.ballot] = ballot
+                self._open = ballot
+                self._ballots[command.ballot] = ballot
                 self._opened.set()
                 self._opened = asyncio.Event()
                 if not await is_set_in_time(ballot.decided, self._limit_s):
                     silent = name_ranks(set(range(self._world_size)) - ballot.votes.keys())
                     ballot.fail(CheckpointError(f"{silent} did not answer within {self._limit_s():g} s"))
-                self._open, self._last_decided = None, ballot
+                self._open = None
+                self._last_decided = ballot
             await ballot.over.wait()
         except asyncio.CancelledError:
             ballot.fail(CheckpointError("it was withdrawn"))
             if self._open is ballot:
-                self._open, self._last_decided = None, ballot
+                self._open = None
+                self._last_decided = ballot
             raise
         finally:
             self._ballots.pop(command.ballot, None)
@@ -73,7 +76,9 @@ class Ballots:
         """The ballot to vote in, as soon as there is one."""
         if self._open is None or rank in self._open.votes:
             await is_set_within(self._opened, timeout_s)
-        return self._open.command.ballot if self._open and rank not in self._open.votes else None
+        if self._open and rank not in self._open.votes:
+            return self._open.command.ballot
+        return None
 
     async def vote(self, rank: int, name: str, boundary: int) -> Command | None:
         """The decision, or None if the ballot was cancelled. Asking again gives the same."""

@@ -91,7 +91,8 @@ class Barriers:
                 )
                 barrier.fail(clash)
         else:
-            number, barrier = self._opened, _Barrier(label)
+            number = self._opened
+            barrier = _Barrier(label)
             self._barriers[number] = barrier
             self._barriers.pop(number - _KEPT, None)
             self._opened += 1
@@ -104,7 +105,10 @@ class Barriers:
         missing = [rank for rank in self.gone if rank not in barrier.payloads]
         if missing:
             why = self.gone[missing[0]]
-            kind = ServiceError if why is Departure.DIED else CheckpointError
+            if why is Departure.DIED:
+                kind = ServiceError
+            else:
+                kind = CheckpointError
             barrier.fail(kind(f"{barrier.label} failed: {name_ranks(missing)} {why} without joining it"))
 
     async def _expire(self, barrier: _Barrier, limit_s: Limit) -> None:

@@ -20,7 +20,8 @@ _HINT_BYTES = 64 << 10
 
 class Bases:
     def __init__(self, settings: Settings, journal: Journal) -> None:
-        self._is_on, self._journal = settings.incremental, journal
+        self._is_on = settings.incremental
+        self._journal = journal
         self._current: TierSave | None = None  # it may still be on its way to storage
         self._last_begun: TierSave | None = None
         self._has_hinted = False
@@ -31,7 +32,10 @@ class Bases:
         if self._current and self._current.generation == save.generation:
             save.base = self._current
         else:
-            self._current = save if self._is_on and save.keepers and not save.judgement.diverged else None
+            if self._is_on and save.keepers and not save.judgement.diverged:
+                self._current = save
+            else:
+                self._current = None
 
     def on_restore(self, base: TierSave | None) -> None:
         """Start anew, from a base that the restore has read or from none."""
@@ -46,7 +50,10 @@ class Bases:
             return
         if is_newer:
             # A later save that names the old base would become the latest, and leave this one with nothing to keep it.
-            self._current = save if save is self._last_begun and save.keepers else None
+            if save is self._last_begun and save.keepers:
+                self._current = save
+            else:
+                self._current = None
         save.leave_base()
         older = [other for other in others if other.base and other.base.attempt < save.attempt]
         await asyncio.gather(*(other.has_left_base.wait() for other in older))

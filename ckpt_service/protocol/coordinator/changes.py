@@ -10,11 +10,13 @@ class Changes:
     """Each state of the run has a token of its own, so that a follower misses no change between two calls."""
 
     def __init__(self) -> None:
-        self._token, self._changed = uuid.uuid4().hex, asyncio.Event()
+        self._token = uuid.uuid4().hex
+        self._changed = asyncio.Event()
 
     def announce(self) -> None:
         self._changed.set()
-        self._token, self._changed = uuid.uuid4().hex, asyncio.Event()
+        self._token = uuid.uuid4().hex
+        self._changed = asyncio.Event()
 
     async def wait(self, seen: str | None, timeout_s: float) -> str:
         if seen == self._token:

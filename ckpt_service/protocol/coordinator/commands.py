@@ -39,12 +39,16 @@ class Commands:
     """Gives commands, and counts how saves end. `generation` waits for one that can take a command."""
 
     def __init__(self, settings: Settings, generation: Callable[[], Awaitable[Generation]], journal: Journal) -> None:
-        self._settings, self._generation, self._journal = settings, generation, journal
+        self._settings = settings
+        self._generation = generation
+        self._journal = journal
         self._turn = asyncio.Lock()
-        self._requests = self._requested = 0  # from operators; and put to the ranks
+        self._requests = 0
+        self._requested = 0  # from operators; and put to the ranks
         self._fates: dict[str, bool] = {}
         self._tasks = Tasks(journal.warn)
-        self._is_deferred = self._has_warned_of_writes = False
+        self._is_deferred = False
+        self._has_warned_of_writes = False
         self._raising: asyncio.Task[None] | None = None
         self._stopping: asyncio.Task[None] | None = None
         self._hastening: asyncio.Task[None] | None = None
@@ -53,15 +57,23 @@ class Commands:
         self._announcing = asyncio.Lock()
         self.saves: Saves
         self.needs_boundary = asyncio.Event()  # an operator is waiting for one
-        self.is_stopped = self.is_preempted = self._is_stopping = False
-        self.commits = self.failed_saves = self.deferred_saves = 0
+        self.is_stopped = False
+        self.is_preempted = False
+        self._is_stopping = False
+        self.commits = 0
+        self.failed_saves = 0
+        self.deferred_saves = 0
         self.last_error: str | None = None
 
     @property
     def ending(self) -> Ending:
         """How the job ends if it does not fail."""
         is_stopped = self.is_stopped or self._is_stopping
-        return Ending.PREEMPTED if self.is_preempted else Ending.STOPPED if is_stopped else Ending.FINISHED
+        if self.is_preempted:
+            return Ending.PREEMPTED
+        if is_stopped:
+            return Ending.STOPPED
+        return Ending.FINISHED
 
     def start(self, saves: Saves) -> None:
         self.saves = saves
@@ -78,7 +90,8 @@ class Commands:
 
     def stop(self, signal: int | None) -> None:
         """Have the ranks save and stop, whether or not that save commits. Asking again changes nothing."""
-        self._is_stopping, self.is_preempted = True, self.is_preempted or signal is not None
+        self._is_stopping = True
+        self.is_preempted = self.is_preempted or signal is not None
         if not self.is_stopped and (self._stopping is None or self._stopping.done()):
             self._stopping = self._tasks.start(self._stop(signal))
 

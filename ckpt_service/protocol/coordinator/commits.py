@@ -37,7 +37,10 @@ class Commits:
         journal: Journal,
         on_settled: Callable[[TierSave], None],
     ) -> None:
-        self._writer, self._settings, self._transport, self._on_settled = writer, settings, transport, on_settled
+        self._writer = writer
+        self._settings = settings
+        self._transport = transport
+        self._on_settled = on_settled
         self._journal = journal
         self._patience = patience
         self._selection = Selection(writer.run, settings.keep, check_finite=settings.check_finite)
@@ -130,7 +133,8 @@ class Commits:
                     replaces = await asyncio.to_thread(drop_in.stock_checksum, self._writer.run)
                     manifest = replace(manifest, origin=Origin.DROP_IN, replaces=replaces)
                 await self.bases.before_commit(save, manifest, self.unsettled)
-                save.result, save.manifest = await asyncio.to_thread(self._commit, save, index, manifest), manifest
+                save.result = await asyncio.to_thread(self._commit, save, index, manifest)
+                save.manifest = manifest
             except (VanishedError, DamageError) as error:
                 raise await asyncio.to_thread(self._writer.cause_of, error, save.attempt) from None
         except Exception as error:

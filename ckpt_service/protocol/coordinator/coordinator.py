@@ -72,13 +72,16 @@ class Coordinator(Service):
     """Serves one job. Every rank calls `enter` first, and `leave` last. It outlives them, so staged saves commit."""
 
     def __init__(self, transport: Transport, name: str, settings: Settings) -> None:
-        self._settings, self._id, self._journal = settings, uuid.uuid4().hex, Journal()
+        self._settings = settings
+        self._id = uuid.uuid4().hex
+        self._journal = Journal()
         super().__init__(transport, name, Tasks(self._journal.warn))
         self._store_watch = StoreWatch(settings, lambda: self._run.newest_epoch(), self._journal)
         self._patience = Patience(settings, lambda: self._generation.group_timeouts.shortest_s())
         self._generation: Generation = Generation(-1, 0, self._patience)
         self._commands = Commands(settings, self._ready_generation, self._journal)
-        self._recorder, self._changes = Recorder(self._journal), Changes()
+        self._recorder = Recorder(self._journal)
+        self._changes = Changes()
         self._latest = Latest(self._journal, settings.check_finite)
         self._scores = Scores(settings, self._journal)
         self._joins = Joins(self._id, self._begin_save, self._on_outcome)
@@ -89,12 +92,14 @@ class Coordinator(Service):
         self._is_over = False
         self._earlier = RankProgress(0, 0, 0.0)  # where the generations before ended
         # Counting ticks, unlike reading a clock, does not take a suspended job for a dead one.
-        self._silent_s = self._driver_silent_s = 0
+        self._silent_s = 0
+        self._driver_silent_s = 0
         if not settings.read_only:
             self._tasks.repeat("the watch for the job's end", self._end_if_orphaned)
             self._tasks.repeat("the watch on storage", self._store_watch.check)
             if not settings.is_supervised:
-                is_running, nodes = lambda: self._state() == "running", lambda: self._generation.nodes
+                is_running = lambda: self._state() == "running"
+                nodes = lambda: self._generation.nodes
                 preemption = PreemptionWatch(settings, transport, self._commands, is_running, nodes)
                 self._tasks.repeat("the watch for preemption", preemption.check)
 
@@ -127,11 +132,15 @@ class Coordinator(Service):
     async def poll(self, caller: Caller, progress: RankProgress, timeout_s: float) -> str | Resend | None:
         generation = self._generation_of(caller)
         await self.on_progress(caller, progress)
-        return await generation.ballots.poll(caller.rank, timeout_s) if generation.joined else Resend.ENTER
+        if not generation.joined:
+            return Resend.ENTER
+        return await generation.ballots.poll(caller.rank, timeout_s)
 
     async def vote(self, caller: Caller, ballot: str, boundary: int) -> Command | Resend | None:
         generation = self._generation_of(caller)
-        return await generation.ballots.vote(caller.rank, ballot, boundary) if generation.joined else Resend.ENTER
+        if not generation.joined:
+            return Resend.ENTER
+        return await generation.ballots.vote(caller.rank, ballot, boundary)
 
     async def on_progress(self, caller: Caller, progress: RankProgress) -> None:
         (generation := self._generation_of(caller)).on_progress(caller.rank, progress)
@@ -150,7 +159,9 @@ class Coordinator(Service):
         if (progress := join.request.progress) and caller.rank == 0:
             await self.on_progress(caller, progress)
             self._recorder.on_save(progress)
-        return answer if isinstance(answer, Resend) else await answer
+        if isinstance(answer, Resend):
+            return answer
+        return await answer
 
     async def offer(self, caller: Caller, offer: Offer) -> Ruling:
         return await self._scores.offer(await self._entered(caller), self._writing, caller.rank, offer)
@@ -258,7 +269,8 @@ class Coordinator(Service):
 
         Returns those of the saves that somebody is waiting for.
         """
-        self._silent_s, hurried = 0, []
+        self._silent_s = 0
+        hurried = []
         for position, rank, nbytes in uploaded:
             if self._saves and (save := self._saves.find(Tier.STORAGE, position)):
                 save.uploaded_bytes[rank] = nbytes
@@ -279,7 +291,8 @@ class Coordinator(Service):
 
     async def driver_heartbeat(self, recoveries: list[Recovery], timeout_s: float) -> bool:
         """Note that the driver lives. Returns True as soon as an operator is waiting for a boundary."""
-        self._silent_s = self._driver_silent_s = 0
+        self._silent_s = 0
+        self._driver_silent_s = 0
         self._recoveries = max(recoveries, self._recoveries, key=len)
         return await is_set_within(self._commands.needs_boundary, timeout_s)
 
@@ -298,7 +311,9 @@ class Coordinator(Service):
         if self._saves is None and lineage:
             async with self._admitting:
                 await self._open([RankInfo("", None, lineage, None)])
-        return await self._saves.persist() if self._saves and self._generation.ended else None
+        if self._saves and self._generation.ended:
+            return await self._saves.persist()
+        return None
 
     async def finish(self, failure: str | None = None) -> None:
         """End the job. Wait for its last commits, and for the answers to its operators."""
@@ -321,8 +336,11 @@ class Coordinator(Service):
 
     async def status(self) -> RunStatus:
         latest, diverged = await self._latest.get()
-        generation, commands, saves = self._generation, self._commands, self._saves
-        snapshot, progress = saves.snapshots.newest if saves else None, self._progress()
+        generation = self._generation
+        commands = self._commands
+        saves = self._saves
+        snapshot = saves.snapshots.newest if saves else None
+        progress = self._progress()
         return RunStatus(
             url=self._settings.location.url,
             state=self._state(),
@@ -350,7 +368,9 @@ class Coordinator(Service):
         Otherwise it returns what to give as `seen` next time, and the newest snapshot if that leads to the present.
         """
         seen = await self._changes.wait(seen, 0 if self._is_over else timeout_s)
-        return None if self._is_over else (seen, await self._saves.newest_snapshot() if self._saves else None)
+        if self._is_over:
+            return None
+        return (seen, await self._saves.newest_snapshot() if self._saves else None)
 
     @property
     def _writing(self) -> Saves:
@@ -362,12 +382,22 @@ class Coordinator(Service):
         generation = self._generation
         if self._is_over:
             return "ended"
-        recovering = "recovering" if self._driver_silent_s <= 3 * HEARTBEAT_S else "ended"
+        recovering = "ended"
+        if self._driver_silent_s <= 3 * HEARTBEAT_S:
+            recovering = "recovering"
         if generation.ended or generation.barriers.gone:
-            return recovering if self._settings.is_supervised else "ended"
+            if not self._settings.is_supervised:
+                return "ended"
+            return recovering
         if generation.joined is None:
-            return (recovering if self._settings.is_supervised else "recovering") if self._saves else "starting"
-        return "stopping" if self._commands.is_stopped else "running"
+            if not self._saves:
+                return "starting"
+            if not self._settings.is_supervised:
+                return "recovering"
+            return recovering
+        if self._commands.is_stopped:
+            return "stopping"
+        return "running"
 
     def _progress(self) -> RankProgress:
         progress = self._generation.progress
@@ -426,24 +456,29 @@ class Coordinator(Service):
     ) -> list[Ticket] | None:
         requests = [item for item in payloads if isinstance(item, SaveRequest)]
         if len(requests) == len(payloads) and (location := requests[0].location):
-            self._commands.saves = self._saves = await self._writing.move_to(location, requests[0].overwrite)
+            self._commands.saves = await self._writing.move_to(location, requests[0].overwrite)
+            self._saves = self._commands.saves
         return await self._writing.begin(generation, payloads)
 
     async def _admit(self, generation: Generation, members: list[RankInfo]) -> JoinResult:
         async with self._admitting:
-            is_new = has_checkpoints = False
+            is_new = False
+            has_checkpoints = False
             if self._restores is None:
                 is_new, has_checkpoints = await self._open(members)
             elif self._saves:
                 await self._saves.snapshots.abandon()
-        lineage = self._saves.lineage if self._saves else None
+        lineage = None
+        if self._saves:
+            lineage = self._saves.lineage
         joined = JoinResult(self._id, lineage, is_new, has_checkpoints, self._commands.is_stopped)
         return generation.admit(members, joined)
 
     async def _open(self, members: list[RankInfo]) -> tuple[bool, bool]:
         """Open the run. Returns whether it was claimed, and if so whether it has checkpoints."""
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS, "ckpt-coordinator"))
-        settings, run = self._settings, await asyncio.to_thread(lambda: self._run)
+        settings = self._settings
+        run = await asyncio.to_thread(lambda: self._run)
         lineage = max((item.lineage for item in members if item.lineage), key=lambda s: s.recency, default=None)
         if lineage:
             await asyncio.to_thread(settings.location.open, settings.timeout_s, is_known=True)
@@ -452,7 +487,9 @@ class Coordinator(Service):
             writer = await asyncio.to_thread(Writer.take_over, run, members[0].known_claim, not settings.keep.keeps_all)
             if members[0].known_claim is None:  # or else the job before is this one
                 await asyncio.to_thread(warn_if_live, run, writer.claim.epoch, self._journal)
-        latest = None if lineage else await asyncio.to_thread(next, choice.latest(settings.location, run), None)
+        latest = None
+        if not lineage:
+            latest = await asyncio.to_thread(next, choice.latest(settings.location, run), None)
         if not settings.read_only:
             saves = Saves(writer, lineage, settings, self._patience, self._transport, self._journal, self._on_outcome)
             self._saves = saves

@@ -28,8 +28,13 @@ class _Reference(NamedTuple):
     not_finite: frozenset[Name] = frozenset()
 
     def tensors(self) -> Mapping[Name, TensorInfo]:
-        layout = decode_layout(self.layout) if isinstance(self.layout, bytes) else self.layout
-        return layout.tensors if layout else {}
+        if isinstance(self.layout, bytes):
+            layout = decode_layout(self.layout)
+        else:
+            layout = self.layout
+        if not layout:
+            return {}
+        return layout.tensors
 
 
 class Divergence:
@@ -45,11 +50,15 @@ class Divergence:
 
     async def judge(self, layout: bytes, encoded: Sequence[bytes]) -> Judgement:
         """Judge the save that is beginning, by each rank's `Sightings`."""
-        sightings = await asyncio.to_thread(Sightings.merged, encoded) if any(encoded) else Sightings()
+        if any(encoded):
+            sightings = await asyncio.to_thread(Sightings.merged, encoded)
+        else:
+            sightings = Sightings()
         not_finite = tuple(dict.fromkeys(name for name, _ in sightings.not_finite))
         findings = Findings(not_finite if self._check_finite else None, tuple(sightings.varying))
         if not_finite:
-            reference = self._reference = self._reference or _reference_in(await self._read_last_good())
+            reference = self._reference or _reference_in(await self._read_last_good())
+            self._reference = reference
             new = [(name, is_trained) for name, is_trained in sightings.not_finite if name not in reference.not_finite]
             if new and (diverged := await asyncio.to_thread(_diverged, new, layout, reference)):
                 return Judgement(findings, tuple(map(format_name, diverged[:NAMED])))
@@ -65,7 +74,8 @@ def _reference_in(index: Index | None) -> _Reference:
 
 def _diverged(new: list[tuple[Name, bool]], layout: bytes, reference: _Reference) -> list[Name]:
     """Pick those that are trained, or were finite in the same dtype and shape. Another may be a new mask."""
-    before, present = reference.tensors(), decode_layout(layout).tensors
+    before = reference.tensors()
+    present = decode_layout(layout).tensors
     known = {name for name, _ in new if name in before and before[name][:3] == present[name][:3]}
     found = known | {name for name, is_trained in new if is_trained}
     return [name for name in present if name in found]

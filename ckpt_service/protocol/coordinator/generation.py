@@ -101,7 +101,8 @@ class Generation:
         self.entered.set()
 
     def end(self, why: str) -> None:
-        self.ended = error = self.ended or ServiceError(f"the group has ended: {why}")
+        error = self.ended or ServiceError(f"the group has ended: {why}")
+        self.ended = error
         self.barriers.end(error)
         self.ballots.leave(-1, error)
         self.entered.set()
@@ -111,7 +112,10 @@ class Generation:
 
     def on_inventory(self, rank: int, inventory: RankInventory | int) -> bool:
         """Note a rank's inventory, or only its digest while it stays the same. False if the digest is not enough."""
-        digest = inventory if isinstance(inventory, int) else inventory.digest
+        if isinstance(inventory, int):
+            digest = inventory
+        else:
+            digest = inventory.digest
         if rank in self._inventory and self._inventory[rank][0] == digest:
             return True
         if isinstance(inventory, RankInventory):
@@ -124,7 +128,10 @@ class Generation:
     async def plan(self, kind: Kind) -> SavePlan:
         """Plan the save that all ranks have just joined."""
         digests = set(self.free_digests.values())
-        differing = await asyncio.to_thread(differing_keys, digests) if len(digests) > 1 else frozenset()
+        if len(digests) > 1:
+            differing = await asyncio.to_thread(differing_keys, digests)
+        else:
+            differing = frozenset()
         if kind not in self._plans or self._plans[kind][0] != differing:
             self._catalogs.clear()
             inventory = [self._inventory[rank][1] for rank in range(self.world_size)]

@@ -25,7 +25,10 @@ class Joins:
 
     def join(self, generation: Generation, rank: int, join: SaveJoin) -> asyncio.Future[Answer] | Resend:
         """Give the answer to wait for. A repeat of the rank's last call gets the same one, and joins nothing more."""
-        last_serial = generation.joins[rank][0] if rank in generation.joins else -1
+        if rank in generation.joins:
+            last_serial = generation.joins[rank][0]
+        else:
+            last_serial = -1
         if join.serial < last_serial:  # from a speaker that the rank has given up
             raise ServiceError(f"rank {rank} has gone on from {join.request.label}")
         if join.serial > last_serial:
@@ -40,11 +43,18 @@ class Joins:
         generation.behind.discard(rank)
         if join.coordinator != self._coordinator and was_behind:
             raise ServiceError(f"{request.label} failed: the coordinator died as it began")
-        generation.keepers[rank], generation.free_digests[rank] = join.keeper, join.free_digests
+        generation.keepers[rank] = join.keeper
+        generation.free_digests[rank] = join.free_digests
         generation.sightings[rank] = join.sightings
-        payload = join.inventory if isinstance(join.inventory, CheckpointError) else request
+        if isinstance(join.inventory, CheckpointError):
+            payload = join.inventory
+        else:
+            payload = request
         begin = functools.partial(self._begin_unless_postponed, generation)
-        limit_s = generation.patience.stall_s if request.ballot else generation.patience.join_s
+        if request.ballot:
+            limit_s = generation.patience.stall_s
+        else:
+            limit_s = generation.patience.join_s
         try:
             tickets = await generation.barriers.wait(rank, request.label, payload, begin, limit_s)
         except CheckpointError as error:
@@ -56,7 +66,9 @@ class Joins:
         if isinstance(tickets, Postponement):
             return tickets
         generation.ballots.acted(rank, request.ballot or "", tickets and tickets[0].attempt.position)
-        return tickets[rank] if tickets else None
+        if not tickets:
+            return None
+        return tickets[rank]
 
     async def _begin_unless_postponed(
         self, generation: Generation, payloads: list[SaveRequest | CheckpointError]

@@ -72,7 +72,8 @@ def make_plan(inventory: Sequence[RankInventory], kind: Kind, differing: Collect
     entries: dict[str, Entry] = {}
     holders: dict[Name, list[_Holder]] = {}
     writers: dict[Name, dict[int, int]] = {}  # the lowest rank of each scope
-    per_rank, cohorts = set(), []
+    per_rank = set()
+    cohorts = []
     for catalog, ranks in ranks_by_catalog.items():
         held_entries, pieces, held_values = unpack(catalog)
         regions = np.stack([np.frombuffer(inventory[rank].regions, np.int64) for rank in ranks])
@@ -112,14 +113,17 @@ def make_plan(inventory: Sequence[RankInventory], kind: Kind, differing: Collect
     writes = {
         int(rank): row.tobytes() for cohort in cohorts for rank, row in zip(cohort.ranks, cohort.writes, strict=True)
     }
-    loads, in_order = assigner.load.tolist(), [writes[rank] for rank in range(len(inventory))]
+    loads = assigner.load.tolist()
+    in_order = [writes[rank] for rank in range(len(inventory))]
     return SavePlan(layout.encode(), in_order, loads, sum(loads), tuple(sorted(assigner.unequal)))
 
 
 class _Assigner:
     def __init__(self, world_size: int, kind: Kind, differing: set[Name]) -> None:
         self.tables: list[PackedTable] = []
-        self._kind, self.differing, self.unequal = kind, differing, set[Name]()
+        self._kind = kind
+        self.differing = differing
+        self.unequal = set[Name]()
         self.load = np.zeros(world_size, np.int64)
         self._numbers: dict[PackedTable, int] = {}
         self._replicas: dict[Any, tuple[Ints, bool]] = {}
@@ -151,18 +155,21 @@ class _Assigner:
             )
 
     def _assign_alike(self, name: Name, holders: list[_Holder]) -> int:
-        info, everything = holders[0].info, _table(holders)
+        info = holders[0].info
+        everything = _table(holders)
         rows = everything.ranks.argsort(kind="stable")
         if info.role != Role.BOUND:
             full = rows[everything.sizes.prod(axis=1)[rows] > 0]
-            groups, ranks = self._replica_groups(name, info, everything.take(full)), everything.ranks[full]
+            groups = self._replica_groups(name, info, everything.take(full))
+            ranks = everything.ranks[full]
             if self._kind is Kind.SHARDED and name not in self.differing:
                 rows = full[best_of_groups(groups, ranks if info.role in _FROM_LOWEST else self.load[ranks])]
             elif info.nbytes or name not in self.differing:  # an empty variant needs rows, to say whose it is
                 rows = full
         table = everything.take(rows)
         self.load += np.bincount(table.ranks, table.sizes.prod(axis=1) * info.itemsize, len(self.load)).astype(np.int64)
-        chosen, start = np.zeros(len(everything.ranks), np.bool_), 0
+        chosen = np.zeros(len(everything.ranks), np.bool_)
+        start = 0
         chosen[rows] = True
         for holder in holders:
             holder.cohort.writes[:, holder.piece] = chosen[start : (start := start + len(holder.cohort.ranks))]

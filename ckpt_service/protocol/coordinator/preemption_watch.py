@@ -19,16 +19,25 @@ class PreemptionWatch:
         is_running: Callable[[], bool],
         nodes: Callable[[], list[str]],
     ) -> None:
-        self._settings, self._transport, self._commands = settings, transport, commands
-        self._is_running, self._nodes = is_running, nodes
+        self._settings = settings
+        self._transport = transport
+        self._commands = commands
+        self._is_running = is_running
+        self._nodes = nodes
         self._preempted: set[str] = set()  # that a save has been made for
 
     async def check(self) -> None:
         """Pause, and then ask the cluster once."""
         await asyncio.sleep(1)
-        draining = await asyncio.to_thread(self._transport.draining_nodes) if self._is_running() else set()
+        if self._is_running():
+            draining = await asyncio.to_thread(self._transport.draining_nodes)
+        else:
+            draining = set()
         if nodes := draining.intersection(self._nodes()) - self._preempted:
-            action = Action.STOP if self._settings.stops_on_preemption else Action.SAVE
+            if self._settings.stops_on_preemption:
+                action = Action.STOP
+            else:
+                action = Action.SAVE
             self._commands.is_preempted |= action is Action.STOP
             await self._commands.save(None, self._settings.timeout_s, action)
             self._preempted |= nodes

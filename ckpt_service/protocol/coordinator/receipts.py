@@ -60,7 +60,8 @@ class TierSave:
     @classmethod
     def of_checkpoint(cls, manifest: Manifest, info: CheckpointInfo, generation: int) -> Self:
         """Stand for a save that another job has made."""
-        request, plan = SaveRequest(manifest.step, manifest.kind), SavePlan(b"", [], [], manifest.nbytes)
+        request = SaveRequest(manifest.step, manifest.kind)
+        plan = SavePlan(b"", [], [], manifest.nbytes)
         save = cls(manifest.attempt, request, plan, [], generation, result=info, manifest=manifest)
         save.settled.set()
         return save
@@ -72,7 +73,9 @@ class TierSave:
     @property
     def worth_waiting_s(self) -> float:
         is_small = self.plan.nbytes <= _SMALL_BYTES * len(self.keepers)
-        return max(0.0, self.began + _SMALL_S - now()) if is_small else 0.0
+        if not is_small:
+            return 0.0
+        return max(0.0, self.began + _SMALL_S - now())
 
     def report(self, rank: int, report: Receipt | CheckpointError) -> None:
         """Note that a rank's keeper writes no more for this save. Only its first report counts."""
@@ -128,7 +131,10 @@ class TierSave:
             return None
         await self.base.settled.wait()
         if self.base.manifest is None:
-            kind = ServiceError if isinstance(self.base.result, ServiceError) else CheckpointError
+            if isinstance(self.base.result, ServiceError):
+                kind = ServiceError
+            else:
+                kind = CheckpointError
             raise kind(f"its base was not committed: {self.base.result}")
         return Base(self.base.attempt, self.base.manifest.index_checksum, nbytes)
 
@@ -176,7 +182,10 @@ def _unequal(receipts: Sequence[Receipt], kind: Kind) -> list[Name]:
         for name, region, digest, must_match in unpack(digests):
             first_digest, first_rank = seen.setdefault((name, region), (digest, rank))
             if digest != first_digest:
-                where = f"ranks {first_rank} and {rank}" if first_rank != rank else f"two parts of rank {rank}"
+                if first_rank != rank:
+                    where = f"ranks {first_rank} and {rank}"
+                else:
+                    where = f"two parts of rank {rank}"
                 (required if must_match else expected).setdefault(name, f"{format_name(name)} ({where})")
     if required:
         raise CheckpointError(

@@ -29,7 +29,10 @@ T = TypeVar("T")
 
 # So much of a job is missing from its record if its coordinator's host is lost.
 WRITE_EVERY_S = 5.0
-MAX_SAMPLES, MAX_STRETCHES, MAX_SAVES, MAX_TEXT = 1024, 256, 256, 300
+MAX_SAMPLES = 1024
+MAX_STRETCHES = 256
+MAX_SAVES = 256
+MAX_TEXT = 300
 _FEWEST_SAMPLES = 8
 # A job's end does not wait for longer on storage that is out.
 _LAST_WRITE_S = 5.0
@@ -37,10 +40,12 @@ _LAST_WRITE_S = 5.0
 
 class Recorder:
     def __init__(self, journal: Journal) -> None:
-        self._journal, self._tasks = journal, Tasks(journal.warn)
+        self._journal = journal
+        self._tasks = Tasks(journal.warn)
         self._job = JobRecord(0, time.time(), time.time())
         self._run: Run | None = None
-        self._is_urgent, self._writing = asyncio.Event(), asyncio.Lock()
+        self._is_urgent = asyncio.Event()
+        self._writing = asyncio.Lock()
         self._has_dropped = False
         self._last_write: asyncio.Task[None] | None = None
         self._last_save: RankProgress | None = None  # which is charged with all waits until the next
@@ -48,7 +53,8 @@ class Recorder:
 
     async def open(self, run: Run, epoch: int, is_new: bool) -> None:
         """Begin to write. A coordinator that replaces another goes on with its record."""
-        self._run, self._job.epoch = run, epoch
+        self._run = run
+        self._job.epoch = epoch
         with suppress(CheckpointError):
             if not is_new and (job := await asyncio.to_thread(read_record, run, epoch)):
                 self._job = job
@@ -57,7 +63,8 @@ class Recorder:
 
     def on_progress(self, progress: RankProgress, world_size: int) -> None:
         """Note rank 0's progress, which may come out of order."""
-        start, stretches = progress.since, self._job.stretches
+        start = progress.since
+        stretches = self._job.stretches
         if start is None or (stretches and start.at < stretches[-1].samples[0].at):
             return
         if not stretches or start.at > stretches[-1].samples[0].at:
@@ -66,7 +73,8 @@ class Recorder:
                 stretches.pop()  # it was only waiting for this restore
             stretches.append(Stretch(world_size, [Sample(start.at, start.step, 0.0)], start.tier, start.restore_s))
             self._is_urgent.set()
-        stretch, held_s = stretches[-1], max(0.0, progress.lost_s - start.lost_s)
+        stretch = stretches[-1]
+        held_s = max(0.0, progress.lost_s - start.lost_s)
         stretch.held_s = max(stretch.held_s, held_s)
         if (save := self._last_save) and save.since == start and progress.serial > save.serial:
             self._costs_s[save.at] = max(self._costs_s.get(save.at, 0.0), progress.lost_s - save.lost_s)
@@ -81,7 +89,11 @@ class Recorder:
             self._add_costs()
 
     def on_outcome(self, request: SaveRequest, tier: Tier, result: CheckpointInfo | CheckpointError | None) -> None:
-        job, at = self._job, request.progress.at if request.progress and request.progress.at else time.time()
+        job = self._job
+        if request.progress and request.progress.at:
+            at = request.progress.at
+        else:
+            at = time.time()
         if tier is Tier.MEMORY:
             job.snapshots += isinstance(result, CheckpointInfo) and not request.durable
         elif isinstance(result, CheckpointInfo):
@@ -91,7 +103,8 @@ class Recorder:
         elif result:
             job.failed_saves += 1
             job.saves.append(SaveEvent(at, request.step, max(0.0, time.time() - at), 0, error=_brief(str(result))))
-        job.saves = _thinned(job.saves) if len(job.saves) > MAX_SAVES else job.saves
+        if len(job.saves) > MAX_SAVES:
+            job.saves = _thinned(job.saves)
 
     def end_stretch(self, ending: Ending, cause: str = "", at: float | None = None) -> None:
         """End the present stretch. The first reason counts."""
@@ -124,11 +137,13 @@ class Recorder:
 
     async def _write(self, is_last: bool) -> None:
         async with self._writing:
-            run, job = self._run, self._job
+            run = self._run
+            job = self._job
             if run is None:
                 return
             self._add_costs()
-            job.seen_at, self._run = time.time(), None if is_last else run
+            job.seen_at = time.time()
+            self._run = None if is_last else run
             data = (job if is_last else replace(job, ending=None)).encode()
             try:
                 await asyncio.to_thread(write_record, run, job.epoch, data)

@@ -53,7 +53,10 @@ class Restores:
     """Leads restores. `saves` is None for a job that only reads. `on_head` is told when the latest may have changed."""
 
     def __init__(self, settings: Settings, run: Run, saves: Saves | None, on_head: Callable[[], None]) -> None:
-        self._settings, self._run, self._saves, self._on_head = settings, run, saves, on_head
+        self._settings = settings
+        self._run = run
+        self._saves = saves
+        self._on_head = on_head
         self._restore: _Restore | None = None
 
     async def begin(self, generation: Generation, rank: int, request: RestoreRequest) -> Candidate | None:
@@ -61,7 +64,8 @@ class Restores:
 
         async def decide(requests: list[RestoreRequest]) -> Candidate | None:
             self.let_go()
-            self._restore = restore = _Restore(generation, requests[0])
+            restore = _Restore(generation, requests[0])
+            self._restore = restore
             restore.candidates = self._offer(restore)
             if self._saves:
                 self._saves.commits.bases.on_restore(None)
@@ -76,7 +80,10 @@ class Restores:
             raise ServiceError("the coordinator died during the restore. Restore again")
 
         async def decide(reports: list[PhaseReport]) -> tuple[Verdict, list[list[Seat]]]:
-            judge = self._end if phase is Phase.WRITE else self._judge
+            if phase is Phase.WRITE:
+                judge = self._end
+            else:
+                judge = self._judge
             verdict = await self._guarded(restore, judge(restore, reports))
             wants = [report.wants for report in reports]
             if verdict.fallback or not any(wants):
@@ -103,9 +110,11 @@ class Restores:
             raise
 
     async def _next(self, restore: _Restore) -> Candidate | None:
-        request, found = restore.request, await anext(restore.candidates, None)
+        request = restore.request
+        found = await anext(restore.candidates, None)
         if found:
-            only, strict = request.only or found.source.only, request.strict and found.source.strict
+            only = request.only or found.source.only
+            strict = request.strict and found.source.strict
             found = replace(found, source=replace(found.source, only=only, strict=strict))
         elif restore.diverged and not restore.damaged:
             raise DivergedError(
@@ -116,7 +125,9 @@ class Restores:
         return found
 
     async def _offer(self, restore: _Restore) -> AsyncIterator[Candidate]:
-        request, saves, location = restore.request, self._saves, self._settings.location
+        request = restore.request
+        saves = self._saves
+        location = self._settings.location
         snapshots: list[Snapshot] = []
         if saves and self._settings.has_memory_tier and request.from_memory and request.source is None:
             await saves.snapshots.is_free(patient=not request.recovering)
@@ -138,12 +149,16 @@ class Restores:
             yield candidate
 
     def _find(self, restore: _Restore, snapshots: dict[Attempt, Snapshot]) -> Iterator[Candidate]:
-        request, settings = restore.request, self._settings
+        request = restore.request
+        settings = self._settings
         if request.source is not None:
             yield from self._usable(restore, choice.from_source(*request.source, request.step))
         elif request.step is not None:
             keep = settings.keep
-            step = Best(keep.metric, keep.mode) if request.step == Best() and keep.metric else request.step
+            if request.step == Best() and keep.metric:
+                step = Best(keep.metric, keep.mode)
+            else:
+                step = request.step
             found = choice.at_step(settings.location, self._run, step, snapshots, settings.check_finite)
             yield from self._usable(restore, found)
         else:
@@ -221,7 +236,8 @@ class Restores:
         return Verdict(restore.current, [])
 
     async def _end(self, restore: _Restore, reports: list[PhaseReport]) -> Verdict:
-        verdict, saves = await self._judge(restore, reports), self._saves
+        verdict = await self._judge(restore, reports)
+        saves = self._saves
         if verdict.fallback:
             return verdict
         if saves is None or restore.current is None:
@@ -245,9 +261,12 @@ class Restores:
 
     async def _record(self, saves: Saves, restore: _Restore, restored: Candidate) -> None:
         """Make the restore survive a crash. Even from the latest: a replaced writer may yet commit another."""
-        source, attempt = restored.source, self._run.attempt_at(restored.location.url)
+        source = restored.source
+        attempt = self._run.attempt_at(restored.location.url)
         as_saved = source.start_step is None and not (source.keys or source.rename)
-        position = attempt.position if attempt and as_saved else None
+        position = None
+        if attempt and as_saved:
+            position = attempt.position
         # Part of a source says nothing of the other keys: going on from it alone would reset them.
         if position is None and source.only is not None:
             return

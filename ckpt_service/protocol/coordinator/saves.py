@@ -38,8 +38,11 @@ class Saves:
         journal: Journal,
         listener: Listener,
     ) -> None:
-        self.writer, self._settings, self._listener = writer, settings, listener
-        self._transport, self._journal = transport, journal
+        self.writer = writer
+        self._settings = settings
+        self._listener = listener
+        self._transport = transport
+        self._journal = journal
         self._patience = patience
         self.commits = Commits(writer, settings, patience, transport, journal, self._on_commit)
         self.snapshots = Snapshots(
@@ -51,7 +54,12 @@ class Saves:
             lambda one: listener(one.request, Tier.MEMORY, one.result),
         )
         self.divergence = Divergence(settings.check_finite, self._last_good_index)
-        self._floor, self._base = (lineage.floor, lineage.base) if lineage else (0, None)
+        if lineage:
+            self._floor = lineage.floor
+            self._base = lineage.base
+        else:
+            self._floor = 0
+            self._base = None
         self._origins: dict[Position, Position] = {}  # of checkpoints that are made from snapshots
         self._survey: tuple[Position, asyncio.Future[list[Snapshot]]] | None = None
         self.last_began = now()
@@ -114,17 +122,23 @@ class Saves:
             self._listener(request, Tier.STORAGE, None)
         if not (durable or in_memory):
             return None
-        attempt, keepers = Attempt(self.writer.next_position(), request.step), list(generation.keepers)
+        attempt = Attempt(self.writer.next_position(), request.step)
+        keepers = list(generation.keepers)
         assignments: list[ReplicaAssignment] | list[None] = [None] * generation.world_size
         if in_memory:
             snapshot = TierSave(attempt, request, plan, keepers, generation.number, now(), judgement)
             assignments = self.snapshots.begin(snapshot, generation.replicas)
-        base = stored_base = None
+        base = None
+        stored_base = None
         if durable:
             self.last_began = now()
             self.commits.begin(save := TierSave(attempt, request, plan, keepers, generation.number, now(), judgement))
-            base = save.base.attempt.position if save.base else None
-            stored_base = save.base.attempt if save.base and save.base.manifest else None
+            base = None
+            if save.base:
+                base = save.base.attempt.position
+            stored_base = None
+            if save.base and save.base.manifest:
+                stored_base = save.base.attempt
         for rank, why in generation.barriers.gone.items():
             self.rank_left(generation.number, rank, why)
         common = self.lineage, base, request.location, stored_base, judgement.diverged
@@ -137,7 +151,9 @@ class Saves:
         if tier is Tier.STORAGE:
             return self.commits.saves.get(position)
         taking = self.snapshots.taking
-        return taking if taking and taking.attempt.position == position else None
+        if taking and taking.attempt.position == position:
+            return taking
+        return None
 
     def rank_left(self, generation: int, rank: int, why: Departure) -> None:
         for save in (*self.commits.saves.values(), self.snapshots.taking):
@@ -150,7 +166,8 @@ class Saves:
         await self.snapshots.abandon()
         if (found := self._first_usable(await self.snapshots.survey())) is None:
             return None
-        manifest, position = found.manifest, found.attempt.position
+        manifest = found.manifest
+        position = found.attempt.position
         for save in list(self.commits.saves.values()):
             if position in (save.attempt.position, self._origins.get(save.attempt.position)):
                 with suppress(CheckpointError):

@@ -58,7 +58,9 @@ class Scores:
         return found.ruling
 
     async def _rule(self, generation: Generation, saves: Saves, found: _Round, first: Offer) -> Ruling:
-        skips = int(RUNNING_EVERY_S / max(first.step_s, 1e-3)) if first.streak else 0
+        skips = 0
+        if first.streak:
+            skips = int(RUNNING_EVERY_S / max(first.step_s, 1e-3))
         if absent := await self._absent(generation, found, first.boundary):
             self._journal.warn(
                 f"step {first.step} is not saved for its {self._settings.keep.metric}, since {name_ranks(absent)} did "

@@ -63,7 +63,10 @@ class Snapshots:
         journal: Journal,
         on_settled: Callable[[TierSave], None],
     ) -> None:
-        self._run_id, self._settings, self._transport, self._on_settled = run_id, settings, transport, on_settled
+        self._run_id = run_id
+        self._settings = settings
+        self._transport = transport
+        self._on_settled = on_settled
         self._patience = patience
         self._tasks = Tasks(journal.warn)
         self._swept_generation = -1
@@ -75,11 +78,17 @@ class Snapshots:
         taking = self.taking
         if taking is None:
             return True
-        wait_s = self._settings.timeout_s if patient else max(taking.worth_waiting_s, _RECEIPTS_S)
+        if patient:
+            wait_s = self._settings.timeout_s
+        else:
+            wait_s = max(taking.worth_waiting_s, _RECEIPTS_S)
         return await is_set_within(taking.settled, wait_s)
 
     def begin(self, snapshot: TierSave, replicas: Sequence[int | None]) -> list[ReplicaAssignment]:
-        keepers, keep = snapshot.keepers, self.newest.position if self.newest else None
+        keepers = snapshot.keepers
+        keep = None
+        if self.newest:
+            keep = self.newest.position
         holders = [None if other is None else keepers[other] for other in replicas]
         timeout_s = self._patience.join_s()
         assignments = [ReplicaAssignment(keep, holder, [], timeout_s) for holder in holders]

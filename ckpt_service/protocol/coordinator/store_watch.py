@@ -10,15 +10,21 @@ from ckpt_service.protocol.coordinator.journal import Journal
 
 class StoreWatch:
     def __init__(self, settings: Settings, probe: Callable[[], object], journal: Journal) -> None:
-        self._url, self._probe, self._journal = settings.location.url, probe, journal
+        self._url = settings.location.url
+        self._probe = probe
+        self._journal = journal
         self._limit_s = min(30.0, settings.timeout_s / 4)
         self._silent_since: float | None = None
 
     @property
     def unreachable_s(self) -> float:
         """0 until that has lasted long enough to be worth a warning."""
-        silent_s = 0.0 if self._silent_since is None else now() - self._silent_since
-        return silent_s if silent_s >= self._limit_s else 0.0
+        silent_s = 0.0
+        if self._silent_since is not None:
+            silent_s = now() - self._silent_since
+        if silent_s >= self._limit_s:
+            return silent_s
+        return 0.0
 
     async def check(self) -> None:
         """Pause, and then ask the store once."""

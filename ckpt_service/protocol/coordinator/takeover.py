@@ -17,7 +17,9 @@ _GOING_ON = (None, Ending.RESTORED, Ending.RESIZED)
 def warn_if_live(run: Run, epoch: int, journal: Journal) -> None:
     """Look at the job before `epoch`, which blocks on storage. One that was killed just now looks like a live one."""
     try:
-        job = read_record(run, epoch - 1) if epoch > 1 else None
+        job = None
+        if epoch > 1:
+            job = read_record(run, epoch - 1)
     except CheckpointError as error:
         journal.info(f"the record of the job before this one was not read: {error}")
         return

@@ -15,7 +15,8 @@ from ckpt_service.memory.arena import Arena
 from ckpt_service.memory.ledger import MAX_LEDGER_BYTES
 
 # Followers may hold this many snapshots at a keeper, or more if that takes no more than so many buffers.
-LEASED_SNAPSHOTS, LEASED_BUFFERS = 2, 16
+LEASED_SNAPSHOTS = 2
+LEASED_BUFFERS = 16
 _LEDGER = "a keeper's list of its snapshots"
 
 
@@ -160,7 +161,8 @@ class SnapshotCache:
         return self._shards.setdefault((position, rank), CachedShard())
 
     def hold(self, shard: CachedShard, number: int, content: int, buffer: int) -> None:
-        shard.buffers[number] = shard.contents[content] = buffer
+        shard.buffers[number] = buffer
+        shard.contents[content] = buffer
         self._buffers.share([buffer])
 
     def complete(self, position: Position, rank: int, part: bytes) -> None:
@@ -195,7 +197,8 @@ class SnapshotCache:
             return
         self.run_id, shards, metadata = unseal(text, _LEDGER)
         for position, rank, buffers, part in shards:
-            self._shards[Position(*position), rank] = shard = CachedShard(dict(buffers), part=part)
+            shard = CachedShard(dict(buffers), part=part)
+            self._shards[Position(*position), rank] = shard
             self._buffers.share(shard.buffers.values())
         for sealed, index in metadata:
             manifest = Manifest.decode(sealed, _LEDGER)
@@ -206,5 +209,7 @@ class SnapshotCache:
             return
         shards = [(*key, list(shard.buffers.items()), shard.part) for key, shard in self._shards.items() if shard.part]
         metadata = [(manifest.encode(), index) for manifest, index in self._metadata.values()]
-        text = seal((self.run_id, shards, metadata), _LEDGER, MAX_LEDGER_BYTES) if shards else b""
+        text = b""
+        if shards:
+            text = seal((self.run_id, shards, metadata), _LEDGER, MAX_LEDGER_BYTES)
         self._buffers.arena.ledger.write(text)

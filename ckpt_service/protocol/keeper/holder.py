@@ -37,7 +37,8 @@ class Holder(Service):
     async def lease(self, follower: str, position: Position, lease_s: float) -> bool:
         """Keep a snapshot for so long, unless training needs its buffers. False if that cannot be promised."""
         if is_granted := self._cache.lease(follower, position):
-            loop, key = asyncio.get_running_loop(), (follower, position)
+            loop = asyncio.get_running_loop()
+            key = (follower, position)
             if earlier := self._expiries.get(key):
                 earlier.cancel()
             self._expiries[key] = loop.call_later(lease_s, lambda: self._tasks.start(self.end_lease(*key)))

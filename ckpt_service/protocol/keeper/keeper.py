@@ -40,7 +40,8 @@ class Keeper(Holder):
         self._settings = settings
         self._coordinator = transport.peer(KeeperListener, coordinator, settings.timeout_s, Retry.ALWAYS)  # type: ignore[type-abstract]
         self._gathering = Gathering(transport, settings, coordinator, self._tasks)
-        self._trainer, self._retired = Process(trainer_pid), asyncio.Event()
+        self._trainer = Process(trainer_pid)
+        self._retired = asyncio.Event()
         self._linger_s = settings.staging.linger_s
         self._caller: Caller | None = None
         # Apart, so that uploads that hang hold no snapshot back.
@@ -73,13 +74,15 @@ class Keeper(Holder):
 
         Returns the objects that the trainer must copy, and lends it the buffers that are free.
         """
-        position, replicas = ticket.attempt.position, ticket.replicas
+        position = ticket.attempt.position
+        replicas = ticket.replicas
         uploads = {tier: TierUpload(part) for tier, part in parts.items()}
         pace = Pace(parts[Tier.STORAGE].stream_bytes if ticket.durable else 0, within_s)
         target = self._target
         if ticket.location:
             target = Target(ticket.location, ticket.lineage.claim, target.timeout_s)
-        save = self._saves[position] = IncomingSave(ticket, target, uploads, pace)
+        save = IncomingSave(ticket, target, uploads, pace)
+        self._saves[position] = save
         part = save.part
         self._shard_objects = max(self._shard_objects, part.object_count)
         if replicas:
@@ -155,7 +158,8 @@ class Keeper(Holder):
 
     async def retire(self, linger: bool = True) -> None:
         """Go on as if the trainer had died. Unless it is to `linger`, it ends with its uploads."""
-        self._linger_s = self._linger_s if linger else 0
+        if not linger:
+            self._linger_s = 0
         self._retired.set()
 
     async def exit(self) -> None:
@@ -213,10 +217,14 @@ class Keeper(Holder):
 
     def _room(self, save: IncomingSave) -> int:
         """Uploads have one shard's worth between them, or a budget that no snapshot needs."""
-        settings, objects = self._settings, self._shard_objects
+        settings = self._settings
+        objects = self._shard_objects
         if not save.ticket.durable or (settings.staging.host_bytes and not settings.has_memory_tier):
             return self._buffers.free
-        quota = objects if settings.has_memory_tier else max(objects, 2)
+        if settings.has_memory_tier:
+            quota = objects
+        else:
+            quota = max(objects, 2)
         return min(self._buffers.free, quota - self._for_storage)
 
     def _lend(self, save: IncomingSave, wanted: int) -> list[int]:
@@ -243,7 +251,9 @@ class Keeper(Holder):
         await self._notify()
 
     async def _see_through(self, save: IncomingSave, tier: Tier) -> None:
-        upload, ticket, timeout_s = save.uploads[tier], save.ticket, self._settings.timeout_s
+        upload = save.uploads[tier]
+        ticket = save.ticket
+        timeout_s = self._settings.timeout_s
 
         def is_over() -> bool:
             is_staged = save.staged is not None and len(save.filled) == save.part.object_count
@@ -256,9 +266,11 @@ class Keeper(Holder):
             report = upload.error or receipt
         except TimeoutError:
             late = CheckpointError(f"it did not finish writing within timeout_s={timeout_s:g}")
-            report = upload.error = upload.error or late
+            report = upload.error or late
+            upload.error = report
         except Exception as error:
-            report = upload.error = as_checkpoint_error(error)
+            report = as_checkpoint_error(error)
+            upload.error = report
         # If there is no coordinator, none is waiting for this, and the trainer learns so from its own call.
         with suppress(ServiceError):
             await self._coordinator.ask(KeeperListener.report, tier, ticket.attempt.position, ticket.rank, report)
@@ -277,7 +289,9 @@ class Keeper(Holder):
         with suppress(ServiceError):
             for position in await self._coordinator.ask(KeeperListener.heartbeat, uploaded):
                 await self.hurry(position)
-        spacing_s = call_spacing_s(self._caller.world_size) if self._caller else 0
+        spacing_s = 0
+        if self._caller:
+            spacing_s = call_spacing_s(self._caller.world_size)
         await asyncio.sleep(max(_PROGRESS_S if saves else HEARTBEAT_S, spacing_s))
 
     async def _outlive_trainer(self, heartbeats: asyncio.Task[None]) -> None:

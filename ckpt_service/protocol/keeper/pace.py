@@ -13,7 +13,10 @@ class Pace:
     """Lets `nbytes` go evenly within `within_s`, until it is hurried. It never holds back a store that is slower."""
 
     def __init__(self, nbytes: int, within_s: float) -> None:
-        self._bytes_per_s = max(MIN_BYTES_PER_S, nbytes / within_s) if within_s else math.inf
+        if within_s:
+            self._bytes_per_s = max(MIN_BYTES_PER_S, nbytes / within_s)
+        else:
+            self._bytes_per_s = math.inf
         self._next = now()
         self.hurried = asyncio.Event()
 

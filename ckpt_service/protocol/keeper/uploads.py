@@ -102,7 +102,9 @@ class IncomingSave:
     def error(self) -> CheckpointError | None:
         """Set once no upload is left."""
         errors = [upload.error for upload in self.uploads.values()]
-        return errors[0] if all(errors) else None
+        if not all(errors):
+            return None
+        return errors[0]
 
     def fail(self, error: CheckpointError) -> None:
         for upload in self.uploads.values():
@@ -114,7 +116,10 @@ class Uploader:
     """Moves the objects that it is given. Who holds their buffers meanwhile is the keeper's business."""
 
     def __init__(self, settings: Settings, transport: Transport, arena: Arena, cache: SnapshotCache) -> None:
-        self._settings, self._transport, self._arena, self._cache = settings, transport, arena, cache
+        self._settings = settings
+        self._transport = transport
+        self._arena = arena
+        self._cache = cache
         self._threads = ThreadPoolExecutor(
             FEW_THREADS if settings.location.protocol == "file" else THREADS, "ckpt-upload"
         )
@@ -127,7 +132,8 @@ class Uploader:
 
     async def carry(self, save: IncomingSave, tier: Tier, number: int, buffer: int) -> None:
         """Take one object to a tier. A failure becomes that upload's error."""
-        upload, ticket = save.uploads[tier], save.ticket
+        upload = save.uploads[tier]
+        ticket = save.ticket
         data = self._arena.view(buffer, upload.part.size_of(number))
 
         def put() -> None:
@@ -146,7 +152,9 @@ class Uploader:
 
     async def conclude(self, save: IncomingSave, tier: Tier) -> Receipt:
         """Add the part, once all the objects are in the tier."""
-        ticket, staged, part = save.ticket, save.staged, save.uploads[tier].part
+        ticket = save.ticket
+        staged = save.staged
+        part = save.uploads[tier].part
         assert staged is not None
         sealed = replace(part, values=staged.values).encode()
         if tier is Tier.STORAGE:
@@ -160,14 +168,17 @@ class Uploader:
             self._cache.complete(ticket.attempt.position, ticket.rank, sealed)
             if found := self._replica_of(ticket):
                 await found[0].ask(ReplicaHolder.receive_part, found[1], sealed)
-        base_bytes = staged.base_bytes if tier is Tier.STORAGE else 0
+        base_bytes = 0
+        if tier is Tier.STORAGE:
+            base_bytes = staged.base_bytes
         return Receipt(checksum_of(sealed), part.stream_bytes, staged.digests, base_bytes, staged.unchanged_bytes)
 
     async def store(
         self, target: Target, sealed: bytes, buffers: Mapping[int, int], rank: int, attempt: Attempt
     ) -> None:
         """Upload a shard of a snapshot, given its part and its objects' buffers."""
-        part, folder = Part.decode(sealed, "a snapshot's part", checksum_of(sealed)), target.run.folder_of(attempt)
+        part = Part.decode(sealed, "a snapshot's part", checksum_of(sealed))
+        folder = target.run.folder_of(attempt)
 
         def put(number: int) -> None:
             data = self._arena.view(buffers[number], part.size_of(number))
@@ -185,7 +196,8 @@ class Uploader:
         self._threads.shutdown(wait=False, cancel_futures=True)
 
     async def _keep_in_memory(self, save: IncomingSave, number: int, buffer: int, data: memoryview) -> None:
-        ticket, content = save.ticket, save.part.content_of(number)
+        ticket = save.ticket
+        content = save.part.content_of(number)
         is_old = ticket.replicas and self._cache.find(ticket.replicas.keep, content) is not None
         self._cache.hold(self._cache.filling(ticket.attempt.position, ticket.rank), number, content, buffer)
         if found := self._replica_of(ticket):

@@ -54,7 +54,11 @@ class Loading:
     def __init__(
         self, plan: RestorePlan, tree: Tree, stored: Mapping[str, str], taken: set[str], listed: set[str]
     ) -> None:
-        self._plan, self._tree, self._stored, self._taken, self._listed = plan, tree, stored, taken, listed
+        self._plan = plan
+        self._tree = tree
+        self._stored = stored
+        self._taken = taken
+        self._listed = listed
         self._authors = {prefix: found for prefix, module in tree.modules if (found := _authors(prefix, module))}
         self.versions = functools.cache(functools.partial(stored_versions, plan.saved, tree.key))
         writers = [prefix for prefix, module in tree.modules if saves_itself(module)]
@@ -68,12 +72,16 @@ class Loading:
 
     def defers(self, member: ModuleTensor, source: str | None) -> bool:
         """Leave a tensor to its module's code if that alone can take it. `source` is its name in the checkpoint."""
-        site = self._site_of(member.local_names[0]) if self._sites else None
+        site = None
+        if self._sites:
+            site = self._site_of(member.local_names[0])
         return bool(site and site.loads_itself and site.defers(member, source))
 
     def finish(self) -> None:
         """Plan the calls, once each tensor has been planned or deferred."""
-        plan, tree, called = self._plan, self._tree, []
+        plan = self._plan
+        tree = self._tree
+        called = []
         for prefix, site in self._sites.items():
             called += [prefix] * site.finish()
         for prefix, module in tree.modules:
@@ -104,7 +112,8 @@ class Loading:
 
         `live` gives the present entry, and `like` a tensor of the module, by which a new one is placed.
         """
-        plan, name = self._plan, self._tree.global_name(local)
+        plan = self._plan
+        name = self._tree.global_name(local)
         if name not in self._stored:
             if self._tree.key not in plan.saved.adapters:
                 plan.mismatch(_MISSING, format_name((self._tree.key, name)))
@@ -113,8 +122,10 @@ class Loading:
         source = self._tree.key, self._stored[name]
         if (info := plan.saved.tensors.get(source)) is None:
             return plan.value(source, None, live, UNFIT)
-        present, dtype = live(), plan.dtype(source)
-        like = present if isinstance(present, Tensor) else like
+        present = live()
+        dtype = plan.dtype(source)
+        if isinstance(present, Tensor):
+            like = present
         if isinstance(present, ShardedTensor):
             target: Tensor = present
         elif isinstance(present, DTensor) and present.shape == info.shape:
@@ -126,7 +137,9 @@ class Loading:
                 info.shape, info.order, dtype, device_of_type(info.device) if like is None else like.device
             )
         fits = all([plan.fill(source, shard) for shard in plan.locator.shards(target, source)])
-        return target if fits else UNFIT
+        if fits:
+            return target
+        return UNFIT
 
     def unknown_under(self, prefix: str, is_wanting: bool) -> list[str]:
         """List the checkpoint's names there that load code may know. Under a `rename`, their local names are lost.
@@ -151,10 +164,14 @@ class _Site:
     """One outermost module with code of its own for saving or loading."""
 
     def __init__(self, loading: Loading, prefix: str, module: nn.Module) -> None:
-        self._loading, self._prefix, self._module = loading, prefix, module
-        self._plan, self._tree = loading._plan, loading._tree
+        self._loading = loading
+        self._prefix = prefix
+        self._module = module
+        self._plan = loading._plan
+        self._tree = loading._tree
         authors = [author for inner, found in loading._authors.items() if inner.startswith(prefix) for author in found]
-        self.loads_itself, self._is_users = bool(authors), any(map(_is_users, authors))
+        self.loads_itself = bool(authors)
+        self._is_users = any(map(_is_users, authors))
         self._live = self._entries()
         self.additions = additions(self._tree, "", self._live)
         self._given: dict[str, Any] = {}
@@ -162,7 +179,8 @@ class _Site:
         self._missing: dict[str, ModuleTensor | None] = {}
 
     def defers(self, member: ModuleTensor, source: str | None) -> bool:
-        plan, local = self._plan, member.local_names[0]
+        plan = self._plan
+        local = member.local_names[0]
         if source is None:
             self._missing |= dict.fromkeys(member.local_names, member)
             plan.converted.add((member.key, member.names[0]))
@@ -177,13 +195,16 @@ class _Site:
 
     def finish(self) -> bool:
         """Plan what it needs. Returns whether that is a call of its `load_state_dict`."""
-        plan, loading, prefix = self._plan, self._loading, self._prefix
+        plan = self._plan
+        loading = self._loading
+        prefix = self._prefix
         for name, present in self.additions.items():
             if self._is_users and self._tree.global_name(name) not in loading._stored:
                 plan.note("not in the checkpoint, and left to its module's code for loading", loading.label(name))
                 self._missing[name] = None
                 continue
-            self._given[name] = value = loading.take(name, functools.partial(self.additions.get, name))
+            value = loading.take(name, functools.partial(self.additions.get, name))
+            self._given[name] = value
             if isinstance(value, Tensor) and not (self.loads_itself or is_like(present, value)):
                 plan.mismatch("of another shape or dtype", loading.label(name))
                 self._given[name] = UNFIT
@@ -206,8 +227,11 @@ class _Site:
 
     def _saved_versions(self) -> dict[str, int]:
         """Give the `_version` of each module as it was saved, by which its code may convert a value."""
-        tree, authors = self._tree, self._loading._authors
-        versions = {} if tree.is_renamed else self._loading.versions()
+        tree = self._tree
+        authors = self._loading._authors
+        versions = {}
+        if not tree.is_renamed:
+            versions = self._loading.versions()
         for prefix, module in tree.modules:
             is_users = prefix.startswith(self._prefix) and any(map(_is_users, authors.get(prefix, ())))
             if is_users and prefix not in versions and "_version" in vars(type(module)):
@@ -247,12 +271,14 @@ class _Site:
 
     def _state_dict(self) -> Any:
         """Make its state dict as it was saved."""
-        module, prefix = self._module, self._prefix
+        module = self._module
+        prefix = self._prefix
         state_dict: Any = module.state_dict()
         own_names = {prefix + without_wrappers(name): name for name in state_dict}
         for name in self._missing.keys() & own_names.keys():
             del state_dict[own_names[name]]
-        sizes, room = {name: address(value) for name, value in state_dict.items()}, COPY_BYTES
+        sizes = {name: address(value) for name, value in state_dict.items()}
+        room = COPY_BYTES
         for nbytes, name in sorted((found[1], name) for name, found in sizes.items() if found):
             if (room := room - nbytes) >= 0:
                 state_dict[name] = state_dict[name].clone()
@@ -271,7 +297,9 @@ class _Site:
 
     def _call(self, state_dict: Any) -> tuple[list[str], list[str]]:
         """Load it, and return the names that were missing and those that were not expected."""
-        module, base, results = self._module, self._prefix, list[Any]()
+        module = self._module
+        base = self._prefix
+        results = list[Any]()
         if not _is_called_itself(base, module):
             # Under stand-ins for its parents, so that its code sees the names that it would in the whole model.
             metadata = {(base + path).rstrip("."): item for path, item in getattr(state_dict, "_metadata", {}).items()}
@@ -281,7 +309,9 @@ class _Site:
                 module, child = nn.Module(), module
                 module._modules[name] = child
             base = ""
-        options = {"strict": False} if "strict" in inspect.signature(module.load_state_dict).parameters else {}
+        options = {}
+        if "strict" in inspect.signature(module.load_state_dict).parameters:
+            options = {"strict": False}
         # An override may not pass torch's result on.
         with nn.Module.register_load_state_dict_post_hook(module, lambda _, result: results.append(result)):
             module.load_state_dict(state_dict, **options)
@@ -295,7 +325,8 @@ class _Site:
         """Restore entries that no code loads. One that is no view of live memory must have become equal by itself."""
         present = self._entries() if names else {}
         for name in names:
-            live, saved = present.get(name), self._given[name]
+            live = present.get(name)
+            saved = self._given[name]
             if isinstance(live, Tensor) and not isinstance(live, ShardedTensor) and is_like(live, saved):
                 live.copy_(saved)
         present = self._entries() if names else {}
@@ -314,7 +345,10 @@ def _is_same(present: Any, saved: Any) -> bool:
     def extension(item: Any, path: values.Path) -> Any:
         if isinstance(item, ShardedTensor):
             return values.Tagged("shards", {"": [shard.tensor for shard in item.local_shards()]})
-        local = item.to_local() if isinstance(item, DTensor) else item
+        if isinstance(item, DTensor):
+            local = item.to_local()
+        else:
+            local = item
         return codec.torch_object(local.detach().cpu().contiguous() if type(local) is Tensor else local, path)
 
     return values.encode(present, (), extension) == values.encode(saved, (), extension)

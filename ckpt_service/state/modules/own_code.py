@@ -60,7 +60,8 @@ def holds_fsdp1(tree: Tree, prefix: str) -> bool:
 
 def outermost(tree: Tree, prefixes: list[str]) -> Iterator[tuple[str, nn.Module]]:
     """Pick the outermost of some modules, among those whose state dict takes no collective."""
-    outer, wanted = None, set(prefixes)
+    outer = None
+    wanted = set(prefixes)
     for prefix, module in tree.modules if wanted else ():
         if prefix in wanted and not (outer is not None and prefix.startswith(outer)) and not holds_fsdp1(tree, prefix):
             outer = prefix
@@ -82,4 +83,6 @@ def address(value: Any) -> tuple[int, int] | None:
     if not isinstance(value, Tensor) or isinstance(value, ShardedTensor):
         return None
     (local,), _ = locals_and_layouts([value])
-    return None if local.is_quantized or is_wrapper(local) else (local.data_ptr(), local.nbytes)
+    if local.is_quantized or is_wrapper(local):
+        return None
+    return (local.data_ptr(), local.nbytes)

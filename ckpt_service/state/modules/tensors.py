@@ -27,22 +27,34 @@ from ckpt_service.state.values.lifted import UNFIT, add_lifted, plan_lifted
 
 def describe(description: Description, trees: list[Tree], trained: Container[int], locator: Locator) -> None:
     """Add the tensors of a module's parts. `trained` holds the ids of those that the listed optimizers step."""
-    key, names, sequences = trees[0].key, dict[str, str](), []
+    key = trees[0].key
+    names = dict[str, str]()
+    sequences = []
     counts = Counter(member.names[0] for tree in trees for member in tree.members if member.role is not Role.TRANSIENT)
     compared: set[str] = set()
     for tree in trees:
         for member in tree.members:
-            name, role, shard = member.names[0], member.role, member.shard
+            name = member.names[0]
+            role = member.role
+            shard = member.shard
             if role is Role.TRANSIENT:
                 if name not in compared and name not in counts:
                     transient.describe(description, member)
                 compared.add(name)
                 continue
-            changes = Changes.IN_STEP if id(member.owner) in trained and member.owner.requires_grad else Changes.UNKNOWN
-            changes = Changes.IN_FORWARD if member.changes_in_forward else changes
-            agreement = shard.agreement if role is Role.PARAMETER else Agreement.FREE
+            if id(member.owner) in trained and member.owner.requires_grad:
+                changes = Changes.IN_STEP
+            else:
+                changes = Changes.UNKNOWN
+            if member.changes_in_forward:
+                changes = Changes.IN_FORWARD
+            if role is Role.PARAMETER:
+                agreement = shard.agreement
+            else:
+                agreement = Agreement.FREE
             if counts[name] > 1:  # several parts have it, as when each stage has the same table
-                agreement, description.has_repeats = Agreement.REQUIRED, True
+                agreement = Agreement.REQUIRED
+                description.has_repeats = True
             if member.is_opaque:
                 add_lifted(description, (key, name), member.owner, locator, role, agreement, changes)
                 description.has_live_values = True
@@ -50,7 +62,8 @@ def describe(description: Description, trees: list[Tree], trained: Container[int
                 description.add((key, name), role, shard, agreement, changes, _finite(member, trained))
         # Each name of the state dict, in order, with the name that its tensor or value is stored under.
         own = {name: member.names[0] for name, member in tree.by_name.items() if member.role is not Role.TRANSIENT}
-        pieces_before, added = len(description.pieces), own_code.describe(description, tree, locator)
+        pieces_before = len(description.pieces)
+        added = own_code.describe(description, tree, locator)
         for at in range(pieces_before, len(description.pieces)) if len(trees) > 1 else ():
             if description.pieces[at].name[1] in names:
                 raise refusal(description.pieces[at].name, "several parts add it to their state dicts")
@@ -66,7 +79,9 @@ def _finite(member: ModuleTensor, trained: Container[int]) -> Finite:
     """With no optimizer in the state, each parameter that takes a gradient is taken to be trained."""
     if member.owner.requires_grad and (id(member.owner) in trained or not trained):
         return Finite.ALWAYS
-    return Finite.NEVER if member.is_observed else Finite.IF_IT_WAS
+    if member.is_observed:
+        return Finite.NEVER
+    return Finite.IF_IT_WAS
 
 
 def stored_names(saved: Saved, key: str) -> dict[str, str]:
@@ -88,7 +103,9 @@ def materialize(plan: RestorePlan, key: str, parts: list[Part]) -> None:
         for name, tensor in (*part.value.named_parameters(), *part.value.named_buffers())
         if is_lazy(tensor)
     ]
-    stored = stored_names(plan.saved, key) if lazy else {}
+    stored = {}
+    if lazy:
+        stored = stored_names(plan.saved, key)
     for name, tensor in lazy:
         if info := plan.saved.tensors.get((key, stored.get(name, ""))):
             plan.undo += [
@@ -99,7 +116,8 @@ def materialize(plan: RestorePlan, key: str, parts: list[Part]) -> None:
 
 def plan_restore(plan: RestorePlan, trees: list[Tree]) -> None:
     key = trees[0].key
-    stored, taken = stored_names(plan.saved, key), set[str]()
+    stored = stored_names(plan.saved, key)
+    taken = set[str]()
     live = {name for tree in trees for name in tree.by_name}
     plan.aliases |= {(key, name): stored[name] for name in live & stored.keys() if stored[name] not in live}
     for tree, loading in [(tree, Loading(plan, tree, stored, taken, live)) for tree in trees]:
@@ -121,13 +139,21 @@ def _plan_member(
     plan: RestorePlan, member: ModuleTensor, loading: Loading, stored: dict[str, str], taken: set[str], used: set[str]
 ) -> bool:
     """Plan one parameter or buffer. `taken` gets its names, and `used` the stored tensor that it is filled from."""
-    key, kind = member.key, plan.saved.values if member.is_opaque else plan.saved.tensors
+    key = member.key
+    if member.is_opaque:
+        kind = plan.saved.values
+    else:
+        kind = plan.saved.tensors
     held = [name for name in member.names if (key, stored.get(name)) in kind]
-    sources, label = list(dict.fromkeys(stored[name] for name in held)), format_name((key, member.names[0]))
+    sources = list(dict.fromkeys(stored[name] for name in held))
+    label = format_name((key, member.names[0]))
     taken.update(held)
     if sources and member.is_opaque:
         return _plan_opaque(plan, member, (key, sources[0]))
-    shard = _shard_to_fill(plan, member, (key, sources[0])) if sources else member.shard
+    if sources:
+        shard = _shard_to_fill(plan, member, (key, sources[0]))
+    else:
+        shard = member.shard
     if shard is member.shard and loading.defers(member, sources[0] if sources else None):
         return True
     if not sources:
@@ -152,7 +178,9 @@ def _plan_opaque(plan: RestorePlan, member: ModuleTensor, name: Name) -> bool:
     def outline(tensor: Tensor) -> bytes:
         def extension(item: Any, path: values.Path) -> Any:
             is_inner = isinstance(item, Tensor) and not is_wrapper(item)
-            return ["memory", item.data_ptr()] if is_inner else codec.torch_object(item, path)
+            if is_inner:
+                return ["memory", item.data_ptr()]
+            return codec.torch_object(item, path)
 
         return values.encode(tensor, name, extension)
 
@@ -167,7 +195,8 @@ def _plan_opaque(plan: RestorePlan, member: ModuleTensor, name: Name) -> bool:
 
 def _shard_to_fill(plan: RestorePlan, member: ModuleTensor, name: Name) -> Shard:
     """Give the memory to read into. An empty buffer takes the saved shape, as a quantization observer's does."""
-    shard, shape = member.shard, plan.saved.tensors[name].shape
+    shard = member.shard
+    shape = plan.saved.tensors[name].shape
     if member.role is not Role.BUFFER or shard.replicas is not None or shard.tensor.numel() or shape == shard.shape:
         return shard
     grown = shard.tensor.new_empty(shape)
@@ -178,7 +207,8 @@ def _shard_to_fill(plan: RestorePlan, member: ModuleTensor, name: Name) -> Shard
 
 def _compare_tied(plan: RestorePlan, member: ModuleTensor, sources: list[str]) -> None:
     """Check that the copies are equal, where a format has stored a tied tensor under each of its names."""
-    shard, label = member.shard, f"{member.key}.{' = '.join(sources)}"
+    shard = member.shard
+    label = f"{member.key}.{' = '.join(sources)}"
     names = [(member.key, source) for source in sources]
     if len({plan.saved.tensors[name][:3] for name in names}) > 1:
         plan.refuse("tied here, but saved as different tensors", label)

@@ -49,7 +49,9 @@ def plan_restore(plan: RestorePlan, member: ModuleTensor) -> None:
         elif plan.buffers == "live" or name not in plan.saved.constant or _differ_by_rounding(present, saved):
             plan.note("non-persistent buffers left as they are, though they differ from those at the save", label)
         else:
-            remedy = "buffers='saved' to write the saved values, or " if is_whole else ""
+            remedy = ""
+            if is_whole:
+                remedy = "buffers='saved' to write the saved values, or "
             plan.mismatch(
                 "non-persistent buffers that differ from the constant ones at the save. Initialise them after "
                 f"to_empty(), or pass {remedy}buffers='live' to keep the model's",
@@ -60,7 +62,8 @@ def plan_restore(plan: RestorePlan, member: ModuleTensor) -> None:
 
 
 def _stored_part(member: ModuleTensor) -> tuple[Name, Shard] | None:
-    name, shard = (member.key, member.names[0]), member.shard
+    name = (member.key, member.names[0])
+    shard = member.shard
     if shard.replicas is not None or member.is_opaque:
         return None
     if shard.tensor.numel() <= MAX_WHOLE_ELEMENTS:
@@ -82,9 +85,11 @@ def _is_comparable(plan: RestorePlan, name: Name, live: Shard) -> bool:
 def _differ_by_rounding(present: Tensor, saved: Tensor) -> bool:
     if not all(one.is_floating_point() or one.is_complex() for one in (present, saved)):
         return False
-    first, second = present.to(torch.complex128), saved.to(torch.complex128)
+    first = present.to(torch.complex128)
+    second = saved.to(torch.complex128)
     if not (present.is_complex() or saved.is_complex()):
-        first, second = first.real, second.real
+        first = first.real
+        second = second.real
         for dtype in (present.dtype, *_HALVES):  # one of them may have passed through such a dtype
             if torch.equal(first.to(dtype).double(), second) or torch.equal(second.to(dtype).double(), first):
                 return True

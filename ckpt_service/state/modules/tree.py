@@ -52,7 +52,9 @@ class Tree:
     """Walks one module under the state key `key`. Reads only: no hook runs and no collective is made."""
 
     def __init__(self, key: str, part: Part, locator: Locator) -> None:
-        self.key, self.global_name, self.is_renamed = key, part.global_name, bool(part.renames)
+        self.key = key
+        self.global_name = part.global_name
+        self.is_renamed = bool(part.renames)
         self.members: list[ModuleTensor] = []
         self.by_name: dict[str, ModuleTensor] = {}  # in the order of the unwrapped model's state dict
         self.by_local_name: dict[str, ModuleTensor] = {}
@@ -118,9 +120,11 @@ class Tree:
             self._replaced.setdefault(id(owner), {})[attribute] = item
 
     def _add(self, local: str, item: Tensor | fsdp1.Flattened, role: Role) -> ModuleTensor:
-        name, member = self.global_name(local), self._by_identity.get(id(item))
+        name = self.global_name(local)
+        member = self._by_identity.get(id(item))
         if member is None or (member.role is Role.TRANSIENT) != (role is Role.TRANSIENT):
-            self._by_identity[id(item)] = member = self._member(name, item, role)
+            member = self._member(name, item, role)
+            self._by_identity[id(item)] = member
             self.members.append(member)
         if self.by_name.setdefault(name, member) is not member:
             raise CheckpointError(f"rename gives two tensors of state[{self.key!r}] the name {name}")

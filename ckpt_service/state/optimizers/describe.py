@@ -65,17 +65,22 @@ def describe(description: Description, key: str, views: list[View], owners: Owne
 
 
 def describe_settings(description: Description, key: str, views: list[View], locator: Locator) -> None:
-    found, scopes = [], []
+    found = []
+    scopes = []
     for view, (names, scope) in zip(views, description.optimizers[key], strict=True):
         other = unowned(view.state)
         header = {"class": class_name(view.optimizer), "groups": view.settings, "other": other, **names}
         header |= {"is_state_dict": True, "is_raw": view.is_raw}
         if view.extras:
-            header["extras"] = label = f"extras {scope:016x}"
+            label = f"extras {scope:016x}"
+            header["extras"] = label
             add_lifted(description, (key, label), view.extras, locator, Role.DATA, Agreement.REQUIRED)
         found.append(header)
         scopes.append(scope)
-    header = found[0] if len(found) == 1 else {"parts": found}
+    if len(found) == 1:
+        header = found[0]
+    else:
+        header = {"parts": found}
     add_value(description, (key,), header, (key,), Agreement.REQUIRED, scope=scope_of(scopes))
 
 
@@ -98,7 +103,10 @@ def _describe_states(
     for owner, members, state in states:
         for field, item in state.items():
             if type(item) not in (Tensor, int, float):
-                local = item.to_local() if isinstance(item, DTensor) and is_opaque(item) else item
+                if isinstance(item, DTensor) and is_opaque(item):
+                    local = item.to_local()
+                else:
+                    local = item
                 if _is_nested(local, owner):
                     require_registered(local, (key, *parameter_of(members[0]), field))
             is_spread = isinstance(item, DTensor) and not is_opaque(item)
@@ -156,12 +164,16 @@ def _describe_item(
     if is_tensor:
         whole = locator.shard(item, (key, *parameter_of(members[0]), field), members[0].shard.replicas)
     for member in members:
-        name, held = (key, member.key, member.names[0], field), member.shard
+        name = (key, member.key, member.names[0], field)
+        held = member.shard
         if member.offset is not None and held.tensor.numel() == 0 and 0 not in held.shape:
             continue
         if not is_tensor:
             description.has_live_values = True
-            agreement = held.agreement if known_scalar else Agreement.EXPECTED
+            if known_scalar:
+                agreement = held.agreement
+            else:
+                agreement = Agreement.EXPECTED
             add_lifted(description, name, item, locator, Role.DERIVED, agreement, Changes.IN_STEP)
         elif known_scalar:
             description.add(name, Role.SCALAR, whole, held.agreement)
@@ -173,5 +185,8 @@ def _describe_item(
         elif isinstance(owner, DTensor) and not isinstance(item, DTensor):
             description.add(name, Role.SCALAR, whole, Agreement.EXPECTED)
         else:
-            role = Role.ELEMENTWISE if whole.shape == held.shape else Role.DERIVED
+            if whole.shape == held.shape:
+                role = Role.ELEMENTWISE
+            else:
+                role = Role.DERIVED
             description.add(name, role, whole, held.agreement, Changes.IN_STEP)

@@ -65,7 +65,9 @@ def _uncast(now: Any, was: Any, owner: Tensor) -> Any:
     It gives tensors their parameter's dtype, garbles strings, and drops the limit of a deque.
     """
     if isinstance(now, Tensor) and isinstance(was, Tensor):
-        return was if now.shape == was.shape and now.dtype == owner.dtype != was.dtype else now
+        if now.shape == was.shape and now.dtype == owner.dtype != was.dtype:
+            return was
+        return now
     if isinstance(now, dict) and isinstance(was, dict):
         now.update({field: _uncast(now[field], was[field], owner) for field in now.keys() & was.keys()})
     elif type(now) is type(was) and type(now) in (list, tuple, deque) and len(now) == len(was):
@@ -73,8 +75,12 @@ def _uncast(now: Any, was: Any, owner: Tensor) -> Any:
         if type(now) is list:
             now[:] = items
         else:
-            return deque(items, was.maxlen) if type(now) is deque else tuple(items)
-    return was if isinstance(was, str) and isinstance(now, str) and now.startswith("<generator") else now
+            if type(now) is deque:
+                return deque(items, was.maxlen)
+            return tuple(items)
+    if isinstance(was, str) and isinstance(now, str) and now.startswith("<generator"):
+        return was
+    return now
 
 
 def _set_settings(groups: list[dict[str, Any]], settings: list[dict[str, Any]]) -> None:

@@ -29,7 +29,10 @@ class Matching:
     def __init__(
         self, plan: RestorePlan, key: str, optimizer: Optimizer, stored: StoredOptimizer, groups: Groups
     ) -> None:
-        self.key, self.optimizer, self.stored, self.groups = key, optimizer, stored, groups
+        self.key = key
+        self.optimizer = optimizer
+        self.stored = stored
+        self.groups = groups
         self._plan = plan
         self._group_of = {name: number for number, group in enumerate(stored.groups) for name in group.parameters}
         self._members = [[member for _, members in group for member in members] for group in groups]
@@ -40,7 +43,8 @@ class Matching:
         self.listed = {*self.names.values(), *((one.key, name) for one in self.names for name in one.names)}
 
     def is_same_kind(self) -> bool:
-        stored, own = self.stored.groups, class_name(self.optimizer)
+        stored = self.stored.groups
+        own = class_name(self.optimizer)
         for group in [stored[at] for at in sorted(self._sources(list(self.saved)))] or stored[:1]:
             was, now = (sorted(_TELLING & found.keys()) for found in (group.settings, self.optimizer.param_groups[0]))
             if group.class_name is None and was != now:
@@ -57,13 +61,16 @@ class Matching:
 
     def settings(self) -> list[dict[str, Any]]:
         """Report differences in what is trained, and return the settings that each group takes."""
-        frozen, fields = self.stored.frozen, self.stored.fields
+        frozen = self.stored.frozen
+        fields = self.stored.fields
         for member, name in self.names.items():
             is_trained = member.owner.requires_grad
             if is_trained and member not in self.saved:
                 self._plan.mismatch(f"trained by {self.key} here, but not at the save", format_name(name))
             elif member in self.saved and frozen is not None and (name in frozen) == is_trained:
-                when = "at the save, but not here" if is_trained else "here, but not at the save"
+                when = "here, but not at the save"
+                if is_trained:
+                    when = "at the save, but not here"
                 self._plan.note(f"frozen {when}", format_name(name))
         found = []
         for number, members in enumerate(self._members):
@@ -77,7 +84,8 @@ class Matching:
 
     def _saved_name(self, member: ModuleTensor) -> Parameter:
         """Find the name that a parameter was saved under. A tied one has several."""
-        aliases, names = self._plan.aliases, [(member.key, name) for name in member.names]
+        aliases = self._plan.aliases
+        names = [(member.key, name) for name in member.names]
         names += [(member.key, aliases[name]) for name in names if name in aliases]
         found = [name for name in dict.fromkeys(names) if name in self._group_of]
         if len(found) > 1:
@@ -88,7 +96,8 @@ class Matching:
 
     def _follow_conversions(self) -> None:
         """A parameter whose module converts its old name takes the state at its place in its group, as in torch."""
-        known, unknown = set(self.names.values()), self._plan.converted - self._group_of.keys()
+        known = set(self.names.values())
+        unknown = self._plan.converted - self._group_of.keys()
         for members, group in zip(self._members, self.stored.groups, strict=False):
             for member, old in zip(members, group.parameters, strict=False):
                 if len(members) == len(group.parameters) and self.names[member] in unknown and old not in known:
@@ -98,7 +107,9 @@ class Matching:
 
     def _settings_for(self, number: int, sources: set[int]) -> dict[str, Any]:
         """Choose the settings of group `number`, from the saved groups that its parameters were in."""
-        plan, key, saved = self._plan, self.key, self.stored.groups
+        plan = self._plan
+        key = self.key
+        saved = self.stored.groups
         found = [saved[source].settings for source in sorted(sources or {number}) if source < len(saved)]
         origin = f"group {number} has parameters of the saved groups {sorted(sources)}"
         if len({fingerprint(settings, key) for settings in found}) > 1:
@@ -106,7 +117,8 @@ class Matching:
             return {}
         if sources - {number} and len(self.stored.parts) == 1:
             plan.note(f"the parameters of {key} are grouped differently, and keep their settings", origin)
-        settings, live = found[0] if found else {}, self.optimizer.param_groups[number]
+        settings = found[0] if found else {}
+        live = self.optimizer.param_groups[number]
         for field in _VARIANTS:
             if field in settings and field in live and settings[field] != live[field]:
                 plan.note(f"{key} took a saved setting", f"{field}={settings[field]} in place of {live[field]}")

@@ -59,15 +59,22 @@ def plan_restore(plan: RestorePlan, key: str, optimizers: list[Optimizer], owner
 
 class _OptimizerPlan:
     def __init__(self, plan: RestorePlan, matching: Matching) -> None:
-        self._plan, self._matching, self._key, self._names = plan, matching, matching.key, matching.names
-        self._optimizer, self._stored = matching.optimizer, matching.stored
+        self._plan = plan
+        self._matching = matching
+        self._key = matching.key
+        self._names = matching.names
+        self._optimizer = matching.optimizer
+        self._stored = matching.stored
         self._holder = holder_of(self._optimizer)
         self._states: dict[Tensor, dict[str, Any]] = {}
         self._placed_scalars: list[tuple[Tensor, Tensor]] = []
         self._bindings: Mapping[Parameter, Any] | None = None
 
     def build(self) -> None:
-        plan, key, optimizer, matching = self._plan, self._key, self._optimizer, self._matching
+        plan = self._plan
+        key = self._key
+        optimizer = self._optimizer
+        matching = self._matching
         settings = matching.settings()
         held = {id(item) for group in self._holder.param_groups for item in group["params"]}
         for group, live, saved in zip(matching.groups, optimizer.param_groups, settings, strict=True):
@@ -88,7 +95,8 @@ class _OptimizerPlan:
         plan.finishers.append(functools.partial(install.put_in_place, optimizer, restored))
 
     def _plan_extras(self, part: StoredPart) -> dict[Any, Any]:
-        plan, optimizer = self._plan, self._optimizer
+        plan = self._plan
+        optimizer = self._optimizer
         if part.extras is None:
             return {}
         if not has_own_code(optimizer):
@@ -98,7 +106,9 @@ class _OptimizerPlan:
             plan.note("given the rest of the state dict of an optimizer that trained other parameters", self._key)
         extras = plan_lifted(plan, part.extras, optimizer.state_dict)
         with parsing(plan.saved.path):
-            return {} if extras is UNFIT else dict(extras)
+            if extras is UNFIT:
+                return {}
+            return dict(extras)
 
     def _plan_owner(self, owner: Tensor, members: list[ModuleTensor], group: Mapping[str, Any]) -> None:
         plan = self._plan
@@ -119,7 +129,8 @@ class _OptimizerPlan:
                         f"no state in {self._key}, so zeros in their FSDP1 unit's", format_name(parameter_of(member))
                     )
         existing = getattr(self._holder, "state", {}).get(owner, {})
-        reads_before, state = len(plan.reads), {}
+        reads_before = len(plan.reads)
+        state = {}
         try:
             for field, held in holders.items():
                 if not all(plan.agrees(name) for _, name in held):
@@ -132,7 +143,9 @@ class _OptimizerPlan:
 
     def _if_free(self, item: Any) -> Tensor | None:
         is_dense = isinstance(item, Tensor) and item.layout is torch.strided
-        return item if is_dense and self._plan.claim(item) else None
+        if is_dense and self._plan.claim(item):
+            return item
+        return None
 
     def _plan_field(
         self,
@@ -142,7 +155,8 @@ class _OptimizerPlan:
         existing: Any,
         group: Mapping[str, Any],
     ) -> Any:
-        plan, name = self._plan, held[0][1]
+        plan = self._plan
+        name = held[0][1]
         infos = [kind if isinstance(kind := self._kind_of(*pair), TensorInfo) else None for pair in held]
         if len({info and (info.role, info.dtype) for info in infos}) > 1:
             raise self._unfit("of different types within one FSDP1 unit", name)
@@ -175,12 +189,20 @@ class _OptimizerPlan:
 
     def _allocate(self, owner: Tensor, member: ModuleTensor, name: Name, existing: Any) -> Tensor:
         """Make room for a tensor of state. One that is there is filled in place, so a rollback needs no second copy."""
-        info, parameter = self._plan.saved.tensors[name], self._plan.saved.tensors.get(name[1:3])
-        is_derived, dtype = info.role is Role.DERIVED, self._dtype_for(member, name)
-        shape = info.shape if is_derived else tuple(owner.shape)
+        info = self._plan.saved.tensors[name]
+        parameter = self._plan.saved.tensors.get(name[1:3])
+        is_derived = info.role is Role.DERIVED
+        dtype = self._dtype_for(member, name)
+        if is_derived:
+            shape = info.shape
+        else:
+            shape = tuple(owner.shape)
         # Strides decide the order in which a kernel sums. Those that were the parameter's go on following it.
         follows = not is_derived and (shape != info.shape or (parameter is not None and parameter.order == info.order))
-        order = None if follows or member.is_sharded else info.order
+        if follows or member.is_sharded:
+            order = None
+        else:
+            order = info.order
         if _fits(existing, owner, shape, dtype) and order in (None, memory_order(shape, existing.stride())):
             return existing
         if order is not None or member.is_opaque:
@@ -192,12 +214,15 @@ class _OptimizerPlan:
         parameter = self._plan.saved.tensors.get(name[1:3])
         live = member.shard.tensor.dtype
         follows = parameter is not None and parameter.dtype == self._plan.saved.tensors[name].dtype != dtype_name(live)
-        return live if follows else self._plan.dtype(name)
+        if follows:
+            return live
+        return self._plan.dtype(name)
 
     def _plan_value(
         self, owner: Tensor, members: list[ModuleTensor], held: list[tuple[ModuleTensor, Name]], existing: Any
     ) -> Any:
-        plan, name = self._plan, held[0][1]
+        plan = self._plan
+        name = held[0][1]
         is_bound = name in plan.saved.per_rank
         if is_bound:
             if not self._is_bound_here(members):
@@ -215,7 +240,8 @@ class _OptimizerPlan:
         return value
 
     def _plan_scalar(self, held: list[tuple[ModuleTensor, Name]], existing: Any, device: torch.device) -> Tensor:
-        plan, name = self._plan, held[0][1]
+        plan = self._plan
+        name = held[0][1]
         probes = []
         for _, other in held:
             shape = plan.saved.tensors[other].shape
@@ -241,7 +267,8 @@ class _OptimizerPlan:
 
     def _kind_of(self, member: ModuleTensor, name: Name) -> TensorInfo | Literal["value", "absent"]:
         """Say what was saved under a name. Where the ranks of a local save differed, it is what this rank saved."""
-        plan, saved = self._plan, self._plan.saved
+        plan = self._plan
+        saved = self._plan.saved
         info = saved.tensors.get(name)
         is_uneven = name in saved.unequal or name in saved.per_rank or (info and info.role is Role.BOUND)
         if not is_uneven or saved.world_size != plan.world_size:
@@ -259,9 +286,15 @@ class _OptimizerPlan:
     def _is_bound_here(self, members: list[ModuleTensor]) -> bool:
         """Whether this very rank saved bound state for this very shard."""
         if self._bindings is None:
-            saved, name = self._plan.saved, binding_name(self._key)
-            data = saved.rank_values(name, [self._plan.rank])[0] if saved.world_size == self._plan.world_size else None
-            self._bindings = codec.decode(data, saved.path) if data else {}
+            saved = self._plan.saved
+            name = binding_name(self._key)
+            data = None
+            if saved.world_size == self._plan.world_size:
+                data = saved.rank_values(name, [self._plan.rank])[0]
+            if data:
+                self._bindings = codec.decode(data, saved.path)
+            else:
+                self._bindings = {}
         return self._bindings.get(parameter_of(members[0])) == binding(members)
 
     def _unfit(self, what: str, name: Name) -> "_Unfit":

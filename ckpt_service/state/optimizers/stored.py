@@ -63,7 +63,9 @@ class StoredOptimizer:
                 for header, own in zip(found, groups, strict=True)
             ]
             is_known = all(header["frozen"] is not None for header in found)
-            frozen = {name for header in found for name in _pairs(header["frozen"])} if is_known else None
+            frozen = None
+            if is_known:
+                frozen = {name for header in found for name in _pairs(header["frozen"])}
             return cls(groups[0] if len(groups) == 1 else _merged(groups, key), parts, frozen, fields)
 
     def part_for(self, saved: Saved, parameters: Collection[Parameter]) -> StoredPart | None:
@@ -73,7 +75,9 @@ class StoredOptimizer:
         found = [part for part in self.parts if not part.parameters.isdisjoint(parameters)] or self.parts
         has_pieces = any(name[:2] == part.extras for part in found if part.extras for name in saved.tensors)
         contents = {(codec.encode(part.other, ()), part.extras and saved.value(part.extras)) for part in found}
-        return found[0] if len(found) == 1 or (len(contents) == 1 and not has_pieces) else None
+        if len(found) == 1 or (len(contents) == 1 and not has_pieces):
+            return found[0]
+        return None
 
 
 def fingerprint(settings: dict[str, Any], key: str) -> bytes:
@@ -100,7 +104,9 @@ def _merged(optimizers: list[list[StoredGroup]], key: str) -> list[StoredGroup]:
 def _extras_name(saved: Saved, key: str, label: str | None) -> Name | None:
     if label is not None and (key, label) not in saved.values:
         raise ValueError(f"{key} lacks a part of its state dict")
-    return None if label is None else (key, label)
+    if label is None:
+        return None
+    return (key, label)
 
 
 def _pairs(names: list[str]) -> list[Parameter]:

@@ -30,8 +30,13 @@ class View(NamedTuple):
 def unwrapped(optimizer: Optimizer) -> Optimizer:
     """Find the real optimizer inside a wrapper of Accelerate's or Lightning's, or a ZeroRedundancyOptimizer."""
     fields = vars(optimizer)
-    inner = fields.get("optim") if is_partitioned(optimizer) else fields.get("optimizer", fields.get("_optimizer"))
-    return unwrapped(inner) if isinstance(inner, Optimizer) else optimizer
+    if is_partitioned(optimizer):
+        inner = fields.get("optim")
+    else:
+        inner = fields.get("optimizer", fields.get("_optimizer"))
+    if not isinstance(inner, Optimizer):
+        return optimizer
+    return unwrapped(inner)
 
 
 def is_partitioned(optimizer: Optimizer) -> bool:
@@ -41,7 +46,9 @@ def is_partitioned(optimizer: Optimizer) -> bool:
 
 def holder_of(optimizer: Optimizer) -> Optimizer:
     """Find the optimizer whose `state` has this rank's tensors: itself, unless it is partitioned."""
-    return unwrapped(optimizer) if is_partitioned(optimizer) else optimizer
+    if not is_partitioned(optimizer):
+        return optimizer
+    return unwrapped(optimizer)
 
 
 def has_own_code(optimizer: Optimizer) -> bool:
@@ -59,7 +66,10 @@ def inner_optimizers(optimizer: Optimizer) -> dict[str, Optimizer]:
     for name, value in vars(optimizer).items():
         found[name] = value
         if name not in ("state", "param_groups") and isinstance(value, list | tuple | dict):
-            items = value.values() if isinstance(value, dict) else value
+            if isinstance(value, dict):
+                items = value.values()
+            else:
+                items = value
             found |= {f"{name}[{at}]": item for at, item in enumerate(items) if isinstance(item, Optimizer)}
     own = getattr(optimizer, "state", None)
     return {name: item for name, item in found.items() if isinstance(item, Optimizer) and item.state is not own}
@@ -77,7 +87,9 @@ def raw_view(key: str, optimizer: Optimizer) -> View:
     """Read its attributes, and run none of its code."""
     holder = holder_of(optimizer)
     if is_partitioned(optimizer) and (holder is optimizer or _saves_itself(holder)):
-        reason = "overlaps with DDP" if holder is optimizer else "wraps an optimizer with a state_dict of its own"
+        reason = "wraps an optimizer with a state_dict of its own"
+        if holder is optimizer:
+            reason = "overlaps with DDP"
         raise refusal((key,), f"the state of a ZeroRedundancyOptimizer that {reason} is out of reach")
     return View(optimizer, settings_of(optimizer.param_groups), getattr(holder, "state", {}), {})
 
@@ -88,7 +100,8 @@ def view_of(key: str, optimizer: Optimizer) -> tuple[View | None, Any]:
         view = raw_view(key, optimizer)
         return view if _has_named_fields(view.state) else None, view.state
     saved: Any = optimizer.state_dict()
-    numbers, parameters = numbers_of(optimizer), [item for group in optimizer.param_groups for item in group["params"]]
+    numbers = numbers_of(optimizer)
+    parameters = [item for group in optimizer.param_groups for item in group["params"]]
     groups, state = (saved.get(name) if isinstance(saved, dict) else None for name in ("param_groups", "state"))
     if not (isinstance(groups, list) and isinstance(state, dict)) or any(isinstance(at, Tensor) for at in state):
         return None, saved
@@ -106,14 +119,18 @@ def view_of(key: str, optimizer: Optimizer) -> tuple[View | None, Any]:
 
 def left_out(optimizer: Optimizer, held: Any) -> dict[str, Optimizer]:
     """Find the inner optimizers that are not in `held`, which is what `view_of` gave."""
-    inner = {} if is_partitioned(optimizer) else inner_optimizers(optimizer)
+    inner = {}
+    if not is_partitioned(optimizer):
+        inner = inner_optimizers(optimizer)
     if not (inner and _saves_itself(optimizer)):
         return inner
     known = set(map(id, tensors_in(held).values()))
 
     def is_left_out(item: Optimizer) -> bool:
         tensors = _state_tensors(item)
-        return not known.issuperset(map(id, tensors)) if tensors else item.param_groups is not optimizer.param_groups
+        if tensors:
+            return not known.issuperset(map(id, tensors))
+        return item.param_groups is not optimizer.param_groups
 
     return {name: item for name, item in inner.items() if is_left_out(item)}
 
@@ -122,7 +139,10 @@ def has_copies_of(inner: Optimizer, held: Any) -> bool:
     """Whether `held` has each tensor of an inner optimizer's state, or one with the same bytes."""
 
     def digest(tensor: Any) -> int:
-        local = tensor.to_local() if isinstance(tensor, DTensor) else tensor
+        if isinstance(tensor, DTensor):
+            local = tensor.to_local()
+        else:
+            local = tensor
         return xxh3_64_intdigest(bytes_of(bits_of(local.detach()).cpu().contiguous()).numpy().data)
 
     present = {id(tensor): tensor for tensor in tensors_in(held).values()}
@@ -184,6 +204,9 @@ def _overrides(optimizer: Optimizer, method: str, hooks: tuple[str, ...]) -> boo
 
 
 def _has_named_fields(state: Mapping[Any, Any]) -> bool:
-    states = [item for owner, item in state.items() if isinstance(owner, Tensor)] if unowned(state) else state.values()
+    if unowned(state):
+        states = [item for owner, item in state.items() if isinstance(owner, Tensor)]
+    else:
+        states = state.values()
     are_dicts = all(issubclass(kind, dict) for kind in set(map(type, states)))
     return are_dicts and {str} >= set(map(type, itertools.chain.from_iterable(states)))

@@ -34,7 +34,10 @@ def adapters_card(skeleton: Skeleton, prefix: str, trained: Collection[str]) -> 
     if lost := asker.trained_outside(adapters):
         problem = f"it would lack weights that are trained ({abbreviate(lost, 3)}). List them in modules_to_save"
         adapters = {name: replace(one, problem=one.problem or problem) for name, one in adapters.items()}
-    library = Library.DIFFUSERS if is_of("diffusers", asker.base) else Library.NONE
+    if is_of("diffusers", asker.base):
+        library = Library.DIFFUSERS
+    else:
+        library = Library.NONE
     if is_of("transformers", asker.base):
         library = Library.TRANSFORMERS
     return Card(library.value, prefix, adapters=adapters, main_adapter=asker.main_adapter())
@@ -107,8 +110,12 @@ class _Asker:
             return next(iter(self.configs))
         if is_of("transformers", self._model):
             active = active_adapters(self._model)
-            return active[0] if len(active) == 1 else None
-        return "default" if "default" in self.configs else None
+            if len(active) != 1:
+                return None
+            return active[0]
+        if "default" in self.configs:
+            return "default"
+        return None
 
     def ask(self, name: str, with_embeddings: bool | Literal["auto"]) -> dict[str, Tensor]:
         configs = {title: copy.copy(config) for title, config in self.configs.items()}
@@ -136,7 +143,10 @@ class _Asker:
             return []
         found: list[nn.Parameter] = []
         for layer in filter(None, layers):
-            inner = layer.get_base_layer() if is_of("tuned layer", layer) else layer
+            if is_of("tuned layer", layer):
+                inner = layer.get_base_layer()
+            else:
+                inner = layer
             found += inner.parameters(recurse=False)
         return found
 

@@ -62,7 +62,10 @@ def stored_card(saved: Saved, key: str) -> Card | None:
     name = card_name(key)
     if name not in saved.values:
         return None
-    found = saved.rank_values(name, saved.writers[name]) if name in saved.writers else [saved.value(name)]
+    if name in saved.writers:
+        found = saved.rank_values(name, saved.writers[name])
+    else:
+        found = [saved.value(name)]
     with parsing(saved.path):
         first, *others = (Card.from_value(codec.decode(data, saved.path)) for data in found if data)
         for other in others:

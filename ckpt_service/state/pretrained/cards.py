@@ -61,7 +61,8 @@ class Cards:
             outline = description.values[(key,)].data, tensors
             if kept is None or kept.outline != outline:
                 found = find_model(Tree(key, part, Locator()))
-                kept = self._kept[key] = _Kept(None, outline, found[0] if found else None)
+                kept = _Kept(None, outline, found[0] if found else None)
+                self._kept[key] = kept
             kept.recipe = description.recipe
         if kept.prefix is None:
             return b""
@@ -92,7 +93,9 @@ def _make(tree: Tree, prefix: str, weights: list[Piece]) -> Card:
                 card = diffusers_card(skeleton, prefix)
     except Exception as error:  # what cannot be exported must still be saved
         return Card(Library.NONE.value, prefix, problem=f"its library could not describe it ({error!r:.200})")
-    return replace(card, trained=trained) if len(trained) < len(parameters) else card
+    if len(trained) < len(parameters):
+        return replace(card, trained=trained)
+    return card
 
 
 def _settings(model: nn.Module) -> list[Any]:
@@ -107,5 +110,8 @@ def _settings(model: nn.Module) -> list[Any]:
 
 def _spelled(config: Any) -> str:
     """Spell a config's fields. Its own `repr` is far slower."""
-    fields = config if isinstance(config, dict) else getattr(config, "__dict__", {})
+    if isinstance(config, dict):
+        fields = config
+    else:
+        fields = getattr(config, "__dict__", {})
     return repr([(name, _spelled(item) if hasattr(item, "to_json_string") else item) for name, item in fields.items()])

@@ -35,9 +35,14 @@ def is_of(kind: str, module: nn.Module) -> bool:
 
 def adapter_configs(module: nn.Module) -> dict[str, Any]:
     """Give the configs of a module's adapters. A module of the user's may have anything under that attribute."""
-    found = module.peft_config if is_of("peft", module) else vars(module).get("peft_config")
+    if is_of("peft", module):
+        found = module.peft_config
+    else:
+        found = vars(module).get("peft_config")
     is_pefts = isinstance(found, dict) and all(hasattr(config, "peft_type") for config in found.values())
-    return cast(dict[str, Any], found) if is_pefts else {}
+    if not is_pefts:
+        return {}
+    return cast(dict[str, Any], found)
 
 
 def has_adapters(module: nn.Module) -> bool:
@@ -55,7 +60,9 @@ def find_model(tree: Tree) -> tuple[str, nn.Module] | None:
             if not is_inner and is_wanted(module):
                 found.append((prefix, module))
         if found:
-            return found[0] if len(found) == 1 else None
+            if len(found) != 1:
+                return None
+            return found[0]
     return None
 
 

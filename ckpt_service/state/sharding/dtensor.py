@@ -34,8 +34,11 @@ class Locator:
         """Find this rank's parts of a tensor. Only of one that `lists_shards` can it have several."""
         if not lists_shards(tensor):
             return [self.shard(tensor, name)]
-        shape, nowhere = tuple(tensor.size()), (0,) * len(tensor.size())
-        replicas = dist.get_world_size() if dist.is_initialized() else 1
+        shape = tuple(tensor.size())
+        nowhere = (0,) * len(tensor.size())
+        replicas = 1
+        if dist.is_initialized():
+            replicas = dist.get_world_size()
         found = [
             Shard(shape, Region(tuple(starts), tuple(local.shape)), plain(local, name), replicas)
             for starts, local in _listed_shards(tensor, name)
@@ -52,7 +55,8 @@ class Locator:
         key = (id(spec.mesh), spec.placements, tensor.shape)
         found = self._regions.get(key)
         if found is None:
-            found = self._regions[key] = _place(tensor, name)
+            found = _place(tensor, name)
+            self._regions[key] = found
         shape, region, replicas = found
         local = tensor._local_tensor
         local = plain(local if type(local) is Tensor else _wait(local), name)
@@ -101,7 +105,9 @@ def is_opaque(tensor: Tensor) -> bool:
 
 def _only_inner(wrapper: Any) -> Tensor | None:
     first, *others = (getattr(wrapper, name) for name in wrapper.__tensor_flatten__()[0])
-    return first if not others and (first.shape, first.dtype) == (wrapper.shape, wrapper.dtype) else None
+    if not others and (first.shape, first.dtype) == (wrapper.shape, wrapper.dtype):
+        return first
+    return None
 
 
 def plain(tensor: Tensor, name: Name) -> Tensor:
@@ -132,12 +138,16 @@ def plain(tensor: Tensor, name: Name) -> Tensor:
 
 def _wait(local: Any) -> Tensor:
     # The result of a redistribution is wrapped until its collective has been waited for.
-    return local.wait() if type(local).__name__ == "AsyncCollectiveTensor" else local
+    if type(local).__name__ != "AsyncCollectiveTensor":
+        return local
+    return local.wait()
 
 
 def _place(tensor: DTensor, name: Name) -> tuple[Shape, Region, int]:
     """Compute the region ourselves: PyTorch's helper is wrong for some uneven FSDP-over-TP layouts."""
-    mesh, placements, shape = tensor.device_mesh, tensor.placements, tuple(tensor.shape)
+    mesh = tensor.device_mesh
+    placements = tensor.placements
+    shape = tuple(tensor.shape)
     coordinate = mesh.get_coordinate()
     where = (mesh.mesh == dist.get_rank()).nonzero().tolist()
     if where != ([] if coordinate is None else [list(coordinate)]):
@@ -168,7 +178,8 @@ def region_at(
             splits[placement.dim].insert(0, mesh_dim)
         elif not isinstance(placement, Replicate):
             raise _unsupported(name, placement, "redistribute it to Shard or Replicate")
-    starts, sizes = [0] * len(shape), list(shape)
+    starts = [0] * len(shape)
+    sizes = list(shape)
     for dim, mesh_dims in enumerate(splits):
         for mesh_dim in mesh_dims:
             chunk = -(-sizes[dim] // mesh_shape[mesh_dim])

@@ -38,11 +38,17 @@ def parameters(unit: Any) -> Iterator[tuple[nn.Module, str, Flattened]]:
                 f"{flat._fqns[at]} is a DTensor inside FSDP1, which is not supported: use fully_shard (FSDP2) "
                 "with tensor parallelism"
             )
-        shape, held = tuple(flat._shapes[at]), flat._shard_param_infos[at]
+        shape = tuple(flat._shapes[at])
+        held = flat._shard_param_infos[at]
         order = memory_order(shape, flat._strides[at])
-        start, offset, count = (
-            (held.intra_param_start_idx, held.offset_in_shard, held.numel_in_shard) if held.in_shard else (0, 0, 0)
-        )
+        if held.in_shard:
+            start = held.intra_param_start_idx
+            offset = held.offset_in_shard
+            count = held.numel_in_shard
+        else:
+            start = 0
+            offset = 0
+            count = 0
         shard = Shard(shape, Region.span(start, count, order), local[offset : offset + count], replicas, flat)
         if flat._params is None:
             item = Flattened(shard, flat, offset)
@@ -58,18 +64,26 @@ def parameters(unit: Any) -> Iterator[tuple[nn.Module, str, Flattened]]:
 
 
 def flat_parameter(module: nn.Module) -> Tensor | None:
-    handle = module._handle if isinstance(module, Wrapper) else None
-    return None if handle is None else handle.flat_param
+    handle = None
+    if isinstance(module, Wrapper):
+        handle = module._handle
+    if handle is None:
+        return None
+    return handle.flat_param
 
 
 def flat_parameters(modules: list[nn.Module]) -> list[Tensor]:
     has_units = any(issubclass(kind, Wrapper) for kind in set(map(type, modules)))
-    return [flat for flat in map(flat_parameter, modules) if flat is not None] if has_units else []
+    if not has_units:
+        return []
+    return [flat for flat in map(flat_parameter, modules) if flat is not None]
 
 
 def local_shard(tensor: Tensor) -> Tensor:
     """Give a flat parameter's shard. After a forward pass the parameter itself may be the gathered whole."""
-    return vars(tensor).get("_local_shard", tensor) if type(tensor) is nn.Parameter else tensor
+    if type(tensor) is not nn.Parameter:
+        return tensor
+    return vars(tensor).get("_local_shard", tensor)
 
 
 def is_flattened(tensor: Tensor) -> bool:

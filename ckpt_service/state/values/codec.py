@@ -45,7 +45,9 @@ def add_value(
 
     def extension(item: Any, at: Path) -> list[Any] | Tagged | None:
         is_piece = isinstance(item, Tensor) and not is_wrapper(item)
-        return lift(item, at) if lift and is_piece else torch_object(item, at)
+        if lift and is_piece:
+            return lift(item, at)
+        return torch_object(item, at)
 
     data = values.encode(value, path, extension)
     if len(data) > MAX_VALUE_BYTES:
@@ -108,7 +110,9 @@ def in_form(tensor: Tensor, form: str) -> Tensor:
     requires_grad = form.endswith("+grad")
     if requires_grad and not (tensor.is_floating_point() or tensor.is_complex()):
         raise ValueError(f"a tensor of {tensor.dtype} cannot have a gradient")
-    return nn.Parameter(tensor, requires_grad) if form.startswith("parameter") else tensor.requires_grad_(requires_grad)
+    if form.startswith("parameter"):
+        return nn.Parameter(tensor, requires_grad)
+    return tensor.requires_grad_(requires_grad)
 
 
 def torch_object(value: Any, path: Path) -> list[Any] | Tagged | None:
@@ -125,7 +129,9 @@ def torch_object(value: Any, path: Path) -> list[Any] | Tagged | None:
         return ["dtype", dtype_name(value)]
     if isinstance(value, torch.device):
         return ["device", str(value)]
-    return ["Size", *value] if isinstance(value, torch.Size) else take_apart(value)
+    if isinstance(value, torch.Size):
+        return ["Size", *value]
+    return take_apart(value)
 
 
 def _device(name: str) -> torch.device:

@@ -54,7 +54,9 @@ def take_apart(value: Any) -> Tagged | None:
     if kind is Tagged:
         return value
     if isinstance(value, Tensor):
-        return _flatten(value) if is_wrapper(value) else None
+        if not is_wrapper(value):
+            return None
+        return _flatten(value)
     if not is_storable(kind):
         return None
     if isinstance(value, Enum):
@@ -68,9 +70,23 @@ def take_apart(value: Any) -> Tagged | None:
         return None
     if build is not kind and not (build is _NEW and args[0] is kind):
         return None
-    plain = "first" if isinstance(value, str | bytes | int | float | tuple) else "state"
-    plain = "args" if hasattr(kind, "_fields") else "pairs" if pairs else "items" if items else plain
-    how, args = ("call", args) if build is kind else ("new", args[1:])
+    plain = "state"
+    if isinstance(value, str | bytes | int | float | tuple):
+        plain = "first"
+    if hasattr(kind, "_fields"):
+        plain = "args"
+    elif pairs:
+        plain = "pairs"
+    elif items:
+        plain = "items"
+    else:
+        plain = plain
+    if build is kind:
+        how = "call"
+        args = args
+    else:
+        how = "new"
+        args = args[1:]
     return _instance(kind, how, plain, args, state, list(items or ()), dict(pairs or ()))
 
 
@@ -95,10 +111,14 @@ def walk(value: Any, path: Path = (), inside: frozenset[int] = frozenset()) -> I
         yield from (((*path, key), key) for key in value if type(key) not in NATIVE)
         children = value.items()
     elif kind in _SEQUENCES:
-        children = () if NATIVE.issuperset(map(type, value)) else enumerate(value)
+        children = ()
+        if not NATIVE.issuperset(map(type, value)):
+            children = enumerate(value)
     elif kind not in NATIVE:
         yield path, value
-        children = tagged.fields.items() if (tagged := take_apart(value)) else ()
+        children = ()
+        if tagged := take_apart(value):
+            children = tagged.fields.items()
     for at, item in children if len(path) < MAX_DEPTH else ():
         if type(item) not in NATIVE and id(item) not in inside:
             yield from walk(item, (*path, at), inside | {id(value)})
@@ -142,11 +162,15 @@ class Classes:
         found = [kind for kind in alike if name_of(kind) == name] or alike * (len(alike) == 1)
         if not found:
             self.missing.append(name)
-        return found[0] if found else None
+        if not found:
+            return None
+        return found[0]
 
     @functools.cached_property
     def _known(self) -> list[type]:
-        live = [*(type(item) for _, item in walk(self._live())), *_STANDARD] if self._live else []
+        live = []
+        if self._live:
+            live = [*(type(item) for _, item in walk(self._live())), *_STANDARD]
         return list(dict.fromkeys([*filter(is_storable, dict.fromkeys(live)), *registered()]))
 
 
@@ -158,11 +182,21 @@ def _built(name: str, build: Callable[[], Any]) -> Any:
 
 
 def _put_together(kind: Any, how: str, args: Any, state: Any, items: Any, pairs: Any) -> Any:
-    value = kind(*args) if how == "call" else kind.__new__(kind, *args)
+    if how == "call":
+        value = kind(*args)
+    else:
+        value = kind.__new__(kind, *args)
     if how != "slots" and state is not None and hasattr(value, "__setstate__"):
         value.__setstate__(state)
     elif state is not None:
-        fields, slots = (None, state) if how == "slots" else state if isinstance(state, tuple) else (state, {})
+        if how == "slots":
+            fields = None
+            slots = state
+        elif isinstance(state, tuple):
+            fields, slots = state
+        else:
+            fields = state
+            slots = {}
         if fields:
             vars(value).update(fields)
         for name, item in slots.items():

@@ -50,12 +50,16 @@ def add_lifted(
     def lift(tensor: Tensor, path: Path) -> Tagged:
         if role is Role.BOUND and isinstance(tensor, DTensor):
             return Tagged("local", {"local": tensor.to_local()})
-        label, is_sharded = label_of(path[len(name) :]), isinstance(tensor, DTensor) or lists_shards(tensor)
+        label = label_of(path[len(name) :])
+        is_sharded = isinstance(tensor, DTensor) or lists_shards(tensor)
         shards = locator.shards(tensor, (*name, label))
         local = shards[0].tensor
         # One tensor in two places, as in the state dict of a tied model, stays one tensor.
         memory = local.data_ptr(), local.dtype, local.shape, local.stride(), local.is_conj()
-        same = label if is_sharded or not local.numel() else memory
+        if is_sharded or not local.numel():
+            same = label
+        else:
+            same = memory
         if same not in lifted:
             while label in labels:
                 label += "'"
@@ -64,7 +68,10 @@ def add_lifted(
                 is_own = is_sharded and (agreement is not Agreement.FREE or shard.agreement is Agreement.TRUSTED)
                 description.add((*name, label), role, shard, shard.agreement if is_own else agreement, changes)
             description.has_repeats |= len(shards) > 1
-            spread = dtensor.spread_of(tensor) if isinstance(tensor, DTensor) else is_sharded
+            if isinstance(tensor, DTensor):
+                spread = dtensor.spread_of(tensor)
+            else:
+                spread = is_sharded
             lifted[same] = Tagged("piece", {"label": label, "form": form_of(tensor), "spread": spread})
         return lifted[same]
 
@@ -111,13 +118,18 @@ class _Builder:
         owner: Tensor | None,
         is_plain_data: bool,
     ) -> None:
-        self._plan, self._name, self._templates, self._in_place = plan, name, templates, in_place
-        self._owner, self._is_plain_data = owner, is_plain_data
+        self._plan = plan
+        self._name = name
+        self._templates = templates
+        self._in_place = in_place
+        self._owner = owner
+        self._is_plain_data = is_plain_data
         self._targets: dict[str, Tensor] = {}
         self.fits = True
 
     def piece(self, label: str, form: str, spread: Any) -> Tensor:
-        plan, name = self._plan, (*self._name, label)
+        plan = self._plan
+        name = (*self._name, label)
         if label in self._targets:
             return self._targets[label]
         with parsing(plan.saved.path):
@@ -132,10 +144,14 @@ class _Builder:
 
     def local(self, local: Any) -> Any:
         is_built = isinstance(local, Tensor) and isinstance(self._owner, DTensor)
-        return dtensor.around(local, self._owner) if is_built else local
+        if not is_built:
+            return local
+        return dtensor.around(local, self._owner)
 
     def _target(self, name: Name, form: str, spread: Any, live: Tensor | None) -> Tensor:
-        plan, stored, dtype = self._plan, self._plan.saved.tensors[name], self._plan.dtype(name)
+        plan = self._plan
+        stored = self._plan.saved.tensors[name]
+        dtype = self._plan.dtype(name)
         if live is not None and lists_shards(live):
             return live
         if live is not None and not live.is_meta:
@@ -152,7 +168,10 @@ class _Builder:
                 return in_form(found, form)
             what = "saved as a DTensor, and restored whole since there is none here to take its layout from"
             plan.note(what, format_name(name))
-        device = self._device(name) if live is None or live.is_meta else live.device
+        if live is None or live.is_meta:
+            device = self._device(name)
+        else:
+            device = live.device
         return in_form(empty_in_order(stored.shape, stored.order, dtype, device), form)
 
     def _spread_out(self, name: Name, spread: Any, dtype: torch.dtype) -> Tensor | None:
@@ -167,11 +186,16 @@ class _Builder:
                 "saved as a DTensor, and those of its shape here are laid out in several ways", format_name(name)
             )
             self.fits = False
-        return choices[0]() if choices else None
+        if not choices:
+            return None
+        return choices[0]()
 
     def _device(self, name: Name) -> torch.device:
-        kind, owner = self._plan.saved.tensors[name].device, self._owner
-        return device_of_type(kind) if owner is None or kind == "cpu" else owner.device
+        kind = self._plan.saved.tensors[name].device
+        owner = self._owner
+        if owner is None or kind == "cpu":
+            return device_of_type(kind)
+        return owner.device
 
 
 def read_bound(plan: RestorePlan, name: Name, existing: Any, device: torch.device) -> Tensor:

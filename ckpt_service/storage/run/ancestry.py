@@ -19,7 +19,9 @@ class Ancestry:
         self.parents: dict[Attempt, Attempt | None] = {}
         for position, before, _ in self._walk():
             if attempt := self._attempts.get(position):
-                self.parents[attempt] = before if isinstance(before, Attempt) else None
+                self.parents[attempt] = None
+                if isinstance(before, Attempt):
+                    self.parents[attempt] = before
 
     def spent_heads(self, newest_commit: Position) -> list[Position]:
         """List the heads that can go, in this order, with no change to any lineage. It needs all the run's attempts."""
@@ -60,4 +62,6 @@ def _target(run: Run, position: Position) -> Position | None:
         target = run.heads.read(position)
     except DamageError:
         return None
-    return target if isinstance(target, Position) else None
+    if not isinstance(target, Position):
+        return None
+    return target

@@ -24,8 +24,11 @@ class RankStream:
     """Implements `Stream` with one rank's data objects."""
 
     def __init__(self, folder: Folder, rank: int, part: Part) -> None:
-        self.folder, self.rank, self.part = folder, rank, part
-        self.size, self.block_bytes = part.stream_bytes, part.block_bytes
+        self.folder = folder
+        self.rank = rank
+        self.part = part
+        self.size = part.stream_bytes
+        self.block_bytes = part.block_bytes
         self.identity = folder.url_of(part_name(rank))
         self.was_read = np.zeros(len(part.checksums), np.bool_)
 
@@ -34,12 +37,14 @@ class RankStream:
             number = self.part.object_at(offset)
             count = min(len(into), self.part.span_of(number)[1] - offset)
             self.folder.store.reread(functools.partial(self._read_from_object, number, offset, into[:count]))
-            offset, into = offset + count, into[count:]
+            offset = offset + count
+            into = into[count:]
 
     def read_unchecked(self, span: range, buffer: memoryview, take: Callable[[int, int], None]) -> bool:
         """Do `Store.read_through` within one object, for a caller that checks the bytes against `part.checksums`."""
         origin = self.part.span_of(number := self.part.object_at(span.start))[0]
-        place, within = self.folder / data_name(self.rank, number), range(span.start - origin, span.stop - origin)
+        place = self.folder / data_name(self.rank, number)
+        within = range(span.start - origin, span.stop - origin)
         return place.store.read_through(place.path, within, buffer, lambda start, count: take(origin + start, count))
 
     def read(self, start: int, end: int) -> memoryview:
@@ -57,7 +62,8 @@ class RankStream:
 
     def check_size(self, number: int) -> None:
         """Check that a data object is there, with the size that it should have."""
-        place, expected = self.folder / data_name(self.rank, number), self.part.size_of(number)
+        place = self.folder / data_name(self.rank, number)
+        expected = self.part.size_of(number)
         if (size := place.store.size(place.path)) != expected:
             raise DamageError(f"{place.url} is damaged: it has {size} bytes, not {expected}")
 
@@ -75,10 +81,13 @@ class RankStream:
         """The range in place, if the store has it in memory. Check it with `part.matches`."""
         start, end = self.part.span_of(number := self.part.object_at(offset))
         place = self.folder / data_name(self.rank, number)
-        return place.store.view(place.path, offset - start, count) if offset + count <= end else None
+        if offset + count <= end:
+            return place.store.view(place.path, offset - start, count)
+        return None
 
     def _read_from_object(self, number: int, offset: int, into: memoryview) -> None:
-        name, start = data_name(self.rank, number), offset - self.part.span_of(number)[0]
+        name = data_name(self.rank, number)
+        start = offset - self.part.span_of(number)[0]
         self.folder.read_into(name, start, into)
         if not self.accept(offset, into):
             raise DamageError(
@@ -111,22 +120,32 @@ class Checkpoint(Saved):
     def __init__(self, folder: Folder, rank: int = 0, world_size: int = 1, manifest: Manifest | None = None) -> None:
         self.folder = folder
         self.path = folder.url
-        self.manifest = manifest = manifest or read_manifest(folder)
-        self.step, self.world_size = self.manifest.step, self.manifest.world_size
+        manifest = manifest or read_manifest(folder)
+        self.manifest = manifest
+        self.step = self.manifest.step
+        self.world_size = self.manifest.world_size
         decode = functools.partial(Index.decode, checksum=self.manifest.index_checksum)
         self._index = folder.read(INDEX, decode, MAX_INDEX_BYTES)
-        self._layout = layout = self._index.layout
-        self.entries, self.tensors, self.values = layout.entries, layout.tensors, layout.values
-        self.per_rank, self.unequal = layout.per_rank, self._index.unequal
+        layout = self._index.layout
+        self._layout = layout
+        self.entries = layout.entries
+        self.tensors = layout.tensors
+        self.values = layout.values
+        self.per_rank = layout.per_rank
+        self.unequal = self._index.unequal
         self.findings = self._index.findings
         if (varying := self.findings.varying) is not None:
             self.constant = {name for name, info in layout.tensors.items() if info.role is Role.TRANSIENT} - {*varying}
-        self.differing, self.writers, self._table_of = layout.differing, layout.writers, layout.table_of
+        self.differing = layout.differing
+        self.writers = layout.writers
+        self._table_of = layout.table_of
         least_bytes = sum(info.nbytes for name, info in layout.tensors.items() if self.is_whole(name, info))
         if len(self._index.part_checksums) != self.world_size or least_bytes > manifest.whole_bytes:
             raise DamageError(f"{folder.url_of(INDEX)} is malformed: its ranks or its bytes are not the manifest's")
         self.offered = list(layout.entries)
-        self._own_rank = rank if self.world_size == world_size else None
+        self._own_rank = None
+        if self.world_size == world_size:
+            self._own_rank = rank
         self._streams: dict[int, RankStream] = {}
         self._base: Checkpoint | None = None
         # Tensors that are spread alike ask the same questions.
@@ -147,8 +166,12 @@ class Checkpoint(Saved):
         return self._base
 
     def own_region(self, name: Name) -> Region | None:
-        own = self._own_holders(self._table_of[name]) if name in self.tensors else []
-        return own[0].region if own else None
+        own = []
+        if name in self.tensors:
+            own = self._own_holders(self._table_of[name])
+        if not own:
+            return None
+        return own[0].region
 
     def locate(self, wanted: Sequence[tuple[Name, Region]]) -> list[list[StoredPiece]]:
         holders = [
@@ -188,7 +211,8 @@ class Checkpoint(Saved):
 
     def spreads(self) -> Iterator[tuple[Table, list[tuple[Name, TensorInfo]]]]:
         """Yield each table with the tensors that are spread by it. A restore never needs all of them."""
-        layout, groups = self._layout, dict[int, list[tuple[Name, TensorInfo]]]()
+        layout = self._layout
+        groups = dict[int, list[tuple[Name, TensorInfo]]]()
         firsts = ((name, info, layout.table_of[name]) for name, info in layout.tensors.items())
         for name, info, number in itertools.chain(firsts, layout.variants):
             groups.setdefault(number, []).append((name, info))
@@ -213,7 +237,10 @@ class Checkpoint(Saved):
 
     def extent(self, rank: int, name: Name, key: int, nbytes: int) -> Extent:
         stream = self.stream(rank)
-        holder = self.base.stream(rank) if stream.part.inherits(key) else stream
+        if stream.part.inherits(key):
+            holder = self.base.stream(rank)
+        else:
+            holder = stream
         start = holder.part.offset_of(key)
         if start is None or start + nbytes > holder.size:
             raise DamageError(f"{self.folder.url_of(part_name(rank))} lacks its piece of {format_name(name)}")
@@ -233,7 +260,9 @@ class Checkpoint(Saved):
         return [(tensors, table.ranks, table.sizes.prod(axis=1)) for table, tensors in self.spreads()]
 
     def _shape(self, name: Name, region: Region) -> Shape:
-        return region.sizes if self.tensors[name].role is Role.BOUND else self.tensors[name].shape
+        if self.tensors[name].role is Role.BOUND:
+            return region.sizes
+        return self.tensors[name].shape
 
     def _decode_table(self, number: int) -> Table:
         with parsing(self.folder.url_of(INDEX)):
@@ -256,7 +285,8 @@ class Checkpoint(Saved):
             table.check_within(shape)
             flat_order = table.order if table.flat else None
             rows = np.flatnonzero(touching(table.starts, table.sizes, flat_order, region, shape))
-        rows = rows[table.take(rows).distinct()] if has_copies else rows
+        if has_copies:
+            rows = rows[table.take(rows).distinct()]
         found = zip(
             table.ranks[rows].tolist(), table.ordinals[rows].tolist(), map(table.region, rows.tolist()), strict=True
         )

@@ -89,7 +89,9 @@ def best(run: Run, by: Best, check_finite: bool = True) -> Attempt:
             f"no good checkpoint of {run.folder.url} was saved with Keep(best=..., metric=...), so name the metric "
             f"that ranks them, with metric= or --metric. They have: {known}"
         )
-    sign = -1 if (by.mode or (rankings[0][1] if rankings else "min")) == "max" else 1
+    sign = 1
+    if (by.mode or (rankings[0][1] if rankings else "min")) == "max":
+        sign = -1
     if not (scored := [one for one in manifests if not math.isnan(one.metrics.get(metric, math.nan))]):
         raise CheckpointError(f"no good checkpoint of {run.folder.url} has the metric {metric!r}. They have: {known}")
     return min(scored, key=lambda manifest: sign * manifest.metrics[metric]).attempt
@@ -145,7 +147,9 @@ def from_source(location: Location, source: Source, step: Step) -> Iterator[Cand
 
 
 def _tiers(location: Location, run: Run, attempt: Attempt, snapshots: Mapping[Attempt, Snapshot]) -> list[Candidate]:
-    found = [in_run(location, run, attempt)] if run.is_committed(attempt) else []
+    found = []
+    if run.is_committed(attempt):
+        found = [in_run(location, run, attempt)]
     if attempt in snapshots and (found or not snapshots[attempt].lost):
         found.insert(0, in_run(location, run, attempt, snapshots[attempt]))
     return found

@@ -40,7 +40,8 @@ def write_rank(
 
     `pieces` has the key and the size of each. `fill` is given an offset of the stream, and a buffer for its bytes.
     """
-    keys, sizes = np.array([key for key, _ in pieces], np.uint64), np.array([size for _, size in pieces], np.int64)
+    keys = np.array([key for key, _ in pieces], np.uint64)
+    sizes = np.array([size for _, size in pieces], np.int64)
     part = replace(Part.plan(keys, sizes, BLOCK_BYTES, MAX_OBJECT_BYTES), values=values)
 
     def put(number: int) -> None:
@@ -60,7 +61,8 @@ def copy_checkpoint(source: Checkpoint, folder: Folder, on_progress: OnProgress 
     The copy is read back before it gets its manifest. A failure leaves nothing behind. What a copy that was killed has
     left is replaced, and one that is there already is only checked.
     """
-    place, own = place_of(folder), source.manifest.attempt
+    place = place_of(folder)
+    own = source.manifest.attempt
     if place and place[1] != own:
         raise CheckpointError(f"in a run a checkpoint keeps its name: copy it to {folder.parent.url_of(own.name)}")
     if MANIFEST in (names := folder.names()) and _is_copy_of(found := Checkpoint(folder), source):
@@ -101,14 +103,16 @@ def copy_checkpoint(source: Checkpoint, folder: Folder, on_progress: OnProgress 
 
 
 def _is_copy_of(found: Checkpoint, source: Checkpoint) -> bool:
-    first, second = found.manifest, source.manifest
+    first = found.manifest
+    second = source.manifest
     is_same = (first.run_id, first.attempt, first.created_at) == (second.run_id, second.attempt, second.created_at)
     return is_same and first.base is None
 
 
 def _copy_rank(source: Checkpoint, rank: int, folder: Folder, tally: Tally) -> tuple[int, int]:
     """Return the checksum of the new part, and the length of its stream."""
-    own, extents = source.stream(rank), [source.extent(rank, *piece) for piece in source.pieces_of(rank)]
+    own = source.stream(rank)
+    extents = [source.extent(rank, *piece) for piece in source.pieces_of(rank)]
     extents.sort(key=lambda extent: (extent.stream is own, extent.start))
     runs: list[Extent] = []  # neighbours are read together
     for extent in extents:
@@ -121,7 +125,9 @@ def _copy_rank(source: Checkpoint, rank: int, folder: Folder, tally: Tally) -> t
     def fill(offset: int, into: memoryview) -> None:
         end = offset + len(into)
         for at in range(bisect.bisect_right(edges, offset) - 1, bisect.bisect_left(edges, end)):
-            low, high, shift = max(offset, edges[at]), min(end, edges[at + 1]), runs[at].start - edges[at]
+            low = max(offset, edges[at])
+            high = min(end, edges[at + 1])
+            shift = runs[at].start - edges[at]
             into[low - offset : high - offset] = runs[at].stream.read(low + shift, high + shift)
         tally.add(len(into))
 

@@ -33,7 +33,8 @@ class Heads:
         return sorted(position for name, position in found.items() if name == position.name)
 
     def write(self, position: Position, target: Target) -> None:
-        data, (first, copy) = _encode(position, target), _names(position)
+        data = _encode(position, target)
+        (first, copy) = _names(position)
         if not self._folder.create(first, data):
             raise StorageError(f"{self._folder.url_of(first)} already exists")
         self._folder.put(copy, data)  # a pruning may have mended it already

@@ -48,7 +48,8 @@ class Marks:
     """The `owner` is a writer's epoch, or the random token of a pruning or a reader."""
 
     def __init__(self, run: Run, owner: str = "0") -> None:
-        self._folder, self._owner = run.folder / "marks", owner
+        self._folder = run.folder / "marks"
+        self._owner = owner
 
     def make_folder(self) -> None:
         """Have the folder on a disk belong to the job's user. Readers, who may be other users, do not make it."""
@@ -79,7 +80,9 @@ class Marks:
     def has_lapsed(self, mark: Mark) -> bool:
         """Say whether a mark is too old to count, or is gone."""
         age_s = self._folder.age_s(mark.name)
-        lease = re.match(r"(\d{1,4})s", mark.owner) if mark.purpose is Purpose.READING else None
+        lease = None
+        if mark.purpose is Purpose.READING:
+            lease = re.match(r"(\d{1,4})s", mark.owner)
         return age_s is None or age_s >= min(LAPSE_S, int(lease[1]) if lease else LAPSE_S)
 
     def held(self, *purposes: Purpose) -> set[Attempt]:

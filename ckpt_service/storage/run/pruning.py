@@ -55,12 +55,18 @@ def prune(
 
     def commit_s(attempt: Attempt) -> float:
         is_outrun = any(other.position.epoch > attempt.position.epoch for other in selection.manifests)
-        return 0.0 if is_outrun else min(abandoned_s, LAPSE_S)
+        if is_outrun:
+            return 0.0
+        return min(abandoned_s, LAPSE_S)
 
     with ExitStack() as stack:
-        proven = _prove_one(run, selection, stack, dry_run) if verifies else None
+        proven = None
+        if verifies:
+            proven = _prove_one(run, selection, stack, dry_run)
         # If none was read, nothing was to go. What a live job has replaced since is left to a later pruning.
-        checkpoints = pruner.withdraw(sparing=proven) if proven or not (verifies and selection.last_good) else {}
+        checkpoints = {}
+        if proven or not (verifies and selection.last_good):
+            checkpoints = pruner.withdraw(sparing=proven)
     abandoned, unfinished = pruner.sweep(is_over, commit_s)
     if not dry_run:
         run.heads.mend()
@@ -101,9 +107,15 @@ class Pruner:
         on_removed: Callable[[str, str], None] = lambda *_: None,
         dry_run: bool = False,
     ) -> None:
-        self._run, self._selection, self._writer = run, selection, writer
-        self._on_removed, self._dry_run = on_removed, dry_run
-        self._marks = writer.marks if writer else Marks(run, uuid.uuid4().hex)
+        self._run = run
+        self._selection = selection
+        self._writer = writer
+        self._on_removed = on_removed
+        self._dry_run = dry_run
+        if writer:
+            self._marks = writer.marks
+        else:
+            self._marks = Marks(run, uuid.uuid4().hex)
         self._withdrawn: set[Attempt] = set()
 
     def withdraw(self, sparing: Attempt | None = None) -> dict[Attempt, str]:
@@ -136,7 +148,8 @@ class Pruner:
         `is_over` is given an attempt with no manifest, and one of its files. `commit_s` says how long one that has its
         index is given to write its manifest. Returns the attempts that were abandoned, and those that were left.
         """
-        run, marks = self._run, self._marks
+        run = self._run
+        marks = self._marks
         for attempt in sorted(self._withdrawn):
             self._delete(attempt)
             marks.remove(Purpose.DELETING, [attempt])
@@ -148,7 +161,10 @@ class Pruner:
         files = dict(zip(begun, in_parallel(run.files_of, begun), strict=True))
         old = [item for item in begun if files[item] and (item in withdrawn or is_over(item, files[item][0]))]
         # A writer needs no mark: every earlier one finds its claim before it commits.
-        marked = [] if self._dry_run or self._writer else old
+        if self._dry_run or self._writer:
+            marked = []
+        else:
+            marked = old
         marks.add(Purpose.ABANDONING, marked)
         idle = [item for item in old if item in withdrawn or not self._is_committing(item, commit_s(item))]
         abandoned = [item for item in idle if not run.is_committed(item)]
@@ -159,7 +175,9 @@ class Pruner:
                 if not self._writer and run.is_committed(attempt):
                     run.folder_of(attempt).delete([MANIFEST])  # its writer was only slow, and does not acknowledge it
                     run.folder.store.remove_empty(run.folder_of(attempt).path)
-                why = "its deletion was cut short" if attempt in withdrawn else "its save never finished"
+                why = "its save never finished"
+                if attempt in withdrawn:
+                    why = "its deletion was cut short"
                 self._on_removed(run.folder_of(attempt).url, why)
             for attempt in [item for item in begun if not files[item] and self._writer and is_over(item, "")]:
                 run.folder.store.remove_empty(run.folder_of(attempt).path)
@@ -169,7 +187,8 @@ class Pruner:
 
     def drop_old_records(self) -> None:
         """Delete the heads and the claims that nothing depends on. Only the writer may."""
-        run, writer = self._run, self._writer
+        run = self._run
+        writer = self._writer
         assert writer is not None
         attempts = run.attempts()
         newest = next((item.position for item in reversed(attempts) if run.is_committed(item)), Position(0, 0))
@@ -207,7 +226,8 @@ class Pruner:
         return age_s is not None and age_s < commit_s
 
     def _is_spent(self, mark: Mark) -> bool:
-        run, marks = self._run, self._marks
+        run = self._run
+        marks = self._marks
         if mark.purpose is Purpose.ABANDONING:
             # A writer that holds the epoch must find the mark if it gets as far as the commit.
             return mark.attempt.position.epoch < run.newest_epoch()
@@ -215,4 +235,6 @@ class Pruner:
             return marks.has_lapsed(mark)
         if mark.purpose is Purpose.DAMAGED:
             return not (run.is_committed(mark.attempt) or run.files_of(mark.attempt))
-        return marks.has_lapsed(mark) if run.is_committed(mark.attempt) else not run.files_of(mark.attempt)
+        if run.is_committed(mark.attempt):
+            return marks.has_lapsed(mark)
+        return not run.files_of(mark.attempt)

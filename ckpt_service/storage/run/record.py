@@ -81,7 +81,9 @@ class JobRecord:
 
     @property
     def step(self) -> int:
-        return self.stretches[-1].samples[-1].step if self.stretches else 0
+        if not self.stretches:
+            return 0
+        return self.stretches[-1].samples[-1].step
 
     def encode(self) -> bytes:
         return seal(asdict(self), "a job's record")
@@ -140,7 +142,8 @@ def _stretch(body: Any) -> Stretch:
     samples = [Sample(seconds(at), natural(step), seconds(held_s)) for at, step, held_s in body["samples"]]
     if not samples:
         raise ValueError("a stretch has no start")
-    tier, ended_at = body["tier"] and str(body["tier"]), body["ended_at"] and seconds(body["ended_at"])
+    tier = body["tier"] and str(body["tier"])
+    ended_at = body["ended_at"] and seconds(body["ended_at"])
     times = seconds(body["restore_s"]), seconds(body["held_s"])
     return Stretch(
         natural(body["world_size"]), samples, tier, *times, ended_at, _ending(body["ending"]), str(body["cause"])
@@ -148,4 +151,6 @@ def _stretch(body: Any) -> Stretch:
 
 
 def _ending(value: Any) -> Ending | None:
-    return None if value is None else Ending(value)
+    if value is None:
+        return None
+    return Ending(value)

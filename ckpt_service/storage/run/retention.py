@@ -42,7 +42,8 @@ def retained(
     if every := keep.every_steps:
         # A save that was deferred, or a loop that counts in strides, misses the exact multiple.
         for attempt in metrics:
-            parent, period = parents[attempt], attempt.step // every
+            parent = parents[attempt]
+            period = attempt.step // every
             if (period or attempt.step == 0) and (parent is None or parent.step // every != period):
                 kept.add(attempt)
     if keep.best and keep.metric:
@@ -82,7 +83,8 @@ class Selection:
         self.manifests = {item: self.manifests[item] for item in attempts if item in self.manifests}
         standings = Standings(run, self._check_finite, self.manifests)
         standings.damaged.update(self.damaged)
-        self.infos = infos = standings.among(attempts)
+        infos = standings.among(attempts)
+        self.infos = infos
         lineage = [item for item in run.lineage() if isinstance(item, Attempt) and item in infos]
         good_lineage = [item for item in lineage if infos[item].is_good]
         self.last_good = good_lineage[0] if good_lineage else None
@@ -94,13 +96,17 @@ class Selection:
             going |= self._unwanted(good, good_lineage)
         if good_lineage and self._drop_branches:
             going |= {item: _LEFT_BEHIND for item in infos.keys() - set(lineage) if not infos[item].damaged}
-        pointed = set(pointers.attempts(run)) if going else set()
+        if going:
+            pointed = set(pointers.attempts(run))
+        else:
+            pointed = set()
         released = ", and Ray Train does not hold it" * bool(pointed)
         return {item: going[item] + released for item in sorted(going.keys() - pointed - set(lineage[:1]))}
 
     def _unwanted(self, good: list[Attempt], lineage: list[Attempt]) -> dict[Attempt, str]:
         """Pick among the `good` checkpoints. `lineage` has those of them that lead to the present, newest first."""
-        keep, current = self._keep, set(lineage)
+        keep = self._keep
+        current = set(lineage)
         safety = {item for item in good if self.manifests[item].origin is Origin.SAFETY}
         ranked = lineage if self._drop_branches else good
         metrics = {item: self.manifests[item].metrics for item in ranked if item not in safety}
@@ -109,7 +115,9 @@ class Selection:
         if keep.keeps_all:
             kept |= metrics.keys()
         else:
-            parents = Ancestry(self._run, metrics).parents if keep.every_steps else {}
+            parents = {}
+            if keep.every_steps:
+                parents = Ancestry(self._run, metrics).parents
             kept |= retained(keep, metrics, [item for item in lineage if item in metrics], parents)
         if newest_safety and (keep.keeps_all or keep.last):
             kept.add(newest_safety)
@@ -128,7 +136,10 @@ class Selection:
     def _branch_ends(self, good: list[Attempt], lineage: list[Attempt]) -> list[Attempt]:
         """Find the newest that each rollback has left behind, until the run has passed it. It may be a mistake."""
         ahead = [item for item in set(good) - set(lineage) if item.step >= lineage[0].step]
-        parents = set(Ancestry(self._run, good).parents.values()) if ahead else set()
+        if ahead:
+            parents = set(Ancestry(self._run, good).parents.values())
+        else:
+            parents = set()
         return [item for item in ahead if item not in parents]
 
     def without_bases(self, going: Mapping[Attempt, str]) -> dict[Attempt, str]:
@@ -140,10 +151,14 @@ class Selection:
         """
         if not going:
             return {}
-        run, known = self._run, self.manifests
+        run = self._run
+        known = self.manifests
         needed = {manifest.base.attempt for item, manifest in known.items() if manifest.base and item not in going}
         unknown = [item for item in run.attempts() if item not in known]
-        marked = Marks(run).on(Purpose.DELETING) if unknown else set()
+        if unknown:
+            marked = Marks(run).on(Purpose.DELETING)
+        else:
+            marked = set()
         needed.update(
             filter(
                 None,

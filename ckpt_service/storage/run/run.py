@@ -37,13 +37,17 @@ RUN_FOLDER = "ckpt-service"
 def position_of(path: str) -> Position:
     """The place in its run of the checkpoint or pointer at `path`."""
     attempt = Attempt.parse(path.rstrip("/").rpartition("/")[2])
-    return attempt.position if attempt else Position(0, 0)
+    if attempt:
+        return attempt.position
+    return Position(0, 0)
 
 
 def place_of(folder: Folder) -> "tuple[Run, Attempt] | None":
     """Find the run that a checkpoint's folder lies in, if it lies in one."""
     attempt = Attempt.parse(folder.name)
-    return (Run(folder.parent.parent), attempt) if attempt and folder.parent.name == "checkpoints" else None
+    if attempt and folder.parent.name == "checkpoints":
+        return (Run(folder.parent.parent), attempt)
+    return None
 
 
 def our_files(folder: Folder) -> list[str]:
@@ -53,7 +57,8 @@ def our_files(folder: Folder) -> list[str]:
 
 def read_manifest(folder: Folder) -> Manifest:
     """Read and check a manifest. Raises MissingError if `folder` is no checkpoint."""
-    manifest, place = folder.read(MANIFEST, Manifest.decode), place_of(folder)
+    manifest = folder.read(MANIFEST, Manifest.decode)
+    place = place_of(folder)
     # Elsewhere a name means nothing. In a run it decides which checkpoint is the latest.
     if place and place[1] != manifest.attempt:
         raise DamageError(f"{folder.url_of(MANIFEST)} is in the wrong folder: it belongs to {manifest.attempt.name}")
@@ -93,7 +98,9 @@ class Run:
     def attempt_at(self, url: str) -> Attempt | None:
         """The attempt of this run whose folder `url` is."""
         parent, _, name = url.rpartition("/")
-        return Attempt.parse(name) if parent == self.folder.url_of("checkpoints") else None
+        if parent != self.folder.url_of("checkpoints"):
+            return None
+        return Attempt.parse(name)
 
     def claimed_epochs(self) -> list[int]:
         return sorted(map(int, filter(_EPOCH.fullmatch, self.epochs.names())))

@@ -103,7 +103,9 @@ def standing_of(folder: Folder, check_finite: bool = True) -> CheckpointInfo | N
         return Standings(place[0], check_finite).find(place[1])
     with suppress(DamageError):
         info = read_manifest(folder).info(folder.url)
-        return info if check_finite else replace(info, diverged=[])
+        if check_finite:
+            return info
+        return replace(info, diverged=[])
     return None
 
 

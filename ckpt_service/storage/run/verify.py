@@ -42,12 +42,16 @@ def verify(
 
     Without `every_byte`, data objects are only checked for their sizes.
     """
-    checked = {} if checked is None else checked
+    if checked is None:
+        checked = {}
     try:
-        checkpoint = Checkpoint(checkpoint) if isinstance(checkpoint, Folder) else checkpoint
+        if isinstance(checkpoint, Folder):
+            checkpoint = Checkpoint(checkpoint)
         for table, tensors in checkpoint.spreads():
             _check_table(checkpoint, table, tensors)
-        base = checkpoint.base if checkpoint.manifest.base else None
+        base = None
+        if checkpoint.manifest.base:
+            base = checkpoint.base
     except DamageError as error:
         return [Damage(str(error), [])]
     found: list[Damage] = []
@@ -58,7 +62,9 @@ def verify(
             for stream in dict.fromkeys([own, *(extent.stream for extent in extents)]):
                 held = _apart([extent for extent in extents if extent.stream is stream and extent.end > extent.start])
                 damage = _verify_objects(stream, held, stream is own, every_byte, on_bytes, checked)
-                whose = f"its base {base.path} is not sound: " if base and stream is not own else ""
+                whose = ""
+                if base and stream is not own:
+                    whose = f"its base {base.path} is not sound: "
                 found += [Damage(whose + problem, tensors) for problem, tensors in damage]
         except DamageError as error:
             found.append(Damage(str(error), [format_name(name) for name, _, _ in pieces]))
@@ -134,7 +140,8 @@ def _apart(extents: list[Extent]) -> list[Extent]:
     extents = sorted(extents, key=lambda extent: extent.start)
     for first, second in itertools.pairwise(extents):
         if second.start < first.end:
-            url, names = first.stream.folder.url_of(part_name(first.stream.rank)), (first.name, second.name)
+            url = first.stream.folder.url_of(part_name(first.stream.rank))
+            names = (first.name, second.name)
             raise DamageError(f"{url} is malformed: its pieces of {' and '.join(map(format_name, names))} overlap")
     return extents
 
@@ -155,7 +162,8 @@ def _verify_objects(
             holders.setdefault(number, []).append(format_name(extent.name))
 
     def check(number: int) -> Damage | None:
-        place, expected = stream.folder / data_name(stream.rank, number), part.size_of(number)
+        place = stream.folder / data_name(stream.rank, number)
+        expected = part.size_of(number)
         if place.url not in checked:
             try:
                 stream.check_size(number)
@@ -165,7 +173,9 @@ def _verify_objects(
             except DamageError as error:
                 checked[place.url] = str(error)
             on_bytes(expected)
-        return Damage(problem, holders[number]) if (problem := checked[place.url]) else None
+        if problem := checked[place.url]:
+            return Damage(problem, holders[number])
+        return None
 
     found: list[Damage] = []
     numbers = sorted(holders)

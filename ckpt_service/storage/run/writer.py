@@ -62,7 +62,9 @@ class Writer:
     """Writes under a claim. `sequence` is the last one that may have been used in the claim's epoch."""
 
     def __init__(self, run: Run, claim: Claim, sequence: int = 0) -> None:
-        self.run, self.claim, self.sequence = run, claim, sequence
+        self.run = run
+        self.claim = claim
+        self.sequence = sequence
         self.marks = Marks(run, epoch_name(claim.epoch))
         self._offered: set[Attempt] = set()  # whose manifests may have been written
 
@@ -125,7 +127,9 @@ class Writer:
             self.check()
             self._check_not_pruned(attempt)
         except CheckpointError as cause:
-            return error if isinstance(cause, StorageError) else cause
+            if isinstance(cause, StorageError):
+                return error
+            return cause
         return error
 
     def record_head(self, target: Position | Source, position: Position) -> None:

@@ -34,7 +34,8 @@ def adopt(variables: Mapping[str, str]) -> None:
         from botocore.session import Session  # slow to import
 
         if profile in Session().available_profiles:
-            usable["AWS_PROFILE"] = os.environ["AWS_PROFILE"] = profile
+            usable["AWS_PROFILE"] = profile
+            os.environ["AWS_PROFILE"] = profile
     # The node's own keys would come before the job's identity, or be mixed with it.
     for name in _KEYS if usable.keys() & {*_IDENTITIES, *_KEYS} else ():
         if name not in usable:

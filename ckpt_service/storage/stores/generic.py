@@ -16,7 +16,8 @@ class GenericStore(Store):
 
     def __init__(self, fs: AbstractFileSystem, redact: Callable[[str], str]) -> None:
         """Take `fs` over, and turn its cache off: a cached listing would hide what other processes write."""
-        self._fs, self._redact = fs, redact
+        self._fs = fs
+        self._redact = redact
         fs.dircache = DirCache(use_listings_cache=False)
 
     def put(self, path: str, data: Bytes) -> None:
@@ -111,5 +112,8 @@ class GenericStore(Store):
             url = self._fs.unstrip_protocol(path)
             if action == "read" and isinstance(error, FileNotFoundError | NotADirectoryError):
                 raise MissingError(self._redact(f"{url} is missing")) from None
-            kind = VanishedError if action == "write" and isinstance(error, FileNotFoundError) else StorageError
+            if action == "write" and isinstance(error, FileNotFoundError):
+                kind = VanishedError
+            else:
+                kind = StorageError
             raise kind(self._redact(f"cannot {action} {url}: {type(error).__name__}: {error}")) from None

@@ -103,7 +103,8 @@ class LocalStore(Store):
         return not _is_on_own_disk([place, *place.parents])
 
     def wait_for(self, path: str) -> None:
-        folders, deadline = Path(path).parents, time.monotonic() + _CACHED_MISS_S
+        folders = Path(path).parents
+        deadline = time.monotonic() + _CACHED_MISS_S
         while not os.path.exists(path) and time.monotonic() < deadline and not _is_on_own_disk(folders):
             for folder in reversed(folders):
                 with suppress(OSError):
@@ -131,7 +132,10 @@ def _reporting(action: str, path: str) -> Iterator[None]:
     except OSError as error:
         if action == "read" and isinstance(error, FileNotFoundError | NotADirectoryError | IsADirectoryError):
             raise MissingError(f"{path} is missing") from error
-        kind = VanishedError if action == "write" and isinstance(error, FileNotFoundError) else StorageError
+        if action == "write" and isinstance(error, FileNotFoundError):
+            kind = VanishedError
+        else:
+            kind = StorageError
         raise kind(f"cannot {action} {path}: {explain(error)}") from error
 
 

@@ -40,14 +40,21 @@ class Location:
     def of(cls, url: str | os.PathLike[str], storage_options: Mapping[str, Any] | None = None) -> Self:
         if not isinstance(url, str | os.PathLike) or not os.fspath(url) or "\0" in os.fspath(url):
             raise CheckpointError(f"a URL or a path is needed, not {without_secrets(repr(url))}")
-        text, options = os.fspath(url), dict(storage_options or {})
+        text = os.fspath(url)
+        options = dict(storage_options or {})
         if text.startswith(("s3:/", "gs:/", "http:/", "https:/")) and not _URL.fullmatch(text):
             shown = without_secrets(text.replace(":/", "://", 1)).replace("://", ":/", 1)
             raise CheckpointError(f"{shown} has lost a slash. Write two, in a string and not in a pathlib.Path")
         match = _URL.fullmatch(text)
-        protocol, path = (match[1].lower(), match[2]) if match else ("file", text)
+        if match:
+            protocol = match[1].lower()
+            path = match[2]
+        else:
+            protocol = "file"
+            path = text
         if protocol in ("file", "local"):
-            path = path.removeprefix("localhost") if match and path.startswith("localhost/") else path
+            if match and path.startswith("localhost/"):
+                path = path.removeprefix("localhost")
             path = os.path.realpath(os.path.expanduser(path))
             return cls(path, "file", path, {})
         if protocol in ("s3", "s3a"):
@@ -63,7 +70,9 @@ class Location:
     @property
     def target_url(self) -> str:
         """What gives this location again, in any process. It may hold secrets."""
-        return self.url if self.protocol in ("file", "s3") else self.target
+        if self.protocol in ("file", "s3"):
+            return self.url
+        return self.target
 
     def beside(self, url: str | os.PathLike[str], storage_options: Mapping[str, Any] | None = None) -> "Location":
         """Another location, which has our options if it has our protocol and none of its own."""
@@ -102,9 +111,11 @@ class Location:
         from ckpt_service.storage.stores.s3 import S3Store  # slow to import
 
         global _last_s3
-        last, wanted = _last_s3, (os.getpid(), self.options, patience_s)
+        last = _last_s3
+        wanted = (os.getpid(), self.options, patience_s)
         if last is None or last[0] != wanted:
-            last = _last_s3 = wanted, S3Store(self.options, patience_s, self.redact)
+            last = wanted, S3Store(self.options, patience_s, self.redact)
+            _last_s3 = last
         last[1].client.is_known |= is_known
         return last[1]
 

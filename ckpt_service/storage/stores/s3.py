@@ -70,7 +70,10 @@ class S3Store(Store):
         def attempt() -> bytes:
             with _body_of(self.client.call("get_object", **_address(path))) as body:
                 if (body.length or 0) <= max_bytes:
-                    data = body.read() if body.length is not None else b"".join(_chunks(body, max_bytes))
+                    if body.length is not None:
+                        data = body.read()
+                    else:
+                        data = b"".join(_chunks(body, max_bytes))
                     if len(data) <= max_bytes:
                         return data
             raise too_large(f"s3://{path}", max_bytes)
@@ -143,7 +146,8 @@ class S3Store(Store):
 
     def _delete_batch(self, paths: Sequence[str]) -> Sequence[str]:
         """Returns those that are not known to be gone. Each gets a request of its own, which explains any failure."""
-        bucket, keys = _address(paths[0])["Bucket"], [{"Key": _address(path)["Key"]} for path in paths]
+        bucket = _address(paths[0])["Bucket"]
+        keys = [{"Key": _address(path)["Key"]} for path in paths]
 
         def attempt() -> set[str]:
             try:
@@ -155,7 +159,10 @@ class S3Store(Store):
             return {f"{bucket}/{item['Key']}" for item in reply.get("Deleted", ())}
 
         is_batch = len(paths) > 1 and all(path.startswith(f"{bucket}/") and path.isprintable() for path in paths)
-        gone = self.client.retry("delete", paths[0], attempt) if is_batch else set()
+        if is_batch:
+            gone = self.client.retry("delete", paths[0], attempt)
+        else:
+            gone = set()
         return [path for path in paths if path not in gone]
 
     def _read(self, path: str, span: range, buffer: memoryview, take: Callable[[int, int], None]) -> int:
@@ -250,8 +257,10 @@ def _fill(into: memoryview, body: Any) -> int:
     tls = getattr(body.fp and body.fp.raw._sock, "_sslobj", None)
     if tls is None or (body.length or 0) < len(into):
         return body.readinto(into)
-    filled = buffered = body.readinto(into[: len(body.peek())])
-    read, wanted = tls.read, len(into)
+    filled = body.readinto(into[: len(body.peek())])
+    buffered = filled
+    read = tls.read
+    wanted = len(into)
     while filled < wanted and (count := read(wanted - filled, into[filled:])):
         filled += count
     body.length -= filled - buffered

@@ -28,7 +28,9 @@ _STALL_S = 30.0
 _FIRST_CONTACT_S = 8.0
 _RENEW_EVERY_S = 1.0
 # Each part of an upload has only as long to leave as a connection has to open, so parts grow only on a fast link.
-_SEND_BYTES, _MAX_SEND_BYTES, _QUICK_S = 128 << 10, 8 << 20, 0.1
+_SEND_BYTES = 128 << 10
+_MAX_SEND_BYTES = 8 << 20
+_QUICK_S = 0.1
 _KEYS = "aws_access_key_id", "aws_secret_access_key", "aws_session_token"
 
 # The last ones come with a 400, from S3 itself or from the KMS behind it. So do those that speak of throttling.
@@ -63,13 +65,22 @@ class Body(SeekableReader):
 
     def __init__(self, data: Bytes) -> None:
         super().__init__(len(data))
-        self._data, self._part_bytes, self._read_at = memoryview(data), _SEND_BYTES, time.monotonic()
+        self._data = memoryview(data)
+        self._part_bytes = _SEND_BYTES
+        self._read_at = time.monotonic()
 
     def read(self, size: int = -1) -> memoryview:
-        before, self._read_at = self._read_at, time.monotonic()
+        before = self._read_at
+        self._read_at = time.monotonic()
         is_quick = self._read_at < before + _QUICK_S
-        self._part_bytes = min(2 * self._part_bytes, _MAX_SEND_BYTES) if is_quick else _SEND_BYTES
-        chunk = self._data[self.at :] if size < 0 else self._data[self.at : self.at + max(size, self._part_bytes)]
+        if is_quick:
+            self._part_bytes = min(2 * self._part_bytes, _MAX_SEND_BYTES)
+        else:
+            self._part_bytes = _SEND_BYTES
+        if size < 0:
+            chunk = self._data[self.at :]
+        else:
+            chunk = self._data[self.at : self.at + max(size, self._part_bytes)]
         self.at += len(chunk)
         return chunk
 
@@ -80,30 +91,43 @@ class Client:
     def __init__(self, options: Mapping[str, Any], patience_s: float, redact: Callable[[str], str]) -> None:
         self._fs = S3FileSystem(**{**options, "skip_instance_cache": True})
         self._extras = {**self._fs.s3_additional_kwargs, **self._fs.req_kw}
-        self._patience_s, self._redact = patience_s, redact
+        self._patience_s = patience_s
+        self._redact = redact
         self._stall_s = min(_STALL_S, patience_s / 4)
         self._renewing = threading.Lock()
-        self._has_answered = self._has_served = self.is_known = self._lacks_credentials = False
+        self._has_answered = False
+        self._has_served = False
+        self.is_known = False
+        self._lacks_credentials = False
         self._connect()
 
     def call(self, method: str, quiet_s: float = 0, /, **fields: Any) -> Any:
         """Try a request once. The server may work on it for `quiet_s` without sending a byte."""
-        client = _client_of(self._fs, quiet_s) if quiet_s else self._client
+        if quiet_s:
+            client = _client_of(self._fs, quiet_s)
+        else:
+            client = self._client
         accepted = client.meta.service_model.operation_model(client.meta.method_to_api_mapping[method]).input_shape
         extras = {name: value for name, value in self._extras.items() if name in accepted.members}
-        body = {"Body": Body(fields["Body"])} if "Body" in fields else {}
+        body = {}
+        if "Body" in fields:
+            body = {"Body": Body(fields["Body"])}
         return getattr(client, method)(**extras | fields | body)
 
     def request(self, action: str, path: str, method: str, **fields: Any) -> Any:
         return self.retry(action, path, lambda: self.call(method, **fields))
 
     def retry(self, action: str, path: str, attempt: Callable[[], T]) -> T:
-        failed_at, pause_s = None, 0.05
+        failed_at = None
+        pause_s = 0.05
         if self._lacks_credentials:
             self._reconnect(0)
         while True:
             is_there = self._has_answered or self.is_known
-            patience_s = self._patience_s if is_there else min(self._patience_s, _FIRST_CONTACT_S)
+            if is_there:
+                patience_s = self._patience_s
+            else:
+                patience_s = min(self._patience_s, _FIRST_CONTACT_S)
             began = time.monotonic()
             try:
                 result = attempt()
@@ -125,11 +149,14 @@ class Client:
                 time.sleep(pause_s * _jitter.uniform(0.5, 1))
                 pause_s = min(2 * pause_s, 4.0, patience_s / 8)
             else:
-                self._has_answered, self._has_served, self._lacks_credentials = True, True, False
+                self._has_answered = True
+                self._has_served = True
+                self._lacks_credentials = False
                 return result
 
     def _connect(self) -> None:
-        self._client, self._connected_at = _client_of(self._fs, self._stall_s), time.monotonic()
+        self._client = _client_of(self._fs, self._stall_s)
+        self._connected_at = time.monotonic()
 
     def _renew_credentials(self, error: Exception) -> bool:
         """Read the credentials again, which a client does only once. False if there can be no newer ones."""
@@ -161,10 +188,16 @@ def _client_of(fs: S3FileSystem, stall_s: float) -> Any:
         "s3": {"payload_signing_enabled": False, **given.get("s3", {})},
         **({"signature_version": UNSIGNED} if fs.anon else {}),
     }
-    session, keys, region = Session(**fs.kwargs), (fs.key, fs.secret, fs.token), None
+    session = Session(**fs.kwargs)
+    keys = (fs.key, fs.secret, fs.token)
+    region = None
     if fs.session:
-        session, region = Session(profile=fs.session.profile), fs.session.get_config_variable("region")
-        keys = keys if fs.key or fs.anon else sync(fs.loop, _keys_of, fs.session)
+        session = Session(profile=fs.session.profile)
+        region = fs.session.get_config_variable("region")
+        if fs.key or fs.anon:
+            keys = keys
+        else:
+            keys = sync(fs.loop, _keys_of, fs.session)
     arguments = {"endpoint_url": fs.endpoint_url, "use_ssl": fs.use_ssl, **dict(zip(_KEYS, keys, strict=True))}
     arguments["region_name"] = given.get("region_name", region)
     return session.create_client("s3", config=Config(**config), **arguments | fs.client_kwargs)
@@ -172,11 +205,15 @@ def _client_of(fs: S3FileSystem, stall_s: float) -> Any:
 
 async def _keys_of(session: Any) -> tuple[str | None, ...]:
     credentials = await session.get_credentials()
-    return tuple(await credentials.get_frozen_credentials())[:3] if credentials else (None,) * 3
+    if credentials:
+        return tuple(await credentials.get_frozen_credentials())[:3]
+    return (None,) * 3
 
 
 def status_of(error: Exception) -> int | None:
-    return error.response["ResponseMetadata"]["HTTPStatusCode"] if isinstance(error, boto.ClientError) else None
+    if not isinstance(error, boto.ClientError):
+        return None
+    return error.response["ResponseMetadata"]["HTTPStatusCode"]
 
 
 def is_refusal_of_form(error: Exception) -> bool:
@@ -187,7 +224,9 @@ def is_refusal_of_form(error: Exception) -> bool:
 
 
 def _code(error: Exception) -> str:
-    return error.response.get("Error", {}).get("Code", "") if isinstance(error, boto.ClientError) else ""
+    if not isinstance(error, boto.ClientError):
+        return ""
+    return error.response.get("Error", {}).get("Code", "")
 
 
 def _is_missing(error: Exception) -> bool:
@@ -213,5 +252,7 @@ def _explain(error: Exception) -> str:
         cause = inner
     if isinstance(cause, TimeoutError) and not isinstance(error, boto.ConnectTimeoutError):
         return "no byte moved for too long"
-    beneath = f": {explain(cause)}" if cause is not error and isinstance(cause, OSError) else ""
+    beneath = ""
+    if cause is not error and isinstance(cause, OSError):
+        beneath = f": {explain(cause)}"
     return f"{type(error).__name__}: {error}{beneath}"

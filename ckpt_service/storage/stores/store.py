@@ -179,7 +179,8 @@ class SeekableReader(io.RawIOBase):
     """The bookkeeping of a read-only file of `size` bytes. A subclass reads from `at`."""
 
     def __init__(self, size: int) -> None:
-        self.size, self.at = size, 0
+        self.size = size
+        self.at = 0
 
     def readable(self) -> bool:
         return True

@@ -34,7 +34,9 @@ def _driver(keeps_gil: bool) -> Any:
         driver = (ctypes.PyDLL if keeps_gil else ctypes.CDLL)("libcuda.so.1")
     except OSError:
         return None
-    return driver if torch.version.cuda else None
+    if not torch.version.cuda:
+        return None
+    return driver
 
 
 def has_driver() -> bool:

@@ -82,7 +82,10 @@ class Graph:
 
     def _add(self, function: str, *arguments: Any) -> None:
         node = c_void_p()
-        after = (byref(self._last_node), c_size_t(1)) if self._last_node else (None, c_size_t(0))
+        if self._last_node:
+            after = (byref(self._last_node), c_size_t(1))
+        else:
+            after = (None, c_size_t(0))
         cuda.call(function, byref(node), self._graph, *after, *arguments, keeps_gil=True)
         self._last_node = node
 

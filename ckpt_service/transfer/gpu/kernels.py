@@ -41,7 +41,8 @@ class Placed:
 
     def __init__(self, table: Tensor, origins: Ints) -> None:
         self._held = table, upload(table.device, origins)
-        self._table, self._origins = table.data_ptr(), self._held[1].data_ptr()
+        self._table = table.data_ptr()
+        self._origins = self._held[1].data_ptr()
         self.rows = range(len(table))
 
     def move_to(self, origins: Ints) -> None:

@@ -114,8 +114,11 @@ def _hash(source, address, size, found, constants, kinds, flags, copies: tl.cons
     shift = (8 * skipped).to(tl.uint64)
     for number in tl.range(quick, rounds - 1, loop_unroll_factor=4):
         at = words + 128 * number + places
-        first_word, second, third = tl.load(at), tl.load(at + 1), tl.load(at + 2, mask=shift != 0, other=0)
-        even, odd = _shifted(first_word, second, shift), _shifted(second, third, shift)
+        first_word = tl.load(at)
+        second = tl.load(at + 1)
+        third = tl.load(at + 2, mask=shift != 0, other=0)
+        even = _shifted(first_word, second, shift)
+        odd = _shifted(second, third, shift)
         even_sum = _scrambled(even_sum + _stripes(even, even_key, odd), even_mask)
         odd_sum = _scrambled(odd_sum + _stripes(odd, odd_key, even), odd_mask)
         if scans:
@@ -164,7 +167,8 @@ def _copy(source, target, size):
 
 @triton.jit
 def _move(source, target, count, kind: tl.constexpr):
-    sources, targets = source.to(tl.pointer_type(kind)), target.to(tl.pointer_type(kind))
+    sources = source.to(tl.pointer_type(kind))
+    targets = target.to(tl.pointer_type(kind))
     at = tl.arange(0, 512)
     for first in range(0, count.to(tl.int32), 512):
         is_inside = at < count.to(tl.int32) - first

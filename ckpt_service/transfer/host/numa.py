@@ -20,5 +20,7 @@ def cpus_near(device: torch.device) -> set[int] | None:
     with suppress(OSError, ValueError):
         mask = int((PCI_DEVICES / address / "local_cpus").read_text().replace(",", ""), 16)
         near = {cpu for cpu in allowed if mask >> cpu & 1}
-        return near if near and near != allowed else None
+        if near and near != allowed:
+            return near
+        return None
     return None

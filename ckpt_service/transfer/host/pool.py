@@ -45,13 +45,16 @@ class Pool:
     def view(self, number: int, offset: int, count: int) -> memoryview | None:
         """Part of a buffer that this process has written."""
         is_mine = self._is_ready(number, offset + count, None)
-        return self._arena.view(number, offset + count)[offset:] if is_mine else None
+        if not is_mine:
+            return None
+        return self._arena.view(number, offset + count)[offset:]
 
     def warm(self, total_bytes: int, device: torch.device | None, cpus: set[int] | None = None) -> None:
         """Prepare buffers in the background, so that the first save does not wait for them, on the node of `cpus`."""
         # A last buffer that is needed only in part is left to the save, which knows how much.
         count = min(total_bytes // self.buffer_bytes, self._arena.buffers)
-        cold, self._warmed = range(self._warmed, count), max(self._warmed, count)
+        cold = range(self._warmed, count)
+        self._warmed = max(self._warmed, count)
         args = iter(cold), device, cpus
         for _ in cold[:_WARMERS]:
             self._warmers.append(threading.Thread(target=self._warm, args=args, name="ckpt-warm", daemon=True))

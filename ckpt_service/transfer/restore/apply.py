@@ -33,7 +33,8 @@ class Restoration:
         world_size: int,
         buffers: str | None = None,
     ) -> None:
-        self._plan = plan = RestorePlan(saved, rank, world_size, strict, buffers)
+        plan = RestorePlan(saved, rank, world_size, strict, buffers)
+        self._plan = plan
         self.leftovers = plan.leftovers
         try:
             with torch.no_grad():

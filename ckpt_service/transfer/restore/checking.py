@@ -13,12 +13,15 @@ from ckpt_service.transfer.restore.plan import Fetch
 
 def landing_device(fetch: Fetch) -> torch.device | None:
     """Give the device of a fetch's targets, if there is one and each of them takes whole blocks as they are stored."""
-    stream, devices = fetch.stream, {copy.target.device for copy in fetch.copies}
+    stream = fetch.stream
+    devices = {copy.target.device for copy in fetch.copies}
     if not (isinstance(stream, RankStream) and stream.part.version > 1 and len(devices) == 1):
         return None
     edges = [edge for copy in fetch.copies for edge in (copy.start, copy.end)]
     is_whole = stream.part.blocks[stream.part.blocks.searchsorted(edges)].tolist() == edges
-    return devices.pop() if is_whole and all(copy.is_bytes for copy in fetch.copies) else None
+    if is_whole and all(copy.is_bytes for copy in fetch.copies):
+        return devices.pop()
+    return None
 
 
 def unsound_on_gpu(fetches: Sequence[Fetch], device: torch.device, kernels: Kernels) -> list[Fetch]:
@@ -38,7 +41,8 @@ def unsound_on_gpu(fetches: Sequence[Fetch], device: torch.device, kernels: Kern
             owners = np.repeat(np.arange(len(counts)), counts)
             blocks = np.arange(len(owners)) + (firsts + counts - counts.cumsum())[owners]
             table = upload(device, owners, edges[blocks] - starts[owners], edges[blocks + 1] - edges[blocks])
-            placed, found = Placed(table, addresses), torch.empty(len(blocks), dtype=torch.int64, device=device)
+            placed = Placed(table, addresses)
+            found = torch.empty(len(blocks), dtype=torch.int64, device=device)
             kernels.hash(Queue(torch.cuda.current_stream()), placed, found)
             is_sound = as_hashes(found.cpu()) == stream.part.checksums[blocks]
             stream.was_read[blocks[is_sound]] = True

@@ -30,15 +30,20 @@ _STREAMED_BYTES = 2 << 30
 def run_fetches(fetches: Sequence[Fetch], on_progress: OnProgress | None = None) -> None:
     """Read, check and place the bytes, and return when all are on their devices. Each thread needs one buffer."""
     devices = devices_of(fetches)
-    device, nbytes = next(iter(devices), None), [fetch.end - fetch.start for fetch in fetches]
-    kernels = kernels_for(device) if device and sum(nbytes) >= _GPU_CHECK_BYTES else None
-    lanes, tally = Lanes(max(nbytes, default=0), device), Tally(sum(nbytes), on_progress)
+    device = next(iter(devices), None)
+    nbytes = [fetch.end - fetch.start for fetch in fetches]
+    kernels = None
+    if device and sum(nbytes) >= _GPU_CHECK_BYTES:
+        kernels = kernels_for(device)
+    lanes = Lanes(max(nbytes, default=0), device)
+    tally = Tally(sum(nbytes), on_progress)
     unchecked: list[Fetch] = []  # that are to be checked on the GPU
 
     def jobs(queue: cuda.Queue | None) -> Iterator[Callable[[], None]]:
         streamed: list[Fetch] = []
         for fetch in fetches:
-            view, landing = _place_unchecked(fetch, queue), landing_device(fetch)
+            view = _place_unchecked(fetch, queue)
+            landing = landing_device(fetch)
             if not (kernels and landing == device):
                 yield functools.partial(check_on_host, fetch, view, landing)
                 continue
@@ -75,7 +80,9 @@ def run_fetches(fetches: Sequence[Fetch], on_progress: OnProgress | None = None)
         with torch.cuda.device(device or -1):
             # Kernels still queued on other streams may be using, or about to initialise, the targets.
             synchronize(devices)
-            queue = cuda.Queue(torch.cuda.current_stream()) if devices and cuda.has_driver() else None
+            queue = None
+            if devices and cuda.has_driver():
+                queue = cuda.Queue(torch.cuda.current_stream())
             in_parallel(operator.call, jobs(queue))
             if kernels and device and (unsound := unsound_on_gpu(unchecked, device, kernels)):
                 lanes.close()
@@ -112,7 +119,9 @@ def synchronize(devices: Iterable[torch.device]) -> None:
 def _place_unchecked(fetch: Fetch, queue: cuda.Queue | None) -> memoryview | None:
     """What is in memory already crosses the bus while it is being checked, and is written again if that fails."""
     stored = fetch.stream
-    view = stored.unchecked_view(fetch.start, fetch.end - fetch.start) if isinstance(stored, RankStream) else None
+    view = None
+    if isinstance(stored, RankStream):
+        view = stored.unchecked_view(fetch.start, fetch.end - fetch.start)
     if view:
         place_all(fetch, torch.frombuffer(view, dtype=torch.uint8), queue)
     return view

@@ -21,7 +21,8 @@ class Lane:
     """
 
     def __init__(self, nbytes: int, device: torch.device | None) -> None:
-        self._device, self._queue = device, None
+        self._device = device
+        self._queue = None
         memory = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE)
         with suppress(OSError):
             memory.madvise(mmap.MADV_HUGEPAGE)  # far fewer pages to fault in and to pin
@@ -51,7 +52,9 @@ class Lane:
 
     def stream(self, neighbours: list[Fetch]) -> bool:
         """Take fetches of plain bytes from one object to the GPU, unchecked. Returns False if the object is short."""
-        stored, queue, scratch = neighbours[0].stream, self._queue, self._scratch.data_ptr()
+        stored = neighbours[0].stream
+        queue = self._queue
+        scratch = self._scratch.data_ptr()
         assert isinstance(stored, RankStream) and queue
         copies = [(copy.start, copy.end, copy.target.data_ptr()) for fetch in neighbours for copy in fetch.copies]
 
@@ -66,7 +69,8 @@ class Lane:
 
 class Lanes:
     def __init__(self, nbytes: int, device: torch.device | None) -> None:
-        self._nbytes, self._device = nbytes, device
+        self._nbytes = nbytes
+        self._device = device
         self._lanes: dict[tuple[threading.Thread, int], Lane] = {}
 
     def own(self, max_bytes: int | None = None) -> Lane:

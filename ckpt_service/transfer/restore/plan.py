@@ -101,7 +101,8 @@ def _copies_of(
             raise DamageError(f"{saved.path} is malformed: its pieces of {format_name(name)} overlap or leave a gap")
         for piece, slab, box in found:
             start = piece.offset + _offset_in(slab, box) * dtype.itemsize
-            target, stream = _view(shard, wanted, box), piece.stream
+            target = _view(shard, wanted, box)
+            stream = piece.stream
             cut = _cut(start, dtype, slab.strides, target, stream.block_bytes, windows(stream))
             copies.setdefault(stream, []).extend(copy._replace(name=name) for copy in cut)
     return copies
@@ -115,11 +116,14 @@ def _is_one_run(pieces: Sequence[StoredPiece], shard: Shard, info: TensorInfo) -
 
 def _windows(stream: Stream) -> Sequence[int]:
     """The edges that no copy of plain bytes crosses."""
-    return stream.part.windows(FETCH_BYTES) if isinstance(stream, RankStream) else range(0, stream.size, FETCH_BYTES)
+    if isinstance(stream, RankStream):
+        return stream.part.windows(FETCH_BYTES)
+    return range(0, stream.size, FETCH_BYTES)
 
 
 def _cut_bytes(start: int, target: Tensor, windows: Sequence[int]) -> Iterator[Copy]:
-    data, end = bytes_of(target), start + target.nbytes
+    data = bytes_of(target)
+    end = start + target.nbytes
     edges = [start, *windows[bisect.bisect_right(windows, start) : bisect.bisect_left(windows, end)], end]
     for low, high in itertools.pairwise(edges) if end > start else ():
         yield Copy(low, high, torch.uint8, (1,), data if len(edges) == 2 else data[low - start : high - start])
@@ -138,13 +142,17 @@ def _covers(boxes: tuple[Region, ...], outer: Region) -> bool:
 
 
 def _offset_in(slab: Slab, box: Region, strides: Shape | None = None) -> int:
-    strides = slab.strides if strides is None else strides
+    if strides is None:
+        strides = slab.strides
     return slab.offset + dot(box.starts, strides) - dot(slab.box.starts, strides)
 
 
 def _view(shard: Shard, wanted: Slab, box: Region) -> Tensor:
     tensor = shard.tensor
-    strides = wanted.strides if shard.region.flat else tensor.stride()
+    if shard.region.flat:
+        strides = wanted.strides
+    else:
+        strides = tensor.stride()
     return tensor.as_strided(box.sizes, strides, int(tensor.storage_offset()) + _offset_in(wanted, box, strides))
 
 
@@ -152,7 +160,8 @@ def _cut(
     start: int, dtype: torch.dtype, strides: Shape, target: Tensor, block_bytes: int, windows: Sequence[int]
 ) -> Iterator[Copy]:
     """Cut a copy until each part fits in a request, and skips no more than a block or two."""
-    sizes, size = tuple(target.shape), dtype.itemsize
+    sizes = tuple(target.shape)
+    size = dtype.itemsize
     end = start + extent(sizes, strides) * size
     long = [dim for dim in range(len(sizes)) if sizes[dim] > 1]
     dense = dense_strides(sizes)
@@ -165,7 +174,9 @@ def _cut(
         inner_bytes = end - start - (sizes[dim] - 1) * stride_bytes
         sparse = stride_bytes - inner_bytes >= 2 * block_bytes
         if sparse or end - start > _STRIDED_BYTES:
-            count = 1 if sparse else max(1, (_STRIDED_BYTES - inner_bytes) // stride_bytes)
+            count = 1
+            if not sparse:
+                count = max(1, (_STRIDED_BYTES - inner_bytes) // stride_bytes)
             for at in range(0, sizes[dim], count):
                 part = target.narrow(dim, at, min(count, sizes[dim] - at))
                 yield from _cut(start + at * stride_bytes, dtype, strides, part, block_bytes, windows)
@@ -175,12 +186,15 @@ def _cut(
 
 def _coalesce(stream: Stream, copies: list[Copy], is_plenty: bool) -> list[Fetch]:
     fetches: list[Fetch] = []
-    block, size = stream.block_bytes, stream.size
+    block = stream.block_bytes
+    size = stream.size
     blocks: Sequence[int] = range(0, size + block, block)
     objects: Sequence[int] = ()
     longest = FETCH_BYTES
     if isinstance(stream, RankStream):
-        blocks, objects, longest = stream.part.blocks.data, stream.part.objects.data, FETCH_BYTES * (1 + is_plenty)
+        blocks = stream.part.blocks.data
+        objects = stream.part.objects.data
+        longest = FETCH_BYTES * (1 + is_plenty)
     for copy in sorted(copies, key=lambda copy: copy.start):
         start = blocks[bisect.bisect_right(blocks, copy.start) - 1]
         end = min(blocks[min(bisect.bisect_left(blocks, copy.end), len(blocks) - 1)], size)

@@ -36,7 +36,9 @@ class Ring:
         self._rounds = _rounds(fetches, position, size)
         self._devices = devices_of(fetches)
         self._device = next(iter(self._devices), None)
-        self._kernels = kernels_for(self._device) if self._device else None
+        self._kernels = None
+        if self._device:
+            self._kernels = kernels_for(self._device)
         self._unchecked: list[Fetch] = []  # that are to be checked on the GPU, where they have landed
         self._has_failed = threading.Event()
         self.threads = min(THREADS, len(self._rounds))
@@ -88,7 +90,9 @@ class Ring:
     def _obtain(self, fetch: Fetch, into: memoryview, link: Link | None) -> int:
         """Take a fetch from the rank before, or else from storage. Returns the digest to pass on with it."""
         stream = fetch.stream
-        digest = link.receive(_label(fetch), into) if link else None
+        digest = None
+        if link:
+            digest = link.receive(_label(fetch), into)
         if not isinstance(stream, RankStream):  # another format has no checksums, so its reader makes one
             if digest is not None and xxh3_64_intdigest(into) == digest:
                 return digest

@@ -96,7 +96,10 @@ class Sharing:
     def seated(self, readings: Sequence[Reading], seats: Sequence[Seat]) -> Iterator[Links]:
         """Link up with the other ranks of these seats, and give the links with which to run the readings."""
         successors = {name: seat.successor for seat in seats for one in readings for name in one.take_seat(seat)}
-        links = self._links = self._listener.link_up(successors) if self._listener else {}
+        links = {}
+        if self._listener:
+            links = self._listener.link_up(successors)
+        self._links = links
         try:
             yield links
         finally:
@@ -112,4 +115,5 @@ class Sharing:
     def stop_listening(self) -> None:
         if self._listener:
             self._listener.close()
-        self.host = self._listener = None
+        self.host = None
+        self._listener = None

@@ -51,7 +51,8 @@ class Update:
         loaded: Loaded,
         buffers: str | None,
     ) -> None:
-        self._plan, self._loaded = (plan := RestorePlan(saved, 0, 1, strict, buffers)), loaded
+        self._plan = (plan := RestorePlan(saved, 0, 1, strict, buffers))
+        self._loaded = loaded
         try:
             self._prepare, _ = entries.plan_restore(plan, state, only)
             # A cast that overflows shows in the spare memory.
@@ -76,7 +77,8 @@ class Update:
             self._plan.undo.pop(0)()
 
     def write(self) -> None:
-        plan, targets = self._plan, [read.shard.tensor for read in self._stale]
+        plan = self._plan
+        targets = [read.shard.tensor for read in self._stale]
         may_fail = bool(plan.load_code or plan.finishers)
         with torch.inference_mode(any(target.is_inference() for target in targets)), torch.no_grad():
             self._prepare()
@@ -98,7 +100,8 @@ class Update:
 
     def _find_stale(self) -> list[Read]:
         """Pick the reads whose stored bytes have changed, or whose live bytes have: the program may write to them."""
-        reads, known = self._plan.reads, [self._loaded.get(place, (None, None)) for place in self._places]
+        reads = self._plan.reads
+        known = [self._loaded.get(place, (None, None)) for place in self._places]
         alike = [at for at, (content, _) in enumerate(known) if content == self._contents[at]]
         digests = _digests([reads[at] for at in alike])
         fresh = {at for at, digest in zip(alike, digests, strict=True) if digest == known[at][1]}

@@ -42,7 +42,8 @@ class Loader:
 
     @torch.inference_mode(False)
     def load(self, keys: Collection[str] | None, on_progress: OnProgress | None = None) -> dict[str, Any]:
-        entries, keys = self._saved.entries, chosen_keys(self._saved, keys)
+        entries = self._saved.entries
+        keys = chosen_keys(self._saved, keys)
         builders = {Entry.MODULE: self._module, Entry.OPTIMIZER: self._optimizer, Entry.PER_RANK: self._per_rank}
         nbytes = sum(info.nbytes for name, info in self._saved.tensors.items() if name[0] in keys)
         advice = "Choose keys with only=[...], restore it into a sharded model, or export it as safetensors"
@@ -79,7 +80,9 @@ class Loader:
                 f"the parts of {key} in {self._saved.path} differ in state that belongs to no parameter, so it has no "
                 "whole value. Leave its key out with only=[...], or restore it on the split that saved it"
             )
-        extras = self._value(part.extras) if part.extras else {}
+        extras = {}
+        if part.extras:
+            extras = self._value(part.extras)
         return {"state": state | part.other, "param_groups": groups} | extras
 
     def _per_rank(self, key: str) -> list[Any]:
@@ -98,7 +101,10 @@ class Loader:
             return built[label]
 
         saved = self._saved
-        parts = headers(saved, name[0]) if len(name) == 1 else [saved.value(name)]
+        if len(name) == 1:
+            parts = headers(saved, name[0])
+        else:
+            parts = [saved.value(name)]
         return union_of(
             codec.decode(data, saved.path, {"piece": piece}, cpu=True, objects=saved.objects) for data in parts
         )
@@ -111,7 +117,9 @@ class Loader:
                 f"{format_name(name)} in {saved.path} is different on each rank that saved it, and has no whole value. "
                 "Leave its key out with only=[...], or restore it on the layout that saved it"
             )
-        return self._tensor(name) if name in saved.tensors else self._value(name)
+        if name in saved.tensors:
+            return self._tensor(name)
+        return self._value(name)
 
     def _tensor(self, name: Name) -> Tensor:
         if name not in self._tensors:
@@ -119,7 +127,11 @@ class Loader:
             if name in self._saved.unequal:
                 self._item(name)
             # Weights are row-major, as other tools need them to be.
-            shape, order = info.shape, None if info.role in (Role.PARAMETER, Role.BUFFER) else info.order
-            tensor = self._tensors[name] = empty_in_order(shape, order, self._plan.dtype(name), "cpu")
+            shape = info.shape
+            order = None
+            if info.role not in (Role.PARAMETER, Role.BUFFER):
+                order = info.order
+            tensor = empty_in_order(shape, order, self._plan.dtype(name), "cpu")
+            self._tensors[name] = tensor
             self._plan.reads.append(Read(name, Shard(shape, Region.whole(shape), tensor.detach())))
         return self._tensors[name]

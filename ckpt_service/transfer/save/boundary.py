@@ -33,11 +33,15 @@ class Boundary:
     """
 
     def __init__(self, description: Description, geometry: Geometry, check_finite: bool = False) -> None:
-        self.description, self.geometry, tensors = description, geometry, description.tensors
+        self.description = description
+        self.geometry = geometry
+        tensors = description.tensors
         self.sources = {at: _resolved(tensors[at].detach()) for at in geometry.detached}
         self.starts, self.addresses = np.zeros((2, len(tensors)), np.int64)
         # These keep the memory, if the program gives a tensor other data. A detached tensor costs several times more.
-        self._storages = list(map(Tensor.untyped_storage, tensors)) if geometry.is_direct.any() else []
+        self._storages = []
+        if geometry.is_direct.any():
+            self._storages = list(map(Tensor.untyped_storage, tensors))
         if self._storages:
             self.addresses = np.fromiter(map(Tensor.data_ptr, tensors), np.int64, len(tensors)) * geometry.is_direct
             doubtful = np.flatnonzero((self.addresses < _MAX_OFFSET) & geometry.is_direct & (geometry.sizes > 0))
@@ -73,7 +77,8 @@ class Boundary:
         process's use of its GPU.
         """
         storages = list(map(self._storages.__getitem__, pieces))
-        addresses = self._addresses = self._addresses or self.addresses.tolist()
+        addresses = self._addresses or self.addresses.tolist()
+        self._addresses = addresses
         spans = zip(pieces, map(UntypedStorage.data_ptr, storages), map(UntypedStorage.nbytes, storages), strict=True)
         return [at for at, start, nbytes in spans if not start <= addresses[at] < start + nbytes]
 
@@ -96,7 +101,9 @@ class Boundary:
     def free_digests(self) -> bytes:
         """List what may differ between ranks, so that the coordinator has each store its own if it does."""
         description = self.description
-        pieces = enumerate(description.pieces) if description.world_size > 1 else ()
+        pieces = ()
+        if description.world_size > 1:
+            pieces = enumerate(description.pieces)
         rows = [
             (piece_key(piece.name), hash(piece.region) % 2**64, self.digests[at])
             for at, piece in pieces
@@ -135,11 +142,15 @@ def digests_of(tensors: Sequence[Tensor], block_bytes: int) -> Hashes:
     description = Description(1)
     for tensor in tensors:
         description.add(("",), Role.BOUND, bound_shard(tensor), Agreement.OWN, Changes.IN_STEP)
-    return Boundary(description, Geometry(description, block_bytes)).digests if tensors else np.zeros(0, np.uint64)
+    if tensors:
+        return Boundary(description, Geometry(description, block_bytes)).digests
+    return np.zeros(0, np.uint64)
 
 
 def _resolved(tensor: Tensor) -> Tensor:
-    return tensor.resolve_conj().resolve_neg() if tensor.is_conj() or tensor.is_neg() else tensor
+    if tensor.is_conj() or tensor.is_neg():
+        return tensor.resolve_conj().resolve_neg()
+    return tensor
 
 
 def _joined(tensors: list[Tensor]) -> Tensor:

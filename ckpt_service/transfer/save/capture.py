@@ -43,8 +43,10 @@ class Capture:
         self._catalog = catalog
         self._stages = stages
         self._unseen_bytes = unseen_bytes
-        self._is_early, self._is_late = ~is_late, is_late.copy()
-        self._is_early[boundary.geometry.cloned] = self._is_late[boundary.geometry.cloned] = False
+        self._is_early = ~is_late
+        self._is_late = is_late.copy()
+        self._is_early[boundary.geometry.cloned] = False
+        self._is_late[boundary.geometry.cloned] = False
         self.cuda_device = next(iter(boundary.reached), None)
         self.spoiled: list[Name] = []
         self._early_copied = threading.Event()
@@ -168,7 +170,8 @@ class Capture:
 
     def _sorted(self, route: Route, wanted: list[int]) -> tuple[list[int], list[int], list[int]]:
         """Sort objects into those with early pieces, those with late ones, and those whose sources are our own."""
-        early, late = route.objects_with(self._is_early), route.objects_with(self._is_late)
+        early = route.objects_with(self._is_early)
+        late = route.objects_with(self._is_late)
         found: tuple[list[int], list[int], list[int]] = [], [], []
         for number in wanted:
             found[0 if number in early else 1 if number in late else 2].append(number)

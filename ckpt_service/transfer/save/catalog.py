@@ -70,16 +70,23 @@ class Catalog:
         Those that have not changed go last, in objects of their own. Storage can then do without those objects if the
         base has the pieces, and a keeper finds the very same objects in its last snapshot.
         """
-        geometry, sizes = boundary.geometry, boundary.geometry.sizes
+        geometry = boundary.geometry
+        sizes = boundary.geometry.sizes
         is_written = np.frombuffer(ticket.writes, np.bool_, len(sizes))
-        keys = _numbered_keys(boundary.description, is_written) if boundary.description.has_repeats else self._keys
+        if boundary.description.has_repeats:
+            keys = _numbered_keys(boundary.description, is_written)
+        else:
+            keys = self._keys
         contents = mixed(boundary.digests, keys)
         is_settled, unchanged_bytes = self._compare_with_last(boundary, ticket.attempt.step, contents, is_written)
         in_base = np.isin(contents, self._bases.get(ticket.base, _NOTHING) if ticket.base else _NOTHING)
         in_base &= is_written & (sizes > 0)
         # A rank that would store more than it inherits stores all. If all ranks do, the checkpoint is a new base.
         inherits = bool(in_base.any() and 2 * sizes[in_base].sum() >= sizes[is_written].sum())
-        is_last = in_base if inherits else is_settled & (ticket.replicas is not None)
+        if inherits:
+            is_last = in_base
+        else:
+            is_last = is_settled & (ticket.replicas is not None)
 
         # A GPU gathers aligned pieces faster, so those of odd sizes, such as step counters, follow the others.
         places = np.arange(len(sizes))
@@ -89,15 +96,23 @@ class Catalog:
         pieces = pieces[is_written[pieces]]
         split = int(np.count_nonzero(~is_last[pieces]))
         wanted = geometry, pieces, keys[pieces], split, object_bytes
-        route = self._route = self._route if self._route and self._route.fits(*wanted) else Route(*wanted)
+        if self._route and self._route.fits(*wanted):
+            route = self._route
+        else:
+            route = Route(*wanted)
+        self._route = route
         part = replace(route.part, checksums=boundary.checksums[route.blocks])
 
         parts = {}
         if ticket.durable:
-            parts[Tier.STORAGE] = part.inheriting(split) if inherits else part
+            if inherits:
+                parts[Tier.STORAGE] = part.inheriting(split)
+            else:
+                parts[Tier.STORAGE] = part
             self._bases = {position: held for position, held in self._bases.items() if position == ticket.base}
             if not inherits:
-                self._bases[ticket.attempt.position], self._whole = contents[pieces], contents
+                self._bases[ticket.attempt.position] = contents[pieces]
+                self._whole = contents
         if ticket.replicas:
             parts[Tier.MEMORY] = part
         part = parts.get(Tier.MEMORY) or parts[Tier.STORAGE]
@@ -107,7 +122,8 @@ class Catalog:
         self, boundary: Boundary, step: int, contents: Hashes, is_written: Marks
     ) -> tuple[Marks, int]:
         """Mark the pieces that seem not to change, and count the bytes of those to write that are known not to."""
-        last, self._last = self._last, (step, contents)
+        last = self._last
+        self._last = (step, contents)
         is_later = last is not None and last[0] != step
         if last is None:  # a guess, which decides only where they lie
             is_settled = ~boundary.geometry.changes[Changes.IN_STEP]
@@ -119,7 +135,8 @@ class Catalog:
 
 def _numbered_keys(description: Description, is_written: Marks) -> Hashes:
     """Give the keys of a rank that has several pieces of one tensor. Only those that it writes are counted."""
-    counts, keys = Counter[Name](), []
+    counts = Counter[Name]()
+    keys = []
     for piece, counts_too in zip(description.pieces, is_written.tolist(), strict=True):
         keys.append(piece_key(piece.name, counts[piece.name]))
         counts[piece.name] += counts_too

@@ -42,7 +42,8 @@ class Geometry:
     """A *direct* piece is plain bytes on a GPU, which kernels read by address. Torch reads the others."""
 
     def __init__(self, description: Description, block_bytes: int) -> None:
-        self._key, self.block_bytes = _key_of(description), block_bytes
+        self._key = _key_of(description)
+        self.block_bytes = block_bytes
         tensors = description.tensors
         self.sizes = np.array([tensor.nbytes for tensor in tensors], np.int64)
         self.kinds = np.array([finite.kind_of(tensor.dtype) for tensor in tensors], np.int64)
@@ -73,7 +74,8 @@ class Geometry:
         return (self.places == self.devices.index(device)) & (self.sizes > 0)
 
     def _table(self, device: torch.device, pieces: Ints) -> Table:
-        blocks, numbers = self.blocks, self.blocks.within(pieces)
+        blocks = self.blocks
+        numbers = self.blocks.within(pieces)
         rows = upload(device, blocks.pieces[numbers], blocks.starts[numbers], blocks.sizes[numbers])
         return Table(numbers, rows, upload(device, self.kinds[blocks.pieces[numbers]]))
 

@@ -61,7 +61,8 @@ class Hashing:
     """
 
     def __init__(self, geometry: Geometry, addresses: Ints, sources: Sources, starts: Ints, check_finite: bool) -> None:
-        self._blocks, self._block_bytes = geometry.blocks, geometry.block_bytes
+        self._blocks = geometry.blocks
+        self._block_bytes = geometry.block_bytes
         self._kinds = geometry.kinds
         self._check_finite = check_finite
         self._is_not_finite = np.zeros(len(self._blocks.sizes), np.bool_)
@@ -107,7 +108,8 @@ class Hashing:
             self._launch(kernels, device, numbers, Placed(table, np.array([scratch.data_ptr()])), kinds)
 
     def _on_host(self, device: torch.device, sources: Sources, starts: Ints, pieces: Ints) -> None:
-        local, sizes = threading.local(), self._blocks.sizes
+        local = threading.local()
+        sizes = self._blocks.sizes
         if device.type == "cuda":
             torch.cuda.current_stream(device).synchronize()
 
@@ -115,7 +117,8 @@ class Hashing:
             if device.type == "cpu" and source.is_contiguous():
                 return host_view(source, start, count)
             if not hasattr(local, "scratch"):
-                nbytes, pin = TASK_BYTES + self._block_bytes, device.type == "cuda"
+                nbytes = TASK_BYTES + self._block_bytes
+                pin = device.type == "cuda"
                 with torch.inference_mode(False):
                     local.scratch = torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=pin)
             copy_span(local.scratch[:count], source, start)
@@ -123,7 +126,8 @@ class Hashing:
 
         def work(batch: tuple[Ints, list[tuple[int, int, range]]]) -> None:
             numbers, spans = batch
-            edges, found = edges_of(sizes[numbers]).tolist(), []
+            edges = edges_of(sizes[numbers]).tolist()
+            found = []
             # Pieces that lie side by side in one source, as hundreds of step counters do, are read together.
             for source, start, rows in _joined(spans, sources, starts, edges):
                 data = host_bytes(source, start, edges[rows.stop] - edges[rows.start])
@@ -164,7 +168,8 @@ def _joined(
 ) -> list[tuple[Tensor, int, range]]:
     joined: list[tuple[Tensor, int, range]] = []
     for piece, start, rows in spans:
-        source, start = sources[piece], start + int(starts[piece])
+        source = sources[piece]
+        start = start + int(starts[piece])
         if joined and (last := joined[-1])[0] is source and start - last[1] == edges[rows.start] - edges[last[2].start]:
             joined[-1] = source, last[1], range(last[2].start, rows.stop)
         else:

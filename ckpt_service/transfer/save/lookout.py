@@ -46,7 +46,8 @@ class Lookout:
         return Sightings([(piece.name, piece.finite is Finite.ALWAYS) for piece in found], list(self._varying))
 
     def _expect(self, boundary: Boundary) -> None:
-        description, expected = boundary.description, dict[int, Tensor]()
+        description = boundary.description
+        expected = dict[int, Tensor]()
         for at, (piece, tensor) in enumerate(zip(description.pieces, description.tensors, strict=True)):
             if piece.name in self._at_start:
                 expected[at] = self._at_start[piece.name].to(tensor.dtype)

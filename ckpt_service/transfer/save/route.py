@@ -39,7 +39,10 @@ class Route:
     """The stream has `pieces`, in that order, and the one at `split` starts an object."""
 
     def __init__(self, geometry: Geometry, pieces: Ints, keys: Hashes, split: int, object_bytes: int) -> None:
-        self.geometry, self.pieces, self._keys, self._cuts = geometry, pieces, keys, (split, object_bytes)
+        self.geometry = geometry
+        self.pieces = pieces
+        self._keys = keys
+        self._cuts = (split, object_bytes)
         self.part = Part.plan(keys, geometry.sizes[pieces], geometry.block_bytes, object_bytes, split)
         self.blocks = geometry.blocks.within(pieces)  # the boundary's number for each block of the stream
         self._objects = self.part.objects.searchsorted(self.part.blocks[:-1], "right") - 1  # of each block
@@ -56,14 +59,17 @@ class Route:
     @functools.cached_property
     def segments(self) -> list[list[Segment]]:
         """Those of each object."""
-        geometry, part = self.geometry, self.part
+        geometry = self.geometry
+        part = self.part
         places = geometry.places[geometry.blocks.pieces[self.blocks]]
         firsts = np.flatnonzero(np.diff(places, prepend=-1) | np.diff(self._objects, prepend=-1)).tolist()
         found: list[list[Segment]] = [[] for _ in range(part.object_count)]
         for first, end in zip(firsts, [*firsts[1:], len(places)], strict=False):
-            number, (low, high) = self._objects[first], part.blocks[[first, end]].tolist()
+            number = self._objects[first]
+            (low, high) = part.blocks[[first, end]].tolist()
             span = range(int(part.offsets.searchsorted(low, "right")) - 1, int(part.offsets.searchsorted(high)))
-            held, origin = self.pieces[span.start : span.stop], int(part.objects[number])
+            held = self.pieces[span.start : span.stop]
+            origin = int(part.objects[number])
             direct = held[geometry.is_direct[held] & (geometry.sizes[held] > 0)].tolist()
             device = geometry.devices[places[first]]
             found[number].append(Segment(device, range(first, end), low - origin, high - origin, span, direct))
@@ -96,7 +102,8 @@ class Route:
 
     def tables_on(self, device: torch.device) -> tuple[Tensor, Tensor]:
         """Make the tables of the blocks for a GPU's kernels: as parts of pieces, and as parts of objects."""
-        blocks, part = self.geometry.blocks, self.part
+        blocks = self.geometry.blocks
+        part = self.part
         sizes = blocks.sizes[self.blocks]
         in_pieces = upload(device, blocks.pieces[self.blocks], blocks.starts[self.blocks], sizes)
         in_objects = upload(device, self._objects, part.blocks[:-1] - part.objects[self._objects], sizes)

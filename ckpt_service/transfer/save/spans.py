@@ -26,7 +26,8 @@ def copy_span(into: Tensor, tensor: Tensor, start: int, non_blocking: bool = Fal
     if tensor.is_contiguous():
         into.copy_(bytes_of(tensor)[start : start + len(into)], non_blocking=non_blocking)
         return
-    bits, size = bits_of(tensor), tensor.itemsize
+    bits = bits_of(tensor)
+    size = tensor.itemsize
     for low in range(0, len(into), SLICE_BYTES):
         part = into[low : low + SLICE_BYTES]
         for at, view in _elements(bits, (start + low) // size, len(part) // size):

@@ -149,5 +149,6 @@ class Stages:
         if memory is None:
             if len(spare) < slot_bytes:
                 return None
-            memory, spare = spare[:slot_bytes], spare[slot_bytes:]
+            memory = spare[:slot_bytes]
+            spare = spare[slot_bytes:]
         return Places(memory, slot_bytes, spare, places_in(len(spare), part, sparable))
