@@ -93,7 +93,7 @@ class _Reporter(Hooks):
             return
         self._reported, name = position_of(checkpoint.path), checkpoint.path.rpartition("/")[2]
         pointer = ray.train.Checkpoint(f"{self._path}/{pointers.POINTERS}/{name}", self._filesystem)
-        with self._rank.saver.held_up.running(), random_states.preserved():
+        with self._rank.saver.blocked_time.running(), random_states.preserved():
             ray.train.report(
                 {"step": checkpoint.step, **checkpoint.metrics},
                 pointer if self._session.rank == 0 else None,

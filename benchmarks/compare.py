@@ -35,7 +35,7 @@ from raw_rates import Raw
 from workload import MODELS, Workload
 
 from ckpt_service import Schedule, Staging
-from ckpt_service.actors.runtime.cluster import Lease
+from ckpt_service.actors.runtime.cluster import RayConnection
 from tests.support.stores import s3
 
 PARTS = ("long", "stores", "short", "short_peers", "snapshots", "restores", "s3", "storage", "profile")
@@ -263,7 +263,7 @@ def main():
         ram, disk = (stack.enter_context(tempfile.TemporaryDirectory(dir=path)) for path in (args.ram, args.disk))
         server = stack.enter_context(s3.serve(Path(ram, "minio")))
         os.environ.update(server.env)
-        stack.callback(Lease(None).release)
+        stack.callback(RayConnection(None).release)
         run = Run(args, ram, disk, server)
         if run.bare:
             stack.callback(run.bare.close)

@@ -13,7 +13,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
 
 from ckpt_service import Checkpointer, Schedule
-from ckpt_service.rank.spread import Spread
+from ckpt_service.rank.saving.spread import Spread
 from ckpt_service.storage.stores import in_parallel
 
 

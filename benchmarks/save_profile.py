@@ -7,7 +7,7 @@ from unittest import mock
 import lost_time
 from torch.profiler import ProfilerActivity, profile as profiler
 
-from ckpt_service.rank.save_job import SaveJob
+from ckpt_service.rank.saving.save_job import SaveJob
 
 SAVES = 3
 KERNELS = {"scan_block": "hash_kernel_ms", "gather_block": "gather_kernels_ms"}

@@ -28,7 +28,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 from ckpt_service.format.blocks import BLOCK_BYTES
 from ckpt_service.format.envelope import checksum_of, pack
 from ckpt_service.format.manifest import MANIFEST, Kind, Manifest, Position
-from ckpt_service.format.part import Part, part_name, piece_key
+from ckpt_service.format.part import RankPart, part_name, piece_key
 from ckpt_service.memory.arena import BUFFER_BYTES
 from ckpt_service.protocol.messages import RankInventory, Receipt, SaveRequest
 from ckpt_service.state.describer import Describer
@@ -62,7 +62,7 @@ async def save_repeatedly(url, ranks, tensors, shape):
     description, catalog = Describer(sharded_state(0, ranks, tensors, shape), ranks).describe(), Catalog()
     first = catalog.inventory(description)
     keys = np.array([piece_key(piece.name) for piece in description.pieces], np.uint64)
-    part = Part.plan(keys, np.array([tensor.nbytes for tensor in description.tensors]), BLOCK_BYTES, BUFFER_BYTES)
+    part = RankPart.plan(keys, np.array([tensor.nbytes for tensor in description.tensors]), BLOCK_BYTES, BUFFER_BYTES)
     part, nbytes = replace(part, values={k: v.data for k, v in description.values.items()}), part.stream_bytes
     regions, shift = np.frombuffer(first.regions, np.int64), np.tile([shape[0] // ranks, 0, 0, 0], tensors)
     holdings = [

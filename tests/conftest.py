@@ -24,7 +24,7 @@ import pytest
 import ray
 import torch
 
-from ckpt_service.protocol.coordinator import receipts
+from ckpt_service.protocol.coordinator.saving import receipts
 from tests.support import loader_workers
 from tests.support.cluster import hosted
 from tests.support.ranks import Pools

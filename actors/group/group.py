@@ -27,8 +27,8 @@ from ckpt_service.options import Source, SourceLike, as_source, seconds, state_k
 from ckpt_service.protocol import Host, Settings, names
 from ckpt_service.protocol.coordinator.coordinator import Coordinator
 from ckpt_service.protocol.keeper.keeper import HEARTBEAT_S
-from ckpt_service.rank import signals
-from ckpt_service.rank.exits import ExitWatch, is_failure, uncaught
+from ckpt_service.rank.control import signals
+from ckpt_service.rank.control.exits import ExitWatch, is_failure, uncaught
 from ckpt_service.results import CheckpointInfo, Restored, RunStatus, TrainResult
 
 log = logging.getLogger("ckpt_service")

@@ -20,8 +20,8 @@ from ckpt_service.errors import CheckpointError, as_checkpoint_error
 from ckpt_service.protocol import P, Retry, Stop, T, Transport, names
 from ckpt_service.protocol.coordinator.coordinator import Coordinator
 from ckpt_service.protocol.messages import Caller, LineageState
-from ckpt_service.rank import signals
-from ckpt_service.rank.session import start_coordinator
+from ckpt_service.rank.connections.session import start_coordinator
+from ckpt_service.rank.control import signals
 from ckpt_service.results import Recovery, Restored
 from ckpt_service.storage.run.record import Ending
 

@@ -30,12 +30,12 @@ from ckpt_service.protocol import P, Settings
 from ckpt_service.protocol.coordinator.coordinator import Coordinator
 from ckpt_service.protocol.messages import Caller, LineageState
 from ckpt_service.protocol.processes import BLOCKED
-from ckpt_service.rank import signals
 from ckpt_service.rank.checkpointer import PendingSave
-from ckpt_service.rank.group_timeout import GroupTimeout
-from ckpt_service.rank.keeper_link import KeeperLink
+from ckpt_service.rank.connections.group_timeout import GroupTimeout
+from ckpt_service.rank.connections.keeper_link import KeeperLink
+from ckpt_service.rank.connections.session import Session
+from ckpt_service.rank.control import signals
 from ckpt_service.rank.rank import Hooks, Rank
-from ckpt_service.rank.session import Session
 from ckpt_service.results import CheckpointInfo, Restored
 from ckpt_service.state import entries, random_states
 from ckpt_service.storage.run import Claim
@@ -140,7 +140,7 @@ class Trainer(Hooks):
 
     @property
     def is_saving(self) -> bool:
-        return bool((rank := getattr(self, "_rank", None)) and rank.saver.held_up.is_running)
+        return bool((rank := getattr(self, "_rank", None)) and rank.saver.blocked_time.is_running)
 
     @property
     def is_stranded(self) -> bool:
@@ -280,7 +280,7 @@ class Trainer(Hooks):
             return Trained(self._step, {}, None, False)
         job = rank.saver.last
         if not self._checkpoint and job and job.request.step == self._step and job.request.durable:
-            with rank.saver.held_up.running():
+            with rank.saver.blocked_time.running():
                 self._checkpoint = job.info if job.wait() else None
         checkpoint = self._checkpoint or self.save(self._launch.settings.schedule.kind)
         if error := rank.saver.recent.divergence():
@@ -301,7 +301,7 @@ class Trainer(Hooks):
         """Save and wait. A durable save that is lost with the coordinator or a keeper is made again."""
         rank = self._rank
         tries = _SAVE_TRIES if durable else 1
-        with rank.saver.held_up.running():
+        with rank.saver.blocked_time.running():
             while True:
                 try:
                     info = PendingSave(rank.save(self._step, kind, self._metrics, durable), rank.saver).wait()

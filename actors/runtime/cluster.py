@@ -25,7 +25,7 @@ _leases = 0  # on a connection that we made
 _private: Relay | None = None  # holds the node, if we started one
 
 
-class Lease:
+class RayConnection:
     """Connects to `address`, or with None starts a private node. A connection of the user's is left alone.
 
     The node's processes outlast `signals`.

@@ -13,7 +13,7 @@ from ray.exceptions import ActorUnavailableError, RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ckpt_service.actors.runtime import internals
-from ckpt_service.actors.runtime.cluster import Lease, head_answers
+from ckpt_service.actors.runtime.cluster import RayConnection, head_answers
 from ckpt_service.actors.runtime.discovery import JobFile, running_address
 from ckpt_service.errors import CheckpointError, GoneError, ServiceError
 from ckpt_service.protocol import Cluster, DisconnectedError, Endpoint, Host, Transport
@@ -56,7 +56,7 @@ class Actor:
 class RayTransport(Transport):
     def __init__(self) -> None:
         super().__init__()
-        self.lease: Lease | None = None
+        self.lease: RayConnection | None = None
         self._job_file: JobFile | None = None
 
     @property
@@ -85,7 +85,7 @@ class RayTransport(Transport):
         return internals.draining_nodes()
 
     def connect(self, cluster: Cluster | None, host: Host) -> Cluster:
-        lease = Lease(cluster.address if cluster else running_address(), host.signals)
+        lease = RayConnection(cluster.address if cluster else running_address(), host.signals)
         self.lease = lease
         if host.url:
             self._job_file = JobFile(host.url, lease.cluster)

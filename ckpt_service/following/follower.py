@@ -20,7 +20,7 @@ from ckpt_service.format.saved import chosen_keys
 from ckpt_service.options import seconds, state_keys
 from ckpt_service.protocol import Peer, Transport
 from ckpt_service.protocol.coordinator.coordinator import Coordinator
-from ckpt_service.rank.board import ALONE, Board, Group, group_size, on_all_ranks
+from ckpt_service.rank.connections.mailbox import ALONE, Group, Mailbox, group_size, on_all_ranks
 from ckpt_service.storage.run import Run, Snapshot, Standings
 from ckpt_service.storage.run.holds import is_being_deleted
 from ckpt_service.storage.run.record import Ending, read_record
@@ -102,20 +102,20 @@ class Follower:
 
     def _agreed(self, choose: Callable[[], Lease | None]) -> Lease | None:
         """Have the first rank choose, and the others read what it holds the lease on."""
-        board = Board(self._group)
-        if board.rank:
-            (answer,) = board.collect("version", [0], float("inf"), "choose a version")
-            board.post("heard", None)
+        mailbox = Mailbox(self._group)
+        if mailbox.rank:
+            (answer,) = mailbox.collect("version", [0], float("inf"), "choose a version")
+            mailbox.post("heard", None)
             return answer and self._shared(**answer)
         try:
             lease = choose()
-            board.post("version", lease and lease.describe())
+            mailbox.post("version", lease and lease.describe())
         except CheckpointError as error:
-            board.post("version", {"error": str(error)})
+            mailbox.post("version", {"error": str(error)})
             raise
         finally:
             with suppress(CheckpointError):  # this rank may hold the group's store
-                board.collect("heard", range(1, board.world_size), self._lease_s, "ask for the next version")
+                mailbox.collect("heard", range(1, mailbox.world_size), self._lease_s, "ask for the next version")
         return lease
 
     def _shared(self, **described: Any) -> Lease:

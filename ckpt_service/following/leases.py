@@ -13,11 +13,11 @@ from ckpt_service.format import Attempt, Manifest
 from ckpt_service.protocol import Transport
 from ckpt_service.protocol.keeper.keeper import Keeper
 from ckpt_service.protocol.messages import Tier
-from ckpt_service.rank.snapshot_store import SnapshotStore
+from ckpt_service.rank.restoring.snapshot_store import SnapshotStore
 from ckpt_service.storage.run import LAPSE_S, Purpose, Run, Snapshot
 from ckpt_service.storage.run.checkpoint import Checkpoint
 from ckpt_service.storage.run.holds import is_being_deleted
-from ckpt_service.storage.run.marks import Marks, reader
+from ckpt_service.storage.run.marks import IntentMarkers, reader
 from ckpt_service.storage.stores import Location, in_parallel
 
 log = logging.getLogger("ckpt_service")
@@ -64,7 +64,7 @@ class Lease:
 
 def lease_checkpoint(run: Run, attempt: Attempt, token: str, seconds: float) -> Lease:
     """Mark a checkpoint as being read, and open it. Raises DamageError if it is being deleted."""
-    marks = Marks(run, reader(token, math.ceil(seconds)))
+    marks = IntentMarkers(run, reader(token, math.ceil(seconds)))
 
     def release() -> None:
         with suppress(StorageError):

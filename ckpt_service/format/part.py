@@ -39,7 +39,7 @@ def piece_key(name: Name, ordinal: int = 0) -> int:
 
 
 @dataclass(frozen=True, eq=False)
-class Part:
+class RankPart:
     """`blocks` and `objects` are edges: where each starts in the stream, and then where the stream ends."""
 
     keys: Hashes  # of the pieces in the stream

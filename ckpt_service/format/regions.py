@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 Shape = tuple[int, ...]
 Ints = NDArray[np.int64]
-Marks = NDArray[np.bool_]
+Mask = NDArray[np.bool_]
 
 # The test for an exact tiling looks at 2**n corners of each box.
 MAX_SPLIT_DIMS = 8
@@ -116,7 +116,7 @@ def intersect(a: Region, b: Region) -> Region | None:
     return Region(tuple(starts), tuple(sizes))
 
 
-def touching(starts: Ints, sizes: Ints, flat_order: Shape | None, region: Region, shape: Shape) -> Marks:
+def touching(starts: Ints, sizes: Ints, flat_order: Shape | None, region: Region, shape: Shape) -> Mask:
     """Mark which of many regions, one a row, may share elements with `region`.
 
     They are boxes if `flat_order` is None, and otherwise ranges in that order.

@@ -10,7 +10,7 @@ import accelerate
 
 from ckpt_service.errors import CheckpointError, abbreviate
 from ckpt_service.integrations.patching import iterated_by, wrapped
-from ckpt_service.integrations.places.generators import batch_size_of, parts_of
+from ckpt_service.integrations.places.generators import batch_size_of, components_of
 from ckpt_service.integrations.places.prepared import Place, Reading, rescaled
 from ckpt_service.integrations.plugin import PluginHooks, loop_state, open_rank, require
 from ckpt_service.rank.checkpointer import Checkpointer, as_checkpointer
@@ -85,7 +85,7 @@ def _is_resumed_by(listed: list[Any], loader: Any) -> bool:
     if loader.use_stateful_dataloader:
         return False
     own = {id(one.value if isinstance(one, PerRank) else one) for one in listed}
-    return any(id(part) in own for part in parts_of(loader.base_dataloader))
+    return any(id(part) in own for part in components_of(loader.base_dataloader))
 
 
 class _Loader:

@@ -30,9 +30,9 @@ from ckpt_service.interop.matching.flat import FlatLoad
 from ckpt_service.options import Keep, Schedule, Source, SourceLike, as_source
 from ckpt_service.protocol import Retry
 from ckpt_service.protocol.coordinator.coordinator import Coordinator
-from ckpt_service.rank.board import ALONE, Group, group_size, on_all_ranks
+from ckpt_service.rank.connections.mailbox import ALONE, Group, group_size, on_all_ranks
 from ckpt_service.rank.rank import Rank
-from ckpt_service.rank.save_job import SaveJob
+from ckpt_service.rank.saving.save_job import SaveJob
 from ckpt_service.state.deepspeed import refuse_deepspeed
 from ckpt_service.state.merged import Merged, places
 from ckpt_service.storage.run import Run, drop_in

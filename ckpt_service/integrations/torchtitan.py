@@ -15,7 +15,7 @@ from ckpt_service.errors import CheckpointError
 from ckpt_service.format import MANIFEST
 from ckpt_service.integrations.plugin import open_rank, require
 from ckpt_service.options import Keep
-from ckpt_service.rank.exits import is_failure
+from ckpt_service.rank.control.exits import is_failure
 from ckpt_service.state.merged import union_of
 from ckpt_service.state.parts import Parts
 from ckpt_service.state.per_rank import PerRank

@@ -262,7 +262,7 @@ class SaveRequest:
         return not (self.scheduled or self.ballot)
 
     @property
-    def can_be_made_up(self) -> bool:
+    def is_retried_if_spoiled(self) -> bool:
         """Whether the ranks make another at the next boundary if this one is spoiled."""
         return self.scheduled and self.durable and self.overlap
 
@@ -282,7 +282,7 @@ class SaveJoin(NamedTuple):
     inventory: RankInventory | int | CheckpointError | None
     keeper: str
     coordinator: str  # the id of the one that the rank knew when the save began
-    free_digests: bytes
+    rank_specific_digests: bytes
     serial: int  # the same if the call is repeated, and higher for the rank's next save
     sightings: bytes = b""
 

@@ -12,11 +12,11 @@ from ckpt_service.errors import CheckpointError, as_checkpoint_error
 from ckpt_service.options import SIGNALS, Keep, Schedule, SourceLike, Staging, seconds
 from ckpt_service.protocol import Settings, Transport
 from ckpt_service.protocol.in_process import InProcessTransport
-from ckpt_service.rank.board import group_size
-from ckpt_service.rank.exits import is_failure
+from ckpt_service.rank.connections.mailbox import group_size
+from ckpt_service.rank.control.exits import is_failure
 from ckpt_service.rank.rank import Rank
-from ckpt_service.rank.save import Saver
-from ckpt_service.rank.save_job import SaveJob
+from ckpt_service.rank.saving.save_job import SaveJob
+from ckpt_service.rank.saving.saver import Saver
 from ckpt_service.results import CheckpointInfo, Restored
 from ckpt_service.state.entries import State
 

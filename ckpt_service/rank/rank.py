@@ -15,21 +15,21 @@ from ckpt_service.options import Schedule, Source, SourceLike, as_source, chosen
 from ckpt_service.protocol import Settings, Transport
 from ckpt_service.protocol.coordinator.coordinator import Coordinator
 from ckpt_service.protocol.messages import Action, Command, RankProgress, RestoreRequest, SaveRequest, StretchStart
-from ckpt_service.rank import signals
-from ckpt_service.rank.board import Group
-from ckpt_service.rank.control import Boundaries, Control
-from ckpt_service.rank.cost import SaveCost
-from ckpt_service.rank.exits import ExitWatch, is_failure, uncaught
-from ckpt_service.rank.lingering import should_linger
-from ckpt_service.rank.metrics import RecentMetrics
-from ckpt_service.rank.rendezvous import open_session
-from ckpt_service.rank.restore import Restorer
-from ckpt_service.rank.save import Saver
-from ckpt_service.rank.save_job import SaveJob
-from ckpt_service.rank.scheduler import Scheduler
-from ckpt_service.rank.scores import Scores
-from ckpt_service.rank.session import Session
-from ckpt_service.rank.together import call_together
+from ckpt_service.rank.connections.mailbox import Group
+from ckpt_service.rank.connections.rendezvous import open_session
+from ckpt_service.rank.connections.session import Session
+from ckpt_service.rank.connections.together import call_together
+from ckpt_service.rank.control import signals
+from ckpt_service.rank.control.exits import ExitWatch, is_failure, uncaught
+from ckpt_service.rank.control.lingering import should_linger
+from ckpt_service.rank.control.voter import Boundaries, Voter
+from ckpt_service.rank.restoring.restorer import Restorer
+from ckpt_service.rank.saving.cost import SaveCost
+from ckpt_service.rank.saving.metrics import RecentMetrics
+from ckpt_service.rank.saving.save_job import SaveJob
+from ckpt_service.rank.saving.saver import Saver
+from ckpt_service.rank.saving.scheduler import Scheduler
+from ckpt_service.rank.saving.scores import Scores
 from ckpt_service.results import CheckpointInfo, Restored
 from ckpt_service.state import entries, random_states
 from ckpt_service.state.containers import Members
@@ -105,7 +105,7 @@ class Rank:
         self._refresh()
         self._control = None
         if not session.settings.read_only:
-            self._control = Control(session, self._boundaries, self.progress)
+            self._control = Voter(session, self._boundaries, self.progress)
         self.saver.warm()
         self.saver.note_start()
         self._exit_watch = ExitWatch(self._close_at_exit, self._finish_at_exit)
@@ -130,7 +130,7 @@ class Rank:
 
     @property
     def is_saving(self) -> bool:
-        return self._is_closed or self.saver.held_up.is_running
+        return self._is_closed or self.saver.blocked_time.is_running
 
     @property
     def is_stranded(self) -> bool:
@@ -162,7 +162,7 @@ class Rank:
         has_score = metrics is not None and self._scores.is_offered(metrics)
         has_command = self._boundaries.arrive()
         if self._cost:
-            self._cost.on_boundary(self._boundaries.step_s, self.saver.held_up.total_s, self.saver.is_uploading)
+            self._cost.on_boundary(self._boundaries.step_s, self.saver.blocked_time.total_s, self.saver.is_uploading)
         if metrics is not None:
             self._metrics.note(step, metrics)
         if not (has_command or has_score) and type(step) is int and self._quiet_from <= step < self._quiet_until:
@@ -174,7 +174,7 @@ class Rank:
         stride = step - self._step
         self._step = step
         try:
-            with self.saver.held_up.running():
+            with self.saver.blocked_time.running():
                 command = None
                 if has_command:
                     command = self._boundaries.command(self.session.patience.stall_s())
@@ -228,7 +228,7 @@ class Rank:
         step = self._step
         at = max(self._boundaries.arrived_at, self._saved_at)
         cost_s = self._cost.seconds if self._cost else None
-        lost_s = self.saver.held_up.total_s
+        lost_s = self.saver.blocked_time.total_s
         if since is not self._since:
             since = None
         return RankProgress(next(self._serials), step, lost_s, cost_s, at, since, self._scores.unscored)
@@ -303,7 +303,7 @@ class Rank:
             self._obey(command)
         if requests:
             return
-        with self.saver.held_up.running():
+        with self.saver.blocked_time.running():
             wins = has_score and metrics is not None and self._scores.wins(step, metrics)
         self._scheduler.at_boundary(step, metrics, command, wins)
 
@@ -336,9 +336,9 @@ class Rank:
         began = time.time()
         step = self._step
         try:
-            with self.saver.held_up.running(counted=False), self.saver.not_warming():
+            with self.saver.blocked_time.running(counted=False), self.saver.not_warming():
                 restored = self.restorer.restore(request, self.hooks.planning)
-            self._must_restore, since = False, since or StretchStart(time.time(), step, self.saver.held_up.total_s)
+            self._must_restore, since = False, since or StretchStart(time.time(), step, self.saver.blocked_time.total_s)
             if restored.source is not None:
                 self._scheduler.restart(restored.step)
                 self._metrics.clear()
@@ -351,7 +351,9 @@ class Rank:
                     step = step
                 else:
                     step = restored.step
-                since = StretchStart(time.time(), step, self.saver.held_up.total_s, time.time() - began, restored.tier)
+                since = StretchStart(
+                    time.time(), step, self.saver.blocked_time.total_s, time.time() - began, restored.tier
+                )
         finally:
             self._since = since
             self._refresh()
@@ -372,7 +374,7 @@ class Rank:
         self._checks_left = 0
         if self._must_restore and left == _CHECKS and self.session.rank == 0:
             log.warning("no save will be made: %s", self._unrestored())
-        with self.saver.held_up.running():
+        with self.saver.blocked_time.running():
             if self.saver.last is None and not self.saver.check_state(is_training=True):
                 self._checks_left = left - 1
 
@@ -422,12 +424,12 @@ class Rank:
         self._requested.append((command, job))
         if command.action is Action.STOP and not self._is_postponed(job):
             self._stop_if_final(command)
-            with self.saver.held_up.running():
+            with self.saver.blocked_time.running():
                 job.wait()
             self.should_stop |= job.info is not None
 
     def _is_postponed(self, job: SaveJob) -> bool:
-        with self.saver.held_up.running():
+        with self.saver.blocked_time.running():
             job.joined.wait()
         return job.is_postponed
 

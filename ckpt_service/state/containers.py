@@ -13,7 +13,7 @@ from ckpt_service.format.saved import is_under
 from ckpt_service.format.values import MAX_DEPTH, NATIVE, Path
 from ckpt_service.state.data import accessors
 from ckpt_service.state.deepspeed import refuse_deepspeed
-from ckpt_service.state.parts import Parts, parts_of
+from ckpt_service.state.parts import Parts, components_of
 from ckpt_service.state.per_rank import PerRank
 from ckpt_service.state.pieces import Agreement, Description
 from ckpt_service.state.values import codec
@@ -84,7 +84,7 @@ class Members(Mapping[str, Any]):
         key = place[0][1] + label_of(tuple(at for _, at in place[1:]))
         if key in self._values:
             raise CheckpointError(f"the state has two things that would be called {key}")
-        for part in parts_of(value.value if isinstance(value, PerRank) else value):
+        for part in components_of(value.value if isinstance(value, PerRank) else value):
             refuse_deepspeed(key, part.value)
         self._values[key] = value
         self._places[key] = place

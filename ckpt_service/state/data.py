@@ -17,7 +17,7 @@ from ckpt_service.format import Role
 from ckpt_service.state import loaders
 from ckpt_service.state.merged import Merged, places
 from ckpt_service.state.optimizers.views import load_state_dict
-from ckpt_service.state.parts import Parts, parts_of
+from ckpt_service.state.parts import Parts, components_of
 from ckpt_service.state.pieces import Agreement, Changes, Description
 from ckpt_service.state.restore_plan import RestorePlan
 from ckpt_service.state.sharding.dtensor import Locator
@@ -56,7 +56,7 @@ def accessors(value: Any) -> Accessors | None:
 
 
 def _of_parts(parts: Parts) -> Accessors:
-    found = [access for part in parts_of(parts) if (access := accessors(part.value))]
+    found = [access for part in components_of(parts) if (access := accessors(part.value))]
 
     def get() -> Any:
         states = [access.get() for access in found]
@@ -81,7 +81,7 @@ def describe(description: Description, key: str, value: Any, locator: Locator) -
 
 def plan_stateful(plan: RestorePlan, key: str, live: Any, access: Accessors) -> None:
     """Plan to give an object its state, in tensors of their own that are laid out like its present ones."""
-    if isinstance(parts_of(live)[0].value, LRScheduler | torch.amp.GradScaler):
+    if isinstance(components_of(live)[0].value, LRScheduler | torch.amp.GradScaler):
         saved = codec.decode(
             plan.saved.value((key,)), plan.saved.path, {"piece": lambda *_: None}, objects=plan.saved.objects
         )

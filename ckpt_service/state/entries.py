@@ -16,7 +16,7 @@ from ckpt_service.state.modules import tensors as module
 from ckpt_service.state.optimizers import restore as optimizer_restore
 from ckpt_service.state.optimizers.owners import Owners
 from ckpt_service.state.optimizers.views import inner_optimizers
-from ckpt_service.state.parts import is_module, optimizers_of, parts_of
+from ckpt_service.state.parts import components_of, is_module, optimizers_of
 from ckpt_service.state.per_rank import PerRank
 from ckpt_service.state.restore_plan import RestorePlan
 from ckpt_service.state.sharding.dtensor import ShardedTensor
@@ -53,7 +53,7 @@ def plan_restore(
     )
     for key in keys:
         if is_module(members[key]) and saved.entries.get(key) is Entry.MODULE:
-            module.materialize(plan, key, parts_of(members[key]))
+            module.materialize(plan, key, components_of(members[key]))
     trees = []
     taken = set(members)
     for key in keys:
@@ -62,7 +62,7 @@ def plan_restore(
         entry = entry_of(value)
         stored = saved.entries.get(key)
         if entry is Entry.MODULE and stored is not entry:
-            plan.weights_wanted += sum(1 for part in parts_of(value) for _ in part.value.parameters())
+            plan.weights_wanted += sum(1 for part in components_of(value) for _ in part.value.parameters())
         if stored is None:
             plan.mismatch(f"missing from the checkpoint, which has {abbreviate(saved.offered)}", key)
         elif entry is Entry.OPTIMIZER and stored in (entry, Entry.STATEFUL):

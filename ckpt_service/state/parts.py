@@ -10,7 +10,7 @@ from ckpt_service.errors import CheckpointError
 from ckpt_service.options import Rename
 
 
-class Part(NamedTuple):
+class Component(NamedTuple):
     value: Any
     renames: tuple[Rename, ...] = ()  # from the innermost
 
@@ -37,7 +37,7 @@ class Parts:
         elif not (rename is None or callable(rename)):
             raise CheckpointError(f"rename must be a function, or map strings to strings, not {rename!r:.80}")
         own = () if rename is None else (rename,)
-        self._parts = [Part(part.value, part.renames + own) for item in objects for part in parts_of(item)]
+        self._parts = [Component(part.value, part.renames + own) for item in objects for part in components_of(item)]
         values = [part.value for part in self._parts]
         kinds = {(isinstance(value, nn.Module), isinstance(value, Optimizer)) for value in values}
         if len(kinds) != 1 or not all(hasattr(value, "load_state_dict") for value in values):
@@ -45,18 +45,18 @@ class Parts:
             raise CheckpointError(f"Parts takes modules, or optimizers, as in Parts(*stages), and was given {found}")
 
 
-def parts_of(value: Any) -> list[Part]:
+def components_of(value: Any) -> list[Component]:
     if isinstance(value, Parts):
         return value._parts
-    return [Part(value)]
+    return [Component(value)]
 
 
 def is_module(value: Any) -> bool:
-    return isinstance(parts_of(value)[0].value, nn.Module)
+    return isinstance(components_of(value)[0].value, nn.Module)
 
 
 def optimizers_of(value: Any) -> list[Optimizer]:
-    return [part.value for part in parts_of(value) if isinstance(part.value, Optimizer)]
+    return [part.value for part in components_of(value) if isinstance(part.value, Optimizer)]
 
 
 def renamed(name: str, rename: Rename | None) -> str:

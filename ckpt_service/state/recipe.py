@@ -17,7 +17,7 @@ from torch._C._dynamo.guards import TensorGuards
 from ckpt_service.state.containers import Members
 from ckpt_service.state.modules.tree import module_fields
 from ckpt_service.state.optimizers.views import View
-from ckpt_service.state.parts import is_module, parts_of
+from ckpt_service.state.parts import components_of, is_module
 from ckpt_service.state.pieces import Description
 from ckpt_service.state.sharding import fsdp1
 from ckpt_service.state.sharding.dtensor import locals_and_layouts
@@ -42,7 +42,7 @@ class Survey:
         self.marks: list[Any] = []
         self._has_flat_parameters = False
         for key, value in members.items():
-            for part in parts_of(value) if is_module(value) else ():
+            for part in components_of(value) if is_module(value) else ():
                 self.marks.append((key, part.renames))
                 self._module(part.value)
         weights = len(self.tensors)

@@ -19,8 +19,8 @@ from ckpt_service.errors import ServiceError
 from ckpt_service.format.envelope import pack
 from ckpt_service.format.manifest import Kind, Position
 from ckpt_service.protocol import names
-from ckpt_service.protocol.coordinator.planner import SavePlan
-from ckpt_service.protocol.coordinator.receipts import TierSave
+from ckpt_service.protocol.coordinator.saving.planner import SavePlan
+from ckpt_service.protocol.coordinator.saving.receipts import TierSave
 from ckpt_service.protocol.messages import Receipt, SaveRequest
 from ckpt_service.protocol.transport import Retry
 from ckpt_service.storage.run.run import Attempt

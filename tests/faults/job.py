@@ -11,9 +11,9 @@ from ckpt_service.format.manifest import Kind
 from ckpt_service.protocol.in_process import InProcessTransport
 from ckpt_service.protocol.messages import Caller
 from ckpt_service.protocol.settings import Settings
-from ckpt_service.rank.keeper_link import KeeperLink
+from ckpt_service.rank.connections.keeper_link import KeeperLink
+from ckpt_service.rank.connections.session import Session
 from ckpt_service.rank.rank import Rank
-from ckpt_service.rank.session import Session
 
 RANKS = range(2)
 HANG_S = 100

@@ -16,9 +16,9 @@ from ckpt_service.errors import DamageError, DivergedError, StorageError, Supers
 from ckpt_service.format.index import INDEX, base_in_index
 from ckpt_service.format.manifest import Kind
 from ckpt_service.format.part import data_name
-from ckpt_service.protocol.coordinator import recorder
+from ckpt_service.protocol.coordinator.reporting import recorder
 from ckpt_service.storage.run import reading
-from ckpt_service.storage.run.marks import Marks, Purpose
+from ckpt_service.storage.run.marks import IntentMarkers, Purpose
 from ckpt_service.storage.run.pruning import prune
 from ckpt_service.storage.run.run import Attempt, Run
 from ckpt_service.storage.run.verify import verify
@@ -227,7 +227,7 @@ class World:
     def check_it_goes_on(self):
         self.check()
         run = self.run
-        (marks := Marks(run)).clear(marks.all(Purpose.READING))  # as they lapse, if a reader was killed
+        (marks := IntentMarkers(run)).clear(marks.all(Purpose.READING))  # as they lapse, if a reader was killed
         (trainer := Trainer(self, Keep(last=1), incremental=False)).start()
         trainer.save()
         # A save that has its index may yet be committed by the job that was replaced, so its base stays too.

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from ckpt_service import Schedule, list_checkpoints
-from ckpt_service.rank import accumulation
+from ckpt_service.rank.saving import accumulation
 from tests.support import logs, zoo
 from tests.support.local import Checkpointer, connect
 from tests.support.waiting import until

@@ -8,16 +8,16 @@ import pytest
 from ckpt_service import CheckpointError, Schedule
 from ckpt_service.errors import ServiceError
 from ckpt_service.format.manifest import Kind
-from ckpt_service.protocol.coordinator.ballots import Ballots
 from ckpt_service.protocol.coordinator.barriers import Barriers
-from ckpt_service.protocol.coordinator.commands import Commands
+from ckpt_service.protocol.coordinator.control.ballots import Ballots
+from ckpt_service.protocol.coordinator.control.commands import Commands
 from ckpt_service.protocol.coordinator.generation import Generation
-from ckpt_service.protocol.coordinator.journal import Journal
+from ckpt_service.protocol.coordinator.reporting.journal import Journal
 from ckpt_service.protocol.messages import Action, Command, Departure, SaveRequest, Tier
 from ckpt_service.protocol.patience import HeardTimeouts, Patience
 from ckpt_service.protocol.settings import Settings
 from ckpt_service.protocol.tasks import Tasks, now
-from ckpt_service.rank.control import Boundaries
+from ckpt_service.rank.control.voter import Boundaries
 from tests.support.clock import on_a_virtual_clock
 
 

@@ -7,8 +7,8 @@ import threading
 import torch
 
 from ckpt_service import Keep, Schedule, list_checkpoints
-from ckpt_service.protocol.coordinator import recorder
-from ckpt_service.protocol.coordinator.journal import Journal
+from ckpt_service.protocol.coordinator.reporting import recorder
+from ckpt_service.protocol.coordinator.reporting.journal import Journal
 from ckpt_service.storage.run import Run, Writer
 from ckpt_service.storage.run.record import Ending, read_record
 from ckpt_service.storage.run.retention import Selection

@@ -9,7 +9,7 @@ import torch
 
 from ckpt_service import CheckpointError, Keep, Schedule, Staging, list_checkpoints, load
 from ckpt_service.memory.arena import Arena
-from ckpt_service.rank.keeper_link import KeeperSink
+from ckpt_service.rank.connections.keeper_link import KeeperSink
 from ckpt_service.storage.stores import Location
 from tests.faults.job import Job, check_loaded, state_at
 from tests.support import zoo

@@ -15,8 +15,8 @@ import torch
 
 from ckpt_service import CheckpointError, Keep, Source, list_checkpoints, load
 from ckpt_service.format.manifest import Position
-from ckpt_service.protocol.coordinator import recorder
-from ckpt_service.storage.run.marks import Marks, Purpose
+from ckpt_service.protocol.coordinator.reporting import recorder
+from ckpt_service.storage.run.marks import IntentMarkers, Purpose
 from ckpt_service.storage.run.retention import retained
 from ckpt_service.storage.run.run import Attempt, Run
 from ckpt_service.storage.stores.local import LocalStore
@@ -106,7 +106,7 @@ def test_prune_beside_a_live_job_spares_the_latest_a_save_in_progress_and_what_i
         for step in (1, 2, 3, 4):
             ckpt.save(step).wait()
         ckpt.restore(step=3)
-        Marks(run := Run(Location.of(url).open()), "000001").add(Purpose.RESTORING, run.attempts()[1:2])
+        IntentMarkers(run := Run(Location.of(url).open()), "000001").add(Purpose.RESTORING, run.attempts()[1:2])
         gate.hold()
         pending = ckpt.save(5)
         until(gate.is_holding)

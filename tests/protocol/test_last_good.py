@@ -16,7 +16,7 @@ from ckpt_service.protocol.coordinator.coordinator import Coordinator
 from ckpt_service.protocol.keeper import base_check
 from ckpt_service.storage.run import Run, holds
 from ckpt_service.storage.run.heads import Heads
-from ckpt_service.storage.run.marks import Marks, Purpose
+from ckpt_service.storage.run.marks import IntentMarkers, Purpose
 from ckpt_service.storage.stores import Location
 from ckpt_service.storage.stores.local import LocalStore
 from tests.faults.damage import flip
@@ -113,7 +113,7 @@ def test_a_rollback_that_fails_on_a_full_disk_pins_nothing(tmp_path, monkeypatch
 
 def test_the_mark_of_a_restore_that_was_killed_lapses_though_no_job_has_taken_over(tmp_path):
     run_of(tmp_path, 1, 2)
-    Marks(run := Run(Location.of(tmp_path).open()), "000001").add(Purpose.RESTORING, run.attempts()[:1])
+    IntentMarkers(run := Run(Location.of(tmp_path).open()), "000001").add(Purpose.RESTORING, run.attempts()[:1])
     for age_s, left in ((0, [1, 2]), (1201, [2])):
         os.utime(next((tmp_path / "marks").iterdir()), (time.time() - age_s,) * 2)
         command("prune", tmp_path, "--keep-last=1")

@@ -225,7 +225,7 @@ def test_a_second_ctrl_c_ends_the_close_and_the_staged_save_still_commits(tmp_pa
             raise KeyboardInterrupt
 
     def press_again():
-        until(lambda: ckpt._rank.saver.held_up.is_running and ckpt._rank._is_closed)
+        until(lambda: ckpt._rank.saver.blocked_time.is_running and ckpt._rank._is_closed)
         # Python misses a signal that comes just as it begins to wait for a lock.
         while not is_heard.wait(0.05):
             signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)

@@ -12,7 +12,7 @@ from hypothesis import given, strategies as st
 
 import ckpt_service
 from ckpt_service import CheckpointError, Schedule, Staging, list_checkpoints, load
-from ckpt_service.protocol.coordinator.snapshots import replica_ranks
+from ckpt_service.protocol.coordinator.saving.snapshots import replica_ranks
 from tests.support import zoo
 from tests.support.counting import Counting, steps_in
 from tests.support.local import Checkpointer, connect, keepers

@@ -17,12 +17,13 @@ from ckpt_service import Checkpointer as OnRay, CheckpointError, Schedule, Stagi
 from ckpt_service.errors import DamageError, SpoiledError
 from ckpt_service.format import Kind
 from ckpt_service.protocol import Settings, now
-from ckpt_service.protocol.coordinator.commands import Commands
-from ckpt_service.protocol.coordinator.journal import Journal
+from ckpt_service.protocol.coordinator.control.commands import Commands
+from ckpt_service.protocol.coordinator.reporting.journal import Journal
 from ckpt_service.protocol.keeper import pace
 from ckpt_service.protocol.messages import RankProgress, SaveRequest
-from ckpt_service.rank import keeper_link, spread
-from ckpt_service.rank.cost import SaveCost
+from ckpt_service.rank.connections import keeper_link
+from ckpt_service.rank.saving import spread
+from ckpt_service.rank.saving.cost import SaveCost
 from ckpt_service.storage.stores import Location
 from ckpt_service.storage.stores.local import LocalStore
 from ckpt_service.transfer.host import numa

@@ -12,8 +12,8 @@ import pytest
 import torch
 
 from ckpt_service import CheckpointError, Keep, Schedule, load
-from ckpt_service.protocol.coordinator import recorder
-from ckpt_service.protocol.coordinator.journal import Journal
+from ckpt_service.protocol.coordinator.reporting import recorder
+from ckpt_service.protocol.coordinator.reporting.journal import Journal
 from ckpt_service.protocol.messages import RankProgress, SaveRequest, StretchStart, Tier
 from ckpt_service.results import CheckpointInfo
 from ckpt_service.storage.run import Run

@@ -12,10 +12,10 @@ from ckpt_service.protocol import Settings, in_process
 from ckpt_service.protocol.coordinator.coordinator import Coordinator
 from ckpt_service.protocol.keeper import gathering
 from ckpt_service.protocol.messages import Action, Caller
-from ckpt_service.rank import together
-from ckpt_service.rank.keeper_link import KeeperLink
+from ckpt_service.rank.connections import together
+from ckpt_service.rank.connections.keeper_link import KeeperLink
+from ckpt_service.rank.connections.session import Session
 from ckpt_service.rank.rank import Rank
-from ckpt_service.rank.session import Session
 from tests.support import logs
 from tests.support.waiting import until
 

@@ -5,7 +5,7 @@ import torch
 
 from ckpt_service import Keep, Schedule, list_checkpoints, load
 from ckpt_service.protocol import settings
-from ckpt_service.protocol.coordinator import scores
+from ckpt_service.protocol.coordinator.saving import scores
 from tests.support import logs
 from tests.support.counting import Counting, steps_in
 from tests.support.local import Checkpointer, connect

@@ -7,8 +7,8 @@ from pathlib import Path
 import psutil
 
 from ckpt_service.errors import CheckpointError
-from ckpt_service.rank import loader_workers
-from ckpt_service.rank.exits import ExitWatch
+from ckpt_service.rank.control import loader_workers
+from ckpt_service.rank.control.exits import ExitWatch
 
 
 def status_of(function, *args):

@@ -10,7 +10,7 @@ import pytest
 from ckpt_service import CheckpointError
 from ckpt_service.actors.runtime.folders import NodeFolder
 from ckpt_service.protocol.network import LOOPBACK, answers
-from ckpt_service.rank.handover import Applicant, offering
+from ckpt_service.rank.connections.handover import Applicant, offering
 
 
 def test_only_a_rank_whose_digest_was_posted_gets_the_token():

@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch.testing._internal.distributed import fake_pg  # noqa: F401  (registers a back end that needs no peer)
 
 from ckpt_service import CheckpointError
-from ckpt_service.rank.board import Board
+from ckpt_service.rank.connections.mailbox import Mailbox
 from tests.support.forks import statuses_of
 from tests.support.waiting import until
 
@@ -15,7 +15,7 @@ from tests.support.waiting import until
 def board_of(port):
     store = dist.TCPStore("127.0.0.1", port)
     dist.init_process_group("fake", store=store, rank=int(os.environ["RANK"]), world_size=int(os.environ["WORLD_SIZE"]))
-    return store, lambda: Board(None)
+    return store, lambda: Mailbox(None)
 
 
 def meet(port, start, first):
@@ -25,20 +25,20 @@ def meet(port, start, first):
     if rank != first % dist.get_world_size():
         until(lambda: store.check([start]))
     for number in range(2):
-        board = make_board()
-        board.post("hello", [start, number])
+        mailbox = make_board()
+        mailbox.post("hello", [start, number])
         store.set(start, "")
         others = [0] if rank else range(1, dist.get_world_size())
-        assert board.collect("hello", others, 60, "come") == [[start, number]] * len(others)
+        assert mailbox.collect("hello", others, 60, "come") == [[start, number]] * len(others)
 
 
 def give_up(port):
-    board = board_of(port)[1]()
+    mailbox = board_of(port)[1]()
     with pytest.raises(CheckpointError, match="rank 1 did not come"):
-        board.post("hello", None)
-        board.collect("hello", [1], 0, "come")
-    board.post("hello", {"error": "it gave up"})
-    board.start_anew()
+        mailbox.post("hello", None)
+        mailbox.collect("hello", [1], 0, "come")
+    mailbox.post("hello", {"error": "it gave up"})
+    mailbox.start_anew()
 
 
 @pytest.mark.parametrize("first", [0, -1])

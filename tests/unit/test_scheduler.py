@@ -5,9 +5,9 @@ from types import SimpleNamespace
 
 from ckpt_service import Schedule
 from ckpt_service.protocol.messages import Action, Command
-from ckpt_service.rank.metrics import RecentMetrics
-from ckpt_service.rank.optimizer_watch import Stopwatch
-from ckpt_service.rank.scheduler import Scheduler
+from ckpt_service.rank.saving.metrics import RecentMetrics
+from ckpt_service.rank.saving.optimizer_watch import Stopwatch
+from ckpt_service.rank.saving.scheduler import Scheduler
 
 
 class Saves:
@@ -15,7 +15,13 @@ class Saves:
 
     def __init__(self, deferred=(), spoiled=(), accumulating=(), **schedule):
         self.is_accumulating = lambda step: step in accumulating
-        self.held_up, self.requests, self._deferred, self._spoiled, self.held = Stopwatch(), [], deferred, spoiled, None
+        self.blocked_time, self.requests, self._deferred, self._spoiled, self.held = (
+            Stopwatch(),
+            [],
+            deferred,
+            spoiled,
+            None,
+        )
         self.scheduler = Scheduler(Schedule(**schedule), self, RecentMetrics(), self.start)
 
     def start(self, request, _boundary=None):

@@ -41,13 +41,13 @@ def demo(url: str | None, steps: int) -> None:
     """
     if url and list_checkpoints(url):
         raise CheckpointError(f"{url} already has checkpoints: give the demo a new URL")
-    from ckpt_service.actors.runtime.cluster import Lease
+    from ckpt_service.actors.runtime.cluster import RayConnection
     from ckpt_service.actors.runtime.discovery import running_address
     from ckpt_service.actors.runtime.internals import stop_relaying_logs
 
     with ExitStack() as stack:
         url = url or stack.enter_context(tempfile.TemporaryDirectory(prefix="ckpt-service-demo-"))
-        stack.callback(Lease(running_address()).release)  # one cluster for both groups
+        stack.callback(RayConnection(running_address()).release)  # one cluster for both groups
         # The kill is meant, and the demo tells of it in its own words.
         stop_relaying_logs()
         logging.getLogger("ckpt_service").setLevel(logging.ERROR)

@@ -26,8 +26,8 @@ from ckpt_service.integrations.patching import wrapped
 from ckpt_service.integrations.plugin import Accessors, PluginHooks, loop_state, open_rank, require, restore_again
 from ckpt_service.integrations.structure import Structure
 from ckpt_service.options import SIGNALS, signal_numbers
-from ckpt_service.rank import signals
-from ckpt_service.rank.exits import is_failure
+from ckpt_service.rank.control import signals
+from ckpt_service.rank.control.exits import is_failure
 from ckpt_service.state import random_states
 
 log = logging.getLogger("ckpt_service")

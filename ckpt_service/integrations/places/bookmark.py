@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from ckpt_service.errors import CheckpointError
 from ckpt_service.integrations.patching import same
 from ckpt_service.integrations.places import stateful
-from ckpt_service.integrations.places.generators import Generators, States, parts_of
+from ckpt_service.integrations.places.generators import Generators, States, components_of
 from ckpt_service.integrations.places.tape import MAX_INTERRUPTIONS, START, Tape
 from ckpt_service.integrations.places.workers import Origin, Workers, states_after
 from ckpt_service.state import loaders
@@ -76,7 +76,7 @@ class Bookmark:
             is_plain = type(loader).__iter__ is DataLoader.__iter__
         if isinstance(loader, DataLoader) and loader.num_workers and not loader.in_order:
             raise CheckpointError("a loader with in_order=False has no place that a resume could go on from. Remove it")
-        parts = parts_of(loader)
+        parts = components_of(loader)
         if self._access:
             self._way = _Way.OWN_STATE
             parts = _not_in_its_state(loader, parts)

@@ -22,7 +22,7 @@ _PARTS = ("batch_sampler", "sampler", "_sampler", "dataset", "collate_fn", "data
 _SEEDS = ("seed", "initial_seed", "epoch")
 
 
-def parts_of(*owners: Any) -> list[Any]:
+def components_of(*owners: Any) -> list[Any]:
     """List a loader, its samplers, its dataset and its collator, with those that they wrap."""
     found = [owner for owner in owners if hasattr(owner, "__dict__")]
     for owner in found:
@@ -38,12 +38,12 @@ def parts_of(*owners: Any) -> list[Any]:
 
 def batch_size_of(loader: Any) -> int:
     """Find how many samples a loader puts in a batch. It is 1 if that cannot be told."""
-    sizes = (vars(part).get("batch_size") for part in parts_of(loader))
+    sizes = (vars(part).get("batch_size") for part in components_of(loader))
     return next((size for size in sizes if type(size) is int), 1)
 
 
 def _has_generator(dataset: Any) -> bool:
-    return any(type(value) in _GENERATORS for part in parts_of(dataset) for value in vars(part).values())
+    return any(type(value) in _GENERATORS for part in components_of(dataset) for value in vars(part).values())
 
 
 class Generators:

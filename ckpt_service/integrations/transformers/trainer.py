@@ -30,9 +30,9 @@ from ckpt_service.integrations.transformers.epochs import Epochs, Sizes, Stage
 from ckpt_service.integrations.transformers.evaluation import EvaluationLoaders
 from ckpt_service.integrations.transformers.state import TrainerHooks
 from ckpt_service.options import Schedule
-from ckpt_service.rank import signals
 from ckpt_service.rank.checkpointer import Checkpointer
-from ckpt_service.rank.exits import is_failure
+from ckpt_service.rank.control import signals
+from ckpt_service.rank.control.exits import is_failure
 from ckpt_service.rank.rank import Rank
 from ckpt_service.state import random_states
 from ckpt_service.storage.run import RUN_FOLDER, Run

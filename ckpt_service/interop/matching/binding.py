@@ -25,7 +25,7 @@ from ckpt_service.state.data import accessors
 from ckpt_service.state.entries import entry_of
 from ckpt_service.state.optimizers.owners import Owners, Parameter, parameter_of
 from ckpt_service.state.optimizers.views import has_own_code
-from ckpt_service.state.parts import is_module, optimizers_of, parts_of
+from ckpt_service.state.parts import components_of, is_module, optimizers_of
 from ckpt_service.state.sharding.dtensor import Locator
 
 _NORM_BUFFERS = ("running_mean", "running_var", "num_batches_tracked")
@@ -297,6 +297,6 @@ class _Binder:
 def _usual_keys(value: Any, values: Collection[Any]) -> tuple[tuple[str, ...], bool]:
     """The keys that people save such a value under, and whether it is the only one of its kind."""
     for kind, usual in ((LRScheduler, finding.USUAL_SCHEDULER), (torch.amp.GradScaler, finding.USUAL_SCALER)):
-        if isinstance(parts_of(value)[0].value, kind):
-            return usual, sum(isinstance(parts_of(other)[0].value, kind) for other in values) == 1
+        if isinstance(components_of(value)[0].value, kind):
+            return usual, sum(isinstance(components_of(other)[0].value, kind) for other in values) == 1
     return (), False

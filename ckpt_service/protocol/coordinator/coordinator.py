@@ -16,20 +16,20 @@ from ckpt_service.format import Kind, Name, Position
 from ckpt_service.options import Source, Step
 from ckpt_service.protocol import Patience, Service, Settings, Tasks, Transport, is_set_in_time, is_set_within, now
 from ckpt_service.protocol.coordinator.barriers import common_error
-from ckpt_service.protocol.coordinator.changes import Changes
-from ckpt_service.protocol.coordinator.commands import Commands
+from ckpt_service.protocol.coordinator.control.commands import Commands
+from ckpt_service.protocol.coordinator.control.preemption_watch import PreemptionWatch
 from ckpt_service.protocol.coordinator.generation import Generation
 from ckpt_service.protocol.coordinator.hearing import first_replies
-from ckpt_service.protocol.coordinator.joins import Answer, Joins
-from ckpt_service.protocol.coordinator.journal import Journal
-from ckpt_service.protocol.coordinator.latest import Latest
-from ckpt_service.protocol.coordinator.preemption_watch import PreemptionWatch
-from ckpt_service.protocol.coordinator.recorder import Recorder
-from ckpt_service.protocol.coordinator.restores import Restores
-from ckpt_service.protocol.coordinator.saves import Saves
-from ckpt_service.protocol.coordinator.scores import Scores
-from ckpt_service.protocol.coordinator.store_watch import StoreWatch
-from ckpt_service.protocol.coordinator.takeover import warn_if_live
+from ckpt_service.protocol.coordinator.reporting.changes import Changes
+from ckpt_service.protocol.coordinator.reporting.journal import Journal
+from ckpt_service.protocol.coordinator.reporting.latest import Latest
+from ckpt_service.protocol.coordinator.reporting.recorder import Recorder
+from ckpt_service.protocol.coordinator.reporting.store_watch import StoreWatch
+from ckpt_service.protocol.coordinator.reporting.takeover import warn_if_live
+from ckpt_service.protocol.coordinator.restoring.restores import Restores
+from ckpt_service.protocol.coordinator.saving.joins import Answer, Joins
+from ckpt_service.protocol.coordinator.saving.saves import Saves
+from ckpt_service.protocol.coordinator.saving.scores import Scores
 from ckpt_service.protocol.keeper.keeper import HEARTBEAT_S
 from ckpt_service.protocol.messages import (
     Action,

@@ -6,10 +6,10 @@ import math
 from ckpt_service.errors import CheckpointError, ServiceError, as_checkpoint_error
 from ckpt_service.format import Kind
 from ckpt_service.protocol import HeardTimeouts, Patience, is_set_in_time, now
-from ckpt_service.protocol.coordinator.ballots import Ballots
 from ckpt_service.protocol.coordinator.barriers import Barriers
-from ckpt_service.protocol.coordinator.planner import SavePlan, differing_keys, make_plan
-from ckpt_service.protocol.coordinator.snapshots import replica_ranks
+from ckpt_service.protocol.coordinator.control.ballots import Ballots
+from ckpt_service.protocol.coordinator.saving.planner import SavePlan, differing_keys, make_plan
+from ckpt_service.protocol.coordinator.saving.snapshots import replica_ranks
 from ckpt_service.protocol.messages import (
     Departure,
     JoinResult,
@@ -44,7 +44,7 @@ class Generation:
         ] = {}  # each rank's last, by serial
         self.entered = asyncio.Event()
         self._first_waited_at = math.inf
-        self.free_digests: dict[int, bytes] = {}  # of what may differ between ranks, as each last gave them
+        self.rank_specific_digests: dict[int, bytes] = {}  # of what may differ between ranks, as each last gave them
         self.sightings: dict[int, bytes] = {}
         self._inventory: dict[int, tuple[int, RankInventory]] = {}
         self._catalogs: dict[bytes, bytes] = {}  # since the last plan
@@ -127,7 +127,7 @@ class Generation:
 
     async def plan(self, kind: Kind) -> SavePlan:
         """Plan the save that all ranks have just joined."""
-        digests = set(self.free_digests.values())
+        digests = set(self.rank_specific_digests.values())
         if len(digests) > 1:
             differing = await asyncio.to_thread(differing_keys, digests)
         else:

@@ -2,7 +2,7 @@
 
 import itertools
 
-from ckpt_service.format.part import MAX_PART_BYTES, Part, part_name
+from ckpt_service.format.part import MAX_PART_BYTES, RankPart, part_name
 from ckpt_service.storage.run.checkpoint import RankStream
 from ckpt_service.storage.stores import Folder, in_parallel
 
@@ -20,7 +20,7 @@ class BaseCheck:
 
     def check(self, base: Folder, rank: int) -> None:
         """Check the size of each of the rank's files, and the next stretch of their bytes. Raises DamageError."""
-        stream = RankStream(base, rank, base.read(part_name(rank), Part.decode, MAX_PART_BYTES))
+        stream = RankStream(base, rank, base.read(part_name(rank), RankPart.decode, MAX_PART_BYTES))
         in_parallel(stream.check_size, range(stream.part.object_count))
         if base.url != self._base:
             self._base = base.url

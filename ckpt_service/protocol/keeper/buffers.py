@@ -10,7 +10,7 @@ from ckpt_service.errors import BudgetError, MissingError, ServiceError
 from ckpt_service.format import MANIFEST, Manifest, Position
 from ckpt_service.format.envelope import seal, unseal
 from ckpt_service.format.index import INDEX
-from ckpt_service.format.part import Part
+from ckpt_service.format.part import RankPart
 from ckpt_service.memory.arena import Arena
 from ckpt_service.memory.ledger import MAX_LEDGER_BYTES
 
@@ -65,7 +65,7 @@ class CachedShard:
     """One rank's data objects, by number. It is whole once it has its part."""
 
     buffers: dict[int, int] = field(default_factory=dict)
-    contents: dict[int, int] = field(default_factory=dict)  # the same buffers, by `Part.content_of`
+    contents: dict[int, int] = field(default_factory=dict)  # the same buffers, by `RankPart.content_of`
     part: bytes | None = None
 
 
@@ -131,7 +131,7 @@ class SnapshotCache:
         if going:
             self._write_ledger()
 
-    def check_room(self, part: Part, replica_sizes: list[int]) -> None:
+    def check_room(self, part: RankPart, replica_sizes: list[int]) -> None:
         """Raise unless there are buffers for the last snapshot, the next, and a shard that an upload holds on to."""
         arena = self._buffers.arena
         held = sum(len(shard.buffers) for (at, _), shard in self._shards.items() if at != self._current)

@@ -13,7 +13,7 @@ from typing import Any
 
 from ckpt_service.errors import CheckpointError, ServiceError, as_checkpoint_error
 from ckpt_service.format import Manifest, Position
-from ckpt_service.format.part import Part
+from ckpt_service.format.part import RankPart
 from ckpt_service.memory.arena import Arena, ArenaHandle
 from ckpt_service.protocol import Retry, Settings, Transport, call_spacing_s, is_set_within, now
 from ckpt_service.protocol.keeper.gathering import Gathering
@@ -68,7 +68,7 @@ class Keeper(Holder):
         self._cache.keeps_ledger = True
 
     async def begin(
-        self, ticket: Ticket, parts: Mapping[Tier, Part], within_s: float = 0
+        self, ticket: Ticket, parts: Mapping[Tier, RankPart], within_s: float = 0
     ) -> tuple[list[int], list[int]]:
         """Begin a save, whose upload may be spread over `within_s`.
 

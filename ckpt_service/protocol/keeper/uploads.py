@@ -12,7 +12,7 @@ import numpy as np
 from ckpt_service.errors import CheckpointError, DamageError, StorageError, as_checkpoint_error
 from ckpt_service.format import Position
 from ckpt_service.format.envelope import checksum_of
-from ckpt_service.format.part import Part, data_name, part_name
+from ckpt_service.format.part import RankPart, data_name, part_name
 from ckpt_service.memory.arena import Arena
 from ckpt_service.protocol import Peer, Settings, Transport
 from ckpt_service.protocol.keeper.base_check import BaseCheck
@@ -76,7 +76,7 @@ class Target:
 
 @dataclass
 class TierUpload:
-    part: Part  # with no values yet
+    part: RankPart  # with no values yet
     running: int = 0
     error: CheckpointError | None = None
 
@@ -94,7 +94,7 @@ class IncomingSave:
     tasks: list[asyncio.Task[None]] = field(default_factory=list)
 
     @property
-    def part(self) -> Part:
+    def part(self) -> RankPart:
         """All that the trainer gives. An incremental upload takes only the start of it."""
         return max((upload.part for upload in self.uploads.values()), key=lambda part: part.object_count)
 
@@ -177,7 +177,7 @@ class Uploader:
         self, target: Target, sealed: bytes, buffers: Mapping[int, int], rank: int, attempt: Attempt
     ) -> None:
         """Upload a shard of a snapshot, given its part and its objects' buffers."""
-        part = Part.decode(sealed, "a snapshot's part", checksum_of(sealed))
+        part = RankPart.decode(sealed, "a snapshot's part", checksum_of(sealed))
         folder = target.run.folder_of(attempt)
 
         def put(number: int) -> None:

@@ -15,7 +15,7 @@ from ckpt_service.format.values import refusal
 from ckpt_service.state.modules import own_code, transient
 from ckpt_service.state.modules.loading import NOT_IN_MODEL, Loading
 from ckpt_service.state.modules.tree import ModuleTensor, Tree, without_wrappers
-from ckpt_service.state.parts import Part
+from ckpt_service.state.parts import Component
 from ckpt_service.state.pieces import Agreement, Changes, Description, Finite, Shard, bits_of
 from ckpt_service.state.restore_plan import Read, RestorePlan
 from ckpt_service.state.sharding.dtensor import Locator, is_wrapper
@@ -95,7 +95,7 @@ def stored_names(saved: Saved, key: str) -> dict[str, str]:
         return {name: found[name] for name in in_model_order(listed)}
 
 
-def materialize(plan: RestorePlan, key: str, parts: list[Part]) -> None:
+def materialize(plan: RestorePlan, key: str, parts: list[Component]) -> None:
     """Give the tensors of lazy modules their saved shapes, so that they and their optimizer can be planned."""
     lazy: list[tuple[str, Any]] = [
         (part.global_name(without_wrappers(name)), tensor)

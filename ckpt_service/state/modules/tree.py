@@ -15,7 +15,7 @@ from torch.nn.parallel import DataParallel, DistributedDataParallel
 from ckpt_service.errors import CheckpointError
 from ckpt_service.format import Region, Role, format_name
 from ckpt_service.state.deepspeed import refuse_deepspeed
-from ckpt_service.state.parts import Part, parts_of
+from ckpt_service.state.parts import Component, components_of
 from ckpt_service.state.pieces import Shard
 from ckpt_service.state.sharding import fsdp1, fsdp2
 from ckpt_service.state.sharding.dtensor import Locator, is_opaque
@@ -51,7 +51,7 @@ class ModuleTensor:
 class Tree:
     """Walks one module under the state key `key`. Reads only: no hook runs and no collective is made."""
 
-    def __init__(self, key: str, part: Part, locator: Locator) -> None:
+    def __init__(self, key: str, part: Component, locator: Locator) -> None:
         self.key = key
         self.global_name = part.global_name
         self.is_renamed = bool(part.renames)
@@ -153,7 +153,7 @@ class Tree:
 
 def trees_of(key: str, value: Any, locator: Locator) -> list[Tree]:
     """Walk a module, or each of the parts of one."""
-    return [Tree(key, part, locator) for part in parts_of(value)]
+    return [Tree(key, part, locator) for part in components_of(value)]
 
 
 def unwrapped_at(module: nn.Module, prefix: str) -> nn.Module:

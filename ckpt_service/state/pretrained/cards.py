@@ -10,7 +10,7 @@ from torch import nn
 from ckpt_service.format import Entry, Role
 from ckpt_service.state import random_states
 from ckpt_service.state.modules.tree import Tree, unwrapped_at
-from ckpt_service.state.parts import Part, parts_of
+from ckpt_service.state.parts import Component, components_of
 from ckpt_service.state.pieces import Agreement, Description, Finite, Piece, Value
 from ckpt_service.state.pretrained.adapters import active_adapters, adapters_card
 from ckpt_service.state.pretrained.card import Card, Library, card_name
@@ -47,14 +47,14 @@ class Cards:
         for key, entry in description.entries.items():
             if entry is not Entry.MODULE:
                 continue
-            part, *others = parts_of(members[key])
+            part, *others = components_of(members[key])
             if others or part.renames:
                 continue  # its names are not those of any one model
             if data := self._card_of(description, key, part):
                 scope = description.values[(key,)].scope
                 description.values[card_name(key)] = Value(data, Agreement.TRUSTED, scope=scope)
 
-    def _card_of(self, description: Description, key: str, part: Part) -> bytes:
+    def _card_of(self, description: Description, key: str, part: Component) -> bytes:
         kept = self._kept.get(key)
         if kept is None or description.recipe is None or kept.recipe is not description.recipe:
             tensors = [(piece.name, piece.info.shape, piece.finite) for piece in _weights(description, key)]

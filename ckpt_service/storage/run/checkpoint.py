@@ -12,7 +12,7 @@ from ckpt_service.format import Kind, Manifest, Saved, StoredPiece
 from ckpt_service.format.envelope import parsing
 from ckpt_service.format.index import INDEX, MAX_INDEX_BYTES, Index, encode_index
 from ckpt_service.format.layout import Name, Role, Table, TensorInfo, format_name
-from ckpt_service.format.part import MAX_PART_BYTES, Part, data_name, part_name, piece_key
+from ckpt_service.format.part import MAX_PART_BYTES, RankPart, data_name, part_name, piece_key
 from ckpt_service.format.regions import Ints, Region, Shape, touching
 from ckpt_service.storage.run.run import read_base, read_manifest
 from ckpt_service.storage.stores import Folder, in_parallel
@@ -23,7 +23,7 @@ _READ_BYTES = 16 << 20
 class RankStream:
     """Implements `Stream` with one rank's data objects."""
 
-    def __init__(self, folder: Folder, rank: int, part: Part) -> None:
+    def __init__(self, folder: Folder, rank: int, part: RankPart) -> None:
         self.folder = folder
         self.rank = rank
         self.part = part
@@ -296,7 +296,7 @@ class Checkpoint(Saved):
         def load(rank: int) -> None:
             if rank >= self.world_size:
                 raise DamageError(f"{self.folder.url_of(INDEX)} is malformed: it names rank {rank}")
-            decode = functools.partial(Part.decode, checksum=self._index.part_checksums[rank])
+            decode = functools.partial(RankPart.decode, checksum=self._index.part_checksums[rank])
             self._streams[rank] = RankStream(
                 self.folder, rank, self.folder.read(part_name(rank), decode, MAX_PART_BYTES)
             )

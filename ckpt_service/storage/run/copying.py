@@ -13,7 +13,7 @@ from ckpt_service.format import MANIFEST, Name
 from ckpt_service.format.blocks import BLOCK_BYTES, edges_of
 from ckpt_service.format.envelope import checksum_of
 from ckpt_service.format.index import INDEX
-from ckpt_service.format.part import MAX_OBJECT_BYTES, Part, data_name, part_name
+from ckpt_service.format.part import MAX_OBJECT_BYTES, RankPart, data_name, part_name
 from ckpt_service.progress import OnProgress, Tally
 from ckpt_service.results import CheckpointInfo
 from ckpt_service.storage.run.checkpoint import Checkpoint, Extent
@@ -42,7 +42,7 @@ def write_rank(
     """
     keys = np.array([key for key, _ in pieces], np.uint64)
     sizes = np.array([size for _, size in pieces], np.int64)
-    part = replace(Part.plan(keys, sizes, BLOCK_BYTES, MAX_OBJECT_BYTES), values=values)
+    part = replace(RankPart.plan(keys, sizes, BLOCK_BYTES, MAX_OBJECT_BYTES), values=values)
 
     def put(number: int) -> None:
         start, end = part.span_of(number)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from ckpt_service.errors import StorageError
-from ckpt_service.storage.run.marks import Marks, Purpose, reader
+from ckpt_service.storage.run.marks import IntentMarkers, Purpose, reader
 from ckpt_service.storage.run.run import Attempt, Run, place_of
 from ckpt_service.storage.run.standing import Standings
 from ckpt_service.storage.stores import Folder
@@ -18,7 +18,7 @@ LEASE_S = 300
 class Hold:
     """Marks a checkpoint, and renews the mark for as long as this process lives and has not let go."""
 
-    def __init__(self, marks: Marks, purpose: Purpose, attempt: Attempt) -> None:
+    def __init__(self, marks: IntentMarkers, purpose: Purpose, attempt: Attempt) -> None:
         self._marks = marks
         self._mark = purpose, [attempt]
         self._is_over = threading.Event()
@@ -46,7 +46,7 @@ def hold_for_reading(folder: Folder) -> Hold | None:
     """Hold a checkpoint, if it lies in a run that this process may write to."""
     if (place := place_of(folder)) is None:
         return None
-    marks = Marks(place[0], reader(uuid.uuid4().hex, LEASE_S))
+    marks = IntentMarkers(place[0], reader(uuid.uuid4().hex, LEASE_S))
     with suppress(StorageError):
         if not marks.lack_folder():
             return Hold(marks, Purpose.READING, place[1])
@@ -77,7 +77,7 @@ def is_too_late(folder: Folder) -> bool:
 
 def is_being_deleted(run: Run, attempt: Attempt) -> bool:
     """Ask once a mark of your own is written."""
-    if attempt not in Marks(run).held(Purpose.DELETING):
+    if attempt not in IntentMarkers(run).held(Purpose.DELETING):
         return False
     # Nobody goes on to delete the latest checkpoint or the latest good one, whatever mark they have left on it.
     newest = Standings(run).back_to_good()

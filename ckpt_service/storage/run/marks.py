@@ -34,7 +34,7 @@ def reader(token: str, lease_s: int) -> str:
 _NAME = re.compile(rf"([^.]+)\.({'|'.join(Purpose)})-([0-9a-z]+)")
 
 
-class Mark(NamedTuple):
+class IntentMarker(NamedTuple):
     attempt: Attempt
     purpose: Purpose
     owner: str
@@ -44,7 +44,7 @@ class Mark(NamedTuple):
         return f"{self.attempt.name}.{self.purpose}-{self.owner}"
 
 
-class Marks:
+class IntentMarkers:
     """The `owner` is a writer's epoch, or the random token of a pruning or a reader."""
 
     def __init__(self, run: Run, owner: str = "0") -> None:
@@ -59,25 +59,27 @@ class Marks:
         return self._folder.store.is_local and self._folder.name not in self._folder.parent.names()
 
     def add(self, purpose: Purpose, attempts: Sequence[Attempt]) -> None:
-        in_parallel(lambda attempt: self._folder.put(Mark(attempt, purpose, self._owner).name, b""), attempts)
+        in_parallel(lambda attempt: self._folder.put(IntentMarker(attempt, purpose, self._owner).name, b""), attempts)
 
     def remove(self, purpose: Purpose, attempts: Iterable[Attempt]) -> None:
-        self.clear(Mark(attempt, purpose, self._owner) for attempt in attempts)
+        self.clear(IntentMarker(attempt, purpose, self._owner) for attempt in attempts)
 
-    def clear(self, marks: Iterable[Mark]) -> None:
+    def clear(self, marks: Iterable[IntentMarker]) -> None:
         self._folder.delete(mark.name for mark in marks)
 
-    def all(self, purpose: Purpose | None = None) -> list[Mark]:
+    def all(self, purpose: Purpose | None = None) -> list[IntentMarker]:
         matches = filter(None, map(_NAME.fullmatch, self._folder.names()))
         found = [
-            Mark(attempt, Purpose(match[2]), match[3]) for match in matches if (attempt := Attempt.parse(match[1]))
+            IntentMarker(attempt, Purpose(match[2]), match[3])
+            for match in matches
+            if (attempt := Attempt.parse(match[1]))
         ]
         return [mark for mark in found if purpose in (None, mark.purpose)]
 
     def on(self, purpose: Purpose) -> set[Attempt]:
         return {mark.attempt for mark in self.all(purpose)}
 
-    def has_lapsed(self, mark: Mark) -> bool:
+    def has_lapsed(self, mark: IntentMarker) -> bool:
         """Say whether a mark is too old to count, or is gone."""
         age_s = self._folder.age_s(mark.name)
         lease = None

@@ -14,7 +14,7 @@ from ckpt_service.format.index import INDEX
 from ckpt_service.options import Keep
 from ckpt_service.storage.run import holds, litter, pointers
 from ckpt_service.storage.run.ancestry import Ancestry
-from ckpt_service.storage.run.marks import LAPSE_S, Mark, Marks, Purpose
+from ckpt_service.storage.run.marks import LAPSE_S, IntentMarker, IntentMarkers, Purpose
 from ckpt_service.storage.run.retention import Selection
 from ckpt_service.storage.run.run import Attempt, Run
 from ckpt_service.storage.run.verify import verify, verify_and_mark
@@ -115,7 +115,7 @@ class Pruner:
         if writer:
             self._marks = writer.marks
         else:
-            self._marks = Marks(run, uuid.uuid4().hex)
+            self._marks = IntentMarkers(run, uuid.uuid4().hex)
         self._withdrawn: set[Attempt] = set()
 
     def withdraw(self, sparing: Attempt | None = None) -> dict[Attempt, str]:
@@ -225,7 +225,7 @@ class Pruner:
         age_s = self._run.folder_of(attempt).age_s(INDEX)
         return age_s is not None and age_s < commit_s
 
-    def _is_spent(self, mark: Mark) -> bool:
+    def _is_spent(self, mark: IntentMarker) -> bool:
         run = self._run
         marks = self._marks
         if mark.purpose is Purpose.ABANDONING:

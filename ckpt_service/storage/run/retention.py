@@ -11,7 +11,7 @@ from ckpt_service.options import Keep
 from ckpt_service.results import CheckpointInfo
 from ckpt_service.storage.run import pointers
 from ckpt_service.storage.run.ancestry import Ancestry
-from ckpt_service.storage.run.marks import Marks, Purpose
+from ckpt_service.storage.run.marks import IntentMarkers, Purpose
 from ckpt_service.storage.run.run import Attempt, Run
 from ckpt_service.storage.run.standing import Standings
 from ckpt_service.storage.stores import in_parallel
@@ -156,7 +156,7 @@ class Selection:
         needed = {manifest.base.attempt for item, manifest in known.items() if manifest.base and item not in going}
         unknown = [item for item in run.attempts() if item not in known]
         if unknown:
-            marked = Marks(run).on(Purpose.DELETING)
+            marked = IntentMarkers(run).on(Purpose.DELETING)
         else:
             marked = set()
         needed.update(

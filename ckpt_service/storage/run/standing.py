@@ -13,7 +13,7 @@ from typing import Any
 from ckpt_service.errors import DamageError, MissingError, StorageError
 from ckpt_service.format import Manifest
 from ckpt_service.results import CheckpointInfo
-from ckpt_service.storage.run.marks import Marks, Purpose
+from ckpt_service.storage.run.marks import IntentMarkers, Purpose
 from ckpt_service.storage.run.run import Attempt, Run, place_of, read_manifest
 from ckpt_service.storage.stores import Folder, Location, in_parallel
 
@@ -36,7 +36,7 @@ class Standings:
     def damaged(self) -> set[Attempt]:
         """Those that are marked as damaged."""
         if self._damaged is None:
-            self._damaged = Marks(self._run).on(Purpose.DAMAGED)
+            self._damaged = IntentMarkers(self._run).on(Purpose.DAMAGED)
         return self._damaged
 
     def of(self, attempt: Attempt) -> CheckpointInfo:
@@ -126,7 +126,7 @@ def set_damaged(folder: Folder, is_damaged: bool) -> None:
     if (place := place_of(folder)) is None:
         return
     run, attempt = place
-    marks = Marks(run)
+    marks = IntentMarkers(run)
     change = marks.add if is_damaged else marks.remove
     try:
         if (attempt in marks.on(Purpose.DAMAGED)) != is_damaged and run.is_committed(attempt):

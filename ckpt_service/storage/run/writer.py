@@ -14,7 +14,7 @@ from ckpt_service.format.index import INDEX, MAX_INDEX_BYTES
 from ckpt_service.format.manifest import Base
 from ckpt_service.options import Source
 from ckpt_service.storage.run import bids, litter, pointers
-from ckpt_service.storage.run.marks import Marks, Purpose
+from ckpt_service.storage.run.marks import IntentMarkers, Purpose
 from ckpt_service.storage.run.run import Attempt, Run, read_base
 from ckpt_service.storage.stores import Folder, no_conditional_write
 
@@ -65,7 +65,7 @@ class Writer:
         self.run = run
         self.claim = claim
         self.sequence = sequence
-        self.marks = Marks(run, epoch_name(claim.epoch))
+        self.marks = IntentMarkers(run, epoch_name(claim.epoch))
         self._offered: set[Attempt] = set()  # whose manifests may have been written
 
     @classmethod

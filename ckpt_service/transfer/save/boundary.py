@@ -98,7 +98,7 @@ class Boundary:
         ]
         return pack([*rows, *values])
 
-    def free_digests(self) -> bytes:
+    def rank_specific_digests(self) -> bytes:
         """List what may differ between ranks, so that the coordinator has each store its own if it does."""
         description = self.description
         pieces = ()

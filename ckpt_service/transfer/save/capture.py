@@ -11,8 +11,8 @@ import torch
 
 from ckpt_service.errors import CheckpointError, ServiceError, SpoiledError, abbreviate, as_checkpoint_error
 from ckpt_service.format import Name, format_name
-from ckpt_service.format.part import Part
-from ckpt_service.format.regions import Marks
+from ckpt_service.format.part import RankPart
+from ckpt_service.format.regions import Mask
 from ckpt_service.protocol.messages import RankInventory, Staged, Ticket, Tier
 from ckpt_service.transfer.gpu import cuda
 from ckpt_service.transfer.host.pool import Pool
@@ -32,7 +32,7 @@ class Capture:
     def __init__(
         self,
         boundary: Boundary,
-        is_late: Marks,
+        is_late: Mask,
         is_poisoned: Callable[[], bool],
         catalog: Catalog,
         stages: Stages,
@@ -100,9 +100,9 @@ class Capture:
         assert self._boundary
         return self._catalog.inventory(self._boundary.description)
 
-    def free_digests(self) -> bytes:
+    def rank_specific_digests(self) -> bytes:
         assert self._boundary
-        return self._boundary.free_digests()
+        return self._boundary.rank_specific_digests()
 
     def sightings(self) -> bytes:
         assert self._boundary
@@ -112,7 +112,7 @@ class Capture:
         self,
         ticket: Ticket,
         pool: Pool,
-        open_sink: Callable[[Mapping[Tier, Part]], Sink],
+        open_sink: Callable[[Mapping[Tier, RankPart]], Sink],
         on_sound: Callable[[], object],
     ) -> Staged:
         """Copy the pieces that this rank writes. `on_sound` is called as soon as no write can spoil them any more."""

@@ -8,8 +8,8 @@ import numpy as np
 
 from ckpt_service.format import Name, Position
 from ckpt_service.format.blocks import Blocks, Hashes, mixed
-from ckpt_service.format.part import Part, piece_key
-from ckpt_service.format.regions import Marks
+from ckpt_service.format.part import RankPart, piece_key
+from ckpt_service.format.regions import Mask
 from ckpt_service.protocol.messages import RankInventory, Ticket, Tier, ValueListing
 from ckpt_service.state.pieces import Agreement, Changes, Description
 from ckpt_service.transfer.gpu.kernels import ALIGNED_BYTES
@@ -24,8 +24,8 @@ class Arrangement(NamedTuple):
     """What a rank copies for one save. What storage gets is all of it, or its start."""
 
     route: Route
-    part: Part
-    parts: dict[Tier, Part]
+    part: RankPart
+    parts: dict[Tier, RankPart]
     base_bytes: int
     unchanged_bytes: int  # since the save before, if that was of another step
 
@@ -54,17 +54,17 @@ class Catalog:
         self._listed = listed
         return self._inventory
 
-    def adopt_base(self, position: Position, part: Part) -> None:
+    def adopt_base(self, position: Position, part: RankPart) -> None:
         """Remember this rank's part of a checkpoint that it has read in full."""
         self._whole = mixed(Blocks.of(part.sizes, part.block_bytes).digests(part.checksums), part.keys)
         self._bases = {position: self._whole}
 
-    def unchanged(self, boundary: Boundary) -> Marks:
+    def unchanged(self, boundary: Boundary) -> Mask:
         """Mark the pieces that are as in the last whole checkpoint. It waits for the devices to reach the boundary."""
         self.inventory(boundary.description)
         return np.isin(mixed(boundary.digests, self._keys), self._whole)
 
-    def arrange(self, boundary: Boundary, ticket: Ticket, is_early: Marks, object_bytes: int) -> Arrangement:
+    def arrange(self, boundary: Boundary, ticket: Ticket, is_early: Mask, object_bytes: int) -> Arrangement:
         """Lay out the pieces last given to `inventory`.
 
         Those that have not changed go last, in objects of their own. Storage can then do without those objects if the
@@ -118,9 +118,7 @@ class Catalog:
         part = parts.get(Tier.MEMORY) or parts[Tier.STORAGE]
         return Arrangement(route, part, parts, int(sizes[in_base].sum()) * inherits, unchanged_bytes)
 
-    def _compare_with_last(
-        self, boundary: Boundary, step: int, contents: Hashes, is_written: Marks
-    ) -> tuple[Marks, int]:
+    def _compare_with_last(self, boundary: Boundary, step: int, contents: Hashes, is_written: Mask) -> tuple[Mask, int]:
         """Mark the pieces that seem not to change, and count the bytes of those to write that are known not to."""
         last = self._last
         self._last = (step, contents)
@@ -133,7 +131,7 @@ class Catalog:
         return is_settled, int(boundary.geometry.sizes[is_settled & is_written].sum()) * is_later
 
 
-def _numbered_keys(description: Description, is_written: Marks) -> Hashes:
+def _numbered_keys(description: Description, is_written: Mask) -> Hashes:
     """Give the keys of a rank that has several pieces of one tensor. Only those that it writes are counted."""
     counts = Counter[Name]()
     keys = []

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ckpt_service.format.blocks import Blocks, edges_of
-from ckpt_service.format.regions import Ints, Marks
+from ckpt_service.format.regions import Ints, Mask
 from ckpt_service.state.pieces import Changes, Description
 from ckpt_service.transfer.gpu import finite
 from ckpt_service.transfer.gpu.kernels import kernels_for, upload
@@ -69,7 +69,7 @@ class Geometry:
     def fits(self, description: Description, block_bytes: int) -> bool:
         return block_bytes == self.block_bytes and _key_of(description) == self._key
 
-    def lies_on(self, device: torch.device) -> Marks:
+    def lies_on(self, device: torch.device) -> Mask:
         """Mark the pieces that have any bytes on a device."""
         return (self.places == self.devices.index(device)) & (self.sizes > 0)
 
@@ -79,7 +79,7 @@ class Geometry:
         rows = upload(device, blocks.pieces[numbers], blocks.starts[numbers], blocks.sizes[numbers])
         return Table(numbers, rows, upload(device, self.kinds[blocks.pieces[numbers]]))
 
-    def _smallest(self, may_be_cloned: Marks, tensors: list[Tensor]) -> list[Clone]:
+    def _smallest(self, may_be_cloned: Mask, tensors: list[Tensor]) -> list[Clone]:
         loose = np.flatnonzero(may_be_cloned)
         loose = loose[self.sizes[loose].argsort(kind="stable")]
         groups: dict[tuple[torch.device, torch.dtype | None], list[int]] = defaultdict(list)

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ckpt_service.errors import CheckpointError
 from ckpt_service.format.blocks import Hashes, checksums_of, edges_of
-from ckpt_service.format.regions import Ints, Marks
+from ckpt_service.format.regions import Ints, Mask
 from ckpt_service.storage.stores import in_parallel
 from ckpt_service.transfer.gpu import finite
 from ckpt_service.transfer.gpu.cuda import Queue
@@ -50,7 +50,7 @@ class Hashed(NamedTuple):
     """What was found in each block."""
 
     checksums: Hashes
-    is_not_finite: Marks
+    is_not_finite: Mask
 
 
 class Hashing:

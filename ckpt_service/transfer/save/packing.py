@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ckpt_service.format.blocks import coarser
-from ckpt_service.format.part import Part
+from ckpt_service.format.part import RankPart
 from ckpt_service.transfer.gpu import cuda
 from ckpt_service.transfer.save.boundary import Boundary
 from ckpt_service.transfer.save.hashing import TASK_BYTES, on_threads
@@ -54,7 +54,7 @@ class Packer:
         self,
         boundary: Boundary,
         route: Route,
-        part: Part,
+        part: RankPart,
         sink: Sink,
         stages: Mapping[torch.device, Stage],
         paced: Callable[[], bool],

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from ckpt_service.format.blocks import Hashes, edges_of
-from ckpt_service.format.part import Part
-from ckpt_service.format.regions import Ints, Marks
+from ckpt_service.format.part import RankPart
+from ckpt_service.format.regions import Ints, Mask
 from ckpt_service.transfer.gpu.kernels import upload
 from ckpt_service.transfer.save.boundary import Boundary
 from ckpt_service.transfer.save.geometry import Geometry
@@ -43,7 +43,7 @@ class Route:
         self.pieces = pieces
         self._keys = keys
         self._cuts = (split, object_bytes)
-        self.part = Part.plan(keys, geometry.sizes[pieces], geometry.block_bytes, object_bytes, split)
+        self.part = RankPart.plan(keys, geometry.sizes[pieces], geometry.block_bytes, object_bytes, split)
         self.blocks = geometry.blocks.within(pieces)  # the boundary's number for each block of the stream
         self._objects = self.part.objects.searchsorted(self.part.blocks[:-1], "right") - 1  # of each block
 
@@ -75,7 +75,7 @@ class Route:
             found[number].append(Segment(device, range(first, end), low - origin, high - origin, span, direct))
         return found
 
-    def objects_with(self, marks: Marks) -> set[int]:
+    def objects_with(self, marks: Mask) -> set[int]:
         """Number the objects that hold any bytes of the marked pieces of the description."""
         counts = edges_of((marks & (self.geometry.sizes > 0))[self.pieces])
         firsts = self.part.offsets.searchsorted(self.part.objects[:-1], "right") - 1

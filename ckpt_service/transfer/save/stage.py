@@ -8,17 +8,17 @@ import torch
 from torch import Tensor
 
 from ckpt_service.format.blocks import Hashes
-from ckpt_service.format.part import Part
+from ckpt_service.format.part import RankPart
 from ckpt_service.transfer.gpu import cuda
 from ckpt_service.transfer.gpu.graph import Graph
 from ckpt_service.transfer.gpu.headroom import BorrowedMemory
 from ckpt_service.transfer.gpu.kernels import as_hashes, kernels_for
 from ckpt_service.transfer.host.pool import Pool
 from ckpt_service.transfer.save.boundary import Boundary
+from ckpt_service.transfer.save.gpu_reserve import GpuReserve, aligned, places_in
 from ckpt_service.transfer.save.route import Route
 from ckpt_service.transfer.save.scripts import Script, Scripts, Segments
 from ckpt_service.transfer.save.spans import copy_span
-from ckpt_service.transfer.save.spare import Spare, aligned, places_in
 
 # The most objects that a stage holds.
 SLOTS = 3
@@ -105,7 +105,7 @@ class Stages:
     """Opens a rank's stages, save after save. `spare` is the memory that the user has given besides."""
 
     def __init__(self, spare_bytes: int) -> None:
-        self.spare = Spare(spare_bytes)
+        self.spare = GpuReserve(spare_bytes)
         self._memory: dict[torch.device, BorrowedMemory] = {}
         self._scripts: dict[torch.device, tuple[Any, Scripts]] = {}  # each with all that they depend on
 
@@ -138,7 +138,7 @@ class Stages:
         self._scripts.clear()
 
     def _find_places(
-        self, device: torch.device, part: Part, sparable: Sequence[int], unseen_bytes: float
+        self, device: torch.device, part: RankPart, sparable: Sequence[int], unseen_bytes: float
     ) -> Places | None:
         if not part.object_count or kernels_for(device) is None:
             return None

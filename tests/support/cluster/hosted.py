@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import ray
 
 from ckpt_service.actors.runtime.transport import Actor
-from ckpt_service.protocol.coordinator import receipts
+from ckpt_service.protocol.coordinator.saving import receipts
 from ckpt_service.protocol.in_process import InProcessTransport
 from ckpt_service.protocol.transport import Transport
 
