@@ -11,7 +11,7 @@ import pytest
 from ckpt_service import list_checkpoints, load
 from ckpt_service.cli.main import main
 from docs import reference
-from tests.integrations.test_dcp import close_services
+from tests.support.frameworks.dcp import close_services
 from tests.support.offline import command
 from tests.support.processes import ROOT, TORCHRUN, run, started
 from tests.support.waiting import until

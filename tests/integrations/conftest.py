@@ -1,9 +1,11 @@
 import sys
 
 import pytest
+from torch.distributed import checkpoint as stock
 
-from ckpt_service.integrations import plugin
+from ckpt_service.integrations import dcp, plugin
 from tests.support import local, table
+from tests.support.frameworks.dcp import close_services
 
 
 @pytest.fixture(autouse=True)
@@ -25,3 +27,15 @@ def opened():
     """The ranks that plug-ins have opened."""
     with table.noting_ranks() as ranks:
         yield ranks
+
+
+@pytest.fixture
+def cold():
+    """Leave no service of DCP's functions to the next test."""
+    yield
+    close_services()
+
+
+@pytest.fixture(params=[dcp, stock], ids=["ours", "stock"])
+def writer(request):
+    return request.param

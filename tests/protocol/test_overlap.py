@@ -1,6 +1,5 @@
-"""What keeps a save out of training's way: a paced upload, a cached plan, and no wait for the GPU or a closure."""
+"""What keeps a copy out of training's way: a cached plan, near cores, and no wait for the GPU or a closure."""
 
-import asyncio
 import os
 import threading
 import weakref
@@ -15,23 +14,12 @@ from torch import nn
 
 from ckpt_service import Checkpointer as OnRay, CheckpointError, Schedule, Staging, list_checkpoints, load
 from ckpt_service.errors import DamageError, SpoiledError
-from ckpt_service.format import Kind
-from ckpt_service.protocol import Settings, now
-from ckpt_service.protocol.coordinator.control.commands import Commands
-from ckpt_service.protocol.coordinator.reporting.journal import Journal
-from ckpt_service.protocol.keeper import pace
-from ckpt_service.protocol.messages import RankProgress, SaveRequest
 from ckpt_service.rank.connections import keeper_link
-from ckpt_service.rank.saving import spread
-from ckpt_service.rank.saving.cost import SaveCost
-from ckpt_service.storage.stores import Location
 from ckpt_service.storage.stores.local import LocalStore
 from ckpt_service.transfer.host import numa
 from ckpt_service.transfer.save.packing import Packer
-from tests.faults.job import Job
 from tests.support import zoo
-from tests.support.clock import on_a_virtual_clock
-from tests.support.local import Checkpointer, connect
+from tests.support.local import Checkpointer
 from tests.support.waiting import until
 
 
@@ -41,89 +29,6 @@ def stepped(device, sizes=(3_000_000, 5, 70_001)):
     for parameter in model:
         parameter.grad = torch.ones_like(parameter)
     return model, optimizer, {"model": model, "optimizer": optimizer}
-
-
-@pytest.fixture
-def at_a_crawl(monkeypatch):
-    """An upload that nothing hurries takes an hour."""
-    monkeypatch.setattr(pace, "MIN_BYTES_PER_S", 1)
-    monkeypatch.setattr(spread, "SPREAD_S", 3600)
-
-
-@on_a_virtual_clock
-async def test_a_paced_upload_is_spread_evenly_until_it_is_hurried():
-    async def send():
-        await paced.admit(10**9)
-        return now()
-
-    paced = pace.Pace(10**10, within_s=5)
-    asyncio.get_running_loop().call_later(2.2, paced.hurried.set)
-    assert await asyncio.gather(*(send() for _ in range(10))) == pytest.approx([0, 0.5, 1, 1.5, 2, *[2.2] * 5])
-
-
-@pytest.mark.parametrize("who", ["the loop", "the next save", "an operator", "a restore"])
-def test_an_upload_hurries_for_whoever_waits(tmp_path, at_a_crawl, who):
-    with Checkpointer(tmp_path, state := {"weights": torch.rand(20_000_000)}) as ckpt, connect(tmp_path) as client:
-        pending = ckpt.save(1)
-        until(lambda: list(tmp_path.rglob("*.data")))
-        assert not pending.done() and len(list(tmp_path.rglob("*.data"))) == 1
-        if who == "an operator":
-            (asking := threading.Thread(target=client.save)).start()
-            until(lambda: ckpt.step(2) and not asking.is_alive())
-        else:
-            {"the loop": pending.wait, "the next save": lambda: ckpt.save(2), "a restore": ckpt.restore}[who]()
-        until(pending.done)
-    assert torch.equal(load(tmp_path, step=1)["weights"], state["weights"])
-
-
-@pytest.mark.parametrize(
-    ("schedule", "step", "step_s", "spread_s"),
-    [
-        (Schedule(), 7, 0.01, 5),
-        (Schedule(every_steps=100), 100, 0.01, 0.5),
-        (Schedule(every_steps=100), 190, 0.01, 0.05),
-        (Schedule(every_steps=100), 100, 1, 5),
-        (Schedule(every_steps=1), 1, 0, 0),
-        (Schedule(every_s=3), 100, 0.01, 1.5),
-    ],
-)
-def test_even_the_first_upload_takes_at_most_half_the_time_until_the_next_save(schedule, step, step_s, spread_s):
-    request = SaveRequest(step, Kind.SHARDED)
-    assert spread.Spread(schedule).seconds_for(request, step_s) == pytest.approx(spread_s)
-
-
-def test_the_first_upload_of_a_job_with_quick_steps_defers_no_save(tmp_path, device, at_a_crawl, caplog):
-    state = {"weights": torch.rand(20_000_000, device=device)}
-    with Checkpointer(tmp_path, state, schedule=Schedule(every_steps=10)) as ckpt:
-        for step in range(1, 21):
-            ckpt.step(step)
-            until(lambda: not ckpt._rank.saver.is_uploading)
-    assert [info.step for info in list_checkpoints(tmp_path)] == [10, 20]
-    assert "deferred" not in caplog.text
-
-
-def test_the_pace_of_an_upload_defers_no_save_when_steps_become_quicker(tmp_path, at_a_crawl, monkeypatch, caplog):
-    state = {"weights": torch.rand(20_000_000)}
-    with Checkpointer(tmp_path, state, schedule=Schedule(every_steps=10)) as ckpt:
-        monkeypatch.setattr(ckpt._rank.saver, "_step_s", lambda: 3600)
-        for step in range(1, 15):
-            ckpt.step(step)
-        until(lambda: list(tmp_path.rglob("*.data")))
-        assert len(list(tmp_path.rglob("*.data"))) == 1
-        ckpt.step(15)
-        until(lambda: not ckpt._rank.saver.is_uploading)
-        ckpt.step(20)
-    assert [info.step for info in list_checkpoints(tmp_path)] == [10, 20]
-    assert "deferred" not in caplog.text
-
-
-def test_all_ranks_hurry_when_one_waits(tmp_path, at_a_crawl):
-    with Job(Location.of(tmp_path), staging=Staging(host_bytes=2 << 20)) as job:
-        job.open()
-        for state in job._states:
-            state["large"] = [torch.zeros(200_000) for _ in range(4)]
-        first, _ = (rank.save(1, "sharded", None) for rank in job._ranks.values())
-        assert first.wait(60) and first.info.step == 1
 
 
 @pytest.mark.parametrize("is_torchs", [True, False])
@@ -263,48 +168,6 @@ def test_damage_is_found_where_the_bytes_have_landed(tmp_path, device, monkeypat
             ckpt.restore(path)
             zoo.assert_same(zoo.whole(model), expected)
         assert times > 1 or next(left, None) is None
-
-
-def test_the_cost_of_a_save_is_what_it_held_up_and_slowed_but_no_evaluation():
-    cost = SaveCost()
-    for _ in range(3):
-        cost.on_boundary(1.0, 0.0, False)
-    cost.on_save()
-    for step_s, is_saving in ((1.3, True), (60, True), (1.05, True)):
-        cost.on_boundary(step_s, 0.2, is_saving)
-    assert cost.seconds is None
-    cost.on_boundary(1.0, 0.2, False)
-    assert cost.seconds == pytest.approx(0.2 + 0.1 + 0.05)
-
-
-def test_a_schedule_by_overhead_saves_and_reports_the_cost(tmp_path):
-    with Checkpointer(tmp_path, {"weights": torch.zeros(3)}, schedule=Schedule(overhead=0.5)) as ckpt:
-        steps = iter(range(1, 10**6))
-        until(
-            lambda: ckpt.step(next(steps)) and len(list_checkpoints(tmp_path)) > 1 and ckpt._rank.progress().save_cost_s
-        )
-    for wrong in (0, 1, 5, "1%", True):
-        with pytest.raises(CheckpointError, match="overhead must be a share"):
-            Schedule(overhead=wrong)
-
-
-@pytest.mark.parametrize(
-    ("every_s", "costs", "interval_s"), [(None, (0.2, 0.5), 50), (20, (0.5, 0.2), 20), (None, (None,), 3)]
-)
-@on_a_virtual_clock
-async def test_the_interval_is_the_highest_cost_over_the_overhead(every_s, costs, interval_s):
-    async def carry_out(_):
-        given.append(now())
-
-    async def generation():
-        progress = {rank: RankProgress(0, 0, 0, cost) for rank, cost in enumerate(costs)}
-        return SimpleNamespace(progress=progress, ballots=SimpleNamespace(carry_out=carry_out))
-
-    given, schedule = [], Schedule(every_s=every_s, overhead=0.01)
-    commands = Commands(Settings.of("unused", schedule), generation, Journal())
-    commands.start(SimpleNamespace(last_began=0, commits=SimpleNamespace(settle=lambda: asyncio.sleep(0))))
-    await asyncio.sleep(2.5 * interval_s)
-    assert given == pytest.approx([interval_s, 2 * interval_s])
 
 
 def test_a_keeper_keeps_to_the_cores_of_its_gpus_node(cluster, tmp_path, monkeypatch):

@@ -33,3 +33,8 @@ def connect(url, **options):
 def keepers(url):
     """Those that may hold snapshots of the run."""
     return _transport().names(names.keeper_prefix(str(url), with_memory=True))
+
+
+def saved_at(url, state):
+    with Checkpointer(url, state) as ckpt:
+        return ckpt.save(1).wait().path

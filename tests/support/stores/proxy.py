@@ -8,6 +8,10 @@ import threading
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+# Patterns of requests.
+OBJECTS = r"^GET [^?]*$"
+LISTINGS = r"^GET .*list-type"
+
 
 class Exchange(BaseHTTPRequestHandler):
     """One request. A fault is a function that is given it, and answers in the server's place."""
