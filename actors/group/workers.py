@@ -145,12 +145,12 @@ class Workers:
         self.is_broken = was_broken or bool(ranks) or any(failure.is_transport for _, failure in failures)
         if failures:
             rank, failure = min(failures, key=lambda item: item[1].is_transport)
-            alike = failure.is_ours and len(failures) == len(calls)
+            message = str(failure.error)
+            if not (failure.is_ours and len(failures) == len(calls)):
+                message = f"rank {rank} failed: {message}"
             if failure.is_transport:
-                kind = LostError
-            else:
-                kind = type(failure.error)
-            raise kind(str(failure.error) if alike else f"rank {rank} failed: {failure.error}")
+                raise LostError(message)
+            raise type(failure.error)(message)
         return [results[rank] for rank in range(len(calls))]
 
     def _check_members(self) -> None:

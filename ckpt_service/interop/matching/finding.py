@@ -1,6 +1,6 @@
 """Which part of a foreign checkpoint is meant for which key of the state."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from decimal import Decimal, InvalidOperation
 from typing import Any
 
@@ -106,9 +106,7 @@ class Finder:
         left = dotted
         while left:
             item = as_model(item) or item
-            keys: Any = (
-                list(item) if isinstance(item, dict) else range(len(item)) if isinstance(item, list | tuple) else ()
-            )
+            keys = _keys_of(item)
             key = max(
                 (key for key in keys if f"{left}.".startswith(f"{key}.")), key=lambda key: len(str(key)), default=None
             )
@@ -168,7 +166,7 @@ class Finder:
             and isinstance(item, dict | list)
             and (not path or _leads_to_state(item, _MAX_DEPTH - len(path)))
         ):
-            for key, inner in item.items() if isinstance(item, dict) else enumerate(item):
+            for key, inner in _children(item):
                 self._sort(inner, (*path, key))
         elif isinstance(item, list) and title(path) == "lr_schedulers":
             self.others.update({(*path, at): inner for at, inner in enumerate(item)})
@@ -177,12 +175,25 @@ class Finder:
 
 
 def _leads_to_state(item: Any, depth: int) -> bool:
-    if isinstance(item, dict):
-        inner = item.values()
-    elif isinstance(item, list):
-        inner = item
-    else:
-        inner = ()
-    return depth > 0 and any(
-        is_optimizer(other) or as_model(other) or _leads_to_state(other, depth - 1) for other in inner
+    if depth <= 0:
+        return False
+    return any(
+        is_optimizer(inner) or as_model(inner) or _leads_to_state(inner, depth - 1) for _, inner in _children(item)
     )
+
+
+def _children(item: Any) -> Iterable[tuple[Any, Any]]:
+    """Give what a dict or a list holds, each with its key."""
+    if isinstance(item, dict):
+        return item.items()
+    if isinstance(item, list):
+        return enumerate(item)
+    return ()
+
+
+def _keys_of(item: Any) -> Sequence[Any]:
+    if isinstance(item, dict):
+        return list(item)
+    if isinstance(item, list | tuple):
+        return range(len(item))
+    return ()

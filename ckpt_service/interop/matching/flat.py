@@ -146,7 +146,7 @@ def _open(candidate: Candidate, names: Collection[str], leaves: Collection[str],
         return Checkpoint(folder, rank, world_size)
     contents = read_foreign(folder, source.trust_pickle)
     saved = Foreign(folder.url, 0, [], source.trust_pickle)
-    tree = {}
+    tree: Mapping[Any, Any] = {}
     if isinstance(contents.tree, Mapping):
         tree = contents.tree
     with parsing(folder.url):

@@ -43,6 +43,7 @@ def pair(key: str, saved: Mapping[str, Any], given: Sequence[str] | None, eviden
         if _are_swapped(saved["param_groups"], evidence.settings):
             raise _refusal(key, "it has no names, and its groups have the settings of those here in another order")
         return _by_order(key, states, evidence)
+    names: Sequence[str]
     if given is None:
         names = stored
         source = "the names in the checkpoint"

@@ -112,8 +112,7 @@ class GenericStore(Store):
             url = self._fs.unstrip_protocol(path)
             if action == "read" and isinstance(error, FileNotFoundError | NotADirectoryError):
                 raise MissingError(self._redact(f"{url} is missing")) from None
+            failure = self._redact(f"cannot {action} {url}: {type(error).__name__}: {error}")
             if action == "write" and isinstance(error, FileNotFoundError):
-                kind = VanishedError
-            else:
-                kind = StorageError
-            raise kind(self._redact(f"cannot {action} {url}: {type(error).__name__}: {error}")) from None
+                raise VanishedError(failure) from None
+            raise StorageError(failure) from None

@@ -132,11 +132,10 @@ def _reporting(action: str, path: str) -> Iterator[None]:
     except OSError as error:
         if action == "read" and isinstance(error, FileNotFoundError | NotADirectoryError | IsADirectoryError):
             raise MissingError(f"{path} is missing") from error
+        failure = f"cannot {action} {path}: {explain(error)}"
         if action == "write" and isinstance(error, FileNotFoundError):
-            kind = VanishedError
-        else:
-            kind = StorageError
-        raise kind(f"cannot {action} {path}: {explain(error)}") from error
+            raise VanishedError(failure) from error
+        raise StorageError(failure) from error
 
 
 @contextmanager

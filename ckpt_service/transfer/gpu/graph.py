@@ -82,12 +82,14 @@ class Graph:
 
     def _add(self, function: str, *arguments: Any) -> None:
         node = c_void_p()
-        if self._last_node:
-            after = (byref(self._last_node), c_size_t(1))
-        else:
-            after = (None, c_size_t(0))
-        cuda.call(function, byref(node), self._graph, *after, *arguments, keeps_gil=True)
+        cuda.call(function, byref(node), self._graph, *self._dependencies(), *arguments, keeps_gil=True)
         self._last_node = node
+
+    def _dependencies(self) -> tuple[Any, c_size_t]:
+        """Give the nodes that the next one waits for, and their count."""
+        if not self._last_node:
+            return None, c_size_t(0)
+        return byref(self._last_node), c_size_t(1)
 
 
 def _destroy(device: torch.device, graph: c_void_p, executable: c_void_p) -> None:

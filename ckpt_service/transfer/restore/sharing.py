@@ -96,7 +96,7 @@ class Sharing:
     def seated(self, readings: Sequence[Reading], seats: Sequence[Seat]) -> Iterator[Links]:
         """Link up with the other ranks of these seats, and give the links with which to run the readings."""
         successors = {name: seat.successor for seat in seats for one in readings for name in one.take_seat(seat)}
-        links = {}
+        links: Links = {}
         if self._listener:
             links = self._listener.link_up(successors)
         self._links = links

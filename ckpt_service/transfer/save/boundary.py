@@ -85,12 +85,13 @@ class Boundary:
     def replica_digests(self) -> bytes:
         """List what other ranks, or other parts of this one, must hold too, for the coordinator to compare."""
         description = self.description
-        has_replicas = description.world_size > 1 or description.has_repeats
-        rows = [
-            (piece.name, piece.region, digest, piece.agreement is Agreement.REQUIRED)
-            for piece, digest in (zip(description.pieces, self.digests.tolist(), strict=True) if has_replicas else ())
-            if piece.agreement in _COMPARED
-        ]
+        rows = []
+        if description.world_size > 1 or description.has_repeats:
+            rows = [
+                (piece.name, piece.region, digest, piece.agreement is Agreement.REQUIRED)
+                for piece, digest in zip(description.pieces, self.digests.tolist(), strict=True)
+                if piece.agreement in _COMPARED
+            ]
         values = [
             (name, value.scope, value.digest, value.agreement is Agreement.REQUIRED)
             for name, value in description.values.items()
@@ -101,14 +102,13 @@ class Boundary:
     def rank_specific_digests(self) -> bytes:
         """List what may differ between ranks, so that the coordinator has each store its own if it does."""
         description = self.description
-        pieces = ()
+        rows = []
         if description.world_size > 1:
-            pieces = enumerate(description.pieces)
-        rows = [
-            (piece_key(piece.name), hash(piece.region) % 2**64, self.digests[at])
-            for at, piece in pieces
-            if piece.agreement is Agreement.FREE
-        ]
+            rows = [
+                (piece_key(piece.name), hash(piece.region) % 2**64, self.digests[at])
+                for at, piece in enumerate(description.pieces)
+                if piece.agreement is Agreement.FREE
+            ]
         values = [
             (piece_key(name), value.scope, value.digest)
             for name, value in description.values.items()
