@@ -45,13 +45,17 @@ def _s3(given: dict[str, Any], path: str) -> _Translation:
     options = {"key": given["access_key"], "secret": given["secret_key"], "token": given["session_token"]}
     options |= {"anon": given["anonymous"] or None, "endpoint_url": _endpoint(given)}
     options["client_kwargs"] = {name: value for name, value in client.items() if value}
-    return f"s3://{path}", None if given["role_arn"] else options
+    if given["role_arn"]:
+        return f"s3://{path}", None
+    return f"s3://{path}", options
 
 
 def _gcs(given: dict[str, Any], path: str) -> _Translation:
-    options = {"token": "anon" if given["anonymous"] else given["access_token"], "project": given["project_id"]}
-    is_served = find_spec("gcsfs") and not given["target_service_account"]
-    return f"gs://{path}", options | {"endpoint_url": _endpoint(given)} if is_served else None
+    url = f"gs://{path}"
+    if not find_spec("gcsfs") or given["target_service_account"]:
+        return url, None
+    token = "anon" if given["anonymous"] else given["access_token"]
+    return url, {"token": token, "project": given["project_id"], "endpoint_url": _endpoint(given)}
 
 
 def _azure(given: dict[str, Any], path: str) -> _Translation:
@@ -59,7 +63,9 @@ def _azure(given: dict[str, Any], path: str) -> _Translation:
     options = {name: given[name] for name in ("account_key", "sas_token", "client_id", "client_secret", "tenant_id")}
     is_served = find_spec("adlfs") and given["blob_storage_authority"] == ".blob.core.windows.net"
     url = f"abfs://{container}@{given['account_name']}.dfs.core.windows.net{slash}{rest}"
-    return url, options | {"anon": False} if is_served else None
+    if not is_served:
+        return url, None
+    return url, options | {"anon": False}
 
 
 def _hdfs(given: dict[str, Any], path: str) -> _Translation:

@@ -78,16 +78,19 @@ def as_checkpoint_error(error: BaseException) -> CheckpointError:
 
 def explain(error: OSError) -> str:
     """The system's words, and what to do about a resource that has run out."""
-    return f"{error.strerror or error}" + (f" ({_REMEDIES[error.errno]})" if error.errno in _REMEDIES else "")
+    text = f"{error.strerror or error}"
+    if error.errno in _REMEDIES:
+        text += f" ({_REMEDIES[error.errno]})"
+    return text
 
 
 def abbreviate(items: Iterable[object], limit: int = 8) -> str:
     """List the first few `items` for a message."""
     texts = [str(item) for item in items]
-    rest = ""
-    if len(texts) > limit:
-        rest = f" and {len(texts) - limit} more"
-    return ", ".join(texts[:limit]) + rest
+    shown = ", ".join(texts[:limit])
+    if len(texts) <= limit:
+        return shown
+    return f"{shown} and {len(texts) - limit} more"
 
 
 def divergence(step: int, tensors: Iterable[str]) -> str:
@@ -98,4 +101,6 @@ def divergence(step: int, tensors: Iterable[str]) -> str:
 def name_ranks(ranks: Iterable[int]) -> str:
     """Write "rank 1" or "ranks 1, 2"."""
     ordered = sorted(ranks)
-    return f"rank{'s' if len(ordered) != 1 else ''} {abbreviate(ordered)}"
+    if len(ordered) == 1:
+        return f"rank {ordered[0]}"
+    return f"ranks {abbreviate(ordered)}"

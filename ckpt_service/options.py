@@ -88,9 +88,8 @@ def state_keys(only: Iterable[str] | None) -> tuple[str, ...] | None:
     """Normalise an `only=` argument; one key may be given bare."""
     if only is None:
         return None
-    if isinstance(only, str) or not isinstance(only, Iterable):
-        keys = (only,)
-    else:
+    keys: tuple[Any, ...] = (only,)
+    if isinstance(only, Iterable) and not isinstance(only, str):
         keys = tuple(only)
     if not keys or not all(isinstance(key, str) for key in keys):
         raise CheckpointError(f"only must list at least one state key, such as ['model'], not {only!r}")
@@ -252,19 +251,23 @@ class Source:
         object.__setattr__(self, "only", state_keys(self.only))
         if self.start_step is not None:
             whole_number("start_step", self.start_step, 0)
-        for name, value in (("keys", self.keys), ("rename", None if callable(self.rename) else self.rename)):
-            if value is not None and not (isinstance(value, Mapping) and _are_strings([*value, *value.values()])):
-                raise CheckpointError(f"{name} must map strings to strings, not {value!r:.80}")
-            if value is not None:
-                object.__setattr__(self, name, dict(value))
+        self._copy_mapping("keys")
+        if not callable(self.rename):
+            self._copy_mapping("rename")
         names = self.param_names
-        if names is not None:
-            if isinstance(names, Mapping):
-                flat = {key: _names(item) for key, item in names.items()}
-            else:
-                flat = _names(names)
-            object.__setattr__(self, "param_names", flat)
+        if isinstance(names, Mapping):
+            object.__setattr__(self, "param_names", {key: _names(item) for key, item in names.items()})
+        elif names is not None:
+            object.__setattr__(self, "param_names", _names(names))
         flag("trust_pickle", self.trust_pickle)
+
+    def _copy_mapping(self, field: str) -> None:
+        value = getattr(self, field)
+        if value is None:
+            return
+        if not (isinstance(value, Mapping) and _are_strings([*value, *value.values()])):
+            raise CheckpointError(f"{field} must map strings to strings, not {value!r:.80}")
+        object.__setattr__(self, field, dict(value))
 
     def __repr__(self) -> str:
         given = {"path": without_secrets(os.fspath(self.path))}
@@ -286,11 +289,9 @@ def _names(names: Any) -> tuple[str, ...]:
     """Flatten the names of parameters, which may come as a list for each group."""
     if isinstance(names, list | tuple):
         groups = [[item] if isinstance(item, str) else item for item in names]
-    else:
-        groups = [None]
-    if not all(isinstance(group, list | tuple) and _are_strings(group) for group in groups):
-        raise CheckpointError(f"param_names must list the names of parameters, not {names!r:.80}")
-    return tuple(name for group in groups for name in group or ())
+        if all(isinstance(group, list | tuple) and _are_strings(group) for group in groups):
+            return tuple(name for group in groups for name in group)
+    raise CheckpointError(f"param_names must list the names of parameters, not {names!r:.80}")
 
 
 SourceLike = str | os.PathLike[str] | Source

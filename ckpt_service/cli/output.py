@@ -41,7 +41,10 @@ def print_json(value: Any) -> None:
 
 
 def print_result(as_json: bool, value: Any, text: str) -> None:
-    print_json(value) if as_json else say(text.rstrip())
+    if as_json:
+        print_json(value)
+    else:
+        say(text.rstrip())
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
@@ -78,7 +81,8 @@ def step_bar(first: int, last: int) -> Iterator[Callable[[int, Mapping[str, floa
 
         def show(step: int, metrics: Mapping[str, float]) -> None:
             nonlocal printed_at
-            bar.update(task, completed=step, metrics=(text := printable(format_metrics(metrics))))
+            text = printable(format_metrics(metrics))
+            bar.update(task, completed=step, metrics=text)
             if bar.disable and time.monotonic() > printed_at + _LINE_EVERY_S:
                 printed_at = time.monotonic()
                 click.echo(f"step {step} of {last}  {text}".rstrip(), err=True)

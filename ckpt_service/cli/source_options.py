@@ -23,12 +23,19 @@ def step_option(command: Callable[..., None], default: str = "the run's latest c
     @functools.wraps(command)
     def wrapper(step: str | None, metric: str | None, mode: str | None, **others: Any) -> None:
         try:
-            chosen = chosen_step(step if step in (None, "best") else click.INT(step), metric, mode)
+            chosen = parsed_step(step, metric, mode)
         except CheckpointError as error:
             raise click.UsageError(str(error)) from None
         command(step=chosen, **others)
 
     return wrapper
+
+
+def parsed_step(text: str | None, metric: str | None = None, mode: str | None = None) -> Step:
+    """Read a step as it is typed: a number, "best" or nothing."""
+    if text in (None, "best"):
+        return chosen_step(text, metric, mode)
+    return chosen_step(click.INT(text), metric, mode)
 
 
 def checkpoint_at(url: str, step: Step) -> Folder:

@@ -83,5 +83,8 @@ def checksums_of(data: memoryview, edges: Sequence[int], grain_bytes: int = GRAI
     for start, end in itertools.pairwise(edges):
         block = data[start - edges[0] : end - edges[0]]
         lacking = (start - end) % grain_bytes
-        found.append(xxh3_64_intdigest(b"".join((block, bytes(lacking))) if lacking else block))
+        if lacking:
+            found.append(xxh3_64_intdigest(b"".join((block, bytes(lacking)))))
+        else:
+            found.append(xxh3_64_intdigest(block))
     return found

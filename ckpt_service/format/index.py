@@ -60,7 +60,10 @@ class Index:
             if len(body["parts"]) > 8 * MAX_RANKS:
                 raise ValueError(f"it is past the limit of {MAX_RANKS} ranks")
             parts = np.frombuffer(body["parts"], "<u8").tolist()
-            unequal = body["unequal" if version_of(data) > 2 else "diverged"]
+            if version_of(data) > 2:
+                unequal = body["unequal"]
+            else:
+                unequal = body["diverged"]
             findings = Findings(_names(body.get("not_finite")), _names(body.get("varying")))
             return cls(decode_layout(body["layout"]), parts, frozenset(map(as_name, unequal)), findings)
 

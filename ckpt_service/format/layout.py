@@ -90,7 +90,10 @@ class Table(NamedTuple):
 
     def check_within(self, shape: Shape) -> None:
         """Check that the pieces lie inside a tensor of `shape`. Call it while `parsing`."""
-        bounds = np.array([math.prod(shape)] if self.flat else shape, np.int64)
+        if self.flat:
+            bounds = np.array([math.prod(shape)], np.int64)
+        else:
+            bounds = np.array(shape, np.int64)
         if self.starts.shape[1] != len(bounds) or (self.sizes > bounds - self.starts).any():
             raise ValueError("a piece lies outside its tensor")
         as_order(self.order, shape)
@@ -182,9 +185,7 @@ class Layout:
             name: Any, dtype: Any, itemsize: Any, shape: Any, role: Any, device: Any, table: Any, order: Any = None
         ) -> tuple[Name, TensorInfo, int]:
             shape = as_shape(shape)
-            if order is None:
-                order = None
-            else:
+            if order is not None:
                 order = as_order(order, shape)
             if not 0 < natural(itemsize) <= 16 or natural(table) >= len(tables):
                 raise ValueError(f"tensor {format_name(name)} has an impossible item size, or no table")

@@ -1,6 +1,7 @@
 """The manifest: a checkpoint's summary, whose existence is the commit."""
 
 import re
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from enum import StrEnum
 from typing import Any, NamedTuple, Self
@@ -57,12 +58,12 @@ class Attempt(NamedTuple):
     @classmethod
     def parse(cls, name: str) -> "Attempt | None":
         match = _ATTEMPT.fullmatch(name)
-        attempt = None
-        if match:
-            attempt = cls(Position(int(match[1]), int(match[2])), int(match[3]))
-        if attempt and attempt.name == name:
-            return attempt
-        return None
+        if not match:
+            return None
+        attempt = cls(Position(int(match[1]), int(match[2])), int(match[3]))
+        if attempt.name != name:
+            return None
+        return attempt
 
     @classmethod
     def decode(cls, fields: Any) -> "Attempt":
@@ -105,7 +106,9 @@ class Manifest:
     @property
     def whole_bytes(self) -> int:
         """What it stores, and what it takes from its base."""
-        return self.nbytes + (self.base.nbytes if self.base else 0)
+        if not self.base:
+            return self.nbytes
+        return self.nbytes + self.base.nbytes
 
     def encode(self) -> bytes:
         return seal(asdict(self), "the manifest, with its metrics,")
@@ -116,10 +119,6 @@ class Manifest:
         with parsing(path):
             if not body["world_size"]:
                 raise ValueError("it has no ranks")
-            base = body.get("base")
-            ranking = body.get("ranking")
-            origin = body.get("origin")
-            replaces = body.get("replaces")
             return cls(
                 run_id=str(body["run_id"]),
                 position=Position(*map(natural, body["position"])),
@@ -130,14 +129,19 @@ class Manifest:
                 metrics={str(name): float(value) for name, value in body["metrics"].items()},
                 created_at=seconds(body["created_at"]),
                 index_checksum=int(body["index_checksum"]),
-                base=None if base is None else Base(Attempt.decode(base[0]), int(base[1]), natural(base[2])),
-                ranking=None if ranking is None else (str(ranking[0]), str(ranking[1])),
+                base=_optional(body, "base", _decode_base),
+                ranking=_optional(body, "ranking", _decode_ranking),
                 diverged=tuple(map(str, body.get("diverged", ()))),
-                origin=None if origin is None else Origin(origin),
-                replaces=None if replaces is None else int(replaces),
+                origin=_optional(body, "origin", Origin),
+                replaces=_optional(body, "replaces", int),
             )
 
     def info(self, path: str) -> CheckpointInfo:
+        base = None
+        base_bytes = 0
+        if self.base:
+            base = f"{path.rpartition('/')[0]}/{self.base.attempt.name}"
+            base_bytes = self.base.nbytes
         return CheckpointInfo(
             step=self.step,
             kind=self.kind.value,
@@ -146,7 +150,22 @@ class Manifest:
             nbytes=self.nbytes,
             metrics=self.metrics,
             created_at=self.created_at,
-            base=f"{path.rpartition('/')[0]}/{self.base.attempt.name}" if self.base else None,
-            base_bytes=self.base.nbytes if self.base else 0,
+            base=base,
+            base_bytes=base_bytes,
             diverged=list(self.diverged),
         )
+
+
+def _optional(body: dict[str, Any], name: str, decode: Callable[[Any], Any]) -> Any:
+    field = body.get(name)
+    if field is None:
+        return None
+    return decode(field)
+
+
+def _decode_base(fields: Any) -> Base:
+    return Base(Attempt.decode(fields[0]), int(fields[1]), natural(fields[2]))
+
+
+def _decode_ranking(fields: Any) -> tuple[str, str]:
+    return str(fields[0]), str(fields[1])

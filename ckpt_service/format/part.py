@@ -116,7 +116,9 @@ class RankPart:
         """Work out the checksums of the whole blocks that `data` holds, from `offset` of the stream."""
         held = self.blocks_in(offset, offset + len(data))
         edges = self.blocks[held.start : held.stop + 1].tolist()
-        return checksums_of(data, edges, GRAIN_BYTES if self.version > 1 else 1)
+        if self.version > 1:
+            return checksums_of(data, edges, GRAIN_BYTES)
+        return checksums_of(data, edges, grain_bytes=1)
 
     def matches(self, offset: int, data: memoryview) -> bool:
         return self.hash(offset, data) == self.checksums[self.blocks_in(offset, offset + len(data))].tolist()
@@ -165,7 +167,8 @@ class RankPart:
     @classmethod
     def _decode(cls, body: dict[str, Any], block_bytes: int) -> Self:
         keys, checksums, inherited = (np.frombuffer(body[name], "<u8") for name in ("keys", "checksums", "inherited"))
-        sizes, object_sizes = (np.frombuffer(body[name], "<i8") for name in ("sizes", "objects"))
+        sizes = np.frombuffer(body["sizes"], "<i8")
+        object_sizes = np.frombuffer(body["objects"], "<i8")
         _require(len(keys) == len(sizes) and ((sizes >= 0) & (sizes <= len(checksums) * block_bytes)).all())
         _require((-(-sizes // block_bytes)).sum() == len(checksums))
         _require(((object_sizes > 0) & (object_sizes <= MAX_OBJECT_BYTES)).all())
@@ -183,7 +186,8 @@ class RankPart:
         rows = np.frombuffer(body["offsets"], "<u8").reshape(-1, 2)
         _require(0 < object_bytes <= MAX_OBJECT_BYTES and object_bytes % block_bytes == 0)
         _require(len(checksums) == -(-end // block_bytes) and (rows[:, 1] <= end).all())
-        blocks, objects = (np.append(np.arange(0, end, size), end) for size in (block_bytes, object_bytes))
+        blocks = np.append(np.arange(0, end, block_bytes), end)
+        objects = np.append(np.arange(0, end, object_bytes), end)
         return cls(rows[:, 0], rows[:, 1].astype(np.int64), block_bytes, blocks, objects, checksums, version=1)
 
     @functools.cached_property

@@ -44,7 +44,8 @@ _FACTORIES = {kind.__name__: kind for kind in (int, float, bool, str, list, set,
 
 
 def stream_at(data: bytes, position: int) -> io.BytesIO:
-    (stream := io.BytesIO(memoryview(data))).seek(position)
+    stream = io.BytesIO(memoryview(data))
+    stream.seek(position)
     return stream
 
 
@@ -153,9 +154,10 @@ class _Encoder:
         array = np.asarray(value)
         if array.dtype.hasobject:
             raise refusal(path, "a NumPy array of objects cannot be stored without pickle. Convert it with tolist()")
-        tag = "numpy-scalar"
         if isinstance(value, np.ndarray):
             tag = "ndarray"
+        else:
+            tag = "numpy-scalar"
         return [tag, self.tree(dtype_to_descr(array.dtype), path), ["tuple", *array.shape], array.tobytes()]
 
 
@@ -178,7 +180,8 @@ def _build(tree: Any, extensions: Mapping[str, Callable[..., Any]], depth: int) 
     if tag == "deque":
         return deque(fields[1:], fields[0])
     if tag == "defaultdict":
-        return defaultdict(_FACTORIES[fields[0]] if fields[0] else None, _paired(fields[1:]))
+        factory = _FACTORIES[fields[0]] if fields[0] else None
+        return defaultdict(factory, _paired(fields[1:]))
     if tag in ("ndarray", "numpy-scalar"):
         array = _array(*fields)
         if tag == "ndarray":

@@ -67,13 +67,18 @@ def report_on(run: Run, now: float) -> Report:
             f"{run.folder.url} has no record of a job. Check the URL. Release 0.1 kept no such records"
         )
     for job, following in itertools.zip_longest(jobs, jobs[1:]):
-        settle(job, following.began_at if following else None, now)
+        next_began_at = following.began_at if following else None
+        settle(job, next_began_at, now)
     parts = dict.fromkeys(PARTS, 0.0)
     checkpoints = checkpoints_of(run)
     stretches = [stretch for job in jobs for stretch in job.stretches]
     good, diverged = latest_and_diverged(Standings(run).back_to_good())
-    is_cut_short = jobs[-1].ending is Ending.FAILED or diverged is not None
-    kept = _kept_steps(stretches, (good.step if good else 0) if is_cut_short else math.inf)
+    if jobs[-1].ending is not Ending.FAILED and diverged is None:
+        kept = _kept_steps(stretches, math.inf)
+    elif good:
+        kept = _kept_steps(stretches, good.step)
+    else:
+        kept = _kept_steps(stretches, 0)
     limits = iter(kept)
     clock = jobs[0].began_at
 
@@ -126,7 +131,8 @@ def settle(job: JobRecord, next_began_at: float | None, now: float) -> None:
             job.cause = failed[0].cause
         else:
             job.cause = "it was lost together with its coordinator, or was replaced"
-    if job.ending and job.stretches and (last := job.stretches[-1]).ending is None:
+    if job.ending and job.stretches and job.stretches[-1].ending is None:
+        last = job.stretches[-1]
         last.ending = job.ending
         last.cause = job.cause
     if next_began_at is not None:
@@ -172,13 +178,17 @@ def _advice(jobs: Sequence[JobRecord], parts: dict[str, float], failures: int) -
     between_s = running_s / max(failures, 1)
     steps = sum(stretch.samples[-1].step - stretch.samples[0].step for stretch in stretches)
     step_s = running_s / steps if steps else 0.0
-    rate = "if the run fails now. It has not failed yet, so longer may do"
     if failures:
         rate = "at this rate of failures"
+    else:
+        rate = "if the run fails now. It has not failed yet, so longer may do"
     choices = [
         (math.sqrt(2 * cost_s * between_s), f"that loses the least time {rate}"),
         (statistics.median(took), "storage takes that long for one save"),
         (step_s, "a step takes that long"),
     ]
     interval_s, reason = max(choices)
-    return Advice(interval_s, math.ceil(round(interval_s / step_s, 3)) if step_s else None, cost_s, between_s, reason)
+    interval_steps = None
+    if step_s:
+        interval_steps = math.ceil(round(interval_s / step_s, 3))
+    return Advice(interval_s, interval_steps, cost_s, between_s, reason)

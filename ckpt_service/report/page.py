@@ -35,17 +35,23 @@ svg { width: 100%; height: auto } svg text { fill: var(--soft); font-size: 12px 
 
 def page(report: Report) -> bytes:
     colours = dict(zip(PARTS, _COLOURS, strict=True))
-    commits, failed = (sum(getattr(job, name) for job in report.jobs) for name in ("commits", "failed_saves"))
+    commits = sum(job.commits for job in report.jobs)
+    failed = sum(job.failed_saves for job in report.jobs)
     counts = [counted(len(report.jobs), "job"), counted(commits, "save"), counted(len(report.failures), "failure")]
-    counts += [counted(report.repeated_steps, "repeated step"), *[counted(failed, "failed save")] * bool(failed)]
+    counts.append(counted(report.repeated_steps, "repeated step"))
+    if failed:
+        counts.append(counted(failed, "failed save"))
     if report.divergences:
         counts.append(counted(len(report.divergences), "diverged save"))
     shares = {part: seconds / (report.wall_s or 1) for part, seconds in report.parts.items()}
+    advice = ""
+    if report.advice:
+        advice = f"<p>{_text(advised(report.advice))}</p>"
     body = [
         f"<h1>{_text(report.url)}</h1>",
         f'<p><span class="big">{report.goodput:.1%}</span> of {duration(report.wall_s)} went into training that was '
         f'kept.<br><span class="soft">{", ".join(counts)}. The last job {_text(outcome(report.jobs[-1]))}</span></p>',
-        f"<p>{_text(advised(report.advice))}</p>" if report.advice else "",
+        advice,
         '<h2>Where the time went</h2><div class="bar">',
         *(f'<div style="flex:{shares[part]:.5f};background:{colours[part]}" title="{part}"></div>' for part in PARTS),
         "</div><table>",
@@ -82,13 +88,12 @@ def _section(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]
         return f"<table><tr>{''.join(f'<th>{name}</th>' for name in header)}</tr>{''.join(part)}</table>"
 
     lines = [f"<tr>{''.join(f'<td>{_text(cell)}</td>' for cell in row)}</tr>" for row in rows][::-1]
-    older = lines[_ROWS_SHOWN:]
-    folded = ""
-    if older:
-        folded = f"<details><summary>{len(older):,} older</summary>{table(older)}</details>"
     if not lines:
         return ""
-    return f"<h2>{title}</h2>{table(lines[:_ROWS_SHOWN])}{folded}"
+    section = f"<h2>{title}</h2>{table(lines[:_ROWS_SHOWN])}"
+    if older := lines[_ROWS_SHOWN:]:
+        section += f"<details><summary>{len(older):,} older</summary>{table(older)}</details>"
+    return section
 
 
 def _failed_saves(report: Report) -> list[Sequence[object]]:
@@ -178,7 +183,9 @@ def _timeline(report: Report, colours: dict[str, str]) -> str:
     saves = [save for job in report.jobs for save in job.saves if not save.error]
     labels = [f"step {one.step}: cost {duration(one.cost_s)}, committed in {duration(one.seconds)}" for one in saves]
     placed = [((one.at - origin) / unit, one.step, label) for one, label in zip(saves, labels, strict=True)]
-    chart.dots(placed, colours["saving"], 3.5 if len(saves) < 100 else 2.5)
+    is_crowded = len(saves) >= 100
+    radius = 2.5 if is_crowded else 3.5
+    chart.dots(placed, colours["saving"], radius)
     for stretch in (one for one in stretches if one.ending is Ending.RESIZED):
         last = stretch.samples[-1]
         chart.dots([((last.at - origin) / unit, last.step, "resized")], colours["resizing"], 6)
@@ -186,8 +193,9 @@ def _timeline(report: Report, colours: dict[str, str]) -> str:
         chart.cross((failure.at - origin) / unit, failure.step, failure.cause, colours["repeated"])
     marks = ("saving", "● save"), ("repeated", "✕ failure"), ("resizing", "● resize"), ("down", "┈ not training")
     legend = " &emsp; ".join(f'<span style="color:{colours[part]}">{text}</span>' for part, text in marks)
-    thinned = " &emsp; Where saves lie close together, only some are marked." * (len(saves) >= 100)
-    return chart.svg(f"{name} since {moment(origin)}", "{:,.10g}".format) + f'<p class="soft">{legend}{thinned}</p>'
+    if is_crowded:
+        legend += " &emsp; Where saves lie close together, only some are marked."
+    return chart.svg(f"{name} since {moment(origin)}", "{:,.10g}".format) + f'<p class="soft">{legend}</p>'
 
 
 def _metrics(checkpoints: Sequence[CheckpointInfo], colour: str) -> str:

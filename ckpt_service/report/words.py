@@ -21,7 +21,9 @@ def printable(text: object) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+    if count == 1:
+        return f"1 {noun}"
+    return f"{count:,} {noun}s"
 
 
 def size(nbytes: float) -> str:
@@ -52,14 +54,19 @@ def moment(at: float) -> str:
 
 def standing(info: CheckpointInfo) -> str:
     """Say why a checkpoint is not good, or nothing if it is."""
-    found = ["damaged"] if info.damaged else []
+    found = []
+    if info.damaged:
+        found.append("damaged")
     if info.diverged:
         found.append(f"diverged in {', '.join(info.diverged)}")
     return "; ".join(found)
 
 
 def outcome(job: JobRecord) -> str:
-    return f"{_ENDINGS.get(job.ending, job.ending)} at step {job.step}" + (f": {job.cause}" if job.cause else "")
+    text = f"{_ENDINGS.get(job.ending, job.ending)} at step {job.step}"
+    if job.cause:
+        text += f": {job.cause}"
+    return text
 
 
 def advised(advice: Advice) -> str:

@@ -33,9 +33,10 @@ def require_fit(name: Name, values: Tensor, dtype: torch.dtype) -> None:
     if not (low <= least and most <= high):
         least, most = (one.item() for one in torch.aminmax(numbers.nan_to_num(0, 0, 0)))
     if least < low or most > high:
+        worst = least if least < low else most
         raise MismatchError(
             f"{format_name(name)} cannot be cast from {dtype_name(values.dtype)} to {dtype_name(dtype)}: "
-            f"{least if least < low else most:g} would overflow. Give it a dtype that has the range"
+            f"{worst:g} would overflow. Give it a dtype that has the range"
         )
 
 

@@ -48,10 +48,13 @@ class Members(Mapping[str, Any]):
     def make_room(self, saved: Saved) -> None:
         """Add the plain data that a dict here lacks and had at the save, as it would get it if it were all plain."""
         present = {repr(place[:-1]) for place in self._places.values() if place[-1][0] == "dict" and len(place) > 1}
-        for key, entry in saved.entries.items() if present else ():
+        if not present:
+            return
+        for key, entry in saved.entries.items():
             if entry is Entry.DATA and key not in self._values:
                 with parsing(saved.path):
-                    if repr((place := _place_of(saved, key))[:-1]) in present and place[-1][0] == "dict":
+                    place = _place_of(saved, key)
+                    if repr(place[:-1]) in present and place[-1][0] == "dict":
                         hash(place[-1][1])  # a key that no dict takes is damage, and must show before any write
                         self._values[key] = None
                         self._places[key] = place
@@ -73,19 +76,16 @@ class Members(Mapping[str, Any]):
 
     def _add(self, value: Any, place: list[tuple[str, Any]]) -> None:
         if len(place) <= MAX_DEPTH and _is_container(value) and _holds_live(value, set()):
-            kind = "dict"
-            if not isinstance(value, dict):
-                kind = "tuple"
-                if isinstance(value, list):
-                    kind = "list"
-            for at, item in value.items() if isinstance(value, dict) else enumerate(value):
+            kind, items = _opened(value)
+            for at, item in items:
                 self._add(item, [*place, (kind, at)])
             return
         key = place[0][1] + label_of(tuple(at for _, at in place[1:]))
         if key in self._values:
             raise CheckpointError(f"the state has two things that would be called {key}")
-        for part in components_of(value.value if isinstance(value, PerRank) else value):
-            refuse_deepspeed(key, part.value)
+        unmarked = value.value if isinstance(value, PerRank) else value
+        for component in components_of(unmarked):
+            refuse_deepspeed(key, component.value)
         self._values[key] = value
         self._places[key] = place
 
@@ -109,7 +109,8 @@ def nested(saved: Saved, loaded: dict[str, Any]) -> dict[str, Any]:
             place = _place_of(saved, key)
             inner = root
             for (_, at), (kind, _) in itertools.pairwise(place[:MAX_DEPTH]):
-                kinds[id(inner := inner.setdefault(at, {}))] = kind
+                inner = inner.setdefault(at, {})
+                kinds[id(inner)] = kind
             inner[place[-1][1]] = value
 
     def finished(item: Any) -> Any:
@@ -118,7 +119,10 @@ def nested(saved: Saved, loaded: dict[str, Any]) -> dict[str, Any]:
         members = {at: finished(member) for at, member in item.items()}
         if kinds[id(item)] == "dict" or members.keys() != set(range(len(members))):
             return members
-        return (list if kinds[id(item)] == "list" else tuple)(members[at] for at in range(len(members)))
+        items = [members[at] for at in range(len(members))]
+        if kinds[id(item)] == "list":
+            return items
+        return tuple(items)
 
     return {key: finished(item) for key, item in root.items()}
 
@@ -142,17 +146,27 @@ def _is_container(value: Any) -> bool:
     return isinstance(value, dict | list | tuple) and not accessors(value)
 
 
+def _opened(container: Any) -> tuple[str, Iterable[tuple[Any, Any]]]:
+    """Give a container's kind, and its items with their keys or indices."""
+    if isinstance(container, dict):
+        return "dict", container.items()
+    if isinstance(container, list):
+        return "list", enumerate(container)
+    return "tuple", enumerate(container)
+
+
 def _holds_live(container: Any, seen: set[int]) -> bool:
     """Look for what is restored in place. A container that holds itself is left to the codec, which refuses it."""
     items: Iterable[Any] = container.values() if isinstance(container, dict) else container
     if id(container) in seen or len(seen) > MAX_DEPTH or NATIVE.issuperset(map(type, items)):
         return False
-    return any(
-        _holds_live(item, seen | {id(container)})
-        if _is_container(item)
-        else isinstance(item, nn.Module | Parts | PerRank) or bool(accessors(item))
-        for item in items
-    )
+    for item in items:
+        if _is_container(item):
+            if _holds_live(item, seen | {id(container)}):
+                return True
+        elif isinstance(item, nn.Module | Parts | PerRank) or accessors(item):
+            return True
+    return False
 
 
 def _assign(container: Any, path: Path | list[Any], value: Any) -> Any:

@@ -39,7 +39,8 @@ def accessors(value: Any) -> Accessors | None:
     if isinstance(value, Optimizer):
         return Accessors(value.state_dict, functools.partial(load_state_dict, value))
     if loaders.is_stateful_loader(value):
-        get, put = (functools.partial(function, value) for function in (loaders.get_state, loaders.set_state))
+        get = functools.partial(loaders.get_state, value)
+        put = functools.partial(loaders.set_state, value)
         return Accessors(get, put, loaders.caveat(value))
     if callable(getattr(value, "state_dict", None)) and callable(getattr(value, "load_state_dict", None)):
         return Accessors(value.state_dict, value.load_state_dict)
@@ -56,7 +57,7 @@ def accessors(value: Any) -> Accessors | None:
 
 
 def _of_parts(parts: Parts) -> Accessors:
-    found = [access for part in components_of(parts) if (access := accessors(part.value))]
+    found = [access for component in components_of(parts) if (access := accessors(component.value))]
 
     def get() -> Any:
         states = [access.get() for access in found]

@@ -1,6 +1,6 @@
 """Describing a state at every save."""
 
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -33,8 +33,11 @@ class Describer:
         """List this rank's pieces and capture its values. Makes no collective and changes nothing."""
         members = Members(self._state)
         locator = Locator()
-        # A state_dict method may draw: a StatefulDataLoader starts its iterator there.
-        with nullcontext() if all(map(_is_plain, members.values())) else random_states.preserved():
+        guard: AbstractContextManager[None] = nullcontext()
+        if not all(map(_is_plain, members.values())):
+            # A state_dict method may draw: a StatefulDataLoader starts its iterator there.
+            guard = random_states.preserved()
+        with guard:
             views = dict[str, list[View]]()
             others = dict(members)
             for key, value in members.items():
@@ -53,7 +56,8 @@ class Describer:
     def check_data(self) -> None:
         """Raise if the state has plain data that cannot be saved. It runs no code of the user's."""
         for key, value in Members(self._state).items():
-            if not data.accessors(value.value if isinstance(value, PerRank) else value):
+            unmarked = value.value if isinstance(value, PerRank) else value
+            if not data.accessors(unmarked):
                 _describe_other(Description(1), key, value, Locator())
 
     def outline(self) -> Description:
@@ -67,7 +71,10 @@ class Describer:
         description = self.outline()
         nbytes = 0
         for piece, tensor in zip(description.pieces, description.tensors, strict=True):
-            nbytes += tensor.nbytes // ((piece.replicas or self._world_size) if share_replicas else 1)
+            if share_replicas:
+                nbytes += tensor.nbytes // (piece.replicas or self._world_size)
+            else:
+                nbytes += tensor.nbytes
         return nbytes, next((tensor.device for tensor in description.tensors if tensor.is_cuda), None)
 
     def _modules_and_optimizers(self, members: Members, views: Views) -> Description:
@@ -134,7 +141,9 @@ def _look_into(key: str, optimizers: list[Optimizer], members: Members, views: V
 def _describe_other(description: Description, key: str, value: Any, locator: Locator) -> None:
     if isinstance(value, PerRank):
         per_rank.describe(description, key, value)
+    elif access := data.accessors(value):
+        description.entries[key] = Entry.STATEFUL
+        data.describe(description, key, access.get(), locator)
     else:
-        access = data.accessors(value)
-        description.entries[key] = Entry.STATEFUL if access else Entry.DATA
-        data.describe(description, key, access.get() if access else value, locator)
+        description.entries[key] = Entry.DATA
+        data.describe(description, key, value, locator)

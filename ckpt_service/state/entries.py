@@ -62,7 +62,7 @@ def plan_restore(
         entry = entry_of(value)
         stored = saved.entries.get(key)
         if entry is Entry.MODULE and stored is not entry:
-            plan.weights_wanted += sum(1 for part in components_of(value) for _ in part.value.parameters())
+            plan.weights_wanted += sum(1 for component in components_of(value) for _ in component.value.parameters())
         if stored is None:
             plan.mismatch(f"missing from the checkpoint, which has {abbreviate(saved.offered)}", key)
         elif entry is Entry.OPTIMIZER and stored in (entry, Entry.STATEFUL):
@@ -93,7 +93,9 @@ def plan_restore(
         bare = [(tensor, "grad") for key in keys for tensor in tensors_in(members[key]).values() if _is_leaf(tensor)]
         gradients.clear([*bare, *(slot for tree in trees for slot in tree.gradient_slots())])
 
-    return prepare, random_states.plan_restore(plan) if only is None else None
+    if only is not None:
+        return prepare, None
+    return prepare, random_states.plan_restore(plan)
 
 
 def run_load_code(label: str, function: Callable[[], Any]) -> None:

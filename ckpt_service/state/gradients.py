@@ -27,10 +27,9 @@ def clear(slots: Iterable[tuple[Any, str]]) -> None:
 
 
 def _has_cuda_graphs() -> bool:
-    segments = []
-    if torch.cuda.get_allocator_backend() == "native":
-        segments = torch.cuda.memory_snapshot()
-    return any(any(segment["segment_pool_id"]) for segment in segments)
+    if torch.cuda.get_allocator_backend() != "native":
+        return False
+    return any(any(segment["segment_pool_id"]) for segment in torch.cuda.memory_snapshot())
 
 
 class GradientMark(NamedTuple):

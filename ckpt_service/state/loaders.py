@@ -35,12 +35,12 @@ def get_state(loader: Any) -> dict[str, Any]:
     elif inner is loader:
         state = loader.state_dict()
     else:
+        epoch = loader.iteration
         # On its last batch it counts as finished, but has not yet counted the epoch.
-        is_ending = loader.end_of_dataloader and any(
-            loader is one for one in loader.gradient_state.dataloader_references
-        )
+        if loader.end_of_dataloader and any(loader is one for one in loader.gradient_state.dataloader_references):
+            epoch += 1
         seeds = [sampler.initial_seed for sampler in _seeded_samplers(inner)]
-        state = loader.state_dict() | {_EXTRAS: {"epoch": loader.iteration + is_ending, "seeds": seeds}}
+        state = loader.state_dict() | {_EXTRAS: {"epoch": epoch, "seeds": seeds}}
     return state
 
 

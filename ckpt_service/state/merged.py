@@ -32,7 +32,8 @@ def places(tree: Any, tensor: Any = Tensor, prefix: str = "", depth: int = 0) ->
     """Yield all the parts of a dict under their dotted names. A list is one leaf unless it has a `tensor` or a dict."""
     if depth > MAX_DEPTH:
         raise refusal((prefix[:80],), f"it nests deeper than the limit of {MAX_DEPTH} levels")
-    for key, item in tree.items() if isinstance(tree, Mapping) else enumerate(tree):
+    items = tree.items() if isinstance(tree, Mapping) else enumerate(tree)
+    for key, item in items:
         is_leaf = not _branches(item, tensor, depth)
         yield f"{prefix}{key}", Place(tree, key, is_leaf)
         if not is_leaf:

@@ -36,9 +36,10 @@ class Parts:
             rename = dict(rename)
         elif not (rename is None or callable(rename)):
             raise CheckpointError(f"rename must be a function, or map strings to strings, not {rename!r:.80}")
-        own = () if rename is None else (rename,)
-        self._parts = [Component(part.value, part.renames + own) for item in objects for part in components_of(item)]
-        values = [part.value for part in self._parts]
+        self._components = [component for item in objects for component in components_of(item)]
+        if rename is not None:
+            self._components = [Component(value, (*renames, rename)) for value, renames in self._components]
+        values = [component.value for component in self._components]
         kinds = {(isinstance(value, nn.Module), isinstance(value, Optimizer)) for value in values}
         if len(kinds) != 1 or not all(hasattr(value, "load_state_dict") for value in values):
             found = ", ".join(type(value).__name__ for value in values) or "nothing"
@@ -47,7 +48,7 @@ class Parts:
 
 def components_of(value: Any) -> list[Component]:
     if isinstance(value, Parts):
-        return value._parts
+        return value._components
     return [Component(value)]
 
 
@@ -56,7 +57,7 @@ def is_module(value: Any) -> bool:
 
 
 def optimizers_of(value: Any) -> list[Optimizer]:
-    return [part.value for part in components_of(value) if isinstance(part.value, Optimizer)]
+    return [component.value for component in components_of(value) if isinstance(component.value, Optimizer)]
 
 
 def renamed(name: str, rename: Rename | None) -> str:

@@ -35,12 +35,14 @@ class PerRank:
 
 def describe(description: Description, key: str, marked: PerRank, outer: tuple[Any, ...] = ()) -> None:
     """An optimizer inside a marked one gets a key of its own, if the state dict of that one leaves it out."""
-    access = accessors(marked.value)
-    value = access.get() if access else marked.value
+    value = marked.value
+    if access := accessors(value):
+        value = access.get()
     description.entries[key] = Entry.PER_RANK
     codec.add_value(description, (key,), value, (key,), Agreement.OWN)
     if isinstance(marked.value, Optimizer):
-        require_registered(value.get("state") if isinstance(value, dict) else None, (key, "state"))
+        state = value.get("state") if isinstance(value, dict) else None
+        require_registered(state, (key, "state"))
         for name, inner in left_out(marked.value, value).items():
             if inner not in outer:
                 describe(description, f"{key}.{name}", PerRank(inner), (*outer, marked.value))
@@ -50,7 +52,9 @@ def plan_restore(plan: RestorePlan, key: str, marked: PerRank) -> list[str]:
     """Returns the keys that it has taken."""
     _plan_value(plan, key, marked)
     taken = [key]
-    for name, inner in inner_optimizers(marked.value).items() if isinstance(marked.value, Optimizer) else ():
+    if not isinstance(marked.value, Optimizer):
+        return taken
+    for name, inner in inner_optimizers(marked.value).items():
         if plan.saved.entries.get(f"{key}.{name}") is Entry.PER_RANK:
             taken += plan_restore(plan, f"{key}.{name}", PerRank(inner, marked.on_resize))
     return taken
@@ -60,7 +64,10 @@ def _plan_value(plan: RestorePlan, key: str, marked: PerRank) -> None:
     saved = plan.saved
     live = marked.value
     access = accessors(live)
-    classes = Classes(access.get if access else lambda: live)
+    if access:
+        classes = Classes(access.get)
+    else:
+        classes = Classes(lambda: live)
 
     def values_of(ranks: range) -> list[Any]:
         stored = saved.rank_values((key,), ranks)

@@ -74,7 +74,8 @@ def plan_restore(plan: RestorePlan) -> Callable[[], None] | None:
         plan.note("not in the checkpoint, and left as they are", "random states")
         return None
     is_new = plan.rank >= saved.world_size
-    data = saved.rank_values(RANDOM_STATES, [0 if is_new else plan.rank])[0] or b""
+    saved_rank = 0 if is_new else plan.rank
+    data = saved.rank_values(RANDOM_STATES, [saved_rank])[0] or b""
     if is_new:
         plan.note("random states were derived afresh", f"ranks {saved.world_size} and up")
         return functools.partial(_seed, xxh3_64_intdigest(data, seed=plan.rank))
@@ -82,7 +83,9 @@ def plan_restore(plan: RestorePlan) -> Callable[[], None] | None:
     with parsing(saved.path):
         _check(states)
     devices = _cuda_devices({read.shard.tensor.device for read in plan.reads})
-    stored = states.get("cuda_devices", [states["cuda"]] if "cuda" in states else [])
+    stored = states.get("cuda_devices", [])
+    if "cuda_devices" not in states and "cuda" in states:
+        stored = [states["cuda"]]
     if stored and len(devices) > len(stored):
         plan.note(
             "random states that were saved for fewer GPUs, and are left as they are", abbreviate(devices[len(stored) :])

@@ -42,9 +42,10 @@ class Survey:
         self.marks: list[Any] = []
         self._has_flat_parameters = False
         for key, value in members.items():
-            for part in components_of(value) if is_module(value) else ():
-                self.marks.append((key, part.renames))
-                self._module(part.value)
+            if is_module(value):
+                for component in components_of(value):
+                    self.marks.append((key, component.renames))
+                    self._module(component.value)
         weights = len(self.tensors)
         for key, found in views.items():
             for view in found:
@@ -88,16 +89,19 @@ class Survey:
         groups = [group["params"] for group in optimizer.param_groups]
         listed = list(map(id, _chain(groups)))
         # Looking a tensor up calls its __hash__, which is Python. The state is usually in the order of the groups.
-        is_in_order = list(map(id, view.state)) == listed
-        states = [
-            state or {} for state in (view.state.values() if is_in_order else map(view.state.get, _chain(groups)))
-        ]
+        if list(map(id, view.state)) == listed:
+            states = [state or {} for state in view.state.values()]
+        else:
+            states = [state or {} for state in map(view.state.get, _chain(groups))]
         items = list(_chain(map(_VALUES, states)))
         kinds = list(map(type, items))
         self.marks += type(optimizer), list(map(len, groups)), listed
         self.marks += list(map(len, states)), list(_chain(states)), kinds
         is_tensor = {kind: issubclass(kind, Tensor) for kind in set(kinds)}
-        self.tensors += items if all(is_tensor.values()) else itertools.compress(items, map(is_tensor.get, kinds))
+        if all(is_tensor.values()):
+            self.tensors += items
+        else:
+            self.tensors += itertools.compress(items, map(is_tensor.get, kinds))
 
 
 class Recipe:

@@ -70,30 +70,39 @@ class RestorePlan:
         for item in items:
             if self.world_size > 1:
                 found.append((what, item, is_mismatch))
+            elif is_mismatch:
+                self.mismatch(what, item)
             else:
-                (self.mismatch if is_mismatch else self.note)(what, item)
+                self.note(what, item)
 
     def refuse(self, what: str, item: str) -> None:
         self._problems.setdefault(what, []).append(item)
 
     def raise_problems(self, wants_tensors: bool = False) -> None:
         """Even a restore that is not strict must restore something: a weight, or else a tensor, if there are any."""
-        is_empty = not (self.weights_found if self.weights_wanted else self.reads or self.probes)
-        is_empty &= bool(self.weights_wanted or wants_tensors or not (self.finishers or self.load_code))
-        problems = self._problems | (self._mismatches if self.strict or is_empty else {})
+        if self.weights_wanted:
+            is_empty = not self.weights_found
+        elif self.reads or self.probes:
+            is_empty = False
+        else:
+            is_empty = wants_tensors or not (self.finishers or self.load_code)
+        problems = dict(self._problems)
+        if self.strict or is_empty:
+            problems |= self._mismatches
         if not problems:
             return
         for what, item, is_mismatch in (one for found in self.leftovers.values() for one in found):
             if is_mismatch and (self.strict or is_empty):
                 problems.setdefault(what, []).append(item)
-        if is_empty or self.weights_found < self.weights_wanted:
-            advice = "If it has them under other names, give Source(path, keys=..., rename=...)"
-            advice = f"{'No tensor of the state fits' if is_empty else 'Some weights do not fit'}. {advice}"
+        renaming = "If it has them under other names, give Source(path, keys=..., rename=...)"
+        if is_empty:
+            advice = f"No tensor of the state fits. {renaming}"
+        elif self.weights_found < self.weights_wanted:
+            advice = f"Some weights do not fit. {renaming}"
+        elif self._problems:
+            advice = "Pass only=[...] to choose state keys"
         else:
-            skipping = ", or strict=False to leave the rest as it is"
-            if self._problems:
-                skipping = ""
-            advice = f"Pass only=[...] to choose state keys{skipping}"
+            advice = "Pass only=[...] to choose state keys, or strict=False to leave the rest as it is"
         lines = "".join(f"\n  {what}: {abbreviate(items, 20)}" for what, items in problems.items())
         raise MismatchError(f"{self.saved.path} does not fit the state:{lines}\n{advice}.")
 

@@ -56,5 +56,7 @@ def _merge(sequences: list[list[tuple[str, ...]]]) -> list[tuple[str, ...]]:
             below.setdefault(head, []).append(own[head])
     if all(head.isdecimal() for head in order):
         order.sort(key=lambda head: (len(head), head))
-    ends_here: list[tuple[str, ...]] = [()] * any(() in paths for paths in sequences)
-    return ends_here + [(head, *rest) for head in order for rest in _merge(below[head])]
+    merged = [(head, *rest) for head in order for rest in _merge(below[head])]
+    if any(() in paths for paths in sequences):
+        return [(), *merged]
+    return merged

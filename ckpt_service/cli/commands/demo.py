@@ -73,7 +73,7 @@ def _begin(url: str, until_step: int) -> tuple[int, str]:
 def _resume(url: str, until_step: int, saved: tuple[int, str]) -> None:
     with _group(url, 2, 3, Schedule(EVERY_STEPS, memory_every_steps=1)) as group:
         first = group.restored.step
-        (count, digest) = group.call("digest")[0]
+        count, digest = group.call("digest")[0]
         if (count, digest) != saved:
             raise CheckpointError(f"the restored state has the digest {digest}, but the saved one had {saved[1]}")
         say(f"  resumed at step {first}: all {count} weight and optimizer tensors are bit-identical ({digest})")

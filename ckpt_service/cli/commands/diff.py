@@ -7,9 +7,9 @@ from dataclasses import asdict
 import click
 
 from ckpt_service.cli.output import byte_bar, json_option, print_json, say
-from ckpt_service.cli.source_options import source_options
+from ckpt_service.cli.source_options import parsed_step, source_options
 from ckpt_service.errors import CheckpointError
-from ckpt_service.options import Source, chosen_step
+from ckpt_service.options import Source
 from ckpt_service.report.words import counted, printable
 from ckpt_service.storage.run.reading import reading
 
@@ -52,7 +52,7 @@ def diff(
         sides = []
         with ExitStack() as stack, byte_bar("comparing") as show:
             for source, step in ((Source(first, only=given.only), first_step), (given, second_step)):
-                chosen = chosen_step(step if step in (None, "best") else click.INT(step))
+                chosen = parsed_step(step)
                 sides.append(open_saved(stack.enter_context(reading(source, chosen))))
             found = compare(sides[0], sides[1], given.only, show)
     except CheckpointError as error:
@@ -61,10 +61,16 @@ def diff(
         print_json({"checkpoints": [{"path": one.path, "step": one.step} for one in sides], **asdict(found)})
     else:
         for difference in found.differences[:_SHOWN]:
-            say(f"{difference.name} {'is ' * difference.how.startswith('only')}{difference.how}")
+            if difference.how.startswith("only"):
+                say(f"{difference.name} is {difference.how}")
+            else:
+                say(f"{difference.name} {difference.how}")
         for note in found.notes:
             say(note)
-        rest = f" The first {_SHOWN} are shown, and --json has all." * (len(found.differences) > _SHOWN)
-        steps = f"Steps {sides[0].step} and {sides[1].step}: " * all(one.step for one in sides)  # a file may name none
-        say(f"{steps}{counted(len(found.differences), 'difference')}; {found.compared:,} compared.{rest}")
+        summary = f"{counted(len(found.differences), 'difference')}; {found.compared:,} compared."
+        if all(one.step for one in sides):  # a file may name none
+            summary = f"Steps {sides[0].step} and {sides[1].step}: {summary}"
+        if len(found.differences) > _SHOWN:
+            summary += f" The first {_SHOWN} are shown, and --json has all."
+        say(summary)
     raise click.exceptions.Exit(bool(found.differences))

@@ -16,7 +16,10 @@ def _bytes(_context: click.Context, _option: click.Parameter, text: str) -> int:
     match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([KMGT])(I)?)?B?", text.strip().upper())
     if not match:
         raise click.BadParameter(f"{text!r} is not a size such as 5GB or 512MiB")
-    return int(float(match[1]) * (1024 if match[3] else 1000) ** " KMGT".index(match[2] or " "))
+    number, prefix, is_binary = match.groups()
+    base = 1024 if is_binary else 1000
+    power = " KMGT".index(prefix or " ")
+    return int(float(number) * base**power)
 
 
 @click.command()

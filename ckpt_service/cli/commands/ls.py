@@ -34,18 +34,25 @@ def ls(url: str, as_json: bool) -> None:
 
 
 def _hint(url: str) -> str:
-    if not (names := (folder := Location.of(url).open()).names()):
+    folder = Location.of(url).open()
+    names = folder.names()
+    if not names:
         return ": nothing is stored there"
-    return f". Try {folder.url_of(RUN_FOLDER)}" * (RUN_FOLDER in names)
+    if RUN_FOLDER in names:
+        return f". Try {folder.url_of(RUN_FOLDER)}"
+    return ""
 
 
 def _row(info: CheckpointInfo) -> dict[str, object]:
+    needs = ""
+    if info.base:
+        needs = f"{size(info.base_bytes)} of {info.base.rpartition('/')[2]}"
     return {
         "STEP": info.step,
         "KIND": info.kind,
         "RANKS": info.world_size,
         "SIZE": size(info.nbytes),
-        "NEEDS": f"{size(info.base_bytes)} of {info.base.rpartition('/')[2]}" if info.base else "",
+        "NEEDS": needs,
         "SAVED": time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(info.created_at)),
         "METRICS": format_metrics(info.metrics),
         "PATH": info.path,

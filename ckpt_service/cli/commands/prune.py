@@ -71,7 +71,10 @@ def prune(
     verb = "would remove" if dry_run else "removed"
     for what, name in (("checkpoint", "checkpoints"), ("abandoned save", "abandoned")):
         for path in paths[name]:
-            say(f"{verb} {what} {path}" + (f": {reasons[path]}" if path in reasons else ""))
+            line = f"{verb} {what} {path}"
+            if path in reasons:
+                line += f": {reasons[path]}"
+            say(line)
     for path in paths["unfinished"]:
         click.echo(printable(f"left {path}, which may be in progress; see --abandoned-after"), err=True)
     for path in paths["damaged"]:

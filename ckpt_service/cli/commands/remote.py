@@ -74,7 +74,9 @@ def restore(
     The options from --only on say how to read it.
     """
     chosen = make_source(source or url)
-    restored = client(url, timeout).restore(None if chosen == Source(url) else chosen, step=cast(int, step))
-    for note in () if as_json else restored.notes:
-        click.echo(printable(note), err=True)
+    other = None if chosen == Source(url) else chosen
+    restored = client(url, timeout).restore(other, step=cast(int, step))
+    if not as_json:
+        for note in restored.notes:
+            click.echo(printable(note), err=True)
     print_result(as_json, asdict(restored), f"restored step {restored.step} from {restored.source}")

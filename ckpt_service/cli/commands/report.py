@@ -28,7 +28,10 @@ def report(url: str, html: BinaryIO | None, as_json: bool) -> None:
     found = report_on(Run(Location.of(url).open()), time.time())
     if html:
         html.write(page(found))
-    print_json(_plain(asdict(found) | {"jobs": found.jobs})) if as_json else print_report(found)
+    if as_json:
+        print_json(_plain(asdict(found) | {"jobs": found.jobs}))
+    else:
+        print_report(found)
 
 
 def print_report(found: Report) -> None:

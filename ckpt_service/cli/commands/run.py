@@ -114,9 +114,10 @@ def run(
         ) as group,
     ):
         restored = group.restored
-        start = "started a new run"
         if restored.source:
             start = f"resumed at step {restored.step} from {restored.source}"
+        else:
+            start = "started a new run"
         click.echo(printable(start), err=True)
         with step_bar(restored.step, steps) as show:
             result = group.train(steps, on_progress=show)

@@ -72,7 +72,10 @@ def _show_last_job(url: str, as_json: bool) -> None:
         say(f"{'run':11} {run.folder.url}")
         say(f"{'last job':11} {outcome(job)}")
         say(f"{'last seen':11} {moment(job.seen_at)}")
-        say(f"{'latest':11} {f'step {latest.step}, at {latest.path}' if latest else 'no good checkpoint'}")
+        if latest:
+            say(f"{'latest':11} step {latest.step}, at {latest.path}")
+        else:
+            say(f"{'latest':11} no good checkpoint")
         if diverged:
             say(f"{'diverged':11} {divergence(diverged.step, diverged.diverged)}")
 

@@ -53,7 +53,7 @@ def verify(url: str, step: Step, structure_only: bool, as_json: bool) -> None:
         checked = verifying.Checked()
         damage = [verifying.verify_and_mark(folder, not structure_only, tally.add, checked) for folder in folders]
     results = [
-        _Result(folder.url, found, info.diverged if (info := standing_of(folder)) else [])
+        _Result(folder.url, found, _diverged_in(folder))
         for folder, found in zip(folders, damage, strict=True)
         if not (found and is_gone(folder))  # a live job has removed it meanwhile
     ]
@@ -68,17 +68,31 @@ def verify(url: str, step: Step, structure_only: bool, as_json: bool) -> None:
         if INDEX in folder.names() and MANIFEST not in folder.names():
             note = f"{folder.url_of(MANIFEST)} is missing: that save is unfinished, or was deleted. See prune"
             click.echo(printable(note), err=True)
-    if any(result.damage for result in results) or _ends_diverged(run if is_whole_run else None, results):
+    whole_run = run if is_whole_run else None
+    if any(result.damage for result in results) or _ends_diverged(whole_run, results):
         raise click.exceptions.Exit(1)
 
 
+def _diverged_in(folder: Folder) -> list[str]:
+    info = standing_of(folder)
+    if not info:
+        return []
+    return info.diverged
+
+
 def _print(result: _Result) -> None:
-    verdict = "DAMAGED"
-    if not result.damage:
-        verdict = "DIVERGED" if result.diverged else "ok"
+    if result.damage:
+        verdict = "DAMAGED"
+    elif result.diverged:
+        verdict = "DIVERGED"
+    else:
+        verdict = "ok"
     say(f"{verdict:7}  {result.path}")
     for problem, tensors in result.damage:
-        say(f"  {problem}" + (f"; it holds {abbreviate(tensors, 20)}" if tensors else ""))
+        if tensors:
+            say(f"  {problem}; it holds {abbreviate(tensors, 20)}")
+        else:
+            say(f"  {problem}")
     if result.diverged:
         say(f"  it has NaN or an infinity in {', '.join(result.diverged)}")
 

@@ -72,9 +72,9 @@ class Loading:
 
     def defers(self, member: ModuleTensor, source: str | None) -> bool:
         """Leave a tensor to its module's code if that alone can take it. `source` is its name in the checkpoint."""
-        site = None
-        if self._sites:
-            site = self._site_of(member.local_names[0])
+        if not self._sites:
+            return False
+        site = self._site_of(member.local_names[0])
         return bool(site and site.loads_itself and site.defers(member, source))
 
     def finish(self) -> None:
@@ -83,7 +83,8 @@ class Loading:
         tree = self._tree
         called = []
         for prefix, site in self._sites.items():
-            called += [prefix] * site.finish()
+            if site.finish():
+                called.append(prefix)
         for prefix, module in tree.modules:
             if has_extra(module) and not prefix.startswith(tuple(called)):
                 value = self.take(prefix + EXTRA_STATE, module.get_extra_state)
@@ -133,9 +134,8 @@ class Loading:
         elif isinstance(like, DTensor):
             target = dtensor.replicated(info.shape, dtype, like)
         else:
-            target = empty_in_order(
-                info.shape, info.order, dtype, device_of_type(info.device) if like is None else like.device
-            )
+            device = device_of_type(info.device) if like is None else like.device
+            target = empty_in_order(info.shape, info.order, dtype, device)
         fits = all([plan.fill(source, shard) for shard in plan.locator.shards(target, source)])
         if fits:
             return target
@@ -213,17 +213,20 @@ class _Site:
             for name in loading.unknown_under(prefix, bool(self._missing)):
                 self._given[name] = loading.take(name, lambda: None, like)
         self._given = {name: value for name, value in self._given.items() if value is not UNFIT}
-        is_called = self._is_users or (self.loads_itself and bool(self._given or self._missing))
-        for inner, module in self._tree.modules if is_called else ():
+        if not (self._is_users or (self.loads_itself and (self._given or self._missing))):
+            self._live = {}
+            if self._given:
+                loading.call(prefix, lambda: self._put_in_place(list(self._given)))
+            return False
+        for inner, module in self._tree.modules:
             if inner.startswith(prefix) and has_extra(module):
                 value = loading.take(inner + EXTRA_STATE, module.get_extra_state)
-                self._given |= {} if value is UNFIT else {inner + EXTRA_STATE: value}
-        if is_called:
-            self._versions = self._saved_versions()
-        self._live = {name: value for name, value in self._live.items() if is_called and self._is_member(name)}
-        if is_called or self._given:
-            loading.call(prefix, self._load if is_called else lambda: self._put_in_place(list(self._given)))
-        return is_called
+                if value is not UNFIT:
+                    self._given[inner + EXTRA_STATE] = value
+        self._versions = self._saved_versions()
+        self._live = {name: value for name, value in self._live.items() if self._is_member(name)}
+        loading.call(prefix, self._load)
+        return True
 
     def _saved_versions(self) -> dict[str, int]:
         """Give the `_version` of each module as it was saved, by which its code may convert a value."""
@@ -259,8 +262,9 @@ class _Site:
         # Its code may round on the way out, as when it saves in half precision.
         exact = [(item.shard.tensor, item.shard.tensor.clone()) for item in members if self._is_transformed(item)]
         missing, unexpected = self._call(self._state_dict())
-        for tensor, kept in exact if not self._missing else ():
-            tensor.copy_(kept)
+        if not self._missing:
+            for tensor, kept in exact:
+                tensor.copy_(kept)
         self._put_in_place([name for name in unexpected if name in self.additions and name in self._given])
         self._report(_MISSING, [name for name in missing if name in self._missing])
         unknown = [name for name in unexpected if name in self._given and name not in self.additions]
@@ -287,11 +291,15 @@ class _Site:
         for name, value in self._given.items():
             own = name.removeprefix(prefix)
             for outer in compiled:
-                if own.startswith(stem := outer.removesuffix("_orig_mod.")):
+                stem = outer.removesuffix("_orig_mod.")
+                if own.startswith(stem):
                     own = outer + own.removeprefix(stem)
             state_dict[own_names.get(name, own)] = value
         for path, metadata in getattr(state_dict, "_metadata", {}).items():
-            if (inner := prefix + without_wrappers(f"{path}." if path else "")) in self._versions:
+            inner = prefix
+            if path:
+                inner += without_wrappers(f"{path}.")
+            if inner in self._versions:
                 metadata["version"] = self._versions[inner]
         return state_dict
 
@@ -306,8 +314,9 @@ class _Site:
             state_dict = OrderedDict((base + name, value) for name, value in state_dict.items())
             state_dict._metadata = metadata
             for name in reversed(base.rstrip(".").split(".")):
-                module, child = nn.Module(), module
-                module._modules[name] = child
+                parent = nn.Module()
+                parent._modules[name] = module
+                module = parent
             base = ""
         options = {}
         if "strict" in inspect.signature(module.load_state_dict).parameters:
@@ -323,13 +332,15 @@ class _Site:
 
     def _put_in_place(self, names: list[str]) -> None:
         """Restore entries that no code loads. One that is no view of live memory must have become equal by itself."""
-        present = self._entries() if names else {}
+        if not names:
+            return
+        present = self._entries()
         for name in names:
             live = present.get(name)
             saved = self._given[name]
             if isinstance(live, Tensor) and not isinstance(live, ShardedTensor) and is_like(live, saved):
                 live.copy_(saved)
-        present = self._entries() if names else {}
+        present = self._entries()
         differing = [name for name in names if not _is_same(present.get(name), self._given[name])]
         self._report("different from what was saved, and no code of the module loads it", differing)
 
@@ -349,7 +360,9 @@ def _is_same(present: Any, saved: Any) -> bool:
             local = item.to_local()
         else:
             local = item
-        return codec.torch_object(local.detach().cpu().contiguous() if type(local) is Tensor else local, path)
+        if type(local) is Tensor:
+            local = local.detach().cpu().contiguous()
+        return codec.torch_object(local, path)
 
     return values.encode(present, (), extension) == values.encode(saved, (), extension)
 
@@ -363,7 +376,8 @@ def _authors(prefix: str, module: nn.Module) -> list[str]:
     """Name the Python modules that its code for loading comes from."""
     kind = type(module)
     functions: list[Any] = [kind._load_from_state_dict, *module._load_state_dict_pre_hooks.values()]
-    functions += [kind.load_state_dict] * _is_called_itself(prefix, module)
+    if _is_called_itself(prefix, module):
+        functions.append(kind.load_state_dict)
     return [author for author in map(_author, functions) if not f"{author}.".startswith(_ROUTINE)]
 
 

@@ -60,9 +60,11 @@ def holds_fsdp1(tree: Tree, prefix: str) -> bool:
 
 def outermost(tree: Tree, prefixes: list[str]) -> Iterator[tuple[str, nn.Module]]:
     """Pick the outermost of some modules, among those whose state dict takes no collective."""
+    if not prefixes:
+        return
     outer = None
     wanted = set(prefixes)
-    for prefix, module in tree.modules if wanted else ():
+    for prefix, module in tree.modules:
         if prefix in wanted and not (outer is not None and prefix.startswith(outer)) and not holds_fsdp1(tree, prefix):
             outer = prefix
             yield prefix, module

@@ -42,19 +42,19 @@ def describe(description: Description, trees: list[Tree], trained: Container[int
                     transient.describe(description, member)
                 compared.add(name)
                 continue
-            if id(member.owner) in trained and member.owner.requires_grad:
+            if member.changes_in_forward:
+                changes = Changes.IN_FORWARD
+            elif id(member.owner) in trained and member.owner.requires_grad:
                 changes = Changes.IN_STEP
             else:
                 changes = Changes.UNKNOWN
-            if member.changes_in_forward:
-                changes = Changes.IN_FORWARD
-            if role is Role.PARAMETER:
-                agreement = shard.agreement
-            else:
-                agreement = Agreement.FREE
             if counts[name] > 1:  # several parts have it, as when each stage has the same table
                 agreement = Agreement.REQUIRED
                 description.has_repeats = True
+            elif role is Role.PARAMETER:
+                agreement = shard.agreement
+            else:
+                agreement = Agreement.FREE
             if member.is_opaque:
                 add_lifted(description, (key, name), member.owner, locator, role, agreement, changes)
                 description.has_live_values = True
@@ -64,9 +64,10 @@ def describe(description: Description, trees: list[Tree], trained: Container[int
         own = {name: member.names[0] for name, member in tree.by_name.items() if member.role is not Role.TRANSIENT}
         pieces_before = len(description.pieces)
         added = own_code.describe(description, tree, locator)
-        for at in range(pieces_before, len(description.pieces)) if len(trees) > 1 else ():
-            if description.pieces[at].name[1] in names:
-                raise refusal(description.pieces[at].name, "several parts add it to their state dicts")
+        if len(trees) > 1:
+            for piece in description.pieces[pieces_before:]:
+                if piece.name[1] in names:
+                    raise refusal(piece.name, "several parts add it to their state dicts")
         own |= {name: name for name in added}
         names = own | names
         sequences.append(own)
@@ -95,17 +96,17 @@ def stored_names(saved: Saved, key: str) -> dict[str, str]:
         return {name: found[name] for name in in_model_order(listed)}
 
 
-def materialize(plan: RestorePlan, key: str, parts: list[Component]) -> None:
+def materialize(plan: RestorePlan, key: str, components: list[Component]) -> None:
     """Give the tensors of lazy modules their saved shapes, so that they and their optimizer can be planned."""
     lazy: list[tuple[str, Any]] = [
-        (part.global_name(without_wrappers(name)), tensor)
-        for part in parts
-        for name, tensor in (*part.value.named_parameters(), *part.value.named_buffers())
+        (component.global_name(without_wrappers(name)), tensor)
+        for component in components
+        for name, tensor in (*component.value.named_parameters(), *component.value.named_buffers())
         if is_lazy(tensor)
     ]
-    stored = {}
-    if lazy:
-        stored = stored_names(plan.saved, key)
+    if not lazy:
+        return
+    stored = stored_names(plan.saved, key)
     for name, tensor in lazy:
         if info := plan.saved.tensors.get((key, stored.get(name, ""))):
             plan.undo += [
@@ -129,7 +130,8 @@ def plan_restore(plan: RestorePlan, trees: list[Tree]) -> None:
                 continue
             elif key not in plan.saved.adapters or any(name in stored for name in member.names):
                 plan.weights_wanted += 1
-                plan.weights_found += _plan_member(plan, member, loading, stored, taken, used)
+                if _plan_member(plan, member, loading, stored, taken, used):
+                    plan.weights_found += 1
         loading.finish()
     left = (format_name((key, name)) for name in stored if name not in taken)
     plan.leave(key, NOT_IN_MODEL, left)
@@ -150,11 +152,12 @@ def _plan_member(
     taken.update(held)
     if sources and member.is_opaque:
         return _plan_opaque(plan, member, (key, sources[0]))
+    source = None
+    shard = member.shard
     if sources:
-        shard = _shard_to_fill(plan, member, (key, sources[0]))
-    else:
-        shard = member.shard
-    if shard is member.shard and loading.defers(member, sources[0] if sources else None):
+        source = sources[0]
+        shard = _shard_to_fill(plan, member, (key, source))
+    if shard is member.shard and loading.defers(member, source):
         return True
     if not sources:
         plan.mismatch("missing from the checkpoint", label)

@@ -49,13 +49,16 @@ def plan_restore(plan: RestorePlan, member: ModuleTensor) -> None:
         elif plan.buffers == "live" or name not in plan.saved.constant or _differ_by_rounding(present, saved):
             plan.note("non-persistent buffers left as they are, though they differ from those at the save", label)
         else:
-            remedy = ""
             if is_whole:
                 remedy = "buffers='saved' to write the saved values, or "
+                item = label
+            else:
+                remedy = ""
+                item = f"{label} (too large to have been saved whole)"
             plan.mismatch(
                 "non-persistent buffers that differ from the constant ones at the save. Initialise them after "
                 f"to_empty(), or pass {remedy}buffers='live' to keep the model's",
-                label if is_whole else f"{label} (too large to have been saved whole)",
+                item,
             )
 
     plan.checks.append(compare)

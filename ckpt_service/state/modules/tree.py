@@ -51,10 +51,10 @@ class ModuleTensor:
 class Tree:
     """Walks one module under the state key `key`. Reads only: no hook runs and no collective is made."""
 
-    def __init__(self, key: str, part: Component, locator: Locator) -> None:
+    def __init__(self, key: str, component: Component, locator: Locator) -> None:
         self.key = key
-        self.global_name = part.global_name
-        self.is_renamed = bool(part.renames)
+        self.global_name = component.global_name
+        self.is_renamed = bool(component.renames)
         self.members: list[ModuleTensor] = []
         self.by_name: dict[str, ModuleTensor] = {}  # in the order of the unwrapped model's state dict
         self.by_local_name: dict[str, ModuleTensor] = {}
@@ -64,7 +64,7 @@ class Tree:
         self._units: list[Any] = []
         self._by_identity: dict[int, ModuleTensor] = {}
         self._replaced: dict[int, dict[str, Tensor | fsdp1.Flattened]] = {}
-        self._visit(part.value, "", False)
+        self._visit(component.value, "", False)
 
     @functools.cached_property
     def addresses(self) -> set[tuple[int, int]]:
@@ -73,13 +73,19 @@ class Tree:
     def reshard(self) -> None:
         """Make the next forward pass read the shards, whatever an evaluation pass has left gathered."""
         for unit in self._units:
-            (fsdp1 if isinstance(unit, fsdp1.Wrapper) else fsdp2).reshard(unit)
+            if isinstance(unit, fsdp1.Wrapper):
+                fsdp1.reshard(unit)
+            else:
+                fsdp2.reshard(unit)
 
     def gradient_slots(self) -> Iterator[tuple[Any, str]]:
         """Every object and attribute that may hold a gradient of these parameters."""
         yield from ((member.owner, "grad") for member in self.members if member.role is Role.PARAMETER)
         for unit in self._units:
-            yield from (fsdp1 if isinstance(unit, fsdp1.Wrapper) else fsdp2).gradient_slots(unit)
+            if isinstance(unit, fsdp1.Wrapper):
+                yield from fsdp1.gradient_slots(unit)
+            else:
+                yield from fsdp2.gradient_slots(unit)
 
     def _visit(self, module: nn.Module, prefix: str, in_fsdp1: bool) -> None:
         refuse_deepspeed(self.key, module)
@@ -100,8 +106,10 @@ class Tree:
             member.changes_in_forward |= module.__dict__.get("max_norm") is not None
         for attribute, buffer in module._buffers.items():
             if buffer is not None:
-                transient = attribute in module._non_persistent_buffers_set
-                member = self._add(prefix + attribute, buffer, Role.TRANSIENT if transient else Role.BUFFER)
+                role = Role.BUFFER
+                if attribute in module._non_persistent_buffers_set:
+                    role = Role.TRANSIENT
+                member = self._add(prefix + attribute, buffer, role)
                 member.is_observed = hasattr(type(module), "calculate_qparams")
         for attribute, child in module._modules.items():
             if child is not None:
@@ -153,7 +161,7 @@ class Tree:
 
 def trees_of(key: str, value: Any, locator: Locator) -> list[Tree]:
     """Walk a module, or each of the parts of one."""
-    return [Tree(key, part, locator) for part in components_of(value)]
+    return [Tree(key, component, locator) for component in components_of(value)]
 
 
 def unwrapped_at(module: nn.Module, prefix: str) -> nn.Module:

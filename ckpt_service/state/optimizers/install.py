@@ -54,7 +54,9 @@ def load(optimizer: Optimizer, restored: Restored, is_raw: bool) -> None:
     for group, old, new in zip(optimizer.param_groups, before, after, strict=False):
         group.update({field: item for field, item in old.items() if is_like(item, new.get(field))})
     _set_settings(optimizer.param_groups, after)
-    for holder in family(optimizer) if is_raw else ():
+    if not is_raw:
+        return
+    for holder in family(optimizer):
         for owner, saved in restored.states.items():
             _uncast(getattr(holder, "state", {}).get(owner, {}), saved, owner)
 

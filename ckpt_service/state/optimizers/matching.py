@@ -46,7 +46,8 @@ class Matching:
         stored = self.stored.groups
         own = class_name(self.optimizer)
         for group in [stored[at] for at in sorted(self._sources(list(self.saved)))] or stored[:1]:
-            was, now = (sorted(_TELLING & found.keys()) for found in (group.settings, self.optimizer.param_groups[0]))
+            was = sorted(_TELLING & group.settings.keys())
+            now = sorted(_TELLING & self.optimizer.param_groups[0].keys())
             if group.class_name is None and was != now:
                 difference = f"saved with {was}, but {own} has {now}"
             elif group.class_name not in (None, own):
@@ -68,10 +69,10 @@ class Matching:
             if is_trained and member not in self.saved:
                 self._plan.mismatch(f"trained by {self.key} here, but not at the save", format_name(name))
             elif member in self.saved and frozen is not None and (name in frozen) == is_trained:
-                when = "here, but not at the save"
                 if is_trained:
-                    when = "at the save, but not here"
-                self._plan.note(f"frozen {when}", format_name(name))
+                    self._plan.note("frozen at the save, but not here", format_name(name))
+                else:
+                    self._plan.note("frozen here, but not at the save", format_name(name))
         found = []
         for number, members in enumerate(self._members):
             trained = [member for member in members if member.owner.requires_grad or self.names[member] in fields]

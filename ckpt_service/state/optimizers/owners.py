@@ -59,7 +59,8 @@ class Owners:
         found: list[ModuleTensor] = []
         for key, value in self._state.items():
             with suppress(CheckpointError):
-                found += [member for tree in (self.trees(key) if is_module(value) else ()) for member in tree.members]
+                if is_module(value):
+                    found += [member for tree in self.trees(key) for member in tree.members]
         return found
 
     def in_model_order(self, members: Iterable[ModuleTensor]) -> list[ModuleTensor]:

@@ -84,8 +84,9 @@ class _OptimizerPlan:
         part = self._stored.part_for(plan.saved, list(matching.saved.values()))
         if part is None:
             plan.mismatch("optimizer state that belongs to no parameter, and differed between the saved parts", key)
-        extras = self._plan_extras(part) if part else {}
-        restored = install.Restored(self._states, settings, part.other if part else {}, extras)
+            restored = install.Restored(self._states, settings, {}, {})
+        else:
+            restored = install.Restored(self._states, settings, part.other, self._plan_extras(part))
         plan.finishers += [functools.partial(item.copy_, value) for item, value in self._placed_scalars]
         if part and part.is_state_dict and has_own_code(optimizer):
             plan.finishers.append(functools.partial(install.load, optimizer, restored, part.is_raw))
@@ -120,7 +121,8 @@ class _OptimizerPlan:
         holders: dict[str, list[tuple[ModuleTensor, Name]]] = {}
         for member in members:
             for field in self._stored.fields.get(self._names[member], ()):
-                if self._kind_of(member, name := (self._key, *self._names[member], field)) != "absent":
+                name = (self._key, *self._names[member], field)
+                if self._kind_of(member, name) != "absent":
                     holders.setdefault(field, []).append((member, name))
         if holders and not self._is_bound_here(members):
             for member in members:
@@ -157,7 +159,8 @@ class _OptimizerPlan:
     ) -> Any:
         plan = self._plan
         name = held[0][1]
-        infos = [kind if isinstance(kind := self._kind_of(*pair), TensorInfo) else None for pair in held]
+        kinds = [self._kind_of(*pair) for pair in held]
+        infos = [kind if isinstance(kind, TensorInfo) else None for kind in kinds]
         if len({info and (info.role, info.dtype) for info in infos}) > 1:
             raise self._unfit("of different types within one FSDP1 unit", name)
         info = infos[0]
@@ -167,15 +170,17 @@ class _OptimizerPlan:
         if info.role is Role.BOUND:
             return self._plan_bound(owner, members, name, existing)
         if info.role is Role.SCALAR:
-            on_device = info.device != "cpu" or group.get("fused") or group.get("capturable")
-            return self._plan_scalar(held, existing, owner.device if on_device else torch.device("cpu"))
+            if info.device != "cpu" or group.get("fused") or group.get("capturable"):
+                return self._plan_scalar(held, existing, owner.device)
+            return self._plan_scalar(held, existing, torch.device("cpu"))
         if members[0].offset is not None and (info.role is Role.DERIVED or mixes_elements(self._optimizer)):
             raise self._unfit(
                 "about the whole parameter, which FSDP1 has flattened; restore into FSDP2 or a plain model, "
                 "or use a local save on this layout",
                 name,
             )
-        item = self._allocate(owner, held[0][0], name, existing if len(held) == len(members) else None)
+        reusable = existing if len(held) == len(members) else None
+        item = self._allocate(owner, held[0][0], name, reusable)
         whole = plan.locator.shard(item, name)
         for member, other in held:
             shard = whole
@@ -207,7 +212,9 @@ class _OptimizerPlan:
             return existing
         if order is not None or member.is_opaque:
             return empty_in_order(shape, order, dtype, owner.device)
-        return (owner.new_empty(shape, dtype=dtype) if is_derived else torch.zeros_like(owner, dtype=dtype)).detach()
+        if is_derived:
+            return owner.new_empty(shape, dtype=dtype).detach()
+        return torch.zeros_like(owner, dtype=dtype).detach()
 
     def _dtype_for(self, member: ModuleTensor, name: Name) -> torch.dtype:
         """State keeps its dtype, unless that was its parameter's, which has changed."""
@@ -262,8 +269,10 @@ class _OptimizerPlan:
     def _plan_bound(self, owner: Tensor, members: list[ModuleTensor], name: Name, existing: Any) -> Tensor:
         if not self._is_bound_here(members):
             raise self._unfit(_BOUND, name)
-        on_cpu = self._plan.saved.tensors[name].device == "cpu"
-        return read_bound(self._plan, name, existing, torch.device("cpu") if on_cpu else owner.device)
+        device = owner.device
+        if self._plan.saved.tensors[name].device == "cpu":
+            device = torch.device("cpu")
+        return read_bound(self._plan, name, existing, device)
 
     def _kind_of(self, member: ModuleTensor, name: Name) -> TensorInfo | Literal["value", "absent"]:
         """Say what was saved under a name. Where the ranks of a local save differed, it is what this rank saved."""

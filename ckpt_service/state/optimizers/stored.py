@@ -66,7 +66,9 @@ class StoredOptimizer:
             frozen = None
             if is_known:
                 frozen = {name for header in found for name in _pairs(header["frozen"])}
-            return cls(groups[0] if len(groups) == 1 else _merged(groups, key), parts, frozen, fields)
+            if len(groups) == 1:
+                return cls(groups[0], parts, frozen, fields)
+            return cls(_merged(groups, key), parts, frozen, fields)
 
     def part_for(self, saved: Saved, parameters: Collection[Parameter]) -> StoredPart | None:
         """Find the one that trained just these parameters, or else any that trained some, if they all agree."""
@@ -91,7 +93,8 @@ def _merged(optimizers: list[list[StoredGroup]], key: str) -> list[StoredGroup]:
     for groups in optimizers:
         counts = Counter[Any]()
         for group in groups:
-            counts[kind := (group.class_name, fingerprint(group.settings, key))] += 1
+            kind = (group.class_name, fingerprint(group.settings, key))
+            counts[kind] += 1
             alike.setdefault((kind, counts[kind]), []).append(group)
     merged = []
     for groups in alike.values():

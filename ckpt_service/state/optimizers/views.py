@@ -1,7 +1,7 @@
 """What an optimizer holds, by its own account: through its own `state_dict` and hooks, and in optimizers inside it."""
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -66,10 +66,9 @@ def inner_optimizers(optimizer: Optimizer) -> dict[str, Optimizer]:
     for name, value in vars(optimizer).items():
         found[name] = value
         if name not in ("state", "param_groups") and isinstance(value, list | tuple | dict):
+            items: Iterable[Any] = value
             if isinstance(value, dict):
                 items = value.values()
-            else:
-                items = value
             found |= {f"{name}[{at}]": item for at, item in enumerate(items) if isinstance(item, Optimizer)}
     own = getattr(optimizer, "state", None)
     return {name: item for name, item in found.items() if isinstance(item, Optimizer) and item.state is not own}
@@ -87,9 +86,10 @@ def raw_view(key: str, optimizer: Optimizer) -> View:
     """Read its attributes, and run none of its code."""
     holder = holder_of(optimizer)
     if is_partitioned(optimizer) and (holder is optimizer or _saves_itself(holder)):
-        reason = "wraps an optimizer with a state_dict of its own"
         if holder is optimizer:
             reason = "overlaps with DDP"
+        else:
+            reason = "wraps an optimizer with a state_dict of its own"
         raise refusal((key,), f"the state of a ZeroRedundancyOptimizer that {reason} is out of reach")
     return View(optimizer, settings_of(optimizer.param_groups), getattr(holder, "state", {}), {})
 
@@ -98,18 +98,27 @@ def view_of(key: str, optimizer: Optimizer) -> tuple[View | None, Any]:
     """Give its view, or None if its state dict has another form than torch's. Also gives all that either holds."""
     if is_partitioned(optimizer) or not _saves_itself(optimizer):
         view = raw_view(key, optimizer)
-        return view if _has_named_fields(view.state) else None, view.state
+        if not _has_named_fields(view.state):
+            return None, view.state
+        return view, view.state
     saved: Any = optimizer.state_dict()
     numbers = numbers_of(optimizer)
     parameters = [item for group in optimizer.param_groups for item in group["params"]]
-    groups, state = (saved.get(name) if isinstance(saved, dict) else None for name in ("param_groups", "state"))
+    if not isinstance(saved, dict):
+        return None, saved
+    groups = saved.get("param_groups")
+    state = saved.get("state")
     if not (isinstance(groups, list) and isinstance(state, dict)) or any(isinstance(at, Tensor) for at in state):
         return None, saved
-    if [group.get("params") if isinstance(group, dict) else None for group in groups] != numbers:
+    if not all(isinstance(group, dict) for group in groups) or [group.get("params") for group in groups] != numbers:
         return None, saved
-    state = {
-        parameters[at] if type(at) is int and 0 <= at < len(parameters) else at: item for at, item in state.items()
-    }
+    numbered = state
+    state = {}
+    for at, item in numbered.items():
+        if type(at) is int and 0 <= at < len(parameters):
+            state[parameters[at]] = item
+        else:
+            state[at] = item
     extras = {name: item for name, item in saved.items() if name not in ("state", "param_groups")}
     if not _has_named_fields(state):
         return None, saved
@@ -204,9 +213,8 @@ def _overrides(optimizer: Optimizer, method: str, hooks: tuple[str, ...]) -> boo
 
 
 def _has_named_fields(state: Mapping[Any, Any]) -> bool:
+    states: Collection[Any] = state.values()
     if unowned(state):
         states = [item for owner, item in state.items() if isinstance(owner, Tensor)]
-    else:
-        states = state.values()
     are_dicts = all(issubclass(kind, dict) for kind in set(map(type, states)))
     return are_dicts and {str} >= set(map(type, itertools.chain.from_iterable(states)))

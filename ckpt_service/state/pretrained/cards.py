@@ -47,28 +47,29 @@ class Cards:
         for key, entry in description.entries.items():
             if entry is not Entry.MODULE:
                 continue
-            part, *others = components_of(members[key])
-            if others or part.renames:
+            component, *others = components_of(members[key])
+            if others or component.renames:
                 continue  # its names are not those of any one model
-            if data := self._card_of(description, key, part):
+            if data := self._card_of(description, key, component):
                 scope = description.values[(key,)].scope
                 description.values[card_name(key)] = Value(data, Agreement.TRUSTED, scope=scope)
 
-    def _card_of(self, description: Description, key: str, part: Component) -> bytes:
+    def _card_of(self, description: Description, key: str, component: Component) -> bytes:
         kept = self._kept.get(key)
         if kept is None or description.recipe is None or kept.recipe is not description.recipe:
             tensors = [(piece.name, piece.info.shape, piece.finite) for piece in _weights(description, key)]
             outline = description.values[(key,)].data, tensors
             if kept is None or kept.outline != outline:
-                found = find_model(Tree(key, part, Locator()))
-                kept = _Kept(None, outline, found[0] if found else None)
+                found = find_model(Tree(key, component, Locator()))
+                prefix = found[0] if found else None
+                kept = _Kept(None, outline, prefix)
                 self._kept[key] = kept
             kept.recipe = description.recipe
         if kept.prefix is None:
             return b""
-        settings = _settings(unwrapped_at(part.value, kept.prefix))
+        settings = _settings(unwrapped_at(component.value, kept.prefix))
         if settings != kept.settings:
-            card = _make(Tree(key, part, Locator()), kept.prefix, _weights(description, key))
+            card = _make(Tree(key, component, Locator()), kept.prefix, _weights(description, key))
             kept.data = codec.encode(card.as_value(), card_name(key))
             kept.settings = settings
         return kept.data
@@ -114,4 +115,10 @@ def _spelled(config: Any) -> str:
         fields = config
     else:
         fields = getattr(config, "__dict__", {})
-    return repr([(name, _spelled(item) if hasattr(item, "to_json_string") else item) for name, item in fields.items()])
+    spelled = []
+    for name, item in fields.items():
+        if hasattr(item, "to_json_string"):
+            spelled.append((name, _spelled(item)))
+        else:
+            spelled.append((name, item))
+    return repr(spelled)

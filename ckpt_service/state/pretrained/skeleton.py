@@ -35,6 +35,7 @@ def is_of(kind: str, module: nn.Module) -> bool:
 
 def adapter_configs(module: nn.Module) -> dict[str, Any]:
     """Give the configs of a module's adapters. A module of the user's may have anything under that attribute."""
+    found: Any
     if is_of("peft", module):
         found = module.peft_config
     else:
@@ -60,7 +61,7 @@ def find_model(tree: Tree) -> tuple[str, nn.Module] | None:
             if not is_inner and is_wanted(module):
                 found.append((prefix, module))
         if found:
-            if len(found) != 1:
+            if len(found) > 1:
                 return None
             return found[0]
     return None
@@ -110,8 +111,10 @@ def _emptied(module: nn.Module) -> nn.Module:
     copy: Any = object.__new__(kind)
     fields = vars(copy)
     for name, item in vars(module).items():
-        is_hooks = name.endswith("_hooks") and isinstance(item, dict)
-        fields[name] = OrderedDict() if is_hooks else item
+        if name.endswith("_hooks") and isinstance(item, dict):
+            fields[name] = OrderedDict()
+        else:
+            fields[name] = item
     for name in ("_parameters", "_buffers", "_modules"):
         fields[name] = dict.fromkeys(fields[name])
     return copy

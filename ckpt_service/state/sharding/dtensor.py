@@ -35,7 +35,7 @@ class Locator:
         if not lists_shards(tensor):
             return [self.shard(tensor, name)]
         shape = tuple(tensor.size())
-        nowhere = (0,) * len(tensor.size())
+        nowhere = (0,) * len(shape)
         replicas = 1
         if dist.is_initialized():
             replicas = dist.get_world_size()
@@ -59,7 +59,9 @@ class Locator:
             self._regions[key] = found
         shape, region, replicas = found
         local = tensor._local_tensor
-        local = plain(local if type(local) is Tensor else _wait(local), name)
+        if type(local) is not Tensor:
+            local = _wait(local)
+        local = plain(local, name)
         if local.shape != region.sizes:
             if region.numel == 0 and local.numel() == 0:
                 return Shard(shape, region, local.new_empty(region.sizes), replicas)
@@ -150,7 +152,8 @@ def _place(tensor: DTensor, name: Name) -> tuple[Shape, Region, int]:
     shape = tuple(tensor.shape)
     coordinate = mesh.get_coordinate()
     where = (mesh.mesh == dist.get_rank()).nonzero().tolist()
-    if where != ([] if coordinate is None else [list(coordinate)]):
+    expected = [] if coordinate is None else [list(coordinate)]
+    if where != expected:
         raise CheckpointError(
             f"{format_name(name)} is on a mesh left from an earlier process group: it puts this rank at {coordinate}, "
             f"not at {where}. Build the model again in a new process"

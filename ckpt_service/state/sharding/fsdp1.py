@@ -30,7 +30,9 @@ def parameters(unit: Any) -> Iterator[tuple[nn.Module, str, Flattened]]:
         return
     flat = handle.flat_param
     local = plain(local_shard(flat), (flat._fqns[0],))
-    replicas = -(-dist.get_world_size() // (handle.world_size if handle.uses_sharded_strategy else 1))
+    replicas = dist.get_world_size()
+    if handle.uses_sharded_strategy:
+        replicas = -(-replicas // handle.world_size)
     found = {}
     for at, (attribute, module, _) in enumerate(flat._param_infos):
         if flat._param_extensions[at] is not None:
@@ -64,12 +66,9 @@ def parameters(unit: Any) -> Iterator[tuple[nn.Module, str, Flattened]]:
 
 
 def flat_parameter(module: nn.Module) -> Tensor | None:
-    handle = None
-    if isinstance(module, Wrapper):
-        handle = module._handle
-    if handle is None:
+    if not isinstance(module, Wrapper) or module._handle is None:
         return None
-    return handle.flat_param
+    return module._handle.flat_param
 
 
 def flat_parameters(modules: list[nn.Module]) -> list[Tensor]:

@@ -53,4 +53,6 @@ def _slots(group: Any, parameters: Iterable[Any]) -> Iterator[tuple[Any, str]]:
 
 def _groups(state: Any) -> list[Any]:
     groups = getattr(state, "_fsdp_param_groups", None)
-    return [group for group in ([state._fsdp_param_group] if groups is None else groups) if group is not None]
+    if groups is None:
+        groups = [state._fsdp_param_group]
+    return [group for group in groups if group is not None]

@@ -82,9 +82,12 @@ def decode(
         built = torch.empty(shape, dtype=kind, device="cpu")
         bytes_of(built).numpy().data[:] = raw
         if as_order(order, shape):
-            built, dense = empty_in_order(shape, order, kind, "cpu"), built
+            dense = built
+            built = empty_in_order(shape, order, kind, "cpu")
             bits_of(built).copy_(bits_of(dense))
-        return in_form(built if cpu else built.to(device_of_type(device)), form)
+        if not cpu:
+            built = built.to(device_of_type(device))
+        return in_form(built, form)
 
     classes = classes or Classes()
     extensions: dict[str, Callable[..., Any]] = {
@@ -103,7 +106,12 @@ def form_of(tensor: Tensor) -> str:
     """What a tensor is besides its values."""
     if isinstance(tensor, ShardedTensor):
         return ""
-    return ("parameter" if isinstance(tensor, nn.Parameter) else "") + ("+grad" if tensor.requires_grad else "")
+    form = ""
+    if isinstance(tensor, nn.Parameter):
+        form = "parameter"
+    if tensor.requires_grad:
+        form += "+grad"
+    return form
 
 
 def in_form(tensor: Tensor, form: str) -> Tensor:
@@ -124,7 +132,9 @@ def torch_object(value: Any, path: Path) -> list[Any] | Tagged | None:
         raw = bytes_of(bits_of(local).cpu().contiguous()).numpy().tobytes()
         order = memory_order(tuple(local.shape), local.stride())
         fields = dtype_name(local.dtype), ["tuple", *local.shape], local.device.type, form_of(value), raw
-        return ["tensor", *fields, *[["tuple", *order]] * bool(order)]
+        if order:
+            return ["tensor", *fields, ["tuple", *order]]
+        return ["tensor", *fields]
     if isinstance(value, torch.dtype):
         return ["dtype", dtype_name(value)]
     if isinstance(value, torch.device):

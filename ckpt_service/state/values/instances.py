@@ -70,20 +70,18 @@ def take_apart(value: Any) -> Tagged | None:
         return None
     if build is not kind and not (build is _NEW and args[0] is kind):
         return None
-    plain = "state"
-    if isinstance(value, str | bytes | int | float | tuple):
-        plain = "first"
     if hasattr(kind, "_fields"):
         plain = "args"
     elif pairs:
         plain = "pairs"
     elif items:
         plain = "items"
+    elif isinstance(value, str | bytes | int | float | tuple):
+        plain = "first"
     else:
-        plain = plain
+        plain = "state"
     if build is kind:
         how = "call"
-        args = args
     else:
         how = "new"
         args = args[1:]
@@ -111,15 +109,15 @@ def walk(value: Any, path: Path = (), inside: frozenset[int] = frozenset()) -> I
         yield from (((*path, key), key) for key in value if type(key) not in NATIVE)
         children = value.items()
     elif kind in _SEQUENCES:
-        children = ()
         if not NATIVE.issuperset(map(type, value)):
             children = enumerate(value)
     elif kind not in NATIVE:
         yield path, value
-        children = ()
         if tagged := take_apart(value):
             children = tagged.fields.items()
-    for at, item in children if len(path) < MAX_DEPTH else ():
+    if len(path) >= MAX_DEPTH:
+        return
+    for at, item in children:
         if type(item) not in NATIVE and id(item) not in inside:
             yield from walk(item, (*path, at), inside | {id(value)})
 
@@ -147,8 +145,13 @@ class Classes:
 
     def instance(self, name: str, how: str, plain: str, args: Any, state: Any, items: Any, pairs: Any) -> Any:
         if (kind := self._find(name)) is None or issubclass(kind, Tensor):
-            forms = {"first": args[0] if args else None, "args": args, "items": items, "pairs": pairs}
-            return forms.get(plain, {} if state is None else state)
+            first = args[0] if args else None
+            forms = {"first": first, "args": args, "items": items, "pairs": pairs}
+            if plain in forms:
+                return forms[plain]
+            if state is None:
+                return {}
+            return state
         return _built(name, functools.partial(_put_together, kind, how, args, state, items, pairs))
 
     def subclass(self, name: str, inner: Any, context: Any, shape: Any, strides: Any) -> Any:
@@ -159,12 +162,12 @@ class Classes:
     def _find(self, name: str) -> Any:
         # A script's classes are in __main__ or in another module, by how it was started.
         alike = [kind for kind in self._known if name.endswith(f".{kind.__qualname__}")]
-        found = [kind for kind in alike if name_of(kind) == name] or alike * (len(alike) == 1)
-        if not found:
-            self.missing.append(name)
-        if not found:
-            return None
-        return found[0]
+        if exact := [kind for kind in alike if name_of(kind) == name]:
+            return exact[0]
+        if len(alike) == 1:
+            return alike[0]
+        self.missing.append(name)
+        return None
 
     @functools.cached_property
     def _known(self) -> list[type]:

@@ -4,7 +4,7 @@ The piece of the value `name` that lies at some path in it is called `(*name, la
 """
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -55,23 +55,25 @@ def add_lifted(
         shards = locator.shards(tensor, (*name, label))
         local = shards[0].tensor
         # One tensor in two places, as in the state dict of a tied model, stays one tensor.
-        memory = local.data_ptr(), local.dtype, local.shape, local.stride(), local.is_conj()
+        same: Hashable
         if is_sharded or not local.numel():
             same = label
         else:
-            same = memory
+            same = (local.data_ptr(), local.dtype, local.shape, local.stride(), local.is_conj())
         if same not in lifted:
             while label in labels:
                 label += "'"
             labels.add(label)
-            for shard in [bound_shard(local)] if role is Role.BOUND else shards:
-                is_own = is_sharded and (agreement is not Agreement.FREE or shard.agreement is Agreement.TRUSTED)
-                description.add((*name, label), role, shard, shard.agreement if is_own else agreement, changes)
+            stored = [bound_shard(local)] if role is Role.BOUND else shards
+            for shard in stored:
+                if is_sharded and (agreement is not Agreement.FREE or shard.agreement is Agreement.TRUSTED):
+                    description.add((*name, label), role, shard, shard.agreement, changes)
+                else:
+                    description.add((*name, label), role, shard, agreement, changes)
             description.has_repeats |= len(shards) > 1
+            spread: Any = is_sharded
             if isinstance(tensor, DTensor):
                 spread = dtensor.spread_of(tensor)
-            else:
-                spread = is_sharded
             lifted[same] = Tagged("piece", {"label": label, "form": form_of(tensor), "spread": spread})
         return lifted[same]
 
@@ -176,11 +178,13 @@ class _Builder:
 
     def _spread_out(self, name: Name, spread: Any, dtype: torch.dtype) -> Tensor | None:
         plan = self._plan
-        others: Iterable[Tensor] = [] if self._is_plain_data else [*plan.live_tensors(), *self._templates().values()]
+        others: list[Tensor] = []
+        if not self._is_plain_data:
+            others = [*plan.live_tensors(), *self._templates().values()]
+        if self._owner is not None:
+            others = [self._owner]
         with parsing(plan.saved.path):
-            choices = dtensor.like_others(
-                plan.saved.tensors[name].shape, dtype, spread, others if self._owner is None else [self._owner]
-            )
+            choices = dtensor.like_others(plan.saved.tensors[name].shape, dtype, spread, others)
         if len(choices) > 1:
             plan.mismatch(
                 "saved as a DTensor, and those of its shape here are laid out in several ways", format_name(name)
