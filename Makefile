@@ -10,7 +10,8 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/.tools/minio/bin:$(CURDIR)/.tools/kustomize/bin:$(CURDIR)/.tools/promtool/usr/bin
 
-.PHONY: demo test test-slow test-oldest test-all test-table test-clouds test-slurm faults lint docs reference check-package s3-server deploy-tools
+.PHONY: demo test test-slow test-oldest test-all test-soak test-series test-table test-table-oldest test-clouds test-slurm
+.PHONY: faults lint docs reference check-package s3-server deploy-tools
 
 demo: .venv/core
 	$(WRAP) $(BIN)/ckpt-service demo
@@ -43,12 +44,19 @@ test-clouds: .venv/dev
 test-slurm: .venv/dev s3-server
 	$(WRAP) $(BIN)/pytest -m slurm $(PYTEST_ARGS)
 
-faults: test-table
-	$(WRAP) $(BIN)/python -m tests.faults
-	$(WRAP) $(BIN)/pytest -m soak --ignore $(TABLE)
+# All that `test-all` leaves out.
+faults: test-soak test-table-oldest test-series
 
-test-table: .venv/dev .tools/transformers-oldest s3-server
+test-soak: .venv/dev s3-server deploy-tools
+	$(PYTEST) -m soak $(PYTEST_ARGS)
+
+test-series: .venv/dev
+	$(WRAP) $(BIN)/python -m tests.faults
+
+test-table: .venv/dev s3-server test-table-oldest
 	$(PYTEST) -m 'soak or slow' $(TABLE) $(PYTEST_ARGS)
+
+test-table-oldest: .venv/dev .tools/transformers-oldest s3-server
 	$(OLDEST) -m soak $(TABLE)::test_every_break $(PYTEST_ARGS)
 
 check-package: .venv/core

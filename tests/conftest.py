@@ -25,7 +25,7 @@ import ray
 import torch
 
 from ckpt_service.protocol.coordinator.saving import receipts
-from tests.support import loader_workers
+from tests.support import loader_workers, sweeps
 from tests.support.cluster import hosted
 from tests.support.ranks import Pools
 from tests.support.stores import s3
@@ -37,6 +37,14 @@ multiprocessing.set_start_method("fork", force=True)
 
 _POOLS, _RANKS = pytest.StashKey[Pools](), pytest.mark.xdist_group("ranks")
 _PATIENT_S = 60.0
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_pycollect_makeitem():
+    made = yield
+    if isinstance(made, list):
+        sweeps.thin_out(made)
+    return made
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -97,6 +97,7 @@ def test_a_mistake_gets_one_line(s3_url, arguments, message):
 
 
 @pytest.mark.slow
+@pytest.mark.soak
 def test_the_hugging_face_example_resumes_on_another_number_of_workers_and_exports(tiny_llama, s3_url, tmp_path):
     example = [sys.executable, ROOT / "examples/finetune_hf.py", s3_url, "--model", tiny_llama, "--gpus-per-worker=0"]
     run(*example, "--workers=2", "--steps=3")

@@ -109,6 +109,7 @@ def files(s3_server):
     return files
 
 
+@pytest.mark.sweep("None", "s3:PutObject")
 @pytest.mark.parametrize("without", [None, *re.findall(r"s3:[A-Z]\w+", POLICY)])
 def test_the_policy_is_enough_and_has_nothing_to_spare(s3_server, files, tmp_path, without):
     policy = json.loads(POLICY)
@@ -202,6 +203,7 @@ AUTOSCALING = {
 }
 
 
+@pytest.mark.soak
 @starts_a_cluster
 def test_a_group_starts_from_no_worker_node_and_grows_under_an_autoscaler(tmp_path):
     head = importlib.import_module(LOCAL_NODES).FAKE_HEAD_NODE_ID

@@ -53,6 +53,7 @@ def test_the_loop_of_the_readme_runs(torchrun):
 
 
 @pytest.mark.slow
+@pytest.mark.soak
 def test_the_tutorial_is_killed_and_resumed_on_more_ranks_and_exported(torchrun, s3_url):
     with started(*torchrun("tutorial.md", 2), s3_url, env={"PAUSE": "0.1"}) as job:
         process = next(int(found[1]) for line in job.stdout if (found := re.search(r"process (\d+)", line)))

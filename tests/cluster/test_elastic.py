@@ -39,6 +39,7 @@ def node_of(gate, rank):
     return actors()[psutil.Process(pid_of(gate.folder, rank))]
 
 
+@pytest.mark.soak
 @in_a_process_of_its_own
 def test_a_killed_worker_and_a_wait_for_the_minimum_end_bit_identical(tmp_path):
     gate = Gate(Path(tmp_path))

@@ -51,6 +51,7 @@ ENDINGS = {
 
 
 @pytest.mark.slow
+@pytest.mark.sweep("a deferred save", "a save under way, on Ray", "a failed save")
 @pytest.mark.parametrize("ending", ENDINGS)
 def test_the_last_save_is_made_or_the_status_says_that_it_was_not(tmp_path, ending):
     code, status = ENDINGS[ending]

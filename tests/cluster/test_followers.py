@@ -31,6 +31,7 @@ class Task:
         return os.getpid()
 
 
+@pytest.mark.soak
 def test_four_followers_read_true_weights_through_a_kill_a_resize_and_a_rollback(cluster, tmp_path):
     def lines(name):
         log = tmp_path / name

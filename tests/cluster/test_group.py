@@ -64,12 +64,14 @@ def test_an_offloaded_model_computes_on_the_gpu_and_restores_to_the_cpu(nothing_
 
 
 @pytest.mark.slow
+@pytest.mark.sweep("cpu-raise")
 @pytest.mark.parametrize(
     ("fail", "message"),
     [
         ("raise", r"(?s)rank 1 failed: ValueError: a bad batch.*tasks.py"),
         ("kill", "failed 2 times without getting further: the worker of rank 1 died"),
     ],
+    ids=["raise", "kill"],
 )
 def test_a_fault_of_the_task_is_not_retried_for_ever(nothing_left, tmp_path, placed, fail, message):
     with TrainerGroup(functools.partial(Task, fail=fail), tmp_path, workers=2, max_retries=1, **placed) as group:
@@ -82,6 +84,7 @@ def test_a_fault_of_the_task_is_not_retried_for_ever(nothing_left, tmp_path, pla
 
 
 @pytest.mark.slow
+@pytest.mark.sweep("cpu-kill")
 @pytest.mark.parametrize("fail", ["raise", "kill"])
 def test_a_group_that_gives_up_makes_its_last_snapshot_durable(nothing_left, tmp_path, placed, fail):
     options = {"workers": 2, "max_retries": 0, "schedule": Schedule(memory_every_steps=1), **placed}
@@ -112,6 +115,7 @@ def signalled(url, folder, is_idle):
 
 
 @pytest.mark.slow
+@pytest.mark.sweep("regrouping")
 @pytest.mark.parametrize("when", ["idle", "regrouping"])
 def test_a_signal_ends_a_driver_that_is_not_training_with_its_state_in_storage(cluster, tmp_path, when):
     url = str(tmp_path / "run")

@@ -93,6 +93,7 @@ def test_torchrun_needs_no_cluster_is_found_from_each_host_and_gets_over_the_los
     assert [job.returncode for job in jobs.values()] == [0, 0, 0]
 
 
+@pytest.mark.soak
 @on_test_hosts
 def test_replicas_on_several_hosts_read_a_share_each_and_pass_it_on(hosts):
     launch = sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--master-addr=a", "--nproc-per-node=2"
@@ -102,6 +103,7 @@ def test_replicas_on_several_hosts_read_a_share_each_and_pass_it_on(hosts):
     assert [re.findall(r"read (\S+) of it", job.output()) for job in jobs] == [["0.25", "0.25"]] * 2
 
 
+@pytest.mark.soak
 @on_test_hosts
 def test_a_signal_to_one_rank_to_a_launcher_or_to_every_process_saves_and_ends_the_job(hosts):
     ways = (
@@ -120,6 +122,7 @@ def test_a_signal_to_one_rank_to_a_launcher_or_to_every_process_saves_and_ends_t
     assert len(list_checkpoints(hosts.url)) == 3
 
 
+@pytest.mark.soak
 @on_test_hosts
 def test_a_loop_outlives_the_head_of_its_cluster_is_told_why_it_cannot_save_and_saves_again(hosts):
     os.environ["RAY_gcs_rpc_server_reconnect_timeout_s"] = "10"  # noqa: SIM112  (Ray ends a driver after that long)

@@ -45,15 +45,14 @@ def group_on(hosts, workers, **options):
     return TrainerGroup(functools.partial(Connected, hosts.folder), hosts.url, workers=workers, **options)
 
 
-@on_test_hosts
-def test_each_host_is_cut_in_turn_and_the_others_train_on_in_their_processes(hosts):
+def cut_in_turn(hosts, names):
     cluster = RayOnHosts(hosts)
     with group_on(hosts, (2, 3)) as group, training(group, hosts.url) as live:
         live.settled(3)
         (hosts.folder / "busy").touch()
         until(lambda: not (hosts.folder / "busy").exists())
         assert live.settled(3).recoveries == []
-        for count, lost in enumerate(NAMES, 1):
+        for count, lost in enumerate(names, 1):
             survivors = {host: hosts.processes(host, WORKERS) for host in NAMES if host != lost}
             hosts.cut(lost)
             began = time.monotonic()
@@ -68,10 +67,22 @@ def test_each_host_is_cut_in_turn_and_the_others_train_on_in_their_processes(hos
             hosts.heal()
             live.until(lambda status: cluster.revive() or status.world_size == 3)
             live.settled(3)
-    assert len(live.result.recoveries) == 3
+    assert len(live.result.recoveries) == len(names)
     check_samples(load(hosts.url), live.result.step)
 
 
+@on_test_hosts
+def test_a_host_is_cut_and_the_others_train_on_in_their_processes(hosts):
+    cut_in_turn(hosts, NAMES[:1])
+
+
+@pytest.mark.soak
+@on_test_hosts
+def test_each_host_is_cut_in_turn_and_the_others_train_on_in_their_processes(hosts):
+    cut_in_turn(hosts, NAMES)
+
+
+@pytest.mark.soak
 @on_test_hosts
 def test_a_group_does_not_grow_onto_a_host_that_it_cannot_reach_and_nothing_outlives_the_head(hosts):
     os.environ["RAY_gcs_rpc_server_reconnect_timeout_s"] = "15"  # noqa: SIM112

@@ -51,6 +51,7 @@ def test_a_killed_worker_on_s3_resumes_from_memory_and_num_to_keep_frees_our_dat
 
 
 @pytest.mark.slow
+@pytest.mark.soak
 @pytest.mark.timeout(600)
 @in_a_process_of_its_own
 def test_an_elastic_trainer_on_a_folder_loses_a_node_and_resumes_on_fewer_workers(tmp_path):

@@ -29,6 +29,7 @@ def nothing_is_left(hosts, names):
     return [file for host in names for file in hosts.files(host, "tmp/ray*")] == []
 
 
+@pytest.mark.soak
 @on_test_hosts
 def test_a_killed_rank_and_a_lost_first_host_cost_no_snapshot_and_a_stop_leaves_nothing(hosts):
     job = ElasticJob(hosts, 2)
@@ -55,6 +56,7 @@ def test_a_killed_rank_and_a_lost_first_host_cost_no_snapshot_and_a_stop_leaves_
     assert [step.loss for step in job.steps()] == [losses[step.step] for step in job.steps()]
 
 
+@pytest.mark.soak
 @on_test_hosts
 def test_a_job_that_shrinks_resumes_from_memory_and_one_that_never_comes_back_ends_by_itself(hosts):
     def start(names, linger_s):

@@ -85,6 +85,7 @@ def test_running_out_of_memory_and_the_users_mistakes_lose_no_worker(error, is_l
 
 
 @pytest.mark.slow
+@pytest.mark.sweep("2")
 @pytest.mark.parametrize("late", [0, 2])
 def test_a_checkpointer_that_some_ranks_do_not_build_names_them_and_the_next_works(cpu_ranks, tmp_path, late):
     def scenario(rank):

@@ -65,6 +65,7 @@ def in_memory():
 
 
 @pytest.mark.slow
+@pytest.mark.sweep("a_save_and_its_retention-kill", "a_pruning-fail")
 @pytest.mark.parametrize("how", ["fail", "kill"])
 @pytest.mark.parametrize(
     "scene", [a_save_and_its_retention, a_new_base_and_the_end_of_the_old, a_rollback, a_pruning, a_start]
@@ -83,6 +84,7 @@ def test_a_crash_before_or_after_any_operation_loses_nothing(scene, how):
 
 
 @pytest.mark.slow
+@pytest.mark.sweep("rival")
 @pytest.mark.parametrize("other", ["pruning", "rival", "rival that rolls back"])
 def test_another_process_may_come_between_any_two_operations_of_a_save(other):
     for point in itertools.count(step=2):

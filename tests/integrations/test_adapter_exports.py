@@ -110,6 +110,7 @@ KINDS = sorted({kind.value for kind in peft.PEFT_TYPE_TO_CONFIG_MAPPING} - {"ADA
 
 
 @pytest.mark.slow
+@pytest.mark.sweep("LORA", "IA3", "ADALORA", "PREFIX_TUNING", "TRAINABLE_TOKENS")
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_kind_of_adapter_is_exact_or_refused(tmp_path, kind):
     config = peft.PEFT_TYPE_TO_CONFIG_MAPPING[kind]

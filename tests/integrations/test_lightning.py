@@ -185,6 +185,7 @@ def test_an_operator_rolls_it_back_across_an_epoch_and_then_stops_it(tmp_path, o
 
 
 @pytest.mark.slow
+@pytest.mark.sweep("model_parallel")
 @pytest.mark.parametrize("strategy", ["ddp", "model_parallel", "fsdp1"])
 def test_two_ranks_that_are_killed_resume_exactly_and_then_on_one(tmp_path, strategy):
     stock = launched(tmp_path / "stock", 2, strategy=strategy, stock=True)
@@ -219,6 +220,7 @@ def test_sigterm_saves_at_a_boundary_and_then_ends_the_process(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.sweep("10-calls0")
 @pytest.mark.parametrize(("number", "calls"), [(signal.SIGUSR1, ["requeue 77"]), (signal.SIGTERM, [])])
 def test_under_slurm_its_signal_saves_and_then_requeues_the_job(tmp_path, monkeypatch, number, calls):
     """The stand-in for scontrol notes what the run has when it is called."""

@@ -11,6 +11,7 @@ from tests.support import frameworks
 
 
 @pytest.mark.slow
+@pytest.mark.sweep("trainer")
 @pytest.mark.parametrize("module", ["trainer", "lightning_job", "accelerate_job", "titan_job", "dcp_job"])
 def test_a_lone_process_that_is_killed_resumes_exactly(tmp_path, module):
     def batches(folder, **options):

@@ -95,13 +95,9 @@ def _on_a_rank(name, folder, address, namespace):
         table.check(JOBS[name], folder, opened, table.after_every_step, ranks=int(os.environ["WORLD_SIZE"]))
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        pytest.param(name, marks=[pytest.mark.slow if name in sampled(ON_TWO_RANKS, 1) else pytest.mark.soak])
-        for name in ON_TWO_RANKS
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.sweep(*sampled(ON_TWO_RANKS, 1))
+@pytest.mark.parametrize("name", ON_TWO_RANKS)
 def test_on_two_ranks(tmp_path, cluster, name):
     context = ray.get_runtime_context()
     assert frameworks.on_ranks(2, _on_a_rank, name, tmp_path, context.gcs_address, context.namespace) == [0, 0]

@@ -182,6 +182,7 @@ def test_a_release_that_lacks_a_method_is_refused_at_the_start(tmp_path, monkeyp
 launched = functools.partial(frameworks.launched, "trainer")
 
 
+@pytest.mark.sweep("2-True")
 @pytest.mark.parametrize(
     ("version", "use_cpu"),
     [

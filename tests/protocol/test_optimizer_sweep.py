@@ -101,6 +101,7 @@ def resume_allowing_what_is_refused(folder, build):
             allowed.append(kind)
 
 
+@pytest.mark.sweep("timm-50")
 @pytest.mark.parametrize(("library", "at_least"), [("pytorch_optimizer", 100), ("timm", 50)])
 def test_what_resumes_exactly_with_torch_does_so_with_us(tmp_path, library, at_least):
     outcomes, failures = {}, {}

@@ -203,6 +203,7 @@ class LlamaJob(zoo.Job):
 
 
 @pytest.mark.slow
+@pytest.mark.sweep("two groups")
 @pytest.mark.parametrize(("decay", "layouts"), [(0.1, LAYOUTS[1:]), (0.0, LAYOUTS[:1])], ids=["two groups", "flat"])
 def test_hugging_face_trainer(cpu_ranks, tmp_path, decay, layouts):
     """A flat parameter cannot be in two groups, so it takes them only if their settings are equal."""

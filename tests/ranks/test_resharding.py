@@ -77,6 +77,7 @@ def sources(saved, ranks, device):
 
 
 @pytest.mark.slow
+@pytest.mark.sweep("cpu-1-plain", "cpu-3-fsdp1-orig", "cpu-4-fsdp2-tp")
 @on_each_layout((3, "fsdp2-meta"))
 def test_every_layout_restores_from_every_other(ranks, sources, size, layout):
     # Sources come in pairs, one of each kind. Every pair of layouts is tried, with the kinds by turns.
@@ -94,6 +95,7 @@ def test_load_gives_what_an_unwrapped_model_and_optimizer_accept(sources):
 
 
 @pytest.mark.slow
+@pytest.mark.sweep("cpu-2-ddp-sharded", "cpu-2-fsdp1-local", "cpu-3-fsdp2-sharded", "cpu-4-fsdp2-hsdp-local")
 @pytest.mark.parametrize("kind", ["sharded", "local"])
 @on_each_layout()
 def test_resuming_on_the_same_layout_gives_the_same_losses(ranks, size, layout, kind):
