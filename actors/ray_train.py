@@ -15,9 +15,9 @@ from ckpt_service.errors import CheckpointError
 from ckpt_service.format import Position
 from ckpt_service.options import Keep
 from ckpt_service.protocol import Settings
-from ckpt_service.protocol.coordinator.coordinator import Coordinator
-from ckpt_service.rank.checkpointer import Checkpointer, as_checkpointer
-from ckpt_service.rank.rank import Hooks, Rank
+from ckpt_service.rank.checkpointer import Checkpointer
+from ckpt_service.rank.handle import RankHandle
+from ckpt_service.rank.hooks import Hooks
 from ckpt_service.results import CheckpointInfo
 from ckpt_service.state import random_states
 from ckpt_service.state.entries import State
@@ -58,61 +58,73 @@ def checkpointer(state: State, **options: Any) -> Checkpointer:
         )
     # Ray Train would take a loop that stops for one that has finished. It restarts the job when a node goes.
     settings = replace(settings, stops_on_preemption=False, announces_commits=True, writes_pointers=True)
-    rank = Rank.join(RayTransport(), settings, state, init_from)
+    if settings.read_only:
+        return RankHandle.join(RayTransport(), settings, state, init_from).checkpointer()
+    reporter = _Reporter(storage.storage_filesystem, path)
+    rank = RankHandle.join(RayTransport(), settings, state, init_from, hooks=reporter)
     try:
-        if not settings.read_only:
-            rank.hooks = _Reporter(rank, storage.storage_filesystem, path)
+        reporter.start(rank)
     except BaseException:
         rank.close(failing=True)
         raise
-    return as_checkpointer(rank)
+    return rank.checkpointer()
 
 
 class _Reporter(Hooks):
-    """Gives Ray Train a pointer to each checkpoint, starting with those that it has missed."""
+    """Gives Ray Train a pointer to each checkpoint."""
 
-    def __init__(self, rank: Rank, filesystem: Any, path: str) -> None:
-        self._rank = rank
-        self._session = rank.session
+    _rank: RankHandle
+
+    def __init__(self, filesystem: Any, path: str) -> None:
         self._filesystem = filesystem
-        self._path = path
-        self._settings = rank.session.settings
-        self._reported = max(registered := self._registered(), default=Position(0, 0))
-        if self._session.rank == 0 and registered:
-            # Pointers that Ray Train has passed over would keep their checkpoints for good.
-            run = Run(self._settings.location.open(self._settings.timeout_s))
-            for attempt in pointers.attempts(run):
-                if attempt.position < self._reported and attempt.position not in registered:
-                    with suppress(CheckpointError):
-                        pointers.remove(run, attempt)
-        self._report_the_rest()
+        self._pointers = f"{path}/{pointers.POINTERS}/"
+        self._reported = Position(0, 0)
+
+    def start(self, rank: RankHandle) -> None:
+        """Report the checkpoints that Ray Train has missed."""
+        self._rank = rank
+        registered = self._registered()
+        self._reported = max(registered, default=self._reported)
+        if rank.is_first and registered:
+            self._remove_passed_over(registered)
+        rank.announce_commits()
 
     def on_commit(self, checkpoint: CheckpointInfo) -> None:
         """Report it, which is a barrier."""
-        if position_of(checkpoint.path) <= self._reported:
+        position = position_of(checkpoint.path)
+        if position <= self._reported:
             return
-        self._reported, name = position_of(checkpoint.path), checkpoint.path.rpartition("/")[2]
-        pointer = ray.train.Checkpoint(f"{self._path}/{pointers.POINTERS}/{name}", self._filesystem)
-        with self._rank.saver.blocked_time.running(), random_states.preserved():
+        self._reported = position
+        pointer = None
+        if self._rank.is_first:
+            name = checkpoint.path.rpartition("/")[2]
+            pointer = ray.train.Checkpoint(self._pointers + name, self._filesystem)
+        with random_states.preserved():
             ray.train.report(
                 {"step": checkpoint.step, **checkpoint.metrics},
-                pointer if self._session.rank == 0 else None,
+                pointer,
                 checkpoint_upload_mode=CheckpointUploadMode.NO_UPLOAD,
                 delete_local_checkpoint_after_upload=False,
             )
 
     def before_close(self) -> None:
-        self._rank.saver.settle()
-        self._report_the_rest()
-        if self._session.rank == 0 and not self._settings.keep.keeps_all:
+        self._rank.settle()
+        self._rank.announce_commits()
+        if self._rank.is_first and not self._rank.settings.keep.keeps_all:
             self._registered()  # by then Ray Train has deleted the pointers that it does not keep
-            self._session.coordinator.call(Coordinator.retain)
+            self._rank.retain()
 
     def _registered(self) -> set[Position]:
-        reports = ray.train.get_all_reported_checkpoints(CheckpointConsistencyMode.COMMITTED, self._settings.timeout_s)
+        timeout_s = self._rank.settings.timeout_s
+        reports = ray.train.get_all_reported_checkpoints(CheckpointConsistencyMode.COMMITTED, timeout_s)
         paths = [report.checkpoint.path for report in reports]
-        return {position_of(path) for path in paths if path.startswith(f"{self._path}/{pointers.POINTERS}/")}
+        return {position_of(path) for path in paths if path.startswith(self._pointers)}
 
-    def _report_the_rest(self) -> None:
-        for checkpoint in self._session.coordinator.call(Coordinator.pointed, self._session.caller):
-            self.on_commit(checkpoint)
+    def _remove_passed_over(self, registered: set[Position]) -> None:
+        """Remove the pointers that Ray Train has passed over, which would keep their checkpoints for good."""
+        settings = self._rank.settings
+        run = Run(settings.location.open(settings.timeout_s))
+        for attempt in pointers.attempts(run):
+            if attempt.position < self._reported and attempt.position not in registered:
+                with suppress(CheckpointError):
+                    pointers.remove(run, attempt)

@@ -51,6 +51,7 @@ from ckpt_service.protocol.messages import (
     Tier,
 )
 from ckpt_service.protocol.names import keepers_of, new_coordinator
+from ckpt_service.rank.saving.states import SaveState
 from ckpt_service.state.describer import Describer
 from ckpt_service.storage.stores import Location
 from ckpt_service.transfer.save.catalog import Catalog
@@ -79,7 +80,7 @@ def calls_per_save(folder):
 
     def save(step, rank):
         job._ranks[rank].step(step, None)
-        job._ranks[rank].saver.last.settled.wait()
+        job._ranks[rank].saver.last.wait_past(SaveState.UPLOADING)
 
     with Job(Location.of(folder), schedule=Schedule(every_steps=1)) as job:
         job.open().save(0)

@@ -20,6 +20,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from ckpt_service import Checkpointer, Schedule, list_checkpoints
+from ckpt_service.rank.saving.states import SaveState
 
 WINDOW_STEPS = 3
 
@@ -89,7 +90,8 @@ def ours(job, url, pairs, is_scheduled):
             nonlocal step
             step = period * next_number()
             ckpt.step(step) if is_scheduled else ckpt.save(step)
-            return ckpt._rank.saver.last.settled.is_set
+            job = ckpt._rank.saver.last
+            return lambda: job.is_past(SaveState.UPLOADING)
 
         def at_boundary():
             nonlocal step

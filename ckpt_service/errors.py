@@ -76,6 +76,18 @@ def as_checkpoint_error(error: BaseException) -> CheckpointError:
     return CheckpointError(f"{type(error).__name__}: {error}")
 
 
+def outside_cause(error: BaseException | None) -> BaseException | None:
+    """Give what to raise the ranks' common error from, so that an error in the user's code keeps its traceback."""
+    if isinstance(error, CheckpointError):
+        return error.__cause__
+    return error
+
+
+def is_failure(error: BaseException | None) -> bool:
+    """Whether a program that ends with `error` has failed. `sys.exit(0)` is a way to end well."""
+    return error is not None and not (isinstance(error, SystemExit) and error.code in (None, 0))
+
+
 def explain(error: OSError) -> str:
     """The system's words, and what to do about a resource that has run out."""
     text = f"{error.strerror or error}"

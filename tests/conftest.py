@@ -24,7 +24,7 @@ import pytest
 import ray
 import torch
 
-from ckpt_service.protocol.coordinator.saving import receipts
+from ckpt_service.protocol.coordinator.saving import tier_save
 from tests.support import loader_workers, sweeps
 from tests.support.cluster import hosted
 from tests.support.ranks import Pools
@@ -143,9 +143,9 @@ def nothing_left(cluster):
 def no_save_is_deferred(request, monkeypatch):
     """Have the coordinators of `local` wait for a small save, however slow the disk, so that each keeps its step."""
     if "pools" in request.fixturenames:
-        request.addfinalizer(functools.partial(hosted.wait_for_small_saves, receipts._SMALL_S))
+        request.addfinalizer(functools.partial(hosted.wait_for_small_saves, tier_save._SMALL_S))
         hosted.wait_for_small_saves(_PATIENT_S)
-    monkeypatch.setattr(receipts, "_SMALL_S", _PATIENT_S)
+    monkeypatch.setattr(tier_save, "_SMALL_S", _PATIENT_S)
 
 
 @pytest.fixture

@@ -35,7 +35,9 @@ from ckpt_service.rank.connections.group_timeout import GroupTimeout
 from ckpt_service.rank.connections.keeper_link import KeeperLink
 from ckpt_service.rank.connections.session import Session
 from ckpt_service.rank.control import signals
-from ckpt_service.rank.rank import Hooks, Rank
+from ckpt_service.rank.hooks import Hooks, OwnSave
+from ckpt_service.rank.rank import Rank
+from ckpt_service.rank.saving.states import SaveState
 from ckpt_service.results import CheckpointInfo, Restored
 from ckpt_service.state import entries, random_states
 from ckpt_service.storage.run import Claim
@@ -187,7 +189,7 @@ class Trainer(Hooks):
     def wait_until_staged(self, timeout_s: float) -> None:
         """Wait until the last save would commit even if this process were killed."""
         if (rank := getattr(self, "_rank", None)) and (job := rank.saver.last):
-            job.staged.wait(timeout_s)
+            job.wait_past(SaveState.COPYING, timeout_s)
 
     # On the training thread
 
@@ -342,12 +344,15 @@ class Trainer(Hooks):
     def on_pause(self) -> None:
         self._is_paused = True
 
-    def on_restore(self, restored: Restored) -> None:
+    def on_restore(self, restored: Restored, own: OwnSave | None) -> None:
         if restored.source is not None:
             self._step = restored.step
             self._context.step = self._step
-            self._checkpoint = self._rank.restorer.whole
-            self._metrics = self._rank.restorer.metrics
+            self._checkpoint = None
+            self._metrics = None
+        if own:
+            self._checkpoint = own.checkpoint
+            self._metrics = own.metrics
         self._tell_step()
 
     def _tell_step(self) -> None:
@@ -355,7 +360,7 @@ class Trainer(Hooks):
         session = self._rank.session
         if session.rank == 0:
             with suppress(ServiceError):
-                session.coordinator.call(Coordinator.on_progress, session.caller, self._rank.progress())
+                session.coordinator.call(Coordinator.on_progress, session.caller, self._rank.progress.report())
 
 
 def run_on(worker: Any, method: Callable[Concatenate[Trainer, P], Any], *args: P.args, **_: P.kwargs) -> ObjectRef:

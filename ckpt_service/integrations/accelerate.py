@@ -10,10 +10,10 @@ import accelerate
 
 from ckpt_service.errors import CheckpointError, abbreviate
 from ckpt_service.integrations.patching import iterated_by, wrapped
-from ckpt_service.integrations.places.generators import batch_size_of, components_of
+from ckpt_service.integrations.places.generators import batch_size_of, parts_of
 from ckpt_service.integrations.places.prepared import Place, Reading, rescaled
 from ckpt_service.integrations.plugin import PluginHooks, loop_state, open_rank, require
-from ckpt_service.rank.checkpointer import Checkpointer, as_checkpointer
+from ckpt_service.rank.checkpointer import Checkpointer
 from ckpt_service.state import loaders
 from ckpt_service.state.containers import Members
 from ckpt_service.state.entries import State
@@ -42,12 +42,14 @@ def checkpointer(
     if state is None:
         state = {}
     kinds = {kind: getattr(accelerator, field) for kind, field in _LISTS.items()}
-    listed = [*(Members(state).values() if state else ()), *kinds["registered"]]
+    listed = list(kinds["registered"])
+    if state:
+        listed += Members(state).values()
     watched = [
         _Loader(loader, accelerator) for loader in accelerator._dataloaders if not _is_resumed_by(listed, loader)
     ]
     kinds["loader"] = [PerRank(loader, _on_other_ranks) for loader in watched]
-    found = {f"{kind}_{at}" if at else kind: one for kind, items in kinds.items() for at, one in enumerate(items)}
+    found = {_key(kind, at): one for kind, items in kinds.items() for at, one in enumerate(items)}
     if accelerator.scaler is not None:
         found["scaler"] = accelerator.scaler
     found["accelerator"] = loop_state(lambda: accelerator.step, lambda step: setattr(accelerator, "step", step))
@@ -75,17 +77,24 @@ def checkpointer(
     hooks.patches.enter_context(wrapped(accelerator, "skip_first_batches", skip_first_batches))
     hooks.patches.enter_context(wrapped(accelerator, "prepare_data_loader", prepare_data_loader))
     for loader in watched:
-        loader.count_updates = lambda: rank.saver.updates
+        loader.count_updates = lambda: rank.optimizer_steps
         hooks.patches.enter_context(iterated_by(loader.place.loader, loader.read))
-    return as_checkpointer(rank)
+    return rank.checkpointer()
+
+
+def _key(kind: str, number: int) -> str:
+    if number == 0:
+        return kind
+    return f"{kind}_{number}"
 
 
 def _is_resumed_by(listed: list[Any], loader: Any) -> bool:
     """Whether the program itself saves a plain loader's sampler or dataset, which then knows the place."""
     if loader.use_stateful_dataloader:
         return False
-    own = {id(one.value if isinstance(one, PerRank) else one) for one in listed}
-    return any(id(part) in own for part in components_of(loader.base_dataloader))
+    own = {id(one) for one in listed}
+    own |= {id(one.value) for one in listed if isinstance(one, PerRank)}
+    return any(id(part) in own for part in parts_of(loader.base_dataloader))
 
 
 class _Loader:
@@ -96,7 +105,9 @@ class _Loader:
         self.place = Place(loader)
         self.count_updates: Callable[[], int] = int  # the steps of the optimizers
         self._ranks = accelerator.num_processes
-        self._batch_samples = batch_size_of(loader.base_dataloader) * (1 if accelerator.split_batches else self._ranks)
+        self._batch_samples = batch_size_of(loader.base_dataloader)
+        if not accelerator.split_batches:
+            self._batch_samples *= self._ranks
         self._under_way: list[Reading] = []
         self._left: Reading | None = None  # a pass of training that the loop has broken off
         self._starts_anew = False  # whether the loop has been seen to follow such a pass with another
@@ -120,7 +131,8 @@ class _Loader:
         self._starts_anew |= self._left is not None
         self._left = None
         updates = self.count_updates()
-        self._under_way.append(reading := Reading())
+        reading = Reading()
+        self._under_way.append(reading)
         try:
             yield from self.place.read(reading, iterate)
         finally:
@@ -134,9 +146,13 @@ class _Loader:
         if self.place.resumed:
             return self.place.resumed
         reading = max(reversed(self._under_way), key=attrgetter("taken"), default=self._left)
-        is_ending = bool(reading and reading.is_drained)  # on its last batch it has not yet counted the epoch
-        return self.place.state_dict(None if is_ending else reading) | {
-            "epoch": self.place.loader.iteration + is_ending,
+        epoch = self.place.loader.iteration
+        is_ending = bool(reading and reading.is_drained)
+        if is_ending:
+            reading = None
+            epoch += 1  # on its last batch it has not yet counted the epoch
+        return self.place.state_dict(reading) | {
+            "epoch": epoch,
             "was_on_last_batch": is_ending,
             "sizes": [self._ranks, self._batch_samples],
             "starts_anew": self._starts_anew,

@@ -12,7 +12,6 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import replace
 from typing import Any
 
 import torch.distributed as dist
@@ -28,11 +27,10 @@ from ckpt_service.integrations import plugin
 from ckpt_service.interop.formats.dcp import METADATA
 from ckpt_service.interop.matching.flat import FlatLoad
 from ckpt_service.options import Keep, Schedule, Source, SourceLike, as_source
-from ckpt_service.protocol import Retry
-from ckpt_service.protocol.coordinator.coordinator import Coordinator
 from ckpt_service.rank.connections.mailbox import ALONE, Group, group_size, on_all_ranks
-from ckpt_service.rank.rank import Rank
+from ckpt_service.rank.handle import RankHandle
 from ckpt_service.rank.saving.save_job import SaveJob
+from ckpt_service.rank.saving.states import Notice, SaveState
 from ckpt_service.state.deepspeed import refuse_deepspeed
 from ckpt_service.state.merged import Merged, places
 from ckpt_service.storage.run import Run, drop_in
@@ -101,7 +99,7 @@ def async_save(
     with _as_dcp_error():
         saving = _Saving(state_dict, checkpoint_id, storage_writer, planner, _group(process_group, no_dist), is_late)
     job = saving.job
-    uploaded = _Outcome(job.settled, saving.conclude, job.wait, saving.on_heard)
+    uploaded = _Outcome(job, SaveState.UPLOADING, saving.conclude, job.wait, saving.on_heard)
     if not is_late:
         return uploaded
 
@@ -109,7 +107,8 @@ def async_save(
         if job.error:
             raise as_checkpoint_error(job.error)
 
-    return AsyncSaveResponse(_Outcome(job.staged, check_staged, job.wait_until_copied, lambda: None), uploaded)
+    staged = _Outcome(job, SaveState.COPYING, check_staged, job.wait_until_copied, lambda: None)
+    return AsyncSaveResponse(staged, uploaded)
 
 
 def load(
@@ -136,7 +135,7 @@ def load(
         source = _source(checkpoint_id, storage_reader, _READERS)
         group = _group(process_group, no_dist)
     for service in _services:
-        service.rank.saver.settle()
+        service.rank.settle()
     tree = _state_dicts(state_dict)
     loads = list[FlatLoad]()
     size = group_size(group)
@@ -152,8 +151,9 @@ def load(
     with _as_dcp_error(), ExitStack() as stack:
         on_all_ranks(group, "load", check)
         on_all_ranks(group, "end the load", lambda: loads[0].write())
-    for note in loads[0].notes if rank == 0 else ():
-        log.warning("load: %s", note)
+    if rank == 0:
+        for note in loads[0].notes:
+            log.warning("load: %s", note)
     for key, item in tree.items():
         if isinstance(state_dict[key], Stateful):
             state_dict[key].load_state_dict(item)
@@ -163,7 +163,8 @@ def load(
 
 def __getattr__(name: str) -> Any:
     """Offer DCP's classes too, so that `dcp.FileSystemWriter` and the like work after the import is changed."""
-    if isinstance(found := getattr(stock, name, None), type):
+    found = getattr(stock, name, None)
+    if isinstance(found, type):
         return found
     raise AttributeError(
         f"{__name__} has no {name}. It has save, async_save, load and the classes of torch.distributed.checkpoint, "
@@ -175,7 +176,9 @@ class _Service:
     """The rank of one process group."""
 
     def __init__(self, group: Any, location: Location, state: dict[str, Any]) -> None:
-        self.group: Callable[[], Any] = (lambda: ALONE) if group is ALONE else weakref.ref(group)
+        self.group: Callable[[], Any] = lambda: ALONE
+        if group is not ALONE:
+            self.group = weakref.ref(group)
         self.state = state
         options = {
             "schedule": Schedule(),
@@ -185,7 +188,7 @@ class _Service:
             "process_group": group,
             "join_timeout_s": _JOIN_TIMEOUT_S,
         }
-        self.rank: Rank = plugin.open_rank(location.target_url, state, options, is_drop_in=True)
+        self.rank: RankHandle = plugin.open_rank(location.target_url, state, options, is_drop_in=True)
 
 
 _services: list[_Service] = []
@@ -206,9 +209,7 @@ class _Saving:
             on_all_ranks(group, "save", self._refuse_to_overwrite)
         tree = _state_dicts(state_dict)
         self._listed = {
-            name: (item.dtype, item.size()) if isinstance(item := container[key], Tensor) else None
-            for name, (container, key, is_leaf) in places(tree)
-            if is_leaf
+            name: _metadata_of(container[key]) for name, (container, key, is_leaf) in places(tree) if is_leaf
         }
         # A state has at least one key.
         state = {str(key): Merged(item, is_late) for key, item in tree.items()} or {"nothing": Merged({})}
@@ -220,7 +221,7 @@ class _Saving:
 
     def on_heard(self) -> None:
         """Note that the program has had the outcome, so that a failure is not raised again as it ends."""
-        self.job.is_reported = True
+        self.job.notice = Notice.GIVEN
 
     def conclude(self) -> stock.Metadata:
         """Raise unless it was committed."""
@@ -228,32 +229,29 @@ class _Saving:
         job = self.job
         if job.info is None:
             raise as_checkpoint_error(job.error or CheckpointError("the save was not made"))
-        if self.service.rank.session.rank == 0 and METADATA in self._location.open(is_known=True).names():
+        if self.service.rank.is_first and METADATA in self._location.open(is_known=True).names():
             _warn_of_stock(self._location.url)
-        listed: dict[str, Any] = {
-            name: stock.TensorStorageMetadata(TensorProperties(form[0]), form[1], [])
-            if form
-            else stock.BytesStorageMetadata()
-            for name, form in self._listed.items()
-        }
-        return stock.Metadata(listed, storage_meta=StorageMeta(self._location.url))
+        return stock.Metadata(self._listed, storage_meta=StorageMeta(self._location.url))
 
     def _await_clearing(self) -> None:
         """Wait until the folder changes no more, since the program may move or copy it next."""
-        if self.job.ticket is None:
-            return
-        coordinator = replace(self.service.rank.session.coordinator, retry=Retry.NEVER)
         if self.job.error:
-            coordinator = replace(coordinator, timeout_s=_CLEARING_S)
-        with suppress(CheckpointError):  # the save's outcome stands, whatever becomes of the deletions
-            coordinator.call(Coordinator.await_clearing, self.job.ticket.attempt.position)
+            self.job.await_clearing(_CLEARING_S)
+        else:
+            self.job.await_clearing()
 
     def _refuse_to_overwrite(self) -> None:
         for service in _services:
-            service.rank.saver.settle()
+            service.rank.settle()
         run = Run(self._location.open())
         drop_in.await_other_saves(run, _JOIN_TIMEOUT_S)
         drop_in.require_no_checkpoint(run)
+
+
+def _metadata_of(item: Any) -> Any:
+    if isinstance(item, Tensor):
+        return stock.TensorStorageMetadata(TensorProperties(item.dtype), item.size(), [])
+    return stock.BytesStorageMetadata()
 
 
 @functools.cache
@@ -267,14 +265,15 @@ def _warn_of_stock(url: str) -> None:
 
 
 class _Outcome(Future[Any]):
-    """Has what `conclude` gives, once `event` is set. Whoever waits for it calls `hurry` with the timeout.
+    """Has what `conclude` gives, once `job` is past `state`. Whoever waits for it calls `hurry` with the timeout.
 
     `on_heard` is called when the program has been given it.
     """
 
     def __init__(
         self,
-        event: threading.Event,
+        job: SaveJob,
+        state: SaveState,
         conclude: Callable[[], Any],
         hurry: Callable[[float | None], object],
         on_heard: Callable[[], None],
@@ -285,7 +284,7 @@ class _Outcome(Future[Any]):
         self.set_running_or_notify_cancel()
 
         def see_through() -> None:
-            event.wait()
+            job.wait_past(state)
             try:
                 with _as_dcp_error():
                     self.set_result(conclude())
@@ -299,7 +298,10 @@ class _Outcome(Future[Any]):
         return super().result()
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
-        self._hurry(0 if timeout is not None else None)
+        if timeout is None:
+            self._hurry(None)
+        else:
+            self._hurry(0)
         error = super().exception(timeout)
         self._on_heard()
         return error
@@ -330,11 +332,13 @@ def _service(group: Group, location: Location, state: dict[str, Any]) -> _Servic
         with suppress(CheckpointError):
             stale.rank.close(failing=True)
     group = group or dist.group.WORLD
-    if (service := next((one for one in _services if one.group() is group), None)) is None:
+    service = next((one for one in _services if one.group() is group), None)
+    if service is None:
         # Starting takes the path's run over. For later saves, the coordinator looks before it does.
         on_all_ranks(group, "save", lambda: drop_in.require_no_other_run(Run(location.open())))
-        _services.append(service := _Service(group, location, dict(state)))
-    service.rank.saver.settle()
+        service = _Service(group, location, dict(state))
+        _services.append(service)
+    service.rank.settle()
     service.state.update(state)
     return service
 
@@ -349,7 +353,8 @@ def _source(checkpoint_id: SourceLike | None, storage: Any, kinds: tuple[type, .
     _require_stock("storage", storage, *kinds)
     if getattr(getattr(storage, "transforms", None), "extensions", None):
         raise CheckpointError("a writer's stream transforms, such as compression or encryption, would not be applied")
-    if not (path := checkpoint_id or (storage and storage.checkpoint_id)):
+    path = checkpoint_id or (storage and storage.checkpoint_id)
+    if not path:
         raise CheckpointError("give a checkpoint_id, or a FileSystemWriter or FileSystemReader that has a path")
     options = getattr(getattr(getattr(storage, "fs", None), "fs", None), "storage_options", None)
     if options and not isinstance(path, Source):
@@ -369,5 +374,8 @@ def _state_dicts(state_dict: Mapping[Any, Any]) -> dict[Any, Any]:
     """Ask the objects in one order on all ranks, since they may make collectives."""
     for key, item in state_dict.items():
         refuse_deepspeed(key, item)
-    items = ((key, state_dict[key]) for key in sorted(state_dict, key=str))
-    return {key: item.state_dict() if isinstance(item, Stateful) else item for key, item in items}
+    tree = {key: state_dict[key] for key in sorted(state_dict, key=str)}
+    for key, item in tree.items():
+        if isinstance(item, Stateful):
+            tree[key] = item.state_dict()
+    return tree

@@ -63,7 +63,9 @@ def overridden(owner: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[N
     def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
         build, args, *rest = cast(Any, kind).__reduce_ex__(self, protocol)
         build, *args = (kind if part is type(self) else part for part in (build, *args))
-        return _new if build is _NEW else build, tuple(args), *rest
+        if build is _NEW:
+            build = _new
+        return build, tuple(args), *rest
 
     _set_class(owner, type(kind.__name__, (kind,), {name: method, "__reduce_ex__": reduce}))
     try:

@@ -13,7 +13,8 @@ from ckpt_service.format.envelope import parsing
 from ckpt_service.integrations.structure import Structure
 from ckpt_service.protocol import Settings
 from ckpt_service.rank.checkpointer import default_transport
-from ckpt_service.rank.rank import Hooks, Rank
+from ckpt_service.rank.handle import RankHandle
+from ckpt_service.rank.hooks import Hooks
 from ckpt_service.state.entries import State
 from ckpt_service.state.per_rank import PerRank
 from ckpt_service.state.values import codec
@@ -55,7 +56,8 @@ class PluginHooks(Hooks):
     @contextmanager
     def planning(self, saved: Saved, rank: int, undo: ExitStack) -> Iterator[None]:
         if self._structure and saved.entries.get(_STRUCTURE) is Entry.PER_RANK:
-            (data,) = saved.rank_values((_STRUCTURE,), [rank if rank < saved.world_size else 0])
+            saved_rank = rank if rank < saved.world_size else 0
+            (data,) = saved.rank_values((_STRUCTURE,), [saved_rank])
             with parsing(saved.path):
                 self._structure.adopt(codec.decode(data or b"", saved.path), undo)
         lacking = {key: self._state.pop(key) for key in self._warnings if key not in saved.entries}
@@ -67,10 +69,17 @@ class PluginHooks(Hooks):
             if self._warnings[key] and rank == 0:
                 log.warning("%s has no %s, so %s", saved.path, key, self._warnings[key])
 
-    def fingerprint(self, rank: Rank, with_settings: bool) -> list[Any]:
-        """Give what differs once a hook has changed the model or the optimizers."""
+    def watch_for_changes(self, rank: RankHandle, with_settings: bool) -> Callable[[], bool]:
+        """Give a function that says whether the model or the optimizers have changed since this call."""
+        before = self._fingerprint(rank, with_settings)
+        return lambda: self._fingerprint(rank, with_settings) != before
+
+    def _fingerprint(self, rank: RankHandle, with_settings: bool) -> list[Any]:
         assert self._structure
-        return [rank.saver.digests(), self._structure.state_dict(), with_settings and self._structure.settings()]
+        fingerprint = [rank.digests(), self._structure.state_dict()]
+        if with_settings:
+            fingerprint.append(self._structure.settings())
+        return fingerprint
 
     def after_close(self) -> None:
         self.patches.close()
@@ -78,7 +87,7 @@ class PluginHooks(Hooks):
 
 def open_rank(
     url: str | os.PathLike[str], state: State, options: Mapping[str, Any], hooks: Hooks | None = None, **more: Any
-) -> Rank:
+) -> RankHandle:
     """Join a job on all ranks. `options` are those of `Checkpointer`, and `more` are fields of `Settings`."""
     options = dict(options)
     init_from = options.pop("init_from", None)
@@ -87,14 +96,13 @@ def open_rank(
         settings = Settings.of(url, **options)
     except TypeError as error:
         raise CheckpointError(f"the options must be those of Checkpointer: {error}") from None
-    rank = Rank.join(default_transport(), replace(settings, **more), state, init_from, group)
-    rank.hooks = hooks or rank.hooks
-    return rank
+    return RankHandle.join(default_transport(), replace(settings, **more), state, init_from, group, hooks)
 
 
-def restore_again(rank: Rank, step: int) -> None:
+def restore_again(rank: RankHandle, step: int) -> None:
     """Undo what hooks have changed on being called a second time, for the start of training or of an epoch."""
-    if (restored := rank.restore(None, None, None, True)).step != step:
+    restored = rank.restore()
+    if restored.step != step:
         raise CheckpointError(
             f"step {step} was restored, but could not be read once more. Start the job again, and it goes on from "
             f"step {restored.step}"

@@ -29,7 +29,9 @@ class Structure:
     def state_dict(self) -> dict[str, Any]:
         switches = {name: on for name, on in self._present_switches().items() if on != self._first_switches[name]}
         groups = self._groups()
-        return {"switches": switches, "groups": None if groups == self._first_groups else groups}
+        if groups == self._first_groups:
+            return {"switches": switches, "groups": None}
+        return {"switches": switches, "groups": groups}
 
     def settings(self) -> str:
         """Spell the optimizers' settings, to compare them."""

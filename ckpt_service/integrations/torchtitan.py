@@ -11,17 +11,21 @@ from typing import Any
 from torchtitan.components import checkpointer as stock
 from torchtitan.tools import filesystem
 
-from ckpt_service.errors import CheckpointError
+from ckpt_service.errors import CheckpointError, is_failure
 from ckpt_service.format import MANIFEST
 from ckpt_service.integrations.plugin import open_rank, require
 from ckpt_service.options import Keep
-from ckpt_service.rank.control.exits import is_failure
+from ckpt_service.rank.hooks import Hooks
 from ckpt_service.state.merged import union_of
 from ckpt_service.state.parts import Parts
 from ckpt_service.state.per_rank import PerRank
 from ckpt_service.storage.run import RUN_FOLDER, list_checkpoints
 
 __all__ = ["CheckpointManager"]
+
+
+class _Hooks(Hooks):
+    announces_optimizer_steps = True
 
 
 class CheckpointManager(stock.CheckpointManager):
@@ -59,25 +63,28 @@ class CheckpointManager(stock.CheckpointManager):
         self.url = config.url or filesystem.join(self.folder, RUN_FOLDER)
         options = {"keep": Keep(last=config.keep_latest_k or None), "read_only": config.load_only, **config.options}
         self._storage_options = options.get("storage_options")
-        self._rank = open_rank(self.url, state, options)
-        self._rank.saver.is_fenced = True
+        self._rank = open_rank(self.url, state, options, _Hooks())
 
     def load(self, step: int = -1) -> bool:
         """Go on from the run. If that is empty, load what the stock manager would, or a checkpoint of ours."""
         if list_checkpoints(self.url, storage_options=self._storage_options):
-            self._restore(None, None if step == -1 else step, model_only=False)
+            chosen = None if step == -1 else step
+            self._restore(None, chosen, model_only=False)
             return True
         path = self.initial_load_path
         has_stock_steps = self._find_load_step() != -1
-        location = self._rank.session.settings.location
+        location = self._rank.settings.location
         if path and not has_stock_steps and {MANIFEST, "epochs"} & set(location.beside(path).open().names()):
             self._restore(path, None, self.initial_load_model_only)
             return True
-        return self._rank.restore(None, None, None, True).source is not None or super().load(step)
+        return self._rank.restore().source is not None or super().load(step)
 
     def _restore(self, source: str | None, step: int | None, model_only: bool) -> None:
         wanted = self._states_to_load(model_only)
-        self._rank.restore(source, step, None if len(wanted) == len(self.states) else list(wanted), True)
+        only = None
+        if len(wanted) != len(self.states):
+            only = list(wanted)
+        self._rank.restore(source, step=step, only=only)
         if stock.EMA in self.states.keys() - wanted.keys():
             self.states[stock.EMA].load_state_dict({})  # which starts it anew, from the weights
 
@@ -85,25 +92,24 @@ class CheckpointManager(stock.CheckpointManager):
         """The trainer calls this after each step."""
         rank = self._rank
         is_seed = curr_step == 0
-        if rank.step(curr_step, None) != curr_step:
+        if rank.step(curr_step) != curr_step:
             return False  # an operator has restored another step
         if rank.should_stop and not last_step:
             rank.close()  # which delivers a signal
             raise SystemExit  # the trainer has no other way to stop
         if not self._should_save(curr_step, last_step):
             return False
-        job = None
         if not is_seed:
-            job = rank.save(curr_step, "sharded", None, is_periodic=True)
-        if last_step and job:
-            rank.saver.wait(job)
+            rank.save(curr_step, is_periodic=True)
+            if last_step:
+                rank.settle()
         if last_step and (self.last_save_model_only or is_seed):
             self._save_last_step(curr_step)
         return True
 
     def _maybe_wait_for_staging(self) -> None:
         if rank := getattr(self, "_rank", None):
-            rank.saver.before_optimizer_step()
+            rank.before_optimizer_step()
 
     def _close(self) -> None:
         super()._close()

@@ -65,7 +65,8 @@ class _Thread:
         self._loop = asyncio.get_running_loop()
         self._exiting = asyncio.Event()
         try:
-            started.set_result(service := build())
+            service = build()
+            started.set_result(service)
         except Exception as error:
             started.set_exception(error)
             return
@@ -78,13 +79,18 @@ class _Thread:
 
     async def _answer(self, answer: futures.Future[Any], method: str, args: tuple[Any, ...]) -> None:
         if method == "exit":
-            return self._exiting.set()
+            self._exiting.set()
+            return
         result = None
         failure = None
         try:
             result = await getattr(self.service, method)(*args)
         except Exception as error:
             failure = error
-        if answer in self._calls:
-            self._calls.remove(answer)
-            answer.set_exception(failure) if failure else answer.set_result(result)
+        if answer not in self._calls:
+            return
+        self._calls.remove(answer)
+        if failure:
+            answer.set_exception(failure)
+        else:
+            answer.set_result(result)

@@ -262,16 +262,23 @@ class SaveRequest:
         return not (self.scheduled or self.ballot)
 
     @property
+    def is_for_an_operator(self) -> bool:
+        """Whether somebody outside the job has asked for it, and waits to hear how it ends."""
+        return self.ballot is not None and not self.is_final
+
+    @property
     def is_retried_if_spoiled(self) -> bool:
         """Whether the ranks make another at the next boundary if this one is spoiled."""
         return self.scheduled and self.durable and self.overlap
 
     @property
     def label(self) -> str:
-        what = "save" if self.durable else "snapshot"
         if self.location:
             return f"a save to {self.location.url}"
-        return f"{'a scheduled ' if self.scheduled else ''}{what}({self.step}, kind={self.kind.value!r})"
+        what = "save" if self.durable else "snapshot"
+        if self.scheduled:
+            what = f"a scheduled {what}"
+        return f"{what}({self.step}, kind={self.kind.value!r})"
 
 
 class SaveJoin(NamedTuple):

@@ -22,11 +22,14 @@ def coordinator_prefix(url: str) -> str:
 
 
 def keeper_prefix(url: str, with_memory: bool) -> str:
-    return f"keeper/{run_key(url)}/{'memory' if with_memory else 'plain'}/"
+    kind = "memory" if with_memory else "plain"
+    return f"keeper/{run_key(url)}/{kind}/"
 
 
 def new_coordinator(settings: Settings) -> str:
-    return (READER if settings.read_only else coordinator_prefix(settings.location.url)) + uuid.uuid4().hex
+    if settings.read_only:
+        return READER + uuid.uuid4().hex
+    return coordinator_prefix(settings.location.url) + uuid.uuid4().hex
 
 
 def keepers_of(coordinator: str, settings: Settings) -> str:

@@ -59,6 +59,8 @@ class Settings:
         schedule = option("schedule", schedule, Schedule)
         if read_only and schedule != Schedule():
             raise CheckpointError("a read_only Checkpointer never saves, so it takes no schedule")
+        if read_only:
+            signals = ()
         return cls(
             Location.of(url, storage_options),
             bool(read_only),
@@ -68,7 +70,7 @@ class Settings:
             seconds("timeout_s", timeout_s),
             seconds("join_timeout_s", join_timeout_s),
             flag("incremental", incremental),
-            () if read_only else signal_numbers(signals),
+            signal_numbers(signals),
             seconds("signal_timeout_s", signal_timeout_s),
             flag("check_finite", check_finite),
             chosen_buffers(buffers),

@@ -156,13 +156,20 @@ class Peer(Generic[S]):
 
     def wait(self, answer: futures.Future[T]) -> T:
         """Block for the result of `send`."""
-        awaited: list[futures.Future[Any]] = [answer, self.stop] if self.stop else [answer]
+        awaited: list[futures.Future[Any]] = [answer]
+        if self.stop:
+            awaited.append(self.stop)
         futures.wait(awaited, self.timeout_s, futures.FIRST_COMPLETED)
         if not answer.done():
-            raise ServiceError("the group has ended") if self.stop and self.stop.done() else self._silence()
+            if self._is_stopped():
+                raise ServiceError("the group has ended")
+            raise self._silence()
         if error := answer.exception():
             raise as_checkpoint_error(error)  # a copy, so that the future holds on to no stack frame
         return answer.result()
+
+    def _is_stopped(self) -> bool:
+        return self.stop is not None and self.stop.done()
 
     def _silence(self) -> SilenceError:
         return SilenceError(f"{self.title} did not answer within {self.timeout_s:g} s")
@@ -174,11 +181,13 @@ class Peer(Generic[S]):
         tried = []
 
         def attempt(endpoint: Endpoint) -> None:
-            tried.extend([] if endpoint in tried else [endpoint])
+            if endpoint not in tried:
+                tried.append(endpoint)
             endpoint.send(method, args).add_done_callback(on_reply)
 
         def on_reply(reply: futures.Future[Any]) -> None:
-            if isinstance(error := reply.exception(), DisconnectedError):
+            error = reply.exception()
+            if isinstance(error, DisconnectedError):
                 threading.Thread(target=resend, args=[error], name="ckpt-resend", daemon=True).start()
             elif error:
                 answer.set_exception(as_checkpoint_error(error))
@@ -187,8 +196,10 @@ class Peer(Generic[S]):
 
         def resend(cause: DisconnectedError) -> None:
             try:
-                is_allowed = len(tried) < _MAX_REPLACEMENTS and time.monotonic() < deadline
-                if not (is_allowed and (endpoint := self._reroute(tried[-1]))):
+                endpoint = None
+                if len(tried) < _MAX_REPLACEMENTS and time.monotonic() < deadline:
+                    endpoint = self._reroute(tried[-1])
+                if not endpoint:
                     raise GoneError(f"{self.title} is gone: {cause}")
                 attempt(endpoint)
             except Exception as error:
@@ -205,12 +216,12 @@ class Peer(Generic[S]):
             # The name may lead to a replacement by now.
             if not route.starts:
                 route.endpoint = None
-            time.sleep(_RESEND_S if self.retry is Retry.ALWAYS else 0)
-            if self.retry is not Retry.ALWAYS:
+            if self.retry is Retry.NEVER:
                 return None
+            time.sleep(_RESEND_S)
             return self.endpoint
         with route.lock:
-            while route.endpoint == old and time.monotonic() < deadline and not (self.stop and self.stop.done()):
+            while route.endpoint == old and time.monotonic() < deadline and not self._is_stopped():
                 # Until the transport has noticed the death, the name leads to the old one.
                 with suppress(GoneError):
                     route.endpoint = route.locate()

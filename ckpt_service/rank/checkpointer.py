@@ -8,15 +8,15 @@ from typing import Any, Self
 
 from torch.distributed import ProcessGroup
 
-from ckpt_service.errors import CheckpointError, as_checkpoint_error
+from ckpt_service.errors import CheckpointError, as_checkpoint_error, is_failure
 from ckpt_service.options import SIGNALS, Keep, Schedule, SourceLike, Staging, seconds
 from ckpt_service.protocol import Settings, Transport
 from ckpt_service.protocol.in_process import InProcessTransport
 from ckpt_service.rank.connections.mailbox import group_size
-from ckpt_service.rank.control.exits import is_failure
 from ckpt_service.rank.rank import Rank
 from ckpt_service.rank.saving.save_job import SaveJob
 from ckpt_service.rank.saving.saver import Saver
+from ckpt_service.rank.saving.states import Notice, SaveState
 from ckpt_service.results import CheckpointInfo, Restored
 from ckpt_service.state.entries import State
 
@@ -37,7 +37,7 @@ class PendingSave:
 
     def done(self) -> bool:
         """Say whether it is committed or has failed, so that `wait` would not block."""
-        return self._job.settled.is_set()
+        return self._job.is_past(SaveState.UPLOADING)
 
     def wait(self, timeout_s: float | None = None) -> CheckpointInfo:
         """Return once the checkpoint is committed. After `timeout_s` this raises, and the save goes on.
@@ -45,9 +45,12 @@ class PendingSave:
         One that has diverged is committed too. The result's `diverged` then names the tensors.
         """
         job = self._job
-        if not self._saver.wait(job, None if timeout_s is None else timeout_s and seconds("timeout_s", timeout_s)):
+        limit_s = timeout_s
+        if timeout_s:
+            limit_s = seconds("timeout_s", timeout_s)
+        if not self._saver.wait(job, limit_s):
             raise CheckpointError(f"the save of step {job.request.step} is not committed after {timeout_s:g} s")
-        job.is_reported = True
+        job.notice = Notice.GIVEN
         if job.info is None:
             raise as_checkpoint_error(job.error or CheckpointError("the save was deferred"))
         return job.info
@@ -118,6 +121,7 @@ class Checkpointer:
         )
         # A lone reader has nobody to agree with, and so needs no Ray.
         is_alone = settings.read_only and group_size(process_group) == 1
+        transport: Transport
         if is_alone:
             transport = InProcessTransport()
         else:
@@ -193,7 +197,10 @@ class Checkpointer:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None = None, *_: object) -> None:
-        self._close(failing=is_failure(error) if error else kind is not None)
+        if error:
+            self._close(failing=is_failure(error))
+        else:
+            self._close(failing=kind is not None)
 
     def _close(self, failing: bool) -> None:
         if not failing and self._rank.has_only_stepped and self._rank.session.rank == 0:
@@ -201,8 +208,8 @@ class Checkpointer:
         self._rank.close(failing)
 
 
-def as_checkpointer(rank: Rank) -> Checkpointer:
-    """Wrap a rank that a plug-in has built with settings, hooks or a transport of its own."""
-    checkpointer = Checkpointer.__new__(Checkpointer)
-    checkpointer._rank = rank
-    return checkpointer
+class JoinedCheckpointer(Checkpointer):
+    """The Checkpointer of a rank that has joined its job already, with a plug-in's settings, hooks or transport."""
+
+    def __init__(self, rank: Rank) -> None:
+        self._rank = rank

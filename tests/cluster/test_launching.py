@@ -18,6 +18,7 @@ import torch.distributed as dist
 
 from ckpt_service import Checkpointer, CheckpointError, list_checkpoints, load
 from ckpt_service.actors.runtime import discovery
+from ckpt_service.rank.saving.states import SaveState
 from tests.support.counting import Counting, steps_in
 from tests.support.processes import COMMAND, ROOT, TORCHRUN, run, started
 from tests.support.stores.gated import Gate
@@ -105,7 +106,7 @@ def test_a_staged_save_commits_after_its_trainer_is_killed_and_the_service_then_
     class Trainer:
         def save(self, gate):
             self.ckpt = Checkpointer(gate.url, {"weights": torch.arange(4)}, storage_options=gate.options)
-            self.ckpt.save(3)._job.staged.wait()
+            self.ckpt.save(3)._job.wait_past(SaveState.COPYING)
             keeper = self.ckpt._rank.session.keeper
             return os.getpid(), keeper.process.pid
 
@@ -124,11 +125,12 @@ def test_a_staged_save_commits_after_its_trainer_is_killed_and_the_service_then_
 def test_a_private_node_outlasts_a_killed_trainer_until_its_staged_save_commits(tmp_path):
     code = f"""
 import os, pathlib, sys, torch, ckpt_service
+from ckpt_service.rank.saving.states import SaveState
 from tests.support.stores.gated import Gate
 gate = Gate(pathlib.Path({str(tmp_path)!r}))
 ckpt = ckpt_service.Checkpointer(gate.url, {{"weights": torch.arange(4)}}, storage_options=gate.options)
 gate.hold()
-ckpt.save(3)._job.staged.wait()
+ckpt.save(3)._job.wait_past(SaveState.COPYING)
 assert "ray" not in sys.modules
 os.killpg(0, 9)
 """

@@ -20,7 +20,8 @@ from ckpt_service.format.envelope import pack
 from ckpt_service.format.manifest import Kind, Position
 from ckpt_service.protocol import names
 from ckpt_service.protocol.coordinator.saving.planner import SavePlan
-from ckpt_service.protocol.coordinator.saving.receipts import TierSave
+from ckpt_service.protocol.coordinator.saving.states import TierState
+from ckpt_service.protocol.coordinator.saving.tier_save import TierSave
 from ckpt_service.protocol.messages import Receipt, SaveRequest
 from ckpt_service.protocol.transport import Retry
 from ckpt_service.storage.run.run import Attempt
@@ -85,7 +86,7 @@ def test_in_any_order_only_each_ranks_first_word_decides():
             first.setdefault(rank, word)
             save.report(rank, word)
             has_failed = any(isinstance(word, ServiceError) for word in first.values())
-            assert (save.reports, save.decisive.is_set()) == (first, has_failed or len(first) == 3)
+            assert (save.reports, save.state is TierState.DECIDING) == (first, has_failed or len(first) == 3)
 
 
 @pytest.mark.slow

@@ -20,11 +20,12 @@ BATCH = "--ntasks=2", "--cpus-per-task=1", ROOT / "deploy/slurm.sbatch"
 KILLED = """
 import os, pathlib, sys, psutil, torch, torch.distributed as dist
 from ckpt_service import Checkpointer
+from ckpt_service.rank.saving.states import SaveState
 from tests.support.stores.gated import Gate
 dist.init_process_group("gloo")
 gate = Gate(pathlib.Path(sys.argv[1]))
 ckpt = Checkpointer(gate.url, {"weights": torch.arange(4)}, storage_options=gate.options)
-ckpt.save(3)._job.staged.wait()
+ckpt.save(3)._job.wait_past(SaveState.COPYING)
 print("cores", psutil.Process().cpu_affinity(), psutil.Process(ckpt._rank.session.keeper.process.pid).cpu_affinity())
 dist.barrier()
 if dist.get_rank() == int(sys.argv[2]):

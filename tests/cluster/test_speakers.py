@@ -9,6 +9,7 @@ import torch
 from ckpt_service import list_checkpoints, load
 from ckpt_service.actors.runtime.transport import NAMESPACE
 from ckpt_service.protocol.names import COORDINATOR
+from ckpt_service.rank.saving.states import SaveState
 from tests.support.cluster.nodes import Nodes, actor_named, crash
 from tests.support.processes import in_a_process_of_its_own
 from tests.support.ranks import Rank
@@ -26,7 +27,7 @@ class Trainer:
         self._pending = self._rank.ckpt.save(step)
 
     def await_ticket(self):
-        assert self._pending._job.joined.wait(100) and self._pending._job.ticket
+        assert self._pending._job.wait_past(SaveState.JOINING, 100) and self._pending._job.ticket
 
     def await_commit(self):
         return self._pending.wait().path

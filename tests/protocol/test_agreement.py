@@ -17,7 +17,7 @@ from ckpt_service.protocol.messages import Action, Command, Departure, SaveReque
 from ckpt_service.protocol.patience import HeardTimeouts, Patience
 from ckpt_service.protocol.settings import Settings
 from ckpt_service.protocol.tasks import Tasks, now
-from ckpt_service.rank.control.voter import Boundaries
+from ckpt_service.rank.control.boundaries import Boundaries
 from tests.support.clock import on_a_virtual_clock
 
 

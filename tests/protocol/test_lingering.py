@@ -17,8 +17,10 @@ from ckpt_service.memory.arena import Arena
 from ckpt_service.protocol import Cluster, Settings, names
 from ckpt_service.protocol.in_process import InProcessTransport
 from ckpt_service.protocol.processes import Process, command_lines
-from ckpt_service.rank.checkpointer import as_checkpointer
+from ckpt_service.rank.checkpointer import JoinedCheckpointer
 from ckpt_service.rank.rank import Rank
+from ckpt_service.rank.saving.states import SaveState
+from ckpt_service.rank.states import RankState
 from tests.support import local
 from tests.support.counting import Counting, steps_in
 from tests.support.forks import statuses_of
@@ -38,7 +40,7 @@ class Job:
         self.counting = Counting()
         self.transport = Private()
         settings = Settings.of(gate.url, storage_options=gate.options, **options)
-        self.ckpt = as_checkpointer(Rank.join(self.transport, settings, self.counting.state, None))
+        self.ckpt = JoinedCheckpointer(Rank.join(self.transport, settings, self.counting.state, None))
         self.restored = self.ckpt.restore()
         self.step = self.restored.step
         assert self.counting.steps() == {self.step}
@@ -225,7 +227,7 @@ def test_a_second_ctrl_c_ends_the_close_and_the_staged_save_still_commits(tmp_pa
             raise KeyboardInterrupt
 
     def press_again():
-        until(lambda: ckpt._rank.saver.blocked_time.is_running and ckpt._rank._is_closed)
+        until(lambda: ckpt._rank.saver.blocked_time.is_running and ckpt._rank.state is RankState.CLOSED)
         # Python misses a signal that comes just as it begins to wait for a lock.
         while not is_heard.wait(0.05):
             signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
@@ -235,7 +237,7 @@ def test_a_second_ctrl_c_ends_the_close_and_the_staged_save_still_commits(tmp_pa
     ckpt = local.Checkpointer(gate.url, job.state, storage_options=gate.options)
     with gate.holding(), ThreadPoolExecutor(1) as user:
         job.step()
-        ckpt.save(1)._job.staged.wait()
+        ckpt.save(1)._job.wait_past(SaveState.COPYING)
         user.submit(press_again)
         with pytest.raises(KeyboardInterrupt), ckpt:
             raise KeyboardInterrupt

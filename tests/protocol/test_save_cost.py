@@ -33,7 +33,11 @@ def test_a_schedule_by_overhead_saves_and_reports_the_cost(tmp_path):
     with Checkpointer(tmp_path, {"weights": torch.zeros(3)}, schedule=Schedule(overhead=0.5)) as ckpt:
         steps = iter(range(1, 10**6))
         until(
-            lambda: ckpt.step(next(steps)) and len(list_checkpoints(tmp_path)) > 1 and ckpt._rank.progress().save_cost_s
+            lambda: (
+                ckpt.step(next(steps))
+                and len(list_checkpoints(tmp_path)) > 1
+                and ckpt._rank.progress.report().save_cost_s
+            )
         )
     for wrong in (0, 1, 5, "1%", True):
         with pytest.raises(CheckpointError, match="overhead must be a share"):

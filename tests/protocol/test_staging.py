@@ -7,6 +7,7 @@ import torch
 
 from ckpt_service import load
 from ckpt_service.protocol.keeper.keeper import Keeper
+from ckpt_service.rank.saving.states import SaveState
 from tests.support.local import Checkpointer
 from tests.support.stores.gated import Gate
 
@@ -22,7 +23,7 @@ def test_a_save_is_not_staged_while_its_last_message_is_on_its_way(tmp_path, mon
     with Checkpointer(gate.url, {"weights": torch.arange(4)}, storage_options=gate.options) as ckpt:
         with gate.holding():
             save = ckpt.save(3)
-            save._job.staged.wait()
+            save._job.wait_past(SaveState.COPYING)
             ckpt._rank.session.keeper.peer.call(Keeper.retire)  # as if the trainer had died
         assert save.wait().step == 3
     assert load(tmp_path / "run")["weights"].tolist() == [0, 1, 2, 3]

@@ -36,7 +36,7 @@ def test_a_save_waits_for_an_absent_rank_by_the_lowered_timeout(cpu_ranks, tmp_p
                 until((tmp_path / "has failed").exists)
             # The coordinator hears of the usual timeout with any call. Until then it would hurry this rank.
             session = ckpt._rank.session
-            session.coordinator.call(Coordinator.on_progress, session.caller, ckpt._rank.progress())
+            session.coordinator.call(Coordinator.on_progress, session.caller, ckpt._rank.progress.report())
             dist.barrier()
             assert ckpt.save(2).wait().step == 2
 

@@ -9,7 +9,7 @@ from ckpt_service import RunClient
 from ckpt_service.protocol import names
 from ckpt_service.protocol.in_process import InProcessTransport
 from ckpt_service.protocol.settings import Settings
-from ckpt_service.rank.checkpointer import as_checkpointer
+from ckpt_service.rank.checkpointer import JoinedCheckpointer
 from ckpt_service.rank.rank import Rank
 from tests.support.cluster.hosted import HostedTransport
 
@@ -21,7 +21,7 @@ def _transport():
 
 
 def Checkpointer(url, state, init_from=None, process_group=None, **options):
-    return as_checkpointer(Rank.join(_transport(), Settings.of(url, **options), state, init_from, process_group))
+    return JoinedCheckpointer(Rank.join(_transport(), Settings.of(url, **options), state, init_from, process_group))
 
 
 def connect(url, **options):

@@ -1,13 +1,13 @@
 """Which boundaries save, with the coordinator's answers scripted."""
 
-import threading
 from types import SimpleNamespace
 
 from ckpt_service import Schedule
 from ckpt_service.protocol.messages import Action, Command
 from ckpt_service.rank.saving.metrics import RecentMetrics
-from ckpt_service.rank.saving.optimizer_watch import Stopwatch
 from ckpt_service.rank.saving.scheduler import Scheduler
+from ckpt_service.rank.saving.states import SaveState
+from ckpt_service.rank.stopwatch import Stopwatch
 
 
 class Saves:
@@ -15,23 +15,21 @@ class Saves:
 
     def __init__(self, deferred=(), spoiled=(), accumulating=(), **schedule):
         self.is_accumulating = lambda step: step in accumulating
-        self.blocked_time, self.requests, self._deferred, self._spoiled, self.held = (
-            Stopwatch(),
-            [],
-            deferred,
-            spoiled,
-            None,
-        )
-        self.scheduler = Scheduler(Schedule(**schedule), self, RecentMetrics(), self.start)
+        self.blocked_time = Stopwatch()
+        self.metrics = RecentMetrics()
+        self.requests = []
+        self.held = None
+        self._deferred, self._spoiled = deferred, spoiled
+        self.scheduler = Scheduler(Schedule(**schedule), self, self.start)
 
     def start(self, request, _boundary=None):
         self.requests.append(request)
         self.hold()
-        (joined := threading.Event()).set()
-        job = SimpleNamespace(request=request, joined=joined, was_deferred=request.step in self._deferred)
-        job.is_postponed = request.is_accumulating
-        outcome = {"spoiled": ["weight"], "was_deferred": True} if request.step in self._spoiled else {}
-        vars(job).update(spoiled=None, error=None, wait=lambda: True, await_check=lambda: vars(job).update(outcome))
+        job = SimpleNamespace(request=request, skips_storage=request.step in self._deferred, changed_tensors=None)
+        job.state = SaveState.POSTPONED if request.is_accumulating else SaveState.UPLOADING
+        outcome = {"changed_tensors": ["weight"], "skips_storage": True} if request.step in self._spoiled else {}
+        vars(job).update(error=None, wait=lambda: True, wait_past=lambda _: True)
+        job.await_check = lambda: vars(job).update(outcome)
         return job
 
     def hold(self):

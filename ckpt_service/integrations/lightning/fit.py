@@ -19,15 +19,13 @@ from typing import Any
 import lightning
 from lightning.pytorch.strategies import DeepSpeedStrategy
 
-from ckpt_service.errors import CheckpointError
+from ckpt_service.errors import CheckpointError, is_failure
 from ckpt_service.integrations.lightning import callbacks, slurm
 from ckpt_service.integrations.lightning.records import Entries, Records
 from ckpt_service.integrations.patching import wrapped
 from ckpt_service.integrations.plugin import Accessors, PluginHooks, loop_state, open_rank, require, restore_again
 from ckpt_service.integrations.structure import Structure
 from ckpt_service.options import SIGNALS, signal_numbers
-from ckpt_service.rank.control import signals
-from ckpt_service.rank.control.exits import is_failure
 from ckpt_service.state import random_states
 
 log = logging.getLogger("ckpt_service")
@@ -71,7 +69,10 @@ class Fit:
         failure = None
         self._open()
         try:
-            self._rank.restore(None, None, ["extras"] if self._is_going_on else None, True)
+            if self._is_going_on:
+                self._rank.restore(only=["extras"])
+            else:
+                self._rank.restore()
             self._take_up()
             self._note_position()
             with ExitStack() as stack:
@@ -155,11 +156,10 @@ class Fit:
             yield
             return
         step = trainer.global_step
-        before = self._hooks.fingerprint(self._rank, with_settings)
+        has_changed = self._hooks.watch_for_changes(self._rank, with_settings)
         yield
         self._list_optimizers()
-        is_changed = self._hooks.fingerprint(self._rank, with_settings) != before
-        if trainer.strategy.reduce_boolean_decision(is_changed, all=False):
+        if trainer.strategy.reduce_boolean_decision(has_changed(), all=False):
             self._restored = None
             restore_again(self._rank, step)
             assert restored
@@ -254,22 +254,25 @@ class Fit:
         self._dumped = None
         self._list_optimizers()
         metrics = self._new_metrics()
-        rank.step(self._step, None if saves_epoch else metrics)  # a score would save this step twice
+        if saves_epoch:
+            rank.step(self._step)  # a score would save this step twice
+        else:
+            rank.step(self._step, metrics)
         if self._restored:
             self._take_up()
         elif rank.should_stop:
             self._stop()
         elif saves_epoch:
             self._saved_batch = self._loop.total_batch_idx
-            rank.save(self._step, "sharded", metrics, is_periodic=True)
+            rank.save(self._step, metrics, is_periodic=True)
         if self._stage is _Stage.BETWEEN_EPOCHS and callbacks.may_write_in("on_train_epoch_start", trainer):
-            rank.saver.fence()
+            rank.fence()
 
     def _stop(self) -> None:
         trainer = self._trainer
-        received = signals.received(self._rank)
+        received = self._rank.signal
         self._is_over = True
-        self._rank.saver.settle()
+        self._rank.settle()
         slurm.requeue_if_asked(trainer, received)
         if received:
             self._rank.close()
@@ -283,12 +286,12 @@ class Fit:
             self._is_over = True
             self._dumped = None
             self._list_optimizers()
-            self._rank.save(self._trainer.global_step, "sharded", self._new_metrics())
-        self._rank.saver.fence()
+            self._rank.save(self._trainer.global_step, self._new_metrics())
+        self._rank.fence()
 
     def _new_metrics(self) -> dict[str, Any] | None:
         """Give the metric that `keep` goes by, if it has been logged anew."""
-        name = self._rank.session.settings.keep.metric
+        name = self._rank.settings.keep.metric
         before = self._metric
         self._metric = self._trainer._logger_connector._callback_metrics.get(name)
         if name is None or self._metric is None or self._metric is before:

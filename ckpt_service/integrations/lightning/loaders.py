@@ -61,17 +61,21 @@ class Loaders:
         known = {id(bookmark.loader): bookmark for bookmark in self.bookmarks}
         loaders = self._combined.flattened
         # The fetcher reads ahead if it has no other way to tell the last batch.
-        ahead = int(self._is_training and any(sized_len(loader) is None for loader in loaders))
-        self.bookmarks = [
-            known.pop(id(loader)) if id(loader) in known else Bookmark(loader, ahead) for loader in loaders
-        ]
+        ahead = 0
+        if self._is_training and any(sized_len(loader) is None for loader in loaders):
+            ahead = 1
+        self.bookmarks = []
+        for loader in loaders:
+            bookmark = known.pop(id(loader), None)
+            if bookmark is None:
+                bookmark = Bookmark(loader, ahead)
+            self.bookmarks.append(bookmark)
         self._patch.enter_context(iterated_by(self._combined, self._iterate))
 
     def _iterate(self, iterate: Callable[[], Iterator[Any]]) -> Iterator[Any]:
+        stand_ins: list[Any] = self.bookmarks
         if self._is_remaking:
             stand_ins = list(map(_Unread, self.bookmarks))
-        else:
-            stand_ins = self.bookmarks
         with replaced(self._combined, _flattened=stand_ins):
             return iterate()
 

@@ -54,7 +54,9 @@ class Logged:
                 metric.reset()
             if is_own and name in state["metrics"]:
                 _put_sums(metric, state["metrics"][name])
-        for key, saved in state["sums"].items() if is_own else ():
+        if not is_own:
+            return
+        for key, saved in state["sums"].items():
             if saved["metric"] is None or saved["metric"] in self._metrics:
                 self._results[key] = self._built(saved)
 
@@ -70,12 +72,15 @@ class Logged:
 
 def _described(result: Any, names: dict[int, str]) -> dict[str, Any]:
     meta = result.meta
+    metric = None
+    if not result.is_tensor:
+        metric = names[id(result.value)]
     return {
         "settings": {name: getattr(meta, name) for name in _SETTINGS},
         "reduce": meta.reduce_fx.__name__,
         "syncs": meta.sync.should,
         "rank_zero_only": meta.sync.rank_zero_only,
-        "metric": None if result.is_tensor else names[id(result.value)],
+        "metric": metric,
         "sums": _sums_of(result),
     }
 
@@ -84,12 +89,9 @@ def _sums_of(metric: Any) -> dict[str, Any]:
     sums = {name: getattr(metric, name) for name in metric._defaults}
     for name, items in sums.items():
         if isinstance(items, list) and items and metric._reductions[name] is dim_zero_cat:
-            with_one_shape = len({item.shape[1:] for item in items}) == 1
-            # One copy from the GPU, not thousands.
-            if with_one_shape:
-                sums[name] = [dim_zero_cat(items)]
-            else:
-                sums[name] = items
+            shapes = {item.shape[1:] for item in items}
+            if len(shapes) == 1:
+                sums[name] = [dim_zero_cat(items)]  # one copy from the GPU, not thousands
     return _detached(sums) | {"_update_count": metric._update_count}
 
 
@@ -99,4 +101,5 @@ def _put_sums(metric: Any, sums: dict[str, Any]) -> None:
 
 
 def _detached(values: dict[str, Any]) -> dict[str, Any]:
-    return {name: value.detach() if isinstance(value, torch.Tensor) else value for name, value in values.items()}
+    tensors = {name: value.detach() for name, value in values.items() if isinstance(value, torch.Tensor)}
+    return {**values, **tensors}

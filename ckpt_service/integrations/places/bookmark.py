@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from ckpt_service.errors import CheckpointError
 from ckpt_service.integrations.patching import same
 from ckpt_service.integrations.places import stateful
-from ckpt_service.integrations.places.generators import Generators, States, components_of
+from ckpt_service.integrations.places.generators import Generators, States, parts_of
 from ckpt_service.integrations.places.tape import MAX_INTERRUPTIONS, START, Tape
 from ckpt_service.integrations.places.workers import Origin, Workers, states_after
 from ckpt_service.state import loaders
@@ -76,7 +76,7 @@ class Bookmark:
             is_plain = type(loader).__iter__ is DataLoader.__iter__
         if isinstance(loader, DataLoader) and loader.num_workers and not loader.in_order:
             raise CheckpointError("a loader with in_order=False has no place that a resume could go on from. Remove it")
-        parts = components_of(loader)
+        parts = parts_of(loader)
         if self._access:
             self._way = _Way.OWN_STATE
             parts = _not_in_its_state(loader, parts)
@@ -206,7 +206,10 @@ class Bookmark:
         workers = dict(state.get("workers", {}))
         count = workers.pop("count", None)
         if self._workers:
-            self._workers.restart_from(Origin(**workers) if count == self._workers.count else Origin({}))
+            origin = Origin({})
+            if count == self._workers.count:
+                origin = Origin(**workers)
+            self._workers.restart_from(origin)
         if (
             self._resumed
             and self._way is _Way.REREADING
@@ -234,7 +237,8 @@ class Bookmark:
         tape: dict[str, Any] = {"fetches": 0}
         if start:
             names = [name for name in self._generators.own_states() if name.endswith("Sampler.generator")]
-            start = start | dict.fromkeys(names if start["own"] is not None else (), start["own"])
+            if start["own"] is not None:
+                start = start | dict.fromkeys(names, start["own"])
             tape = {"start": start, "interruptions": {0: start}, "fetches": 1}
         state: dict[str, Any] = {"pass": {"position": 0, "tape": tape}}
         if self._workers:
@@ -248,7 +252,10 @@ def moved(state: dict[str, Any], position: int) -> dict[str, Any]:
     if state["pass"]:
         tape = state["pass"]["tape"]
     first = {number: drawn for number, drawn in tape.get("interruptions", {}).items() if number <= 0}
-    tape = {"start": tape.get("start", {}), "interruptions": first, "fetches": max(position, int(0 in first))}
+    fetches = position
+    if 0 in first:
+        fetches = max(position, 1)
+    tape = {"start": tape.get("start", {}), "interruptions": first, "fetches": fetches}
     workers = {}
     if state.get("workers"):
         workers = state["workers"] | {"states": {}}

@@ -22,15 +22,15 @@ _PARTS = ("batch_sampler", "sampler", "_sampler", "dataset", "collate_fn", "data
 _SEEDS = ("seed", "initial_seed", "epoch")
 
 
-def components_of(*owners: Any) -> list[Any]:
+def parts_of(*owners: Any) -> list[Any]:
     """List a loader, its samplers, its dataset and its collator, with those that they wrap."""
     found = [owner for owner in owners if hasattr(owner, "__dict__")]
     for owner in found:
         members = vars(owner).get("datasets")  # of a concatenation, which may have thousands
-        drawing = ()
+        parts = [vars(owner).get(name) for name in _PARTS]
         if isinstance(members, list):
-            drawing = filter(_has_generator, members)
-        for part in (*map(vars(owner).get, _PARTS), *drawing):
+            parts += filter(_has_generator, members)
+        for part in parts:
             if hasattr(part, "__dict__") and not any(part is other for other in found):
                 found.append(part)
     return found
@@ -38,12 +38,12 @@ def components_of(*owners: Any) -> list[Any]:
 
 def batch_size_of(loader: Any) -> int:
     """Find how many samples a loader puts in a batch. It is 1 if that cannot be told."""
-    sizes = (vars(part).get("batch_size") for part in components_of(loader))
+    sizes = (vars(part).get("batch_size") for part in parts_of(loader))
     return next((size for size in sizes if type(size) is int), 1)
 
 
 def _has_generator(dataset: Any) -> bool:
-    return any(type(value) in _GENERATORS for part in components_of(dataset) for value in vars(part).values())
+    return any(type(value) in _GENERATORS for part in parts_of(dataset) for value in vars(part).values())
 
 
 class Generators:
@@ -58,7 +58,10 @@ class Generators:
         seen = Counter[str]()
         for part in parts:
             kind = type(part).__name__
-            self._parts[f"{kind} {seen[kind]}" if seen[kind] else kind] = part
+            name = kind
+            if seen[kind]:
+                name = f"{kind} {seen[kind]}"
+            self._parts[name] = part
             seen[kind] += 1
         self._first = self._own()
         self._counters: set[str] = set()

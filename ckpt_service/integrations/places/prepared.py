@@ -102,7 +102,10 @@ class Place:
     def moved(self, state: dict[str, Any], taken: int) -> dict[str, Any]:
         """Give a place in the same order as a saved one, after `taken` batches of the present size."""
         is_reader = not self._is_dispatched or PartialState().is_main_process
-        bookmark = moved(state["bookmark"], taken * self._fetches_a_batch if is_reader else 0)
+        position = 0
+        if is_reader:
+            position = taken * self._fetches_a_batch
+        bookmark = moved(state["bookmark"], position)
         if bookmark.get("loader") and state["taken"] and not self._is_dispatched:  # or one rank reads for all
             bookmark["loader"] = rescaled(bookmark["loader"], taken, state["taken"])
         return {"taken": taken, "fillers": None, "bookmark": bookmark}
@@ -131,4 +134,10 @@ def rescaled(state: Any, new: int, old: int) -> Any:
     if state.get("dataset_state") or state.get("fetcher_state"):
         raise CheckpointError("a dataset with a state of its own cannot be dealt to another number of ranks")
     counts = ("_num_yielded", "_sampler_iter_yielded", "_snapshot_step", "_steps_since_snapshot")
-    return {name: item * new // old if name in counts else rescaled(item, new, old) for name, item in state.items()}
+    scaled = {}
+    for name, item in state.items():
+        if name in counts:
+            scaled[name] = item * new // old
+        else:
+            scaled[name] = rescaled(item, new, old)
+    return scaled

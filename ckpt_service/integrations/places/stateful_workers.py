@@ -13,7 +13,9 @@ _STATES = "_ckpt_service_workers"
 
 class _Receiving(_StatefulMultiProcessingDataLoaderIter):
     def __init__(self, loader: Any, saved: dict[str, Any] | None) -> None:
-        self._states: dict[int, bytes] = saved[self._SNAPSHOT].get(_STATES, {}) if saved else {}
+        self._states: dict[int, bytes] = {}
+        if saved:
+            self._states = saved[self._SNAPSHOT].get(_STATES, {})
         in_worker = InWorker(loader, self._states)
         with replaced(loader, worker_init_fn=in_worker.init, collate_fn=in_worker.collate):
             super().__init__(loader, saved)

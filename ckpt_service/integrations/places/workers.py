@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, get_worker_info
 from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 
 from ckpt_service.integrations.patching import replaced
-from ckpt_service.integrations.places.generators import Generators, components_of
+from ckpt_service.integrations.places.generators import Generators, parts_of
 from ckpt_service.state.values import codec
 
 _LABEL = "the random states of a loader's worker"
@@ -44,7 +44,7 @@ class InWorker:
         info = get_worker_info()
         assert info
         self._worker = worker
-        self._generators = Generators(components_of(info.dataset, self._collate))
+        self._generators = Generators(parts_of(info.dataset, self._collate))
         if self._init:
             self._init(worker)
         if worker in self._states:

@@ -84,7 +84,8 @@ def path_of(best: Best, run: Run, check_finite: bool, args: Any, state: Any) -> 
     scored = [info for info in reversed(lineage) if not math.isnan(info.metrics.get(name, math.nan))]
     if not scored:
         raise CheckpointError(f"{run.folder.url} has no good checkpoint with an {name}, so no best model can be loaded")
-    found = (max if args.greater_is_better else min)(scored, key=lambda info: info.metrics[name])
+    pick = max if args.greater_is_better else min
+    found = pick(scored, key=lambda info: info.metrics[name])
     log.warning(
         "the best model was that of step %d, but the run has no good checkpoint of it. The next best is step %d",
         best.step,

@@ -17,7 +17,9 @@ def put_back(callbacks: list[Any], states: dict[str, Any]) -> None:
     """Give each callback what it had counted. It keeps the arguments that this job has made it with."""
     for name, saved in states.items():
         alike = [one for one in callbacks if type(one).__name__ == name]
-        for callback, state in zip(alike, saved if isinstance(saved, list) else [saved], strict=False):
+        if not isinstance(saved, list):
+            saved = [saved]
+        for callback, state in zip(alike, saved, strict=False):
             for attribute, value in state.get("attributes", {}).items():
                 setattr(callback, attribute, value)
 

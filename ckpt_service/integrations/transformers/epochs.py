@@ -97,7 +97,9 @@ class Epochs:
         return epochs, steps + self._shift
 
     def state_dict(self) -> dict[str, Any]:
-        is_open = self.stage in (Stage.OPEN, Stage.INTERRUPTED)
+        reading = None
+        if self.stage in (Stage.OPEN, Stage.INTERRUPTED):
+            reading = self.reading
         return {
             "epoch": self.number,
             "stage": self.stage.value,
@@ -105,13 +107,14 @@ class Epochs:
             "sizes": list(self.sizes),
             "offset": self._offset,
             "shift": self._shift,
-            "place": self._place.state_dict(self.reading if is_open else None),
+            "place": self._place.state_dict(reading),
         }
 
     def load_state_dict(self, state: dict[str, Any], step: int) -> None:
         """Only "epoch" and "samples" must be there."""
         self.number = state["epoch"]
-        self.stage = Stage(state.get("stage", Stage.OPEN if state["samples"] else Stage.NEW))
+        implied_stage = Stage.OPEN if state["samples"] else Stage.NEW
+        self.stage = Stage(state.get("stage", implied_stage))
         self._offset = 0
         place = state.get("place", UNREAD)
         sizes = None

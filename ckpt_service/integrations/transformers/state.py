@@ -10,6 +10,7 @@ from ckpt_service.integrations.plugin import PluginHooks
 from ckpt_service.integrations.pretrained import pretrained_state
 from ckpt_service.integrations.structure import Structure
 from ckpt_service.integrations.transformers import trl
+from ckpt_service.rank.hooks import OwnSave
 from ckpt_service.results import Restored
 from ckpt_service.state.per_rank import PerRank
 
@@ -42,7 +43,7 @@ class TrainerHooks(PluginHooks):
             optional["ref_model"] = "the reference model starts again from its first weights"
         # Trainer sets the modules' modes at each step.
         super().__init__(self.state, optional, Structure(trainer.model, [trainer.optimizer], switches=()))
-        self.source: str | None = None  # of the last restore
+        self.other_source: str | None = None  # of the last restore, unless that was a save of this run
         self._drop_unsaved()
 
     @contextmanager
@@ -54,8 +55,8 @@ class TrainerHooks(PluginHooks):
         with super().planning(saved, rank, undo):
             yield
 
-    def on_restore(self, restored: Restored) -> None:
-        self.source = restored.source
+    def on_restore(self, restored: Restored, own: OwnSave | None) -> None:
+        self.other_source = None if own else restored.source
         self._drop_unsaved()
 
     def _drop_unsaved(self) -> None:

@@ -21,7 +21,7 @@ from torch.optim.lr_scheduler import LambdaLR
 from transformers.trainer_callback import TrainerControl
 from transformers.trainer_utils import has_length
 
-from ckpt_service.errors import CheckpointError
+from ckpt_service.errors import CheckpointError, is_failure
 from ckpt_service.integrations.patching import replaced, wrapped
 from ckpt_service.integrations.places.prepared import UNREAD
 from ckpt_service.integrations.plugin import loop_state, open_rank, require, restore_again
@@ -31,9 +31,7 @@ from ckpt_service.integrations.transformers.evaluation import EvaluationLoaders
 from ckpt_service.integrations.transformers.state import TrainerHooks
 from ckpt_service.options import Schedule
 from ckpt_service.rank.checkpointer import Checkpointer
-from ckpt_service.rank.control import signals
-from ckpt_service.rank.control.exits import is_failure
-from ckpt_service.rank.rank import Rank
+from ckpt_service.rank.handle import RankHandle
 from ckpt_service.state import random_states
 from ckpt_service.storage.run import RUN_FOLDER, Run
 
@@ -79,7 +77,7 @@ class TrainerMixin(_Base):
         require(transformers.Trainer, f"transformers {transformers.__version__}", *_OVERRIDDEN)
         self.checkpoint_url = checkpoint_url
         self.checkpoint_options = dict(checkpoint_options or {})
-        self._rank: Rank | None = None
+        self._rank: RankHandle | None = None
         self._patches = ExitStack()
         super().__init__(*args, **kwargs)
         if self.is_deepspeed_enabled:
@@ -121,8 +119,8 @@ class TrainerMixin(_Base):
         self._hooks = TrainerHooks(self, loop_state(self._records, self._on_records))
         self._saved = None
         self._rank = open_rank(self._url, self._hooks.state, self._options(), self._hooks)
-        self._settings = self._rank.session.settings
-        self._rank.restore(self._start.path, None, None, True)
+        self._settings = self._rank.settings
+        self._rank.restore(self._start.path)
         self._start = self._start._replace(path=None)  # a second try goes on from the latest
         self._is_told_to_stop = False
         if self._saved:
@@ -178,7 +176,9 @@ class TrainerMixin(_Base):
             )
             if self._start.stock_folder:
                 self._take_over(self._start.stock_folder, epoch, batches)
-        return (epochs if self._is_finished() else self._epochs.number), 0
+        if self._is_finished():
+            return epochs, 0
+        return self._epochs.number, 0
 
     def _prepare_for_training(self, *_: Any) -> Any:
         return self._prepared
@@ -208,9 +208,8 @@ class TrainerMixin(_Base):
         is_stopped_early = saved.get("is_stopping") and callbacks.is_out_of_patience(self.callback_handler.callbacks)
         self._has_stopped = bool(is_stopped_early) or self.state.global_step >= max_steps
         self._best = best.in_records(saved, fields["best_model_checkpoint"])
-        is_from_elsewhere = self._rank and self._rank.restorer.metrics is None
-        if self._best and self._hooks.source and is_from_elsewhere:
-            self._best = best.beside(self._best, self._hooks.source, self._storage_options, self.args)
+        if self._best and self._hooks.other_source:
+            self._best = best.beside(self._best, self._hooks.other_source, self._storage_options, self.args)
         if saved.get("sizes") == list(self._epochs.sizes):
             self.__dict__.update(saved["completions"])
 
@@ -228,9 +227,9 @@ class TrainerMixin(_Base):
         if not (rank and saved and "state" in saved and callbacks.has_own(self.callback_handler.callbacks, hook)):
             yield
             return
-        before = self._hooks.fingerprint(rank, with_settings)
+        has_changed = self._hooks.watch_for_changes(rank, with_settings)
         yield
-        is_changed = torch.tensor([self._hooks.fingerprint(rank, with_settings) != before], device=self.args.device)
+        is_changed = torch.tensor([has_changed()], device=self.args.device)
         if self.accelerator.reduce(is_changed.int()).item():
             restore_again(rank, saved["step"])
             self._replan(self._saved or saved)
@@ -255,7 +254,8 @@ class TrainerMixin(_Base):
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         loader = super().get_eval_dataloader(eval_dataset)
         if self._rank and self.args.dataloader_persistent_workers:
-            self._evaluation_loaders.watch(eval_dataset if isinstance(eval_dataset, str) else "eval", loader)
+            name = eval_dataset if isinstance(eval_dataset, str) else "eval"
+            self._evaluation_loaders.watch(name, loader)
         return loader
 
     # Training
@@ -321,7 +321,7 @@ class TrainerMixin(_Base):
 
     def _on_epoch_begin(self, call: Callable[..., Any], *args: Any) -> Any:
         if self._rank and callbacks.has_own(self.callback_handler.callbacks, "on_epoch_begin"):
-            self._rank.saver.fence()  # it may change the weights
+            self._rank.fence()  # it may change the weights
         if self._epochs.stage is Stage.NEW:
             return call(*args)
         with self._undoing("on_epoch_begin", with_settings=True), replaced(self.state, epoch=self._epochs.number):
@@ -331,7 +331,7 @@ class TrainerMixin(_Base):
         if self._epochs.reading.is_drained and self._epochs.reading.taken == self._taken_at_start > 0:
             self.control.should_training_stop = self._has_stopped  # a loader with no length had just nothing left
         if self._rank and callbacks.has_own(self.callback_handler.callbacks, "on_epoch_end"):
-            self._rank.saver.fence()
+            self._rank.fence()
         return call(*args)
 
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
@@ -351,15 +351,16 @@ class TrainerMixin(_Base):
             epochs.advance()
         self._taken_at_step = epochs.reading.taken
         super()._maybe_log_save_evaluate(*args, **kwargs)
-        if is_after_epoch or not (rank := self._rank):
+        rank = self._rank
+        if is_after_epoch or rank is None:
             return
-        rank.step(step, None)
+        rank.step(step)
         if self._saved:
             raise _Rewound
         if rank.should_stop:
             self._is_told_to_stop = True
             self.control.should_training_stop = True
-            if signals.received(rank):
+            if rank.signal:
                 self._close()
 
     def _save_checkpoint(self, *_: Any, **__: Any) -> None:
@@ -371,9 +372,9 @@ class TrainerMixin(_Base):
         self.store_flos()
         if self.state.best_global_step == self.state.global_step:
             self._best = best.Best(self.state.global_step, float(self.state.best_metric))
-        self._rank.save(self.state.global_step, "sharded", best.metrics_for(self.args, self.state), is_periodic=True)
+        self._rank.save(self.state.global_step, best.metrics_for(self.args, self.state), is_periodic=True)
         if callable(getattr(getattr(self.optimizer, "optimizer", None), "train", None)):
-            self._rank.saver.fence()  # a schedule-free optimizer swaps the weights before the next forward pass
+            self._rank.fence()  # a schedule-free optimizer swaps the weights before the next forward pass
 
     # Ending
 
@@ -413,7 +414,10 @@ class TrainerMixin(_Base):
         folder = self._get_output_dir(trial)
         if self.checkpoint_url is None:
             return os.path.join(folder, RUN_FOLDER)
-        return os.fspath(self.checkpoint_url) + (f"/{os.path.basename(folder)}" if trial is not None else "")
+        url = os.fspath(self.checkpoint_url)
+        if trial is None:
+            return url
+        return f"{url}/{os.path.basename(folder)}"
 
     def _options(self) -> dict[str, Any]:
         is_peft = hasattr(self.accelerator.unwrap_model(self.model), "peft_config")

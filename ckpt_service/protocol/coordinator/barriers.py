@@ -105,11 +105,11 @@ class Barriers:
         missing = [rank for rank in self.gone if rank not in barrier.payloads]
         if missing:
             why = self.gone[missing[0]]
+            text = f"{barrier.label} failed: {name_ranks(missing)} {why} without joining it"
             if why is Departure.DIED:
-                kind = ServiceError
+                barrier.fail(ServiceError(text))
             else:
-                kind = CheckpointError
-            barrier.fail(kind(f"{barrier.label} failed: {name_ranks(missing)} {why} without joining it"))
+                barrier.fail(CheckpointError(text))
 
     async def _expire(self, barrier: _Barrier, limit_s: Limit) -> None:
         if await is_set_in_time(barrier.over, limit_s):
@@ -123,4 +123,6 @@ def common_error(errors: dict[int, CheckpointError], world_size: int) -> Checkpo
     """One error for all ranks: the lowest rank's, which says who had it unless everyone did."""
     first = errors[min(errors)]
     alike = [rank for rank, error in errors.items() if str(error) == str(first)]
-    return type(first)(str(first) if len(alike) == world_size else f"on {name_ranks(alike)}: {first}")
+    if len(alike) == world_size:
+        return type(first)(str(first))
+    return type(first)(f"on {name_ranks(alike)}: {first}")

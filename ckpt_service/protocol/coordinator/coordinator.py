@@ -7,30 +7,31 @@ when it dies the ranks start another and `enter` again, and only the saves then 
 import asyncio
 import functools
 import uuid
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from enum import StrEnum
 from typing import Any
 
 from ckpt_service.errors import CheckpointError, DamageError, MissingError, ServiceError, SpoiledError
 from ckpt_service.format import Kind, Name, Position
 from ckpt_service.options import Source, Step
-from ckpt_service.protocol import Patience, Service, Settings, Tasks, Transport, is_set_in_time, is_set_within, now
+from ckpt_service.protocol import Patience, Service, Settings, Tasks, Transport, is_set_within, now
 from ckpt_service.protocol.coordinator.barriers import common_error
 from ckpt_service.protocol.coordinator.control.commands import Commands
 from ckpt_service.protocol.coordinator.control.preemption_watch import PreemptionWatch
+from ckpt_service.protocol.coordinator.control.silences import Silences
 from ckpt_service.protocol.coordinator.generation import Generation
 from ckpt_service.protocol.coordinator.hearing import first_replies
+from ckpt_service.protocol.coordinator.opening import Opened, Opening
 from ckpt_service.protocol.coordinator.reporting.changes import Changes
 from ckpt_service.protocol.coordinator.reporting.journal import Journal
 from ckpt_service.protocol.coordinator.reporting.latest import Latest
 from ckpt_service.protocol.coordinator.reporting.recorder import Recorder
 from ckpt_service.protocol.coordinator.reporting.store_watch import StoreWatch
-from ckpt_service.protocol.coordinator.reporting.takeover import warn_if_live
 from ckpt_service.protocol.coordinator.restoring.restores import Restores
 from ckpt_service.protocol.coordinator.saving.joins import Answer, Joins
 from ckpt_service.protocol.coordinator.saving.saves import Saves
 from ckpt_service.protocol.coordinator.saving.scores import Scores
-from ckpt_service.protocol.keeper.keeper import HEARTBEAT_S
+from ckpt_service.protocol.coordinator.saving.tier_save import TierSave
 from ckpt_service.protocol.messages import (
     Action,
     Call,
@@ -56,16 +57,20 @@ from ckpt_service.protocol.messages import (
     Verdict,
 )
 from ckpt_service.results import CheckpointInfo, Recovery, Restored, RunStatus
-from ckpt_service.storage.run import Attempt, Candidate, Run, Snapshot, Standings, Writer, choice, pointers
+from ckpt_service.storage.run import Attempt, Candidate, Run, Snapshot, Standings, pointers
 from ckpt_service.storage.run.record import Ending
 
-# Enough that requests to storage which hang leave some for planning.
-_THREADS = 32
-# More positions than a coordinator can have given out with no rank hearing of it.
-_UNHEARD = 16
-# With no word from a keeper or a driver for this long, the job is gone.
-ORPHAN_S = 30
 _READY_POLL_S = 0.05
+
+
+class JobState(StrEnum):
+    """What `RunStatus.state` says. It is worked out from the generation, each time."""
+
+    STARTING = "starting"
+    RUNNING = "running"
+    RECOVERING = "recovering"  # its ranks are entering again, or its driver is forming a new group
+    STOPPING = "stopping"
+    ENDED = "ended"
 
 
 class Coordinator(Service):
@@ -87,25 +92,18 @@ class Coordinator(Service):
         self._joins = Joins(self._id, self._begin_save, self._on_outcome)
         self._saves: Saves | None = None
         self._restores: Restores | None = None
-        self._admitting = asyncio.Lock()
+        self._opening = Opening(settings, self._journal, self._start)
+        self._silences = Silences()
         self._recoveries: list[Recovery] = []
         self._is_over = False
         self._earlier = RankProgress(0, 0, 0.0)  # where the generations before ended
-        # Counting ticks, unlike reading a clock, does not take a suspended job for a dead one.
-        self._silent_s = 0
-        self._driver_silent_s = 0
-        if not settings.read_only:
-            self._tasks.repeat("the watch for the job's end", self._end_if_orphaned)
-            self._tasks.repeat("the watch on storage", self._store_watch.check)
-            if not settings.is_supervised:
-                is_running = lambda: self._state() == "running"
-                nodes = lambda: self._generation.nodes
-                preemption = PreemptionWatch(settings, transport, self._commands, is_running, nodes)
-                self._tasks.repeat("the watch for preemption", preemption.check)
-
-    @functools.cached_property
-    def _run(self) -> Run:
-        return Run(self._settings.location.open(self._settings.timeout_s))
+        if settings.read_only:
+            return
+        self._tasks.repeat("the watch for the job's end", self._end_if_orphaned)
+        self._tasks.repeat("the watch on storage", self._store_watch.check)
+        if not settings.is_supervised:
+            preemption = PreemptionWatch(settings, transport, self._commands, self._is_running, self._nodes)
+            self._tasks.repeat("the watch for preemption", preemption.check)
 
     # For the ranks
 
@@ -114,9 +112,9 @@ class Coordinator(Service):
         generation = self._generation_of(caller)
         admit = functools.partial(self._admit, generation)
         limit_s = self._patience.timeout_s
-        joined = generation.joined or await generation.barriers.wait(
-            caller.rank, "Checkpointer()", member, admit, limit_s
-        )
+        joined = generation.joined
+        if joined is None:
+            joined = await generation.barriers.wait(caller.rank, "Checkpointer()", member, admit, limit_s)
         return joined._replace(speaker=generation.speaker_of(caller.rank))
 
     async def ready(self, caller: Caller, report: PhaseReport) -> None:
@@ -143,7 +141,8 @@ class Coordinator(Service):
         return await generation.ballots.vote(caller.rank, ballot, boundary)
 
     async def on_progress(self, caller: Caller, progress: RankProgress) -> None:
-        (generation := self._generation_of(caller)).on_progress(caller.rank, progress)
+        generation = self._generation_of(caller)
+        generation.on_progress(caller.rank, progress)
         if caller.rank == 0 and generation.joined:
             self._recorder.on_progress(progress, caller.world_size)
 
@@ -170,22 +169,16 @@ class Coordinator(Service):
         self, position: Position, rank: int, spoilage: tuple[SpoiledError, list[Name]] | None
     ) -> list[Name] | None:
         """Note whether a rank's copy is sound. If any rank's is not, all get the names that it gave."""
-        if not (self._saves and (save := self._saves.find(Tier.STORAGE, position))):
-            return None
-        save.on_check(rank, spoilage)
-        await is_set_in_time(save.decided, self._patience.stall_s)
-        save.decided.set()
-        if save.spoilage is None:
-            return None
-        await save.settled.wait()  # or the save that makes up for it would be deferred
-        return save.spoilage[1]
+        if save := self._find(Tier.STORAGE, position):
+            return await save.check_copy(rank, spoilage, self._patience.stall_s)
+        return None
 
     async def hurry(self, position: Position) -> None:
-        if self._saves and (save := self._saves.find(Tier.STORAGE, position)):
+        if save := self._find(Tier.STORAGE, position):
             save.is_hurried = True
 
     async def outcome(self, tier: Tier, attempt: Attempt) -> CheckpointInfo:
-        if self._saves and (save := self._saves.find(tier, attempt.position)):
+        if save := self._find(tier, attempt.position):
             return await save.outcome()
         # It was our predecessor's, which may have got as far as the manifest.
         with suppress(MissingError):
@@ -248,10 +241,8 @@ class Coordinator(Service):
         if self._restores:
             self._restores.let_go()
         if not self._settings.is_supervised:
-            rank = f"rank {caller.rank}"
-            self._record_ending(f"{rank} {why}" if why is Departure.DIED else cause and f"{rank}: {cause}")
-        is_last = len(generation.barriers.gone) == generation.world_size
-        is_last &= not self._settings.is_supervised
+            self._record_ending(_failure_of(caller.rank, why, cause))
+        is_last = generation.is_deserted and not self._settings.is_supervised
         if self._saves:
             self._saves.rank_left(generation.number, caller.rank, why)
             if is_last:
@@ -261,7 +252,7 @@ class Coordinator(Service):
     # For the keepers
 
     async def report(self, tier: Tier, position: Position, rank: int, report: Receipt | CheckpointError) -> None:
-        if self._saves and (save := self._saves.find(tier, position)):
+        if save := self._find(tier, position):
             save.report(rank, report)
 
     async def heartbeat(self, uploaded: list[tuple[Position, int, int]]) -> list[Position]:
@@ -269,12 +260,13 @@ class Coordinator(Service):
 
         Returns those of the saves that somebody is waiting for.
         """
-        self._silent_s = 0
+        self._silences.on_keeper_heard()
         hurried = []
         for position, rank, nbytes in uploaded:
-            if self._saves and (save := self._saves.find(Tier.STORAGE, position)):
+            if save := self._find(Tier.STORAGE, position):
                 save.uploaded_bytes[rank] = nbytes
-                hurried += [position] * save.is_hurried
+                if save.is_hurried:
+                    hurried.append(position)
         return hurried
 
     async def hear(self, coordinator_id: str, calls: list[Call]) -> dict[int, Reply]:
@@ -291,8 +283,7 @@ class Coordinator(Service):
 
     async def driver_heartbeat(self, recoveries: list[Recovery], timeout_s: float) -> bool:
         """Note that the driver lives. Returns True as soon as an operator is waiting for a boundary."""
-        self._silent_s = 0
-        self._driver_silent_s = 0
+        self._silences.on_driver_heard()
         self._recoveries = max(recoveries, self._recoveries, key=len)
         return await is_set_within(self._commands.needs_boundary, timeout_s)
 
@@ -302,15 +293,16 @@ class Coordinator(Service):
     async def end_generation(self, caller: Caller, why: str, ending: Ending | None = None) -> None:
         if caller.generation >= self._generation.number:
             self._generation_of(caller)
-            if ending:
-                self._recorder.end_stretch(ending, why if ending is Ending.FAILED else "")
+            if ending is Ending.FAILED:
+                self._recorder.end_stretch(ending, why)
+            elif ending:
+                self._recorder.end_stretch(ending, "")
             self._end(why)
 
     async def persist(self, lineage: LineageState | None) -> CheckpointInfo | None:
         """Make the newest snapshot durable, between generations. `lineage` is the last that the driver knows."""
-        if self._saves is None and lineage:
-            async with self._admitting:
-                await self._open([RankInfo("", None, lineage, None)])
+        if lineage:
+            await self._opening.open_once([RankInfo("", None, lineage, None)])
         if self._saves and self._generation.ended:
             return await self._saves.persist()
         return None
@@ -336,20 +328,25 @@ class Coordinator(Service):
 
     async def status(self) -> RunStatus:
         latest, diverged = await self._latest.get()
-        generation = self._generation
         commands = self._commands
-        saves = self._saves
-        snapshot = saves.snapshots.newest if saves else None
         progress = self._progress()
+        epoch = 0
+        snapshot_step = None
+        uploads = []
+        if saves := self._saves:
+            epoch = saves.writer.claim.epoch
+            uploads = saves.commits.uploads
+            if saves.snapshots.newest:
+                snapshot_step = saves.snapshots.newest.step
         return RunStatus(
             url=self._settings.location.url,
-            state=self._state(),
-            epoch=saves.writer.claim.epoch if saves else 0,
+            state=self._state().value,
+            epoch=epoch,
             step=progress.step,
-            world_size=generation.world_size,
+            world_size=self._generation.world_size,
             latest=latest,
-            snapshot_step=snapshot.step if snapshot else None,
-            uploads=saves.commits.uploads if saves else [],
+            snapshot_step=snapshot_step,
+            uploads=uploads,
             commits=commands.commits,
             failed_saves=commands.failed_saves,
             last_error=commands.last_error,
@@ -367,10 +364,20 @@ class Coordinator(Service):
 
         Otherwise it returns what to give as `seen` next time, and the newest snapshot if that leads to the present.
         """
-        seen = await self._changes.wait(seen, 0 if self._is_over else timeout_s)
         if self._is_over:
             return None
-        return (seen, await self._saves.newest_snapshot() if self._saves else None)
+        seen = await self._changes.wait(seen, timeout_s)
+        if self._is_over:
+            return None
+        if self._saves is None:
+            return seen, None
+        return seen, await self._saves.newest_snapshot()
+
+    # Its own
+
+    @property
+    def _run(self) -> Run:
+        return self._opening.run
 
     @property
     def _writing(self) -> Saves:
@@ -378,26 +385,37 @@ class Coordinator(Service):
             raise CheckpointError("this job only reads")
         return self._saves
 
-    def _state(self) -> str:
+    def _find(self, tier: Tier, position: Position) -> TierSave | None:
+        if self._saves is None:
+            return None
+        return self._saves.find(tier, position)
+
+    def _state(self) -> JobState:
         generation = self._generation
+        is_supervised = self._settings.is_supervised
         if self._is_over:
-            return "ended"
-        recovering = "ended"
-        if self._driver_silent_s <= 3 * HEARTBEAT_S:
-            recovering = "recovering"
-        if generation.ended or generation.barriers.gone:
-            if not self._settings.is_supervised:
-                return "ended"
-            return recovering
-        if generation.joined is None:
-            if not self._saves:
-                return "starting"
-            if not self._settings.is_supervised:
-                return "recovering"
-            return recovering
-        if self._commands.is_stopped:
-            return "stopping"
-        return "running"
+            return JobState.ENDED
+        is_broken = generation.ended or generation.barriers.gone
+        if generation.joined and not is_broken:
+            if self._commands.is_stopped:
+                return JobState.STOPPING
+            return JobState.RUNNING
+        if not (is_broken or self._saves):
+            return JobState.STARTING
+        # Only a driver can mend a group, but ranks can find a new coordinator by themselves.
+        if is_supervised:
+            can_recover = not self._silences.is_driver_lost
+        else:
+            can_recover = not is_broken
+        if can_recover:
+            return JobState.RECOVERING
+        return JobState.ENDED
+
+    def _is_running(self) -> bool:
+        return self._state() is JobState.RUNNING
+
+    def _nodes(self) -> list[str]:
+        return self._generation.nodes
 
     def _progress(self) -> RankProgress:
         progress = self._generation.progress
@@ -428,7 +446,7 @@ class Coordinator(Service):
 
     async def _ready_generation(self) -> Generation:
         deadline = now() + self._settings.timeout_s
-        while (state := self._state()) in ("starting", "recovering"):
+        while (state := self._state()) in (JobState.STARTING, JobState.RECOVERING):
             if now() > deadline:
                 raise CheckpointError(f"the job is still {state} after {self._settings.timeout_s:g} s")
             await asyncio.sleep(_READY_POLL_S)
@@ -445,7 +463,10 @@ class Coordinator(Service):
             self._latest.find(self._run)
 
     def _record_ending(self, failure: str | None) -> None:
-        self._recorder.end_job(Ending.FAILED if failure else self._commands.ending, failure or "")
+        if failure:
+            self._recorder.end_job(Ending.FAILED, failure)
+        else:
+            self._recorder.end_job(self._commands.ending, "")
 
     def _on_head(self) -> None:
         self._latest.find(self._run)
@@ -461,36 +482,23 @@ class Coordinator(Service):
         return await self._writing.begin(generation, payloads)
 
     async def _admit(self, generation: Generation, members: list[RankInfo]) -> JoinResult:
-        async with self._admitting:
-            is_new = False
-            has_checkpoints = False
-            if self._restores is None:
-                is_new, has_checkpoints = await self._open(members)
-            elif self._saves:
-                await self._saves.snapshots.abandon()
-        lineage = None
-        if self._saves:
-            lineage = self._saves.lineage
-        joined = JoinResult(self._id, lineage, is_new, has_checkpoints, self._commands.is_stopped)
+        opened = await self._opening.open_once(members)
+        if opened is None and self._saves:
+            await self._saves.snapshots.abandon()
+        joined = JoinResult(
+            self._id,
+            lineage=self._saves.lineage if self._saves else None,
+            is_new=opened is not None and opened.lineage is None,
+            has_checkpoints=opened is not None and opened.has_checkpoints,
+            is_stopped=self._commands.is_stopped,
+        )
         return generation.admit(members, joined)
 
-    async def _open(self, members: list[RankInfo]) -> tuple[bool, bool]:
-        """Open the run. Returns whether it was claimed, and if so whether it has checkpoints."""
-        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS, "ckpt-coordinator"))
+    async def _start(self, opened: Opened) -> None:
+        """Begin to serve a run that has just been opened."""
         settings = self._settings
-        run = await asyncio.to_thread(lambda: self._run)
-        lineage = max((item.lineage for item in members if item.lineage), key=lambda s: s.recency, default=None)
-        if lineage:
-            await asyncio.to_thread(settings.location.open, settings.timeout_s, is_known=True)
-            writer = Writer(run, lineage.claim, lineage.sequence + _UNHEARD)
-        elif not settings.read_only:
-            writer = await asyncio.to_thread(Writer.take_over, run, members[0].known_claim, not settings.keep.keeps_all)
-            if members[0].known_claim is None:  # or else the job before is this one
-                await asyncio.to_thread(warn_if_live, run, writer.claim.epoch, self._journal)
-        latest = None
-        if not lineage:
-            latest = await asyncio.to_thread(next, choice.latest(settings.location, run), None)
-        if not settings.read_only:
+        run, writer, lineage, _ = opened
+        if writer:
             saves = Saves(writer, lineage, settings, self._patience, self._transport, self._journal, self._on_outcome)
             self._saves = saves
             if lineage and settings.has_memory_tier:
@@ -503,18 +511,23 @@ class Coordinator(Service):
                 await self._recorder.open(run, writer.claim.epoch, is_new=not lineage)
             self._latest.find(run)
         self._restores = Restores(settings, run, self._saves, self._on_head)
-        return not lineage, latest is not None
 
     async def _end_if_orphaned(self) -> None:
-        await asyncio.sleep(1)
-        self._silent_s += 1
-        self._driver_silent_s += 1
-        is_deserted = 0 < len(self._generation.barriers.gone) == self._generation.world_size
-        if is_deserted and self._settings.is_supervised and self._driver_silent_s > 3 * HEARTBEAT_S:
+        await self._silences.tick()
+        if self._settings.is_supervised and self._generation.is_deserted and self._silences.is_driver_lost:
             await self.finish("its driver was lost")
             self._end_soon()
-        elif self._silent_s >= ORPHAN_S:
+        elif self._silences.is_job_lost:
             self._record_ending("its ranks and their keepers were lost")
             await self._recorder.close()
             self._journal.flush()
             self._end_soon()
+
+
+def _failure_of(rank: int, why: Departure, cause: str | None) -> str | None:
+    """Say how a rank's departure has failed its job, if it has."""
+    if why is Departure.DIED:
+        return f"rank {rank} {why}"
+    if cause:
+        return f"rank {rank}: {cause}"
+    return None

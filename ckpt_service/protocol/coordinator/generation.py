@@ -39,9 +39,8 @@ class Generation:
         self.ended: CheckpointError | None = None
         # Ranks that may have missed a ticket which others got from the coordinator before.
         self.behind: set[int] = set()
-        self.joins: dict[
-            int, tuple[int, asyncio.Future[Ticket | Postponement | None]]
-        ] = {}  # each rank's last, by serial
+        # Each rank's last join: its serial and its answer.
+        self.joins: dict[int, tuple[int, asyncio.Future[Ticket | Postponement | None]]] = {}
         self.entered = asyncio.Event()
         self._first_waited_at = math.inf
         self.rank_specific_digests: dict[int, bytes] = {}  # of what may differ between ranks, as each last gave them
@@ -49,6 +48,11 @@ class Generation:
         self._inventory: dict[int, tuple[int, RankInventory]] = {}
         self._catalogs: dict[bytes, bytes] = {}  # since the last plan
         self._plans: dict[Kind, tuple[frozenset[int], SavePlan]] = {}
+
+    @property
+    def is_deserted(self) -> bool:
+        """Whether it has had ranks, and all have left."""
+        return 0 < len(self.barriers.gone) == self.world_size
 
     def admit(self, members: list[RankInfo], joined: JoinResult) -> JoinResult:
         """Let the ranks in. Returns `joined`, which tells of the run, with what they must know of each other."""

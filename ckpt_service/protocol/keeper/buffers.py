@@ -32,7 +32,9 @@ class Buffers:
     def take(self, count: int, *, for_trainer: bool = True) -> list[int]:
         """Up to `count` free ones. The trainer pins those it is given, so it always gets the lowest."""
         numbers = range(self.arena.buffers)
-        free = (number for number in (numbers if for_trainer else reversed(numbers)) if number not in self._users)
+        if not for_trainer:
+            numbers = numbers[::-1]
+        free = (number for number in numbers if number not in self._users)
         taken = list(itertools.islice(free, max(count, 0)))
         self._users.update(taken)
         return taken
@@ -105,10 +107,8 @@ class SnapshotCache:
     def lease(self, follower: str, position: Position) -> bool:
         """Keep a snapshot for a follower, if it is here, and the host has room for another in its place."""
         wanted = {position, *(at for _, at in self._leases)}
-        own, leased = (
-            {buffer for (at, _), shard in self._shards.items() if at in chosen for buffer in shard.buffers.values()}
-            for chosen in ({position}, wanted)
-        )
+        own = self._buffers_of({position})
+        leased = self._buffers_of(wanted)
         if not any(at == position and shard.part for (at, _), shard in self._shards.items()):
             return False
         if len(wanted) > 1 and len(leased) > max(LEASED_SNAPSHOTS * len(own), LEASED_BUFFERS):
@@ -121,6 +121,10 @@ class SnapshotCache:
     def end_lease(self, follower: str, position: Position) -> None:
         self._leases.discard((follower, position))
         self._drop_spared()
+
+    def _buffers_of(self, positions: set[Position]) -> set[int]:
+        shards = [shard for (at, _), shard in self._shards.items() if at in positions]
+        return {buffer for shard in shards for buffer in shard.buffers.values()}
 
     def _drop_spared(self) -> None:
         going = self._spared - {position for _, position in self._leases}

@@ -30,7 +30,10 @@ class Holder(Service):
 
     async def release(self, run_id: str, newer: Position) -> None:
         """Drop the snapshots before a `newer` one, which is complete in other keepers."""
-        self._cache.drop(newer if self._cache.run_id == run_id else None)
+        if self._cache.run_id == run_id:
+            self._cache.drop(before=newer)
+        else:
+            self._cache.drop()
 
     # For followers
 

@@ -57,7 +57,8 @@ class Keeper(Holder):
 
     async def attach(self, caller: Caller, claim: Claim, check_storage: bool) -> ArenaHandle:
         """Begin to serve a generation. Returns where the trainer finds the buffers."""
-        self._caller, self._target = caller, Target(self._settings.location, claim, self._settings.timeout_s)
+        self._caller = caller
+        self._target = Target(self._settings.location, claim, self._settings.timeout_s)
         self._cache.run_id = claim.run_id
         if check_storage:
             await self._uploader.check_storage(self._target, caller.rank)
@@ -77,11 +78,15 @@ class Keeper(Holder):
         position = ticket.attempt.position
         replicas = ticket.replicas
         uploads = {tier: TierUpload(part) for tier, part in parts.items()}
-        pace = Pace(parts[Tier.STORAGE].stream_bytes if ticket.durable else 0, within_s)
+        stored_bytes = 0
+        stored_objects = 0
+        if ticket.durable:
+            stored_bytes = parts[Tier.STORAGE].stream_bytes
+            stored_objects = parts[Tier.STORAGE].object_count
         target = self._target
         if ticket.location:
             target = Target(ticket.location, ticket.lineage.claim, target.timeout_s)
-        save = IncomingSave(ticket, target, uploads, pace)
+        save = IncomingSave(ticket, target, uploads, Pace(stored_bytes, within_s))
         self._saves[position] = save
         part = save.part
         self._shard_objects = max(self._shard_objects, part.object_count)
@@ -92,8 +97,9 @@ class Keeper(Holder):
             except CheckpointError as error:
                 uploads[Tier.MEMORY].error = error
             # Storage gets fresh copies, since nothing has checked what has been lying in memory.
-            for number in range(parts[Tier.STORAGE].object_count if ticket.durable else 0, part.object_count):
-                if (buffer := self._cache.find(replicas.keep, part.content_of(number))) is not None:
+            for number in range(stored_objects, part.object_count):
+                buffer = self._cache.find(replicas.keep, part.content_of(number))
+                if buffer is not None:
                     self._distribute(save, number, buffer)
         save.tasks = [asyncio.create_task(self._see_through(save, tier)) for tier in uploads]
         wanted = [number for number in range(part.object_count) if number not in save.filled]
@@ -116,7 +122,8 @@ class Keeper(Holder):
             for number, buffer in buffers.items():
                 if buffer in save.lent and number not in save.filled:
                     save.lent.remove(buffer)
-                    self._for_storage -= save.ticket.durable
+                    if save.ticket.durable:
+                        self._for_storage -= 1
                     self._distribute(save, number, buffer)
                     self._buffers.release([buffer])
 
@@ -208,7 +215,8 @@ class Keeper(Holder):
     async def store(self, position: Position, rank: int, attempt: Attempt) -> None:
         """Upload a shard from the cache."""
         shard = self._cache.shard(position, rank)
-        self._buffers.share((buffers := dict(shard.buffers)).values())
+        buffers = dict(shard.buffers)
+        self._buffers.share(buffers.values())
         try:
             await self._uploader.store(self._target, shard.part or b"", buffers, rank, attempt)
         finally:
@@ -228,9 +236,12 @@ class Keeper(Holder):
         return min(self._buffers.free, quota - self._for_storage)
 
     def _lend(self, save: IncomingSave, wanted: int) -> list[int]:
-        lent = self._buffers.take(0 if save.error else min(wanted, self._room(save)))
+        if save.error:
+            return []
+        lent = self._buffers.take(min(wanted, self._room(save)))
         save.lent.update(lent)
-        self._for_storage += len(lent) * save.ticket.durable
+        if save.ticket.durable:
+            self._for_storage += len(lent)
         return lent
 
     def _distribute(self, save: IncomingSave, number: int, buffer: int) -> None:
@@ -239,14 +250,16 @@ class Keeper(Holder):
         for tier, upload in save.uploads.items():
             if number < upload.part.object_count:
                 upload.running += 1
-                self._for_storage += tier is Tier.STORAGE
+                if tier is Tier.STORAGE:
+                    self._for_storage += 1
                 self._buffers.share([buffer])
                 self._tasks.start(self._carry(save, tier, number, buffer))
 
     async def _carry(self, save: IncomingSave, tier: Tier, number: int, buffer: int) -> None:
         await self._uploader.carry(save, tier, number, buffer)
         save.uploads[tier].running -= 1
-        self._for_storage -= tier is Tier.STORAGE
+        if tier is Tier.STORAGE:
+            self._for_storage -= 1
         self._buffers.release([buffer])
         await self._notify()
 
@@ -277,7 +290,8 @@ class Keeper(Holder):
 
     async def _end(self, save: IncomingSave) -> None:
         self._buffers.release(save.lent)
-        self._for_storage -= len(save.lent) * save.ticket.durable
+        if save.ticket.durable:
+            self._for_storage -= len(save.lent)
         save.lent.clear()
         await self._notify()
         await asyncio.gather(*save.tasks)
@@ -289,10 +303,10 @@ class Keeper(Holder):
         with suppress(ServiceError):
             for position in await self._coordinator.ask(KeeperListener.heartbeat, uploaded):
                 await self.hurry(position)
-        spacing_s = 0
+        pause_s = _PROGRESS_S if saves else HEARTBEAT_S
         if self._caller:
-            spacing_s = call_spacing_s(self._caller.world_size)
-        await asyncio.sleep(max(_PROGRESS_S if saves else HEARTBEAT_S, spacing_s))
+            pause_s = max(pause_s, call_spacing_s(self._caller.world_size))
+        await asyncio.sleep(pause_s)
 
     async def _outlive_trainer(self, heartbeats: asyncio.Task[None]) -> None:
         while self._trainer.is_alive and not await is_set_within(self._retired, _WATCH_S):

@@ -120,9 +120,10 @@ class Uploader:
         self._transport = transport
         self._arena = arena
         self._cache = cache
-        self._threads = ThreadPoolExecutor(
-            FEW_THREADS if settings.location.protocol == "file" else THREADS, "ckpt-upload"
-        )
+        threads = THREADS
+        if settings.location.protocol == "file":
+            threads = FEW_THREADS
+        self._threads = ThreadPoolExecutor(threads, "ckpt-upload")
         self._replicating = asyncio.Semaphore(_REPLICAS_IN_FLIGHT)
         self._base_check = BaseCheck()
 
@@ -167,7 +168,8 @@ class Uploader:
         else:
             self._cache.complete(ticket.attempt.position, ticket.rank, sealed)
             if found := self._replica_of(ticket):
-                await found[0].ask(ReplicaHolder.receive_part, found[1], sealed)
+                other, replica = found
+                await other.ask(ReplicaHolder.receive_part, replica, sealed)
         base_bytes = 0
         if tier is Tier.STORAGE:
             base_bytes = staged.base_bytes

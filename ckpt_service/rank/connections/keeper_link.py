@@ -80,7 +80,10 @@ class KeeperLink:
     @contextmanager
     def in_use(self) -> Iterator[Pool]:
         with self.undisturbed():
-            yield self.pool if self.pool and self.is_alive else self._replace()
+            if self.pool and self.is_alive:
+                yield self.pool
+            else:
+                yield self._replace()
 
     def restart_if_dead(self) -> None:
         """Replace a dead keeper now, unless a save is about to."""
@@ -152,7 +155,10 @@ class KeeperLink:
 
     def _warm(self, pool: Pool) -> None:
         total_bytes, device = self._warmth
-        if cpus := cpus_near(device) if device else None:
+        cpus = None
+        if device:
+            cpus = cpus_near(device)
+        if cpus:
             self.peer.tell(Keeper.stay_on, cpus)
         pool.warm(total_bytes, device, cpus)
 

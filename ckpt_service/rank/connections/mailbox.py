@@ -22,7 +22,7 @@ from typing import Any, Final, Literal
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
-from ckpt_service.errors import CheckpointError, as_checkpoint_error, name_ranks
+from ckpt_service.errors import CheckpointError, as_checkpoint_error, name_ranks, outside_cause
 from ckpt_service.protocol import Limit, no_limit
 from ckpt_service.protocol.coordinator.barriers import common_error
 from ckpt_service.rank.connections.group_timeout import GroupTimeout
@@ -64,24 +64,32 @@ def on_all_ranks(group: Group, doing: str, work: Callable[[], str | None]) -> No
     try:
         report = {"result": work()}
     except Exception as error:
-        cause, report = error, {"failure": str(as_checkpoint_error(error))}
+        cause = error
+        report = {"failure": str(as_checkpoint_error(error))}
     others = range(1, mailbox.world_size)
     timeout_s = mailbox.group_timeout_s()
     if mailbox.rank:
         mailbox.post("report", report)
-        (failure,) = mailbox.collect("verdict", [0], timeout_s, doing)
+        (verdict,) = mailbox.collect("verdict", [0], timeout_s, doing)
         mailbox.post("heard", None)
     else:
-        reports = [report, *mailbox.collect("report", others, timeout_s, doing)]
-        errors = {rank: CheckpointError(item["failure"]) for rank, item in enumerate(reports) if "failure" in item}
-        odd = next((item for item in reports if item != report), None)
-        failure = odd and [
-            f"every rank must {doing} the same, but found {report.get('result')} and {odd.get('result')}"
-        ]
-        mailbox.post("verdict", failure := [str(common_error(errors, len(reports)))] if errors else failure)
+        verdict = _verdict_on([report, *mailbox.collect("report", others, timeout_s, doing)], doing)
+        mailbox.post("verdict", verdict)
         mailbox.collect("heard", others, timeout_s, doing)  # this rank holds the store
-    if failure:
-        raise CheckpointError(failure[0]) from (cause.__cause__ if isinstance(cause, CheckpointError) else cause)
+    if verdict:
+        raise CheckpointError(verdict["failure"]) from outside_cause(cause)
+
+
+def _verdict_on(reports: list[dict[str, Any]], doing: str) -> dict[str, str]:
+    """Give the failure that all ranks raise, or nothing if they agree."""
+    errors = {rank: CheckpointError(report["failure"]) for rank, report in enumerate(reports) if "failure" in report}
+    if errors:
+        return {"failure": str(common_error(errors, len(reports)))}
+    first = reports[0]
+    for report in reports:
+        if report != first:
+            return {"failure": f"every rank must {doing} the same, but found {first['result']} and {report['result']}"}
+    return {}
 
 
 class Mailbox:
@@ -103,7 +111,6 @@ class Mailbox:
             self._store = inner
             while isinstance(inner, dist.PrefixStore):
                 inner = inner.underlying_store
-            self.store_host = None
             if isinstance(inner, dist.TCPStore):
                 self.store_host = inner.host
             self.group_timeout_s = GroupTimeout(group)
@@ -132,12 +139,7 @@ class Mailbox:
             # The store's own wait logs a C++ stack trace when it times out, and ignores Ctrl-C.
             while ranks and not self._have_posted(topic, ranks):
                 if time.monotonic() > deadline:
-                    if topic == "hello":
-                        expected = range(self.world_size)
-                    else:
-                        expected = ranks
-                    absent = [rank for rank in expected if not self._store.check([self._key(topic, rank)])]
-                    missing = absent if self._prefix else [0]
+                    missing = self._missing(topic, ranks)
                     raise CheckpointError(f"{name_ranks(missing)} did not {doing} within {timeout_s:g} s{advice}")
                 time.sleep(pause_s)
                 pause_s = min(2 * pause_s, 0.05 + self.world_size / 4000)
@@ -159,6 +161,13 @@ class Mailbox:
             self._move_to(start)
         return False
 
+    def _missing(self, topic: str, ranks: Sequence[int]) -> list[int]:
+        if not self._prefix:
+            return [0]  # which has named no start in which this rank has a seat
+        if topic == "hello":
+            ranks = range(self.world_size)
+        return [rank for rank in ranks if not self._store.check([self._key(topic, rank)])]
+
     def _newest_start(self) -> str:
         """Give its name, which is empty until a rank 0 has come."""
         if not self._is_reused:
@@ -172,7 +181,8 @@ class Mailbox:
         self._prefix = None
         root = f"ckpt-service/{start}/{self.world_size}"  # or a job that grows would have free seats in the last
         if start and (not self._is_reused or self._takes_seat(f"{root}/seat/{self.rank}")):
-            self._prefix = f"{root}/{self._store.add(f'{root}/count/{self.rank}', 1)}"
+            count = self._store.add(f"{root}/count/{self.rank}", 1)
+            self._prefix = f"{root}/{count}"
             for topic, message in self._posted.items():
                 self.post(topic, message)
 

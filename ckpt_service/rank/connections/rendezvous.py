@@ -103,13 +103,15 @@ class _Rendezvous:
 
     def _hello(self) -> dict[str, Any]:
         settings = self._settings
-        mailbox = self._mailbox
+        ip = None
+        if self._mailbox.rank:
+            ip = address_towards(self._mailbox.store_host, socket.gethostname())
         return {
             "url": settings.location.url,
             "read_only": settings.read_only,
             "schedule": repr(settings.schedule),
             "host": host_identity(),
-            "ip": address_towards(mailbox.store_host, socket.gethostname()) if mailbox.rank else None,
+            "ip": ip,
             "digest": self._applicant.digest,
         }
 
@@ -126,9 +128,8 @@ class _Rendezvous:
         mailbox = self._mailbox
         session = Session(transport, settings, Caller(0, mailbox.rank, mailbox.world_size), coordinator, None)
         if not settings.read_only:
-            needs_custody = cluster.is_private and settings.has_memory_tier
             custody = None
-            if needs_custody:
+            if cluster.is_private and settings.has_memory_tier:
                 custody = Custody(transport, settings, coordinator, inherits=is_first)
             session.keeper = KeeperLink(transport, settings, coordinator, custody)
         session.patience.group_timeout_s = mailbox.group_timeout_s

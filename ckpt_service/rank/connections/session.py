@@ -21,6 +21,7 @@ from ckpt_service.protocol.messages import (
     PhaseReport,
     RankInfo,
     Speaker,
+    Ticket,
 )
 from ckpt_service.rank.connections.keeper_link import KeeperLink
 from ckpt_service.storage.run import Claim
@@ -124,6 +125,11 @@ class Session:
         if lineage and (self.lineage is None or lineage.recency > self.lineage.recency):
             self.lineage = lineage
 
+    def on_ticket(self, ticket: Ticket) -> None:
+        if not ticket.location:  # or the lineage is another run's
+            self.on_lineage(ticket.lineage)
+        self.speaker = ticket.speaker
+
     def check_node(self) -> None:
         """Raise if this rank's node has left the cluster for good. A process that Ray did not start outlives that."""
         if self.transport.can_reconnect:
@@ -187,6 +193,10 @@ class Session:
             why = Departure.FAILED
         else:
             why = Departure.CLOSED
+        failure = ""
+        if cause:
+            failure = str(as_checkpoint_error(cause))
         with suppress(CheckpointError):
-            if coordinator.call(Coordinator.leave, self.caller, why, str(as_checkpoint_error(cause) if cause else "")):
+            is_last = coordinator.call(Coordinator.leave, self.caller, why, failure)
+            if is_last:
                 coordinator.endpoint.stop()

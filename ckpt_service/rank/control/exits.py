@@ -23,11 +23,6 @@ log = logging.getLogger("ckpt_service")
 _watches: "list[ExitWatch]" = []
 
 
-def is_failure(error: BaseException | None) -> bool:
-    """Whether a program that ends with `error` has failed. `sys.exit(0)` is a way to end well."""
-    return error is not None and not (isinstance(error, SystemExit) and error.code in (None, 0))
-
-
 def uncaught() -> BaseException | None:
     """At the interpreter's exit, give the error that nobody has caught."""
     return getattr(sys, "last_value", None)

@@ -2,11 +2,10 @@
 
 from dataclasses import replace
 
-from ckpt_service.errors import CheckpointError
+from ckpt_service.errors import CheckpointError, is_failure
 from ckpt_service.protocol import Retry
 from ckpt_service.protocol.coordinator.coordinator import Coordinator
 from ckpt_service.rank.connections.session import Session
-from ckpt_service.rank.control.exits import is_failure
 from ckpt_service.rank.saving.save_job import SaveJob
 
 _ASKING_S = 10.0

@@ -114,7 +114,8 @@ class _Handlers:
             job.request_stop()
         log.warning("%s was received: the job will save at a step boundary, and then end", name)
         while jobs := self._jobs_for(number):
-            waited_s += _TICK_S * (not any(job.is_saving for job in jobs))
+            if not any(job.is_saving for job in jobs):
+                waited_s += _TICK_S
             if all(job.is_stranded for job in jobs):
                 limit_s = min(limit_s, _STRANDED_S)
             if waited_s > limit_s:
@@ -146,7 +147,8 @@ def watch(job: Job, numbers: Collection[int], timeout_s: float, is_replaceable: 
 
 def received(job: Job) -> int | None:
     """Give the signal that is waiting for `job` to close, if one is."""
-    if _handlers.received not in _handlers.jobs.get(job, [()])[0]:
+    numbers, _ = _handlers.jobs.get(job, ((), 0.0))
+    if _handlers.received not in numbers:
         return None
     return _handlers.received
 

@@ -116,7 +116,13 @@ class SnapshotStore(Store):
     def _refuse(self, *_: Any) -> NoReturn:
         raise CheckpointError("a snapshot can only be read")
 
-    put = create = put_file = size = modified_at = names = delete = _refuse  # type: ignore[assignment]
+    put = _refuse
+    create = _refuse
+    put_file = _refuse
+    size = _refuse
+    modified_at = _refuse
+    names = _refuse
+    delete = _refuse
 
     @functools.cached_property
     def _storage(self) -> Folder:

@@ -2,7 +2,7 @@
 
 import logging
 
-from ckpt_service.rank.control.voter import Boundaries
+from ckpt_service.rank.control.boundaries import Boundaries
 from ckpt_service.rank.saving.optimizer_watch import OptimizerWatch
 
 log = logging.getLogger("ckpt_service")

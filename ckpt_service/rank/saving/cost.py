@@ -18,19 +18,23 @@ class SaveCost:
     def on_save(self) -> None:
         self._is_saving = True
 
-    def on_boundary(self, step_s: float, held_s: float, is_saving: bool) -> None:
-        """Note a step. `held_s` is for how long training has been held up so far."""
-        held_s, self._held_s = held_s - self._held_s, held_s
-        if not self._is_saving:
-            self._quiet_s.extend([step_s] * bool(step_s))
-            return
-        self._beside.append((step_s, held_s))
-        if not is_saving:
-            held_s = sum(held for _, held in self._beside)
-            usual_s = statistics.median(self._quiet_s or [0])
-            # A step that takes over twice as long has done something else, such as an evaluation.
-            slower_s = sum(took - held - usual_s for took, held in self._beside if 0 < took - held < 2 * usual_s)
-            self._costs_s.append(held_s + max(slower_s, 0))
-            self.seconds = statistics.median_low(self._costs_s)
-            self._is_saving = False
-            self._beside.clear()
+    def on_boundary(self, step_s: float, total_held_s: float, is_saving: bool) -> None:
+        """Note a step. `total_held_s` is for how long training has been held up so far."""
+        held_s = total_held_s - self._held_s
+        self._held_s = total_held_s
+        if self._is_saving:
+            self._beside.append((step_s, held_s))
+            if not is_saving:
+                self._on_save_ended()
+        elif step_s:
+            self._quiet_s.append(step_s)
+
+    def _on_save_ended(self) -> None:
+        held_s = sum(held for _, held in self._beside)
+        usual_s = statistics.median(self._quiet_s or [0])
+        # A step that takes over twice as long has done something else, such as an evaluation.
+        slower_s = sum(took - held - usual_s for took, held in self._beside if 0 < took - held < 2 * usual_s)
+        self._costs_s.append(held_s + max(slower_s, 0))
+        self.seconds = statistics.median_low(self._costs_s)
+        self._is_saving = False
+        self._beside.clear()

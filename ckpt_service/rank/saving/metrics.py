@@ -14,22 +14,22 @@ from ckpt_service.options import as_metrics
 log = logging.getLogger("ckpt_service")
 
 
-class _Landing:
+class _GpuScalar:
     """A number on its way from a GPU. Only the save's own thread waits for it."""
 
     def __init__(self, tensor: Tensor) -> None:
         self.device = tensor.device
         self._value = tensor.detach().to("cpu", non_blocking=True)
-        self._landed = torch.cuda.current_stream(tensor.device).record_event(torch.cuda.Event(blocking=True))
+        self._copied = torch.cuda.current_stream(tensor.device).record_event(torch.cuda.Event(blocking=True))
 
     def __float__(self) -> float:
-        self._landed.synchronize()
+        self._copied.synchronize()
         return float(self._value.item())
 
 
 def gpu_of(metrics: Mapping[str, Any]) -> torch.device | None:
     """Give a GPU that reading these metrics of `merged_with` waits for, if there is one."""
-    return next((value.device for value in metrics.values() if isinstance(value, _Landing)), None)
+    return next((value.device for value in metrics.values() if isinstance(value, _GpuScalar)), None)
 
 
 def _as_numbers(metrics: Mapping[str, Any] | None) -> dict[str, Any]:
@@ -39,8 +39,10 @@ def _as_numbers(metrics: Mapping[str, Any] | None) -> dict[str, Any]:
     numbers: dict[str, Any] = {}
     for name, value in metrics.items():
         is_on_gpu = type(value) is Tensor and value.is_cuda and value.numel() == 1 and not value.is_complex()
-        if isinstance(name, str) and (is_on_gpu or isinstance(value, _Landing)):
-            numbers[name] = _Landing(value) if is_on_gpu else value
+        if isinstance(name, str) and is_on_gpu:
+            numbers[name] = _GpuScalar(value)
+        elif isinstance(name, str) and isinstance(value, _GpuScalar):
+            numbers[name] = value
         else:
             numbers |= as_metrics({name: value})
     return numbers
@@ -59,7 +61,9 @@ class RecentMetrics:
         if step != self._step:
             self._step = step
             self._values = {}
-        for name, value in metrics.items() if isinstance(metrics, Mapping) else ():
+        if not isinstance(metrics, Mapping):
+            return
+        for name, value in metrics.items():
             if isinstance(value, Tensor):
                 self._values[name] = value.detach().clone()
             else:

@@ -1,10 +1,9 @@
-"""Watching the training loop from outside: its optimizer steps, and how long we hold it up."""
+"""Watching the training loop's optimizer steps from outside."""
 
 import inspect
 import time
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -21,31 +20,6 @@ from ckpt_service.state.per_rank import PerRank
 from ckpt_service.state.sharding import fsdp2
 
 _NO_MARK = GradientMark(None, 0)
-
-
-class Stopwatch:
-    """Measures how long training has been held up, on its thread or its stream."""
-
-    def __init__(self) -> None:
-        self.total_s = 0.0
-        self.is_running = False
-        self.stream_waits: list[tuple[torch.cuda.Event, torch.cuda.Event]] = []
-
-    def count_stream_waits(self) -> None:
-        while self.stream_waits and not torch.cuda.is_current_stream_capturing() and self.stream_waits[0][1].query():
-            before, after = self.stream_waits.pop(0)
-            self.total_s += before.elapsed_time(after) / 1000
-
-    @contextmanager
-    def running(self, counted: bool = True) -> Iterator[None]:
-        was_running = self.is_running
-        began = time.perf_counter()
-        self.is_running = True
-        try:
-            yield
-        finally:
-            self.is_running = was_running
-            self.total_s += (time.perf_counter() - began) * (counted and not was_running)
 
 
 class OptimizerWatch:
@@ -109,28 +83,29 @@ class OptimizerWatch:
 
     def check_reach(self) -> None:
         """Raise if a listed optimizer trains through another whose state no save would hold."""
-        members = {}
-        if self._hidden:
-            members = Members(self._state)
-        listed = {
-            id(one): key
-            for key, value in members.items()
-            for optimizer in optimizers_of(value.value if isinstance(value, PerRank) else value)
-            for one in family(optimizer)
-        }
+        if not self._hidden:
+            return
+        listed = self._keys_by_optimizer()
         for inner, reference in list(self._hidden.items()):
             outer = reference()
-            if (
-                outer
-                and id(outer) in listed
-                and id(inner) not in listed
-                and not has_copies_of(inner, outer.state_dict())
-            ):
+            if outer is None or id(outer) not in listed or id(inner) in listed:
+                continue
+            if not has_copies_of(inner, outer.state_dict()):
                 raise refusal(
                     (listed[id(outer)],),
                     f"its step() calls that of a {type(inner).__name__} whose state is out of reach, since that is "
                     "neither an attribute of it nor in its state dict. List that optimizer in the state too",
                 )
+
+    def _keys_by_optimizer(self) -> dict[int, str]:
+        """Give the state key of each listed optimizer and of those inside it, by its id."""
+        keys = {}
+        for key, value in Members(self._state).items():
+            if isinstance(value, PerRank):
+                value = value.value
+            for optimizer in optimizers_of(value):
+                keys |= {id(one): key for one in family(optimizer)}
+        return keys
 
     def _optimizers(self) -> list[Optimizer]:
         """List those that do the stepping, and not the wrappers around them."""
@@ -142,14 +117,14 @@ class OptimizerWatch:
 
     def _before(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any] | None:
         self.steps += 1
-        if (
-            optimizer not in self._stepped_at
-            and (outer := _stepping_around(optimizer))
-            and optimizer not in family(outer)
-        ):
-            self._hidden[optimizer] = weakref.ref(outer)
+        if optimizer not in self._stepped_at:
+            outer = _stepping_around(optimizer)
+            if outer and optimizer not in family(outer):
+                self._hidden[optimizer] = weakref.ref(outer)
         self._was_captured |= torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-        closure = kwargs.get("closure") or (args[1] if len(args) == 2 else None)
+        closure = kwargs.get("closure")
+        if not closure and len(args) == 2:
+            closure = args[1]
         # Torch's own optimizers write nothing until the closure, which holds the forward and backward pass, has run.
         if not (callable(closure) and inspect.unwrap(type(optimizer).step).__module__.startswith("torch.optim.")):
             self._before_step()

@@ -21,10 +21,12 @@ class Overlap:
         """Mark the late pieces. An explicit save cannot be made up, so it risks only what an optimizer trains."""
         changes = boundary.geometry.changes
         pieces = boundary.description.pieces
-        marks = changes[Changes.IN_STEP] | (changes[Changes.UNKNOWN] & (not request.is_explicit))
+        is_late = changes[Changes.IN_STEP].copy()
+        if not request.is_explicit:
+            is_late |= changes[Changes.UNKNOWN]
         if self._names:
-            marks &= [piece.name not in self._names and _group(piece) not in self._twice for piece in pieces]
-        return marks
+            is_late &= [piece.name not in self._names and _group(piece) not in self._twice for piece in pieces]
+        return is_late
 
     def on_spoiled(self, names: Iterable[Name], pieces: Sequence[Piece]) -> None:
         """Only pieces that lost the race with the writer show. So a second loss counts for all of their kind."""

@@ -10,6 +10,7 @@ from ckpt_service.errors import CheckpointError, DivergedError, ServiceError, Su
 from ckpt_service.protocol.coordinator.coordinator import Coordinator
 from ckpt_service.rank.connections.session import Session
 from ckpt_service.rank.saving.save_job import SaveJob
+from ckpt_service.rank.saving.states import Notice
 
 MAX_UNSETTLED = 4
 
@@ -43,7 +44,7 @@ class RecentSaves:
 
     def make_room(self) -> None:
         """Wait until fewer than MAX_UNSETTLED saves can be under way."""
-        jobs = [job for job in self.jobs if not job.was_deferred]
+        jobs = [job for job in self.jobs if not job.skips_storage]
         older = jobs[: 1 - MAX_UNSETTLED]
         newest = jobs[1 - MAX_UNSETTLED :]
         stall_s = self._session.patience.stall_s()
@@ -61,7 +62,7 @@ class RecentSaves:
     def seem_doomed(self) -> bool:
         """Whether there may be too many failures, by what all ranks know alike once each of the saves has joined."""
         older = self.jobs[: 1 - MAX_UNSETTLED]
-        if self._streak(older) and not older[-1].is_reported:
+        if self._streak(older) and older[-1].notice is Notice.OWED:
             return True
         begun = [job for job in self.jobs if job.ticket and job.ticket.durable]
         newest = begun[-self._settings.schedule.max_failures :]
@@ -69,9 +70,12 @@ class RecentSaves:
 
     def too_many_failures(self) -> CheckpointError | None:
         """Count the failures since the last good commit. Returns the error to raise, if it is time to."""
-        if not (errors := self._streak(self.jobs)):
+        errors = self._streak(self.jobs)
+        if not errors:
             return None
-        text = f"{len(errors)} saves in a row have failed. The last: " * (len(errors) > 1) + str(errors[-1])
+        text = str(errors[-1])
+        if len(errors) > 1:
+            text = f"{len(errors)} saves in a row have failed. The last: {text}"
         if any(isinstance(error, DivergedError) for error in errors):
             text += _remedy(self._last_good_step())
         return type(errors[-1])(text)
@@ -92,11 +96,16 @@ class RecentSaves:
 
         Waiting for a save that has diverged is hearing of it, unless it is one too many or the run has no good one.
         """
-        if error := next((job.error for job in _still_failed(self.jobs) if job.error and not job.is_reported), None):
-            return error
+        for job in _still_failed(self.jobs):
+            if job.error and job.notice is Notice.OWED:
+                return job.error
         diverged = self.diverged
-        is_heard = all(job.is_reported for job in diverged) and len(diverged) < self._settings.schedule.max_failures
-        if not diverged or (is_heard and (self._settings.is_drop_in or self._last_good_step() is not None)):
+        if not diverged:
+            return None
+        is_unheard = any(job.notice is Notice.OWED for job in diverged)
+        if is_unheard or len(diverged) >= self._settings.schedule.max_failures:
+            return self.divergence()
+        if self._settings.is_drop_in or self._last_good_step() is not None:
             return None
         return self.divergence()
 

@@ -9,22 +9,21 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 
 import numpy as np
 
-from ckpt_service.errors import (
-    CheckpointError,
-    UnshardableError,
-    abbreviate,
-    as_checkpoint_error,
-)
+from ckpt_service.errors import CheckpointError, UnshardableError, abbreviate, as_checkpoint_error
 from ckpt_service.format import Kind, format_name
+from ckpt_service.format.regions import Mask
 from ckpt_service.protocol.messages import SaveRequest
 from ckpt_service.rank.connections.session import Session
-from ckpt_service.rank.control.voter import Boundaries
+from ckpt_service.rank.control.boundaries import Boundaries
 from ckpt_service.rank.saving.accumulation import Accumulation
-from ckpt_service.rank.saving.optimizer_watch import OptimizerWatch, Stopwatch
+from ckpt_service.rank.saving.metrics import RecentMetrics
+from ckpt_service.rank.saving.optimizer_watch import OptimizerWatch
 from ckpt_service.rank.saving.overlap import Overlap
 from ckpt_service.rank.saving.recent import RecentSaves
 from ckpt_service.rank.saving.save_job import SaveJob
 from ckpt_service.rank.saving.spread import Spread
+from ckpt_service.rank.saving.states import Notice, SaveState
+from ckpt_service.rank.stopwatch import Stopwatch
 from ckpt_service.state.containers import State
 from ckpt_service.state.describer import Describer
 from ckpt_service.state.pieces import Description
@@ -42,13 +41,14 @@ _WARM_BEFORE_STEPS = (2, 9)
 class Saver:
     """Starts a rank's saves in order, and fences the optimizer."""
 
-    def __init__(self, session: Session, state: State, boundaries: Boundaries) -> None:
+    def __init__(self, session: Session, state: State, boundaries: Boundaries, is_fenced: bool) -> None:
         self._session = session
         self._settings = session.settings
         self.blocked_time = Stopwatch()
         self._thread = threading.current_thread()
         self._describer = Describer(state, session.world_size)
         self.catalog = Catalog()
+        self.metrics = RecentMetrics()
         self._stages = Stages(session.settings.staging.gpu_bytes)
         self._overlap = Overlap()
         self._watch = OptimizerWatch(state, self.before_optimizer_step)
@@ -58,7 +58,7 @@ class Saver:
         self.last: SaveJob | None = None
         self.recent = RecentSaves(session, boundaries.interrupt)
         self.held: Boundary | None = None  # the last boundary, while it may yet have to be saved
-        self.is_fenced = False  # whether a framework calls `before_optimizer_step` itself
+        self.is_fenced = is_fenced  # whether a framework calls `before_optimizer_step` itself
         self.updates = 0  # the calls of that
         self._accumulation = Accumulation(self._watch, boundaries, warns=session.rank == 0)
 
@@ -67,45 +67,47 @@ class Saver:
 
         Whoever gives a `boundary` must see to its failure.
         """
-        is_reported = boundary is not None
         self._thread = threading.current_thread()
         with self.blocked_time.running():
             self.fence()
-            if self.last:
-                self.last.joined.wait()
-                self._learn_from(self.last)
+            self._await_last_join()
+            self._learn_from(self.last)
             if request.is_accumulating:
                 self.last = SaveJob(self._session, request, None).start()
                 self.held = None
                 return self.last
-            spread_s = 0.0
-            if request.durable:
-                self.hurry_uploads()
-                spread_s = self._spread.seconds_for(request, self._step_s())
-                self.recent.make_room()
-            try:
-                boundary = boundary or self._boundary()
-                capture = self._capture(request, boundary)
-            except Exception as error:
-                self.last = SaveJob(self._session, request, as_checkpoint_error(error)).start()
-                raise
-            job = SaveJob(self._session, request, capture, self.recent.on_failure, spread_s)
-            self.last = job
-            job.pieces = boundary.description.pieces
-            if request.scheduled and request.durable:
-                self.held = boundary
-            else:
-                self.held = None
-            job.is_reported |= is_reported
-            if request.durable:
-                self.recent.add(job)
-            job.start()
-            capture.wait_early(self._session.patience.stall_s())
+            return self._start_copy(request, boundary)
+
+    def _start_copy(self, request: SaveRequest, boundary: Boundary | None) -> SaveJob:
+        notice = Notice.OWED
+        if boundary is not None or request.is_for_an_operator:
+            notice = Notice.DELEGATED
+        spread_s = 0.0
+        if request.durable:
+            self.hurry_uploads()
+            spread_s = self._spread.seconds_for(request, self._step_s())
+            self.recent.make_room()
+        try:
+            boundary = boundary or self._boundary()
+            capture = self._capture(request, boundary)
+        except Exception as error:
+            self.last = SaveJob(self._session, request, as_checkpoint_error(error)).start()
+            raise
+        job = SaveJob(self._session, request, capture, notice, self.recent.on_failure, spread_s)
+        job.pieces = boundary.description.pieces
+        self.last = job
+        self.held = None
+        if request.scheduled and request.durable:
+            self.held = boundary
+        if request.durable:
+            self.recent.add(job)
+        job.start()
+        capture.wait_early(self._session.patience.stall_s())
         return job
 
     @property
     def is_uploading(self) -> bool:
-        return not all(job.settled.is_set() for job in self.recent.jobs)
+        return not all(job.is_past(SaveState.UPLOADING) for job in self.recent.jobs)
 
     @property
     def update_s(self) -> float:
@@ -119,18 +121,20 @@ class Saver:
     def is_accumulating(self, step: int) -> bool:
         """Whether a save that the loop has not called for itself should wait for an optimizer step."""
         with self.blocked_time.running():
-            if self.last:
-                self.last.joined.wait()
-            return self._accumulation.is_open(step, was_postponed=bool(self.last and self.last.is_postponed))
+            self._await_last_join()
+            was_postponed = self.last is not None and self.last.state is SaveState.POSTPONED
+            return self._accumulation.is_open(step, was_postponed)
 
     def fence(self) -> None:
-        if self.last and self.last.capture and not self.last.staged.is_set():
+        if capture := self._unfinished_capture():
             with self.blocked_time.running():
-                self.last.capture.fence(self._session.patience.stall_s())
+                capture.fence(self._session.patience.stall_s())
 
     def wait(self, job: SaveJob, timeout_s: float | None = None) -> bool:
         """Wait for the outcome of one save. On the thread that starts the saves, that holds training up."""
-        with self.blocked_time.running() if threading.current_thread() is self._thread else nullcontext():
+        if threading.current_thread() is not self._thread:
+            return job.wait(timeout_s)
+        with self.blocked_time.running():
             return job.wait(timeout_s)
 
     def hurry_uploads(self) -> None:
@@ -181,8 +185,9 @@ class Saver:
                 nbytes, device = self._describer.estimate(Kind(self._settings.schedule.kind) is Kind.SHARDED)
                 if device:
                     kernels_for(device)  # now, since on another thread it could fall into the capture of a CUDA graph
-                # The last snapshot, the next, and one that an upload holds on to.
-                keeper.warm(nbytes * (3 if self._settings.has_memory_tier else 1), device)
+                if self._settings.has_memory_tier:
+                    nbytes *= 3  # the last snapshot, the next, and one that an upload holds on to
+                keeper.warm(nbytes, device)
 
     def note_start(self) -> None:
         """Note the gradients and the non-persistent buffers that training starts from, so that their changes show."""
@@ -190,6 +195,12 @@ class Saver:
             if self._session.keeper:
                 self._watch.mark_gradients()
                 self.catalog.lookout.on_start(self._describer.outline())
+
+    def on_restore(self) -> None:
+        """Forget what was known of the state that a restore has replaced."""
+        self.metrics.clear()
+        self.recent.forget_divergence()
+        self.note_start()
 
     def not_warming(self) -> AbstractContextManager[None]:
         """Leave the cores and the CUDA driver to a restore."""
@@ -212,8 +223,7 @@ class Saver:
         """Raise for a loop that saves and never waits. Only what all ranks have waited for counts, so they agree."""
         with self.blocked_time.running():
             self.recent.make_room()
-            if self.last:
-                self.last.joined.wait()
+            self._await_last_join()
         if self.recent.seem_doomed():
             self.settle()
             if error := self.recent.too_many_failures():
@@ -224,44 +234,55 @@ class Saver:
         self.settle()
         self.recent.forget()
 
+    def _await_last_join(self) -> None:
+        if self.last:
+            self.last.wait_past(SaveState.JOINING)
+
+    def _unfinished_capture(self) -> Capture | None:
+        """Give that of the last save, while it may still read the live tensors."""
+        job = self.last
+        if job is None or job.is_past(SaveState.COPYING):
+            return None
+        return job.capture
+
     def _step_s(self) -> float:
         """Time a step by the boundaries or the optimizer, whichever is quicker: either may span an evaluation."""
         return min(filter(None, (self._boundaries.step_s, self._watch.update_s)), default=0.0)
 
     def _learn_from(self, job: SaveJob | None) -> None:
         if job and job.capture and (job.request.is_periodic or not job.request.is_explicit):
-            self._overlap.on_spoiled([*job.capture.spoiled, *(job.spoiled or ())], job.pieces)
+            self._overlap.on_spoiled([*job.capture.spoiled, *(job.changed_tensors or ())], job.pieces)
 
     def _boundary(self) -> Boundary:
         self._watch.check_reach()
-        wanted = self._describer.describe(), self._session.joined.block_bytes
-        if self._geometry and self._geometry.fits(*wanted):
-            self._geometry = self._geometry
-        else:
-            self._geometry = Geometry(*wanted)
-        return Boundary(wanted[0], self._geometry, self._settings.check_finite)
+        description = self._describer.describe()
+        block_bytes = self._session.joined.block_bytes
+        if not (self._geometry and self._geometry.fits(description, block_bytes)):
+            self._geometry = Geometry(description, block_bytes)
+        return Boundary(description, self._geometry, self._settings.check_finite)
 
     def _capture(self, request: SaveRequest, boundary: Boundary) -> Capture:
-        description = boundary.description
-        _refuse_bound(description, request.kind)
-        if self.last is None or self.last.staged.is_set():
+        _refuse_bound(boundary.description, request.kind)
+        if self.last is None or self.last.is_past(SaveState.COPYING):
             self._stages.spare.reserve(boundary.geometry)
         if request.is_explicit:
             self._accumulation.warn_if_open(request.step)
-        is_hooked = self.is_fenced or self._watch.sees_every_step() or not boundary.reached
-        is_late = self._overlap.late(boundary, request)
-        if (
-            self._settings.incremental
-            and request.is_explicit
-            and not np.delete(is_late, boundary.geometry.cloned).all()
-        ):
-            # What the base has is not copied, so `save` need not wait for the other ranks to learn that.
-            is_late |= self.catalog.unchanged(boundary)
-        is_late &= self._settings.staging.overlap and request.overlap and is_hooked
-        unseen_bytes = 0
+        is_late = self._late_pieces(request, boundary)
+        unseen_bytes = 0.0
         if is_late.any():
             unseen_bytes = self._unseen_bytes(boundary.geometry)
         return Capture(boundary, is_late, self._session.stop.done, self.catalog, self._stages, unseen_bytes)
+
+    def _late_pieces(self, request: SaveRequest, boundary: Boundary) -> Mask:
+        """Mark the pieces that are copied while training goes on."""
+        is_hooked = self.is_fenced or self._watch.sees_every_step() or not boundary.reached
+        is_late = self._overlap.late(boundary, request)
+        may_inherit = self._settings.incremental and request.is_explicit
+        if may_inherit and not np.delete(is_late, boundary.geometry.cloned).all():
+            # What the base has is not copied, so `save` need not wait for the other ranks to learn that.
+            is_late |= self.catalog.unchanged(boundary)
+        is_late &= self._settings.staging.overlap and request.overlap and is_hooked
+        return is_late
 
     def _unseen_bytes(self, geometry: Geometry) -> float:
         """Bound what the next step may need of a GPU's memory beyond the peak so far."""
@@ -275,9 +296,9 @@ class Saver:
         """Make the step wait for the late copy: on a GPU in its stream, so that this thread can run ahead."""
         self.updates += 1
         self.blocked_time.count_stream_waits()
-        if self.last and self.last.capture and not self.last.staged.is_set():
+        if capture := self._unfinished_capture():
             with self.blocked_time.running():
-                self.blocked_time.stream_waits += self.last.capture.fence_streams(self._session.patience.stall_s())
+                self.blocked_time.stream_waits += capture.fence_streams(self._session.patience.stall_s())
         self.held = None
         if self._watch.steps in _WARM_BEFORE_STEPS:
             self.warm()

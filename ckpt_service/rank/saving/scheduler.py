@@ -16,9 +16,9 @@ from ckpt_service.errors import CheckpointError, SpoiledError, UnshardableError
 from ckpt_service.format import Kind, Origin
 from ckpt_service.options import Schedule
 from ckpt_service.protocol.messages import Action, Command, SaveRequest
-from ckpt_service.rank.saving.metrics import RecentMetrics
 from ckpt_service.rank.saving.save_job import SaveJob
 from ckpt_service.rank.saving.saver import Saver
+from ckpt_service.rank.saving.states import Notice, SaveState
 
 log = logging.getLogger("ckpt_service")
 
@@ -38,18 +38,13 @@ class Scheduler:
         self,
         schedule: Schedule,
         saver: Saver,
-        metrics: RecentMetrics,
         start: Callable[[SaveRequest], SaveJob],
         is_unscheduled: bool = False,
     ) -> None:
         self._schedule = schedule
         self._saver = saver
-        self._metrics = metrics
         self._start = start
-        if is_unscheduled:
-            self._origin = Origin.SAFETY
-        else:
-            self._origin = Origin.ASKED
+        self._origin = Origin.SAFETY if is_unscheduled else Origin.ASKED
         self._kind = Kind(schedule.kind)
         self._started: SaveJob | None = None  # at the boundary before
         self._owed: _Owed | None = None
@@ -88,16 +83,17 @@ class Scheduler:
             self._saver.hurry_uploads()
         if command and command.kind:
             self._kind = command.kind
-        is_due = wins or self._is_due(step, command.action if command else None)
+        is_due = wins or self._is_due(step, command)
         if not (is_due or self._owed or step >= self._snapshot_due):
             return
+        origin = Origin.ASKED if wins else self._origin
         request = SaveRequest(
             step,
             self._kind,
             scheduled=True,
-            metrics=self._metrics.merged_with(step, metrics),
+            metrics=self._saver.metrics.merged_with(step, metrics),
             overlap=self._owed is not _Owed.SPOILED,
-            origin=Origin.ASKED if wins else self._origin,
+            origin=origin,
             wins=wins,
             is_accumulating=self._saver.is_accumulating(step),
         )
@@ -118,18 +114,17 @@ class Scheduler:
         if job is None:
             return
         with self._saver.blocked_time.running():
-            job.joined.wait()
-            if job.request.is_retried_if_spoiled and not job.was_deferred:
-                self._saver.fence()
-                job.await_check()
+            job.wait_past(SaveState.JOINING)
+            is_spoiled = self._is_spoiled(job)
+        is_postponed = job.state is SaveState.POSTPONED
         if not job.request.durable:
-            if job.is_postponed:
+            if is_postponed:
                 self._snapshot_due = job.request.step
-        elif job.is_postponed:
+        elif is_postponed:
             self._owed = _Owed.POSTPONED
-        elif job.spoiled is not None:
+        elif is_spoiled:
             self._owed = _Owed.SPOILED
-        elif job.was_deferred:
+        elif job.skips_storage:
             self._owed = _Owed.DEFERRED
 
     def cancel_deferred(self) -> None:
@@ -153,9 +148,10 @@ class Scheduler:
         if not is_postponed and (boundary := self._saver.held):
             job = self._saver.start(replace(request, scheduled=False, overlap=False), boundary)
             job.wait()
-            is_postponed = job.is_postponed
+            is_postponed = job.state is SaveState.POSTPONED
             if not (is_postponed or isinstance(job.error, SpoiledError)):
-                job.is_reported = job.error is not None  # one that has diverged is yet to be heard of
+                if job.error is None:
+                    job.notice = Notice.OWED  # in case it has diverged
                 return job.error
         why = "the state has changed"
         if is_postponed:
@@ -166,12 +162,21 @@ class Scheduler:
         log.warning("%s", failure)
         return None
 
-    def _is_due(self, step: int, action: Action | None) -> bool:
+    def _is_spoiled(self, job: SaveJob) -> bool:
+        """Say whether a write has spoiled a save that has joined. If one yet may, wait for its copy."""
+        if job.request.is_retried_if_spoiled and not job.skips_storage:
+            self._saver.fence()
+            job.await_check()
+        return job.changed_tensors is not None
+
+    def _is_due(self, step: int, command: Command | None) -> bool:
         if step >= self._due or self._owed in (_Owed.SPOILED, _Owed.POSTPONED):
             return True
+        if command is None:
+            return False
         if self._owed:
-            return action in (Action.TIMED, Action.CATCH_UP)
-        return action is Action.TIMED and step > self._from
+            return command.action in (Action.TIMED, Action.CATCH_UP)
+        return command.action is Action.TIMED and step > self._from
 
     def _begin(self, request: SaveRequest) -> None:
         try:

@@ -10,7 +10,7 @@ from ckpt_service.protocol.coordinator.coordinator import Coordinator
 from ckpt_service.protocol.messages import Offer
 from ckpt_service.rank.connections.session import Session
 from ckpt_service.rank.connections.together import call_together
-from ckpt_service.rank.control.voter import Boundaries
+from ckpt_service.rank.control.boundaries import Boundaries
 
 log = logging.getLogger("ckpt_service")
 
@@ -41,7 +41,7 @@ class Scores:
             return False
         boundary = self._boundaries.count + 1
         if self._given_at == boundary - 1:
-            self._streak = self._streak + 1
+            self._streak += 1
         else:
             self._streak = 0
         self._given_at = boundary

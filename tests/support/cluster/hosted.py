@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import ray
 
 from ckpt_service.actors.runtime.transport import Actor
-from ckpt_service.protocol.coordinator.saving import receipts
+from ckpt_service.protocol.coordinator.saving import tier_save
 from ckpt_service.protocol.in_process import InProcessTransport
 from ckpt_service.protocol.transport import Transport
 
@@ -35,7 +35,7 @@ class _Host:
         await asyncio.to_thread(self._endpoints[key].stop)
 
     async def wait_for_small_saves(self, seconds):
-        receipts._SMALL_S = seconds
+        tier_save._SMALL_S = seconds
 
 
 @functools.cache

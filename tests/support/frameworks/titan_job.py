@@ -109,7 +109,7 @@ class Job:
 
 def main(folder, stock=False, kill_after=None, seed=0):
     def kill():
-        job.manager._rank.saver.settle()
+        job.manager._rank.settle()
         record(folder, job.batches)
         dist.barrier()
         os.kill(os.getpid(), 9)

@@ -71,11 +71,11 @@ def main(folder, stock=False, kill_after=None, signal=9, **arguments):
     from ckpt_service.integrations.transformers import Trainer
 
     def kill():
-        trainer._rank.saver.settle()
+        trainer._rank.settle()
         record(folder, trainer.batches)
         trainer.accelerator.wait_for_everyone()
         os.kill(os.getpid(), signal)
-        until(lambda: trainer._rank._boundaries._commands)  # the ranks have agreed to stop
+        until(lambda: trainer._rank._rank._boundaries._commands)  # the ranks have agreed to stop
 
     if arguments.get("fsdp") and arguments.get("use_cpu", True):
         shard_on_cpus()

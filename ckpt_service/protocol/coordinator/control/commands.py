@@ -43,8 +43,8 @@ class Commands:
         self._generation = generation
         self._journal = journal
         self._turn = asyncio.Lock()
-        self._requests = 0
-        self._requested = 0  # from operators; and put to the ranks
+        self._requests = 0  # from operators
+        self._requested = 0  # that have been put to the ranks
         self._fates: dict[str, bool] = {}
         self._tasks = Tasks(journal.warn)
         self._is_deferred = False
@@ -68,10 +68,9 @@ class Commands:
     @property
     def ending(self) -> Ending:
         """How the job ends if it does not fail."""
-        is_stopped = self.is_stopped or self._is_stopping
         if self.is_preempted:
             return Ending.PREEMPTED
-        if is_stopped:
+        if self.is_stopped or self._is_stopping:
             return Ending.STOPPED
         return Ending.FINISHED
 
@@ -122,7 +121,8 @@ class Commands:
     def on_outcome(self, request: SaveRequest, tier: Tier, result: CheckpointInfo | CheckpointError | None) -> None:
         """Note that a save has ended in a tier, or with None that it was deferred."""
         if isinstance(result, SpoiledError) and request.overlap and not request.is_explicit:
-            self.deferred_saves += tier is Tier.STORAGE
+            if tier is Tier.STORAGE:
+                self.deferred_saves += 1
             self._warn_of_writes(result)
         elif tier is Tier.MEMORY:
             if isinstance(result, CheckpointError):
@@ -220,7 +220,8 @@ class Commands:
         if self._requests > MAX_WAITING:
             raise CheckpointError(f"{MAX_WAITING} requests are waiting already")
         self._requests += 1
-        await asyncio.wait([task := self._tasks.start(when_free())], timeout=timeout_s)
+        task = self._tasks.start(when_free())
+        await asyncio.wait([task], timeout=timeout_s)
         if not task.done():
             if self.confirm(command.ballot, is_wanted=False):
                 raise SilenceError(f"the job has begun the {command.action.value}, and not ended it in {timeout_s:g} s")
@@ -229,7 +230,8 @@ class Commands:
                 f"the job did not get to the {command.action.value} within {timeout_s:g} s, so it was withdrawn. "
                 "It acts only in step(), and after earlier requests"
             )
-        if isinstance(result := task.result(), CheckpointError):
+        result = task.result()
+        if isinstance(result, CheckpointError):
             raise result
         return result
 
@@ -251,11 +253,14 @@ class Commands:
         if schedule.overhead:
             costs = [progress.save_cost_s or 0 for progress in (await self._generation()).progress.values()]
             every_s = min(every_s, max(costs, default=0) / schedule.overhead or _UNMEASURED_S)
-        if (left_s := self.saves.last_began + every_s - now()) > 0:
-            await asyncio.sleep(min(left_s, _UNMEASURED_S) if schedule.overhead else left_s)
-        else:
+        left_s = self.saves.last_began + every_s - now()
+        if left_s <= 0:
             await self.give(Command(Action.TIMED, self._timed_kind))
             self.saves.last_began = now()
+            return
+        if schedule.overhead:
+            left_s = min(left_s, _UNMEASURED_S)  # a new cost may come meanwhile
+        await asyncio.sleep(left_s)
 
     async def _catch_up(self) -> None:
         await self.saves.commits.settle()

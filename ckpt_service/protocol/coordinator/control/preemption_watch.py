@@ -29,15 +29,15 @@ class PreemptionWatch:
     async def check(self) -> None:
         """Pause, and then ask the cluster once."""
         await asyncio.sleep(1)
-        if self._is_running():
-            draining = await asyncio.to_thread(self._transport.draining_nodes)
-        else:
-            draining = set()
-        if nodes := draining.intersection(self._nodes()) - self._preempted:
-            if self._settings.stops_on_preemption:
-                action = Action.STOP
-            else:
-                action = Action.SAVE
-            self._commands.is_preempted |= action is Action.STOP
-            await self._commands.save(None, self._settings.timeout_s, action)
-            self._preempted |= nodes
+        if not self._is_running():
+            return
+        draining = await asyncio.to_thread(self._transport.draining_nodes)
+        nodes = draining.intersection(self._nodes()) - self._preempted
+        if not nodes:
+            return
+        action = Action.SAVE
+        if self._settings.stops_on_preemption:
+            action = Action.STOP
+            self._commands.is_preempted = True
+        await self._commands.save(None, self._settings.timeout_s, action)
+        self._preempted |= nodes

@@ -95,7 +95,8 @@ class Recorder:
         else:
             at = time.time()
         if tier is Tier.MEMORY:
-            job.snapshots += isinstance(result, CheckpointInfo) and not request.durable
+            if isinstance(result, CheckpointInfo) and not request.durable:
+                job.snapshots += 1
         elif isinstance(result, CheckpointInfo):
             job.commits += 1
             took_s = max(0.0, time.time() - at)
@@ -108,16 +109,22 @@ class Recorder:
 
     def end_stretch(self, ending: Ending, cause: str = "", at: float | None = None) -> None:
         """End the present stretch. The first reason counts."""
-        if self._job.stretches and (stretch := self._job.stretches[-1]).ending is None:
-            stretch.ending, stretch.cause = ending, _brief(cause)
-            stretch.ended_at = max(time.time() if at is None else at, stretch.samples[-1].at)
-            self._is_urgent.set()
+        if not self._job.stretches or self._job.stretches[-1].ending is not None:
+            return
+        if at is None:
+            at = time.time()
+        stretch = self._job.stretches[-1]
+        stretch.ending = ending
+        stretch.cause = _brief(cause)
+        stretch.ended_at = max(at, stretch.samples[-1].at)
+        self._is_urgent.set()
 
     def end_job(self, ending: Ending, cause: str = "") -> None:
         """Note how the job ends. The first reason counts, but that any failure outweighs a plain finish."""
         self.end_stretch(ending, cause)
         if self._job.ending is None or (self._job.ending is Ending.FINISHED and ending is Ending.FAILED):
-            self._job.ending, self._job.cause = ending, _brief(cause)
+            self._job.ending = ending
+            self._job.cause = _brief(cause)
 
     async def close(self) -> None:
         """Write the record with its ending, once no commit is to come.
@@ -143,8 +150,11 @@ class Recorder:
                 return
             self._add_costs()
             job.seen_at = time.time()
-            self._run = None if is_last else run
-            data = (job if is_last else replace(job, ending=None)).encode()
+            if is_last:
+                self._run = None
+                data = job.encode()
+            else:
+                data = replace(job, ending=None).encode()
             try:
                 await asyncio.to_thread(write_record, run, job.epoch, data)
                 if not self._has_dropped and job.epoch > MAX_JOBS:

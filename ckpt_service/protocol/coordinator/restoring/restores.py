@@ -10,24 +10,16 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterat
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
-from ckpt_service.errors import (
-    CheckpointError,
-    DamageError,
-    DivergedError,
-    MismatchError,
-    ServiceError,
-    abbreviate,
-    divergence,
-    name_ranks,
-)
+from ckpt_service.errors import CheckpointError, DamageError, DivergedError, ServiceError, divergence, name_ranks
 from ckpt_service.options import Best
 from ckpt_service.protocol import Settings
 from ckpt_service.protocol.coordinator.barriers import common_error
 from ckpt_service.protocol.coordinator.generation import Generation
+from ckpt_service.protocol.coordinator.restoring.leftovers import judge_leftovers
 from ckpt_service.protocol.coordinator.restoring.rings import seats_for
-from ckpt_service.protocol.coordinator.saving.receipts import TierSave
 from ckpt_service.protocol.coordinator.saving.saves import Saves
-from ckpt_service.protocol.messages import Leftover, Phase, PhaseReport, RestoreRequest, Seat, Verdict
+from ckpt_service.protocol.coordinator.saving.tier_save import TierSave
+from ckpt_service.protocol.messages import Phase, PhaseReport, RestoreRequest, Seat, Verdict
 from ckpt_service.storage.run import LAPSE_S, Attempt, Candidate, Purpose, Run, Snapshot, choice, holds
 from ckpt_service.storage.run.holds import Hold
 from ckpt_service.storage.run.standing import mark_damage
@@ -155,10 +147,9 @@ class Restores:
             yield from self._usable(restore, choice.from_source(*request.source, request.step))
         elif request.step is not None:
             keep = settings.keep
-            if request.step == Best() and keep.metric:
+            step = request.step
+            if step == Best() and keep.metric:
                 step = Best(keep.metric, keep.mode)
-            else:
-                step = request.step
             found = choice.at_step(settings.location, self._run, step, snapshots, settings.check_finite)
             yield from self._usable(restore, found)
         else:
@@ -197,7 +188,8 @@ class Restores:
                 )
             return True
         folder = self._open(candidate)
-        restore.holds += filter(None, [holds.hold_for_reading(folder)])
+        if hold := holds.hold_for_reading(folder):
+            restore.holds.append(hold)
         return candidate.is_named or not holds.is_too_late(folder)
 
     def _open(self, candidate: Candidate) -> Folder:
@@ -220,7 +212,7 @@ class Restores:
     async def _judge(self, restore: _Restore, reports: list[PhaseReport]) -> Verdict:
         errors = {rank: report.error for rank, report in enumerate(reports) if report.error}
         if not errors:
-            left = await asyncio.to_thread(_judge_leftovers, restore.current, reports)
+            left = await asyncio.to_thread(judge_leftovers, restore.current, reports)
             notes = dict.fromkeys(restore.notes + [note for report in reports for note in report.notes] + left)
             return Verdict(None, list(notes), any(report.used_storage for report in reports))
         lasting = {rank: error for rank, error in errors.items() if not isinstance(error, DamageError)}
@@ -231,8 +223,9 @@ class Restores:
         if await self._next(restore) is None:
             if not restore.damaged:
                 raise ServiceError(f"the snapshot was lost during the restore, and there is no checkpoint: {error}")
-            count = restore.damaged
-            raise (error if count == 1 else DamageError(f"all {count} checkpoints are damaged; the oldest: {error}"))
+            if restore.damaged == 1:
+                raise error
+            raise DamageError(f"all {restore.damaged} checkpoints are damaged; the oldest: {error}")
         return Verdict(restore.current, [])
 
     async def _end(self, restore: _Restore, reports: list[PhaseReport]) -> Verdict:
@@ -247,7 +240,8 @@ class Restores:
         if restore.needs_head:
             await self._record(saves, restore, restore.current)
             # The head now leads to that base, so no pruning takes it.
-            if (base := reports[0].base) and all(report.base for report in reports):
+            base = reports[0].base
+            if base and all(report.base for report in reports):
                 info = base.info(self._run.folder_of(base.attempt).url)
                 saves.commits.bases.on_restore(TierSave.of_checkpoint(base, info, restore.generation.number))
         if snapshot := restore.current.snapshot:
@@ -284,23 +278,3 @@ class Restores:
 def _let_lapse(restore: _Restore) -> None:
     while restore.holds:
         restore.holds.pop().let_lapse()
-
-
-def _judge_leftovers(candidate: Candidate | None, reports: list[PhaseReport]) -> list[str]:
-    """Check the ranks as a whole: find what none of them takes. Returns notes, or raises if the restore is strict."""
-    by_key: dict[str, list[bytes]] = {}
-    for report in reports:
-        for key, encoded in (report.leftovers or {}).items():
-            by_key.setdefault(key, []).append(encoded)
-    found: dict[tuple[str, bool], list[str]] = {}
-    for what, item, is_mismatch in (one for encoded in by_key.values() for one in Leftover.common(encoded)):
-        found.setdefault((what, is_mismatch), []).append(item)
-    lines = [f"\n  {what}: {abbreviate(items, 20)}" for (what, is_mismatch), items in found.items() if is_mismatch]
-    if lines and candidate and candidate.source.strict:
-        raise MismatchError(
-            f"{candidate.location.url} does not fit the state of any rank:{''.join(lines)}\n"
-            "Pass only=[...] to choose state keys, or strict=False to leave the rest as it is."
-        )
-    return [
-        f"{'not restored, ' * is_mismatch}{what}: {', '.join(items)}" for (what, is_mismatch), items in found.items()
-    ]

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from ckpt_service.format import Manifest
 from ckpt_service.protocol import Settings
 from ckpt_service.protocol.coordinator.reporting.journal import Journal
-from ckpt_service.protocol.coordinator.saving.receipts import TierSave
+from ckpt_service.protocol.coordinator.saving.tier_save import TierSave
 from ckpt_service.protocol.messages import Receipt
 
 # Below this, nothing is worth a hint.
@@ -31,11 +31,10 @@ class Bases:
         self._last_begun = save
         if self._current and self._current.generation == save.generation:
             save.base = self._current
+        elif self._is_on and save.keepers and not save.judgement.diverged:
+            self._current = save
         else:
-            if self._is_on and save.keepers and not save.judgement.diverged:
-                self._current = save
-            else:
-                self._current = None
+            self._current = None
 
     def on_restore(self, base: TierSave | None) -> None:
         """Start anew, from a base that the restore has read or from none."""

@@ -13,7 +13,7 @@ from ckpt_service.format import Manifest, Origin, Position
 from ckpt_service.protocol import Patience, Settings, Tasks, Transport, is_set_in_time, is_set_within
 from ckpt_service.protocol.coordinator.reporting.journal import Journal
 from ckpt_service.protocol.coordinator.saving.bases import Bases
-from ckpt_service.protocol.coordinator.saving.receipts import TierSave
+from ckpt_service.protocol.coordinator.saving.tier_save import TierSave
 from ckpt_service.protocol.keeper.keeper import Keeper
 from ckpt_service.results import CheckpointInfo, Upload
 from ckpt_service.storage.run import Writer, drop_in, pointers
@@ -79,12 +79,14 @@ class Commits:
             if self.saves[position].settled.is_set():
                 del self.saves[position]
         metadata = metadata or save.metadata(self._writer.claim.run_id, self._patience.timeout_s)
-        self._tasks.start(self._see_through(save, metadata)).add_done_callback(lambda _: save.cleared.set())
+        self._tasks.start(self._see_through(save, metadata))
 
     def ask_keepers(self, generation: int) -> None:
         """Find the keepers that died with a generation, since no trainer is left to report them."""
         for save in self.unsettled:
-            for rank in save.missing if save.generation == generation else ():
+            if save.generation != generation:
+                continue
+            for rank in save.missing:
                 self._tasks.start(self._ask_keeper(save, rank))
 
     async def settle(self, before: Position | None = None) -> None:
@@ -125,27 +127,40 @@ class Commits:
 
     async def _see_through(self, save: TierSave, metadata: Awaitable[tuple[bytes, Manifest]]) -> None:
         try:
-            try:
-                index, manifest = await metadata
-                if (keep := self._settings.keep).metric:
-                    manifest = replace(manifest, ranking=(keep.metric, keep.mode))
-                if self._settings.is_drop_in:
-                    replaces = await asyncio.to_thread(drop_in.stock_checksum, self._writer.run)
-                    manifest = replace(manifest, origin=Origin.DROP_IN, replaces=replaces)
-                await self.bases.before_commit(save, manifest, self.unsettled)
-                save.result = await asyncio.to_thread(self._commit, save, index, manifest)
-                save.manifest = manifest
-            except (VanishedError, DamageError) as error:
-                raise await asyncio.to_thread(self._writer.cause_of, error, save.attempt) from None
+            await self._commit(save, metadata)
         except Exception as error:
-            if isinstance(error, DamageError) and save.base:
-                await asyncio.to_thread(mark_damage, self._writer.run.folder_of(save.base.attempt), error)
-                error = DamageError(f"its base is not sound, so the next save will be whole: {error}")
-            save.fail("save", error)
-        save.decided.set()
+            save.fail("save", await self._blame_base(save, error))
         self.bases.on_settled(save, has_lost_base=isinstance(save.result, DamageError))
-        save.settled.set()
-        self._on_settled(save)
+        save.settle()
+        try:
+            self._on_settled(save)
+            await self._clear(save)
+        finally:
+            save.on_cleared()
+
+    async def _commit(self, save: TierSave, metadata: Awaitable[tuple[bytes, Manifest]]) -> None:
+        keep = self._settings.keep
+        try:
+            index, manifest = await metadata
+            if keep.metric:
+                manifest = replace(manifest, ranking=(keep.metric, keep.mode))
+            if self._settings.is_drop_in:
+                replaces = await asyncio.to_thread(drop_in.stock_checksum, self._writer.run)
+                manifest = replace(manifest, origin=Origin.DROP_IN, replaces=replaces)
+            await self.bases.before_commit(save, manifest, self.unsettled)
+            save.result = await asyncio.to_thread(self._write_metadata, save, index, manifest)
+            save.manifest = manifest
+        except (VanishedError, DamageError) as error:
+            raise await asyncio.to_thread(self._writer.cause_of, error, save.attempt) from None
+
+    async def _blame_base(self, save: TierSave, error: Exception) -> Exception:
+        """Mark the base if that is what is damaged. Returns the error with which the save fails."""
+        if not (isinstance(error, DamageError) and save.base):
+            return error
+        await asyncio.to_thread(mark_damage, self._writer.run.folder_of(save.base.attempt), error)
+        return DamageError(f"its base is not sound, so the next save will be whole: {error}")
+
+    async def _clear(self, save: TierSave) -> None:
         if isinstance(save.result, CheckpointInfo):
             await self._make_way_for(save)
         elif await is_set_in_time(save.all_reported, self._patience.join_s):
@@ -156,7 +171,8 @@ class Commits:
     async def _make_way_for(self, save: TierSave) -> None:
         """Delete what a commit has replaced. With no rule, only a diverged save or a safety save replaces anything."""
         if not self._settings.keep.keeps_all or save.judgement.diverged or save.request.origin is Origin.SAFETY:
-            self._withdrawals.add(withdrawal := self._tasks.start(self._retain(self._pruner.withdraw)))
+            withdrawal = self._tasks.start(self._retain(self._pruner.withdraw))
+            self._withdrawals.add(withdrawal)
             await withdrawal
             self._withdrawals.remove(withdrawal)
             await self._tidy()
@@ -174,7 +190,7 @@ class Commits:
     def _log_removal(self, url: str, reason: str) -> None:
         self._journal.info(f"removed {url}: {reason}")
 
-    def _commit(self, save: TierSave, index: bytes, manifest: Manifest) -> CheckpointInfo:
+    def _write_metadata(self, save: TierSave, index: bytes, manifest: Manifest) -> CheckpointInfo:
         run = self._writer.run
         if self._settings.writes_pointers and not manifest.diverged and manifest.origin is not Origin.SAFETY:
             # First, so that retention never sees the checkpoint without it.

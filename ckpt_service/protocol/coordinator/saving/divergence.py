@@ -29,12 +29,10 @@ class _Reference(NamedTuple):
 
     def tensors(self) -> Mapping[Name, TensorInfo]:
         if isinstance(self.layout, bytes):
-            layout = decode_layout(self.layout)
-        else:
-            layout = self.layout
-        if not layout:
-            return {}
-        return layout.tensors
+            return decode_layout(self.layout).tensors
+        if self.layout:
+            return self.layout.tensors
+        return {}
 
 
 class Divergence:
@@ -55,7 +53,8 @@ class Divergence:
         else:
             sightings = Sightings()
         not_finite = tuple(dict.fromkeys(name for name, _ in sightings.not_finite))
-        findings = Findings(not_finite if self._check_finite else None, tuple(sightings.varying))
+        recorded = not_finite if self._check_finite else None
+        findings = Findings(recorded, tuple(sightings.varying))
         if not_finite:
             reference = self._reference or _reference_in(await self._read_last_good())
             self._reference = reference

@@ -25,10 +25,7 @@ class Joins:
 
     def join(self, generation: Generation, rank: int, join: SaveJoin) -> asyncio.Future[Answer] | Resend:
         """Give the answer to wait for. A repeat of the rank's last call gets the same one, and joins nothing more."""
-        if rank in generation.joins:
-            last_serial = generation.joins[rank][0]
-        else:
-            last_serial = -1
+        last_serial, _ = generation.joins.get(rank, (-1, None))
         if join.serial < last_serial:  # from a speaker that the rank has given up
             raise ServiceError(f"rank {rank} has gone on from {join.request.label}")
         if join.serial > last_serial:
@@ -46,10 +43,9 @@ class Joins:
         generation.keepers[rank] = join.keeper
         generation.rank_specific_digests[rank] = join.rank_specific_digests
         generation.sightings[rank] = join.sightings
+        payload: SaveRequest | CheckpointError = request
         if isinstance(join.inventory, CheckpointError):
             payload = join.inventory
-        else:
-            payload = request
         begin = functools.partial(self._begin_unless_postponed, generation)
         if request.ballot:
             limit_s = generation.patience.stall_s
@@ -60,14 +56,16 @@ class Joins:
         except CheckpointError as error:
             if self._failed_label != request.label:
                 self._failed_label = request.label
-                self._listener(request, Tier.STORAGE if request.durable else Tier.MEMORY, error)
+                tier = Tier.STORAGE if request.durable else Tier.MEMORY
+                self._listener(request, tier, error)
             generation.ballots.acted(rank, request.ballot or "", error)
             raise
         if isinstance(tickets, Postponement):
             return tickets
-        generation.ballots.acted(rank, request.ballot or "", tickets and tickets[0].attempt.position)
-        if not tickets:
+        if tickets is None:
+            generation.ballots.acted(rank, request.ballot or "", None)
             return None
+        generation.ballots.acted(rank, request.ballot or "", tickets[0].attempt.position)
         return tickets[rank]
 
     async def _begin_unless_postponed(

@@ -131,7 +131,9 @@ class _Assigner:
     def assign(self, name: Name, holders: list[_Holder]) -> list[tuple[TensorInfo, int]]:
         """Choose the writers of one tensor. Returns each form that ranks hold it in, with the number of its table."""
         by_form: dict[Any, list[_Holder]] = {}
-        for holder in holders[:1] if holders[0].info.role == Role.TRANSIENT else holders:
+        if holders[0].info.role == Role.TRANSIENT:
+            holders = holders[:1]
+        for holder in holders:
             by_form.setdefault((holder.info[:4], holder.form), []).append(holder)
         if len(by_form) > 1:
             self._allow_variants(name, [alike[0] for alike in by_form.values()])
@@ -145,13 +147,13 @@ class _Assigner:
         elif is_optimizers and self._kind is Kind.LOCAL:
             self.unequal.add(name)
         else:
-            found = (
-                f"{h.info.dtype}{list(h.info.shape)} ({h.info.role}) on rank {h.cohort.ranks[0]}" for h in variants[:2]
-            )
-            advice = "Mark what differs between ranks with PerRank, or give it names of its own with Parts(rename=...)"
-            raise (UnshardableError if is_optimizers else CheckpointError)(
-                f"cannot save {format_name(name)}: it is {', but '.join(found)}, or is sharded in another way there. "
-                + ("Save with kind='local'" if is_optimizers else advice)
+            first, second = map(_describe, variants[:2])
+            text = f"cannot save {format_name(name)}: it is {first}, but {second}, or is sharded in another way there"
+            if is_optimizers:
+                raise UnshardableError(f"{text}. Save with kind='local'")
+            raise CheckpointError(
+                f"{text}. Mark what differs between ranks with PerRank, or give it names of its own with "
+                "Parts(rename=...)"
             )
 
     def _assign_alike(self, name: Name, holders: list[_Holder]) -> int:
@@ -163,16 +165,19 @@ class _Assigner:
             groups = self._replica_groups(name, info, everything.take(full))
             ranks = everything.ranks[full]
             if self._kind is Kind.SHARDED and name not in self.differing:
-                rows = full[best_of_groups(groups, ranks if info.role in _FROM_LOWEST else self.load[ranks])]
+                costs = ranks if info.role in _FROM_LOWEST else self.load[ranks]
+                rows = full[best_of_groups(groups, costs)]
             elif info.nbytes or name not in self.differing:  # an empty variant needs rows, to say whose it is
                 rows = full
         table = everything.take(rows)
         self.load += np.bincount(table.ranks, table.sizes.prod(axis=1) * info.itemsize, len(self.load)).astype(np.int64)
         chosen = np.zeros(len(everything.ranks), np.bool_)
-        start = 0
         chosen[rows] = True
+        start = 0
         for holder in holders:
-            holder.cohort.writes[:, holder.piece] = chosen[start : (start := start + len(holder.cohort.ranks))]
+            end = start + len(holder.cohort.ranks)
+            holder.cohort.writes[:, holder.piece] = chosen[start:end]
+            start = end
         packed = table.encode()
         if packed not in self._numbers:
             self._numbers[packed] = len(self.tables)
@@ -186,17 +191,24 @@ class _Assigner:
             groups = group_rows(rows)
             self._replicas[key] = groups, table.take(best_of_groups(groups, table.ranks)).tiles(info.shape)
         groups, is_whole = self._replicas[key]
-        if not is_whole:
-            is_optimizers = info.role == Role.ELEMENTWISE
-            if not (is_optimizers and self._kind is Kind.LOCAL):
-                raise (UnshardableError if is_optimizers else CheckpointError)(
-                    f"cannot save {format_name(name)}: the pieces on {name_ranks(table.ranks.tolist())} do not make up "
-                    f"a tensor of shape {info.shape}. Every rank that holds some of it must list it"
-                    + ". If they keep different state, save with kind='local'"
-                    * is_optimizers
-                )
+        if is_whole:
+            return groups
+        is_optimizers = info.role == Role.ELEMENTWISE
+        if is_optimizers and self._kind is Kind.LOCAL:
             self.unequal.add(name)
-        return groups
+            return groups
+        text = (
+            f"cannot save {format_name(name)}: the pieces on {name_ranks(table.ranks.tolist())} do not make up "
+            f"a tensor of shape {info.shape}. Every rank that holds some of it must list it"
+        )
+        if is_optimizers:
+            raise UnshardableError(f"{text}. If they keep different state, save with kind='local'")
+        raise CheckpointError(text)
+
+
+def _describe(holder: _Holder) -> str:
+    info = holder.info
+    return f"{info.dtype}{list(info.shape)} ({info.role}) on rank {holder.cohort.ranks[0]}"
 
 
 def _table(holders: list[_Holder]) -> Table:

@@ -16,8 +16,8 @@ from ckpt_service.protocol.coordinator.reporting.journal import Journal
 from ckpt_service.protocol.coordinator.saving.commits import Commits
 from ckpt_service.protocol.coordinator.saving.divergence import Divergence, Judgement
 from ckpt_service.protocol.coordinator.saving.planner import SavePlan
-from ckpt_service.protocol.coordinator.saving.receipts import TierSave
 from ckpt_service.protocol.coordinator.saving.snapshots import Snapshots
+from ckpt_service.protocol.coordinator.saving.tier_save import TierSave
 from ckpt_service.protocol.messages import Departure, LineageState, ReplicaAssignment, SaveRequest, Ticket, Tier
 from ckpt_service.results import CheckpointInfo
 from ckpt_service.storage.run import Attempt, Run, Snapshot, Standings, Writer, drop_in
@@ -54,12 +54,11 @@ class Saves:
             lambda one: listener(one.request, Tier.MEMORY, one.result),
         )
         self.divergence = Divergence(settings.check_finite, self._last_good_index)
+        self._floor = 0
+        self._base: Position | None = None
         if lineage:
             self._floor = lineage.floor
             self._base = lineage.base
-        else:
-            self._floor = 0
-            self._base = None
         self._origins: dict[Position, Position] = {}  # of checkpoints that are made from snapshots
         self._survey: tuple[Position, asyncio.Future[list[Snapshot]]] | None = None
         self.last_began = now()
@@ -82,7 +81,9 @@ class Saves:
 
     def moved_head(self, target: Position | None) -> None:
         """Note that a head was recorded. Of the snapshots before it, only its target leads to the present."""
-        self._floor, self._base, self.last_began = self.writer.sequence, target, now()
+        self._floor = self.writer.sequence
+        self._base = target
+        self.last_began = now()
 
     def is_current(self, snapshot: Snapshot) -> bool:
         position = snapshot.attempt.position
@@ -117,7 +118,8 @@ class Saves:
             raise generation.ended
         if judgement.diverged and not request.durable:
             raise DivergedError(f"no snapshot is taken, since {divergence(request.step, judgement.diverged)}")
-        in_memory &= not judgement.diverged  # the last good one stays there
+        if judgement.diverged:
+            in_memory = False  # the last good one stays there
         if request.durable and not durable:
             self._listener(request, Tier.STORAGE, None)
         if not (durable or in_memory):
@@ -132,13 +134,12 @@ class Saves:
         stored_base = None
         if durable:
             self.last_began = now()
-            self.commits.begin(save := TierSave(attempt, request, plan, keepers, generation.number, now(), judgement))
-            base = None
+            save = TierSave(attempt, request, plan, keepers, generation.number, now(), judgement)
+            self.commits.begin(save)
             if save.base:
                 base = save.base.attempt.position
-            stored_base = None
-            if save.base and save.base.manifest:
-                stored_base = save.base.attempt
+                if save.base.manifest:
+                    stored_base = save.base.attempt
         for rank, why in generation.barriers.gone.items():
             self.rank_left(generation.number, rank, why)
         common = self.lineage, base, request.location, stored_base, judgement.diverged
@@ -209,7 +210,8 @@ class Saves:
     def _on_commit(self, save: TierSave) -> None:
         position = save.attempt.position
         if isinstance(save.result, CheckpointInfo) and save.result.is_good and position.sequence > self._floor:
-            self._floor, self._base = position.sequence - 1, self._origins.get(position)
+            self._floor = position.sequence - 1
+            self._base = self._origins.get(position)
         self._listener(save.request, Tier.STORAGE, save.result)
 
 

@@ -72,7 +72,9 @@ class Scores:
         wins = self._ranks_among_best(saves, offer)
         if wins and offer.streak:
             wins = await saves.has_caught_up()  # the next step brings another, so training need not wait for this one
-        return Ruling(wins, skips if offer.streak >= RUNNING_STREAK else 0)
+        if offer.streak < RUNNING_STREAK:
+            return Ruling(wins)
+        return Ruling(wins, skips)
 
     async def _absent(self, generation: Generation, found: _Round, boundary: int) -> set[int]:
         """Wait until all ranks have made their offers, or name some that will not."""

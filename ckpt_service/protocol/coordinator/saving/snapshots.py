@@ -19,7 +19,7 @@ from ckpt_service.format import Manifest, Position
 from ckpt_service.format.index import INDEX
 from ckpt_service.protocol import Patience, Peer, Settings, Tasks, Transport, is_set_within
 from ckpt_service.protocol.coordinator.reporting.journal import Journal
-from ckpt_service.protocol.coordinator.saving.receipts import TierSave
+from ckpt_service.protocol.coordinator.saving.tier_save import TierSave
 from ckpt_service.protocol.keeper.buffers import CacheInventory
 from ckpt_service.protocol.keeper.keeper import Keeper
 from ckpt_service.protocol.messages import ReplicaAssignment
@@ -89,11 +89,11 @@ class Snapshots:
         keep = None
         if self.newest:
             keep = self.newest.position
-        holders = [None if other is None else keepers[other] for other in replicas]
         timeout_s = self._patience.join_s()
-        assignments = [ReplicaAssignment(keep, holder, [], timeout_s) for holder in holders]
-        for load, other in zip(snapshot.plan.loads, replicas, strict=True):
+        assignments = [ReplicaAssignment(keep, None, [], timeout_s) for _ in replicas]
+        for rank, (load, other) in enumerate(zip(snapshot.plan.loads, replicas, strict=True)):
             if other is not None:
+                assignments[rank] = assignments[rank]._replace(replica_to=keepers[other])
                 assignments[other].incoming_bytes.append(load)
         self.taking = snapshot
         self._tasks.start(self._see_through(snapshot, list(filter(None, (keepers[0], assignments[0].replica_to)))))
@@ -168,10 +168,11 @@ class Snapshots:
             await asyncio.gather(*(keeper.ask(Keeper.keep_metadata, manifest, index) for keeper in keepers))
             if self.taking is not snapshot:
                 raise ServiceError("its group had ended")
-            self.newest, snapshot.result = manifest, manifest.info(Snapshot.path_of(snapshot.attempt))
+            snapshot.result = manifest.info(Snapshot.path_of(snapshot.attempt))
+            self.newest = manifest
         except Exception as error:
             snapshot.fail("snapshot", error)
-        snapshot.settled.set()
+        snapshot.settle()
         self._on_settled(snapshot)
         if not isinstance(snapshot.result, CheckpointError) and self._swept_generation < snapshot.generation:
             self._swept_generation = snapshot.generation

@@ -1,0 +1,40 @@
+"""What a rank tells the plug-in or the launcher that has opened it."""
+
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from typing import NamedTuple
+
+from ckpt_service.format import Saved
+from ckpt_service.results import CheckpointInfo, Restored
+
+
+class OwnSave(NamedTuple):
+    """A save of this very run, all of which has been restored as it was saved."""
+
+    metrics: dict[str, float]
+    checkpoint: CheckpointInfo | None  # None for a snapshot
+
+
+class Hooks:
+    """Each is called on the training thread of every rank, at the same point of the loop."""
+
+    # Whether the plug-in calls `before_optimizer_step` for its framework, so that no step can go unseen.
+    announces_optimizer_steps = False
+
+    def on_commit(self, checkpoint: CheckpointInfo) -> None:
+        """Act on a commit, in the order saved. It needs `Settings.announces_commits`."""
+
+    def planning(self, saved: Saved, rank: int, undo: ExitStack) -> AbstractContextManager[None]:
+        """Fit the state to a checkpoint while all of it is planned for. `undo` runs unless that one is then written."""
+        return nullcontext()
+
+    def on_restore(self, restored: Restored, own: OwnSave | None) -> None:
+        """Act on a restore, whether the loop or an operator asked for it."""
+
+    def on_pause(self) -> None:
+        """Leave the loop, since the job's driver is about to change the group."""
+
+    def before_close(self) -> None:
+        """Do what is left while the services still run. A job that is failing skips this."""
+
+    def after_close(self) -> None:
+        """Undo what the plug-in has changed in its framework, however the job has ended."""
