@@ -37,19 +37,8 @@ from ckpt_service.protocol import Settings, Tasks, call_spacing_s, in_process
 from ckpt_service.protocol.coordinator.coordinator import Coordinator
 from ckpt_service.protocol.keeper.gathering import Gathering
 from ckpt_service.protocol.keeper.keeper import HEARTBEAT_S
-from ckpt_service.protocol.messages import (
-    Call,
-    Caller,
-    RankInfo,
-    RankInventory,
-    RankProgress,
-    Receipt,
-    Resend,
-    SaveJoin,
-    SaveRequest,
-    StretchStart,
-    Tier,
-)
+from ckpt_service.protocol.messages.job import Call, Caller, RankInfo, RankProgress, Resend, StretchStart
+from ckpt_service.protocol.messages.saving import RankInventory, Receipt, SaveJoin, SaveRequest, Tier
 from ckpt_service.protocol.names import keepers_of, new_coordinator
 from ckpt_service.rank.saving.states import SaveState
 from ckpt_service.state.describer import Describer

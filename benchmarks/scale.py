@@ -30,7 +30,7 @@ from ckpt_service.format.envelope import checksum_of, pack
 from ckpt_service.format.manifest import MANIFEST, Kind, Manifest, Position
 from ckpt_service.format.part import RankPart, part_name, piece_key
 from ckpt_service.memory.arena import BUFFER_BYTES
-from ckpt_service.protocol.messages import RankInventory, Receipt, SaveRequest
+from ckpt_service.protocol.messages.saving import RankInventory, Receipt, SaveRequest
 from ckpt_service.state.describer import Describer
 from ckpt_service.storage.run.checkpoint import Checkpoint
 from ckpt_service.storage.run.run import Attempt, Run

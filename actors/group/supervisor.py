@@ -19,7 +19,7 @@ from ckpt_service.actors.runtime import cluster
 from ckpt_service.errors import CheckpointError, as_checkpoint_error
 from ckpt_service.protocol import P, Retry, Stop, T, Transport, names
 from ckpt_service.protocol.coordinator.coordinator import Coordinator
-from ckpt_service.protocol.messages import Caller, LineageState
+from ckpt_service.protocol.messages.job import Caller, LineageState
 from ckpt_service.rank.connections.session import start_coordinator
 from ckpt_service.rank.control import signals
 from ckpt_service.results import Recovery, Restored

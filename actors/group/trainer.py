@@ -28,7 +28,7 @@ from ckpt_service.errors import CheckpointError, ServiceError, as_checkpoint_err
 from ckpt_service.options import Source, as_metrics
 from ckpt_service.protocol import P, Settings
 from ckpt_service.protocol.coordinator.coordinator import Coordinator
-from ckpt_service.protocol.messages import Caller, LineageState
+from ckpt_service.protocol.messages.job import Caller, LineageState
 from ckpt_service.protocol.processes import BLOCKED
 from ckpt_service.rank.checkpointer import PendingSave
 from ckpt_service.rank.connections.group_timeout import GroupTimeout

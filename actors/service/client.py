@@ -13,7 +13,7 @@ from ckpt_service.format import Kind
 from ckpt_service.options import SourceLike, as_source, chosen_step, seconds
 from ckpt_service.protocol import MARGIN_S, Cluster, Host, Method, P, Peer, T, Transport, names
 from ckpt_service.protocol.coordinator.coordinator import Coordinator
-from ckpt_service.protocol.messages import Action
+from ckpt_service.protocol.messages.commands import Action
 from ckpt_service.protocol.network import answers
 from ckpt_service.results import CheckpointInfo, Restored, RunStatus
 from ckpt_service.storage.stores import Location

@@ -12,7 +12,7 @@ from ckpt_service.errors import CheckpointError, MissingError, StorageError
 from ckpt_service.format import Attempt, Manifest
 from ckpt_service.protocol import Transport
 from ckpt_service.protocol.keeper.keeper import Keeper
-from ckpt_service.protocol.messages import Tier
+from ckpt_service.protocol.messages.saving import Tier
 from ckpt_service.rank.restoring.snapshot_store import SnapshotStore
 from ckpt_service.storage.run import LAPSE_S, Purpose, Run, Snapshot
 from ckpt_service.storage.run.checkpoint import Checkpoint

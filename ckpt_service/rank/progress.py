@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from ckpt_service.protocol.coordinator.coordinator import Coordinator
-from ckpt_service.protocol.messages import RankProgress, StretchStart
+from ckpt_service.protocol.messages.job import RankProgress, StretchStart
 from ckpt_service.rank.connections.session import Session
 from ckpt_service.rank.control.boundaries import Boundaries
 from ckpt_service.rank.saving.cost import SaveCost

@@ -10,7 +10,9 @@ from ckpt_service.format import Kind
 from ckpt_service.options import Schedule, Source, SourceLike, as_source, chosen_step, state_keys, whole_number
 from ckpt_service.protocol import Settings, Transport
 from ckpt_service.protocol.lifecycle import StateMachine
-from ckpt_service.protocol.messages import Action, Command, RestoreRequest, SaveRequest
+from ckpt_service.protocol.messages.commands import Action, Command
+from ckpt_service.protocol.messages.restoring import RestoreRequest
+from ckpt_service.protocol.messages.saving import SaveRequest
 from ckpt_service.rank.connections.mailbox import Group
 from ckpt_service.rank.connections.rendezvous import open_session
 from ckpt_service.rank.connections.session import Session

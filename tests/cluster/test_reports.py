@@ -22,7 +22,7 @@ from ckpt_service.protocol import names
 from ckpt_service.protocol.coordinator.saving.planner import SavePlan
 from ckpt_service.protocol.coordinator.saving.states import TierState
 from ckpt_service.protocol.coordinator.saving.tier_save import TierSave
-from ckpt_service.protocol.messages import Receipt, SaveRequest
+from ckpt_service.protocol.messages.saving import Receipt, SaveRequest
 from ckpt_service.protocol.transport import Retry
 from ckpt_service.storage.run.run import Attempt
 from tests.support.cluster.elastic import Tally, check_samples, pid_of, training

@@ -9,7 +9,7 @@ import pytest
 from ckpt_service import TrainerGroup, connect
 from ckpt_service.protocol import names
 from ckpt_service.protocol.coordinator.generation import Generation
-from ckpt_service.protocol.messages import RankProgress
+from ckpt_service.protocol.messages.job import RankProgress
 from ckpt_service.protocol.patience import Patience
 from ckpt_service.protocol.settings import Settings
 from tests.support.cluster.nodes import actor_named, crash

@@ -9,7 +9,7 @@ import torch
 from ckpt_service import PendingSave, PerRank, Staging
 from ckpt_service.format.manifest import Kind
 from ckpt_service.protocol.in_process import InProcessTransport
-from ckpt_service.protocol.messages import Caller
+from ckpt_service.protocol.messages.job import Caller
 from ckpt_service.protocol.settings import Settings
 from ckpt_service.rank.connections.keeper_link import KeeperLink
 from ckpt_service.rank.connections.session import Session

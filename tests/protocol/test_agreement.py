@@ -13,7 +13,9 @@ from ckpt_service.protocol.coordinator.control.ballots import Ballots
 from ckpt_service.protocol.coordinator.control.commands import Commands
 from ckpt_service.protocol.coordinator.generation import Generation
 from ckpt_service.protocol.coordinator.reporting.journal import Journal
-from ckpt_service.protocol.messages import Action, Command, Departure, SaveRequest, Tier
+from ckpt_service.protocol.messages.commands import Action, Command
+from ckpt_service.protocol.messages.job import Departure
+from ckpt_service.protocol.messages.saving import SaveRequest, Tier
 from ckpt_service.protocol.patience import HeardTimeouts, Patience
 from ckpt_service.protocol.settings import Settings
 from ckpt_service.protocol.tasks import Tasks, now

@@ -10,7 +10,7 @@ from ckpt_service import Schedule, Staging, list_checkpoints, load
 from ckpt_service.format import Kind
 from ckpt_service.protocol import now
 from ckpt_service.protocol.keeper import pace
-from ckpt_service.protocol.messages import SaveRequest
+from ckpt_service.protocol.messages.saving import SaveRequest
 from ckpt_service.rank.saving import spread
 from ckpt_service.storage.stores import Location
 from tests.faults.job import Job

@@ -14,7 +14,8 @@ import torch
 from ckpt_service import CheckpointError, Keep, Schedule, load
 from ckpt_service.protocol.coordinator.reporting import recorder
 from ckpt_service.protocol.coordinator.reporting.journal import Journal
-from ckpt_service.protocol.messages import RankProgress, SaveRequest, StretchStart, Tier
+from ckpt_service.protocol.messages.job import RankProgress, StretchStart
+from ckpt_service.protocol.messages.saving import SaveRequest, Tier
 from ckpt_service.results import CheckpointInfo
 from ckpt_service.storage.run import Run
 from ckpt_service.storage.run.record import Ending, read_records

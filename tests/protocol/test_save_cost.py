@@ -10,7 +10,7 @@ from ckpt_service import CheckpointError, Schedule, list_checkpoints
 from ckpt_service.protocol import Settings, now
 from ckpt_service.protocol.coordinator.control.commands import Commands
 from ckpt_service.protocol.coordinator.reporting.journal import Journal
-from ckpt_service.protocol.messages import RankProgress
+from ckpt_service.protocol.messages.job import RankProgress
 from ckpt_service.rank.saving.cost import SaveCost
 from tests.support.clock import on_a_virtual_clock
 from tests.support.local import Checkpointer

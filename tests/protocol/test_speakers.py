@@ -11,7 +11,8 @@ from ckpt_service.errors import SilenceError
 from ckpt_service.protocol import Settings, in_process
 from ckpt_service.protocol.coordinator.coordinator import Coordinator
 from ckpt_service.protocol.keeper import gathering
-from ckpt_service.protocol.messages import Action, Caller
+from ckpt_service.protocol.messages.commands import Action
+from ckpt_service.protocol.messages.job import Caller
 from ckpt_service.rank.connections import together
 from ckpt_service.rank.connections.keeper_link import KeeperLink
 from ckpt_service.rank.connections.session import Session

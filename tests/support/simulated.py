@@ -5,7 +5,8 @@ import itertools
 
 from ckpt_service.protocol.coordinator.coordinator import Coordinator
 from ckpt_service.protocol.in_process import InProcessTransport
-from ckpt_service.protocol.messages import Caller, RankInfo, SaveJoin, Tier
+from ckpt_service.protocol.messages.job import Caller, RankInfo
+from ckpt_service.protocol.messages.saving import SaveJoin, Tier
 from ckpt_service.protocol.settings import Settings
 
 _serials = itertools.count()

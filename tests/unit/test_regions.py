@@ -19,7 +19,7 @@ from ckpt_service.format.layout import Entry, Role
 from ckpt_service.format.manifest import Kind
 from ckpt_service.format.part import data_name, part_name
 from ckpt_service.format.regions import Region, tile_exactly
-from ckpt_service.protocol.messages import Receipt, SaveRequest
+from ckpt_service.protocol.messages.saving import Receipt, SaveRequest
 from ckpt_service.state.pieces import Agreement, Changes, Description, Shard
 from ckpt_service.state.restore_plan import Read
 from ckpt_service.storage.run.checkpoint import Checkpoint

@@ -17,7 +17,7 @@ from ckpt_service import Source
 from ckpt_service.errors import MismatchError, StorageError
 from ckpt_service.interop.opening import open_saved
 from ckpt_service.protocol.coordinator.restoring.rings import seats_for
-from ckpt_service.protocol.messages import Inlet, Seat, Wants
+from ckpt_service.protocol.messages.restoring import Inlet, Seat, Wants
 from ckpt_service.protocol.network import LOOPBACK
 from ckpt_service.storage.run import Candidate
 from ckpt_service.storage.stores import Location

@@ -3,7 +3,7 @@
 from types import SimpleNamespace
 
 from ckpt_service import Schedule
-from ckpt_service.protocol.messages import Action, Command
+from ckpt_service.protocol.messages.commands import Action, Command
 from ckpt_service.rank.saving.metrics import RecentMetrics
 from ckpt_service.rank.saving.scheduler import Scheduler
 from ckpt_service.rank.saving.states import SaveState

@@ -13,7 +13,7 @@ from ckpt_service.options import Source
 from ckpt_service.progress import OnProgress
 from ckpt_service.protocol.coordinator.saving.planner import make_plan
 from ckpt_service.protocol.coordinator.saving.tier_save import assemble
-from ckpt_service.protocol.messages import RankInventory, Receipt, SaveRequest, ValueListing
+from ckpt_service.protocol.messages.saving import RankInventory, Receipt, SaveRequest, ValueListing
 from ckpt_service.results import CheckpointInfo
 from ckpt_service.state.pieces import dtype_named
 from ckpt_service.storage.run import Attempt, Run, Writer, choice

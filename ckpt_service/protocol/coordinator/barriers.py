@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from ckpt_service.errors import CheckpointError, ServiceError, as_checkpoint_error, name_ranks
 from ckpt_service.protocol import Limit, is_set_in_time
-from ckpt_service.protocol.messages import Departure
+from ckpt_service.protocol.messages.job import Departure
 
 T = TypeVar("T")
 

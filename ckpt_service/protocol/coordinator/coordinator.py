@@ -32,30 +32,20 @@ from ckpt_service.protocol.coordinator.saving.joins import Answer, Joins
 from ckpt_service.protocol.coordinator.saving.saves import Saves
 from ckpt_service.protocol.coordinator.saving.scores import Scores
 from ckpt_service.protocol.coordinator.saving.tier_save import TierSave
-from ckpt_service.protocol.messages import (
-    Action,
+from ckpt_service.protocol.messages.commands import Action, Command
+from ckpt_service.protocol.messages.job import (
     Call,
     Caller,
-    Command,
     Departure,
     JoinResult,
     LineageState,
-    Offer,
-    Phase,
-    PhaseReport,
     RankInfo,
     RankProgress,
-    Receipt,
     Reply,
     Resend,
-    RestoreRequest,
-    Ruling,
-    SaveJoin,
-    SaveRequest,
-    Ticket,
-    Tier,
-    Verdict,
 )
+from ckpt_service.protocol.messages.restoring import Phase, PhaseReport, RestoreRequest, Verdict
+from ckpt_service.protocol.messages.saving import Offer, Receipt, Ruling, SaveJoin, SaveRequest, Ticket, Tier
 from ckpt_service.results import CheckpointInfo, Recovery, Restored, RunStatus
 from ckpt_service.storage.run import Attempt, Candidate, Run, Snapshot, Standings, pointers
 from ckpt_service.storage.run.record import Ending

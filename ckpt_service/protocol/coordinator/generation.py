@@ -10,16 +10,8 @@ from ckpt_service.protocol.coordinator.barriers import Barriers
 from ckpt_service.protocol.coordinator.control.ballots import Ballots
 from ckpt_service.protocol.coordinator.saving.planner import SavePlan, differing_keys, make_plan
 from ckpt_service.protocol.coordinator.saving.snapshots import replica_ranks
-from ckpt_service.protocol.messages import (
-    Departure,
-    JoinResult,
-    Postponement,
-    RankInfo,
-    RankInventory,
-    RankProgress,
-    Speaker,
-    Ticket,
-)
+from ckpt_service.protocol.messages.job import Departure, JoinResult, RankInfo, RankProgress, Speaker
+from ckpt_service.protocol.messages.saving import Postponement, RankInventory, Ticket
 
 
 class Generation:

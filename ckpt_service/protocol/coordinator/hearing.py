@@ -4,7 +4,7 @@ import asyncio
 
 from ckpt_service.errors import as_checkpoint_error
 from ckpt_service.protocol import Service, Tasks
-from ckpt_service.protocol.messages import Call, Reply
+from ckpt_service.protocol.messages.job import Call, Reply
 
 
 async def first_replies(service: Service, calls: list[Call], tasks: Tasks) -> dict[int, Reply]:

@@ -11,7 +11,7 @@ from ckpt_service.protocol import Settings
 from ckpt_service.protocol.coordinator.reporting.journal import Journal
 from ckpt_service.protocol.coordinator.reporting.takeover import warn_if_live
 from ckpt_service.protocol.lifecycle import StateMachine
-from ckpt_service.protocol.messages import LineageState, RankInfo
+from ckpt_service.protocol.messages.job import LineageState, RankInfo
 from ckpt_service.storage.run import Claim, Run, Writer, choice
 
 # Enough that requests to storage which hang leave some for planning.

@@ -11,7 +11,8 @@ from dataclasses import dataclass, field, replace
 
 from ckpt_service.errors import SilenceError, as_checkpoint_error
 from ckpt_service.protocol import MARGIN_S, Settings, Tasks, Transport
-from ckpt_service.protocol.messages import Call, KeeperListener, Reply
+from ckpt_service.protocol.messages.job import Call, Reply
+from ckpt_service.protocol.messages.saving import KeeperListener
 
 # How long a call waits for those of the node's other ranks. The last rank's call never waits.
 GATHER_S = 0.1

@@ -20,7 +20,8 @@ from ckpt_service.protocol.keeper.gathering import Gathering
 from ckpt_service.protocol.keeper.holder import Holder
 from ckpt_service.protocol.keeper.pace import Pace
 from ckpt_service.protocol.keeper.uploads import FEW_THREADS, IncomingSave, Replica, Target, TierUpload, Uploader, on
-from ckpt_service.protocol.messages import Call, Caller, KeeperListener, Receipt, Reply, Staged, Ticket, Tier
+from ckpt_service.protocol.messages.job import Call, Caller, Reply
+from ckpt_service.protocol.messages.saving import KeeperListener, Receipt, Staged, Ticket, Tier
 from ckpt_service.protocol.processes import Process
 from ckpt_service.storage.run import Attempt, Claim
 

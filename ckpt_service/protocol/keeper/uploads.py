@@ -18,7 +18,7 @@ from ckpt_service.protocol import Peer, Settings, Transport
 from ckpt_service.protocol.keeper.base_check import BaseCheck
 from ckpt_service.protocol.keeper.buffers import SnapshotCache
 from ckpt_service.protocol.keeper.pace import Pace
-from ckpt_service.protocol.messages import Receipt, Staged, Ticket, Tier
+from ckpt_service.protocol.messages.saving import Receipt, Staged, Ticket, Tier
 from ckpt_service.storage.run import Attempt, Claim, Run, Writer
 from ckpt_service.storage.stores import THREADS, Location
 

@@ -18,7 +18,8 @@ from ckpt_service.format.part import RankPart
 from ckpt_service.memory.arena import Arena
 from ckpt_service.protocol import MARGIN_S, Patience, Peer, Settings, Stop, Transport, names
 from ckpt_service.protocol.keeper.keeper import Keeper
-from ckpt_service.protocol.messages import Caller, Ticket, Tier
+from ckpt_service.protocol.messages.job import Caller
+from ckpt_service.protocol.messages.saving import Ticket, Tier
 from ckpt_service.protocol.processes import Process
 from ckpt_service.rank.connections.custody import Custody
 from ckpt_service.storage.run import Claim

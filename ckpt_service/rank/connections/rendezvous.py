@@ -9,7 +9,7 @@ from typing import Any
 
 from ckpt_service.errors import CheckpointError, GoneError, name_ranks
 from ckpt_service.protocol import MARGIN_S, TOKEN_VARIABLE, Cluster, Host, Patience, Settings, Transport, names
-from ckpt_service.protocol.messages import Caller
+from ckpt_service.protocol.messages.job import Caller
 from ckpt_service.protocol.network import LOOPBACK, address_towards, host_identity, split_address
 from ckpt_service.rank.connections import handover
 from ckpt_service.rank.connections.custody import Custody

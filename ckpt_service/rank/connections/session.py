@@ -12,17 +12,10 @@ from ckpt_service.format.blocks import block_bytes_for
 from ckpt_service.memory.arena import arena_sizes
 from ckpt_service.protocol import MARGIN_S, Patience, Peer, Retry, Settings, Stop, Transport
 from ckpt_service.protocol.coordinator.coordinator import Coordinator
-from ckpt_service.protocol.messages import (
-    Caller,
-    Command,
-    Departure,
-    JoinResult,
-    LineageState,
-    PhaseReport,
-    RankInfo,
-    Speaker,
-    Ticket,
-)
+from ckpt_service.protocol.messages.commands import Command
+from ckpt_service.protocol.messages.job import Caller, Departure, JoinResult, LineageState, RankInfo, Speaker
+from ckpt_service.protocol.messages.restoring import PhaseReport
+from ckpt_service.protocol.messages.saving import Ticket
 from ckpt_service.rank.connections.keeper_link import KeeperLink
 from ckpt_service.storage.run import Claim
 

@@ -14,7 +14,7 @@ from ckpt_service.errors import CheckpointError, as_checkpoint_error
 from ckpt_service.protocol import Method, P, T
 from ckpt_service.protocol.coordinator.coordinator import Coordinator
 from ckpt_service.protocol.keeper.keeper import Keeper
-from ckpt_service.protocol.messages import Call, Reply, Speaker
+from ckpt_service.protocol.messages.job import Call, Reply, Speaker
 from ckpt_service.rank.connections.session import Session
 
 # A rank that waits asks its speaker this often whether it is there, and gives it as long to answer.

@@ -6,7 +6,7 @@ import time
 from typing import NamedTuple
 
 from ckpt_service.errors import CheckpointError, ServiceError, as_checkpoint_error
-from ckpt_service.protocol.messages import Command
+from ckpt_service.protocol.messages.commands import Command
 
 
 class Vote(NamedTuple):

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 from ckpt_service.errors import CheckpointError, DivergedError, ServiceError, as_checkpoint_error
 from ckpt_service.format import Kind
 from ckpt_service.protocol.coordinator.coordinator import Coordinator
-from ckpt_service.protocol.messages import Action, Command, SaveRequest
+from ckpt_service.protocol.messages.commands import Action, Command
+from ckpt_service.protocol.messages.saving import SaveRequest
 from ckpt_service.rank.connections.session import Session
 from ckpt_service.rank.connections.together import call_together
 from ckpt_service.rank.control import signals

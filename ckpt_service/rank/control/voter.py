@@ -12,7 +12,8 @@ from contextlib import suppress
 from ckpt_service.errors import ServiceError, as_checkpoint_error
 from ckpt_service.protocol import call_spacing_s
 from ckpt_service.protocol.coordinator.coordinator import Coordinator
-from ckpt_service.protocol.messages import Command, RankProgress, Resend
+from ckpt_service.protocol.messages.commands import Command
+from ckpt_service.protocol.messages.job import RankProgress, Resend
 from ckpt_service.rank.connections.session import Session
 from ckpt_service.rank.connections.together import call_together
 from ckpt_service.rank.control.boundaries import Boundaries, Vote

@@ -20,7 +20,8 @@ from ckpt_service.errors import (
 from ckpt_service.format import Manifest, Name, Saved, format_name
 from ckpt_service.interop.opening import open_saved
 from ckpt_service.protocol.coordinator.coordinator import Coordinator
-from ckpt_service.protocol.messages import Leftover, Phase, PhaseReport, Tier, Verdict, Wants
+from ckpt_service.protocol.messages.restoring import Leftover, Phase, PhaseReport, Verdict, Wants
+from ckpt_service.protocol.messages.saving import Tier
 from ckpt_service.protocol.network import LOOPBACK
 from ckpt_service.rank.connections.session import Session
 from ckpt_service.rank.hooks import Hooks, OwnSave

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 
 from ckpt_service.format import Name
 from ckpt_service.protocol.coordinator.coordinator import Coordinator
-from ckpt_service.protocol.messages import RestoreRequest
+from ckpt_service.protocol.messages.restoring import RestoreRequest
 from ckpt_service.rank.connections.session import Session
 from ckpt_service.rank.hooks import Hooks
 from ckpt_service.rank.restoring.attempt import Outcome, RestoreAttempt, Target

@@ -113,7 +113,7 @@ class SnapshotStore(Store):
             if arena := self._arenas.popitem()[1]:
                 arena.close()
 
-    def _refuse(self, *_: Any) -> NoReturn:
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise CheckpointError("a snapshot can only be read")
 
     put = _refuse

@@ -6,7 +6,8 @@ from dataclasses import replace
 
 from ckpt_service.errors import CheckpointError, ServiceError, as_checkpoint_error
 from ckpt_service.protocol.coordinator.coordinator import Coordinator
-from ckpt_service.protocol.messages import Postponement, RankInventory, Resend, SaveJoin, SaveRequest, Ticket
+from ckpt_service.protocol.messages.job import Resend
+from ckpt_service.protocol.messages.saving import Postponement, RankInventory, SaveJoin, SaveRequest, Ticket
 from ckpt_service.rank.connections.keeper_link import KeeperLink
 from ckpt_service.rank.connections.session import Session
 from ckpt_service.rank.connections.together import call_together

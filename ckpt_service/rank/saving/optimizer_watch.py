@@ -99,7 +99,7 @@ class OptimizerWatch:
 
     def _keys_by_optimizer(self) -> dict[int, str]:
         """Give the state key of each listed optimizer and of those inside it, by its id."""
-        keys = {}
+        keys: dict[int, str] = {}
         for key, value in Members(self._state).items():
             if isinstance(value, PerRank):
                 value = value.value

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from ckpt_service.format import Name, Role
 from ckpt_service.format.regions import Mask
-from ckpt_service.protocol.messages import SaveRequest
+from ckpt_service.protocol.messages.saving import SaveRequest
 from ckpt_service.state.pieces import Changes, Piece
 from ckpt_service.transfer.save.boundary import Boundary
 

@@ -31,7 +31,7 @@ from ckpt_service.protocol import Peer, Retry
 from ckpt_service.protocol.coordinator.coordinator import Coordinator
 from ckpt_service.protocol.keeper.keeper import Keeper
 from ckpt_service.protocol.lifecycle import Lifecycle
-from ckpt_service.protocol.messages import Postponement, SaveRequest, Ticket, Tier
+from ckpt_service.protocol.messages.saving import Postponement, SaveRequest, Ticket, Tier
 from ckpt_service.rank.connections.keeper_link import KeeperSink
 from ckpt_service.rank.connections.session import Session
 from ckpt_service.rank.connections.together import send_together

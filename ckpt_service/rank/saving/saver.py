@@ -12,7 +12,7 @@ import numpy as np
 from ckpt_service.errors import CheckpointError, UnshardableError, abbreviate, as_checkpoint_error
 from ckpt_service.format import Kind, format_name
 from ckpt_service.format.regions import Mask
-from ckpt_service.protocol.messages import SaveRequest
+from ckpt_service.protocol.messages.saving import SaveRequest
 from ckpt_service.rank.connections.session import Session
 from ckpt_service.rank.control.boundaries import Boundaries
 from ckpt_service.rank.saving.accumulation import Accumulation

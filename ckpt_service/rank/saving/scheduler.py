@@ -15,7 +15,8 @@ from typing import Any
 from ckpt_service.errors import CheckpointError, SpoiledError, UnshardableError
 from ckpt_service.format import Kind, Origin
 from ckpt_service.options import Schedule
-from ckpt_service.protocol.messages import Action, Command, SaveRequest
+from ckpt_service.protocol.messages.commands import Action, Command
+from ckpt_service.protocol.messages.saving import SaveRequest
 from ckpt_service.rank.saving.save_job import SaveJob
 from ckpt_service.rank.saving.saver import Saver
 from ckpt_service.rank.saving.states import Notice, SaveState

@@ -7,7 +7,7 @@ from typing import Any
 from ckpt_service.errors import CheckpointError
 from ckpt_service.options import as_metrics
 from ckpt_service.protocol.coordinator.coordinator import Coordinator
-from ckpt_service.protocol.messages import Offer
+from ckpt_service.protocol.messages.saving import Offer
 from ckpt_service.rank.connections.session import Session
 from ckpt_service.rank.connections.together import call_together
 from ckpt_service.rank.control.boundaries import Boundaries

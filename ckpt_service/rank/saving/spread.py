@@ -4,7 +4,7 @@ import math
 import time
 
 from ckpt_service.options import Schedule
-from ckpt_service.protocol.messages import SaveRequest
+from ckpt_service.protocol.messages.saving import SaveRequest
 
 SPREAD_S = 5.0
 

@@ -12,7 +12,7 @@ import time
 from collections.abc import Mapping
 from contextlib import suppress
 
-from ckpt_service.protocol.messages import Inlet
+from ckpt_service.protocol.messages.restoring import Inlet
 from ckpt_service.protocol.network import listen_at
 
 # All ranks link up at once, just after a barrier.

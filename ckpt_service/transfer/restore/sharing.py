@@ -12,7 +12,7 @@ from xxhash import xxh3_64_intdigest
 
 from ckpt_service.format import Saved
 from ckpt_service.format.envelope import pack
-from ckpt_service.protocol.messages import Seat, Wants
+from ckpt_service.protocol.messages.restoring import Seat, Wants
 from ckpt_service.state.restore_plan import Read
 from ckpt_service.transfer.restore.fetch import run_fetches
 from ckpt_service.transfer.restore.links import LinkName, Links, Listener

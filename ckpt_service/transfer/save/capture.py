@@ -13,7 +13,7 @@ from ckpt_service.errors import CheckpointError, ServiceError, SpoiledError, abb
 from ckpt_service.format import Name, format_name
 from ckpt_service.format.part import RankPart
 from ckpt_service.format.regions import Mask
-from ckpt_service.protocol.messages import RankInventory, Staged, Ticket, Tier
+from ckpt_service.protocol.messages.saving import RankInventory, Staged, Ticket, Tier
 from ckpt_service.transfer.gpu import cuda
 from ckpt_service.transfer.host.pool import Pool
 from ckpt_service.transfer.save.boundary import Boundary

@@ -10,7 +10,7 @@ from ckpt_service.format import Name, Position
 from ckpt_service.format.blocks import Blocks, Hashes, mixed
 from ckpt_service.format.part import RankPart, piece_key
 from ckpt_service.format.regions import Mask
-from ckpt_service.protocol.messages import RankInventory, Ticket, Tier, ValueListing
+from ckpt_service.protocol.messages.saving import RankInventory, Ticket, Tier, ValueListing
 from ckpt_service.state.pieces import Agreement, Changes, Description
 from ckpt_service.transfer.gpu.kernels import ALIGNED_BYTES
 from ckpt_service.transfer.save.boundary import Boundary

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ckpt_service.format import Name, Role
 from ckpt_service.format.blocks import Hashes
-from ckpt_service.protocol.messages import Sightings
+from ckpt_service.protocol.messages.saving import Sightings
 from ckpt_service.state.pieces import Description, Finite
 from ckpt_service.transfer.save.boundary import Boundary, digests_of
 from ckpt_service.transfer.save.geometry import Geometry

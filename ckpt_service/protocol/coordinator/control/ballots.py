@@ -10,7 +10,7 @@ from typing import Any
 
 from ckpt_service.errors import CheckpointError, as_checkpoint_error, name_ranks
 from ckpt_service.protocol import Limit, is_set_in_time, is_set_within
-from ckpt_service.protocol.messages import Command
+from ckpt_service.protocol.messages.commands import Command
 
 
 @dataclass

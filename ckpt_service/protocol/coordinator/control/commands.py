@@ -24,7 +24,8 @@ from ckpt_service.protocol import Settings, T, Tasks, now
 from ckpt_service.protocol.coordinator.generation import Generation
 from ckpt_service.protocol.coordinator.reporting.journal import Journal
 from ckpt_service.protocol.coordinator.saving.saves import Saves
-from ckpt_service.protocol.messages import Action, Command, SaveRequest, Tier
+from ckpt_service.protocol.messages.commands import Action, Command
+from ckpt_service.protocol.messages.saving import SaveRequest, Tier
 from ckpt_service.results import CheckpointInfo, Restored
 from ckpt_service.storage.run import position_of
 from ckpt_service.storage.run.record import Ending

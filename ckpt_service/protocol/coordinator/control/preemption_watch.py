@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from ckpt_service.protocol import Settings, Transport
 from ckpt_service.protocol.coordinator.control.commands import Commands
-from ckpt_service.protocol.messages import Action
+from ckpt_service.protocol.messages.commands import Action
 
 
 class PreemptionWatch:

@@ -10,7 +10,8 @@ from typing import TypeVar
 from ckpt_service.errors import CheckpointError
 from ckpt_service.protocol import Tasks, is_set_within
 from ckpt_service.protocol.coordinator.reporting.journal import Journal
-from ckpt_service.protocol.messages import RankProgress, SaveRequest, Tier
+from ckpt_service.protocol.messages.job import RankProgress
+from ckpt_service.protocol.messages.saving import SaveRequest, Tier
 from ckpt_service.results import CheckpointInfo
 from ckpt_service.storage.run import Run
 from ckpt_service.storage.run.record import (

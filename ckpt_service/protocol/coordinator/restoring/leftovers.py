@@ -1,7 +1,7 @@
 """Checking the ranks of a restore as a whole: finding what the checkpoint has and none of them takes."""
 
 from ckpt_service.errors import MismatchError, abbreviate
-from ckpt_service.protocol.messages import Leftover, PhaseReport
+from ckpt_service.protocol.messages.restoring import Leftover, PhaseReport
 from ckpt_service.storage.run import Candidate
 
 

@@ -19,7 +19,7 @@ from ckpt_service.protocol.coordinator.restoring.leftovers import judge_leftover
 from ckpt_service.protocol.coordinator.restoring.rings import seats_for
 from ckpt_service.protocol.coordinator.saving.saves import Saves
 from ckpt_service.protocol.coordinator.saving.tier_save import TierSave
-from ckpt_service.protocol.messages import Phase, PhaseReport, RestoreRequest, Seat, Verdict
+from ckpt_service.protocol.messages.restoring import Phase, PhaseReport, RestoreRequest, Seat, Verdict
 from ckpt_service.storage.run import LAPSE_S, Attempt, Candidate, Purpose, Run, Snapshot, choice, holds
 from ckpt_service.storage.run.holds import Hold
 from ckpt_service.storage.run.standing import mark_damage

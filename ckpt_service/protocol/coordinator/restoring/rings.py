@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ckpt_service.protocol.messages import Seat, Wants
+from ckpt_service.protocol.messages.restoring import Seat, Wants
 
 # The last rank waits for a hop through each of the others, and must not take that for silence.
 MAX_RING = 512

@@ -10,7 +10,7 @@ from ckpt_service.format.index import encode_index
 from ckpt_service.format.manifest import Base
 from ckpt_service.protocol.coordinator.saving.divergence import Judgement
 from ckpt_service.protocol.coordinator.saving.planner import SavePlan
-from ckpt_service.protocol.messages import Receipt, SaveRequest
+from ckpt_service.protocol.messages.saving import Receipt, SaveRequest
 from ckpt_service.storage.run import Attempt
 
 

@@ -12,7 +12,7 @@ from ckpt_service.format import Manifest
 from ckpt_service.protocol import Settings
 from ckpt_service.protocol.coordinator.reporting.journal import Journal
 from ckpt_service.protocol.coordinator.saving.tier_save import TierSave
-from ckpt_service.protocol.messages import Receipt
+from ckpt_service.protocol.messages.saving import Receipt
 
 # Below this, nothing is worth a hint.
 _HINT_BYTES = 64 << 10

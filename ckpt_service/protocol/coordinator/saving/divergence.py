@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ckpt_service.format import Name, TensorInfo, format_name
 from ckpt_service.format.index import Findings, Index, decode_layout
 from ckpt_service.format.layout import Layout
-from ckpt_service.protocol.messages import Sightings
+from ckpt_service.protocol.messages.saving import Sightings
 
 # A manifest names this many of the tensors.
 NAMED = 5

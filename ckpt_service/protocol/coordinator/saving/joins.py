@@ -7,7 +7,8 @@ from collections.abc import Awaitable, Callable
 from ckpt_service.errors import CheckpointError, ServiceError
 from ckpt_service.protocol.coordinator.generation import Generation
 from ckpt_service.protocol.coordinator.saving.saves import Listener
-from ckpt_service.protocol.messages import Postponement, RankInventory, Resend, SaveJoin, SaveRequest, Ticket, Tier
+from ckpt_service.protocol.messages.job import Resend
+from ckpt_service.protocol.messages.saving import Postponement, RankInventory, SaveJoin, SaveRequest, Ticket, Tier
 
 # Begins the save, from each rank's request or error. It gives the ranks' tickets, or None if the save is deferred.
 Begin = Callable[[Generation, list[SaveRequest | CheckpointError]], Awaitable[list[Ticket] | None]]

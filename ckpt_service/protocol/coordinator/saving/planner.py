@@ -22,7 +22,7 @@ from ckpt_service.format.layout import (
 )
 from ckpt_service.format.part import piece_key
 from ckpt_service.format.regions import Ints, Mask, best_of_groups, group_rows
-from ckpt_service.protocol.messages import RankInventory
+from ckpt_service.protocol.messages.saving import RankInventory
 
 # These are small, and so come from the lowest rank that has them.
 _FROM_LOWEST = (Role.BUFFER, Role.TRANSIENT, Role.SCALAR)

@@ -18,7 +18,8 @@ from ckpt_service.protocol.coordinator.saving.divergence import Divergence, Judg
 from ckpt_service.protocol.coordinator.saving.planner import SavePlan
 from ckpt_service.protocol.coordinator.saving.snapshots import Snapshots
 from ckpt_service.protocol.coordinator.saving.tier_save import TierSave
-from ckpt_service.protocol.messages import Departure, LineageState, ReplicaAssignment, SaveRequest, Ticket, Tier
+from ckpt_service.protocol.messages.job import Departure, LineageState
+from ckpt_service.protocol.messages.saving import ReplicaAssignment, SaveRequest, Ticket, Tier
 from ckpt_service.results import CheckpointInfo
 from ckpt_service.storage.run import Attempt, Run, Snapshot, Standings, Writer, drop_in
 from ckpt_service.storage.stores.location import Location

@@ -12,7 +12,7 @@ from ckpt_service.protocol import Settings, is_set_within, now
 from ckpt_service.protocol.coordinator.generation import Generation
 from ckpt_service.protocol.coordinator.reporting.journal import Journal
 from ckpt_service.protocol.coordinator.saving.saves import Saves
-from ckpt_service.protocol.messages import Offer, Ruling
+from ckpt_service.protocol.messages.saving import Offer, Ruling
 from ckpt_service.storage.run.retention import score_of
 
 # A score that has come at this many boundaries in a row is a running figure, such as the training loss.

@@ -22,7 +22,7 @@ from ckpt_service.protocol.coordinator.reporting.journal import Journal
 from ckpt_service.protocol.coordinator.saving.tier_save import TierSave
 from ckpt_service.protocol.keeper.buffers import CacheInventory
 from ckpt_service.protocol.keeper.keeper import Keeper
-from ckpt_service.protocol.messages import ReplicaAssignment
+from ckpt_service.protocol.messages.saving import ReplicaAssignment
 from ckpt_service.protocol.names import keeper_prefix
 from ckpt_service.storage.run import Attempt, Snapshot
 

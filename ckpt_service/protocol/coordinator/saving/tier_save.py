@@ -16,7 +16,7 @@ from ckpt_service.protocol.coordinator.saving.divergence import Judgement
 from ckpt_service.protocol.coordinator.saving.planner import SavePlan
 from ckpt_service.protocol.coordinator.saving.states import TRANSITIONS, TierState
 from ckpt_service.protocol.lifecycle import Lifecycle
-from ckpt_service.protocol.messages import Receipt, SaveRequest
+from ckpt_service.protocol.messages.saving import Receipt, SaveRequest
 from ckpt_service.results import CheckpointInfo
 from ckpt_service.storage.run import Attempt
 
