@@ -19,7 +19,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from ckpt_service.actors.group import placement, reach
 from ckpt_service.actors.group.trainer import Failure, Heartbeat, Launch, Trainer, run_on
-from ckpt_service.actors.runtime import cluster, internals
+from ckpt_service.actors.runtime import internals, liveness
 from ckpt_service.actors.runtime.transport import NAMESPACE, RayTransport, cause_of, wait_until_dead
 from ckpt_service.errors import CheckpointError, abbreviate
 from ckpt_service.protocol import names
@@ -88,7 +88,7 @@ class Fleet:
 
     @property
     def has_too_few_nodes(self) -> bool:
-        return cluster.head_answers() and placement.present_capacity(self.resources) < self.minimum
+        return liveness.head_answers() and placement.present_capacity(self.resources) < self.minimum
 
     @property
     def is_watched(self) -> bool:
@@ -103,8 +103,10 @@ class Fleet:
         gap_s = min(now - self._polled_at, _MAX_GAP_S)
         self._polled_at = now
         calls = {worker.call: worker for worker in self.workers if worker.call}
-        for call in ray.wait(list(calls), num_returns=len(calls), timeout=0)[0] if calls else ():
-            self._on_answer(calls[call], call)
+        if calls:
+            answered, _ = ray.wait(list(calls), num_returns=len(calls), timeout=0)
+            for call in answered:
+                self._on_answer(calls[call], call)
         is_due = now > self._beat_at + _BEAT_S
         if is_due:
             self._beat_at = now
@@ -118,7 +120,7 @@ class Fleet:
         self._drop_silent_hosts()
         if may_start and now > self._surveyed_at + _SURVEY_S:
             self._surveyed_at = now
-            if cluster.head_answers():
+            if liveness.head_answers():
                 self._survey()
         return gap_s
 
@@ -128,12 +130,19 @@ class Fleet:
         now = time.monotonic()
         ready = [worker for worker in self.workers if worker.location and worker.left_out_until <= now]
         ready.sort(key=lambda worker: (worker.is_draining, worker not in present, worker.bundle is None))
-        staying = sum(not worker.is_draining for worker in ready)
-        chosen = ready[: min(self.maximum, max(staying, self.minimum if with_draining else 0))]
+        size = sum(not worker.is_draining for worker in ready)
+        if with_draining:
+            size = max(size, self.minimum)
+        chosen = ready[: min(self.maximum, size)]
         kept = set(chosen)
         newcomers = [worker for worker in chosen if worker not in present]
-        ordered = [worker if worker in kept else newcomers.pop() if newcomers else None for worker in members]
-        return [worker for worker in (*ordered, *newcomers) if worker]
+        ordered = []
+        for worker in members:
+            if worker in kept:
+                ordered.append(worker)
+            elif newcomers:
+                ordered.append(newcomers.pop())
+        return ordered + newcomers
 
     def can_connect(self, chosen: Sequence[Worker], members: Sequence[Worker]) -> bool:
         """Check that the hosts of the `chosen` reach each other. Otherwise, leave some out of `best` for a while."""
@@ -163,8 +172,10 @@ class Fleet:
         surplus = sum(not worker.is_draining for worker in self.workers) - self.maximum - self._spares
         idle = set(self.workers) - set(members)
         for worker in [worker for worker in reversed(self.workers) if worker in idle and worker.bundle is None]:
-            if worker.is_draining or surplus > 0:
-                surplus -= not worker.is_draining
+            if worker.is_draining:
+                self.discard(worker, "was no longer needed")
+            elif surplus > 0:
+                surplus -= 1
                 self.discard(worker, "was no longer needed")
 
     def discard(self, worker: Worker, why: str) -> None:
@@ -172,7 +183,7 @@ class Fleet:
             worker.end = why
             self.last_end = why
             self.workers.remove(worker)
-            if not cluster.head_answers():
+            if not liveness.head_answers():
                 return
             ray.kill(worker.handle)
             if worker.beat and worker.beat.keeper:
@@ -237,7 +248,9 @@ class Fleet:
         coordinator = self._launch.coordinator
         settings = self._launch.settings
         ours = coordinator, names.keeper_prefix(settings.location.url, settings.has_memory_tier)
-        for name in internals.actor_names_on(node) if cluster.head_answers() else ():
+        if not liveness.head_answers():
+            return
+        for name in internals.actor_names_on(node):
             with suppress(ValueError):
                 if name.startswith(ours):
                     ray.kill(ray.get_actor(name, NAMESPACE))
@@ -264,21 +277,25 @@ class Fleet:
 
     def _start(self, bundle: int | None) -> None:
         resources = self.resources
+        runtime_env = None
+        if "GPU" in resources:
+            runtime_env = {"env_vars": placement.WORKER_ENV}
         options: Any = ray.remote(Trainer).options(
             num_cpus=resources.get("CPU", 0),
             num_gpus=resources.get("GPU", 0),
             memory=resources.get("memory"),
             resources={name: amount for name, amount in resources.items() if name not in ("CPU", "GPU", "memory")},
             max_concurrency=16,
-            runtime_env={"env_vars": placement.WORKER_ENV} if "GPU" in resources else None,
-            scheduling_strategy=(
-                "DEFAULT"
-                if bundle is None or not self._bundles
-                else PlacementGroupSchedulingStrategy(self._bundles, bundle)
-            ),
+            runtime_env=runtime_env,
+            scheduling_strategy=self._strategy_for(bundle),
         )
         handle = options.remote(self._launch.settings, self._launch.signals)
         self.workers.append(Worker(handle, bundle, run_on(handle, Trainer.prepare, self._launch)))
+
+    def _strategy_for(self, bundle: int | None) -> PlacementGroupSchedulingStrategy | str:
+        if bundle is None or not self._bundles:
+            return "DEFAULT"
+        return PlacementGroupSchedulingStrategy(self._bundles, bundle)
 
 
 def _by_host(workers: Sequence[Worker]) -> dict[str, list[Worker]]:

@@ -19,7 +19,7 @@ from ckpt_service.actors.group.fleet import Fleet, Limits
 from ckpt_service.actors.group.supervisor import OnProgress, Supervisor
 from ckpt_service.actors.group.trainer import Launch, Trainer
 from ckpt_service.actors.group.workers import LostError
-from ckpt_service.actors.runtime import cluster
+from ckpt_service.actors.runtime import liveness
 from ckpt_service.actors.runtime.transport import RayTransport
 from ckpt_service.errors import CheckpointError, as_checkpoint_error, is_failure
 from ckpt_service.format import Kind
@@ -105,7 +105,10 @@ class TrainerGroup:
         self._exit_watch = ExitWatch(self._close_at_exit)
         try:
             resources = placement.worker_resources(use_gpu, resources_per_worker)
-            is_private = self._transport.lease and self._transport.lease.cluster.is_private
+            connection = self._transport.connection
+            stops_on = None
+            if connection and connection.cluster.is_private:
+                stops_on = signals.unhandled(settings.signals, self._transport.is_own_handler)
             launch = Launch(
                 pickled,
                 [os.path.abspath(entry) for entry in sys.path],
@@ -116,7 +119,7 @@ class TrainerGroup:
                 backend,
                 collective_timeout_s,
                 resources.get("GPU", 0),
-                signals.unhandled(settings.signals, self._transport.is_own_handler) if is_private else None,
+                stops_on,
             )
             fleet = Fleet(launch, resources, self._sizes, spares, limits)
             supervisor = Supervisor(self._transport, launch, fleet, limits)
@@ -221,7 +224,10 @@ class TrainerGroup:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None = None, *_: object) -> None:
-        if is_failure(error) if error else kind is not None:
+        has_failed = kind is not None
+        if error:
+            has_failed = is_failure(error)
+        if has_failed:
             self._release(error)
         else:
             self.close()
@@ -268,11 +274,13 @@ class TrainerGroup:
 
     def _watch_ray(self, supervisor: Supervisor) -> None:
         """End the group if its head or the driver's node is lost, and leave Ray before that ends this process."""
+
+        def pause() -> bool:
+            return not futures.wait([supervisor.stop], 1).done
+
         with suppress(Exception):  # Ray was shut down
-            patience_s = cluster.head_patience_s() * 2 / 3  # a head with a store of its own may come back
-            watch = cluster.Watch(patience_s, patience_s)
-            while not (supervisor.fleet.loss or futures.wait([supervisor.stop], 1).done):
-                supervisor.fleet.loss = watch.check()
+            patience_s = liveness.head_patience_s() * 2 / 3  # a head with a store of its own may come back
+            supervisor.fleet.loss = liveness.wait_for_loss(patience_s, patience_s, pause)
         if supervisor.fleet.loss:
             supervisor.close()  # ends the waits of the thread that has the lock
             with self._lock:
@@ -328,8 +336,8 @@ def _pickle_task(task: Callable[[], Any]) -> bytes:
             f"the task must be a class, or a function that makes one, not an instance of {type(task).__name__}"
         )
     made = getattr(task, "func", task)
-    for method in ("setup", "step") if isinstance(made, type) else ():
-        if not callable(getattr(made, method, None)):
+    for method in ("setup", "step"):
+        if isinstance(made, type) and not callable(getattr(made, method, None)):
             raise CheckpointError(f"the task {made.__name__} has no {method}(self, ctx) method")
     try:
         return cloudpickle.dumps(task)

@@ -26,7 +26,6 @@ class Membership:
     """Build it on the training thread."""
 
     def __init__(self, location: WorkerLocation, backend: str | None, timeout_s: float) -> None:
-        self._backend = backend or ("gloo" if location.gpu is None else "nccl")
         self._timeout = timedelta(seconds=timeout_s)
         self._location = location
         self._store: dist.TCPStore | None = None
@@ -35,8 +34,10 @@ class Membership:
         self._generation = -1  # the last that it has begun to join
         if location.gpu is None:
             self.device = torch.device("cpu")
+            self._backend = backend or "gloo"
         else:
             self.device = torch.device("cuda", location.gpu)
+            self._backend = backend or "nccl"
         # Gloo would go by the host's name, which often resolves to loopback.
         if interface := sockets.interface_with(location.address):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
@@ -78,8 +79,10 @@ class Membership:
         # Libraries take LOCAL_RANK for the index of the GPU.
         if assignment.gpu is None:
             local_rank = assignment.local_rank
+            device_id = None
         else:
             local_rank = assignment.gpu
+            device_id = self.device
         env = {"RANK": assignment.rank, "WORLD_SIZE": assignment.world_size, "LOCAL_RANK": local_rank}
         env |= {"LOCAL_WORLD_SIZE": assignment.local_world_size, "MASTER_PORT": master[1]}
         os.environ.update({name: str(value) for name, value in env.items()}, MASTER_ADDR=master[0])
@@ -94,7 +97,7 @@ class Membership:
             rank=assignment.rank,
             world_size=assignment.world_size,
             timeout=self._timeout,
-            device_id=None if assignment.gpu is None else self.device,
+            device_id=device_id,
         )
         return dist.distributed_c10d._get_default_group()
 
@@ -110,7 +113,10 @@ class Membership:
             master = self._master
             if "nccl" in self._backend:
                 self._abort_groups()
-            sockets.cut_connections_to({*peers, *self.listeners.addresses, *([master] if master else ())})
+            addresses = {*peers, *self.listeners.addresses}
+            if master:
+                addresses.add(master)
+            sockets.cut_connections_to(addresses)
 
     def leave(self) -> None:
         """End the process group and free its memory, once nothing refers to the model any more."""

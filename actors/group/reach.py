@@ -34,7 +34,8 @@ class SilenceWatch:
             deadline = time.monotonic() + max(self._timeout_s - late_s, min(PROBE_S, self._timeout_s))
             while (reply := probe(host, 1)) is Reply.SILENT and time.monotonic() < deadline:
                 time.sleep(0.05)
-            time.sleep(0 if reply is Reply.SILENT else 1)  # before a busy host is asked again
+            if reply is not Reply.SILENT:
+                time.sleep(1)  # before a busy host is asked again
             outcome.set_result(reply is Reply.SILENT)
 
         outcome = futures.Future[bool]()
@@ -55,6 +56,7 @@ def hosts_to_leave_out(cuts: Iterable[tuple[str, str]], present: Collection[str]
     chosen = set()
     while left:
         counts = Counter(host for cut in left for host in cut)
-        chosen.add(worst := max(counts, key=lambda host: (host not in present, counts[host], host)))
+        worst = max(counts, key=lambda host: (host not in present, counts[host], host))
+        chosen.add(worst)
         left = {cut for cut in left if worst not in cut}
     return chosen

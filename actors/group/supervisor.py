@@ -15,7 +15,7 @@ from ckpt_service.actors.group import placement
 from ckpt_service.actors.group.fleet import Fleet, Limits, Worker
 from ckpt_service.actors.group.trainer import Heartbeat, Launch, Trained, Trainer
 from ckpt_service.actors.group.workers import LostError, Workers
-from ckpt_service.actors.runtime import cluster
+from ckpt_service.actors.runtime import liveness
 from ckpt_service.errors import CheckpointError, as_checkpoint_error
 from ckpt_service.protocol import P, Retry, Stop, T, Transport, names
 from ckpt_service.protocol.coordinator.coordinator import Coordinator
@@ -84,9 +84,10 @@ class Supervisor:
         """Pass on a request to stop, if there is one. While there is no group to save, its snapshot is stored."""
         is_signalled = any(beat.is_signalled for beat in self._beats())
         if self._wants_stop or is_signalled:
-            self.coordinator.tell(
-                Coordinator.request_stop, signals.received(self) or (signal.SIGTERM if is_signalled else None)
-            )
+            received = signals.received(self)
+            if is_signalled and not received:
+                received = signal.SIGTERM
+            self.coordinator.tell(Coordinator.request_stop, received)
             if not self._is_formed:
                 self._persist(None)
 
@@ -142,7 +143,8 @@ class Supervisor:
         enough_s = 0.0
         fleet.poll(may_start=False)
         while True:
-            count = len(best := fleet.best(self.workers.members, True))
+            best = fleet.best(self.workers.members, with_draining=True)
+            count = len(best)
             is_enough = count >= fleet.minimum and (count >= wanted or waited_s > enough_s + min(_EXTRAS_S, limit_s))
             if is_enough and fleet.can_connect(best, self.workers.members):
                 return
@@ -180,9 +182,10 @@ class Supervisor:
                     self._persist("it has given up")
                 with suppress(CheckpointError):
                     self.coordinator.tell(Coordinator.end_generation, self._caller(), "it was closed")
-                    replace(self.coordinator, retry=Retry.NEVER).call(
-                        Coordinator.finish, str(as_checkpoint_error(failure)) if failure else None
-                    )
+                    cause = None
+                    if failure:
+                        cause = str(as_checkpoint_error(failure))
+                    replace(self.coordinator, retry=Retry.NEVER).call(Coordinator.finish, cause)
         finally:
             with suppress(InvalidStateError):  # the watch on Ray closes it too
                 self.stop.set_result(None)
@@ -201,7 +204,7 @@ class Supervisor:
     def _is_connected(self) -> bool:
         """Wait until the head answers, or is known to be lost."""
         while ray.is_initialized() and not self.fleet.loss:
-            if cluster.head_answers():
+            if liveness.head_answers():
                 return True
             if self.stop.done():  # nothing watches any more
                 break
@@ -222,14 +225,17 @@ class Supervisor:
         def on_poll(gap_s: float) -> None:
             nonlocal steps, stuck_s, excused_s, paused_by
             beats = [worker.beat for worker in workers.members if worker.beat]
-            if (now := [beat.step for beat in beats]) != steps:
+            now = [beat.step for beat in beats]
+            if now != steps:
                 steps = now
                 stuck_s = 0.0
                 excused_s = 0.0
             elif any(beat.is_held_up for beat in beats) and excused_s < 2 * self._launch.settings.timeout_s:
                 excused_s += gap_s
-            elif (stuck_s := stuck_s + gap_s) > limit_s:
-                raise LostError(f"step {min(now) + 1} did not end within step_timeout_s={limit_s:g}")
+            else:
+                stuck_s += gap_s
+                if stuck_s > limit_s:
+                    raise LostError(f"step {min(now) + 1} did not end within step_timeout_s={limit_s:g}")
             # The command lapses with a coordinator that dies, and otherwise ends the call.
             if paused_by != self.coordinator.endpoint and self._should_change():
                 paused_by = self.coordinator.endpoint
@@ -293,7 +299,8 @@ class Supervisor:
                 step = self.step
             if self.step > self._furthest_step:
                 self._failures = 0
-            self._failures += not isinstance(error, _GrowthError)
+            if not isinstance(error, _GrowthError):
+                self._failures += 1
             self._furthest_step = max(self._furthest_step, self.step)
             if self._failures > self._limits.max_retries:
                 times = ""
@@ -338,9 +345,10 @@ class Supervisor:
         self.workers = workers
         try:
             workers.set_up(self._lineage.claim if self._lineage else None)
-            restored = (
-                workers.run(Trainer.recover) if recovering else workers.run(Trainer.restore, None, None, None, True)
-            )[0]
+            if recovering:
+                restored = workers.run(Trainer.recover)[0]
+            else:
+                restored = workers.run(Trainer.restore, None, None, None, True)[0]
         except BaseException:
             workers.is_broken = True
             raise
@@ -360,7 +368,8 @@ class Supervisor:
             try:
                 if why:
                     self.coordinator.call(Coordinator.end_generation, self._caller(), why)
-                self.coordinator.call(Coordinator.persist, self._lineage if self._is_lineage_final else None)
+                lineage = self._lineage if self._is_lineage_final else None
+                self.coordinator.call(Coordinator.persist, lineage)
             except CheckpointError as error:
                 log.warning("the newest snapshot could not be written to storage: %s", error)
             finally:

@@ -22,7 +22,7 @@ from ckpt_service.actors.group import reach
 from ckpt_service.actors.group.membership import Membership
 from ckpt_service.actors.group.placement import RankAssignment, WorkerLocation
 from ckpt_service.actors.group.sockets import Address
-from ckpt_service.actors.runtime.cluster import end_without_head
+from ckpt_service.actors.runtime.liveness import end_without_head
 from ckpt_service.actors.runtime.transport import RayTransport
 from ckpt_service.errors import CheckpointError, ServiceError, as_checkpoint_error
 from ckpt_service.options import Source, as_metrics
@@ -119,7 +119,10 @@ class Trainer(Hooks):
         multiprocessing.set_start_method("fork", force=True)
         if stops_on is not None:  # on a cluster of the user's, SIGTERM is how Ray ends a worker
             for number in settings.signals:  # the program has its own use for the others
-                signal.signal(number, signal.SIG_DFL if number in stops_on else lambda *_: None)
+                if number in stops_on:
+                    signal.signal(number, signal.SIG_DFL)
+                else:
+                    signal.signal(number, lambda *_: None)
             signals.watch(self, settings.signals, settings.signal_timeout_s, lambda _: False)
             # The node's mask would pass to each process that the task starts.
             self._thread.submit(signal.pthread_sigmask, signal.SIG_UNBLOCK, {*BLOCKED, *settings.signals})
@@ -142,7 +145,8 @@ class Trainer(Hooks):
 
     @property
     def is_saving(self) -> bool:
-        return bool((rank := getattr(self, "_rank", None)) and rank.saver.blocked_time.is_running)
+        rank = getattr(self, "_rank", None)
+        return bool(rank and rank.saver.blocked_time.is_running)
 
     @property
     def is_stranded(self) -> bool:
@@ -195,7 +199,8 @@ class Trainer(Hooks):
 
     def prepare(self, launch: Launch) -> WorkerLocation:
         """Do all that can be done before there is a group, so that a spare is warm."""
-        self._launch, location = launch, WorkerLocation.here(launch.gpus_per_worker)
+        location = WorkerLocation.here(launch.gpus_per_worker)
+        self._launch = launch
         sys.path[:0] = [entry for entry in launch.path if entry not in sys.path]
         if os.path.isdir(launch.folder):
             os.chdir(launch.folder)
@@ -302,13 +307,14 @@ class Trainer(Hooks):
     def save(self, kind: str, durable: bool = True) -> CheckpointInfo:
         """Save and wait. A durable save that is lost with the coordinator or a keeper is made again."""
         rank = self._rank
-        tries = _SAVE_TRIES if durable else 1
+        tries_left = _SAVE_TRIES
         with rank.saver.blocked_time.running():
             while True:
                 try:
                     info = PendingSave(rank.save(self._step, kind, self._metrics, durable), rank.saver).wait()
                 except ServiceError:
-                    if not (tries := tries - 1) or rank.session.stop.done():
+                    tries_left -= 1
+                    if not durable or not tries_left or rank.session.stop.done():
                         raise
                 else:
                     self._checkpoint = info if durable else None

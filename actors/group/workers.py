@@ -44,7 +44,8 @@ class Workers:
     def set_up(self, claim: Claim | None) -> None:
         first = self.members[0]
         (port,) = self._gather([run_on(first.handle, Trainer.listen, self.generation)])
-        master = first.location.address if first.location else "", port
+        address = first.location.address if first.location else ""
+        master = address, port
         calls = [
             run_on(worker.handle, Trainer.set_up, self.generation, assignment, master, claim)
             for worker, assignment in zip(self.members, self.assignments, strict=True)
@@ -91,8 +92,9 @@ class Workers:
                     beats.append(answer)
                     worker.beat = answer
             waited_s += self._fleet.poll(may_start=False)
-            for worker in calls.values() if waited_s > timeout_s else ():
-                self._fleet.discard(worker, f"was still stuck {timeout_s:g} s after its group was aborted")
+            if waited_s > timeout_s:
+                for worker in calls.values():
+                    self._fleet.discard(worker, f"was still stuck {timeout_s:g} s after its group was aborted")
             calls = {call: worker for call, worker in calls.items() if worker.end is None}
             # One that was still joining the group may have begun to wait since.
             if waited_s > aborted_s + _ABORT_AGAIN_S:
@@ -135,7 +137,8 @@ class Workers:
                     self._fleet.discard(self.members[rank], f"lost its GPU: {summary}")
                 elif isinstance(result, Failure):
                     if not failures:
-                        deadline = time.monotonic() + (_DEATH_GRACE_S if result.is_transport else _GRACE_S)
+                        grace_s = _DEATH_GRACE_S if result.is_transport else _GRACE_S
+                        deadline = time.monotonic() + grace_s
                     failures.append((rank, result))
             self._check_members()
             gap_s = self._fleet.poll(may_start=on_poll is not None and not failures)

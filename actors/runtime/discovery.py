@@ -55,7 +55,6 @@ class JobFile:
         with suppress(OSError):
             _live("")
             self._file = _folder() / f"{names.run_key(url)}-{uuid.uuid4().hex}"
-            # A job of the first release passes over a file of four fields. One of three it would delete as stale.
             self._file.write_text(json.dumps([cluster.address, os.getpid(), psutil.Process().create_time(), cluster]))
 
     def remove(self) -> None:
@@ -74,14 +73,19 @@ def _live(key: str) -> list[Cluster]:
     """Read the files whose names start with `key`, and clear those of processes that have died."""
     found = []
     for file in _folder().glob(f"{key}*"):
-        with suppress(OSError, ValueError):
-            address, pid, started, *rest = json.loads(file.read_text())
-            with suppress(psutil.NoSuchProcess):
-                process = psutil.Process(pid)
-                # The first release wrote its start as text. Setting the clock moves it.
-                is_same = isinstance(started, str) or abs(process.create_time() - started) < 60
-                if is_same and process.status() != psutil.STATUS_ZOMBIE:
-                    found.append((file.stat().st_mtime, Cluster(*rest[0]) if any(rest) else Cluster(address)))
-                    continue
-            file.unlink()
+        with suppress(OSError, ValueError, TypeError):  # it is gone, half written or malformed
+            _, pid, started_at, cluster = json.loads(file.read_text())
+            if _is_running(pid, started_at):
+                found.append((file.stat().st_mtime, Cluster(*cluster)))
+            else:
+                file.unlink()
     return [cluster for _, cluster in sorted(found, key=lambda item: -item[0])]
+
+
+def _is_running(pid: int, started_at: float) -> bool:
+    try:
+        process = psutil.Process(pid)
+        is_same = abs(process.create_time() - started_at) < 60  # setting the clock moves it
+        return is_same and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False

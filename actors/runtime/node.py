@@ -50,11 +50,13 @@ class PrivateNode(Node):
         ensure_token_if_auth_enabled()
         options: dict[str, Any] = {"gcs_address": address}
         if spec.is_head:
-            options = {"gcs_server_port": split_address(address)[1] if address else 0, "_system_config": dict(_CONFIG)}
+            port = split_address(address)[1] if address else 0
+            options = {"gcs_server_port": port, "_system_config": dict(_CONFIG)}
+        if not spec.has_workers:
+            options["num_gpus"] = 0
         params = parameter.RayParams(
             node_ip_address=spec.ip,
             num_cpus=max(os.cpu_count() or 1, _MIN_CPUS),
-            num_gpus=None if spec.has_workers else 0,
             object_store_memory=_OBJECT_STORE_BYTES * spec.ranks,
             temp_dir=folder,
             no_monitor=True,
@@ -73,7 +75,9 @@ class PrivateNode(Node):
 
     def start_raylet(self, *args: Any, **options: Any) -> None:
         start = services.start_ray_process
-        flags = _NO_DASHBOARD + _NO_RUNTIME_ENVS * (not self._spec.has_workers)
+        flags = list(_NO_DASHBOARD)
+        if not self._spec.has_workers:
+            flags += _NO_RUNTIME_ENVS
         with patch.object(services, "start_ray_process", lambda line, *a, **k: start(line + flags, *a, **k)):
             super().start_raylet(*args, **options)
         # Ray gives a raylet 30 s from here, which a loaded host can miss.

@@ -16,7 +16,7 @@ import cloudpickle
 import psutil
 import ray
 
-from ckpt_service.actors.runtime import cluster, internals
+from ckpt_service.actors.runtime import cluster, internals, liveness
 from ckpt_service.actors.runtime.node import PrivateNode
 from ckpt_service.actors.runtime.relay_link import Greeting, Link
 from ckpt_service.actors.runtime.transport import Actor, RayTransport
@@ -68,7 +68,8 @@ class Server:
             self.send(coordinator, "await_commits", ()).result(settings.timeout_s + MARGIN_S)
 
     def _keep(self, name: str, actor: Any) -> Key:
-        self._actors.setdefault(key := (name, internals.actor_id(actor.handle)), actor)
+        key = name, internals.actor_id(actor.handle)
+        self._actors.setdefault(key, actor)
         return key
 
     def _actor(self, key: Key) -> Actor:
@@ -101,13 +102,18 @@ class Driver:
         self._is_connected = True
         transport = RayTransport()
         self._reply(0, (ray.get_runtime_context().gcs_address, transport.node, transport.host))
-        watch = cluster.Watch(_HEAD_SILENCE_S, refusal_s=0)
-        while not (loss := watch.check()):
-            if self._node:
-                self._node.print_logs()
-            time.sleep(1)
+        loss = liveness.wait_for_loss(_HEAD_SILENCE_S, refusal_s=0, pause=self._pause)
         self._reply(None, loss)
         self._exit()
+
+    def _pause(self) -> bool:
+        self._print_logs()
+        time.sleep(1)
+        return True
+
+    def _print_logs(self) -> None:
+        if self._node:
+            self._node.print_logs()
 
     def _connect(self) -> None:
         given, spec, folder, sys.argv[0] = self._greeting
@@ -121,7 +127,9 @@ class Driver:
                 raise CheckpointError(f"cannot start Ray: {error}") from error
         if given.is_private:
             internals.stop_relaying_logs()
-        cluster.connect(given._replace(address=self._node.address) if self._node else given)
+        if self._node:
+            given = given._replace(address=self._node.address)
+        cluster.connect(given)
 
     def _serve(self) -> None:
         while data := self._link.receive():
@@ -137,30 +145,45 @@ class Driver:
                 threading.Thread(target=self._answer, args=[number, method, args], daemon=True).start()
         with suppress(Exception):
             self._server.await_commits()
-        with suppress(Exception):
-            while self._is_connected and self._node and self._server.names(COORDINATOR):
-                self._let_go_of_output()
-                time.sleep(_POLL_S)
+        if self._is_connected and self._node:
+            with suppress(Exception):
+                self._outlast_job()
         self._exit()
+
+    def _outlast_job(self) -> None:
+        """Keep the node for as long as the cluster has a coordinator."""
+        if not self._server.names(COORDINATOR):
+            return
+        self._let_go_of_output()
+        while self._server.names(COORDINATOR):
+            time.sleep(_POLL_S)
 
     def _let_go_of_output(self) -> None:
         """End the parent's output, which is all that a task of Slurm waits for. Other ranks may hang until it ends."""
-        if self._node:
-            self._node.print_logs()
+        self._print_logs()
         with open(os.devnull, "w") as nothing:
             for stream in (sys.stdout, sys.stderr):
                 os.dup2(nothing.fileno(), stream.fileno())
 
     def _answer(self, number: int, method: str, args: tuple[Any, ...]) -> None:
         def reply(done: futures.Future[Any]) -> None:
-            self._reply(number, done.exception() or done.result(), done.exception() is not None)
+            error = done.exception()
+            if error is None:
+                self._reply(number, done.result())
+            else:
+                self._reply(number, error, is_error=True)
 
         try:
             result = getattr(self._server, method)(*args)
+        except DisconnectedError as error:
+            self._reply(number, error, is_error=True)
         except Exception as error:
-            self._reply(number, error if isinstance(error, DisconnectedError) else as_checkpoint_error(error), True)
+            self._reply(number, as_checkpoint_error(error), is_error=True)
         else:
-            result.add_done_callback(reply) if isinstance(result, futures.Future) else self._reply(number, result)
+            if isinstance(result, futures.Future):
+                result.add_done_callback(reply)
+            else:
+                self._reply(number, result)
 
     def _reply(self, number: int | None, value: Any, is_error: bool = False) -> None:
         self._link.send(number, is_error, cloudpickle.dumps(value))
@@ -174,8 +197,7 @@ class Driver:
     def _exit(self) -> NoReturn:
         with self._ending:
             try:
-                if self._node:
-                    self._node.print_logs()
+                self._print_logs()
                 _kill([Process(child.pid) for child in psutil.Process().children(recursive=True)])
                 if self._greeting.folder:
                     shutil.rmtree(self._greeting.folder, ignore_errors=True)

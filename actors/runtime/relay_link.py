@@ -22,6 +22,7 @@ import cloudpickle
 from ckpt_service.actors.runtime.folders import NodeFolder
 from ckpt_service.errors import CheckpointError, ServiceError, explain
 from ckpt_service.protocol import TOKEN_VARIABLE, Cluster, DisconnectedError, Stop
+from ckpt_service.protocol.network import answers
 from ckpt_service.protocol.processes import start_apart
 
 # A loaded host, or a Python on a network file system, can take minutes.
@@ -99,12 +100,17 @@ class Relay:
     def __init__(
         self, cluster: Cluster, node: NodeSpec | None, signals: Collection[int] = (), stop: Stop | None = None
     ) -> None:
+        self.node = node
+        self._signals = signals
         self.end: str | None = None  # why it has ended
         self._numbers = itertools.count(1)
         self._lock = threading.Lock()
-        self._calls: dict[int, futures.Future[Any]] = {0: (started := futures.Future[Any]())}
+        started = futures.Future[Any]()
+        self._calls: dict[int, futures.Future[Any]] = {0: started}
+        self._folder: NodeFolder | None = None
         try:
-            self._folder = NodeFolder() if node else None
+            if node:
+                self._folder = NodeFolder()
             self._process, self._link = _spawn(_environment(cluster), signals, self._folder)
         except OSError as error:
             raise CheckpointError(f"cannot start a process to reach Ray: {explain(error)}") from error
@@ -114,8 +120,12 @@ class Relay:
             folder = None
             if self._folder:
                 folder = self._folder.path
-            self._link.send(Greeting(cluster, node, folder, sys.argv[0] if sys.argv else ""))
-            futures.wait([started, stop] if stop else [started], STARTING_S, futures.FIRST_COMPLETED)
+            script = sys.argv[0] if sys.argv else ""
+            self._link.send(Greeting(cluster, node, folder, script))
+            awaited = [started]
+            if stop:
+                awaited.append(stop)
+            futures.wait(awaited, STARTING_S, futures.FIRST_COMPLETED)
             if not started.done():
                 raise ServiceError(f"Ray did not start, or could not be joined, within {STARTING_S} s")
             address, self.node_id, self.host = self._result(started)
@@ -123,6 +133,14 @@ class Relay:
         except BaseException:
             self.close()
             raise
+
+    def replacement(self, stop: Stop) -> "Relay":
+        """Start another in the place of one that has ended. A head takes its address again."""
+        is_head = self.node is not None and self.node.is_head
+        if not (is_head or answers(self.cluster.address)):
+            raise ServiceError(self.end)
+        self.close()
+        return Relay(self.cluster, self.node, self._signals, stop)
 
     def send(self, method: str, *args: Any) -> futures.Future[Any]:
         """Begin a call to a method of the relay's `Server`."""
@@ -141,7 +159,8 @@ class Relay:
         return answer
 
     def call(self, method: str, *args: Any) -> Any:
-        if not futures.wait([answer := self.send(method, *args)], STARTING_S).done:
+        answer = self.send(method, *args)
+        if not futures.wait([answer], STARTING_S).done:
             raise ServiceError(f"Ray did not answer within {STARTING_S} s")
         return self._result(answer)
 
@@ -149,10 +168,12 @@ class Relay:
         """Let it go. That of a rank stays until staged saves have ended, and one with a node until the job has."""
         self.end = self.end or "this process has left Ray"
         self._link.end()
-        self._receiving.join(_EXIT_S * wait)
+        if wait:
+            self._receiving.join(_EXIT_S)
 
     def _result(self, answer: futures.Future[Any]) -> Any:
-        if isinstance(error := answer.exception(), DisconnectedError):
+        error = answer.exception()
+        if isinstance(error, DisconnectedError):
             raise ServiceError(str(error))
         return answer.result()
 
@@ -167,7 +188,10 @@ class Relay:
             if number is None:
                 self.end = self.end or value
             elif answer := self._calls.pop(number, None):
-                answer.set_exception(value) if is_error else answer.set_result(value)
+                if is_error:
+                    answer.set_exception(value)
+                else:
+                    answer.set_result(value)
             del data, pickled, value  # they may be large
         with self._lock:
             self.end = self.end or "the process that connects this one to Ray was killed, or has crashed"
@@ -177,6 +201,11 @@ class Relay:
         self._process.wait()
         if self._folder:
             self._folder.remove()
+
+
+def start_private_cluster(head: NodeSpec, token: str, signals: Collection[int]) -> Relay:
+    """Start a cluster of the job's own, which only those with `token` can join. It lasts as long as the relay."""
+    return Relay(Cluster("", is_private=True, token=token), head, signals)
 
 
 def _environment(cluster: Cluster) -> dict[str, str]:
@@ -194,10 +223,9 @@ def _spawn(
 ) -> tuple[subprocess.Popen[bytes], Link]:
     ours, theirs = socket.socketpair()
     with theirs:
+        descriptors = [theirs.fileno()]
         if folder:
-            descriptors = [theirs.fileno(), folder.descriptor]
-        else:
-            descriptors = [theirs.fileno()]
+            descriptors.append(folder.descriptor)
         arguments = "ckpt_service.actors.runtime.relay", str(theirs.fileno()), str(os.getpid())
         process = start_apart(arguments, descriptors, signals, env, output=2)
     return process, Link(ours)

@@ -12,11 +12,11 @@ from importlib import import_module
 from typing import Any
 
 from ckpt_service.actors.runtime.discovery import JobFile, running_address
-from ckpt_service.actors.runtime.relay_link import NodeSpec, Relay
+from ckpt_service.actors.runtime.relay_link import NodeSpec, Relay, start_private_cluster
 from ckpt_service.errors import CheckpointError, ServiceError
 from ckpt_service.protocol import TOKEN_VARIABLE, Cluster, Endpoint, Host, Stop, Transport
 from ckpt_service.protocol.names import COORDINATOR, READER
-from ckpt_service.protocol.network import address_towards, answers, split_address
+from ckpt_service.protocol.network import address_towards, split_address
 
 _POLL_S = 0.05
 
@@ -59,44 +59,51 @@ class RelayedTransport(Transport):
         return _Relayed(self, self.relay.call("find", name))
 
     def connect(self, cluster: Cluster | None, host: Host) -> Cluster:
-        self._signals = host.signals
-        self._spec = None
-        if cluster is None and (address := running_address()):
-            cluster = Cluster(address)
-        elif cluster is None:
-            # Ray keeps its own token in the home folder, which may be full, read-only or another on each host.
-            cluster = Cluster("", True, os.environ.get(TOKEN_VARIABLE) or secrets.token_hex(32))
-            self._spec = NodeSpec(True, host.ip, host.ranks)
-        elif cluster.is_private and host.starts_node:
-            self._spec = NodeSpec(False, address_towards(split_address(cluster.address)[0]), host.ranks)
-        self.relay = Relay(cluster, self._spec, host.signals)
+        self.relay = _start_relay(cluster, host)
+        self._job_file = None
         if host.url:
             self._job_file = JobFile(host.url, self.relay.cluster)
-        else:
-            self._job_file = None
         return self.relay.cluster
 
     def reconnect(self, stop: Stop) -> None:
-        if (old := self.relay).end:
-            if not ((self._spec and self._spec.is_head) or answers(old.cluster.address)):
-                raise ServiceError(old.end)
-            old.close()
-            self.relay = Relay(old.cluster, self._spec, self._signals, stop)
+        relay = self.relay
+        if relay.end:
+            self.relay = relay.replacement(stop)
 
     def disconnect(self, patience_s: float = 0) -> None:
         if self._job_file:
             self._job_file.remove()
         if relay := getattr(self, "relay", None):
-            deadline = time.monotonic() + patience_s
-            is_in_use = self._spec is not None
-            with suppress(CheckpointError):
-                while is_in_use and time.monotonic() < deadline:
-                    is_in_use = bool(self.names(COORDINATOR) + self.names(READER))
-                    time.sleep(_POLL_S * is_in_use)
+            is_in_use = relay.node is not None and not self._wait_until_unused(patience_s)
             relay.close(wait=not is_in_use or relay.end is not None)
+
+    def _wait_until_unused(self, patience_s: float) -> bool:
+        """Wait for the cluster's coordinators and readers to end. Returns whether they are known to have."""
+        deadline = time.monotonic() + patience_s
+        with suppress(CheckpointError):
+            while time.monotonic() < deadline:
+                if not self.names(COORDINATOR) + self.names(READER):
+                    return True
+                time.sleep(_POLL_S)
+        return False
 
     def _start(self, kind: Callable[..., Any], name: str, args: tuple[Any, ...]) -> Endpoint:
         return _Relayed(self, self.relay.call("start", kind, name, args))
+
+
+def _start_relay(cluster: Cluster | None, host: Host) -> Relay:
+    """Join `cluster`, or else the user's, or else start a private one."""
+    if cluster is None and (address := running_address()):
+        cluster = Cluster(address)
+    if cluster is None:
+        # Ray keeps its own token in the home folder, which may be full, read-only or another on each host.
+        token = os.environ.get(TOKEN_VARIABLE) or secrets.token_hex(32)
+        return start_private_cluster(NodeSpec(is_head=True, ip=host.ip, ranks=host.ranks), token, host.signals)
+    node = None
+    if cluster.is_private and host.starts_node:
+        head_ip, _ = split_address(cluster.address)
+        node = NodeSpec(is_head=False, ip=address_towards(head_ip), ranks=host.ranks)
+    return Relay(cluster, node, host.signals)
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,9 @@ from ray.exceptions import ActorUnavailableError, RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ckpt_service.actors.runtime import internals
-from ckpt_service.actors.runtime.cluster import RayConnection, head_answers
+from ckpt_service.actors.runtime.cluster import RayConnection
 from ckpt_service.actors.runtime.discovery import JobFile, running_address
+from ckpt_service.actors.runtime.liveness import head_answers
 from ckpt_service.errors import CheckpointError, GoneError, ServiceError
 from ckpt_service.protocol import Cluster, DisconnectedError, Endpoint, Host, Transport
 from ckpt_service.protocol.names import READER
@@ -56,7 +57,7 @@ class Actor:
 class RayTransport(Transport):
     def __init__(self) -> None:
         super().__init__()
-        self.lease: RayConnection | None = None
+        self.connection: RayConnection | None = None
         self._job_file: JobFile | None = None
 
     @property
@@ -85,21 +86,21 @@ class RayTransport(Transport):
         return internals.draining_nodes()
 
     def connect(self, cluster: Cluster | None, host: Host) -> Cluster:
-        lease = RayConnection(cluster.address if cluster else running_address(), host.signals)
-        self.lease = lease
+        address = cluster.address if cluster else running_address()
+        connection = RayConnection(address, host.signals)
+        self.connection = connection
+        self._job_file = None
         if host.url:
-            self._job_file = JobFile(host.url, lease.cluster)
-        else:
-            self._job_file = None
-        return Cluster(lease.cluster.address)  # no other host is to add a node to it
+            self._job_file = JobFile(host.url, connection.cluster)
+        return Cluster(connection.cluster.address)  # no other host is to add a node to it
 
     def disconnect(self, patience_s: float = 0) -> None:
         if self._job_file:
             self._job_file.remove()
-        lease = self.lease
-        self.lease = None
-        if lease:
-            lease.release()
+        connection = self.connection
+        self.connection = None
+        if connection:
+            connection.release()
 
     def is_own_handler(self, handler: object) -> bool:
         return internals.is_drivers_handler(handler)
@@ -107,11 +108,12 @@ class RayTransport(Transport):
     def _start(self, kind: Callable[..., Any], name: str, args: tuple[Any, ...]) -> Endpoint:
         """Start it on this node. It takes no resources and no bundle."""
         self._check_head()
+        lifetime = None if name.startswith(READER) else "detached"
         actor: Any = ray.remote(import_module("ckpt_service.actors.service.hosts").ACTORS[kind]).options(
             name=name,
             namespace=NAMESPACE,
             get_if_exists=True,
-            lifetime=None if name.startswith(READER) else "detached",
+            lifetime=lifetime,
             num_cpus=0,
             max_concurrency=1 << 16,  # every rank may be waiting in several calls
             scheduling_strategy=NodeAffinitySchedulingStrategy(self.node, soft=False),
@@ -123,7 +125,7 @@ class RayTransport(Transport):
 
     def _check_head(self) -> None:
         _check_connected()
-        if self.lease and self.lease.is_ours and not head_answers(_EXIT_S):
+        if self.connection and self.connection.is_ours and not head_answers(_EXIT_S):
             raise ServiceError("Ray's head does not answer")
 
     def find(self, name: str) -> Endpoint:

@@ -41,9 +41,8 @@ class RunClient:
 
     def save(self, *, kind: str | None = None) -> CheckpointInfo:
         """Save, and return once that is committed. `kind` is by default that of the job's schedule."""
-        return self._request(
-            Coordinator.request_save, Action.SAVE, None if kind is None else Kind.parse(kind), self._timeout_s
-        )
+        wanted = None if kind is None else Kind.parse(kind)
+        return self._request(Coordinator.request_save, Action.SAVE, wanted, self._timeout_s)
 
     def restore(self, source: SourceLike | None = None, *, step: int | str | None = None) -> Restored:
         """Take the job to `source`, or else to its checkpoint of `step`, or else to its latest checkpoint.
@@ -97,7 +96,10 @@ class RunClient:
         if is_on_ray() and (found := self._newest(default_transport())):
             return found
         clusters = {cluster.address: cluster for cluster in discovery.clusters(self.url) if answers(cluster.address)}
-        if (running := None if is_on_ray() else discovery.running_address()) and running not in clusters:
+        running = None
+        if not is_on_ray():
+            running = discovery.running_address()
+        if running and running not in clusters:
             clusters[running] = Cluster(running)
         for cluster in clusters.values():
             self._transport = RelayedTransport()
@@ -105,20 +107,24 @@ class RunClient:
             if found := self._newest(self._transport):
                 return found
             self._disconnect()
-        where = ", and RAY_ADDRESS is not set"
-        if running:
-            where = f" or on the Ray cluster at {running}"
         if is_on_ray():
             where = " or on this process's Ray cluster"
+        elif running:
+            where = f" or on the Ray cluster at {running}"
+        else:
+            where = ", and RAY_ADDRESS is not set"
         raise CheckpointError(f"no live job has the run {self.url} on this host{where}")
 
     def _newest(self, transport: Transport) -> tuple[Peer[Coordinator], RunStatus] | None:
         """Find the job with the newest epoch. An older one may not yet have noticed that it was replaced."""
+        if transport.outage:
+            return None
         found = []
-        for name in () if transport.outage else transport.names(names.coordinator_prefix(self.url)):
+        for name in transport.names(names.coordinator_prefix(self.url)):
             with suppress(GoneError):
                 job = replace(transport.peer(Coordinator, name, _STATUS_S), title="the job")
-                if (status := job.call(Coordinator.status)).state != "ended":
+                status = job.call(Coordinator.status)
+                if status.state != "ended":
                     found.append((replace(job, timeout_s=self._timeout_s + MARGIN_S), status))
         return max(found, key=lambda item: item[1].epoch, default=None)
 

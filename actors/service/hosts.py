@@ -11,7 +11,7 @@ from typing import Any
 import psutil
 import ray
 
-from ckpt_service.actors.runtime.cluster import end_without_head
+from ckpt_service.actors.runtime.liveness import end_without_head
 from ckpt_service.actors.runtime.transport import RayTransport
 from ckpt_service.actors.service.metrics import Metrics
 from ckpt_service.memory.arena import ArenaHandle

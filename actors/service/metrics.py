@@ -11,15 +11,25 @@ from ckpt_service.results import RunStatus
 
 PREFIX = "ckpt_service_"
 
+
+def _latest_step(run: RunStatus, _: float) -> int | None:
+    if run.latest is None:
+        return None
+    return run.latest.step
+
+
+def _latest_age_s(run: RunStatus, began: float) -> float:
+    if run.latest is None:
+        return time.time() - began
+    return time.time() - run.latest.created_at
+
+
 # With the job's start, which the age counts from until there is a checkpoint. None leaves a gauge unset.
 FIGURES: dict[str, tuple[str, Callable[[RunStatus, float], float | None]]] = {
     "step": ("The step that rank 0 has finished", lambda run, _: run.step),
     "workers": ("Ranks in the process group", lambda run, _: run.world_size),
-    "latest_step": ("The step of the latest checkpoint", lambda run, _: run.latest.step if run.latest else None),
-    "latest_age_seconds": (
-        "Since the latest checkpoint was committed, or else since the job began",
-        lambda run, began: time.time() - (run.latest.created_at if run.latest else began),
-    ),
+    "latest_step": ("The step of the latest checkpoint", _latest_step),
+    "latest_age_seconds": ("Since the latest checkpoint was committed, or else since the job began", _latest_age_s),
     "snapshot_step": ("The step of the newest snapshot in memory", lambda run, _: run.snapshot_step),
     "upload_done_bytes": ("Stored, of saves under way", lambda run, _: sum(u.done_bytes for u in run.uploads)),
     "upload_total_bytes": ("In saves under way", lambda run, _: sum(u.total_bytes for u in run.uploads)),
