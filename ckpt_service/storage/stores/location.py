@@ -11,6 +11,7 @@ import fsspec
 
 from ckpt_service.arrow_paths import ARROW_OPTION, arrow_path
 from ckpt_service.errors import CheckpointError, StorageError
+from ckpt_service.storage.stores import environment
 from ckpt_service.storage.stores.generic import GenericStore
 from ckpt_service.storage.stores.local import LocalStore
 from ckpt_service.storage.stores.store import Folder, Store
@@ -61,7 +62,7 @@ class Location:
             path = "/".join(part for part in path.split("/") if part)
             if not re.fullmatch(r"[\w.-]+", path.partition("/")[0]) or without_secrets(text) != text:
                 raise CheckpointError("an S3 URL is s3://BUCKET/PATH; credentials go in storage_options")
-            return cls(f"s3://{path}", "s3", path, _with_s3_environment(options))
+            return cls(f"s3://{path}", "s3", path, environment.s3_options(options))
         if protocol in ("az", "abfs", "abfss") and re.search("[?#]", path):
             raise CheckpointError("a path on Azure cannot have ? or #, at which adlfs would cut it short")
         target = f"{protocol}://{path.rstrip('/')}"
@@ -77,10 +78,12 @@ class Location:
     def beside(self, url: str | os.PathLike[str], storage_options: Mapping[str, Any] | None = None) -> "Location":
         """Another location, which has our options if it has our protocol and none of its own."""
         other = Location.of(url, storage_options)
-        if storage_options is None and other.protocol == self.protocol:
-            inside = f"{other.url}/".startswith(f"{self.url}/") and self.protocol not in ("file", "s3")
-            return Location.of(self.target + other.url.removeprefix(self.url) if inside else url, self.options)
-        return other
+        if storage_options is not None or other.protocol != self.protocol:
+            return other
+        is_inside = f"{other.url}/".startswith(f"{self.url}/")
+        if is_inside and self.protocol not in ("file", "s3"):
+            url = self.target + other.url.removeprefix(self.url)
+        return Location.of(url, self.options)
 
     def open(self, patience_s: float = PATIENCE_S, *, is_known: bool = False) -> Folder:
         """Open it with a client for this process. If it `is_known` to work, silence is an outage and no typo."""
@@ -132,25 +135,8 @@ def _secrets(options: Mapping[str, Any]) -> Iterator[str]:
         if isinstance(value, Mapping):
             yield from _secrets(value)
         elif isinstance(value, str):
-            found = [*secrets_in(value)] + [value] * bool(SECRET_NAME.search(str(name)))
+            found = list(secrets_in(value))
+            if SECRET_NAME.search(str(name)):
+                found.append(value)
             # A very short one would garble the message, and protects nothing.
             yield from (secret for secret in found if len(secret) >= 4)
-
-
-def _with_s3_environment(options: dict[str, Any]) -> dict[str, Any]:
-    """Add what this process's environment says about S3: actors on a cluster do not inherit it."""
-    options = {**fsspec.config.conf.get("s3", {}), **options}
-    client = dict(options.get("client_kwargs") or {})
-    env = os.environ
-    own_identity = any(options.get(name) for name in ("key", "username", "anon", "profile", "session"))
-    if not own_identity and "aws_access_key_id" not in client and env.get("AWS_ACCESS_KEY_ID"):
-        options["key"] = env["AWS_ACCESS_KEY_ID"]
-        options["secret"] = env.get("AWS_SECRET_ACCESS_KEY")
-        options["token"] = env.get("AWS_SESSION_TOKEN")
-    endpoint = env.get("AWS_ENDPOINT_URL_S3") or env.get("AWS_ENDPOINT_URL")
-    if endpoint and not options.get("endpoint_url") and "endpoint_url" not in client:
-        options["endpoint_url"] = endpoint
-    region = env.get("AWS_REGION") or env.get("AWS_DEFAULT_REGION")
-    if region and "region_name" not in (options.get("config_kwargs") or {}):
-        options["client_kwargs"] = {"region_name": region, **client}
-    return options
