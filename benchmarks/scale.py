@@ -36,7 +36,7 @@ from ckpt_service.storage.run.checkpoint import Checkpoint
 from ckpt_service.storage.run.run import Attempt, Run
 from ckpt_service.storage.stores.location import Location
 from ckpt_service.storage.stores.store import in_parallel
-from ckpt_service.transfer.restore.apply import Restoration
+from ckpt_service.transfer.restore.in_place import InPlaceRestore
 from ckpt_service.transfer.save.catalog import Catalog
 from tests.support.simulated import Simulated
 from tests.support.stores import s3
@@ -94,7 +94,9 @@ def plan_restore(path, ranks, tensors, shape):
     state = sharded_state(ranks // 2, ranks, tensors, shape)
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before, began = psutil.Process().memory_info().rss, time.perf_counter()
-    Restoration(Checkpoint(Location.of(path).open(), ranks // 2, ranks), state, None, True, ranks // 2, ranks).check({})
+    InPlaceRestore(Checkpoint(Location.of(path).open(), ranks // 2, ranks), state, None, True, ranks // 2, ranks).check(
+        {}
+    )
     seconds, status = time.perf_counter() - began, Path("/proc/self/status").read_text()
     return seconds, int(status.partition("VmHWM:")[2].split()[0]) * 1024 - before
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from ckpt_service.interop.opening import with_saved
 from ckpt_service.options import SourceLike, as_source, chosen_step, state_keys
-from ckpt_service.transfer.restore.whole import Loader
+from ckpt_service.transfer.restore.whole import StateDictBuilder
 
 
 def load(
@@ -35,4 +35,6 @@ def load(
     source = replace(
         source, only=state_keys(only) or source.only, storage_options=source.storage_options or storage_options
     )
-    return with_saved(source, chosen_step(step, metric, mode), lambda saved, found: Loader(saved).load(found.only))
+    return with_saved(
+        source, chosen_step(step, metric, mode), lambda saved, found: StateDictBuilder(saved).load(found.only)
+    )

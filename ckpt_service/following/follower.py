@@ -70,7 +70,8 @@ def follow(
     patience_s = None
     if timeout_s is not None:
         patience_s = seconds("timeout_s", timeout_s)
-    group_size(group := process_group or ALONE)
+    group = process_group or ALONE
+    group_size(group)
     return Follower(Location.of(url, storage_options), keys, lease_s, group).versions(patience_s)
 
 
@@ -130,11 +131,13 @@ class Follower:
             has_finished = False
             if not self._job.is_connected:
                 # Before the look for a version, so that the job's last one is not missed.
-                record = read_record(self._run, epoch := self._run.newest_epoch())
+                epoch = self._run.newest_epoch()
+                record = read_record(self._run, epoch)
                 has_finished = record is not None and record.ending in (Ending.FINISHED, Ending.STOPPED)
                 if epoch and not (record and record.ending):
                     self._job.search(epoch)
-            snapshot, is_news = self._job.wait_for_change(0 if may_have_changed else POLL_S)
+            wait_s = 0 if may_have_changed else POLL_S
+            snapshot, is_news = self._job.wait_for_change(wait_s)
             if (is_news or may_have_changed) and (lease := self._lease_newest(snapshot)):
                 self._last = lease.attempt
                 return lease
@@ -143,7 +146,8 @@ class Follower:
             if timeout_s is not None and time.monotonic() > began + timeout_s:
                 raise CheckpointError(f"{self._location.url} has had no new version for timeout_s={timeout_s:g}")
             may_have_changed = not self._job.is_connected
-            time.sleep(POLL_S * may_have_changed)
+            if may_have_changed:
+                time.sleep(POLL_S)
 
     def _lease_newest(self, snapshot: Snapshot | None) -> Lease | None:
         last = self._last

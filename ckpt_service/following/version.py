@@ -18,14 +18,13 @@ from ckpt_service.options import Source, chosen_buffers
 from ckpt_service.rank.connections.mailbox import ALONE, Group, on_all_ranks
 from ckpt_service.state.casts import require_fit
 from ckpt_service.state.containers import Members
-from ckpt_service.state.modules.tensors import stored_names
+from ckpt_service.state.modules.tensors import stored_tensors
 from ckpt_service.state.parts import Parts, is_module
 from ckpt_service.state.pieces import Shard, dtype_named
 from ckpt_service.state.restore_plan import Read
 from ckpt_service.storage.run.standing import mark_damage
-from ckpt_service.transfer.restore.fetch import run_fetches
-from ckpt_service.transfer.restore.plan import plan_fetches
-from ckpt_service.transfer.restore.update import Loaded, Update, contents_of
+from ckpt_service.transfer.restore.atomic import AtomicRestore, Loaded, contents_of
+from ckpt_service.transfer.restore.fetch import run_reads
 
 # `tensors` reads this much at a time, or one tensor if that is larger.
 BATCH_BYTES = 256 << 20
@@ -77,11 +76,12 @@ class Version:
             key: Which of the keys in `only`. By default, the first.
         """
         with self._reading():
-            saved = with_models(self._lease.checkpoint, [self._key(key)])
+            key = self._key(key)
+            saved = with_models(self._lease.checkpoint, [key])
             models = [one for one, entry in saved.entries.items() if entry is Entry.MODULE]
-            if (key := self._key(key)) not in models:
+            if key not in models:
                 raise MismatchError(f"{key} is no model. The version of step {self.step} has {abbreviate(models)}")
-            names = {name: (key, to) for name, to in stored_names(saved, key).items() if (key, to) in saved.tensors}
+            names = stored_tensors(saved, key)
             wholes = [(stored, Region.whole(saved.tensors[stored].shape)) for stored in names.values()]
             contents = dict(zip(names, contents_of(saved, wholes), strict=True))
         streamed = self._seen.streamed
@@ -110,30 +110,36 @@ class Version:
         """
         if not is_module(module):
             raise CheckpointError(f"load_into takes a module, not a {type(module).__name__}")
-        state: dict[str, Any] = {(key := self._key(key)): module}
+        key = self._key(key)
+        state: dict[str, Any] = {key: module}
         source = Source(self._lease.checkpoint.path, only=[key])
-        updates = list[Update]()
+        restores = list[AtomicRestore]()
 
         def read() -> str:
             with self._reading():
                 saved = for_state(as_asked(self._lease.checkpoint, source, Members(state)), source, Members(state))
-                updates.append(Update(saved, state, [key], strict, self._seen.loaded, chosen_buffers(buffers)))
+                restores.append(AtomicRestore(saved, state, [key], strict, self._seen.loaded, chosen_buffers(buffers)))
             return f"version (step {self.step} at {self._lease.attempt.position.name}; give follow the process_group)"
 
         try:
-            on_all_ranks(None if self._group is ALONE and _spans_all_ranks(module) else self._group, "load", read)
+            on_all_ranks(self._group_for(module), "load", read)
         except BaseException:
-            for update in updates:
-                update.abandon()
+            for restore in restores:
+                restore.abandon()
             raise
-        updates[0].write()
+        restores[0].write()
+
+    def _group_for(self, module: nn.Module | Parts) -> Group:
+        if self._group is ALONE and _spans_all_ranks(module):
+            return None  # the default process group
+        return self._group
 
     def _key(self, key: str | None) -> str:
-        if key is not None and key not in self._keys:
+        if key is None:
+            return self._keys[0]
+        if key not in self._keys:
             raise CheckpointError(f"follow was given only={self._keys}, which lacks {key!r}")
-        if key is not None:
-            return key
-        return self._keys[0]
+        return key
 
     def _read_batch(
         self, saved: Saved, names: list[Name], dtype: torch.dtype | None, device: Any
@@ -143,14 +149,12 @@ class Version:
         room = BATCH_BYTES
         for name in dict.fromkeys(names):
             info = saved.tensors[name]
-            if (room := room - info.nbytes) < 0 and batch:
+            room -= info.nbytes
+            if room < 0 and batch:
                 break
             batch[name] = torch.empty(info.shape, dtype=dtype_named(info.dtype), device=device)
-        reads = [
-            Read(name, Shard(tuple(one.shape), Region.whole(tuple(one.shape)), one)) for name, one in batch.items()
-        ]
         with self._reading():
-            run_fetches(plan_fetches(saved, reads))
+            run_reads(saved, [Read(name, Shard.whole(tensor)) for name, tensor in batch.items()])
         for name, one in batch.items():
             if dtype and one.is_floating_point():
                 require_fit(name, one, dtype)

@@ -25,7 +25,7 @@ from torch.distributed.checkpoint.stateful import Stateful
 from ckpt_service.errors import CheckpointError, as_checkpoint_error
 from ckpt_service.integrations import plugin
 from ckpt_service.interop.formats.dcp import METADATA
-from ckpt_service.interop.matching.flat import FlatLoad
+from ckpt_service.interop.matching.flat import StateDictFiller
 from ckpt_service.options import Keep, Schedule, Source, SourceLike, as_source
 from ckpt_service.rank.connections.mailbox import ALONE, Group, group_size, on_all_ranks
 from ckpt_service.rank.handle import RankHandle
@@ -137,7 +137,7 @@ def load(
     for service in _services:
         service.rank.settle()
     tree = _state_dicts(state_dict)
-    loads = list[FlatLoad]()
+    loads = list[StateDictFiller]()
     size = group_size(group)
     rank = 0
     if size > 1:
@@ -145,7 +145,7 @@ def load(
 
     def check() -> str:
         candidate = stack.enter_context(reading(source, None))
-        loads.append(FlatLoad(candidate, tree, rank, size, getattr(planner, "allow_partial_load", False)))
+        loads.append(StateDictFiller(candidate, tree, rank, size, getattr(planner, "allow_partial_load", False)))
         return loads[0].path
 
     with _as_dcp_error(), ExitStack() as stack:

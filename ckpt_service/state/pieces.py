@@ -47,6 +47,11 @@ class Shard(NamedTuple):
     replicas: int | None = None  # how many ranks may hold this part; None if the tensor is not sharded
     source: Tensor | None = None  # the live object that `tensor` is a view of
 
+    @classmethod
+    def whole(cls, tensor: Tensor) -> "Shard":
+        shape = tuple(tensor.shape)
+        return cls(shape, Region.whole(shape), tensor)
+
     @property
     def agreement(self) -> Agreement:
         """Copies are compared whatever wraps them: subgroups, hooks and unequal seeds all let replicas differ."""

@@ -72,11 +72,11 @@ def test_the_plan_is_kept_until_any_tensor_changes_its_form_and_follows_new_memo
         ckpt.save(0).wait()
         optimizer.zero_grad()
         for step, (change, is_kept) in enumerate(changes, 1):
-            route = ckpt._rank.saver.catalog._route
+            route = ckpt._rank.saver.catalog._plan
             change()
             optimizer.step()
             loaded = load(ckpt.save(step).wait().path)
-            assert (ckpt._rank.saver.catalog._route is route) == is_kept, step
+            assert (ckpt._rank.saver.catalog._plan is route) == is_kept, step
             assert all(torch.equal(loaded["model"][name], tensor.cpu()) for name, tensor in model.state_dict().items())
             assert "more" not in state or torch.equal(loaded["more"], state["more"].cpu())
 

@@ -30,7 +30,7 @@ def test_spare_gpu_memory_lets_the_optimizer_go_on_and_the_checkpoint_has_the_ea
             before, allocated = zoo.whole(model), torch.cuda.memory_allocated()
             pending = ckpt.save(step)
             optimizer.step()
-            assert pending._job.capture._stages.spare.memory is not None
+            assert pending._job.capture._stages.reserve.memory is not None
             stage_bytes = 3 * ckpt._rank.session.keeper.pool.buffer_bytes
             assert torch.cuda.memory_allocated() - allocated <= gpu_bytes + stage_bytes + (2 << 20)
             zoo.assert_same(load(pending.wait().path)["model"], before)

@@ -9,14 +9,14 @@ from ckpt_service.cli.main import main
 from ckpt_service.interop.opening import open_saved
 from ckpt_service.storage.run.choice import Candidate
 from ckpt_service.storage.stores.location import Location
-from ckpt_service.transfer.restore.apply import Restoration
+from ckpt_service.transfer.restore.in_place import InPlaceRestore
 
 
 def restore(state, path, **options):
     """One rank's restore, without the coordinator. Returns the notes."""
     source = Source(path, **options)
     saved = open_saved(Candidate(Location.of(path), source, is_ours=False), state, 0, 1)
-    restoration = Restoration(saved, state, source.only, source.strict, 0, 1)
+    restoration = InPlaceRestore(saved, state, source.only, source.strict, 0, 1)
     restoration.check({})
     restoration.write({})
     return "\n".join(restoration.notes)

@@ -23,11 +23,11 @@ from ckpt_service.storage.run import Candidate
 from ckpt_service.storage.stores import Location
 from ckpt_service.transfer.gpu.kernels import kernels_for
 from ckpt_service.transfer.restore import links, plan, ring
-from ckpt_service.transfer.restore.apply import Restoration
-from ckpt_service.transfer.restore.lanes import Lane
+from ckpt_service.transfer.restore.bounce_buffers import BounceBuffer
+from ckpt_service.transfer.restore.in_place import InPlaceRestore
 from ckpt_service.transfer.restore.links import Link, Listener
 from ckpt_service.transfer.restore.plan import Fetch
-from ckpt_service.transfer.restore.sharing import Reading, Sharing
+from ckpt_service.transfer.restore.sharing import ReadBatch, ReadSharing
 from tests.support import zoo
 from tests.support.local import Checkpointer
 
@@ -50,18 +50,18 @@ class Replicas:
         self.read, barrier, wants = [0] * count, threading.Barrier(count, timeout=60), [None] * count
 
         def replica(rank):
-            state, sharing, folder = {"model": model(*self._form)}, Sharing(), Location.of(self._path).open()
+            state, sharing, folder = {"model": model(*self._form)}, ReadSharing(), Location.of(self._path).open()
             candidate = Candidate(Location.of(self._path), Source(self._path), is_ours=False)
             saved = open_saved(candidate, state, rank, count, folder=folder)
-            restoration = Restoration(saved, state, ["model"], True, rank, count)
+            restoration = InPlaceRestore(saved, state, ["model"], True, rank, count)
             restoration.check({})
             sharing.host = LOOPBACK
-            wants[rank] = sharing.wants(restoration.readings)
+            wants[rank] = sharing.wants(restoration.batches)
             self._count(folder.store, rank)
             prepare(rank, sharing, folder.store)
             barrier.wait()
             try:
-                with sharing.seated(restoration.readings, seats_for(wants, ["a"] * count)[rank]) as own:
+                with sharing.seated(restoration.batches, seats_for(wants, ["a"] * count)[rank]) as own:
                     restoration.write(own)
             finally:
                 sharing.stop_listening()
@@ -165,7 +165,7 @@ def test_a_failure_on_all_ranks_while_each_is_sending_waits_for_nobody(monkeypat
 
     monkeypatch.setattr(links, "SILENCE_S", 3600)
     monkeypatch.setattr(ring, "THREADS", 1)
-    monkeypatch.setattr(Lane, "place", overflow)
+    monkeypatch.setattr(BounceBuffer, "place", overflow)
     with Checkpointer(url := f"memory://{uuid.uuid4().hex}", {"model": model(sizes=LARGE)}) as ckpt:
         replicas = Replicas(ckpt.save(1).wait().path, {}, "cpu", LARGE)
     assert list(map(str, replicas.restore(2))) == ["it would overflow"] * 2
@@ -192,9 +192,9 @@ def test_requests_grow_with_what_is_shared_alike_on_a_rank_that_needs_it_twice(m
     with Checkpointer(url, state) as ckpt:
         path = ckpt.save(1).wait().path
     saved = open_saved(Candidate(Location.of(path), Source(path), is_ours=False), state, 0, 1)
-    reads = Restoration(saved, state, ["model"], True, 0, 1)._plan.reads
+    reads = InPlaceRestore(saved, state, ["model"], True, 0, 1)._plan.reads
     for times in (1, 2):
-        reading = Reading(saved, [read._replace(shard=read.shard._replace(replicas=2)) for read in reads] * times, "")
+        reading = ReadBatch(saved, [read._replace(shard=read.shard._replace(replicas=2)) for read in reads] * times, "")
         reading.take_seat(Seat(np.array(reading.offer(), np.uint64).tobytes(), 0, 2, Inlet("", 0, b"")))
         ((shared, _),) = reading._rings
         assert {fetch.end - fetch.start for one in shared._rounds for _, fetch in one} == {fetch_kib << 10}

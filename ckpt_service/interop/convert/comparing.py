@@ -26,8 +26,7 @@ from ckpt_service.state.union import headers
 from ckpt_service.state.values import codec
 from ckpt_service.state.values.instances import Verbatim
 from ckpt_service.storage.run.checkpoint import Checkpoint
-from ckpt_service.transfer.restore.fetch import run_fetches
-from ckpt_service.transfer.restore.plan import plan_fetches
+from ckpt_service.transfer.restore.fetch import run_reads
 
 # Of each checkpoint, this many elements are in memory at a time.
 BATCH_ELEMENTS = 4 << 20
@@ -179,7 +178,7 @@ def _read(saved: Saved, spans: list[tuple[Name, int, int]]) -> list[Tensor]:
         Read(name, Shard(info.shape, Region.span(start, count), tensor))
         for (name, start, count), info, tensor in zip(spans, infos, tensors, strict=True)
     ]
-    run_fetches(plan_fetches(saved, reads))
+    run_reads(saved, reads)
     return tensors
 
 

@@ -12,7 +12,7 @@ from ckpt_service.format import Entry, Saved
 from ckpt_service.format.envelope import parsing
 from ckpt_service.state.pretrained.adapters import ADAPTER_CONFIG
 from ckpt_service.state.pretrained.card import CONFIG, GENERATION_CONFIG
-from ckpt_service.transfer.restore.whole import Loader
+from ckpt_service.transfer.restore.whole import StateDictBuilder
 
 T = TypeVar("T")
 
@@ -27,7 +27,7 @@ _WRITABLE = re.compile(r"(\w[\w .-]*/){0,2}\w[\w .-]*")
 def files_of(saved: Saved) -> dict[str, bytes]:
     """Give the files that the state holds. Plain data under "config" stands for the model's or the adapter's."""
     keys = [key for key in (PRETRAINED_FILES, "config") if saved.entries.get(key) in (Entry.DATA, Entry.STATEFUL)]
-    loaded = Loader(saved).load(keys) if keys else {}
+    loaded = StateDictBuilder(saved).load(keys) if keys else {}
     with parsing(saved.path):
         stored = loaded.get(PRETRAINED_FILES, {})
         files = {name: data.view(torch.uint8).numpy().tobytes() for name, data in stored.items()}

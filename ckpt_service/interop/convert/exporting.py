@@ -14,7 +14,7 @@ from ckpt_service.interop.convert.whole_model import plan_model
 from ckpt_service.options import Source
 from ckpt_service.progress import OnProgress
 from ckpt_service.storage.stores import Location
-from ckpt_service.transfer.restore.whole import Loader
+from ckpt_service.transfer.restore.whole import StateDictBuilder
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ def export_torch(saved: Saved, to: Location, only: Collection[str] | None, on_pr
         exists = False
     if exists:
         raise CheckpointError(f"{to.url} already exists: give the path of a new file")
-    loaded = {"step": saved.step} | Loader(saved).load(chosen_keys(saved, only), on_progress)
+    loaded = {"step": saved.step} | StateDictBuilder(saved).load(chosen_keys(saved, only), on_progress)
     with Destination(place.parent) as destination, destination.create(place.name) as file:
         torch.save(loaded, file)
     return [place.name]

@@ -11,8 +11,7 @@ from ckpt_service.format import Name, Region, Saved
 from ckpt_service.memory.arena import BUFFER_BYTES
 from ckpt_service.state.pieces import Shard
 from ckpt_service.state.restore_plan import Read
-from ckpt_service.transfer.restore.fetch import run_fetches
-from ckpt_service.transfer.restore.plan import plan_fetches
+from ckpt_service.transfer.restore.fetch import run_reads
 
 
 class Wanted(NamedTuple):
@@ -43,7 +42,7 @@ def fill(saved: Saved, tensors: Sequence[Wanted], offset: int, into: memoryview)
             region = Region.span((low - start) // size, (high - low) // size)
             reads.append(Read(tensor.name, Shard(tensor.shape, region, buffer[low:high].view(tensor.dtype))))
         start += tensor.nbytes
-    run_fetches(plan_fetches(saved, reads))
+    run_reads(saved, reads)
 
 
 def stream(saved: Saved, tensors: Sequence[Wanted]) -> Iterator[memoryview]:

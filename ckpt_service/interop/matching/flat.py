@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from ckpt_service.errors import MismatchError, abbreviate
-from ckpt_service.format import MANIFEST, Entry, Name, Region, Saved
+from ckpt_service.format import MANIFEST, Entry, Name, Saved
 from ckpt_service.format.envelope import parsing
 from ckpt_service.interop.formats.detect import read_foreign
 from ckpt_service.interop.formats.lazy import LazyTensor
 from ckpt_service.interop.matching.foreign import Foreign
 from ckpt_service.interop.matching.state_dicts import DICTS
 from ckpt_service.state.merged import places
-from ckpt_service.state.modules.tensors import stored_names
+from ckpt_service.state.modules.tensors import stored_tensors
 from ckpt_service.state.pieces import Shard, device_of_type
 from ckpt_service.state.restore_plan import RestorePlan
 from ckpt_service.state.sharding.dtensor import is_wrapper
@@ -23,11 +23,11 @@ from ckpt_service.state.values import codec
 from ckpt_service.state.values.instances import Classes, walk
 from ckpt_service.storage.run import Candidate
 from ckpt_service.storage.run.checkpoint import Checkpoint
-from ckpt_service.transfer.restore.fetch import run_fetches
+from ckpt_service.transfer.restore.fetch import run_fetches, run_reads
 from ckpt_service.transfer.restore.plan import plan_fetches
 
 
-class FlatLoad:
+class StateDictFiller:
     """Building it checks names, shapes and coverage, and writes nothing. With `is_partial`, names may be missing."""
 
     @torch.no_grad()
@@ -43,7 +43,8 @@ class FlatLoad:
         self.path = saved.path
         self._values = dict[str, Any]()
         found = self._find(frozenset())
-        if (missing := [name for name in self._places if name not in found]) and not is_partial:
+        missing = [name for name in self._places if name not in found]
+        if missing and not is_partial:
             raise MismatchError(
                 f"Missing key in checkpoint {saved.path}: {abbreviate(missing, 20)}. It has {abbreviate(saved.offered)}"
             )
@@ -55,7 +56,7 @@ class FlatLoad:
             found = self._find(inside)
         self._values |= {name: found[name] for name in whole}
         plan.raise_problems(wants_tensors=False)
-        run_fetches(plan_fetches(saved, plan.probes))
+        run_reads(saved, plan.probes)
         self._fetches = plan_fetches(saved, plan.reads)
 
     @property
@@ -74,9 +75,10 @@ class FlatLoad:
 
     def _fill(self, name: str, saved: Any) -> bool:
         """Plan to read a stored tensor into the live one. Returns False if the leaf is to be replaced instead."""
-        (container, key, _) = self._places[name]
+        container, key, _ = self._places[name]
+        live = container[key]
         plan = self._plan
-        if not isinstance(live := container[key], Tensor) or (is_wrapper(live) and is_wrapper(saved)):
+        if not isinstance(live, Tensor) or (is_wrapper(live) and is_wrapper(saved)):
             return False
         if (stored := self._stored.get(id(saved))) is None:
             plan.mismatch("a tensor here, but not in the checkpoint", name)
@@ -102,11 +104,13 @@ class FlatLoad:
             if (head := key.partition(".")[0]) not in wanted:
                 continue
             if entry is Entry.MODULE:
-                names = {name: (key, to) for name, to in stored_names(saved, key).items() if (key, to) in saved.tensors}
+                names = stored_tensors(saved, key)
                 found |= {f"{key}.{name}": self._tensor(stored, "", built) for name, stored in names.items()}
             elif entry in DICTS:
                 is_own = plan.is_own((key,))
-                parts = [self._decode(key, saved.value((key,)), built)] * is_own
+                parts = []
+                if is_own:
+                    parts.append(self._decode(key, saved.value((key,)), built))
                 if not is_own or ((key,) in saved.writers and not wanted[head] <= parts[0].keys()):
                     parts += [self._decode(key, data, built) for data in headers(saved, key)]
                 if (key,) in saved.differing and not is_own:
@@ -128,11 +132,11 @@ class FlatLoad:
         if name not in self._tensors:
             dtype = self._plan.dtype(name)
             info = self._plan.saved.tensors[name]
-            tensor = torch.empty(
-                info.shape, dtype=dtype, device=device_of_type(info.device) if name in built else "meta"
-            )
             if name in built:
-                self._plan.fill(name, Shard(info.shape, Region.whole(info.shape), tensor.detach()))
+                tensor = torch.empty(info.shape, dtype=dtype, device=device_of_type(info.device))
+                self._plan.fill(name, Shard.whole(tensor.detach()))
+            else:
+                tensor = torch.empty(info.shape, dtype=dtype, device="meta")
             self._tensors[name] = codec.in_form(tensor, form)
             self._stored[id(self._tensors[name])] = name
         return self._tensors[name]

@@ -19,8 +19,7 @@ from ckpt_service.state.restore_plan import Read
 from ckpt_service.state.values import codec
 from ckpt_service.state.values.lifted import label_of
 from ckpt_service.storage.stores import in_parallel
-from ckpt_service.transfer.restore.fetch import run_fetches
-from ckpt_service.transfer.restore.plan import plan_fetches
+from ckpt_service.transfer.restore.fetch import run_reads
 
 
 class Foreign(Saved):
@@ -112,7 +111,8 @@ class Foreign(Saved):
 
     def _add_lifted(self, name: Name, value: Any, role: Role) -> None:
         def lift(tensor: LazyTensor, path: values.Path) -> list[Any]:
-            self._add_tensor((*name, label := label_of(path[len(name) :])), tensor, role)
+            label = label_of(path[len(name) :])
+            self._add_tensor((*name, label), tensor, role)
             return ["piece", label, "", False]
 
         self._add_value(name, value, lift)
@@ -172,7 +172,7 @@ def read_whole(lazy: LazyTensor, path: str) -> torch.Tensor:
     alone = Foreign(path, 0, [], False)
     alone._add_tensor(("",), lazy, Role.DATA)
     tensor = torch.empty(lazy.shape, dtype=lazy.dtype, device="cpu")
-    run_fetches(plan_fetches(alone, [Read(("",), Shard(lazy.shape, Region.whole(lazy.shape), tensor))]))
+    run_reads(alone, [Read(("",), Shard.whole(tensor))])
     return tensor
 
 

@@ -31,8 +31,8 @@ from ckpt_service.state.entries import State
 from ckpt_service.storage.run import Candidate
 from ckpt_service.storage.run.checkpoint import Checkpoint
 from ckpt_service.storage.stores import Folder
-from ckpt_service.transfer.restore.apply import Restoration
-from ckpt_service.transfer.restore.sharing import Sharing
+from ckpt_service.transfer.restore.in_place import InPlaceRestore
+from ckpt_service.transfer.restore.sharing import ReadSharing
 from ckpt_service.transfer.save.catalog import Catalog
 
 _FROM_STORAGE = "some of the snapshot was lost from memory, and was read from storage"
@@ -44,7 +44,7 @@ class Target(NamedTuple):
     session: Session
     state: State
     catalog: Catalog
-    sharing: Sharing
+    sharing: ReadSharing
     hooks: Hooks
     on_overwrite: Callable[[], None]  # is called before the first write to the state
 
@@ -63,7 +63,7 @@ class _Findings:
     wants: Wants | None = None
     base: Manifest | None = None
 
-    def take_from(self, restoration: Restoration) -> None:
+    def take_from(self, restoration: InPlaceRestore) -> None:
         self.notes = list(restoration.notes)
         self.leftovers = {key: Leftover.encode(found) for key, found in restoration.leftovers.items()}
 
@@ -72,7 +72,7 @@ class RestoreAttempt:
     """`memory` has the candidate if that is a snapshot. `overwritten` collects what this and earlier tries write."""
 
     _saved: Saved
-    _restoration: Restoration
+    _restoration: InPlaceRestore
     _verdict: Verdict  # on the last phase
 
     def __init__(
@@ -136,7 +136,7 @@ class RestoreAttempt:
         with ExitStack() as stack:
             if not source.only:
                 stack.enter_context(self._target.hooks.planning(self._saved, session.rank, self._undo))
-            self._restoration = Restoration(
+            self._restoration = InPlaceRestore(
                 self._saved,
                 state,
                 source.only,
@@ -151,12 +151,12 @@ class RestoreAttempt:
                 self._sharing.host = LOOPBACK
             else:
                 self._sharing.host = session.transport.host
-        self._findings.wants = self._sharing.wants(self._restoration.readings)
+        self._findings.wants = self._sharing.wants(self._restoration.batches)
 
     def _check(self) -> None:
         """Find all that could go wrong, with no change to the state."""
         restoration = self._restoration
-        with self._sharing.seated(restoration.readings, self._verdict.seats) as links:
+        with self._sharing.seated(restoration.batches, self._verdict.seats) as links:
             restoration.check(links)
         left = [format_name(name) for name in self._overwritten - restoration.written if len(name) == 2]
         if left:
@@ -164,12 +164,12 @@ class RestoreAttempt:
                 f"{self._saved.path} does not replace what a damaged checkpoint has overwritten: {abbreviate(left)}"
             )
         self._findings.take_from(restoration)
-        self._findings.wants = self._sharing.wants(restoration.readings)
+        self._findings.wants = self._sharing.wants(restoration.batches)
 
     def _write(self) -> None:
         """Read the bytes into place, and run the state's own load code."""
         restoration = self._restoration
-        with self._sharing.seated(restoration.readings, self._verdict.seats) as links:
+        with self._sharing.seated(restoration.batches, self._verdict.seats) as links:
             restoration.write(links)
         self._findings.take_from(restoration)  # load code may have added to them
         own = self._own_checkpoint()

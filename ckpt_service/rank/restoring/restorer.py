@@ -14,7 +14,7 @@ from ckpt_service.rank.restoring.snapshot_store import SnapshotStore
 from ckpt_service.results import Restored
 from ckpt_service.state.entries import State
 from ckpt_service.storage.run import Candidate
-from ckpt_service.transfer.restore.sharing import Sharing
+from ckpt_service.transfer.restore.sharing import ReadSharing
 from ckpt_service.transfer.save.catalog import Catalog
 
 log = logging.getLogger("ckpt_service")
@@ -27,7 +27,7 @@ class Restorer:
         self, session: Session, state: State, catalog: Catalog, hooks: Hooks, on_overwrite: Callable[[], None]
     ) -> None:
         self._session = session
-        self._sharing = Sharing()
+        self._sharing = ReadSharing()
         self._target = Target(session, state, catalog, self._sharing, hooks, on_overwrite)
         session.stop.add_done_callback(self._sharing.stop_waiting)
 

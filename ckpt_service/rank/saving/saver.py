@@ -194,7 +194,7 @@ class Saver:
         with suppress(Exception):  # a state that cannot be described yet gets its error at the save
             if self._session.keeper:
                 self._watch.mark_gradients()
-                self.catalog.lookout.on_start(self._describer.outline())
+                self.catalog.value_monitor.on_start(self._describer.outline())
 
     def on_restore(self) -> None:
         """Forget what was known of the state that a restore has replaced."""
@@ -264,7 +264,7 @@ class Saver:
     def _capture(self, request: SaveRequest, boundary: Boundary) -> Capture:
         _refuse_bound(boundary.description, request.kind)
         if self.last is None or self.last.is_past(SaveState.COPYING):
-            self._stages.spare.reserve(boundary.geometry)
+            self._stages.reserve.allocate(boundary.geometry)
         if request.is_explicit:
             self._accumulation.warn_if_open(request.step)
         is_late = self._late_pieces(request, boundary)

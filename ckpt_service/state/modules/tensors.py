@@ -85,6 +85,11 @@ def _finite(member: ModuleTensor, trained: Container[int]) -> Finite:
     return Finite.IF_IT_WAS
 
 
+def stored_tensors(saved: Saved, key: str) -> dict[str, Name]:
+    """Give, for each tensor in a module's state dict, the name that it is stored under."""
+    return {name: (key, to) for name, to in stored_names(saved, key).items() if (key, to) in saved.tensors}
+
+
 def stored_names(saved: Saved, key: str) -> dict[str, str]:
     """Give the names that any rank had under `key`, each with the one that it is stored under."""
     decoded = [codec.decode(data, saved.path) for data in headers(saved, key)]

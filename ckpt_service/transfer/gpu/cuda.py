@@ -30,8 +30,9 @@ _side_streams: dict[torch.device, torch.cuda.Stream] = {}
 
 @functools.cache
 def _driver(keeps_gil: bool) -> Any:
+    load = ctypes.PyDLL if keeps_gil else ctypes.CDLL
     try:
-        driver = (ctypes.PyDLL if keeps_gil else ctypes.CDLL)("libcuda.so.1")
+        driver = load("libcuda.so.1")
     except OSError:
         return None
     if not torch.version.cuda:

@@ -64,4 +64,8 @@ def kind_of(dtype: torch.dtype) -> int:
 
 def kernel_words() -> bytes:
     """Give the words of each kind, one after another."""
-    return np.array([pattern.words() if pattern else [0] * 5 for pattern in KINDS], "<u8").tobytes()
+    words = np.zeros((len(KINDS), 5), "<u8")
+    for kind, pattern in enumerate(KINDS):
+        if pattern:
+            words[kind] = pattern.words()
+    return words.tobytes()

@@ -8,14 +8,16 @@ from contextlib import suppress
 import torch
 
 from ckpt_service.errors import DamageError
+from ckpt_service.format import Saved
 from ckpt_service.progress import OnProgress, Tally
+from ckpt_service.state.restore_plan import Read
 from ckpt_service.storage.run.checkpoint import RankStream
 from ckpt_service.storage.stores import in_parallel
 from ckpt_service.transfer.gpu import cuda
 from ckpt_service.transfer.gpu.kernels import kernels_for
+from ckpt_service.transfer.restore.bounce_buffers import BounceBuffers, place_all
 from ckpt_service.transfer.restore.checking import landing_device, unsound_on_gpu
-from ckpt_service.transfer.restore.lanes import Lanes, place_all
-from ckpt_service.transfer.restore.plan import Fetch
+from ckpt_service.transfer.restore.plan import Fetch, plan_fetches
 
 # From a file, a read of this much is worth a call of its own.
 _OWN_READ_BYTES = 256 << 10
@@ -27,6 +29,11 @@ _STREAM_BYTES = 8 << 20
 _STREAMED_BYTES = 2 << 30
 
 
+def run_reads(saved: Saved, reads: Sequence[Read], on_progress: OnProgress | None = None) -> None:
+    """Make reads that no other rank shares."""
+    run_fetches(plan_fetches(saved, reads), on_progress)
+
+
 def run_fetches(fetches: Sequence[Fetch], on_progress: OnProgress | None = None) -> None:
     """Read, check and place the bytes, and return when all are on their devices. Each thread needs one buffer."""
     devices = devices_of(fetches)
@@ -35,7 +42,7 @@ def run_fetches(fetches: Sequence[Fetch], on_progress: OnProgress | None = None)
     kernels = None
     if device and sum(nbytes) >= _GPU_CHECK_BYTES:
         kernels = kernels_for(device)
-    lanes = Lanes(max(nbytes, default=0), device)
+    bounces = BounceBuffers(max(nbytes, default=0), device)
     tally = Tally(sum(nbytes), on_progress)
     unchecked: list[Fetch] = []  # that are to be checked on the GPU
 
@@ -55,14 +62,16 @@ def run_fetches(fetches: Sequence[Fetch], on_progress: OnProgress | None = None)
                 yield functools.partial(stream, streamed)
                 streamed = []
             streamed.append(fetch)
-        yield from [functools.partial(stream, streamed)] * bool(streamed)
+        if streamed:
+            yield functools.partial(stream, streamed)
 
     def stream(neighbours: list[Fetch]) -> None:
         is_whole = False
         with suppress(DamageError):
-            is_whole = lanes.own(_STREAM_BYTES).stream(neighbours)
-        for fetch in () if is_whole else neighbours:  # a checked read tries again, or says what is wrong
-            lanes.own().carry(fetch)
+            is_whole = bounces.for_thread(_STREAM_BYTES).stream(neighbours)
+        if not is_whole:
+            for fetch in neighbours:  # a checked read tries again, or says what is wrong
+                bounces.for_thread().read_and_place(fetch)
         tally.add(neighbours[-1].end - neighbours[0].start)
 
     def check_on_host(fetch: Fetch, view: memoryview | None, landing: torch.device | None) -> None:
@@ -72,8 +81,9 @@ def run_fetches(fetches: Sequence[Fetch], on_progress: OnProgress | None = None)
             for copy in fetch.copies:
                 fetch.stream.read_into(copy.start, copy.target.numpy().data)
         else:
-            synchronize(devices if view else ())
-            lanes.own().carry(fetch)
+            if view:
+                synchronize(devices)
+            bounces.for_thread().read_and_place(fetch)
         tally.add(fetch.end - fetch.start)
 
     try:
@@ -85,11 +95,11 @@ def run_fetches(fetches: Sequence[Fetch], on_progress: OnProgress | None = None)
                 queue = cuda.Queue(torch.cuda.current_stream())
             in_parallel(operator.call, jobs(queue))
             if kernels and device and (unsound := unsound_on_gpu(unchecked, device, kernels)):
-                lanes.close()
-                in_parallel(lambda fetch: lanes.own().carry(fetch), unsound)
+                bounces.close()
+                in_parallel(lambda fetch: bounces.for_thread().read_and_place(fetch), unsound)
     finally:
         synchronize(devices)
-        lanes.close()
+        bounces.close()
 
 
 def _follows(before: Fetch, fetch: Fetch) -> bool:
@@ -119,9 +129,9 @@ def synchronize(devices: Iterable[torch.device]) -> None:
 def _place_unchecked(fetch: Fetch, queue: cuda.Queue | None) -> memoryview | None:
     """What is in memory already crosses the bus while it is being checked, and is written again if that fails."""
     stored = fetch.stream
-    view = None
-    if isinstance(stored, RankStream):
-        view = stored.unchecked_view(fetch.start, fetch.end - fetch.start)
+    if not isinstance(stored, RankStream):
+        return None
+    view = stored.unchecked_view(fetch.start, fetch.end - fetch.start)
     if view:
         place_all(fetch, torch.frombuffer(view, dtype=torch.uint8), queue)
     return view

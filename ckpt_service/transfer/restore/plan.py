@@ -125,13 +125,21 @@ def _cut_bytes(start: int, target: Tensor, windows: Sequence[int]) -> Iterator[C
     data = bytes_of(target)
     end = start + target.nbytes
     edges = [start, *windows[bisect.bisect_right(windows, start) : bisect.bisect_left(windows, end)], end]
-    for low, high in itertools.pairwise(edges) if end > start else ():
-        yield Copy(low, high, torch.uint8, (1,), data if len(edges) == 2 else data[low - start : high - start])
+    if end == start:
+        return
+    if len(edges) == 2:
+        yield Copy(start, end, torch.uint8, (1,), data)
+        return
+    for low, high in itertools.pairwise(edges):
+        yield Copy(low, high, torch.uint8, (1,), data[low - start : high - start])
 
 
 def _stored_slabs(piece: StoredPiece, shape: Shape) -> Iterator[Slab]:
     for slab in slabs(piece.region, shape):
-        yield slab if piece.strides is None else slab._replace(strides=piece.strides)
+        if piece.strides is None:
+            yield slab
+        else:
+            yield slab._replace(strides=piece.strides)
 
 
 @functools.lru_cache(256)
@@ -194,11 +202,12 @@ def _coalesce(stream: Stream, copies: list[Copy], is_plenty: bool) -> list[Fetch
     if isinstance(stream, RankStream):
         blocks = stream.part.blocks.data
         objects = stream.part.objects.data
-        longest = FETCH_BYTES * (1 + is_plenty)
+        if is_plenty:
+            longest = 2 * FETCH_BYTES
+    last: Fetch | None = None
     for copy in sorted(copies, key=lambda copy: copy.start):
         start = blocks[bisect.bisect_right(blocks, copy.start) - 1]
         end = min(blocks[min(bisect.bisect_left(blocks, copy.end), len(blocks) - 1)], size)
-        last = fetches[-1] if fetches else None
         if (
             last
             and start <= last.end
@@ -208,5 +217,6 @@ def _coalesce(stream: Stream, copies: list[Copy], is_plenty: bool) -> list[Fetch
             last.end = max(last.end, end)
             last.copies.append(copy)
         else:
-            fetches.append(Fetch(stream, start, end, [copy]))
+            last = Fetch(stream, start, end, [copy])
+            fetches.append(last)
     return fetches

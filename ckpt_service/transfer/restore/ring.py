@@ -18,9 +18,9 @@ from ckpt_service.errors import DamageError
 from ckpt_service.storage.run.checkpoint import RankStream
 from ckpt_service.storage.stores import THREADS
 from ckpt_service.transfer.gpu.kernels import kernels_for
+from ckpt_service.transfer.restore.bounce_buffers import BounceBuffer
 from ckpt_service.transfer.restore.checking import landing_device, unsound_on_gpu
 from ckpt_service.transfer.restore.fetch import devices_of, run_fetches, synchronize
-from ckpt_service.transfer.restore.lanes import Lane
 from ckpt_service.transfer.restore.links import Link
 from ckpt_service.transfer.restore.plan import Fetch
 
@@ -69,30 +69,30 @@ class Ring:
         nbytes = max(fetch.end - fetch.start for _, fetch in turns)
         with ExitStack() as stack:
             # One is filled while the other is sent.
-            lanes = [stack.enter_context(closing(Lane(nbytes, self._device))) for _ in range(2)]
+            bounces = [stack.enter_context(closing(BounceBuffer(nbytes, self._device))) for _ in range(2)]
             sender = stack.enter_context(futures.ThreadPoolExecutor(1, "ckpt-pass"))
-            sending: dict[Lane, futures.Future[None]] = {}
+            sending: dict[BounceBuffer, futures.Future[None]] = {}
             try:
-                for lane, (hops, fetch) in zip(itertools.cycle(lanes), turns):
-                    if lane in sending:
-                        sending.pop(lane).result()
+                for bounce, (hops, fetch) in zip(itertools.cycle(bounces), turns):
+                    if bounce in sending:
+                        sending.pop(bounce).result()
                     if self._has_failed.is_set():
                         return
-                    data = lane.buffer[: fetch.end - fetch.start]
-                    digest = self._obtain(fetch, data, link if hops else None)
+                    data = bounce.buffer[: fetch.end - fetch.start]
+                    received = None
+                    if hops:
+                        received = link.receive(_label(fetch), data)
+                    digest = self._check_or_read(fetch, data, received)
                     if hops < self._size - 1:
-                        sending[lane] = sender.submit(link.send, _label(fetch), digest, data)
-                    lane.place(fetch)
+                        sending[bounce] = sender.submit(link.send, _label(fetch), digest, data)
+                    bounce.place(fetch)
             except BaseException:
                 link.end()  # the next rank may have failed too, and would never take what is being sent
                 raise
 
-    def _obtain(self, fetch: Fetch, into: memoryview, link: Link | None) -> int:
-        """Take a fetch from the rank before, or else from storage. Returns the digest to pass on with it."""
+    def _check_or_read(self, fetch: Fetch, into: memoryview, digest: int | None) -> int:
+        """Keep what came from the rank before with a `digest`, or else read storage. Returns the digest to pass on."""
         stream = fetch.stream
-        digest = None
-        if link:
-            digest = link.receive(_label(fetch), into)
         if not isinstance(stream, RankStream):  # another format has no checksums, so its reader makes one
             if digest is not None and xxh3_64_intdigest(into) == digest:
                 return digest

@@ -23,10 +23,10 @@ from ckpt_service.transfer.restore.ring import Ring
 MIN_SHARED_BYTES = 1 << 20
 
 
-class Reading:
+class ReadBatch:
     """Reads that are made together. Building it raises if the checkpoint lacks any of their bytes.
 
-    Replicas share them only with their own reading of the same `label`, since they must all be at it at one time.
+    Replicas share them only with their own batch of the same `label`, since they must all be at it at one time.
     """
 
     def __init__(self, saved: Saved, reads: Sequence[Read], label: str) -> None:
@@ -76,7 +76,7 @@ class Reading:
         return xxh3_64_intdigest(pack((self._label, ranges)))
 
 
-class Sharing:
+class ReadSharing:
     """One rank's part in sharing reads. It shares nothing unless it has a `host` to listen at."""
 
     def __init__(self) -> None:
@@ -84,18 +84,18 @@ class Sharing:
         self._listener: Listener | None = None
         self._links: Links = {}
 
-    def wants(self, readings: Sequence[Reading]) -> Wants | None:
-        """Say what the coordinator needs to know of the next readings, if there is anything to share."""
-        if self.host and (keys := [key for reading in readings for key in reading.offer()]):
+    def wants(self, batches: Sequence[ReadBatch]) -> Wants | None:
+        """Say what the coordinator needs to know of the next batches, if there is anything to share."""
+        if self.host and (keys := [key for batch in batches for key in batch.offer()]):
             with suppress(OSError):
                 self._listener = self._listener or Listener(self.host)
                 return Wants(np.array(sorted(keys), np.uint64).tobytes(), self._listener.inlet)
         return None
 
     @contextmanager
-    def seated(self, readings: Sequence[Reading], seats: Sequence[Seat]) -> Iterator[Links]:
-        """Link up with the other ranks of these seats, and give the links with which to run the readings."""
-        successors = {name: seat.successor for seat in seats for one in readings for name in one.take_seat(seat)}
+    def seated(self, batches: Sequence[ReadBatch], seats: Sequence[Seat]) -> Iterator[Links]:
+        """Link up with the other ranks of these seats, and give the links with which to run the batches."""
+        successors = {name: seat.successor for seat in seats for one in batches for name in one.take_seat(seat)}
         links: Links = {}
         if self._listener:
             links = self._listener.link_up(successors)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ckpt_service.errors import MismatchError, abbreviate
-from ckpt_service.format import Entry, Name, Region, Role, format_name
+from ckpt_service.format import Entry, Name, Role, format_name
 from ckpt_service.format.envelope import parsing
 from ckpt_service.format.saved import Saved, chosen_keys
 from ckpt_service.memory import host
@@ -22,8 +22,7 @@ from ckpt_service.state.restore_plan import Read, RestorePlan
 from ckpt_service.state.union import headers
 from ckpt_service.state.values import codec
 from ckpt_service.state.values.instances import Classes
-from ckpt_service.transfer.restore.fetch import run_fetches
-from ckpt_service.transfer.restore.plan import plan_fetches
+from ckpt_service.transfer.restore.fetch import run_reads
 
 log = logging.getLogger("ckpt_service")
 
@@ -34,7 +33,16 @@ def warn_of_lowest(saved: Saved, keys: Collection[str]) -> None:
         log.warning("different on each rank that saved, and read as the lowest rank's: %s", abbreviate(names))
 
 
-class Loader:
+def parameter_labels(parameters: Collection[tuple[str, str]]) -> dict[tuple[str, str], str]:
+    """Name an optimizer's parameters as their model does, and with its key in front if there are several models."""
+    if len({module for module, _ in parameters}) > 1:
+        return {name: format_name(name) for name in parameters}
+    return {name: name[1] for name in parameters}
+
+
+class StateDictBuilder:
+    """Makes new tensors, in the form that the checkpoint has. A `StateDictFiller` goes by a dict of the caller's."""
+
     def __init__(self, saved: Saved) -> None:
         self._saved = saved
         self._plan = RestorePlan(saved, 0, 1, strict=True)
@@ -50,7 +58,7 @@ class Loader:
         host.require(nbytes, f"loading {self._saved.path}", advice)
         with parsing(self._saved.path):
             loaded = {key: builders.get(entries[key], self._data)(key) for key in keys}
-        run_fetches(plan_fetches(self._saved, self._plan.reads), on_progress)
+        run_reads(self._saved, self._plan.reads, on_progress)
         warn_of_lowest(self._saved, keys)
         return nested(self._saved, loaded)
 
@@ -61,12 +69,12 @@ class Loader:
         stored = StoredOptimizer.read(self._saved, key, Classes(), cpu=True)
         listed = (name for group in stored.groups for name in group.parameters)
         ids = {name: number for number, name in enumerate(listed)}
-        several = len({module for module, _ in ids}) > 1
+        labels = parameter_labels(ids)
         groups = [
             {
                 **group.settings,
                 "params": [ids[name] for name in group.parameters],
-                "param_names": [format_name(name) if several else name[1] for name in group.parameters],
+                "param_names": [labels[name] for name in group.parameters],
             }
             for group in stored.groups
         ]
@@ -75,7 +83,8 @@ class Loader:
             for name, number in ids.items()
             if name in stored.fields
         }
-        if (part := stored.part_for(self._saved, ids)) is None:
+        part = stored.part_for(self._saved, ids)
+        if part is None:
             raise MismatchError(
                 f"the parts of {key} in {self._saved.path} differ in state that belongs to no parameter, so it has no "
                 "whole value. Leave its key out with only=[...], or restore it on the split that saved it"
@@ -127,11 +136,10 @@ class Loader:
             if name in self._saved.unequal:
                 self._item(name)
             # Weights are row-major, as other tools need them to be.
-            shape = info.shape
             order = None
             if info.role not in (Role.PARAMETER, Role.BUFFER):
                 order = info.order
-            tensor = empty_in_order(shape, order, self._plan.dtype(name), "cpu")
+            tensor = empty_in_order(info.shape, order, self._plan.dtype(name), "cpu")
             self._tensors[name] = tensor
-            self._plan.reads.append(Read(name, Shard(shape, Region.whole(shape), tensor.detach())))
+            self._plan.reads.append(Read(name, Shard.whole(tensor.detach())))
         return self._tensors[name]

@@ -37,13 +37,14 @@ class Boundary:
         self.geometry = geometry
         tensors = description.tensors
         self.sources = {at: _resolved(tensors[at].detach()) for at in geometry.detached}
-        self.starts, self.addresses = np.zeros((2, len(tensors)), np.int64)
+        self.starts = np.zeros(len(tensors), np.int64)
+        self.addresses = np.zeros(len(tensors), np.int64)
         # These keep the memory, if the program gives a tensor other data. A detached tensor costs several times more.
         self._storages = []
         if geometry.is_direct.any():
             self._storages = list(map(Tensor.untyped_storage, tensors))
-        if self._storages:
-            self.addresses = np.fromiter(map(Tensor.data_ptr, tensors), np.int64, len(tensors)) * geometry.is_direct
+            self.addresses = np.fromiter(map(Tensor.data_ptr, tensors), np.int64, len(tensors))
+            self.addresses[~geometry.is_direct] = 0
             doubtful = np.flatnonzero((self.addresses < _MAX_OFFSET) & geometry.is_direct & (geometry.sizes > 0))
             if any(not self._storages[at].nbytes() for at in doubtful.tolist()):
                 raise CheckpointError("the storage of a tensor has been freed")
@@ -120,12 +121,15 @@ class Boundary:
         """Clone some pieces with one kernel, and note where they now lie."""
         if clone.table is None:
             group = list(map(self.description.tensors.__getitem__, clone.pieces))
-            is_plain = group[0].dtype in (torch.float32, torch.int64)
             with torch.no_grad():
-                joined = _joined(group if is_plain else [bits_of(_resolved(tensor.detach())) for tensor in group])
+                if group[0].dtype not in (torch.float32, torch.int64):
+                    group = [bits_of(_resolved(tensor.detach())) for tensor in group]
+                joined = _joined(group)
             self.sources |= dict.fromkeys(clone.pieces, joined)
             self.starts[clone.pieces] = clone.starts[:-1]
-        elif clone.starts[-1] and (kernels := kernels_for(device := clone.table.rows.device)):
+            return
+        device = clone.table.rows.device
+        if clone.starts[-1] and (kernels := kernels_for(device)):
             storage = torch.empty(int(clone.starts[-1]), dtype=torch.uint8, device=device).untyped_storage()
             with torch.cuda.device(device):
                 live = Placed(clone.table.rows, self.addresses)
@@ -139,12 +143,12 @@ class Boundary:
 
 def digests_of(tensors: Sequence[Tensor], block_bytes: int) -> Hashes:
     """Hash any tensors where they are, as a save does."""
+    if not tensors:
+        return np.zeros(0, np.uint64)
     description = Description(1)
     for tensor in tensors:
         description.add(("",), Role.BOUND, bound_shard(tensor), Agreement.OWN, Changes.IN_STEP)
-    if tensors:
-        return Boundary(description, Geometry(description, block_bytes)).digests
-    return np.zeros(0, np.uint64)
+    return Boundary(description, Geometry(description, block_bytes)).digests
 
 
 def _resolved(tensor: Tensor) -> Tensor:

@@ -18,8 +18,8 @@ from ckpt_service.transfer.gpu import cuda
 from ckpt_service.transfer.host.pool import Pool
 from ckpt_service.transfer.save.boundary import Boundary
 from ckpt_service.transfer.save.catalog import Catalog
+from ckpt_service.transfer.save.copy_plan import CopyPlan
 from ckpt_service.transfer.save.packing import Packer, Sink
-from ckpt_service.transfer.save.route import Route
 from ckpt_service.transfer.save.stage import Stage, Stages
 
 
@@ -78,8 +78,10 @@ class Capture:
         if self._error:
             return []
         self._wait(self._enqueued, timeout_s)
+        if self._copied.is_set():
+            return []
         waits = []
-        for device, landed in () if self._copied.is_set() else self._landed.items():
+        for device, landed in self._landed.items():
             stream = torch.cuda.current_stream(device)
             before = stream.record_event(torch.cuda.Event(enable_timing=True))
             stream.wait_event(landed)
@@ -106,7 +108,7 @@ class Capture:
 
     def sightings(self) -> bytes:
         assert self._boundary
-        return self._catalog.lookout.sightings(self._boundary).encode()
+        return self._catalog.value_monitor.sightings(self._boundary).encode()
 
     def copy(
         self,
@@ -118,26 +120,28 @@ class Capture:
         """Copy the pieces that this rank writes. `on_sound` is called as soon as no write can spoil them any more."""
         boundary = self._boundary
         assert boundary
-        plan = self._catalog.arrange(boundary, ticket, self._is_early, pool.buffer_bytes)
-        if not self._is_early[plan.route.pieces[: len(plan.part.keys)]].any():
+        arrangement = self._catalog.arrange(boundary, ticket, self._is_early, pool.buffer_bytes)
+        plan = arrangement.plan
+        part = arrangement.part
+        if not self._is_early[plan.pieces[: len(part.keys)]].any():
             self._early_copied.set()
-        sink = open_sink(plan.parts)
-        early, late, private = self._sorted(plan.route, sink.wanted)
+        sink = open_sink(arrangement.parts)
+        early, late, private = self._sorted(plan, sink.wanted)
         streams = {device: cuda.side_stream(device) for device in boundary.reached}
         try:
-            stages = self._open_stages(boundary, plan.route, late, pool)
-            spared = {number for stage in stages.values() for number in stage.spared}
-            packer = Packer(boundary, plan.route, plan.part, sink, stages, self._is_paced)
+            stages = self._open_stages(boundary, plan, late, pool)
+            reserved = {number for stage in stages.values() for number in stage.reserved}
+            packer = Packer(boundary, plan, part, sink, stages, self._is_paced)
             self._copy_early(packer, early)
             for stage in stages.values():
                 stage.set_aside()
-            packer.add([number for number in late if number not in spared])
+            packer.add([number for number in late if number not in reserved])
             self._landed = {device: stream.record_event() for device, stream in streams.items()}
             self._enqueued.set()
             self._check(packer.spoiled())
             on_sound()
             self._copied.set()
-            if rest := sorted([*spared, *private]):
+            if rest := sorted([*reserved, *private]):
                 packer.add(rest)
                 self._check(packer.spoiled())
         finally:
@@ -147,7 +151,7 @@ class Capture:
         values = boundary.description.values
         flags = ticket.writes[len(ticket.writes) - len(values) :]
         stored = {name: value.data for flag, (name, value) in zip(flags, values.items(), strict=True) if flag}
-        return Staged(stored, boundary.replica_digests(), plan.base_bytes, plan.unchanged_bytes)
+        return Staged(stored, boundary.replica_digests(), arrangement.base_bytes, arrangement.unchanged_bytes)
 
     def release(self) -> None:
         """The copy is over, one way or another: let go of the live memory, and of whoever waits."""
@@ -155,27 +159,36 @@ class Capture:
         for event in (self._early_copied, self._enqueued, self._copied):
             event.set()
 
-    def _open_stages(self, boundary: Boundary, route: Route, late: list[int], pool: Pool) -> dict[torch.device, Stage]:
+    def _open_stages(
+        self, boundary: Boundary, plan: CopyPlan, late: list[int], pool: Pool
+    ) -> dict[torch.device, Stage]:
         """Go over to each GPU's side stream, from the boundary on, and open a stage where there is room for one."""
         stages = {}
         for device, reached in boundary.reached.items():
             stream = cuda.side_stream(device)
             torch.cuda.set_stream(stream)
             stream.wait_event(reached)
-            elsewhere = route.objects_with(self._is_late & ~route.geometry.lies_on(device))
-            sparable = [number for number in late if number not in elsewhere]
-            if stage := self._stages.open(device, boundary, route, pool, sparable, self._unseen_bytes):
+            elsewhere = plan.objects_with(self._is_late & ~plan.geometry.lies_on(device))
+            reservable = [number for number in late if number not in elsewhere]
+            if stage := self._stages.open(device, boundary, plan, pool, reservable, self._unseen_bytes):
                 stages[device] = stage
         return stages
 
-    def _sorted(self, route: Route, wanted: list[int]) -> tuple[list[int], list[int], list[int]]:
+    def _sorted(self, plan: CopyPlan, wanted: list[int]) -> tuple[list[int], list[int], list[int]]:
         """Sort objects into those with early pieces, those with late ones, and those whose sources are our own."""
-        early = route.objects_with(self._is_early)
-        late = route.objects_with(self._is_late)
-        found: tuple[list[int], list[int], list[int]] = [], [], []
+        with_early = plan.objects_with(self._is_early)
+        with_late = plan.objects_with(self._is_late)
+        early = []
+        late = []
+        private = []
         for number in wanted:
-            found[0 if number in early else 1 if number in late else 2].append(number)
-        return found
+            if number in with_early:
+                early.append(number)
+            elif number in with_late:
+                late.append(number)
+            else:
+                private.append(number)
+        return early, late, private
 
     def _copy_early(self, packer: Packer, numbers: list[int]) -> None:
         packer.add(numbers)

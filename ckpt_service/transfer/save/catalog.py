@@ -14,8 +14,8 @@ from ckpt_service.protocol.messages.saving import RankInventory, Ticket, Tier, V
 from ckpt_service.state.pieces import Agreement, Changes, Description
 from ckpt_service.transfer.gpu.kernels import ALIGNED_BYTES
 from ckpt_service.transfer.save.boundary import Boundary
-from ckpt_service.transfer.save.lookout import Lookout
-from ckpt_service.transfer.save.route import Route
+from ckpt_service.transfer.save.copy_plan import CopyPlan
+from ckpt_service.transfer.save.value_monitor import ValueMonitor
 
 _NOTHING = np.zeros(0, np.uint64)
 
@@ -23,7 +23,7 @@ _NOTHING = np.zeros(0, np.uint64)
 class Arrangement(NamedTuple):
     """What a rank copies for one save. What storage gets is all of it, or its start."""
 
-    route: Route
+    plan: CopyPlan
     part: RankPart
     parts: dict[Tier, RankPart]
     base_bytes: int
@@ -34,9 +34,9 @@ class Catalog:
     """Serves one save at a time. A piece's *content* is a number that stands for its name and its bytes."""
 
     def __init__(self) -> None:
-        self.lookout = Lookout()
+        self.value_monitor = ValueMonitor()
         self._listed: Any = None
-        self._route: Route | None = None
+        self._plan: CopyPlan | None = None
         self._bases: dict[Position, Hashes] = {}  # the contents of its streams that are a base, or may become one
         self._whole = _NOTHING  # the contents of all its pieces at the last whole checkpoint, whoever wrote them
         self._last: tuple[int, Hashes] | None = None  # the step and the contents of the last save
@@ -79,11 +79,16 @@ class Catalog:
             keys = self._keys
         contents = mixed(boundary.digests, keys)
         is_settled, unchanged_bytes = self._compare_with_last(boundary, ticket.attempt.step, contents, is_written)
-        in_base = np.isin(contents, self._bases.get(ticket.base, _NOTHING) if ticket.base else _NOTHING)
+        base_contents = _NOTHING
+        if ticket.base:
+            base_contents = self._bases.get(ticket.base, _NOTHING)
+        in_base = np.isin(contents, base_contents)
         in_base &= is_written & (sizes > 0)
         # A rank that would store more than it inherits stores all. If all ranks do, the checkpoint is a new base.
         inherits = bool(in_base.any() and 2 * sizes[in_base].sum() >= sizes[is_written].sum())
+        base_bytes = 0
         if inherits:
+            base_bytes = int(sizes[in_base].sum())
             is_last = in_base
         else:
             is_last = is_settled & (ticket.replicas is not None)
@@ -96,46 +101,47 @@ class Catalog:
         pieces = pieces[is_written[pieces]]
         split = int(np.count_nonzero(~is_last[pieces]))
         wanted = geometry, pieces, keys[pieces], split, object_bytes
-        if self._route and self._route.fits(*wanted):
-            route = self._route
-        else:
-            route = Route(*wanted)
-        self._route = route
-        part = replace(route.part, checksums=boundary.checksums[route.blocks])
+        if not (self._plan and self._plan.fits(*wanted)):
+            self._plan = CopyPlan(*wanted)
+        plan = self._plan
+        part = replace(plan.part, checksums=boundary.checksums[plan.blocks])
 
         parts = {}
         if ticket.durable:
+            self._bases = {position: held for position, held in self._bases.items() if position == ticket.base}
             if inherits:
                 parts[Tier.STORAGE] = part.inheriting(split)
             else:
                 parts[Tier.STORAGE] = part
-            self._bases = {position: held for position, held in self._bases.items() if position == ticket.base}
-            if not inherits:
                 self._bases[ticket.attempt.position] = contents[pieces]
                 self._whole = contents
         if ticket.replicas:
             parts[Tier.MEMORY] = part
         part = parts.get(Tier.MEMORY) or parts[Tier.STORAGE]
-        return Arrangement(route, part, parts, int(sizes[in_base].sum()) * inherits, unchanged_bytes)
+        return Arrangement(plan, part, parts, base_bytes, unchanged_bytes)
 
     def _compare_with_last(self, boundary: Boundary, step: int, contents: Hashes, is_written: Mask) -> tuple[Mask, int]:
         """Mark the pieces that seem not to change, and count the bytes of those to write that are known not to."""
         last = self._last
         self._last = (step, contents)
-        is_later = last is not None and last[0] != step
+        unchanged_bytes = 0
         if last is None:  # a guess, which decides only where they lie
             is_settled = ~boundary.geometry.changes[Changes.IN_STEP]
+        elif last[0] == step:
+            is_settled = np.isin(contents, self._settled)
         else:
-            is_settled = np.isin(contents, last[1] if is_later else self._settled)
+            is_settled = np.isin(contents, last[1])
+            unchanged_bytes = int(boundary.geometry.sizes[is_settled & is_written].sum())
         self._settled = contents[is_settled]
-        return is_settled, int(boundary.geometry.sizes[is_settled & is_written].sum()) * is_later
+        return is_settled, unchanged_bytes
 
 
 def _numbered_keys(description: Description, is_written: Mask) -> Hashes:
     """Give the keys of a rank that has several pieces of one tensor. Only those that it writes are counted."""
     counts = Counter[Name]()
     keys = []
-    for piece, counts_too in zip(description.pieces, is_written.tolist(), strict=True):
+    for piece, is_counted in zip(description.pieces, is_written.tolist(), strict=True):
         keys.append(piece_key(piece.name, counts[piece.name]))
-        counts[piece.name] += counts_too
+        if is_counted:
+            counts[piece.name] += 1
     return np.array(keys, np.uint64)

@@ -60,11 +60,11 @@ class Geometry:
         self.clones = self._smallest(~self.changes[Changes.IN_STEP] & (self.is_direct | ~has_kernels), tensors)
         self.cloned = np.array([at for clone in self.clones for at in clone.pieces], np.int64)
         self.detached: list[int] = np.setdiff1d(np.flatnonzero(~self.is_direct), self.cloned).tolist()
-        self.tables = {
-            device: self._table(device, pieces)
-            for device in self.devices
-            if len(pieces := np.flatnonzero(self.is_direct & self.lies_on(device)))
-        }
+        self.tables: dict[torch.device, Table] = {}
+        for device in self.devices:
+            direct = np.flatnonzero(self.is_direct & self.lies_on(device))
+            if len(direct):
+                self.tables[device] = self._table(device, direct)
 
     def fits(self, description: Description, block_bytes: int) -> bool:
         return block_bytes == self.block_bytes and _key_of(description) == self._key
@@ -84,11 +84,15 @@ class Geometry:
         loose = loose[self.sizes[loose].argsort(kind="stable")]
         groups: dict[tuple[torch.device, torch.dtype | None], list[int]] = defaultdict(list)
         for at in loose[self.sizes[loose].cumsum() <= CLONE_BYTES].tolist():
-            groups[tensors[at].device, None if self.is_direct[at] else tensors[at].dtype].append(at)
-        return [
-            Clone(pieces, edges_of(self.sizes[pieces]), None if dtype else self._table(device, np.array(pieces)))
-            for (device, dtype), pieces in groups.items()
-        ]
+            dtype = None if self.is_direct[at] else tensors[at].dtype
+            groups[tensors[at].device, dtype].append(at)
+        clones = []
+        for (device, dtype), pieces in groups.items():
+            table = None
+            if dtype is None:
+                table = self._table(device, np.array(pieces))
+            clones.append(Clone(pieces, edges_of(self.sizes[pieces]), table))
+        return clones
 
 
 def _key_of(description: Description) -> list[Any]:

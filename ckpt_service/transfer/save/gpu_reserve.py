@@ -1,4 +1,4 @@
-"""Spare GPU memory, where the end of a late copy is put first, so that the optimizer need not wait for the bus."""
+"""The reserve: GPU memory where the end of a late copy is put first, so that the optimizer need not wait for it."""
 
 from collections.abc import Sequence
 
@@ -25,7 +25,7 @@ class GpuReserve:
         self._budget_bytes = budget_bytes
         self.memory: Tensor | None = None
 
-    def reserve(self, geometry: Geometry) -> None:
+    def allocate(self, geometry: Geometry) -> None:
         """Take enough for the pieces on the first GPU, on the training thread and when no copy is running."""
         device = next((device for device in geometry.devices if device.type == "cuda"), None)
         if device is None or not self._budget_bytes:
@@ -51,7 +51,7 @@ class GpuReserve:
 
 
 def places_in(room_bytes: int, part: RankPart, numbers: Sequence[int]) -> dict[int, int]:
-    """Give an offset in spare memory to as many of the last of these objects as fit."""
+    """Give an offset in the reserve to as many of the last of these objects as fit."""
     places: dict[int, int] = {}
     sizes = np.diff(part.objects).tolist()
     used = 0

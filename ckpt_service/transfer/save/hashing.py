@@ -99,7 +99,8 @@ class Hashing:
 
     def _through_scratch(self, kernels: Kernels, device: torch.device, sources: Sources, pieces: Ints) -> None:
         for numbers, spans in self._in_batches(pieces, SLICE_BYTES):
-            edges = edges_of(sizes := self._blocks.sizes[numbers])
+            sizes = self._blocks.sizes[numbers]
+            edges = edges_of(sizes)
             scratch = torch.empty(int(edges[-1]), dtype=torch.uint8, device=device)
             for piece, start, rows in spans:
                 copy_span(scratch[edges[rows.start] : edges[rows.stop]], sources[piece], start)
@@ -152,7 +153,9 @@ class Hashing:
         """
         blocks = self._blocks
         wanted = blocks.within(pieces)
-        for numbers in np.split(wanted, _changes(edges_of(blocks.sizes[wanted])[:-1] // limit)) if len(wanted) else ():
+        if not len(wanted):
+            return
+        for numbers in np.split(wanted, _changes(edges_of(blocks.sizes[wanted])[:-1] // limit)):
             firsts = [0, *_changes(blocks.pieces[numbers])]
             rows = map(range, firsts, [*firsts[1:], len(numbers)])
             found = blocks.pieces[numbers[firsts]].tolist(), blocks.starts[numbers[firsts]].tolist(), rows
@@ -169,9 +172,11 @@ def _joined(
     joined: list[tuple[Tensor, int, range]] = []
     for piece, start, rows in spans:
         source = sources[piece]
-        start = start + int(starts[piece])
-        if joined and (last := joined[-1])[0] is source and start - last[1] == edges[rows.start] - edges[last[2].start]:
-            joined[-1] = source, last[1], range(last[2].start, rows.stop)
-        else:
-            joined.append((source, start, rows))
+        start += int(starts[piece])
+        if joined:
+            last_source, last_start, last_rows = joined[-1]
+            if last_source is source and start - last_start == edges[rows.start] - edges[last_rows.start]:
+                joined[-1] = source, last_start, range(last_rows.start, rows.stop)
+                continue
+        joined.append((source, start, rows))
     return joined

@@ -13,8 +13,8 @@ from ckpt_service.format.blocks import coarser
 from ckpt_service.format.part import RankPart
 from ckpt_service.transfer.gpu import cuda
 from ckpt_service.transfer.save.boundary import Boundary
+from ckpt_service.transfer.save.copy_plan import CopyPlan, Segment
 from ckpt_service.transfer.save.hashing import TASK_BYTES, on_threads
-from ckpt_service.transfer.save.route import Route, Segment
 from ckpt_service.transfer.save.spans import copy_span
 from ckpt_service.transfer.save.stage import Stage
 
@@ -53,25 +53,28 @@ class Packer:
     def __init__(
         self,
         boundary: Boundary,
-        route: Route,
+        plan: CopyPlan,
         part: RankPart,
         sink: Sink,
         stages: Mapping[torch.device, Stage],
         paced: Callable[[], bool],
     ) -> None:
         self._boundary = boundary
-        self._route = route
+        self._plan = plan
         self._part = part
         self._sink = sink
         self._stages = stages
         self._paced = paced
         self._found = part.checksums.copy()
         self._queues = {device: cuda.Queue(cuda.side_stream(device)) for device in boundary.reached}
-        self._batch = 1
-        if self._queues:
-            self._batch = BATCH if stages else _UNSTAGED_BATCH
-        is_staged = np.array([device in stages for device in route.geometry.devices], np.bool_)
-        self._unstaged = route.objects_with(~is_staged[route.geometry.places])
+        if not self._queues:
+            self._batch = 1
+        elif stages:
+            self._batch = BATCH
+        else:
+            self._batch = _UNSTAGED_BATCH
+        is_staged = np.array([device in stages for device in plan.geometry.devices], np.bool_)
+        self._unstaged = plan.objects_with(~is_staged[plan.geometry.places])
         self._freed: list[int] = []
         self._landing: deque[tuple[Sequence[int], list[torch.cuda.Event]]] = deque()
         self._unhashed: dict[int, list[tuple[int, memoryview]]] = {}  # by object: offsets, and the bytes there
@@ -101,14 +104,16 @@ class Packer:
         for stage in self._stages.values():
             stage.collect(self._found)
             freed += stage.freed
-        blocks = self._route.blocks[np.flatnonzero(self._found != self._part.checksums)]
-        return sorted({*self._route.geometry.blocks.pieces[blocks].tolist(), *freed})
+        blocks = self._plan.blocks[np.flatnonzero(self._found != self._part.checksums)]
+        return sorted({*self._plan.geometry.blocks.pieces[blocks].tolist(), *freed})
 
     def _send(self, numbers: Sequence[int], buffers: list[Tensor]) -> None:
         for stage in self._stages.values():
             stage.send(numbers, list(map(Tensor.data_ptr, buffers)))
         for number, buffer in zip(numbers, buffers, strict=True):
-            for segment in self._route.segments[number] if number in self._unstaged else ():
+            if number not in self._unstaged:
+                continue
+            for segment in self._plan.segments[number]:
                 if segment.device not in self._stages:
                     self._copy_to_host(number, segment, buffer)
         events = [queue.stream.record_event(torch.cuda.Event(blocking=True)) for queue in self._queues.values()]
@@ -118,7 +123,7 @@ class Packer:
         if freed := self._boundary.freed(segment.direct):
             self._freed += freed
             return
-        for source, start, offset, count in self._route.runs(self._boundary, number, segment):
+        for source, start, offset, count in self._plan.runs(self._boundary, number, segment):
             if isinstance(source, Tensor):
                 copy_span(buffer[offset : offset + count], source, start, source.is_cuda)
             else:

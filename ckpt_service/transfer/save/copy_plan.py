@@ -35,7 +35,7 @@ class Run(NamedTuple):
     nbytes: int
 
 
-class Route:
+class CopyPlan:
     """The stream has `pieces`, in that order, and the one at `split` starts an object."""
 
     def __init__(self, geometry: Geometry, pieces: Ints, keys: Hashes, split: int, object_bytes: int) -> None:
@@ -66,7 +66,7 @@ class Route:
         found: list[list[Segment]] = [[] for _ in range(part.object_count)]
         for first, end in zip(firsts, [*firsts[1:], len(places)], strict=False):
             number = self._objects[first]
-            (low, high) = part.blocks[[first, end]].tolist()
+            low, high = part.blocks[[first, end]].tolist()
             span = range(int(part.offsets.searchsorted(low, "right")) - 1, int(part.offsets.searchsorted(high)))
             held = self.pieces[span.start : span.stop]
             origin = int(part.objects[number])
@@ -75,9 +75,9 @@ class Route:
             found[number].append(Segment(device, range(first, end), low - origin, high - origin, span, direct))
         return found
 
-    def objects_with(self, marks: Mask) -> set[int]:
+    def objects_with(self, mask: Mask) -> set[int]:
         """Number the objects that hold any bytes of the marked pieces of the description."""
-        counts = edges_of((marks & (self.geometry.sizes > 0))[self.pieces])
+        counts = edges_of((mask & (self.geometry.sizes > 0))[self.pieces])
         firsts = self.part.offsets.searchsorted(self.part.objects[:-1], "right") - 1
         ends = self.part.offsets.searchsorted(self.part.objects[1:])
         return set(np.flatnonzero(counts[ends] > counts[firsts]).tolist())

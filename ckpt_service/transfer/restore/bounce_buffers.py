@@ -14,8 +14,8 @@ from ckpt_service.transfer.gpu import cuda
 from ckpt_service.transfer.restore.plan import Copy, Fetch
 
 
-class Lane:
-    """One thread's way from storage to the targets.
+class BounceBuffer:
+    """Host memory that one thread reads into, and copies to the targets from.
 
     It pins memory of its own. Torch's allocator would clear the pages one thread at a time, and keep them for good.
     """
@@ -40,7 +40,7 @@ class Lane:
         if self._device is not None:
             cuda.unpin(self._scratch, self._device)
 
-    def carry(self, fetch: Fetch) -> None:
+    def read_and_place(self, fetch: Fetch) -> None:
         fetch.stream.read_into(fetch.start, self.buffer[: fetch.end - fetch.start])
         self.place(fetch)
 
@@ -60,29 +60,32 @@ class Lane:
 
         def take(low: int, count: int) -> None:
             for start, end, target in copies:
-                if (first := max(start, low)) < (last := min(end, low + count)):
+                first = max(start, low)
+                last = min(end, low + count)
+                if first < last:
                     queue.copy(target + first - start, scratch + first - low, last - first)
             queue.stream.synchronize()
 
         return stored.read_unchecked(range(neighbours[0].start, neighbours[-1].end), self.buffer, take)
 
 
-class Lanes:
+class BounceBuffers:
     def __init__(self, nbytes: int, device: torch.device | None) -> None:
         self._nbytes = nbytes
         self._device = device
-        self._lanes: dict[tuple[threading.Thread, int], Lane] = {}
+        self._buffers: dict[tuple[threading.Thread, int], BounceBuffer] = {}
 
-    def own(self, max_bytes: int | None = None) -> Lane:
+    def for_thread(self, max_bytes: int | None = None) -> BounceBuffer:
         """Give one of this thread's, which by default has room for any fetch."""
-        key = threading.current_thread(), min(self._nbytes, max_bytes or self._nbytes)
-        if key not in self._lanes:
-            self._lanes[key] = Lane(key[1], self._device)
-        return self._lanes[key]
+        nbytes = min(self._nbytes, max_bytes or self._nbytes)
+        key = threading.current_thread(), nbytes
+        if key not in self._buffers:
+            self._buffers[key] = BounceBuffer(nbytes, self._device)
+        return self._buffers[key]
 
     def close(self) -> None:
-        while self._lanes:
-            self._lanes.popitem()[1].close()
+        while self._buffers:
+            self._buffers.popitem()[1].close()
 
 
 def place_all(fetch: Fetch, data: Tensor, queue: cuda.Queue | None = None) -> None:

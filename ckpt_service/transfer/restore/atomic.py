@@ -13,8 +13,8 @@ from ckpt_service.state import entries
 from ckpt_service.state.pieces import bits_of
 from ckpt_service.state.restore_plan import Read, RestorePlan
 from ckpt_service.storage.run.checkpoint import RankStream
-from ckpt_service.transfer.restore.fetch import run_fetches
-from ckpt_service.transfer.restore.plan import plan_fetches
+from ckpt_service.transfer.restore.base import BaseRestore
+from ckpt_service.transfer.restore.fetch import run_reads
 from ckpt_service.transfer.save.boundary import digests_of
 
 # For each region that was loaded: the number for the stored bytes, and the digest of the live bytes that they gave.
@@ -37,8 +37,8 @@ def contents_of(saved: Saved, wanted: Sequence[tuple[Name, Region]]) -> list[int
     return found
 
 
-class Update:
-    """Building it checks and reads, into spare memory. `loaded` remembers earlier updates, and `write` adds to it."""
+class AtomicRestore(BaseRestore):
+    """Building it checks, and reads into copies. `loaded` remembers earlier restores, and `write` adds to it."""
 
     @torch.inference_mode(False)
     @torch.no_grad()
@@ -51,30 +51,19 @@ class Update:
         loaded: Loaded,
         buffers: str | None,
     ) -> None:
-        self._plan = (plan := RestorePlan(saved, 0, 1, strict, buffers))
+        plan = RestorePlan(saved, 0, 1, strict, buffers)
+        super().__init__(plan, state, only)
         self._loaded = loaded
-        try:
-            self._prepare, _ = entries.plan_restore(plan, state, only)
-            # A cast that overflows shows in the spare memory.
-            run_fetches(plan_fetches(saved, [probe for probe in plan.probes if not probe.shard.tensor.is_meta]))
-            for check in plan.checks:
-                check()
-            plan.raise_problems()
+        with self._abandoning_on_error():
+            # A cast that overflows shows in the copies.
+            run_reads(saved, [probe for probe in plan.probes if not probe.shard.tensor.is_meta])
+            self._run_checks()
             self._contents = contents_of(saved, [(read.name, read.shard.region) for read in plan.reads])
             self._places = [(read.name, read.shard.region, read.shard.tensor.dtype) for read in plan.reads]
             self._stale = self._find_stale()
-            self._spares = _spares([read.shard.tensor for read in self._stale])
-            reads = zip(self._stale, self._spares, strict=True)
-            run_fetches(
-                plan_fetches(saved, [Read(name, shard._replace(tensor=spare)) for (name, shard), spare in reads])
-            )
-        except BaseException:
-            self.abandon()
-            raise
-
-    def abandon(self) -> None:
-        while self._plan.undo:
-            self._plan.undo.pop(0)()
+            self._copies = _empty_like([read.shard.tensor for read in self._stale])
+            reads = zip(self._stale, self._copies, strict=True)
+            run_reads(saved, [Read(name, shard._replace(tensor=copy)) for (name, shard), copy in reads])
 
     def write(self) -> None:
         plan = self._plan
@@ -82,21 +71,21 @@ class Update:
         may_fail = bool(plan.load_code or plan.finishers)
         with torch.inference_mode(any(target.is_inference() for target in targets)), torch.no_grad():
             self._prepare()
-            for target, spare in zip(targets, self._spares, strict=True):
-                before = target.clone() if may_fail else spare
-                bits_of(target).copy_(bits_of(spare))
-                bits_of(spare).copy_(bits_of(before)) if may_fail else None
+            for target, copy in zip(targets, self._copies, strict=True):
+                if may_fail:
+                    _swap(target, copy)
+                else:
+                    bits_of(target).copy_(bits_of(copy))
             try:
-                for label, function in plan.load_code:
-                    entries.run_load_code(label, function)
-                for finish in plan.finishers:
-                    finish()
+                self._run_load_code()
+                self._run_finishers()
             except BaseException:
-                for target, before in zip(targets, self._spares, strict=True):
+                for target, before in zip(targets, self._copies, strict=True):
                     bits_of(target).copy_(bits_of(before))
                 raise
-        self._spares = []
-        self._loaded.update(zip(self._places, zip(self._contents, _digests(plan.reads), strict=True), strict=True))
+        self._copies = []
+        fingerprints = zip(self._contents, _digests(plan.reads), strict=True)
+        self._loaded.update(zip(self._places, fingerprints, strict=True))
 
     def _find_stale(self) -> list[Read]:
         """Pick the reads whose stored bytes have changed, or whose live bytes have: the program may write to them."""
@@ -112,7 +101,14 @@ def _digests(reads: Sequence[Read]) -> list[int]:
     return digests_of([read.shard.tensor for read in reads], BLOCK_BYTES).tolist()
 
 
-def _spares(tensors: Sequence[Tensor]) -> list[Tensor]:
+def _swap(target: Tensor, copy: Tensor) -> None:
+    before = target.clone()
+    bits_of(target).copy_(bits_of(copy))
+    bits_of(copy).copy_(bits_of(before))
+
+
+def _empty_like(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Make them on the same devices, or else all on the host."""
     try:
         return [torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device) for tensor in tensors]
     except torch.OutOfMemoryError:

@@ -11,7 +11,7 @@ from ckpt_service.transfer.save.boundary import Boundary, digests_of
 from ckpt_service.transfer.save.geometry import Geometry
 
 
-class Lookout:
+class ValueMonitor:
     """Serves one save at a time.
 
     A non-persistent buffer is constant for as long as each save finds it as it was at the job's start, but for a cast.

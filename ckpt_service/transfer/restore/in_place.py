@@ -8,17 +8,18 @@ from ckpt_service.errors import CheckpointError
 from ckpt_service.format import Saved
 from ckpt_service.state import entries
 from ckpt_service.state.restore_plan import RestorePlan
+from ckpt_service.transfer.restore.base import BaseRestore
 from ckpt_service.transfer.restore.links import Links
-from ckpt_service.transfer.restore.sharing import Reading
+from ckpt_service.transfer.restore.sharing import ReadBatch
 
 # If modules have load code, up to this much of their tensors is kept aside, to be put back if that code raises.
 UNDO_BYTES = 256 << 20
 
 
-class Restoration:
+class InPlaceRestore(BaseRestore):
     """Restores one rank. Building it checks names and shapes, and `check` what has to be read to be known.
 
-    Neither writes to the state. `readings` are those that the next of `check` and `write` makes.
+    Neither writes to the state. `batches` are the reads that the next of `check` and `write` makes.
     """
 
     # Optimizer state that was made in inference mode could never be trained with.
@@ -34,38 +35,28 @@ class Restoration:
         buffers: str | None = None,
     ) -> None:
         plan = RestorePlan(saved, rank, world_size, strict, buffers)
-        self._plan = plan
+        super().__init__(plan, state, only)
         self.leftovers = plan.leftovers
-        try:
-            with torch.no_grad():
-                self._prepare, self._set_random_states = entries.plan_restore(plan, state, only)
-                self.readings = [Reading(saved, plan.probes, "probes")]
-        except BaseException:
-            self.abandon()
-            raise
+        with self._abandoning_on_error(), torch.no_grad():
+            self.batches = [ReadBatch(saved, plan.probes, "probes")]
 
     @torch.inference_mode(False)
     @torch.no_grad()
     def check(self, links: Links) -> None:
         """If this raises, call `abandon`."""
         plan = self._plan
-        self.readings.pop().run(links)
-        for check in plan.checks:
-            check()
-        plan.raise_problems()
+        self.batches.pop().run(links)
+        self._run_checks()
         plan.probes.clear()
         plan.checks.clear()
         self.written = {read.name for read in plan.reads}
-        self._first = plan.reads[: plan.module_reads if plan.load_code else 0]
-        self.readings = [
-            Reading(plan.saved, self._first, "before the load code"),
-            Reading(plan.saved, plan.reads[len(self._first) :], "the rest"),
+        self._before_load_code = []
+        if plan.load_code:
+            self._before_load_code = plan.reads[: plan.module_reads]
+        self.batches = [
+            ReadBatch(plan.saved, self._before_load_code, "before the load code"),
+            ReadBatch(plan.saved, plan.reads[len(self._before_load_code) :], "the rest"),
         ]
-
-    def abandon(self) -> None:
-        """Give it up before anything is written."""
-        while self._plan.undo:
-            self._plan.undo.pop(0)()
 
     @property
     def notes(self) -> list[str]:
@@ -74,26 +65,24 @@ class Restoration:
     @torch.inference_mode(False)
     def write(self, links: Links) -> None:
         with torch.no_grad():
-            first, rest = self.readings
+            first, rest = self.batches
             self._prepare()
-            self._run_load_code(first, links)
+            self._load_modules(first, links)
             rest.run(links)
-            for finish in self._plan.finishers:
-                finish()
+            self._run_finishers()
 
     def conclude(self) -> None:
         """Set the random states, once all ranks have written."""
         if self._set_random_states:
             self._set_random_states()
 
-    def _run_load_code(self, first: Reading, links: Links) -> None:
-        tensors = [read.shard.tensor for read in self._first]
+    def _load_modules(self, first: ReadBatch, links: Links) -> None:
+        tensors = [read.shard.tensor for read in self._before_load_code]
         is_small = sum(tensor.nbytes for tensor in tensors) <= UNDO_BYTES
         kept = [(tensor, tensor.to("cpu", copy=True)) for tensor in tensors if is_small]
         first.run(links)
         try:
-            for label, function in self._plan.load_code:
-                entries.run_load_code(label, function)
+            self._run_load_code()
         except CheckpointError:
             for tensor, values in kept:
                 tensor.copy_(values)
