@@ -107,7 +107,9 @@ class Follower:
         if mailbox.rank:
             (answer,) = mailbox.collect("version", [0], float("inf"), "choose a version")
             mailbox.post("heard", None)
-            return answer and self._shared(**answer)
+            if answer is None:
+                return None
+            return self._shared(**answer)
         try:
             lease = choose()
             mailbox.post("version", lease and lease.describe())

@@ -48,7 +48,9 @@ class Lease:
     def describe(self) -> dict[str, Any]:
         """Give what `shared` takes, as JSON."""
         snapshot = self.snapshot
-        holders = snapshot and [snapshot.metadata_holders, snapshot.holders, snapshot.nodes]
+        holders = None
+        if snapshot:
+            holders = [snapshot.metadata_holders, snapshot.holders, snapshot.nodes]
         return {"manifest": self.checkpoint.manifest.encode().hex(), "holders": holders}
 
     @classmethod
@@ -64,14 +66,14 @@ class Lease:
 
 def lease_checkpoint(run: Run, attempt: Attempt, token: str, seconds: float) -> Lease:
     """Mark a checkpoint as being read, and open it. Raises DamageError if it is being deleted."""
-    marks = IntentMarkers(run, reader(token, math.ceil(seconds)))
+    markers = IntentMarkers(run, reader(token, math.ceil(seconds)))
 
     def release() -> None:
         with suppress(StorageError):
-            marks.remove(Purpose.READING, [attempt])
+            markers.remove(Purpose.READING, [attempt])
 
     try:
-        marks.add(Purpose.READING, [attempt])
+        markers.add(Purpose.READING, [attempt])
     except StorageError:
         _warn_of_no_mark(run.folder.url)
     try:

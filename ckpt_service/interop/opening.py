@@ -35,7 +35,9 @@ def open_saved(
     """Open a candidate, for `rank` of `world_size` to restore into `state`. `folder` replaces storage."""
     folder = folder or candidate.location.open(is_known=True)
     source = candidate.source
-    members = None if state is None else Members(state)
+    members = None
+    if state is not None:
+        members = Members(state)
     if candidate.is_ours or MANIFEST in folder.names():
         saved = as_asked(Checkpoint(folder, rank, world_size), source, members)
         if members is None:

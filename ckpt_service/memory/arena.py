@@ -38,7 +38,9 @@ def arena_sizes(host_bytes: int | None, fine: bool) -> tuple[int, int]:
     total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     total = min(total, host_bytes or total)
     # At least two, so that one fills while the other drains.
-    return total, min(BUFFER_BYTES, 1 << ((total // (64 if fine else 2)).bit_length() - 1))
+    fewest_buffers = 64 if fine else 2
+    power_of_two = 1 << ((total // fewest_buffers).bit_length() - 1)
+    return total, min(BUFFER_BYTES, power_of_two)
 
 
 class Arena:

@@ -29,18 +29,21 @@ def require(nbytes: int, what: str, advice: str, threshold: float = 1.0) -> None
 
 def _free_and_total() -> Iterator[tuple[int, int]]:
     with suppress(OSError):
-        yield (memory := psutil.virtual_memory()).available, memory.total
+        memory = psutil.virtual_memory()
+        yield memory.available, memory.total
         for line in (PROC / "self/cgroup").read_text().splitlines():
             _, controllers, path = line.split(":", 2)
             if controllers in ("", "memory"):
+                files = _V1 if controllers else _V2
                 own = Path(path.lstrip("/"))
                 for group in (own, *own.parents):
-                    yield from _free_in(CGROUPS / controllers / group, *(_V1 if controllers else _V2))
+                    yield from _free_in(CGROUPS / controllers / group, *files)
 
 
 def _free_in(group: Path, limit: str, usage: str, caches: tuple[str, ...]) -> Iterator[tuple[int, int]]:
     with suppress(OSError, KeyError, ValueError):  # no such group here, or it has no limit
-        free = (total := int((group / limit).read_text())) - int((group / usage).read_text())
+        total = int((group / limit).read_text())
+        free = total - int((group / usage).read_text())
         yield free + sum(map(_fields(group / "memory.stat").__getitem__, caches)), total
 
 

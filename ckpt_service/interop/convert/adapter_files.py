@@ -47,7 +47,8 @@ def plan_adapters(weights: Weights, folder: Folder, wanted: str | None, rename: 
                 if len(adapters) > 1:
                     advice = ". Choose another with --adapter"
                 raise MismatchError(f"the adapter {name!r} in {path} cannot be exported: {adapter.problem}{advice}")
-            _add(planned, weights, adapter, "" if name == main else f"{name}/")
+            prefix = "" if name == main else f"{name}/"
+            _add(planned, weights, adapter, prefix)
     require_writable(planned.documents, path)
     own = [name for name in [*planned.weights, *planned.documents] if name not in others]
     if clashes := [name for name in own if has_file(folder, name)]:

@@ -70,18 +70,11 @@ def compare(a: Saved, b: Saved, only: Collection[str] | None, on_progress: OnPro
     first, second = (_leaves(saved, keys) for saved in sides)
     pairs: dict[str, tuple[Name, Name]] = {}
     for name in dict.fromkeys([*first, *second]):
-        if name not in first or name not in second:
-            if name in first:
-                held = first
-                other = second
-                which = "first"
-            else:
-                held = second
-                other = first
-                which = "second"
-            # Safetensors has only one name of a tied pair.
-            if not (isinstance(held[name], _Stored) and any(held[name] == held[one] for one in held if one in other)):
-                result.differences.append(Difference(name, f"only in the {which}"))
+        if name not in second:
+            result.differences += _only_in("first", name, first, second)
+            continue
+        if name not in first:
+            result.differences += _only_in("second", name, second, first)
             continue
         result.compared += 1
         one = first[name]
@@ -94,8 +87,9 @@ def compare(a: Saved, b: Saved, only: Collection[str] | None, on_progress: OnPro
                 result.differences.append(Difference(name, "has a value for each rank, so it cannot be compared"))
             elif _ranks_bytes(a, one.name) != _ranks_bytes(b, two.name):
                 result.differences.append(Difference(name, "differs on some rank"))
-        elif (shapes := (a.tensors[one.name].shape, b.tensors[two.name].shape))[0] != shapes[1]:
-            result.differences.append(Difference(name, f"has the shapes {list(shapes[0])} and {list(shapes[1])}"))
+        elif a.tensors[one.name].shape != b.tensors[two.name].shape:
+            shapes = f"{list(a.tensors[one.name].shape)} and {list(b.tensors[two.name].shape)}"
+            result.differences.append(Difference(name, f"has the shapes {shapes}"))
         else:
             pairs[name] = one.name, two.name
     result.differences += _compare_stored(a, b, pairs, on_progress)
@@ -133,18 +127,27 @@ def _leaves(saved: Saved, keys: list[str]) -> dict[str, Any]:
         return {_dotted(name): container[key] for name, (container, key, is_leaf) in found if is_leaf}
 
 
+def _only_in(which: str, name: str, held: Mapping[str, Any], other: Mapping[str, Any]) -> list[Difference]:
+    """Report a name that one side lacks, unless it has the tensor: safetensors has only one name of a tied pair."""
+    if isinstance(held[name], _Stored) and any(held[name] == held[one] for one in held if one in other):
+        return []
+    return [Difference(name, f"only in the {which}")]
+
+
 def _optimizer(stored: StoredOptimizer, states: Mapping[tuple[str, str], Any]) -> dict[Any, Any]:
     """Give the state by parameter. A setting is there once if all groups share it, and otherwise by parameter too."""
     has_several = len({module for group in stored.groups for module, _ in group.parameters}) > 1
-    label = {name: ".".join(name) if has_several else name[1] for group in stored.groups for name in group.parameters}
+    label = {name: name[1] for group in stored.groups for name in group.parameters}
+    if has_several:
+        label = {name: ".".join(name) for name in label}
     settings: dict[str, dict[str, Any]] = {}
     for group in stored.groups:
         for setting, value in group.settings.items():
             settings.setdefault(setting, {}).update(dict.fromkeys(map(label.get, group.parameters), value))  # type: ignore[arg-type]
-    shared = {
-        setting: next(iter(found.values())) if len(set(map(repr, found.values()))) == 1 else found
-        for setting, found in settings.items()
-    }
+    shared: dict[str, Any] = dict(settings)
+    for setting, found in settings.items():
+        if len(set(map(repr, found.values()))) == 1:
+            shared[setting] = next(iter(found.values()))
     other = union_of([{}, *(part.other for part in stored.parts)])
     return {"state": {label.get(name, name[1]): state for name, state in states.items()} | other, "settings": shared}
 
@@ -250,15 +253,15 @@ def _count(difference: Difference, one: Tensor, two: Tensor) -> Difference:
         differs = ~torch.isclose(one.to(wide), two.to(wide), 0, 0, equal_nan=True)
     if count := int(differs.sum()):
         gaps = (one.to(wide)[differs] - two.to(wide)[differs]).abs().nan_to_num(math.inf, math.inf)
-        difference.elements, difference.largest = (
-            difference.elements + count,
-            max(difference.largest, gaps.max().item()),
-        )
+        difference.elements += count
+        difference.largest = max(difference.largest, gaps.max().item())
     return difference
 
 
 def _conclude(difference: Difference, numel: int, first: torch.dtype, second: torch.dtype) -> Difference | None:
-    clauses = [f"has the dtypes {dtype_name(first)} and {dtype_name(second)}"] * (first != second)
+    clauses = []
+    if first != second:
+        clauses.append(f"has the dtypes {dtype_name(first)} and {dtype_name(second)}")
     if difference.elements:
         clauses.append(f"differs in {difference.elements:,} of {numel:,} elements, by up to {difference.largest:.3g}")
     difference.how = ", and ".join(clauses)

@@ -27,7 +27,9 @@ _WRITABLE = re.compile(r"(\w[\w .-]*/){0,2}\w[\w .-]*")
 def files_of(saved: Saved) -> dict[str, bytes]:
     """Give the files that the state holds. Plain data under "config" stands for the model's or the adapter's."""
     keys = [key for key in (PRETRAINED_FILES, "config") if saved.entries.get(key) in (Entry.DATA, Entry.STATEFUL)]
-    loaded = StateDictBuilder(saved).load(keys) if keys else {}
+    if not keys:
+        return {}
+    loaded = StateDictBuilder(saved).load(keys)
     with parsing(saved.path):
         stored = loaded.get(PRETRAINED_FILES, {})
         files = {name: data.view(torch.uint8).numpy().tobytes() for name, data in stored.items()}

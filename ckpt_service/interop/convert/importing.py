@@ -32,7 +32,10 @@ def import_into(location: Location, saved: Saved, source: Source, on_progress: O
     if next(choice.latest(location, run), None):
         raise CheckpointError(f"{location.url} already has checkpoints: import into a new run")
     writer = Writer.take_over(run)
-    attempt = Attempt(writer.next_position(), saved.step if source.start_step is None else source.start_step)
+    step = source.start_step
+    if step is None:
+        step = saved.step
+    attempt = Attempt(writer.next_position(), step)
     try:
         return _write(writer, attempt, saved, keys, on_progress)
     except BaseException as error:

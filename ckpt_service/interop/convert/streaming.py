@@ -50,5 +50,6 @@ def stream(saved: Saved, tensors: Sequence[Wanted]) -> Iterator[memoryview]:
     total = sum(tensor.nbytes for tensor in tensors)
     buffer = np.empty(min(BUFFER_BYTES, total), np.uint8).data
     for offset in range(0, total, BUFFER_BYTES):
-        fill(saved, tensors, offset, data := buffer[: total - offset])
+        data = buffer[: total - offset]
+        fill(saved, tensors, offset, data)
         yield data

@@ -108,7 +108,9 @@ def _averaged(saved: Saved, average: _Average, dtype: torch.dtype | None) -> Wei
         model = _of_module(saved, key, dtype)
         stored = [name for name in dict.fromkeys(model.names.values()) if name in saved.tensors]
         parameters = [name for name in stored if saved.tensors[name].role is Role.PARAMETER]
-        trained = set(model.card.trained if model.card else ())
+        trained = set[str]()
+        if model.card:
+            trained.update(model.card.trained)
         for listed in (parameters, [name for name in parameters if name[1] in trained]):
             if listed and [saved.tensors[name].shape for name in listed] == shapes:
                 shadows = dict(zip(listed, average.shadows, strict=True))

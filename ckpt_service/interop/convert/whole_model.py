@@ -49,7 +49,8 @@ def plan_model(weights: Weights, folder: Folder, shard_bytes: int, is_renamed: b
     elif not config:
         log.warning("the export has no config.json, so from_pretrained cannot open it. %s", _advice(weights))
     is_diffusers = "_class_name" in config
-    planned = _in_shards(tensors, _DIFFUSERS_STEM if is_diffusers else _STEM, shard_bytes)
+    stem = _DIFFUSERS_STEM if is_diffusers else _STEM
+    planned = _in_shards(tensors, stem, shard_bytes)
     planned.documents |= files
     return planned
 

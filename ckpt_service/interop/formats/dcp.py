@@ -77,7 +77,9 @@ def read_dcp(folder: Folder, trust_pickle: bool) -> Contents:
 
 
 def _address(index: dict[str, Any]) -> tuple[str, tuple[int, ...] | None]:
-    return index["fqn"], None if index.get("offset") is None else tuple(index["offset"])
+    if index.get("offset") is None:
+        return index["fqn"], None
+    return index["fqn"], tuple(index["offset"])
 
 
 def _tensor(
@@ -125,6 +127,12 @@ def _with_lists(tree: Any, values: set[int]) -> Any:
     return [items[key] for key in sorted(items)]
 
 
+def _as_integer(key: Any) -> Any:
+    if re.fullmatch(r"-?[0-9]+", str(key)):
+        return int(key)
+    return key
+
+
 def with_integer_keys(saved: Any, live: Any, key: Any = None) -> Any:
     """Turn keys back into integers where `live` has such keys. A scheduler's milestones always are."""
     if isinstance(saved, list):
@@ -138,7 +146,7 @@ def with_integer_keys(saved: Any, live: Any, key: Any = None) -> Any:
     if not isinstance(live, dict):
         live = {}
     if key == "milestones" or (live and all(type(name) is int for name in live)):
-        saved = {int(name) if re.fullmatch(r"-?[0-9]+", str(name)) else name: item for name, item in saved.items()}
+        saved = {_as_integer(name): item for name, item in saved.items()}
     items = {name: with_integer_keys(item, live.get(name), name) for name, item in saved.items()}
     if key == "milestones" or isinstance(live, Counter):
         return Counter(items)

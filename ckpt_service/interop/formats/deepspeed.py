@@ -68,13 +68,19 @@ def _read_ranks(folder: Folder, names: Sequence[str], ending: str) -> list[Any]:
 
 
 def _number(value: Any) -> int:
-    return int(value.args[-1] if isinstance(value, Unbuilt) else value)
+    if isinstance(value, Unbuilt):
+        return int(value.args[-1])
+    return int(value)
 
 
 def _assemble(folder: Folder, stage: int, models: list[Any], ranks: list[Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     first = models[0]
-    masters = [rank["fp32_flat_groups" if stage == 3 else "single_partition_of_fp32_groups"] for rank in ranks]
-    inner = [rank["optimizer_state_dict" if stage == 3 else "base_optimizer_state"] for rank in ranks]
+    if stage == 3:
+        masters = [rank["fp32_flat_groups"] for rank in ranks]
+        inner = [rank["optimizer_state_dict"] for rank in ranks]
+    else:
+        masters = [rank["single_partition_of_fp32_groups"] for rank in ranks]
+        inner = [rank["base_optimizer_state"] for rank in ranks]
     if not isinstance(inner[0], dict):
         raise CheckpointError(f"{folder.url} was saved with DeepSpeed's elastic_checkpoint, which is not supported")
     if len(masters[0]) != len(first["param_shapes"]):
@@ -98,12 +104,10 @@ def _assemble(folder: Folder, stage: int, models: list[Any], ranks: list[Any]) -
         for name, held in shares:
             shape = tuple(shapes[name])
             weights[name] = _gather(shape, held, flats)
-            states[name] = {
-                field: _gather(shape, held, [rank["state"][number][field] for rank in inner])
-                if isinstance(item, LazyTensor) and field != "step"
-                else item
-                for field, item in state.items()
-            }
+            states[name] = dict(state)
+            for field, item in state.items():
+                if isinstance(item, LazyTensor) and field != "step":
+                    states[name][field] = _gather(shape, held, [rank["state"][number][field] for rank in inner])
     for name, shape in (first.get("frozen_param_shapes") or {}).items():
         parts = [model["frozen_param_fragments"][name] for model in models]
         if stage == 3:
@@ -139,10 +143,10 @@ def _concatenated(
             if count:
                 shares.append((rank, used, count))
                 _check_against_record(ranks[rank], group, name, used, count)
-            left = left - count
-            used = used + count
+            left -= count
+            used += count
             if left:
-                rank = rank + 1
+                rank += 1
                 used = 0
         yield name, shares
     if sum(flat.numel for flat in flats[rank:]) - used >= 2 * len(flats):

@@ -61,7 +61,8 @@ def _read_folder(folder: Folder, names: Sequence[str], trust_pickle: bool) -> Co
         contents = dcp.read_dcp(folder, trust_pickle)
         if "meta.pt" in names:  # Lightning keeps all but the model and the optimizers there
             rest = _read_file(File.at(folder / "meta.pt"), trust_pickle).tree
-            contents.tree.update({} if not isinstance(rest, dict) else rest | contents.tree)
+            if isinstance(rest, dict):
+                contents.tree.update(rest | contents.tree)
         return contents
     if deepspeed.is_deepspeed(names):
         return deepspeed.read_deepspeed(folder, names)
@@ -95,7 +96,8 @@ def _read_folder(folder: Folder, names: Sequence[str], trust_pickle: bool) -> Co
         if list(parts) == ["model"] and name == "model.pt":
             return part  # a whole checkpoint, which happens to have this name
         contents.tree[key] = part.tree
-        contents.keeps_order |= key == "model" and part.keeps_order
+        if key == "model" and part.keeps_order:
+            contents.keeps_order = True
     for name in {"config.json", "adapter_config.json"}.intersection(names):
         if name == "config.json" or "config" not in contents.tree:
             contents.tree["config"] = File.at(folder / name).json()

@@ -111,5 +111,6 @@ def leaves(tree: Any, seen: set[int] | None = None) -> Iterator[Any]:
         yield tree
     elif id(tree) not in seen:
         seen.add(id(tree))
-        for item in tree.values() if isinstance(tree, dict) else tree:
+        items = tree.values() if isinstance(tree, dict) else tree
+        for item in items:
             yield from leaves(item, seen)

@@ -75,8 +75,11 @@ class _Resolver:
 
     def value(self, raw: Any, depth: int) -> Any:
         kind = type(raw)
-        if kind is str or kind is int:
-            self._items += 1 + (len(raw) >> 4 if kind is str else raw.bit_length() >> 7)
+        if kind is str:
+            self._items += 1 + (len(raw) >> 4)
+            return raw
+        if kind is int:
+            self._items += 1 + (raw.bit_length() >> 7)
             return raw
         if kind not in _CONTAINERS and not isinstance(raw, Record):
             return self._leaf(raw)
@@ -105,7 +108,9 @@ class _Resolver:
             raise _PastLimit(f"it repeats its parts past the limit of {self._max_items} items for its size")
 
     def _leaf(self, raw: Any) -> Any:
-        self._items += 1 + (len(raw) >> 4 if isinstance(raw, bytes | bytearray) else 0)
+        self._items += 1
+        if isinstance(raw, bytes | bytearray):
+            self._items += len(raw) >> 4
         if not isinstance(raw, type):
             return raw
         name = raw.name  # type: ignore[attr-defined]
@@ -123,12 +128,15 @@ class _Resolver:
             return _as_dict([(value(key, depth), value(item, depth)) for key, item in raw.items()])
         if kind in _CONTAINERS:
             items = [value(item, depth) for item in raw]
-            return kind(items if kind is list or kind is tuple else _as_keys(items))
+            if kind is list or kind is tuple:
+                return kind(items)
+            return kind(_as_keys(items))
         items_before = self._items
         builder = self._builders.get(raw.name)
         is_unbuilt = builder is None and not raw.pairs
         try:
-            args, state = tuple([value(item, depth) for item in raw.args]), value(raw.state, depth)
+            args = tuple([value(item, depth) for item in raw.args])
+            state = value(raw.state, depth)
         except _PastLimit:
             if not is_unbuilt:
                 raise
@@ -141,9 +149,12 @@ class _Resolver:
         items = raw.items and value(raw.items, depth)
         self.check_size(items_before)
         # Subclasses of dict, such as Lightning's AttributeDict, are used for their items.
-        built: Any = builder(args, state) if builder else {}
-        for key, item in _as_dict(pairs).items() if pairs else ():
-            built[key] = item
+        built: Any = {}
+        if builder:
+            built = builder(args, state)
+        if pairs:
+            for key, item in _as_dict(pairs).items():
+                built[key] = item
         if items:
             built.extend(items)
         return built
@@ -170,6 +181,11 @@ def _numpy_array(dtype: Any, shape: tuple[int, ...], data: Any, order: Any = "C"
     if not isinstance(dtype, np.dtype):
         return Unbuilt("numpy.ndarray of objects or records")
     return np.frombuffer(data, dtype).reshape(as_shape(shape), order=order).copy()
+
+
+def _numpy_from_state(_: tuple[Any, ...], state: Any) -> Any:
+    order = "F" if state[3] else "C"
+    return _numpy_array(state[2], state[1], state[4], order)
 
 
 def _numpy_scalar(args: tuple[Any, ...], _: Any) -> Any:
@@ -210,7 +226,7 @@ _BUILDERS: dict[str, Builder] = {
     "collections.OrderedDict": lambda args, _: collections.OrderedDict(_as_dict(_first(args, list, ()))),
     "collections.defaultdict": lambda *_: {},
     "collections.deque": lambda args, _: collections.deque(_first(args, list | tuple, ()), *args[1:]),
-    "numpy.core.multiarray._reconstruct": lambda _, s: _numpy_array(s[2], s[1], s[4], "F" if s[3] else "C"),
+    "numpy.core.multiarray._reconstruct": _numpy_from_state,
     "numpy.core.multiarray.scalar": _numpy_scalar,
     "numpy.core.numeric._frombuffer": lambda args, _: _numpy_array(args[1], args[2], args[0], args[3]),
     "numpy.dtype": _numpy_dtype,

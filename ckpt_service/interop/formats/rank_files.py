@@ -63,6 +63,12 @@ def _of_fsdp1(url: str) -> CheckpointError:
     )
 
 
+def _keys_of(container: Any) -> list[Any]:
+    if isinstance(container, dict):
+        return list(container)
+    return list(range(len(container)))
+
+
 def _merge(items: Sequence[Any], url: str, path: str) -> Any:
     first = items[0]
     if any(isinstance(item, RankShard) for item in items):
@@ -71,7 +77,7 @@ def _merge(items: Sequence[Any], url: str, path: str) -> Any:
         isinstance(leaf, RankShard) for item in items for leaf in leaves(item)
     ):
         return first
-    keys = [list(item) if isinstance(item, dict) else list(range(len(item))) for item in items]
+    keys = [_keys_of(item) for item in items]
     if any(set(own) != set(keys[0]) for own in keys):
         raise CheckpointError(f"the ranks' files in {url} have different names at {path or 'the top'}, as stages do")
     merged = {key: _merge([item[key] for item in items], url, f"{path}.{key}".lstrip(".")) for key in keys[0]}

@@ -128,7 +128,7 @@ def encode_header(tensors: Mapping[str, tuple[torch.dtype, Shape]], metadata: Ma
         if dtype not in names:
             raise CheckpointError(f"safetensors has no dtype for {name}, which is {dtype}")
         start = end
-        end = end + math.prod(shape) * dtype.itemsize
+        end += math.prod(shape) * dtype.itemsize
         header[name] = {"dtype": names[dtype], "shape": shape, "data_offsets": [start, end]}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)

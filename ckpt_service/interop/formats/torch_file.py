@@ -145,7 +145,8 @@ def _builders(file: File, start_of: Callable[[_Storage], int], storages: dict[st
             raise ValueError("a storage has no name")
         name = owner.name.rpartition(".")[2].removesuffix("Storage")
         # The older format needs the size of a quantized one too, to find those after it.
-        dtype = _STORAGES.get(name, torch.int32 if name == "QInt32" else torch.uint8)
+        quantized = torch.int32 if name == "QInt32" else torch.uint8
+        dtype = _STORAGES.get(name, quantized)
         held = storages.setdefault(key, _Storage(key, dtype, natural(numel) * dtype.itemsize))
         if name in _STORAGES:
             return held
@@ -164,7 +165,8 @@ def _builders(file: File, start_of: Callable[[_Storage], int], storages: dict[st
         if region.numel:
             identity = (file, held.key, offset, shape, strides)
         nonlocal viewed_bytes
-        viewed_bytes += 0 if identity in views else region.numel * dtype.itemsize
+        if identity not in views:
+            viewed_bytes += region.numel * dtype.itemsize
         views.add(identity)
         if viewed_bytes > _FREE_VIEW_BYTES + _VIEWS_PER_BYTE * file.size:
             raise ValueError(f"its tensors are past the limit of {_VIEWS_PER_BYTE} times its size, and 256 MiB more")

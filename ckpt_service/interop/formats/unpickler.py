@@ -67,10 +67,13 @@ def check_keys(keys: Iterable[Any]) -> None:
         count = 0
         while parts:
             part = parts.pop()
-            count += len(part) if isinstance(part, tuple | frozenset) else 0
+            has_parts = isinstance(part, tuple | frozenset)
+            if has_parts:
+                count += len(part)
             if count > _MAX_KEY_PARTS or (isinstance(part, int) and part.bit_length() > 64):
                 raise ValueError(f"a key is past the limit of {_MAX_KEY_PARTS} parts or 64 bits")
-            parts += part if isinstance(part, tuple | frozenset) else ()
+            if has_parts:
+                parts += part
 
 
 class _Bounded:

@@ -51,11 +51,13 @@ class _Binder:
         self._used: set[Path] = set()
         self._models: dict[str, dict[str, str]] = {}  # by state key: each name, and the one it is stored under
         self._renamed: dict[str, Parameter] = {}  # by the checkpoint's own name
-        step = finder.step()
-        self._notes = [
-            f"read as {contents.format}, " + (f"at the step in {step[0]!r}" if step else "which names no step")
-        ]
-        self._saved = Foreign(path, step[1] if step else 0, self._notes, source.trust_pickle)
+        if found := finder.step():
+            place, step = found
+            self._notes = [f"read as {contents.format}, at the step in {place!r}"]
+        else:
+            step = 0
+            self._notes = [f"read as {contents.format}, which names no step"]
+        self._saved = Foreign(path, step, self._notes, source.trust_pickle)
         if unbuilt := sorted(
             {leaf.name for item in finder.others.values() for leaf in leaves(item) if isinstance(leaf, Unbuilt)}
         ):
@@ -77,7 +79,8 @@ class _Binder:
         modules = [key for key, value in state.items() if is_module(value)]
         optimizers = [key for key, value in state.items() if optimizers_of(value)]
         # An optimizer's names come by way of its model, even if that is not restored.
-        for key in modules if set(wanted) & set(optimizers) else [key for key in modules if key in wanted]:
+        wants_optimizer = not set(wanted).isdisjoint(optimizers)
+        for key in [key for key in modules if wants_optimizer or key in wanted]:
             names = owners.by_name(key)
             fits = functools.partial(self._shares_names, target=names)
             if found := self._find(key, finder.models, finding.USUAL_MODEL, len(modules) == 1, fits):
@@ -207,8 +210,9 @@ class _Binder:
 
     def _add_data(self, key: str, saved: Any, live: Any) -> None:
         if self._contents.has_string_keys:
-            access = accessors(live)
-            saved = with_integer_keys(saved, access.get() if access else live)
+            if access := accessors(live):
+                live = access.get()
+            saved = with_integer_keys(saved, live)
         self._saved.add_data(key, saved)
 
     def _add_optimizer(
@@ -219,7 +223,9 @@ class _Binder:
                 f"{format_name(found[0])!r} in {self._saved.path} is not the state dict of an optimizer"
             )
         given = self._source.param_names
-        groups, source = pair(key, found[1], given.get(key) if isinstance(given, Mapping) else given, evidence)
+        if isinstance(given, Mapping):
+            given = given.get(key)
+        groups, source = pair(key, found[1], given, evidence)
         self._notes.append(f"{key}: parameters were matched by {source}")
         self._saved.add_optimizer(key, found[1], groups, evidence.shapes, tensor_steps, extras)
 
@@ -286,9 +292,10 @@ class _Binder:
             f"{key}.{name}": parameter for (key, name), parameter in canonical.items() if f"{key}.{name}" not in known
         }
         as_saved = {old: canonical[new] for old, new in self._renamed.items() if new in canonical}
-        for table in (known, as_saved) if from_user else (as_saved,):
-            if all(name in table for name in names):
-                return [table[name] for name in names]
+        if from_user and all(name in known for name in names):
+            return [known[name] for name in names]
+        if all(name in as_saved for name in names):
+            return [as_saved[name] for name in names]
         renamed = new_names(list(dict.fromkeys(names)), self._source.rename, known or None, lambda _: None)
         module = next(iter(canonical), ("model", ""))[0]
         return [known.get(renamed[name], (module, renamed[name])) for name in names]

@@ -59,7 +59,7 @@ class Conversion:
         for one in self.inputs:
             converter.add_tensor(self.name, one.name, one.pattern, stand_in(one.tensor))
         results = converter.convert(self.name, model=self.model, config=self.model.config)
-        return {name: item[0] if isinstance(item, list) else item for name, item in results.items()}
+        return {name: _unlisted(item) for name, item in results.items()}
 
 
 class _Traced:
@@ -115,8 +115,17 @@ def _arranged(tensor: _Traced, box: Region, arrange: Callable[[Shape, int], Shap
     )
 
 
+def _unlisted(item: Any) -> Any:
+    if isinstance(item, list):
+        return item[0]
+    return item
+
+
 def _with(values: Sequence[int], dim: int, value: int) -> Shape:
-    return tuple(value if at == dim % len(values) else other for at, other in enumerate(values))
+    changed = list(values)
+    if changed:
+        changed[dim % len(changed)] = value
+    return tuple(changed)
 
 
 def _cat(tensors: Sequence[_Traced], dim: int = 0) -> _Traced:

@@ -18,7 +18,7 @@ def new_names(
         dropped, added = _best_prefixes(list(found.values()), target)
     else:
         is_ddp = rename is None and all(name.startswith("module.") for name in found.values())
-        dropped = "module." * is_ddp
+        dropped = "module." if is_ddp else ""
         added = ""
     if found and (dropped or added):
         note(f"read the prefix {dropped!r} of every name as {added!r}")
@@ -45,7 +45,9 @@ def _best_prefixes(names: list[str], target: Collection[str]) -> tuple[str, str]
 
 def _shared_prefixes(names: list[str]) -> list[str]:
     prefixes = [""]
-    for part in names[0].split(".")[:-1] if names else ():
+    if not names:
+        return prefixes
+    for part in names[0].split(".")[:-1]:
         if not all(name.startswith(f"{prefixes[-1]}{part}.") for name in names):
             break
         prefixes.append(f"{prefixes[-1]}{part}.")

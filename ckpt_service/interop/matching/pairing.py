@@ -71,9 +71,13 @@ def state_of(saved: Mapping[str, Any], number: Any) -> dict[str, Any]:
 def _are_swapped(saved: Sequence[Mapping[str, Any]], live: Sequence[Mapping[str, Any]]) -> bool:
     """Whether two groups of one size have each other's settings, which shapes alone might not show."""
 
-    def numbers(group: Mapping[str, Any]) -> list[Any]:
-        found = (group.get("weight_decay"), group.get("initial_lr", group.get("lr")))
-        return [item if isinstance(item, int | float) else None for item in found]
+    def number(item: Any) -> float | None:
+        if isinstance(item, int | float):
+            return item
+        return None
+
+    def numbers(group: Mapping[str, Any]) -> list[float | None]:
+        return [number(group.get("weight_decay")), number(group.get("initial_lr", group.get("lr")))]
 
     for a, b in itertools.combinations(range(min(len(saved), len(live))), 2):
         columns = zip(*map(numbers, (saved[a], saved[b], live[a], live[b])), strict=True)

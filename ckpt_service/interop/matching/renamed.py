@@ -94,10 +94,9 @@ class _Renamed(Saved):
         return self._converted(name, self._saved.value(self._old[name]))
 
     def rank_values(self, name: Name, ranks: Sequence[int]) -> list[bytes | None]:
-        if name in self._old:
-            found = self._saved.rank_values(self._old[name], ranks)
-        else:
-            found = [None] * len(ranks)
+        if name not in self._old:
+            return [None] * len(ranks)
+        found = self._saved.rank_values(self._old[name], ranks)
         return [data and self._converted(name, data) for data in found]
 
     def _converted(self, name: Name, data: bytes) -> bytes:
@@ -112,9 +111,11 @@ class _Renamed(Saved):
                     header.pop("versions", None)
                 pairs = header["names"].items()
                 header["names"] = {self._member(key, alias)[1]: self._member(key, to)[1] for alias, to in pairs}
-            for part in header.get("parts", [header]) if entry is Entry.OPTIMIZER else ():
-                part["parameters"] = [self._members(group) for group in part["parameters"]]
-                part["frozen"] = part["frozen"] and self._members(part["frozen"])
+            else:
+                for part in header.get("parts", [header]):
+                    part["parameters"] = [self._members(group) for group in part["parameters"]]
+                    if part["frozen"]:
+                        part["frozen"] = self._members(part["frozen"])
         return codec.encode(header, name)
 
     def _new(self, old: Name) -> Name:

@@ -118,7 +118,8 @@ class Rules:
             if new not in live or not isinstance(saved[old], LazyTensor):
                 unmatched[old] = new if pattern is None else old
                 continue
-            has_outer_model |= old.startswith(f"{base}.") and model.base_model is model
+            if old.startswith(f"{base}.") and model.base_model is model:
+                has_outer_model = True
             if pattern is None:
                 self._put(found, new, saved[old])
             else:

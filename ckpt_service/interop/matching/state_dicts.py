@@ -52,7 +52,10 @@ def for_state(saved: Saved, source: Source, state: Mapping[str, Any]) -> Saved:
 def with_models(saved: Saved, only: Collection[str] | None) -> Saved:
     """With no state to go by, find the models among the keys of `only`, unless one was saved as such."""
     keys = chosen_keys(saved, only)
-    if any(saved.entries[key] is Entry.MODULE for key in keys) or (contents := _contents(saved, keys)) is None:
+    if any(saved.entries[key] is Entry.MODULE for key in keys):
+        return saved
+    contents = _contents(saved, keys)
+    if contents is None:
         return saved
     with parsing(saved.path):
         bound = bind(contents, saved.path, Source(saved.path), None, False)

@@ -45,6 +45,7 @@ class Ancestry:
     def _walk(self) -> list[tuple[Position, object, object]]:
         """Each event in order, with what the run went on from before it and after it."""
         events: list[tuple[Position, object, object]] = []
+        before: object = None
         for position in sorted({*self._attempts, *self._targets}):
             if position not in self._targets:
                 after: object = self._attempts[position]
@@ -53,7 +54,8 @@ class Ancestry:
             else:
                 at = bisect.bisect_right(events, target, key=lambda event: event[0])
                 after = events[at - 1][2] if at else None
-            events.append((position, events[-1][2] if events else None, after))
+            events.append((position, before, after))
+            before = after
         return events
 
 

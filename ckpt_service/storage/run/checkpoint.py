@@ -37,12 +37,13 @@ class RankStream:
             number = self.part.object_at(offset)
             count = min(len(into), self.part.span_of(number)[1] - offset)
             self.folder.store.reread(functools.partial(self._read_from_object, number, offset, into[:count]))
-            offset = offset + count
+            offset += count
             into = into[count:]
 
     def read_unchecked(self, span: range, buffer: memoryview, take: Callable[[int, int], None]) -> bool:
         """Do `Store.read_through` within one object, for a caller that checks the bytes against `part.checksums`."""
-        origin = self.part.span_of(number := self.part.object_at(span.start))[0]
+        number = self.part.object_at(span.start)
+        origin, _ = self.part.span_of(number)
         place = self.folder / data_name(self.rank, number)
         within = range(span.start - origin, span.stop - origin)
         return place.store.read_through(place.path, within, buffer, lambda start, count: take(origin + start, count))
@@ -51,13 +52,15 @@ class RankStream:
         """Read any range, with the rest of the blocks that it lies in."""
         held = self.part.blocks_in(start, end)
         low, high = self.part.blocks[[held.start, held.stop]].tolist()
-        self.read_into(low, data := np.empty(high - low, np.uint8).data)
+        data = np.empty(high - low, np.uint8).data
+        self.read_into(low, data)
         return data[start - low : end - low]
 
     def accept(self, offset: int, data: memoryview) -> bool:
         """Check whole blocks that this job has read from storage, and count them as read if they are sound."""
         is_sound = self.part.matches(offset, data)
-        self.was_read[self.part.blocks_in(offset, offset + len(data))] |= is_sound
+        if is_sound:
+            self.was_read[self.part.blocks_in(offset, offset + len(data))] = True
         return is_sound
 
     def check_size(self, number: int) -> None:
@@ -72,14 +75,16 @@ class RankStream:
 
         def read(window: tuple[int, int]) -> None:
             held = self.part.blocks_in(*window)
-            if len(left := np.flatnonzero(~self.was_read[held]) + held.start):
+            left = np.flatnonzero(~self.was_read[held]) + held.start
+            if len(left):
                 self.read(*self.part.blocks[[left[0], left[-1] + 1]].tolist())
 
         in_parallel(read, itertools.pairwise(self.part.windows(_READ_BYTES)))
 
     def unchecked_view(self, offset: int, count: int) -> memoryview | None:
         """The range in place, if the store has it in memory. Check it with `part.matches`."""
-        start, end = self.part.span_of(number := self.part.object_at(offset))
+        number = self.part.object_at(offset)
+        start, end = self.part.span_of(number)
         place = self.folder / data_name(self.rank, number)
         if offset + count <= end:
             return place.store.view(place.path, offset - start, count)
@@ -183,10 +188,10 @@ class Checkpoint(Saved):
             [(rank, piece_key(name, ordinal), region) for rank, ordinal, region in found]
             for (name, _), found in zip(wanted, holders, strict=True)
         ]
-        if self.manifest.base and (
-            ranks := {rank for found in keyed for rank, key, _ in found if self._streams[rank].part.inherits(key)}
-        ):
-            self.base._load_parts(ranks)
+        if self.manifest.base:
+            ranks = {rank for found in keyed for rank, key, _ in found if self._streams[rank].part.inherits(key)}
+            if ranks:
+                self.base._load_parts(ranks)
         located = []
         for (name, _), pieces in zip(wanted, keyed, strict=True):
             itemsize = self.tensors[name].itemsize
@@ -196,7 +201,10 @@ class Checkpoint(Saved):
 
     def value(self, name: Name) -> bytes:
         for rank in (self._own_rank, self.values.get(name)):
-            if rank is not None and (data := self.rank_values(name, [rank])[0]) is not None:
+            if rank is None:
+                continue
+            data = self.rank_values(name, [rank])[0]
+            if data is not None:
                 return data
         raise DamageError(f"{self.path} is malformed: it lacks the value {format_name(name)}")
 

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -84,17 +84,19 @@ def best(run: Run, by: Best, check_finite: bool = True) -> Attempt:
     manifests = [standings.manifests[attempt] for attempt, info in infos.items() if info.is_good]
     rankings = [one.ranking for one in manifests if one.ranking and by.metric in (None, one.ranking[0])]
     known = abbreviate(dict.fromkeys(name for manifest in manifests for name in manifest.metrics)) or "none"
-    if (metric := by.metric or (rankings[0][0] if rankings else None)) is None:
+    saved_metric, saved_mode = next(iter(rankings), (None, "min"))
+    metric = by.metric or saved_metric
+    if metric is None:
         raise CheckpointError(
             f"no good checkpoint of {run.folder.url} was saved with Keep(best=..., metric=...), so name the metric "
             f"that ranks them, with metric= or --metric. They have: {known}"
         )
-    sign = 1
-    if (by.mode or (rankings[0][1] if rankings else "min")) == "max":
-        sign = -1
-    if not (scored := [one for one in manifests if not math.isnan(one.metrics.get(metric, math.nan))]):
+    scored = [one for one in manifests if not math.isnan(one.metrics.get(metric, math.nan))]
+    if not scored:
         raise CheckpointError(f"no good checkpoint of {run.folder.url} has the metric {metric!r}. They have: {known}")
-    return min(scored, key=lambda manifest: sign * manifest.metrics[metric]).attempt
+    if (by.mode or saved_mode) == "max":
+        return max(scored, key=lambda manifest: manifest.metrics[metric]).attempt
+    return min(scored, key=lambda manifest: manifest.metrics[metric]).attempt
 
 
 def at_step(
@@ -123,7 +125,8 @@ def from_source(location: Location, source: Source, step: Step) -> Iterator[Cand
         pointer = location.url
         location = location.beside(pointers.follow(run.folder))
         run = Run(location.open())
-        if MANIFEST not in (names := run.folder.names()):
+        names = run.folder.names()
+        if MANIFEST not in names:
             raise CheckpointError(f"{pointer} points to {location.url}, which is no longer a checkpoint")
     if MANIFEST in names:
         if isinstance(step, int) and (found := read_manifest(run.folder).step) != step:
@@ -139,8 +142,13 @@ def from_source(location: Location, source: Source, step: Step) -> Iterator[Cand
             )
         yield Candidate(location, replace(source, path=location.url), is_ours=False)
         return
+    candidates: Iterable[Candidate]
+    if step is None:
+        candidates = latest(location, run)
+    else:
+        candidates = at_step(location, run, step)
     candidate = None
-    for candidate in latest(location, run) if step is None else at_step(location, run, step):
+    for candidate in candidates:
         yield replace(candidate, source=candidate.source.overridden_by(source))
     if candidate is None:
         raise CheckpointError(f"there is no checkpoint at {location.url}")

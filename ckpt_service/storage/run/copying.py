@@ -46,12 +46,14 @@ def write_rank(
 
     def put(number: int) -> None:
         start, end = part.span_of(number)
-        fill(start, data := np.empty(end - start, np.uint8).data)
+        data = np.empty(end - start, np.uint8).data
+        fill(start, data)
         part.checksums[part.blocks_in(start, end)] = part.hash(start, data)
         folder.put(data_name(rank, number), data)
 
     in_parallel(put, range(part.object_count), threads)
-    folder.put(part_name(rank), sealed := part.encode())
+    sealed = part.encode()
+    folder.put(part_name(rank), sealed)
     return checksum_of(sealed)
 
 
@@ -65,16 +67,17 @@ def copy_checkpoint(source: Checkpoint, folder: Folder, on_progress: OnProgress 
     own = source.manifest.attempt
     if place and place[1] != own:
         raise CheckpointError(f"in a run a checkpoint keeps its name: copy it to {folder.parent.url_of(own.name)}")
-    if MANIFEST in (names := folder.names()) and _is_copy_of(found := Checkpoint(folder), source):
-        tally = Tally(found.manifest.whole_bytes, on_progress)
-        if damage := verify(found, True, tally.add):
-            raise CheckpointError(
-                f"the copy that is there is damaged, so delete it and copy again: {damage[0].problem}"
-            )
-        folder.delete(filter(_UNDER_WAY.fullmatch, names))
-        return found.manifest.info(folder.url)
-    left = [*filter(_UNDER_WAY.fullmatch, names)]
-    if set(names) - {*left, *(our_files(folder) if UNDER_WAY in left else ())}:
+    names = folder.names()
+    left_over = set(filter(_UNDER_WAY.fullmatch, names))
+    if MANIFEST in names:
+        found = Checkpoint(folder)
+        if _is_copy_of(found, source):
+            _check_earlier_copy(found, on_progress)
+            folder.delete(sorted(left_over))
+            return found.manifest.info(folder.url)
+    if UNDER_WAY in left_over:
+        left_over.update(our_files(folder))
+    if set(names) - left_over:
         raise CheckpointError(f"{folder.url} is not empty: give the copy a folder of its own")
     if damage := verify(source, every_byte=False):
         raise DamageError(damage[0].problem)
@@ -85,7 +88,8 @@ def copy_checkpoint(source: Checkpoint, folder: Folder, on_progress: OnProgress 
         checksums, sizes = zip(
             *(_copy_rank(source, rank, folder, tally) for rank in range(source.world_size)), strict=True
         )
-        folder.put(INDEX, index := source.reindexed(checksums))
+        index = source.reindexed(checksums)
+        folder.put(INDEX, index)
         manifest = replace(source.manifest, nbytes=sum(sizes), index_checksum=checksum_of(index), base=None)
         if damage := verify(Checkpoint(folder, manifest=manifest), True, tally.add):
             raise StorageError(f"the copy does not read back as it was written: {damage[0].problem}")
@@ -100,6 +104,12 @@ def copy_checkpoint(source: Checkpoint, folder: Folder, on_progress: OnProgress 
         raise
     folder.delete([UNDER_WAY])
     return manifest.info(folder.url)
+
+
+def _check_earlier_copy(copy: Checkpoint, on_progress: OnProgress | None) -> None:
+    tally = Tally(copy.manifest.whole_bytes, on_progress)
+    if damage := verify(copy, True, tally.add):
+        raise CheckpointError(f"the copy that is there is damaged, so delete it and copy again: {damage[0].problem}")
 
 
 def _is_copy_of(found: Checkpoint, source: Checkpoint) -> bool:

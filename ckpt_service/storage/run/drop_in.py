@@ -67,7 +67,9 @@ def _is_under_way(run: Run, attempt: Attempt) -> bool:
 
 def _latest(run: Run) -> Manifest | None:
     attempt = next((item for item in run.committed() if isinstance(item, Attempt)), None)
-    return attempt and read_manifest(run.folder_of(attempt))
+    if attempt is None:
+        return None
+    return read_manifest(run.folder_of(attempt))
 
 
 def _is_drop_in(run: Run, manifest: Manifest) -> bool:

@@ -34,7 +34,7 @@ class Heads:
 
     def write(self, position: Position, target: Target) -> None:
         data = _encode(position, target)
-        (first, copy) = _names(position)
+        first, copy = _names(position)
         if not self._folder.create(first, data):
             raise StorageError(f"{self._folder.url_of(first)} already exists")
         self._folder.put(copy, data)  # a pruning may have mended it already

@@ -18,11 +18,11 @@ LEASE_S = 300
 class Hold:
     """Marks a checkpoint, and renews the mark for as long as this process lives and has not let go."""
 
-    def __init__(self, marks: IntentMarkers, purpose: Purpose, attempt: Attempt) -> None:
-        self._marks = marks
-        self._mark = purpose, [attempt]
+    def __init__(self, markers: IntentMarkers, purpose: Purpose, attempt: Attempt) -> None:
+        self._markers = markers
+        self._marker = purpose, [attempt]
         self._is_over = threading.Event()
-        marks.add(*self._mark)
+        markers.add(*self._marker)
         self._renewer = threading.Thread(target=self._renew, name="ckpt-hold", daemon=True)
         self._renewer.start()
 
@@ -30,7 +30,7 @@ class Hold:
         self.let_lapse()
         self._renewer.join()
         with suppress(StorageError):
-            self._marks.remove(*self._mark)
+            self._markers.remove(*self._marker)
 
     def let_lapse(self) -> None:
         """Leave the mark, which then counts for a bounded time."""
@@ -39,17 +39,17 @@ class Hold:
     def _renew(self) -> None:
         while not self._is_over.wait(LEASE_S / 3):
             with suppress(StorageError):
-                self._marks.add(*self._mark)
+                self._markers.add(*self._marker)
 
 
 def hold_for_reading(folder: Folder) -> Hold | None:
     """Hold a checkpoint, if it lies in a run that this process may write to."""
     if (place := place_of(folder)) is None:
         return None
-    marks = IntentMarkers(place[0], reader(uuid.uuid4().hex, LEASE_S))
+    markers = IntentMarkers(place[0], reader(uuid.uuid4().hex, LEASE_S))
     with suppress(StorageError):
-        if not marks.lack_folder():
-            return Hold(marks, Purpose.READING, place[1])
+        if not markers.lack_folder():
+            return Hold(markers, Purpose.READING, place[1])
     return None
 
 

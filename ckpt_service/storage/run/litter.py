@@ -27,7 +27,8 @@ def clear(run: Run, checkpoints: Iterable[Attempt] = ()) -> None:
             for attempt in checkpoints:
                 _clear_staged(run.folder_of(attempt))
             for attempt in pointers.attempts(run):
-                if _clear_staged(folder := run.folder / pointers.POINTERS / attempt.name):
+                folder = run.folder / pointers.POINTERS / attempt.name
+                if _clear_staged(folder):
                     folder.store.remove_empty(folder.path)
 
 

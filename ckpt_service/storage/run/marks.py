@@ -64,8 +64,8 @@ class IntentMarkers:
     def remove(self, purpose: Purpose, attempts: Iterable[Attempt]) -> None:
         self.clear(IntentMarker(attempt, purpose, self._owner) for attempt in attempts)
 
-    def clear(self, marks: Iterable[IntentMarker]) -> None:
-        self._folder.delete(mark.name for mark in marks)
+    def clear(self, markers: Iterable[IntentMarker]) -> None:
+        self._folder.delete(marker.name for marker in markers)
 
     def all(self, purpose: Purpose | None = None) -> list[IntentMarker]:
         matches = filter(None, map(_NAME.fullmatch, self._folder.names()))
@@ -74,19 +74,19 @@ class IntentMarkers:
             for match in matches
             if (attempt := Attempt.parse(match[1]))
         ]
-        return [mark for mark in found if purpose in (None, mark.purpose)]
+        return [marker for marker in found if purpose in (None, marker.purpose)]
 
     def on(self, purpose: Purpose) -> set[Attempt]:
-        return {mark.attempt for mark in self.all(purpose)}
+        return {marker.attempt for marker in self.all(purpose)}
 
-    def has_lapsed(self, mark: IntentMarker) -> bool:
+    def has_lapsed(self, marker: IntentMarker) -> bool:
         """Say whether a mark is too old to count, or is gone."""
-        age_s = self._folder.age_s(mark.name)
-        lease = None
-        if mark.purpose is Purpose.READING:
-            lease = re.match(r"(\d{1,4})s", mark.owner)
-        return age_s is None or age_s >= min(LAPSE_S, int(lease[1]) if lease else LAPSE_S)
+        age_s = self._folder.age_s(marker.name)
+        if age_s is None or age_s >= LAPSE_S:
+            return True
+        lease = re.match(r"(\d{1,4})s", marker.owner)
+        return marker.purpose is Purpose.READING and lease is not None and age_s >= int(lease[1])
 
     def held(self, *purposes: Purpose) -> set[Attempt]:
         """Find the checkpoints that have a mark for one of `purposes` which still counts."""
-        return {mark.attempt for mark in self.all() if mark.purpose in purposes and not self.has_lapsed(mark)}
+        return {marker.attempt for marker in self.all() if marker.purpose in purposes and not self.has_lapsed(marker)}

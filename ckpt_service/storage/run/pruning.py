@@ -82,9 +82,12 @@ def _prove_one(run: Run, selection: Selection, stack: ExitStack, dry_run: bool) 
     tries_left = _TRIES
     while selection.without_bases(selection.surplus()) and (attempt := selection.last_good):
         folder = run.folder_of(attempt)
-        if not dry_run:
+        if dry_run:
+            is_damaged = bool(verify(folder, every_byte=True))
+        else:
             stack.enter_context(holds.held(folder))
-        if not (verify(folder, every_byte=True) if dry_run else verify_and_mark(folder)):
+            is_damaged = bool(verify_and_mark(folder))
+        if not is_damaged:
             return attempt
         if not holds.is_gone(folder):
             selection.damaged.add(attempt)
@@ -113,9 +116,9 @@ class Pruner:
         self._on_removed = on_removed
         self._dry_run = dry_run
         if writer:
-            self._marks = writer.marks
+            self._markers = writer.markers
         else:
-            self._marks = IntentMarkers(run, uuid.uuid4().hex)
+            self._markers = IntentMarkers(run, uuid.uuid4().hex)
         self._withdrawn: set[Attempt] = set()
 
     def withdraw(self, sparing: Attempt | None = None) -> dict[Attempt, str]:
@@ -127,11 +130,11 @@ class Pruner:
         going: dict[Attempt, str] = {}
         if self._dry_run:
             return self._still_unwanted(surplus)
-        self._marks.add(Purpose.DELETING, list(surplus))
+        self._markers.add(Purpose.DELETING, list(surplus))
         try:
             going = self._still_unwanted(surplus)
         finally:
-            self._marks.remove(Purpose.DELETING, surplus.keys() - going.keys())
+            self._markers.remove(Purpose.DELETING, surplus.keys() - going.keys())
         # A base goes last, so that no checkpoint is left without it if this is cut short.
         for attempt, reason in sorted(going.items(), key=lambda item: not self._selection.manifests[item[0]].base):
             self._run.folder_of(attempt).delete([MANIFEST])
@@ -149,12 +152,12 @@ class Pruner:
         index is given to write its manifest. Returns the attempts that were abandoned, and those that were left.
         """
         run = self._run
-        marks = self._marks
+        markers = self._markers
         for attempt in sorted(self._withdrawn):
             self._delete(attempt)
-            marks.remove(Purpose.DELETING, [attempt])
+            markers.remove(Purpose.DELETING, [attempt])
             self._withdrawn.discard(attempt)
-        withdrawn = marks.on(Purpose.DELETING)
+        withdrawn = markers.on(Purpose.DELETING)
         begun = [
             item for item in run.attempts() if item not in self._selection.manifests and not run.is_committed(item)
         ]
@@ -165,10 +168,10 @@ class Pruner:
             marked = []
         else:
             marked = old
-        marks.add(Purpose.ABANDONING, marked)
+        markers.add(Purpose.ABANDONING, marked)
         idle = [item for item in old if item in withdrawn or not self._is_committing(item, commit_s(item))]
         abandoned = [item for item in idle if not run.is_committed(item)]
-        marks.remove(Purpose.ABANDONING, set(marked) - (set(abandoned) - withdrawn))
+        markers.remove(Purpose.ABANDONING, set(marked) - (set(abandoned) - withdrawn))
         if not self._dry_run:
             for attempt in abandoned:
                 self._delete(attempt)
@@ -181,7 +184,7 @@ class Pruner:
                 self._on_removed(run.folder_of(attempt).url, why)
             for attempt in [item for item in begun if not files[item] and self._writer and is_over(item, "")]:
                 run.folder.store.remove_empty(run.folder_of(attempt).path)
-            marks.clear([mark for mark in marks.all() if self._is_spent(mark)])
+            markers.clear([marker for marker in markers.all() if self._is_spent(marker)])
             litter.clear(run)
         return abandoned, [item for item in begun if files[item] and item not in abandoned]
 
@@ -199,19 +202,20 @@ class Pruner:
             writer.check()
         for position in heads:
             run.heads.remove(position)
-        for epoch in () if writer.claim.previous else claims:
-            run.epochs.delete([epoch_name(epoch)])
+        if not writer.claim.previous:
+            for epoch in claims:
+                run.epochs.delete([epoch_name(epoch)])
 
     def _still_unwanted(self, surplus: dict[Attempt, str]) -> dict[Attempt, str]:
         """Look again at checkpoints that have been marked, and return those that may go."""
         if self._writer:
             # A successor that has claimed by now stops us, and one that has not will see the marks.
             self._writer.check()
-            if not (in_use := self._marks.held(Purpose.READING) & surplus.keys()):
+            if not (in_use := self._markers.held(Purpose.READING) & surplus.keys()):
                 return surplus
             return self._selection.without_bases({item: why for item, why in surplus.items() if item not in in_use})
         # In this order: a restore records its head before it takes its mark away.
-        in_use = self._marks.held(Purpose.RESTORING, Purpose.READING)
+        in_use = self._markers.held(Purpose.RESTORING, Purpose.READING)
         again = self._selection.surplus().keys() - in_use
         return self._selection.without_bases({item: reason for item, reason in surplus.items() if item in again})
 
@@ -225,16 +229,16 @@ class Pruner:
         age_s = self._run.folder_of(attempt).age_s(INDEX)
         return age_s is not None and age_s < commit_s
 
-    def _is_spent(self, mark: IntentMarker) -> bool:
+    def _is_spent(self, marker: IntentMarker) -> bool:
         run = self._run
-        marks = self._marks
-        if mark.purpose is Purpose.ABANDONING:
+        markers = self._markers
+        if marker.purpose is Purpose.ABANDONING:
             # A writer that holds the epoch must find the mark if it gets as far as the commit.
-            return mark.attempt.position.epoch < run.newest_epoch()
-        if mark.purpose in (Purpose.READING, Purpose.RESTORING):
-            return marks.has_lapsed(mark)
-        if mark.purpose is Purpose.DAMAGED:
-            return not (run.is_committed(mark.attempt) or run.files_of(mark.attempt))
-        if run.is_committed(mark.attempt):
-            return marks.has_lapsed(mark)
-        return not run.files_of(mark.attempt)
+            return marker.attempt.position.epoch < run.newest_epoch()
+        if marker.purpose in (Purpose.READING, Purpose.RESTORING):
+            return markers.has_lapsed(marker)
+        if marker.purpose is Purpose.DAMAGED:
+            return not (run.is_committed(marker.attempt) or run.files_of(marker.attempt))
+        if run.is_committed(marker.attempt):
+            return markers.has_lapsed(marker)
+        return not run.files_of(marker.attempt)

@@ -24,7 +24,10 @@ _LEFT_BEHIND = "a restore left it behind"
 
 def score_of(keep: Keep, metrics: Mapping[str, float]) -> float:
     """Give a number that is lowest for the best checkpoint, and NaN for one that lacks the metric."""
-    return metrics.get(keep.metric or "", math.nan) * (1 if keep.mode == "min" else -1)
+    value = metrics.get(keep.metric or "", math.nan)
+    if keep.mode == "min":
+        return value
+    return -value
 
 
 def retained(
@@ -53,7 +56,10 @@ def retained(
         scored = sorted(places.values(), reverse=True)
         # With no score at all the metric's name is more likely misspelt than every checkpoint bad.
         is_misspelt = not scored and not any(BEST_MARK in found for found in metrics.values())
-        kept |= scores.keys() if is_misspelt else set(sorted(scored, key=scores.__getitem__)[: keep.best])
+        if is_misspelt:
+            kept.update(scores)
+        else:
+            kept.update(sorted(scored, key=scores.__getitem__)[: keep.best])
     return kept
 
 
@@ -87,7 +93,7 @@ class Selection:
         self.infos = infos
         lineage = [item for item in run.lineage() if isinstance(item, Attempt) and item in infos]
         good_lineage = [item for item in lineage if infos[item].is_good]
-        self.last_good = good_lineage[0] if good_lineage else None
+        self.last_good = next(iter(good_lineage), None)
 
         diverged = [item for item, info in infos.items() if info.diverged and not info.damaged]
         going = dict.fromkeys(diverged[:-1], "a newer one has diverged too")
@@ -96,11 +102,12 @@ class Selection:
             going |= self._unwanted(good, good_lineage)
         if good_lineage and self._drop_branches:
             going |= {item: _LEFT_BEHIND for item in infos.keys() - set(lineage) if not infos[item].damaged}
-        if going:
-            pointed = set(pointers.attempts(run))
-        else:
-            pointed = set()
-        released = ", and Ray Train does not hold it" * bool(pointed)
+        if not going:
+            return {}
+        pointed = set(pointers.attempts(run))
+        released = ""
+        if pointed:
+            released = ", and Ray Train does not hold it"
         return {item: going[item] + released for item in sorted(going.keys() - pointed - set(lineage[:1]))}
 
     def _unwanted(self, good: list[Attempt], lineage: list[Attempt]) -> dict[Attempt, str]:
@@ -136,10 +143,9 @@ class Selection:
     def _branch_ends(self, good: list[Attempt], lineage: list[Attempt]) -> list[Attempt]:
         """Find the newest that each rollback has left behind, until the run has passed it. It may be a mistake."""
         ahead = [item for item in set(good) - set(lineage) if item.step >= lineage[0].step]
-        if ahead:
-            parents = set(Ancestry(self._run, good).parents.values())
-        else:
-            parents = set()
+        if not ahead:
+            return []
+        parents = set(Ancestry(self._run, good).parents.values())
         return [item for item in ahead if item not in parents]
 
     def without_bases(self, going: Mapping[Attempt, str]) -> dict[Attempt, str]:
@@ -176,9 +182,14 @@ class Selection:
 
     def _reason(self, is_in_lineage: bool) -> str:
         keep = self._keep
-        rules = [f"among the last {keep.last}" if keep.last else "the latest"]
-        rules += [f"the first after a multiple of {keep.every_steps} steps"] * bool(keep.every_steps)
-        rules += [f"among the best {keep.best} by {keep.metric}"] * bool(keep.best)
+        if keep.last:
+            rules = [f"among the last {keep.last}"]
+        else:
+            rules = ["the latest"]
+        if keep.every_steps:
+            rules.append(f"the first after a multiple of {keep.every_steps} steps")
+        if keep.best:
+            rules.append(f"among the best {keep.best} by {keep.metric}")
         if is_in_lineage:
             return f"it is not {', nor '.join(rules)}"
         return f"{_LEFT_BEHIND}, and it is not {', nor '.join(rules)}"

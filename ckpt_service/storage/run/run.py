@@ -73,9 +73,9 @@ def read_base(folder: Folder, base: Base) -> Manifest:
         if manifest.index_checksum != base.index_checksum or manifest.base:
             raise DamageError("another checkpoint has its name")
     except DamageError as error:
-        advice = ". To take an incremental checkpoint elsewhere, use `ckpt-service copy`" * isinstance(
-            error, MissingError
-        )
+        advice = ""
+        if isinstance(error, MissingError):
+            advice = ". To take an incremental checkpoint elsewhere, use `ckpt-service copy`"
         raise DamageError(f"{folder.url} needs its base {place.url}, but {error}{advice}") from None
     return manifest
 
@@ -142,11 +142,13 @@ class Run:
                 history: dict[Position, Attempt | None] = {
                     item.position: item for item in (*snapshots, *self.attempts())
                 }
-                history.update(dict.fromkeys(heads := self.heads.positions()))
+                heads = self.heads.positions()
+                history.update(dict.fromkeys(heads))
                 for item in self._follow(history):
                     if isinstance(item, Source) or item not in given:
                         yield item
-                    given.update([item] if isinstance(item, Attempt) else ())
+                    if isinstance(item, Attempt):
+                        given.add(item)
                 return
             except DamageError:
                 # The writer may have deleted a head that a newer event has made needless.

@@ -44,7 +44,9 @@ class Standings:
         manifest = self._manifest(attempt)
         info = manifest.info(self._run.folder_of(attempt).url)
         is_damaged = attempt in self.damaged or bool(manifest.base and not self._is_sound(manifest.base.attempt))
-        return replace(info, damaged=is_damaged, diverged=info.diverged if self._check_finite else [])
+        if not self._check_finite:
+            return replace(info, damaged=is_damaged, diverged=[])
+        return replace(info, damaged=is_damaged)
 
     def find(self, attempt: Attempt) -> CheckpointInfo | None:
         """Describe a checkpoint, if it has a sound manifest."""
@@ -126,13 +128,18 @@ def set_damaged(folder: Folder, is_damaged: bool) -> None:
     if (place := place_of(folder)) is None:
         return
     run, attempt = place
-    marks = IntentMarkers(run)
-    change = marks.add if is_damaged else marks.remove
+    markers = IntentMarkers(run)
+    if is_damaged:
+        change = markers.add
+        state = "damaged"
+    else:
+        change = markers.remove
+        state = "sound"
     try:
-        if (attempt in marks.on(Purpose.DAMAGED)) != is_damaged and run.is_committed(attempt):
+        if (attempt in markers.on(Purpose.DAMAGED)) != is_damaged and run.is_committed(attempt):
             change(Purpose.DAMAGED, [attempt])
     except StorageError as error:
-        log.warning("the run could not note that %s is %s: %s", folder.url, "damaged" if is_damaged else "sound", error)
+        log.warning("the run could not note that %s is %s: %s", folder.url, state, error)
 
 
 def list_checkpoints(

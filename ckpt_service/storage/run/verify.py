@@ -58,7 +58,8 @@ def verify(
     for rank in range(checkpoint.world_size):
         pieces = checkpoint.pieces_of(rank)
         try:
-            own, extents = checkpoint.stream(rank), [checkpoint.extent(rank, *piece) for piece in pieces]
+            own = checkpoint.stream(rank)
+            extents = [checkpoint.extent(rank, *piece) for piece in pieces]
             for stream in dict.fromkeys([own, *(extent.stream for extent in extents)]):
                 held = _apart([extent for extent in extents if extent.stream is stream and extent.end > extent.start])
                 damage = _verify_objects(stream, held, stream is own, every_byte, on_bytes, checked)
@@ -131,7 +132,12 @@ def _check_table(checkpoint: Checkpoint, table: Table, tensors: list[tuple[Name,
     with parsing(checkpoint.folder.url_of(INDEX)):
         for (shape, has_copies, is_whole), name in forms.items():
             table.check_within(shape)
-            if is_whole and 0 not in shape and not (table.take(table.distinct()) if has_copies else table).tiles(shape):
+            if not is_whole or 0 in shape:
+                continue
+            distinct = table
+            if has_copies:
+                distinct = table.take(table.distinct())
+            if not distinct.tiles(shape):
                 raise ValueError(f"the pieces of {format_name(name)} overlap or leave a gap")
 
 

@@ -65,7 +65,7 @@ class Writer:
         self.run = run
         self.claim = claim
         self.sequence = sequence
-        self.marks = IntentMarkers(run, epoch_name(claim.epoch))
+        self.markers = IntentMarkers(run, epoch_name(claim.epoch))
         self._offered: set[Attempt] = set()  # whose manifests may have been written
 
     @classmethod
@@ -81,7 +81,7 @@ class Writer:
             cls(run, previous).check()
         writer = cls(run, _claim(run, drops_claims))
         writer.check()  # the number may have been free only because a newer job had deleted its claim
-        writer.marks.make_folder()
+        writer.markers.make_folder()
         litter.clear(run, _last_saves(run))
         return writer
 
@@ -153,11 +153,11 @@ class Writer:
         place = self.run.folder_of(base.attempt)
         read_base(folder, base)
         place.read(INDEX, functools.partial(unseal, expected=base.index_checksum), MAX_INDEX_BYTES)
-        if base.attempt in self.marks.on(Purpose.DAMAGED):
+        if base.attempt in self.markers.on(Purpose.DAMAGED):
             raise DamageError(f"its base {place.url} has been found damaged")
 
     def _check_not_pruned(self, attempt: Attempt) -> None:
-        if attempt in self.marks.on(Purpose.ABANDONING):
+        if attempt in self.markers.on(Purpose.ABANDONING):
             url = self.run.folder_of(attempt).url
             raise CheckpointError(f"{url} was pruned as abandoned while it was being written")
         self.check()  # a pruning leaves its mark only for as long as we hold the epoch
@@ -186,7 +186,8 @@ def _claim(run: Run, drops_claims: bool) -> Claim:
             run_id = uuid.uuid4().hex
         if not run.folder.store.has_atomic_create:
             used = max([used, *bids.listed(run.epochs).values()])
-        claim = Claim(max(newest, used) + 1, run_id, uuid.uuid4().hex, 0 if drops_claims else newest)
+        previous = 0 if drops_claims else newest
+        claim = Claim(max(newest, used) + 1, run_id, uuid.uuid4().hex, previous)
         if _create(run.epochs, claim):
             return claim
     raise StorageError(f"cannot claim {run.folder.url}: other jobs keep claiming it first")

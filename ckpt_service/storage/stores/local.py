@@ -54,7 +54,8 @@ class LocalStore(Store):
                 raise
             # A writer that crashed may have made these folders, and never synced their names.
             with suppress(PermissionError):
-                _sync_folder(parent := os.path.dirname(os.path.dirname(path)))
+                parent = os.path.dirname(os.path.dirname(path))
+                _sync_folder(parent)
                 _sync_folder(os.path.dirname(parent))
         return True
 
@@ -171,7 +172,8 @@ def _staged(path: str, data: Bytes) -> Iterator[str]:
     staged = os.path.join(folder, f".{name}.{uuid.uuid4().hex}.tmp")
     try:
         with open(staged, "xb") as file:
-            file.seek(done := _write_direct(file.fileno(), memoryview(data)))
+            done = _write_direct(file.fileno(), memoryview(data))
+            file.seek(done)
             file.write(memoryview(data)[done:])
             file.flush()
             os.fsync(file.fileno())

@@ -111,7 +111,9 @@ class S3Store(Store):
 
     def names(self, path: str) -> list[str]:
         bucket, _, key = path.partition("/")
-        prefix = key.rstrip("/") + "/" if key else ""
+        prefix = ""
+        if key:
+            prefix = key.rstrip("/") + "/"
         query = {"Bucket": bucket, "Prefix": prefix, "Delimiter": "/"}
 
         def attempt() -> Any:
@@ -159,10 +161,9 @@ class S3Store(Store):
             return {f"{bucket}/{item['Key']}" for item in reply.get("Deleted", ())}
 
         is_batch = len(paths) > 1 and all(path.startswith(f"{bucket}/") and path.isprintable() for path in paths)
-        if is_batch:
-            gone = self.client.retry("delete", paths[0], attempt)
-        else:
-            gone = set()
+        if not is_batch:
+            return paths
+        gone = self.client.retry("delete", paths[0], attempt)
         return [path for path in paths if path not in gone]
 
     def _read(self, path: str, span: range, buffer: memoryview, take: Callable[[int, int], None]) -> int:

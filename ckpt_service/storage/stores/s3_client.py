@@ -109,10 +109,9 @@ class Client:
             client = self._client
         accepted = client.meta.service_model.operation_model(client.meta.method_to_api_mapping[method]).input_shape
         extras = {name: value for name, value in self._extras.items() if name in accepted.members}
-        body = {}
         if "Body" in fields:
-            body = {"Body": Body(fields["Body"])}
-        return getattr(client, method)(**extras | fields | body)
+            fields["Body"] = Body(fields["Body"])
+        return getattr(client, method)(**extras | fields)
 
     def request(self, action: str, path: str, method: str, **fields: Any) -> Any:
         return self.retry(action, path, lambda: self.call(method, **fields))
@@ -143,7 +142,8 @@ class Client:
                 is_garbled = self._has_served and _code(error) == "404"
                 if not (is_garbled or _is_passing(error) or self._renew_credentials(error)):
                     raise StorageError(failure) from None
-                failed_at = failed_at or (time.monotonic() if is_there else began)
+                if failed_at is None:
+                    failed_at = time.monotonic() if is_there else began
                 if time.monotonic() + pause_s - failed_at > patience_s:
                     raise StorageError(f"{failure} (tried for {time.monotonic() - failed_at:.0f} s)") from None
                 time.sleep(pause_s * _jitter.uniform(0.5, 1))
@@ -186,17 +186,16 @@ def _client_of(fs: S3FileSystem, stall_s: float) -> Any:
         "read_timeout": stall_s,
         "retries": {"total_max_attempts": 1},
         "s3": {"payload_signing_enabled": False, **given.get("s3", {})},
-        **({"signature_version": UNSIGNED} if fs.anon else {}),
     }
+    if fs.anon:
+        config["signature_version"] = UNSIGNED
     session = Session(**fs.kwargs)
     keys = (fs.key, fs.secret, fs.token)
     region = None
     if fs.session:
         session = Session(profile=fs.session.profile)
         region = fs.session.get_config_variable("region")
-        if fs.key or fs.anon:
-            keys = keys
-        else:
+        if not (fs.key or fs.anon):
             keys = sync(fs.loop, _keys_of, fs.session)
     arguments = {"endpoint_url": fs.endpoint_url, "use_ssl": fs.use_ssl, **dict(zip(_KEYS, keys, strict=True))}
     arguments["region_name"] = given.get("region_name", region)
@@ -207,7 +206,7 @@ async def _keys_of(session: Any) -> tuple[str | None, ...]:
     credentials = await session.get_credentials()
     if credentials:
         return tuple(await credentials.get_frozen_credentials())[:3]
-    return (None,) * 3
+    return None, None, None
 
 
 def status_of(error: Exception) -> int | None:
@@ -252,7 +251,7 @@ def _explain(error: Exception) -> str:
         cause = inner
     if isinstance(cause, TimeoutError) and not isinstance(error, boto.ConnectTimeoutError):
         return "no byte moved for too long"
-    beneath = ""
+    text = f"{type(error).__name__}: {error}"
     if cause is not error and isinstance(cause, OSError):
-        beneath = f": {explain(cause)}"
-    return f"{type(error).__name__}: {error}{beneath}"
+        return f"{text}: {explain(cause)}"
+    return text

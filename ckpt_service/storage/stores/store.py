@@ -71,7 +71,8 @@ class Store(ABC):
         `take` is told the offset and the length of each part while the buffer has it, and perhaps more than once.
         """
         for start in span[:: len(buffer)]:
-            if self.read_into(path, start, buffer[: (count := min(len(buffer), span.stop - start))]) != count:
+            count = min(len(buffer), span.stop - start)
+            if self.read_into(path, start, buffer[:count]) != count:
                 return False
             take(start, count)
         return True
@@ -188,7 +189,9 @@ class SeekableReader(io.RawIOBase):
     seekable = readable
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        if (at := offset + (0, self.at, self.size)[whence]) < 0:
+        origins = {io.SEEK_SET: 0, io.SEEK_CUR: self.at, io.SEEK_END: self.size}
+        at = origins[whence] + offset
+        if at < 0:
             raise OSError("cannot seek to before the start")
         self.at = at
         return at

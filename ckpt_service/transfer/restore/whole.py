@@ -89,10 +89,10 @@ class StateDictBuilder:
                 f"the parts of {key} in {self._saved.path} differ in state that belongs to no parameter, so it has no "
                 "whole value. Leave its key out with only=[...], or restore it on the split that saved it"
             )
-        extras = {}
+        state_dict = {"state": state | part.other, "param_groups": groups}
         if part.extras:
-            extras = self._value(part.extras)
-        return {"state": state | part.other, "param_groups": groups} | extras
+            return state_dict | self._value(part.extras)
+        return state_dict
 
     def _per_rank(self, key: str) -> list[Any]:
         stored = self._saved.rank_values((key,), range(self._saved.world_size))

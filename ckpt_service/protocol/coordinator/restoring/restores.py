@@ -180,7 +180,7 @@ class Restores:
         Even the run's own latest needs that, since a replaced writer may yet commit another.
         """
         if self._saves and (attempt := self._run.attempt_at(candidate.location.url)):
-            restore.holds.append(Hold(self._saves.writer.marks, Purpose.RESTORING, attempt))
+            restore.holds.append(Hold(self._saves.writer.markers, Purpose.RESTORING, attempt))
             if holds.is_being_deleted(self._run, attempt):
                 raise CheckpointError(
                     f"{candidate.location.url} is being removed. If that was cut short, it can be restored again "
