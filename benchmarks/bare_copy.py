@@ -47,9 +47,9 @@ class BareCopy(Contender):
         self._library = compiled()
         self._stream = torch.cuda.Stream()
         self._thread = ThreadPoolExecutor(1)
-        self._pool = pool = Pool(Arena.create(None))
-        pool.warm(workload.nbytes, workload.device)
-        for warmer in pool._warmers:
+        self._pool = Pool(Arena.create(None))
+        self._pool.warm(workload.nbytes, workload.device)
+        for warmer in self._pool._warmers:
             warmer.join()
         self._rows = np.array(list(self._slices()), np.int64)
 

@@ -61,10 +61,12 @@ QUIET_RAY = {"enable_metrics_collection": False, "task_events_report_interval_ms
 
 
 def calls_per_save(folder):
-    counts, send = Counter(), in_process._Thread.send
+    counts = Counter()
+    send = in_process._Thread.send
 
     def counting(thread, method, args):
-        counts[method] += isinstance(thread.service, Coordinator) and method not in ROUTINE
+        if isinstance(thread.service, Coordinator) and method not in ROUTINE:
+            counts[method] += 1
         return send(thread, method, args)
 
     def save(step, rank):
@@ -76,7 +78,7 @@ def calls_per_save(folder):
         with mock.patch.object(in_process._Thread, "send", counting):
             for step in range(1, SAVES + 1):
                 job._on_both(functools.partial(save, step))
-    return {method: count / SAVES / len(TWO_RANKS) for method, count in counts.items() if count}
+    return {method: count / SAVES / len(TWO_RANKS) for method, count in counts.items()}
 
 
 def first_inventory():
@@ -154,7 +156,9 @@ class Hosts:
         await coordinator.ask(Coordinator.ping)
         self._ranks = []
         for host in numbers:
-            gathering = Gathering(transport, settings, name, Tasks()) if has_speakers else None
+            gathering = None
+            if has_speakers:
+                gathering = Gathering(transport, settings, name, Tasks())
             for number in range(host * RANKS_PER_HOST, (host + 1) * RANKS_PER_HOST):
                 keeper = f"{keepers_of(name, settings)}{number:032x}"
                 self._ranks.append(PlayedRank(number, coordinator, keeper, gathering, first))

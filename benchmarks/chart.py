@@ -34,7 +34,8 @@ def figure_at(row, column):
 def draw(axes, title, unit, bars):
     values = [figure_at(row, column) for _, row, column in bars]
     for at, ((name, _, _), value) in enumerate(zip(bars, values, strict=True)):
-        drawn = axes.barh(-at, max(value, 0), 0.42, color="#1f6feb" if name == OURS else "#9aa4af")
+        color = "#1f6feb" if name == OURS else "#9aa4af"
+        drawn = axes.barh(-at, max(value, 0), 0.42, color=color)
         axes.bar_label(drawn, [f"{value:g} {unit}"], padding=4)
         axes.text(0, 0.28 - at, name, fontsize=9)
     axes.set(xlim=(0, 1.3 * max(values)), ylim=(0.7 - len(bars), 0.7))

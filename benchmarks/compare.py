@@ -60,20 +60,28 @@ def host_bytes():
 
 class Run:
     def __init__(self, args, ram, disk, server):
-        self.args, self.ram, self.disk, self.server = args, ram, disk, server
-        self.workload = workload = Workload(args.layers, args.width, model=args.model)
+        self.args = args
+        self.ram = ram
+        self.disk = disk
+        self.server = server
+        workload = Workload(args.layers, args.width, model=args.model)
+        self.workload = workload
         self.long_batch, self.short_batch = (workload.calibrate(ms / 1000) for ms in args.step_ms)
         self.gpu_bytes = int(args.gpu_gb * 1e9)
-        self.bare = BareCopy(workload) if workload.on_gpu else None
+        self.bare = None
+        hardware = "CPU"
+        if workload.on_gpu:
+            self.bare = BareCopy(workload)
+            hardware = torch.cuda.get_device_name()
         self.peers = [PEERS[name] for name in args.peers]
         self.tuned_peers = [kind for kind in self.peers if kind is not Dcp]
-        hardware = torch.cuda.get_device_name() if workload.on_gpu else "CPU"
         host = f"{hardware}, {os.cpu_count()} cores, torch {torch.__version__}"
         report("workload", f"{args.model} on {host}", {"GB": workload.nbytes / 1e9})
 
     def long(self):
         """A series with steps that are longer than the copy to host memory. Our first save is measured too."""
-        workload, args = self.workload, self.args
+        workload = self.workload
+        args = self.args
         workload.use(self.long_batch)
         ours, first = lost_time.first_save(workload, lambda: Ours(workload, f"{self.ram}/long"), args.warm_s)
         report("first save", ours.name, first)
@@ -95,8 +103,10 @@ class Run:
 
     def restores(self):
         """A new process's first restore, and then the weights alone from a disk."""
-        workload, args = self.workload, self.args
-        ours, theirs = Ours(workload, f"{self.ram}/first"), Dcp(workload, f"{self.ram}/first-dcp")
+        workload = self.workload
+        args = self.args
+        ours = Ours(workload, f"{self.ram}/first")
+        theirs = Dcp(workload, f"{self.ram}/first-dcp")
         self._durable_s(ours)
         dcp.save(theirs.state, storage_writer=dcp.FileSystemWriter(theirs.url, thread_count=8))
         for name, path in ((ours.name, ours.path), ("DCP", theirs.url)):
@@ -144,7 +154,8 @@ class Run:
 
     def s3(self):
         """Saves to MinIO that nothing trains beside, and their restores."""
-        raw, secure = Raw(self.workload.nbytes), f"{self.ram}/minio-tls"
+        raw = Raw(self.workload.nbytes)
+        secure = f"{self.ram}/minio-tls"
         with tempfile.TemporaryDirectory() as certificates, s3.serve(secure, certificates=certificates) as with_tls:
             for name, server, folder in (("MinIO", self.server, f"{self.ram}/minio"), ("MinIO, TLS", with_tls, secure)):
                 clients = {"raw": raw.put_and_get_s, "obstore": raw.obstore_s}
@@ -155,9 +166,12 @@ class Run:
 
     def storage(self):
         """The same for a disk, for a small budget of memory, and for the peers."""
-        workload, raw, minio = self.workload, Raw(self.workload.nbytes), f"{self.ram}/minio"
+        workload = self.workload
+        raw = Raw(self.workload.nbytes)
+        minio = f"{self.ram}/minio"
         self._beside_raw("disk", Ours(workload, f"{self.disk}/ours"), raw=lambda: [raw.write_s(f"{self.disk}/raw")])
-        ours = Ours(workload, f"{self.ram}/small", staging=Staging(host_bytes=(budget := workload.nbytes // 6)))
+        budget = workload.nbytes // 6
+        ours = Ours(workload, f"{self.ram}/small", staging=Staging(host_bytes=budget))
         figures = self._save_and_restore(ours) | {"budget_GB": budget / 1e9, "host_GB": host_bytes() / 1e9}
         report("memory", f"{ours.name}, host_bytes", figures)
         self._end(ours)
@@ -169,7 +183,8 @@ class Run:
             report("disk", peer.name, self._save_and_restore(peer))
             if kind is TunedDcp:  # the other has no S3 back end
                 peer.delete()
-                peer.url, peer.bucket_folder = f"s3://{s3.BUCKET}/dcp", minio
+                peer.url = f"s3://{s3.BUCKET}/dcp"
+                peer.bucket_folder = minio
                 report("MinIO", peer.name, self._save_and_restore(peer))
             self._end(peer)
 
@@ -180,7 +195,8 @@ class Run:
     def _peers_series(self, measure, kind):
         peer = kind(self.workload, f"{self.ram}/{kind.__name__}")
         self._durable_s(peer)
-        figures = lost_time.series(self.workload, peer, 2 if kind is Dcp else self.args.peer_pairs)
+        pairs = 2 if kind is Dcp else self.args.peer_pairs
+        figures = lost_time.series(self.workload, peer, pairs)
         if kind is TunedDcp:
             figures["restore_s"] = self.workload.restored_s(peer.restore)
         report(measure, peer.name, figures)
@@ -239,7 +255,6 @@ class Run:
 
 
 def main():
-    on_gpu = torch.cuda.is_available()
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
@@ -248,17 +263,20 @@ def main():
     parser.add_argument("--width", type=int)
     parser.add_argument("--step-ms", type=float, nargs=2, default=[400, 200])
     parser.add_argument("--gpu-gb", type=float, default=10, help="for Staging(gpu_bytes=...)")
-    parser.add_argument("--pairs", type=int, default=20 if on_gpu else 4)
-    parser.add_argument("--peer-pairs", type=int, default=8 if on_gpu else 2)
+    parser.add_argument("--pairs", type=int, default=20)
+    parser.add_argument("--peer-pairs", type=int, default=8)
     parser.add_argument("--floor-pairs", type=int, default=20)
-    parser.add_argument("--rounds", type=int, default=20 if on_gpu else 2, help="of snapshots beside the bare copy")
-    parser.add_argument("--repeats", type=int, default=3 if on_gpu else 1, help="of each save to disk and to MinIO")
-    parser.add_argument("--warm-s", type=float, default=15 if on_gpu else 2, help="training before the first save")
+    parser.add_argument("--rounds", type=int, default=20, help="of snapshots beside the bare copy")
+    parser.add_argument("--repeats", type=int, default=3, help="of each save to disk and to MinIO")
+    parser.add_argument("--warm-s", type=float, default=15, help="training before the first save")
     parser.add_argument("--ram", default="/dev/shm", help="a folder on a RAM disk, which also holds MinIO's data")
     parser.add_argument("--disk", default=tempfile.gettempdir(), help="a folder on a disk")
+    if not torch.cuda.is_available():
+        parser.set_defaults(layers=2, width=256, pairs=4, peer_pairs=2, rounds=2, repeats=1, warm_s=2)
     args = parser.parse_args()
-    layers, width = MODELS[args.model][1:] if on_gpu else (2, 256)
-    args.layers, args.width = args.layers or layers, args.width or width
+    _, layers, width = MODELS[args.model]
+    args.layers = args.layers or layers
+    args.width = args.width or width
     with ExitStack() as stack:
         ram, disk = (stack.enter_context(tempfile.TemporaryDirectory(dir=path)) for path in (args.ram, args.disk))
         server = stack.enter_context(s3.serve(Path(ram, "minio")))

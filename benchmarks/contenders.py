@@ -21,7 +21,8 @@ class Contender:
     """`bucket_folder` is where MinIO keeps its data, for a `url` that is on it."""
 
     def __init__(self, workload, url, bucket_folder=None):
-        self.url, self.bucket_folder = url, bucket_folder
+        self.url = url
+        self.bucket_folder = bucket_folder
         model, optimizer = get_state_dict(workload.model, workload.optimizer)
         self.state = {"model": model, "optimizer": optimizer}
 
@@ -95,9 +96,10 @@ class Dcp(Contender):
         self.written = dcp.async_save(self.state, checkpoint_id=self.path)
 
     def restore(self):
-        dcp.load(
-            self.state, storage_reader=FsspecReader(self.path) if self.bucket_folder else None, checkpoint_id=self.path
-        )
+        reader = None
+        if self.bucket_folder:
+            reader = FsspecReader(self.path)
+        dcp.load(self.state, storage_reader=reader, checkpoint_id=self.path)
 
 
 class TunedDcp(Dcp):
@@ -114,7 +116,10 @@ class TunedDcp(Dcp):
 
     def start(self, step):
         self.path = f"{self.url}/{step}"
-        writer = (FsspecWriter if self.bucket_folder else dcp.FileSystemWriter)(self.path, thread_count=8)
+        if self.bucket_folder:
+            writer = FsspecWriter(self.path, thread_count=8)
+        else:
+            writer = dcp.FileSystemWriter(self.path, thread_count=8)
         pending = dcp.async_save(
             self.state,
             storage_writer=writer,
@@ -122,7 +127,8 @@ class TunedDcp(Dcp):
             async_checkpointer_type=AsyncCheckpointerType.PROCESS,
             async_stager=self.stager,
         )
-        self.staged, self.written = pending.staging_completion, pending.upload_completion
+        self.staged = pending.staging_completion
+        self.written = pending.upload_completion
 
     def before_update(self):
         self.staged.result()

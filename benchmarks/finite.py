@@ -16,7 +16,8 @@ from ckpt_service.state.values.lifted import bound_shard
 from ckpt_service.transfer.save.boundary import Boundary
 from ckpt_service.transfer.save.geometry import Geometry
 
-TENSORS, REPEATS = 600, 21
+TENSORS = 600
+REPEATS = 21
 
 
 def pass_ms(description, geometry, check_finite):
@@ -24,7 +25,10 @@ def pass_ms(description, geometry, check_finite):
     began = time.perf_counter()
     found = Boundary(description, geometry, check_finite).not_finite
     elapsed_ms = 1000 * (time.perf_counter() - began)
-    assert found == [TENSORS - 1] * check_finite
+    if check_finite:
+        assert found == [TENSORS - 1]
+    else:
+        assert found == []
     return elapsed_ms
 
 

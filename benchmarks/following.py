@@ -35,8 +35,7 @@ def follower(url, layers, width, device, link):
     model.to_empty(device=device)
     versions = follow(url)
     while step := link.recv():
-        while (version := next(versions)).step < step:
-            pass
+        version = next(one for one in versions if one.step >= step)
         version.load_into(model, buffers="saved")  # to_empty has left them undefined
         loaded_at = time.time()
         link.recv()
@@ -45,7 +44,8 @@ def follower(url, layers, width, device, link):
 
 def series(workload, ours, link, pairs, steps):
     def window(is_followed):
-        expected, step = fingerprint(one.to_local() for one in workload.model.parameters()), lost_time.next_number()
+        expected = fingerprint(one.to_local() for one in workload.model.parameters())
+        step = lost_time.next_number()
         if is_followed:
             link.send(step)
         began = time.time()
@@ -60,13 +60,15 @@ def series(workload, ours, link, pairs, steps):
             delays.append(loaded_at - began)
         return took_s
 
-    delays, lost = [], []
+    delays = []
+    lost = []
     for _ in range(3):  # in which the follower starts, and the keeper's buffers are first used
         window(True)
     delays.clear()
     lost_time.quiet_collector()
     for number in range(pairs):
-        took_s = {is_followed: window(is_followed) for is_followed in ((True, False) if number % 2 else (False, True))}
+        order = (True, False) if number % 2 else (False, True)
+        took_s = {is_followed: window(is_followed) for is_followed in order}
         lost.append(1000 * (took_s[True] - took_s[False]))
     mean, interval = lost_time.mean_and_interval(lost)
     figures = {"delay_s": statistics.median(delays), "worst_delay_s": max(delays), "pairs": pairs}
@@ -74,13 +76,14 @@ def series(workload, ours, link, pairs, steps):
 
 
 def main():
-    on_gpu = torch.cuda.is_available()
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--layers", type=int, default=22 if on_gpu else 2)
-    parser.add_argument("--width", type=int, default=2048 if on_gpu else 256)
-    parser.add_argument("--pairs", type=int, default=8 if on_gpu else 2)
+    parser.add_argument("--layers", type=int, default=22)
+    parser.add_argument("--width", type=int, default=2048)
+    parser.add_argument("--pairs", type=int, default=8)
     parser.add_argument("--steps", type=int, default=4, help="in a window")
-    parser.add_argument("--devices", nargs="+", default=["cuda", "cpu"] if on_gpu else ["cpu"], help="of the follower")
+    parser.add_argument("--devices", nargs="+", default=["cuda", "cpu"], help="of the follower")
+    if not torch.cuda.is_available():
+        parser.set_defaults(layers=2, width=256, pairs=2, devices=["cpu"])
     args = parser.parse_args()
     workload = Workload(args.layers, args.width, dtype=torch.bfloat16)
     workload.use(workload.calibrate(0.4))
@@ -91,7 +94,8 @@ def main():
         for device in args.devices:
             link, theirs = multiprocessing.Pipe()
             arguments = url, args.layers, args.width, device, theirs
-            (process := multiprocessing.get_context("spawn").Process(target=follower, args=arguments)).start()
+            process = multiprocessing.get_context("spawn").Process(target=follower, args=arguments)
+            process.start()
             theirs.close()
             figures = series(workload, ours, link, args.pairs, args.steps)
             report("follower", device, figures | {"GB": weights_bytes / 1e9})

@@ -28,7 +28,8 @@ def anonymous_bytes():
 def measure(name, model, restore):
     for parameter in model.parameters():
         parameter.detach().fill_(-1)
-    peak = before = anonymous_bytes()
+    before = anonymous_bytes()
+    peak = before
     over = threading.Event()
 
     def watch():
@@ -45,7 +46,8 @@ def measure(name, model, restore):
     seconds = time.perf_counter() - began
     if not all((layer.weight.to_local() == at).all() for at, layer in enumerate(model)):
         raise SystemExit(f"{name} restored wrong values")
-    dist.all_reduce(added := torch.tensor(peak - before), dist.ReduceOp.MAX)
+    added = torch.tensor(peak - before)
+    dist.all_reduce(added, dist.ReduceOp.MAX)
     if dist.get_rank() == 0:
         print(f"{name}: at most {added / 1e9:.2f} GB a rank beyond its shard, in {seconds:.1f} s", flush=True)
 
@@ -55,7 +57,8 @@ def main():
     parser.add_argument("folder", type=Path)
     parser.add_argument("--gigabytes", type=float, default=4)
     args = parser.parse_args()
-    layers, path = round(args.gigabytes * 1e9 / (4 * WIDTH**2)), args.folder / "model.pt"
+    layers = round(args.gigabytes * 1e9 / (4 * WIDTH**2))
+    path = args.folder / "model.pt"
 
     dist.init_process_group("gloo")
     if dist.get_rank() == 0:

@@ -55,18 +55,26 @@ class Lora:
 def save_window(job, start, at_boundary=lambda: None):
     """Time a window that begins with a save, and lasts until it is durable. `start` returns what tells that."""
     began = time.perf_counter()
-    is_done, steps = start(), 0
+    is_done = start()
+    steps = 0
     call_s = time.perf_counter() - began
     while steps < WINDOW_STEPS or not is_done():
-        job.timed(1, at_boundary if steps else lambda: None)
+        if steps:
+            job.timed(1, at_boundary)
+        else:
+            job.timed(1)
         steps += 1
     return time.perf_counter() - began, steps, call_s
 
 
 def series(job, name, pairs, start, at_boundary=lambda: None):
-    lost, calls, steps_s = [], [], []
+    lost = []
+    calls = []
+    steps_s = []
     for number in range(pairs):
-        control = [job.timed(1) for _ in range(WINDOW_STEPS if number % 2 else 0)]
+        control = []
+        if number % 2:
+            control = [job.timed(1) for _ in range(WINDOW_STEPS)]
         window_s, steps, call_s = save_window(job, start, at_boundary)
         control += [job.timed(1) for _ in range(steps - len(control))]
         lost.append(1000 * (window_s - sum(control)))
@@ -82,26 +90,32 @@ def series(job, name, pairs, start, at_boundary=lambda: None):
 
 
 def ours(job, url, pairs, is_scheduled):
-    state, period = {"model": job.model, "optimizer": job.optimizer}, 1000
+    state = {"model": job.model, "optimizer": job.optimizer}
+    period = 1000
     with Checkpointer(url, state, schedule=Schedule(every_steps=period), incremental=True) as ckpt:
         step = 0
 
         def start():
             nonlocal step
             step = period * next_number()
-            ckpt.step(step) if is_scheduled else ckpt.save(step)
-            job = ckpt._rank.saver.last
-            return lambda: job.is_past(SaveState.UPLOADING)
+            if is_scheduled:
+                ckpt.step(step)
+            else:
+                ckpt.save(step)
+            save = ckpt._rank.saver.last
+            return lambda: save.is_past(SaveState.UPLOADING)
 
         def at_boundary():
             nonlocal step
-            step = ckpt.step(step + 1) if is_scheduled else step
+            if is_scheduled:
+                step = ckpt.step(step + 1)
 
         job.timed(20)  # the buffers are prepared meanwhile
         quiet_collector()
         step_s = job.timed(WINDOW_STEPS) / WINDOW_STEPS
         window_s, steps, _ = save_window(job, start, at_boundary)
-        figures = series(job, "ours, scheduled" if is_scheduled else "ours, save()", pairs, start, at_boundary)
+        name = "ours, scheduled" if is_scheduled else "ours, save()"
+        figures = series(job, name, pairs, start, at_boundary)
         expected = [tensor.clone() for tensor in (*job.model.parameters(), *job.changing())]
         ckpt.save(period * next_number()).wait()
         torch._foreach_zero_([tensor.data for tensor in (*job.model.parameters(), *job.changing())])

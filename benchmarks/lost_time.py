@@ -39,15 +39,16 @@ def quiet_collector():
 def save_window(workload, contender, at_least=0):
     """Returns the seconds of each step, those in the call to save, and those until it was seen to be durable."""
     workload.remember()
-    marks, durable_s = [time.perf_counter()], None
+    step_ends = [time.perf_counter()]
+    durable_s = None
     contender.start(next_number())
-    call_s = time.perf_counter() - marks[0]
-    while durable_s is None or len(marks) <= at_least:
+    call_s = time.perf_counter() - step_ends[0]
+    while durable_s is None or len(step_ends) <= at_least:
         workload.step(contender.before_update)
         if durable_s is None and contender.done():
-            durable_s = time.perf_counter() - marks[0]
-        marks.append(time.perf_counter())
-    return [end - start for start, end in itertools.pairwise(marks)], call_s, durable_s
+            durable_s = time.perf_counter() - step_ends[0]
+        step_ends.append(time.perf_counter())
+    return [end - start for start, end in itertools.pairwise(step_ends)], call_s, durable_s
 
 
 def first_save(workload, build, warm_s):
@@ -68,17 +69,23 @@ def first_save(workload, build, warm_s):
 
 def series(workload, contender, pairs):
     """Call when it has one checkpoint. It has one afterwards too."""
-    windows, steps = [], 0
+    windows = []
+    steps = 0
     copying = math.ceil(workload.nbytes / COPY_BYTES_PER_S / workload.step_s)
     quiet_collector()
     for number in range(pairs):
         contender.delete_beside(workload)
         # Whatever follows a deletion, or drifts, falls on both kinds of window alike.
-        control = [workload.timed(1) for _ in range(steps if number % 2 else 0)]
+        control = []
+        if number % 2:
+            control = [workload.timed(1) for _ in range(steps)]
         saving, call_s, durable_s = save_window(workload, contender, max(copying, len(control)))
         control += [workload.timed(1) for _ in range(len(saving) - len(control))]
         step_s = statistics.median(control)
-        steps = len(saving) if durable_s < step_s * 2 else math.ceil(durable_s / step_s)
+        if durable_s < step_s * 2:
+            steps = len(saving)
+        else:
+            steps = math.ceil(durable_s / step_s)
         copying_s = sum(took_s - step_s for took_s in saving[:copying])
         windows.append((1000 * (sum(saving) - sum(control)), 1000 * copying_s, 1000 * call_s, durable_s, step_s))
         _log(contender.name, save=saving, control=control)

@@ -23,7 +23,8 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 from ckpt_service import Checkpointer, Keep, load
 from tests.support.ports import free_port
 
-LAYERS, SAVES = 3750, 7
+LAYERS = 3750
+SAVES = 7
 
 
 def measure(name, model, folder):
@@ -52,13 +53,15 @@ def measure(name, model, folder):
 
 
 def main():
-    on_gpu = torch.cuda.is_available()
+    if torch.cuda.is_available():
+        device = "cuda"
+        backend = "cpu:gloo,cuda:nccl"
+    else:
+        device = "cpu"
+        backend = "gloo"
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port()))
-    dist.init_process_group("cpu:gloo,cuda:nccl" if on_gpu else "gloo", rank=0, world_size=1)
-    plain, sharded = (
-        nn.Sequential(*(nn.Linear(128, 128, device="cuda" if on_gpu else "cpu") for _ in range(LAYERS)))
-        for _ in range(2)
-    )
+    dist.init_process_group(backend, rank=0, world_size=1)
+    plain, sharded = (nn.Sequential(*(nn.Linear(128, 128, device=device) for _ in range(LAYERS))) for _ in range(2))
     with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
         state = dict(enumerate(get_state_dict(plain, measure("plain", plain, folder))))
         measure("FSDP2", fully_shard(sharded), folder)

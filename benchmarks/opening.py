@@ -19,9 +19,11 @@ def trial():
         """Shared pages count in part, so that the processes' figures can be added."""
         return process.memory_full_info().pss
 
-    model, own = torch.nn.Linear(8, 8), psutil.Process()
+    model = torch.nn.Linear(8, 8)
+    own = psutil.Process()
     state = {"model": model, "optimizer": torch.optim.AdamW(model.parameters())}
-    before, began = memory(own), time.perf_counter()
+    before = memory(own)
+    began = time.perf_counter()
     from ckpt_service import Checkpointer
 
     with tempfile.TemporaryDirectory() as folder:
@@ -42,7 +44,8 @@ def main():
     trials = parser.parse_args().trials
     if not trials:
         return trial()
-    command, env = [sys.executable, __file__, "--trials=0"], os.environ | {"RAY_ADDRESS": "local"}
+    command = [sys.executable, __file__, "--trials=0"]
+    env = os.environ | {"RAY_ADDRESS": "local"}
     rows = [json.loads(subprocess.check_output(command, env=env)) for _ in range(trials)]
     print(json.dumps({key: round(statistics.median(row[key] for row in rows), 2) for key in rows[0]}))
 

@@ -40,7 +40,8 @@ class Raw:
 
     def put_and_get_s(self, server, bucket_folder):
         keys = {"aws_access_key_id": s3.KEY, "aws_secret_access_key": s3.SECRET, "region_name": "us-east-1"}
-        config, local = Config(signature_version="s3v4"), threading.local()
+        config = Config(signature_version="s3v4")
+        local = threading.local()
         client = botocore.session.get_session().create_client("s3", endpoint_url=server.endpoint, config=config, **keys)
         targets = [bytearray(data) for data in self.data]
 
@@ -63,7 +64,8 @@ class Raw:
         def get(number):
             assert request("GET", gets[number]).readinto(targets[number % len(targets)]) == self.sizes[number]
 
-        puts, gets = signed("put_object"), signed("get_object")
+        puts = signed("put_object")
+        gets = signed("get_object")
         seconds = (
             self._timed(lambda number: request("PUT", puts[number], self._object(number)).read()),
             self._timed(get),

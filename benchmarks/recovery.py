@@ -39,16 +39,19 @@ CASES = "shrink", "spare", "torchrun"
 
 
 def ours(folder, case):
-    sizes = {"workers": (2, 3)} if case == "shrink" else {"workers": 2, "spares": 1}
+    if case == "shrink":
+        sizes = {"workers": (2, 3)}
+    else:
+        sizes = {"workers": 2, "spares": 1}
     options = {"resources_per_worker": SLOT, "use_gpu": False, "schedule": Schedule(100, memory_every_steps=1)}
     with TrainerGroup(functools.partial(Task, folder), folder / "run", **sizes, **options) as group:
         group.train(10**9)
 
 
 def ray_train(folder, case):
-    sizes = {"num_workers": (2, 3) if case == "shrink" else 2, "resources_per_worker": SLOT}
+    workers = (2, 3) if case == "shrink" else 2
     config = RunConfig(name="run", storage_path=str(folder), failure_config=FailureConfig(max_failures=5))
-    scaling = ScalingConfig(**sizes, elastic_resize_monitor_interval_s=3600)
+    scaling = ScalingConfig(num_workers=workers, resources_per_worker=SLOT, elastic_resize_monitor_interval_s=3600)
     TorchTrainer(loop_with_dcp, train_loop_config={"folder": folder}, scaling_config=scaling, run_config=config).fit()
 
 
@@ -65,14 +68,22 @@ def trial(contender, case, warm_s):
 
         until(steps, 300)
         time.sleep(warm_s)
-        before, pid = steps()[-1], int((folder / "pid-1").read_text())
-        assert before.world_size == (3 if case == "shrink" else 2)
+        before = steps()[-1]
+        pid = int((folder / "pid-1").read_text())
+        world_size = 3 if case == "shrink" else 2
+        assert before.world_size == world_size
         node = next(node for process, node in actors().items() if process.pid == pid)
         killed_at = time.time()
-        nodes.lose(node) if case == "shrink" else os.kill(pid, signal.SIGKILL)
+        if case == "shrink":
+            nodes.lose(node)
+        else:
+            os.kill(pid, signal.SIGKILL)
         after = until(lambda: [step for step in steps() if step.group != before.group], 300)[0]
         last = max(step.step for step in steps() if step.group == before.group)
-        connect(folder / "run").stop() if contender is ours else (folder / "stop").touch()
+        if contender is ours:
+            connect(folder / "run").stop()
+        else:
+            (folder / "stop").touch()
         job.result()
     return {"seconds": round(after.at - killed_at, 2), "steps_lost": last + 1 - after.step}
 

@@ -19,13 +19,16 @@ class Finished(NamedTuple):
 
 
 def finished_steps(folder):
-    lines = (folder / "steps").read_text().splitlines() if (folder / "steps").exists() else []
+    if not (folder / "steps").exists():
+        return []
+    lines = (folder / "steps").read_text().splitlines()
     return [Finished(*map(float, line.split())) for line in lines]
 
 
 class Task:
     def __init__(self, folder):
-        self.folder, self.began = folder, time.time()
+        self.folder = folder
+        self.began = time.time()
 
     def setup(self, ctx):
         self.model = nn.Sequential(*(nn.Linear(256, 256) for _ in range(4)))
@@ -50,8 +53,10 @@ def loop_with_dcp(config):
     import torch.distributed.checkpoint as dcp
     from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
-    folder, size = config["folder"], dist.get_world_size()
-    task, mesh = Task(folder), dist.init_device_mesh("cpu", (size,))
+    folder = config["folder"]
+    size = dist.get_world_size()
+    task = Task(folder)
+    mesh = dist.init_device_mesh("cpu", (size,))
     ctx = SimpleNamespace(rank=dist.get_rank(), world_size=size, mesh=mesh, step=0)
     task.setup(ctx)
 
@@ -60,7 +65,8 @@ def loop_with_dcp(config):
         return {"model": model, "optimizer": optimizer, "step": ctx.step}
 
     if checkpoint := ray.train.get_checkpoint():
-        dcp.load(found := state(), checkpoint_id=checkpoint.path)
+        found = state()
+        dcp.load(found, checkpoint_id=checkpoint.path)
         set_state_dict(task.model, task.optimizer, model_state_dict=found["model"], optim_state_dict=found["optimizer"])
         ctx.step = found["step"]
     stop = torch.zeros(1)

@@ -7,19 +7,22 @@ from tests.support.cluster.restarting import Training, arguments
 
 
 def main():
-    training = Training(args := arguments())
+    args = arguments()
+    training = Training(args)
 
     def state():
         return dict(zip(("model", "optimizer"), get_state_dict(training.model, training.optimizer), strict=True))
 
     step = max((int(done.parent.name) for done in args.folder.glob("*/.metadata")), default=0)
     if step:
-        dcp.load(found := state(), checkpoint_id=args.folder / str(step))
+        found = state()
+        dcp.load(found, checkpoint_id=args.folder / str(step))
         set_state_dict(
             training.model, training.optimizer, model_state_dict=found["model"], optim_state_dict=found["optimizer"]
         )
     while step < args.steps:
-        training.step(step := step + 1)
+        step += 1
+        training.step(step)
         if step % 5 == 0:
             dcp.save(state(), checkpoint_id=args.folder / str(step))
 

@@ -31,9 +31,22 @@ WAYS = {"shared": sharing.MIN_SHARED_BYTES, "each for itself": math.inf}
 
 def count_reads():
     """Give a list that gets the size of each read from S3, of metadata too."""
-    counts, read, get = [], S3Store._read, S3Store.get
-    S3Store._read = lambda *args, **options: counts.append(count := read(*args, **options)) or count
-    S3Store.get = lambda *args: counts.append(len(data := get(*args))) or data
+    counts = []
+    read = S3Store._read
+    get = S3Store.get
+
+    def counted_read(*args, **options):
+        count = read(*args, **options)
+        counts.append(count)
+        return count
+
+    def counted_get(*args):
+        data = get(*args)
+        counts.append(len(data))
+        return data
+
+    S3Store._read = counted_read
+    S3Store.get = counted_get
     return counts
 
 
@@ -62,22 +75,27 @@ def restore_once(ckpt, tensors, expected, counts):
     seconds = time.perf_counter() - began
     if not all(map(torch.equal, tensors, expected)):
         raise SystemExit("other values were restored than were saved")
-    dist.all_reduce(read := torch.tensor(sum(counts)))
+    read = torch.tensor(sum(counts))
+    dist.all_reduce(read)
     return seconds, read.item()
 
 
 def main():
-    on_gpu = torch.cuda.is_available()
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", choices=MODELS, default="llama")
     parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
-    _, layers, width = MODELS[args.model]
-    args.layers, args.width = (layers, width) if on_gpu else (4, width // 2)
+    _, args.layers, args.width = MODELS[args.model]
+    device = "cuda"
+    if not torch.cuda.is_available():
+        device = "cpu"
+        args.layers = 4
+        args.width //= 2
     dist.init_process_group("gloo")
-    state, tensors = trained(args, "cuda" if on_gpu else "cpu")
+    state, tensors = trained(args, device)
     expected = [tensor.clone() for tensor in tensors]
-    counts, found = count_reads(), {way: [] for way in WAYS}
+    counts = count_reads()
+    found = {way: [] for way in WAYS}
     with ExitStack() as stack:
         options = [None]
         if dist.get_rank() == 0:
@@ -90,11 +108,12 @@ def main():
         for way in [*WAYS] * args.repeats:
             sharing.MIN_SHARED_BYTES = WAYS[way]
             found[way].append(restore_once(ckpt, tensors, expected, counts))
-    for way, rows in found.items() if dist.get_rank() == 0 else ():
-        seconds, read = zip(*rows, strict=True)
-        figures = {"GB": nbytes / 1e9, "restore_s": statistics.median(seconds), "times_read": max(read) / nbytes}
-        rounded = {key: round(value, 3) for key, value in figures.items()}
-        print(json.dumps({"name": way, "model": args.model, "replicas": dist.get_world_size(), **rounded}))
+    if dist.get_rank() == 0:
+        for way, rows in found.items():
+            seconds, read = zip(*rows, strict=True)
+            figures = {"GB": nbytes / 1e9, "restore_s": statistics.median(seconds), "times_read": max(read) / nbytes}
+            rounded = {key: round(value, 3) for key, value in figures.items()}
+            print(json.dumps({"name": way, "model": args.model, "replicas": dist.get_world_size(), **rounded}))
     dist.destroy_process_group()
 
 

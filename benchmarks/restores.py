@@ -66,9 +66,10 @@ def weights(workload, ours, file, repeats):
 
     def seconds(read, is_cold):
         torch._foreach_zero_(list(live.values()))
-        for path in (file, *Path(ours.path).iterdir()) if is_cold else ():
-            with open(path) as opened:
-                os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        if is_cold:
+            for path in (file, *Path(ours.path).iterdir()):
+                with open(path) as opened:
+                    os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         began = time.perf_counter()
         read()
         next(iter(live.values())).sum().item()  # waits for the copies

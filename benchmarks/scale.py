@@ -50,7 +50,8 @@ CASES = [(4096, 3000, 1640), (4096, 300, 1640), (410, 3000, 1640), (4096, 3000, 
 def sharded_state(rank, ranks, tensors, shape):
     """One rank's shards, in memory that is never touched."""
     dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=ranks)
-    mesh, local = dist.init_device_mesh("cpu", (ranks,)), (-(-shape[0] // ranks), shape[1])
+    mesh = dist.init_device_mesh("cpu", (ranks,))
+    local = (-(-shape[0] // ranks), shape[1])
     spread = (
         DTensor.from_local(torch.empty(local), mesh, [Shard(0)], shape=shape, stride=(shape[1], 1))
         for _ in range(tensors)
@@ -59,20 +60,25 @@ def sharded_state(rank, ranks, tensors, shape):
 
 
 async def save_repeatedly(url, ranks, tensors, shape):
-    description, catalog = Describer(sharded_state(0, ranks, tensors, shape), ranks).describe(), Catalog()
+    description = Describer(sharded_state(0, ranks, tensors, shape), ranks).describe()
+    catalog = Catalog()
     first = catalog.inventory(description)
     keys = np.array([piece_key(piece.name) for piece in description.pieces], np.uint64)
     part = RankPart.plan(keys, np.array([tensor.nbytes for tensor in description.tensors]), BLOCK_BYTES, BUFFER_BYTES)
-    part, nbytes = replace(part, values={k: v.data for k, v in description.values.items()}), part.stream_bytes
-    regions, shift = np.frombuffer(first.regions, np.int64), np.tile([shape[0] // ranks, 0, 0, 0], tensors)
+    part = replace(part, values={k: v.data for k, v in description.values.items()})
+    nbytes = part.stream_bytes
+    regions = np.frombuffer(first.regions, np.int64)
+    shift = np.tile([shape[0] // ranks, 0, 0, 0], tensors)
     holdings = [
         RankInventory(bytes(bytearray(first.catalog)), (regions + rank * shift).tobytes()) for rank in range(ranks)
     ]
-    digests, sealed = [held.digest for held in holdings], part.encode()
+    digests = [held.digest for held in holdings]
+    sealed = part.encode()
     # A coordinator never imports torch, whose objects would add 0.2 s to each full collection here.
     gc.collect()
     gc.freeze()
-    job, seconds = await Simulated(url, ranks).open(), []
+    job = await Simulated(url, ranks).open()
+    seconds = []
     for step, sent in enumerate([holdings] + REPEATS * [digests]):
         began = time.perf_counter()
         tickets = await job.join(SaveRequest(step, Kind.SHARDED), sent)
@@ -93,11 +99,13 @@ def plan_restore(path, ranks, tensors, shape):
     ranks = ranks * 3 // 4
     state = sharded_state(ranks // 2, ranks, tensors, shape)
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    before, began = psutil.Process().memory_info().rss, time.perf_counter()
+    before = psutil.Process().memory_info().rss
+    began = time.perf_counter()
     InPlaceRestore(Checkpoint(Location.of(path).open(), ranks // 2, ranks), state, None, True, ranks // 2, ranks).check(
         {}
     )
-    seconds, status = time.perf_counter() - began, Path("/proc/self/status").read_text()
+    seconds = time.perf_counter() - began
+    status = Path("/proc/self/status").read_text()
     return seconds, int(status.partition("VmHWM:")[2].split()[0]) * 1024 - before
 
 
@@ -108,7 +116,8 @@ def in_a_new_process(function, *args):
 
 def time_ls(folder, count=1000):
     with s3.serve(folder) as server:
-        run = Run(Location.of(url := f"s3://{s3.BUCKET}/run", server.options).open())
+        url = f"s3://{s3.BUCKET}/run"
+        run = Run(Location.of(url, server.options).open())
         first = Manifest("run", Position(1, 0), 0, Kind.SHARDED, 4096, 10**12, {"loss": 1.0}, time.time(), 0)
 
         def commit(step):
@@ -116,7 +125,8 @@ def time_ls(folder, count=1000):
             run.folder_of(Attempt(manifest.position, step)).put(MANIFEST, manifest.encode())
 
         in_parallel(commit, range(count))
-        began, command = time.perf_counter(), [sys.executable, "-m", "ckpt_service", "ls", url]
+        began = time.perf_counter()
+        command = [sys.executable, "-m", "ckpt_service", "ls", url]
         lines = subprocess.run(
             command, env=os.environ | server.env, capture_output=True, check=True
         ).stdout.splitlines()

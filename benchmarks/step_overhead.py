@@ -26,9 +26,11 @@ def microseconds(call, calls):
 
 def main():
     dist.init_process_group("gloo")
-    flag, metrics = torch.zeros(1), {"loss": torch.ones(())}
+    flag = torch.zeros(1)
+    metrics = {"loss": torch.ones(())}
     with tempfile.TemporaryDirectory() as folder:
-        dist.broadcast_object_list(shared := [folder])
+        shared = [folder]
+        dist.broadcast_object_list(shared)
         schedule = Schedule(every_steps=10**9, every_s=3600, memory_every_steps=10**9)
         with Checkpointer(shared[0], {"model": torch.nn.Linear(8, 8)}, schedule=schedule) as ckpt:
             ours = microseconds(lambda step: ckpt.step(step, metrics) and ckpt.should_stop, 50_000)

@@ -39,14 +39,20 @@ class Workload:
         self.name = model
         self.passes = 1
         self.on_gpu = torch.cuda.is_available()
-        self.device = torch.device("cuda", 0) if self.on_gpu else torch.device("cpu")
+        if self.on_gpu:
+            self.device = torch.device("cuda", 0)
+            backend = "cpu:gloo,cuda:nccl"  # DCP's background save needs a CPU back end
+            compute_dtype = torch.bfloat16
+        else:
+            self.device = torch.device("cpu")
+            backend = "gloo"
+            compute_dtype = None
         os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port()))
-        # DCP's background save needs a CPU back end.
-        dist.init_process_group("cpu:gloo,cuda:nccl" if self.on_gpu else "gloo", rank=0, world_size=1)
+        dist.init_process_group(backend, rank=0, world_size=1)
         with self.device:
             self.model = MODELS[model][0](layers, width).to(dtype)
         for module in (*self.model.model.layers, self.model):
-            fully_shard(module, mp_policy=MixedPrecisionPolicy(torch.bfloat16 if self.on_gpu else None))
+            fully_shard(module, mp_policy=MixedPrecisionPolicy(compute_dtype))
         self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=1e-5, fused=True)
         self.state = {"model": self.model, "optimizer": self.optimizer}
         self.set_batch(1)
@@ -80,10 +86,12 @@ class Workload:
         return seconds
 
     def peak_gpu_bytes(self, work):
-        if self.on_gpu:
-            torch.cuda.reset_peak_memory_stats()
+        if not self.on_gpu:
+            work()
+            return 0
+        torch.cuda.reset_peak_memory_stats()
         work()
-        return torch.cuda.max_memory_allocated() if self.on_gpu else 0
+        return torch.cuda.max_memory_allocated()
 
     def use(self, size):
         self.set_batch(size)

@@ -343,8 +343,9 @@ class Supervisor:
         members = self.fleet.best(self.workers.members, with_draining=True)
         workers = Workers(self.fleet, members, self.workers.generation + 1)
         self.workers = workers
+        claim = self._lineage.claim if self._lineage else None
         try:
-            workers.set_up(self._lineage.claim if self._lineage else None)
+            workers.set_up(claim)
             if recovering:
                 restored = workers.run(Trainer.recover)[0]
             else:
