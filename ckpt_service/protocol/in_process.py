@@ -30,7 +30,8 @@ class InProcessTransport(Transport):
             return self.services[name]
 
     def find(self, name: str) -> Endpoint:
-        if (thread := self.services.get(name)) is None or thread.has_ended:
+        thread = self.services.get(name)
+        if thread is None or thread.has_ended:
             raise GoneError(f"no service is called {name}")
         return thread
 

@@ -52,7 +52,8 @@ def address_towards(*hosts: str | None) -> str | None:
             family, kind, _, _, target = min(socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM))
             with socket.socket(family, kind) as route:
                 route.connect(target)
-                if not ipaddress.ip_address(own := route.getsockname()[0]).is_loopback:
+                own = route.getsockname()[0]
+                if not ipaddress.ip_address(own).is_loopback:
                     return own
     return None
 

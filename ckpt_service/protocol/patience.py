@@ -69,6 +69,9 @@ class HeardTimeouts:
 async def is_set_in_time(event: asyncio.Event, limit_s: Limit) -> bool:
     """Wait for `event`, within a limit that may change meanwhile."""
     began = now()
-    while not event.is_set() and (left_s := began + limit_s() - now()) > _ROUNDING_S:
+    while not event.is_set():
+        left_s = began + limit_s() - now()
+        if left_s <= _ROUNDING_S:
+            break
         await is_set_within(event, min(left_s, _LOOK_S))
     return event.is_set()

@@ -38,7 +38,8 @@ def command_lines() -> Iterator[tuple[int, list[str]]]:
     """Give the id and the command line of each process of this user."""
     for pid in psutil.pids():
         with suppress(psutil.Error, OSError):
-            if (process := psutil.Process(pid)).uids().real == os.getuid():
+            process = psutil.Process(pid)
+            if process.uids().real == os.getuid():
                 yield pid, process.cmdline()
 
 

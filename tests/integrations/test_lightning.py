@@ -107,7 +107,13 @@ def test_hooks_that_change_nothing_cost_no_second_restore_and_a_snapshot_serves_
             self.net[0].bias.data.mul_(self.factor)
 
     tiers, restore = [], Rank.restore
-    monkeypatch.setattr(Rank, "restore", lambda *args: tiers.append((found := restore(*args)).tier) or found)
+
+    def noting_tier(*args, **kwargs):
+        restored = restore(*args, **kwargs)
+        tiers.append(restored.tier)
+        return restored
+
+    monkeypatch.setattr(Rank, "restore", noting_tier)
     for Starting.factor, count in ((1, 1), (0.5, 2)):
         fit(stock := Starting(), max_epochs=1)
         callback = CheckpointCallback(tmp_path / str(count), schedule=Schedule(3, memory_every_steps=1))

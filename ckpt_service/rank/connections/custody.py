@@ -115,5 +115,6 @@ class Custody:
         for pid, line in command_lines():
             if line[-3:-1] == ["-m", custodian.__name__]:
                 with suppress(ValueError, TypeError):  # it is of another release
-                    if (charge := Charge(*json.loads(line[-1]))).run_key == self._run_key:
+                    charge = Charge(*json.loads(line[-1]))
+                    if charge.run_key == self._run_key:
                         yield pid, charge

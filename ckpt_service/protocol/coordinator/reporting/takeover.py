@@ -23,7 +23,10 @@ def warn_if_live(run: Run, epoch: int, journal: Journal) -> None:
     except CheckpointError as error:
         journal.info(f"the record of the job before this one was not read: {error}")
         return
-    if job is None or _has_ended(job) or (age_s := time.time() - job.seen_at) > _RECENT_S:
+    if job is None or _has_ended(job):
+        return
+    age_s = time.time() - job.seen_at
+    if age_s > _RECENT_S:
         return
     journal.warn(
         f"this job has taken {run.folder.url} from job {job.epoch}, which was running {max(age_s, 0):.0f} s ago, "
