@@ -10,7 +10,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/.tools/minio/bin:$(CURDIR)/.tools/kustomize/bin:$(CURDIR)/.tools/promtool/usr/bin
 
-.PHONY: demo test test-slow test-oldest test-all test-soak test-series test-table test-table-oldest test-clouds test-slurm
+.PHONY: demo test test-slow test-oldest test-all test-soak test-soak-oldest test-series test-table test-clouds test-slurm
 .PHONY: faults lint docs reference check-package s3-server deploy-tools
 
 demo: .venv/core
@@ -45,18 +45,19 @@ test-slurm: .venv/dev s3-server
 	$(WRAP) $(BIN)/pytest -m slurm $(PYTEST_ARGS)
 
 # All that `test-all` leaves out.
-faults: test-soak test-table-oldest test-series
+faults: test-soak test-soak-oldest test-series
 
 test-soak: .venv/dev s3-server deploy-tools
 	$(PYTEST) -m soak $(PYTEST_ARGS)
 
+test-soak-oldest: .venv/dev .tools/transformers-oldest s3-server
+	$(OLDEST) -m 'soak and not slow' $(OF_TRANSFORMERS:%=tests/integrations/test_%.py) $(PYTEST_ARGS)
+
 test-series: .venv/dev
 	$(WRAP) $(BIN)/python -m tests.faults
 
-test-table: .venv/dev s3-server test-table-oldest
+test-table: .venv/dev .tools/transformers-oldest s3-server
 	$(PYTEST) -m 'soak or slow' $(TABLE) $(PYTEST_ARGS)
-
-test-table-oldest: .venv/dev .tools/transformers-oldest s3-server
 	$(OLDEST) -m soak $(TABLE)::test_every_break $(PYTEST_ARGS)
 
 check-package: .venv/core

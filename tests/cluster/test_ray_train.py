@@ -37,6 +37,7 @@ def check_same_as_unbroken(result):
     zoo.assert_same(zoo.from_load(load(result.checkpoint)), job.whole())
 
 
+@pytest.mark.slow
 def test_a_killed_worker_on_s3_resumes_from_memory_and_num_to_keep_frees_our_data(cluster, s3_server, tmp_path):
     files = pyarrow.fs.S3FileSystem(
         access_key=s3.KEY, secret_key=s3.SECRET, endpoint_override=s3_server.endpoint, region="us-east-1"

@@ -3,6 +3,7 @@
 import os
 import signal
 
+import pytest
 import ray
 import torch
 
@@ -48,6 +49,7 @@ def methods_spoken(keeper):
     return {method for _, method in keeper._gathering._rounds}
 
 
+@pytest.mark.soak
 @in_a_process_of_its_own
 def test_saves_go_on_when_a_speaker_is_frozen_or_killed_and_when_the_coordinator_is(tmp_path):
     def on_all(method, *args):

@@ -199,6 +199,7 @@ def test_a_rank_that_sees_another_disk_fails_the_start_or_the_commit(tmp_path):
     assert list_checkpoints(tmp_path / "run") == []
 
 
+@pytest.mark.sweep("folder-0", "folder-1", "folder-2", "s3-1")
 @pytest.mark.parametrize("seed", range(4))
 def test_seeded_schedules(url, seed):
     run_schedule(seed, url)

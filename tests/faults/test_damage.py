@@ -25,6 +25,7 @@ from tests.support.offline import command
 from tests.support.processes import run
 
 
+@pytest.mark.sweep("True")
 @pytest.mark.parametrize("incremental", [False, True])
 def test_seeded_damage_is_always_found_and_never_restored(tmp_path, incremental):
     damaged = DamagedRun(tmp_path, incremental)

@@ -34,6 +34,7 @@ def has_header(exchange, names):
     return any(name.lower().startswith(names) for name in exchange.headers)
 
 
+@pytest.mark.sweep("400", "only-in-parts")
 @pytest.mark.parametrize(
     ("refusal", "pattern", "headers"),
     [

@@ -10,6 +10,7 @@ from ckpt_service.storage.stores.location import Location
 from tests.support.stores import proxy as faults, s3
 
 
+@pytest.mark.sweep("False-cut_reply", "True-sound", "True-short_reply")
 @pytest.mark.parametrize("fault", [faults.sound, faults.cut_reply, faults.short_reply])
 @pytest.mark.parametrize("has_tls", [False, True])
 def test_a_range_passes_through_a_small_buffer_with_one_request(s3_server, tls, has_tls, fault):
@@ -30,6 +31,7 @@ def test_a_range_passes_through_a_small_buffer_with_one_request(s3_server, tls, 
         assert not place.store.read_through(place.path, range(5, len(data) + 1), buffer, take)
 
 
+@pytest.mark.sweep("False-True", "True-False")
 @pytest.mark.parametrize("tells_size", [True, False])
 @pytest.mark.parametrize("has_tls", [False, True])
 def test_a_range_that_comes_in_chunks_is_read_and_its_connection_is_kept(s3_server, tls, has_tls, tells_size):

@@ -67,6 +67,14 @@ ADAPTERS = {
 }
 
 
+@pytest.mark.sweep(
+    "plain-by_trainer",
+    "DoRA, all biases-by_loop",
+    "on the embedding-by_loop",
+    "added tokens, tied-by_loop",
+    "tied copies-by_loop",
+    "VeRA-by_loop",
+)
 @pytest.mark.parametrize("job", [by_loop, by_trainer])
 @pytest.mark.parametrize("kind", ADAPTERS)
 def test_an_adapter_is_that_of_save_pretrained_and_restores(tmp_path, kind, job):
@@ -144,6 +152,13 @@ WAYS = {
 }
 
 
+@pytest.mark.sweep(
+    "under a name-by_trainer",
+    "from_pretrained-by_accelerate",
+    "add_adapter-by_accelerate",
+    "load_adapter-by_accelerate",
+    "injected-by_accelerate",
+)
 @pytest.mark.parametrize("job", [by_accelerate, by_trainer])
 @pytest.mark.parametrize("way", WAYS)
 def test_each_way_of_adding_an_adapter(tmp_path, way, job):

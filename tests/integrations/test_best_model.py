@@ -40,6 +40,7 @@ def paths(folder):
     return {info.step: info.path for info in list_checkpoints(folder / "ckpt-service")}
 
 
+@pytest.mark.sweep("4-later0-best0", "2-later2-best2")
 @pytest.mark.parametrize(
     ("back_to", "later", "best"),
     [(4, {}, ("first", 4)), (6, {}, ("first", 4)), (2, {4: 0.1}, ("second", 4)), (2, {8: 3.5}, ("second", 8))],

@@ -60,6 +60,7 @@ def on_ranks(rank, path, saves):
     return [tensor.full_tensor() for tensor in shared], stages, state["own"]
 
 
+@pytest.mark.sweep("cpu-3")
 @pytest.mark.parametrize("size", [2, 3])
 def test_ranks_that_hold_different_things_load_them_on_any_layout(ranks, tmp_path, size):
     (whole, *_), _ = ranks(2, on_ranks, tmp_path / "run", True)

@@ -80,6 +80,16 @@ def assert_as_stock(model, ours, stock):
     assert document(ours / "config.json")["architectures"] == [type(model).__name__]
 
 
+@pytest.mark.sweep(
+    "from a config-by_trainer",
+    "tied-by_accelerate",
+    "untied by hand-by_loop",
+    "resized-by_loop",
+    "fused experts-by_loop",
+    "renamed on disk-by_loop",
+    "bf16 files in fp32-by_loop",
+    "with towers-by_loop",
+)
 @pytest.mark.parametrize("job", [by_loop, by_accelerate, by_trainer])
 @pytest.mark.parametrize("kind", MODELS)
 def test_a_model_opens_as_that_of_save_pretrained_does(tmp_path, kind, job):

@@ -146,6 +146,7 @@ def test_an_operator_rolls_it_back_to_before_a_thaw(tmp_path, opened):
     assert task.batches == [one for one in stock.batches if one[0] <= 11] + after(3, stock.batches)
 
 
+@pytest.mark.sweep("16")
 @pytest.mark.parametrize("width", [16, 600])
 def test_averaged_weights_and_early_stopping_resume_and_keep_goes_by_a_logged_metric(tmp_path, width):
     def callbacks():

@@ -48,6 +48,7 @@ def resumes_exactly():
         torch.testing.assert_close([*batches, *second], whole, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_a_pass_resumes_exactly():
     assert forks.statuses_of(with_a_fork_server, resumes_exactly) == [0]
 
@@ -85,5 +86,6 @@ def fits_exactly(url):
 
 
 @pytest.mark.slow
+@pytest.mark.soak
 def test_lightning_resumes_exactly_when_its_trainer_is_sent(tmp_path):
     assert forks.statuses_of(with_a_fork_server, fits_exactly, tmp_path) == [0]

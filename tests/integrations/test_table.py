@@ -67,6 +67,7 @@ def sampled(names, count):
     ]
 
 
+@pytest.mark.sweep(*sampled(JOBS, 7)[::2])
 @pytest.mark.parametrize("name", sampled(JOBS, 7))
 def test_a_sample(tmp_path, opened, name):
     def twice_in_a_row(patterns):

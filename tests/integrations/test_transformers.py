@@ -51,6 +51,7 @@ def test_it_saves_the_stock_trainers_steps_and_a_finished_run_trains_no_more(tmp
     assert_same(again.model.state_dict(), stock.model.state_dict())
 
 
+@pytest.mark.sweep("sizes0", "sizes2")
 @pytest.mark.parametrize("sizes", [(1, 3), (4, 3), (5, 3), (2, 2), (6, 1)])
 def test_a_resume_with_another_global_batch_uses_each_sample_once_and_a_second_resume_keeps_to_it(tmp_path, sizes):
     sizes = dict(zip(("per_device_train_batch_size", "gradient_accumulation_steps"), sizes, strict=True))

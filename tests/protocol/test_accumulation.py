@@ -34,6 +34,7 @@ class Loop:
         ckpt.step(self.step)
 
 
+@pytest.mark.sweep("cpu-fsdp2")
 @pytest.mark.parametrize("layout", ["ddp", "fsdp1-orig", "fsdp2"])
 def test_a_scheduled_save_waits_and_the_resume_is_exact(ranks, tmp_path, layout):
     def scenario(rank):

@@ -125,6 +125,16 @@ OPTIMIZERS = {
 }
 
 
+@pytest.mark.sweep(
+    "hooks and overrides-listed",
+    "an inner one that is left out-listed",
+    "a holder of several-listed",
+    "shared state-listed",
+    "a state dict of another form-listed",
+    "torchao-listed",
+    "an inner one that is left out-PerRank",
+    "timm's Lookahead-PerRank",
+)
 @pytest.mark.parametrize("mark", [lambda optimizer: optimizer, PerRank], ids=["listed", "PerRank"])
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_an_optimizer_with_code_of_its_own_resumes_exactly(tmp_path, name, mark):
@@ -209,6 +219,7 @@ def test_a_listed_parameter_may_be_frozen_or_thawed_between_save_and_restore(tmp
     zoo.assert_same(restored.whole(), saved.whole())
 
 
+@pytest.mark.sweep("torch_ema", "sharpness-aware")
 @pytest.mark.parametrize("name", ["torch_ema", "schedule-free", "sharpness-aware", "clamping"])
 def test_loops_that_write_to_their_weights_outside_the_step_save_what_they_held_at_it(tmp_path, name):
     import pytorch_optimizer

@@ -47,6 +47,7 @@ def with_a_loader(folder, kind, method, number):
             step = ckpt.step(step + 1)
 
 
+@pytest.mark.sweep("StatefulDataLoader-forkserver-10")
 @pytest.mark.parametrize(
     ("kind", "method", "number"),
     [(DataLoader, "spawn", SIGTERM), (DataLoader, "forkserver", SIGTERM), (StatefulDataLoader, "forkserver", SIGUSR1)],
@@ -89,12 +90,14 @@ def in_a_child(*args):
     assert children.status_of(leaves_all_open, *args) == 0
 
 
+@pytest.mark.sweep("fork")
 @pytest.mark.parametrize("method", ["fork", "forkserver"])
 def test_a_child_that_leaves_its_job_and_its_loader_open_ends(tmp_path, method):
     """So does a rank of `torch.multiprocessing.spawn` that fails. It sends its workers SIGTERM, and waits for them."""
     assert statuses_of(in_a_child, tmp_path, method, timeout_s=60) == [0]
 
 
+@pytest.mark.sweep("finish-fork", "close-spawn")
 @pytest.mark.parametrize("method", ["fork", "forkserver", "spawn"])
 @pytest.mark.parametrize("stage", ["finish", "close"])
 def test_a_child_whose_last_save_fails_at_its_exit_does_not_end_well(tmp_path, method, stage):

@@ -12,6 +12,7 @@ from tests.support.wide import TIGHT, Wide, saved_whole, switch
 from tests.support.zoo import assert_same, build
 
 
+@pytest.mark.sweep("cpu-ddp", "cpu-fsdp1-orig", "cpu-fsdp2")
 @pytest.mark.parametrize("layout", ["ddp", "fsdp1", "fsdp1-orig", "fsdp2", "fsdp2-offload"])
 def test_changes_straight_after_save_returns_are_not_in_the_checkpoint(ranks, layout):
     def scenario(rank):

@@ -76,6 +76,7 @@ def test_modules_with_only_buffers_get_them_back_on_the_right_device(ranks, layo
     ranks(2, scenario)
 
 
+@pytest.mark.sweep("cpu-fsdp1")
 @pytest.mark.parametrize("layout", ["fsdp1", "fsdp1-orig", "fsdp2"])
 def test_activation_checkpointing_changes_no_name(ranks, layout):
     def scenario(rank):

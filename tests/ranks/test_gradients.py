@@ -31,6 +31,7 @@ def window(job, *batches):
     job.optimizer.zero_grad()
 
 
+@pytest.mark.sweep("cpu-ddp", "cpu-fsdp1", "cpu-fsdp2-mixed")
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_rollback_from_a_nan_leaves_no_gradient_behind(ranks, layout):
     def scenario(rank):

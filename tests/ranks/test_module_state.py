@@ -106,6 +106,7 @@ def test_mixed_precision_saves_the_master_weights(ranks, layout):
     assert_same({name: loaded[name] for name in reference}, reference)
 
 
+@pytest.mark.sweep("cpu-fsdp1-True", "cpu-fsdp1-gradop-orig-True", "cpu-fsdp2-kept-False")
 # With mixed precision, stock FSDP1 cannot train after a pass with gradients on and no backward.
 @pytest.mark.parametrize(
     ("layout", "grad"),

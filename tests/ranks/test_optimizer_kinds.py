@@ -41,6 +41,7 @@ def resume(rank, saved_as, restored_as, optimizer, kind="sharded"):
     return restored
 
 
+@pytest.mark.sweep("cpu-AdamW", "cpu-SGD")
 @pytest.mark.parametrize("name", ELEMENTWISE)
 def test_elementwise_optimizers_reshard(ranks, name):
     def scenario(rank):

@@ -112,6 +112,7 @@ def test_resuming_on_the_same_layout_gives_the_same_losses(ranks, size, layout, 
     ranks(size, scenario)
 
 
+@pytest.mark.sweep("cpu-folder-local", "cpu-s3-sharded")
 @pytest.mark.parametrize("kind", ["sharded", "local"])
 def test_a_run_goes_on_through_other_sizes_and_layouts(ranks, url, kind, s3_server):
     def leg(rank, layout, first, expected):

@@ -15,6 +15,7 @@ from tests.support.wide import TIGHT, Wide, saved_whole, switch
 from tests.support.zoo import assert_same, build
 
 
+@pytest.mark.soak
 def test_a_hundred_more_saves_take_no_more_memory(ranks):
     """The keeper and the coordinator are in the rank's process, so this measures all three.
 

@@ -57,6 +57,7 @@ def restored(rank, layout, source):
     return job.whole()
 
 
+@pytest.mark.sweep("cpu-ddp-ddp-2", "cpu-fsdp2-fsdp2-hsdp-4")
 @pytest.mark.parametrize(
     ("saved_as", "layout", "size"),
     [("ddp", "ddp", 2), ("fsdp1", "ddp", 3), ("fsdp2-tp", "ddp", 2), ("fsdp2", "fsdp2-hsdp", 4)],
@@ -74,6 +75,7 @@ def test_replicas_read_a_checkpoint_once(ranks, bucket, saved_as, layout, size):
     assert 0.99 < bucket.times_read() < 1.1
 
 
+@pytest.mark.sweep("dtype0-1-model.pt", "dtype1-2-model.safetensors", "dtype0-1-dcp")
 @pytest.mark.parametrize("form", ["model.safetensors", "model.pt", "dcp"])
 @pytest.mark.parametrize(("dtype", "passes"), [(torch.float32, 1), (torch.float64, 2)])
 def test_replicas_read_another_tools_file_as_often_as_one_rank_does(cpu_ranks, bucket, tmp_path, form, dtype, passes):

@@ -94,6 +94,7 @@ def from_elsewhere(tensor, rng):
         thread.join()
 
 
+@pytest.mark.sweep("cpu-0")
 @pytest.mark.parametrize("seed", range(6))
 def test_no_committed_checkpoint_is_wrong_whenever_and_however_it_is_written_to(tmp_path, device, seed):
     rng, job = random.Random(seed), Training(device, 40_000_000 if device == "cuda" else 2_200_000)
@@ -129,6 +130,7 @@ def test_no_committed_checkpoint_is_wrong_whenever_and_however_it_is_written_to(
     assert outcomes == {True, False}
 
 
+@pytest.mark.sweep("cpu-ddp")
 @pytest.mark.parametrize("layout", ["ddp", "fsdp1", "fsdp2"])
 @pytest.mark.usefixtures("no_save_is_deferred")
 def test_a_save_that_one_rank_spoils_is_made_up_by_all_at_the_next_step_with_one_warning(ranks, tmp_path, layout):

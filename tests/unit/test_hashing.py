@@ -59,6 +59,14 @@ def not_finite_by_torch(tensor):
     return not (torch.view_as_real(tensor) if tensor.is_complex() else tensor).double().isfinite().all()
 
 
+@pytest.mark.sweep(
+    "cpu-in place-torch.bfloat16",
+    "cpu-in place-torch.complex64",
+    "cpu-in place-torch.float16",
+    "cpu-in place-torch.float32",
+    "cpu-in place-torch.float8_e4m3fn",
+    "cpu-cloned-torch.float64",
+)
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 @pytest.mark.parametrize("changes", [Changes.IN_STEP, Changes.UNKNOWN], ids=["in place", "cloned"])
 def test_nan_and_infinities_are_told_from_all_other_numbers_as_torch_tells_them(device, dtype, changes):

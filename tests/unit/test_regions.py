@@ -125,11 +125,16 @@ def reshard(shape, saved, wanted, kind, object_bytes):
     fsspec.filesystem("memory").rm(location.url, recursive=True)
 
 
-@settings(derandomize=True, deadline=None, max_examples=200)
-@given(st.data(), st.lists(st.integers(0, 9), max_size=4).map(tuple), st.sampled_from(Kind))
-def test_every_element_is_restored_exactly_once(data, shape, kind):
-    saved, wanted = (data.draw(layouts(shape, ["rows", "grid", "flat", "permuted"])) for _ in range(2))
-    assert len(list(reshard(shape, saved, wanted, kind, 256))) == len(wanted)
+@pytest.mark.sweep("40")
+@pytest.mark.parametrize("examples", [40, 200])
+def test_every_element_is_restored_exactly_once(examples):
+    @settings(derandomize=True, deadline=None, max_examples=examples)
+    @given(st.data(), st.lists(st.integers(0, 9), max_size=4).map(tuple), st.sampled_from(Kind))
+    def check(data, shape, kind):
+        saved, wanted = (data.draw(layouts(shape, ["rows", "grid", "flat", "permuted"])) for _ in range(2))
+        assert len(list(reshard(shape, saved, wanted, kind, 256))) == len(wanted)
+
+    check()
 
 
 @settings(derandomize=True, deadline=None, max_examples=25)

@@ -96,6 +96,7 @@ def replicas(request, device, monkeypatch):
     fsspec.filesystem("memory").rm(url, recursive=True)
 
 
+@pytest.mark.sweep("ours-cpu-1", "ours-cpu-2", "ours-cpu-5", "safetensors-cpu-5")
 @pytest.mark.parametrize("count", [1, 2, 5, 40])
 def test_any_number_of_replicas_read_each_byte_once_and_in_even_shares(replicas, count):
     assert replicas.restore(count) == [None] * count
