@@ -2,9 +2,8 @@
 
 import functools
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from http.client import HTTPResponse
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from botocore.exceptions import ClientError
@@ -12,6 +11,7 @@ from botocore.exceptions import ClientError
 from ckpt_service.errors import MissingError, StorageError
 from ckpt_service.storage.stores.s3_checksums import Checksum, Negotiation
 from ckpt_service.storage.stores.s3_client import Client, status_of
+from ckpt_service.storage.stores.s3_replies import ReplyBody
 from ckpt_service.storage.stores.store import Bytes, Store, in_parallel, no_conditional_write, too_large
 
 _PART_BYTES = 64 << 20
@@ -68,15 +68,11 @@ class S3Store(Store):
 
     def get(self, path: str, max_bytes: int) -> bytes:
         def attempt() -> bytes:
-            with _body_of(self.client.call("get_object", **_address(path))) as body:
-                if (body.length or 0) <= max_bytes:
-                    if body.length is not None:
-                        data = body.read()
-                    else:
-                        data = b"".join(_chunks(body, max_bytes))
-                    if len(data) <= max_bytes:
-                        return data
-            raise too_large(f"s3://{path}", max_bytes)
+            with ReplyBody(self.client.call("get_object", **_address(path))) as body:
+                data = body.read_all(max_bytes)
+            if data is None:
+                raise too_large(f"s3://{path}", max_bytes)
+            return data
 
         return self.client.retry("read", path, attempt)
 
@@ -174,20 +170,19 @@ class S3Store(Store):
                 if status_of(error) != 416:
                     raise
                 return 0
-            with _body_of(reply) as body:
+            with ReplyBody(reply) as body:
                 # A server that has ignored the range says nothing of it.
                 whole = f"bytes 0-/{reply.get('ContentLength', _UNKNOWN)}"
                 served, _, size = reply.get("ContentRange", whole).partition("/")
                 if not served.startswith(f"bytes {span.start}-"):
                     raise OSError("the reply is not of the range that was asked for")
                 at = span.start
-                while at < span.stop and (count := _fill(buffer[: span.stop - at], body)):
+                while at < span.stop and (count := body.read_into(buffer[: span.stop - at])):
                     take(at, count)
                     at += count
                     if count < len(buffer):
                         break
-                if body.chunked:
-                    body.read(1)  # the closing chunk, after which the connection can be used again
+                body.finish()
             if at < span.stop and size == _UNKNOWN:
                 size = str(self.size(path))
             if at < span.stop and size != str(at):
@@ -239,42 +234,6 @@ class S3Store(Store):
         # If the reply was lost, the retry finds no such upload.
         if not self.client.retry("write", path, attempt) and self.size(path) != nbytes:
             raise StorageError(f"cannot write s3://{path}: its upload was aborted")
-
-
-@contextmanager
-def _body_of(reply: Any) -> Iterator[HTTPResponse]:
-    """Give a reply's body without the client's wrappers, which would copy each byte twice more."""
-    stream = reply["Body"]._raw_stream
-    try:
-        yield stream._fp
-    finally:
-        if not stream._fp.isclosed() or stream._fp.length:
-            stream.close()  # the connection is of no more use
-        stream.release_conn()
-
-
-def _fill(into: memoryview, body: Any) -> int:
-    """TLS gives 16 KiB a call, and each takes the GIL. Leaving out the layers of Python in between doubles the rate."""
-    tls = getattr(body.fp and body.fp.raw._sock, "_sslobj", None)
-    if tls is None or (body.length or 0) < len(into):
-        return body.readinto(into)
-    filled = body.readinto(into[: len(body.peek())])
-    buffered = filled
-    read = tls.read
-    wanted = len(into)
-    while filled < wanted and (count := read(wanted - filled, into[filled:])):
-        filled += count
-    body.length -= filled - buffered
-    if not body.length:
-        body.close()
-    return filled
-
-
-def _chunks(body: HTTPResponse, max_bytes: int) -> Iterator[bytes]:
-    """Read a body of unknown length, up to a little past `max_bytes`."""
-    while max_bytes >= 0 and (chunk := body.read(1 << 20)):
-        max_bytes -= len(chunk)
-        yield chunk
 
 
 def _address(path: str) -> dict[str, str]:
