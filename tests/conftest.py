@@ -27,6 +27,7 @@ import torch
 from ckpt_service.protocol.coordinator.saving import tier_save
 from tests.support import loader_workers, sweeps
 from tests.support.cluster import hosted
+from tests.support.cluster.nodes import unended_actors
 from tests.support.ranks import Pools
 from tests.support.stores import s3
 from tests.support.waiting import until
@@ -132,7 +133,7 @@ def nothing_left(cluster):
     before = ray._private.state.actors()
     yield
     actors = [actor for name, actor in ray._private.state.actors().items() if name not in before]
-    assert [actor for actor in actors if actor["State"] != "DEAD"] == []
+    assert [actor for name, actor in unended_actors().items() if name not in before] == []
     with suppress(AssertionError):
         until(lambda: not surviving())
     assert surviving() == []

@@ -20,7 +20,7 @@ from ckpt_service.actors.group.membership import Membership
 from ckpt_service.actors.service.metrics import FIGURES
 from tests.support.cluster.elastic import Tally, assert_same_as_unbroken, check_samples, pid_of, steps_taken, training
 from tests.support.cluster.metrics import scrape_until
-from tests.support.cluster.nodes import SLOT, Nodes, actors
+from tests.support.cluster.nodes import SLOT, Nodes, actors, unended_actors
 from tests.support.processes import in_a_process_of_its_own, run, started, starts_a_cluster
 from tests.support.stores.gated import Gate
 from tests.support.waiting import until
@@ -211,19 +211,15 @@ def test_a_new_driver_resumes_from_memory_and_the_orphans_go(nothing_left, tmp_p
         with suppress(CheckpointError):
             return connect(tmp_path / "run").status().snapshot_step
 
-    def not_dead():
-        """Ask Ray, as `nothing_left` does. It hears of an actor's end some time after the process has gone."""
-        return {name for name, actor in ray._private.state.actors().items() if actor["State"] != "DEAD"}
-
     code = f"from tests.cluster.test_elastic import drive; drive({str(tmp_path)!r}).train(10**9)"
-    before = not_dead()
+    before = unended_actors().keys()
     with started(sys.executable, "-c", code, env={"RAY_ADDRESS": ray.get_runtime_context().gcs_address}) as driver:
         step = until(has_snapshots, 120)
         driver.kill()
     with drive(tmp_path) as group:
         assert (group.restored.tier, group.restored.step >= step) == ("memory", True)
         result = group.train(group.restored.step + 2)
-    until(lambda: not_dead() <= before, 90)
+    until(lambda: unended_actors().keys() <= before, 90)
     check_samples(load(tmp_path / "run"), result.step)
     assert len(list_checkpoints(tmp_path / "run")) == 1
 

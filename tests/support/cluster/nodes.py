@@ -73,3 +73,8 @@ def actor_named(prefix):
 
 def crash(actor):
     os.kill(ray.get(actor.__ray_call__.remote(lambda _: os.getpid())), signal.SIGKILL)
+
+
+def unended_actors():
+    """Ray's records of the actors that it does not know to be dead, by id. It hears of an end after the process's."""
+    return {name: actor for name, actor in ray._private.state.actors().items() if actor["State"] != "DEAD"}
