@@ -37,8 +37,7 @@ from ckpt_service.rank.connections.session import Session
 from ckpt_service.rank.connections.together import send_together
 from ckpt_service.rank.saving.joining import Join
 from ckpt_service.rank.saving.metrics import gpu_of
-from ckpt_service.rank.saving.states import TRANSITIONS, Notice, SaveState
-from ckpt_service.rank.saving.upload_pace import UploadPace
+from ckpt_service.rank.saving.states import TRANSITIONS, Notice, SaveState, UploadPace
 from ckpt_service.results import CheckpointInfo
 from ckpt_service.state.pieces import Piece
 from ckpt_service.transfer.gpu import cuda
@@ -77,7 +76,9 @@ class SaveJob:
         self._session = session
         self._lifecycle = Lifecycle(TRANSITIONS, SaveState.JOINING, threading.Event)
         self._join = Join(session, request, capture)
-        self._pace = UploadPace(spread_s)
+        self._spread_s = spread_s
+        self._pace = UploadPace.SPREAD if spread_s else UploadPace.FULL_SPEED
+        self._uploader: Peer[Keeper] | None = None  # once it has begun the save
         self._on_failure = on_failure
         self._check: _Check | None = None
         self._checking = threading.Lock()
@@ -149,7 +150,15 @@ class SaveJob:
             self.capture.hurry(timeout_s)
 
     def hurry_upload(self) -> None:
-        self._pace.hurry()
+        if self._pace is UploadPace.SPREAD:
+            self._pace = UploadPace.HURRIED
+            self._tell_to_hurry()
+
+    def _tell_to_hurry(self) -> None:
+        """Tell this rank's keeper, and through the coordinator the others, since perhaps no other rank is waiting."""
+        if self._uploader and self.ticket and not self.is_past(SaveState.UPLOADING):
+            self._uploader.tell(Keeper.hurry, self.ticket.attempt.position)
+            self._session.coordinator.tell(Coordinator.hurry, self.ticket.attempt.position)
 
     def await_clearing(self, timeout_s: float | None = None) -> None:
         """Once it has ended, wait until what it replaced, or what is left of it, has been deleted."""
@@ -240,15 +249,12 @@ class SaveJob:
             return _Handoff(keeper, keeper.send(Keeper.abort, position, failure), failure)
 
     def _open(self, keeper: Peer[Keeper], sink: KeeperSink, parts: Mapping[Tier, RankPart]) -> KeeperSink:
-        sink.open(parts, self._pace.spread_s)
-        self._pace.on_begin(functools.partial(self._tell_to_hurry, keeper))
+        spread_s = self._spread_s if self._pace is UploadPace.SPREAD else 0
+        sink.open(parts, spread_s)
+        self._uploader = keeper
+        if self._pace is UploadPace.HURRIED:
+            self._tell_to_hurry()
         return sink
-
-    def _tell_to_hurry(self, keeper: Peer[Keeper]) -> None:
-        """Tell this rank's keeper, and through the coordinator the others, since perhaps no other rank is waiting."""
-        if self.ticket and not self.is_past(SaveState.UPLOADING):
-            keeper.tell(Keeper.hurry, self.ticket.attempt.position)
-            self._session.coordinator.tell(Coordinator.hurry, self.ticket.attempt.position)
 
     def _on_spoiled(self, error: SpoiledError, names: list[Name]) -> SpoiledError:
         """Tell the other ranks, or else add advice for the user."""

@@ -29,3 +29,11 @@ class Notice(Enum):
     OWED = auto()  # a later save raises it, or the close does
     DELEGATED = auto()  # whoever started the save sees to that, or the operator who asked for it is told
     GIVEN = auto()  # the program has waited for the outcome
+
+
+class UploadPace(Enum):
+    """How fast the keeper uploads a save."""
+
+    FULL_SPEED = auto()
+    SPREAD = auto()  # over some seconds, which costs training less
+    HURRIED = auto()  # it was spread until somebody began to wait for it
