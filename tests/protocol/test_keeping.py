@@ -166,7 +166,7 @@ def test_no_restore_costs_a_milestone_or_the_best_and_each_deletion_is_logged(tm
 
 
 def test_with_keep_a_runs_folder_stays_bounded_through_kills_and_restores(tmp_path, monkeypatch):
-    for module in ("storage.run.record", "protocol.coordinator.recorder"):
+    for module in ("storage.run.record", "protocol.coordinator.reporting.recorder"):
         monkeypatch.setattr(f"ckpt_service.{module}.MAX_JOBS", 2)
     counts = []
     with World(tmp_path) as world:

@@ -104,8 +104,8 @@ class Stage:
 class Stages:
     """Opens a rank's stages, save after save. `reserve` is the memory that the user has given besides."""
 
-    def __init__(self, spare_bytes: int) -> None:
-        self.reserve = GpuReserve(spare_bytes)
+    def __init__(self, reserve_bytes: int) -> None:
+        self.reserve = GpuReserve(reserve_bytes)
         self._memory: dict[torch.device, BorrowedMemory] = {}
         self._graphs: dict[torch.device, tuple[Any, GraphCache]] = {}  # each with all that they depend on
 
