@@ -43,6 +43,7 @@ def test_the_demo_resumes_on_three_workers_and_recovers_from_a_kill(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.soak
 def test_run_takes_a_file_or_a_module_and_resumes(tmp_path):
     (tmp_path / "counting.py").write_text(TASK)
     common = ["--set", "by=2", "--no-gpu", "--every-steps=2"]

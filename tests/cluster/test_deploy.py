@@ -230,6 +230,7 @@ def test_a_group_starts_from_no_worker_node_and_grows_under_an_autoscaler(tmp_pa
     assert load(url)["steps"] == list(range(1, step + 1))
 
 
+@pytest.mark.soak
 @starts_a_cluster
 def test_the_jobs_entry_point_runs_on_a_started_cluster_and_has_the_metrics_of_the_alerts(s3_server, files, tiny_llama):
     entry = shlex.split(yaml.safe_load((DEPLOY / "kubernetes/job/rayjob.yaml").read_text())["spec"]["entrypoint"])

@@ -195,6 +195,7 @@ class AbortsAgain(Tally):
         return super().step(ctx)
 
 
+@pytest.mark.soak
 def test_an_abort_that_is_held_up_does_not_end_the_next_generation(nothing_left, tmp_path, placed):
     options = {"workers": 2, "schedule": EVERY_STEP, **placed}
     with TrainerGroup(functools.partial(AbortsAgain, tmp_path), tmp_path / "run", **options) as group:
@@ -206,6 +207,7 @@ def drive(folder):
     return TrainerGroup(functools.partial(Tally, folder), f"{folder}/run", workers=1, **options)
 
 
+@pytest.mark.soak
 def test_a_new_driver_resumes_from_memory_and_the_orphans_go(nothing_left, tmp_path):
     def has_snapshots():
         with suppress(CheckpointError):

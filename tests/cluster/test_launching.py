@@ -142,6 +142,7 @@ os.killpg(0, 9)
 
 
 @pytest.mark.slow
+@pytest.mark.soak
 def test_services_end_cleanly_while_they_are_being_called(nothing_left, tmp_path):
     """Ray aborts an actor that gets a call while it is being killed, and prints pages of C++."""
     for number in range(4):

@@ -45,41 +45,46 @@ def group_on(hosts, workers, **options):
     return TrainerGroup(functools.partial(Connected, hosts.folder), hosts.url, workers=workers, **options)
 
 
-def cut_in_turn(hosts, names):
+def cut_and_check(hosts, live, lost, count):
+    """Cut a host off, which must cause the group's recovery number `count`."""
+    survivors = {host: hosts.processes(host, WORKERS) for host in NAMES if host != lost}
+    hosts.cut(lost)
+    began = time.monotonic()
+    recovery = live.until(lambda status: len(status.recoveries) == count).recoveries[-1]
+    taken = len(steps_taken(hosts.folder))
+    until(lambda: len(steps_taken(hosts.folder)) > taken)
+    print(f"training again {time.monotonic() - began:.1f} s after {lost} was cut: {recovery}")
+    assert f"its host, {ADDRESSES[lost]}, which has gone silent" in recovery.cause
+    assert (recovery.tier, recovery.world_size, recovery.steps_lost <= 2) == ("memory", 2, True)
+    assert {host: hosts.processes(host, WORKERS) for host in survivors} == survivors
+    live.settled(2)
+
+
+@on_test_hosts
+def test_a_host_is_cut_and_the_others_train_on_in_their_processes(hosts):
+    RayOnHosts(hosts)
+    with group_on(hosts, (2, 3)) as group, training(group, hosts.url) as live:
+        live.settled(3)
+        cut_and_check(hosts, live, "a", count=1)
+    check_samples(load(hosts.url), live.result.step)
+
+
+@pytest.mark.soak
+@on_test_hosts
+def test_each_host_is_cut_in_turn_and_the_others_train_on_in_their_processes(hosts):
     cluster = RayOnHosts(hosts)
     with group_on(hosts, (2, 3)) as group, training(group, hosts.url) as live:
         live.settled(3)
         (hosts.folder / "busy").touch()
         until(lambda: not (hosts.folder / "busy").exists())
         assert live.settled(3).recoveries == []
-        for count, lost in enumerate(names, 1):
-            survivors = {host: hosts.processes(host, WORKERS) for host in NAMES if host != lost}
-            hosts.cut(lost)
-            began = time.monotonic()
-            recovery = live.until(lambda status, count=count: len(status.recoveries) == count).recoveries[-1]
-            taken = len(steps_taken(hosts.folder))
-            until(lambda taken=taken: len(steps_taken(hosts.folder)) > taken)
-            print(f"training again {time.monotonic() - began:.1f} s after {lost} was cut: {recovery}")
-            assert f"its host, {ADDRESSES[lost]}, which has gone silent" in recovery.cause
-            assert (recovery.tier, recovery.world_size, recovery.steps_lost <= 2) == ("memory", 2, True)
-            assert {host: hosts.processes(host, WORKERS) for host in survivors} == survivors
-            live.settled(2)
+        for count, lost in enumerate(NAMES, 1):
+            cut_and_check(hosts, live, lost, count)
             hosts.heal()
             live.until(lambda status: cluster.revive() or status.world_size == 3)
             live.settled(3)
-    assert len(live.result.recoveries) == len(names)
+    assert len(live.result.recoveries) == 3
     check_samples(load(hosts.url), live.result.step)
-
-
-@on_test_hosts
-def test_a_host_is_cut_and_the_others_train_on_in_their_processes(hosts):
-    cut_in_turn(hosts, NAMES[:1])
-
-
-@pytest.mark.soak
-@on_test_hosts
-def test_each_host_is_cut_in_turn_and_the_others_train_on_in_their_processes(hosts):
-    cut_in_turn(hosts, NAMES)
 
 
 @pytest.mark.soak

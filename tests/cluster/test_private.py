@@ -48,6 +48,7 @@ with Checkpointer(folder / "run", {"a": 1}) as ckpt:
 """
 
 
+@pytest.mark.soak
 @on_test_hosts
 def test_a_job_on_one_host_keeps_to_loopback_asks_for_a_token_and_needs_no_home(hosts):
     for program in ((LOOP, "URL", 10**9), ("-c", GROUP, "URL")):

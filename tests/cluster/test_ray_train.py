@@ -73,6 +73,7 @@ def test_an_elastic_trainer_on_a_folder_loses_a_node_and_resumes_on_fewer_worker
 
 
 @pytest.mark.slow
+@pytest.mark.soak
 def test_ray_train_never_gets_a_checkpoint_that_has_diverged(cluster, tmp_path):
     config = RunConfig(name="tried", storage_path=str(tmp_path), checkpoint_config=CheckpointConfig(num_to_keep=1))
     result = TorchTrainer(diverging_loop, train_loop_config={}, run_config=config).fit()
@@ -89,6 +90,7 @@ def test_outside_ray_train_it_says_what_to_use():
 
 
 @pytest.mark.slow
+@pytest.mark.soak
 def test_the_example_runs(cluster, tmp_path):
     example = runpy.run_path(str(ROOT / "examples/ray_train_fsdp.py"))
     result = example["fit"](str(tmp_path), workers=1, steps=20)

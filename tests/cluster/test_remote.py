@@ -52,6 +52,7 @@ def live(cpu_ranks, size, url, **options):
 
 
 @pytest.mark.slow
+@pytest.mark.soak
 def test_fifty_requests_each_act_on_one_step_of_ranks_that_are_far_apart(cpu_ranks, tmp_path):
     saved = []
     with live(cpu_ranks, 3, tmp_path) as client:

@@ -120,6 +120,7 @@ def hanging_after_a_death(folder):
 
 
 @pytest.mark.slow
+@pytest.mark.soak
 @starts_a_cluster
 def test_a_rank_that_hangs_since_another_has_died_does_not_hold_up_its_launchers_signal(tmp_path):
     envs = [{"RANK": str(rank), "CUDA_VISIBLE_DEVICES": ""} for rank in range(2)]

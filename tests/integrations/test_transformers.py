@@ -183,11 +183,10 @@ def test_a_release_that_lacks_a_method_is_refused_at_the_start(tmp_path, monkeyp
 launched = functools.partial(frameworks.launched, "trainer")
 
 
-@pytest.mark.sweep("2-True")
 @pytest.mark.parametrize(
     ("version", "use_cpu"),
     [
-        *(pytest.param(one, True, marks=pytest.mark.slow) for one in (1, 2)),
+        *(pytest.param(one, True, marks=[pytest.mark.slow, pytest.mark.soak]) for one in (1, 2)),
         *(pytest.param(one, False, marks=pytest.mark.gpu) for one in (1, 2)),
     ],
 )
