@@ -34,7 +34,7 @@ class RestoreRequest:
 
 
 class Phase(StrEnum):
-    """The states of a try at a restore, in order. All ranks meet at the end of each."""
+    """The states of a try at a restore, in order. All ranks meet at the end of each, which errors call so."""
 
     PLAN = "the plan of a restore"  # open the checkpoint, and work out which of its bytes go where
     CHECK = "the check of a restore"  # find all that could go wrong, with no change to the state

@@ -158,6 +158,7 @@ class RestoreAttempt:
         restoration = self._restoration
         with self._sharing.seated(restoration.batches, self._verdict.seats) as links:
             restoration.check(links)
+        # A module's tensors have names of two parts. An optimizer's have more, and its state is replaced as a whole.
         left = [format_name(name) for name in self._overwritten - restoration.written if len(name) == 2]
         if left:
             raise MismatchError(

@@ -47,7 +47,7 @@ from ckpt_service.transfer.save.capture import Capture
 log = logging.getLogger("ckpt_service")
 
 _Outcome = futures.Future[CheckpointInfo]
-_Check = futures.Future[list[Name] | None]
+_CheckAnswer = futures.Future[list[Name] | None]
 
 
 class _Handoff(NamedTuple):
@@ -80,7 +80,7 @@ class SaveJob:
         self._pace = UploadPace.SPREAD if spread_s else UploadPace.FULL_SPEED
         self._uploader: Peer[Keeper] | None = None  # once it has begun the save
         self._on_failure = on_failure
-        self._check: _Check | None = None
+        self._check_answer: _CheckAnswer | None = None
         self._checking = threading.Lock()
         self._handoff: _Handoff | None = None
         self.request = request
@@ -195,11 +195,10 @@ class SaveJob:
                 return SaveState.DEFERRED
             if isinstance(answer, Postponement):
                 return SaveState.POSTPONED
+            assert self.capture  # or this rank would have failed the join
             ticket = answer
             self.ticket = ticket
             self._lifecycle.move_to(SaveState.COPYING)
-            if self.capture is None or pool is None:  # the ticket is for a join that an outage has cut off
-                raise ServiceError(f"{self.request.label} failed: rank {session.rank} has lost its keeper")
             session.on_ticket(ticket)
             outcome = self._ask_at_once(ticket)
             self._handoff = self._copy(self.capture, ticket, pool, session.keeper.peer)
@@ -232,10 +231,12 @@ class SaveJob:
             return self._session.coordinator.send(Coordinator.outcome, Tier.MEMORY, ticket.attempt)
         return None
 
-    def _copy(self, capture: Capture, ticket: Ticket, pool: Pool, keeper: Peer[Keeper]) -> _Handoff:
+    def _copy(self, capture: Capture, ticket: Ticket, pool: Pool | None, keeper: Peer[Keeper]) -> _Handoff:
         """Copy the shard to the keeper, and have that finish the save. If the copy fails, have it abort."""
         position = ticket.attempt.position
         try:
+            if pool is None:  # the ticket is for a join that an outage has cut off
+                raise ServiceError("it has lost its keeper")
             sink = KeeperSink(keeper, self._session.stop, pool, ticket, capture.cuda_device)
             open_sink = functools.partial(self._open, keeper, sink)
             staged = capture.copy(ticket, pool, open_sink, self._send_check)
@@ -266,14 +267,19 @@ class SaveJob:
                 self._session.coordinator.wait(check)
         return error
 
-    def _send_check(self, spoilage: tuple[SpoiledError, list[Name]] | None = None) -> _Check | None:
+    def _send_check(self, spoilage: tuple[SpoiledError, list[Name]] | None = None) -> _CheckAnswer | None:
         """Tell the coordinator, once, whether this rank's copy is sound."""
         with self._checking:
-            if self._check is None and self.request.is_retried_if_spoiled and self.ticket and self.ticket.durable:
+            if (
+                self._check_answer is None
+                and self.request.is_retried_if_spoiled
+                and self.ticket
+                and self.ticket.durable
+            ):
                 session = self._session
                 position = self.ticket.attempt.position
-                self._check = send_together(session, Coordinator.check_save, position, session.rank, spoilage)
-            return self._check
+                self._check_answer = send_together(session, Coordinator.check_save, position, session.rank, spoilage)
+            return self._check_answer
 
     def _await_commit(self, ticket: Ticket, outcome: _Outcome) -> CheckpointInfo:
         assert self._handoff
@@ -316,7 +322,8 @@ class SaveJob:
             return
         keeper, answer, failure = handoff
         try:
-            if replace(keeper, stop=session.stop).wait(answer) is not False:
+            had_not_begun = replace(keeper, stop=session.stop).wait(answer) is False  # as `Keeper.abort` says
+            if not had_not_begun:
                 failure = None
         except CheckpointError as error:
             failure = as_checkpoint_error(error)

@@ -34,7 +34,7 @@ class _Restore:
     request: RestoreRequest
     candidates: AsyncIterator[Candidate] = field(init=False)
     current: Candidate | None = None
-    needs_head: bool = True
+    needs_head: bool = True  # whether the run must record where it now goes on from
     holds: list[Hold] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     damaged: int = 0  # checkpoints in storage

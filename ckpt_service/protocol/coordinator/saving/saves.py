@@ -55,18 +55,19 @@ class Saves:
             lambda one: listener(one.request, Tier.MEMORY, one.result),
         )
         self.divergence = Divergence(settings.check_finite, self._last_good_index)
+        # The snapshots that lead to the present are those with a sequence past the floor, and the head's own.
         self._floor = 0
-        self._base: Position | None = None
+        self._head_snapshot: Position | None = None
         if lineage:
             self._floor = lineage.floor
-            self._base = lineage.base
+            self._head_snapshot = lineage.base
         self._origins: dict[Position, Position] = {}  # of checkpoints that are made from snapshots
         self._survey: tuple[Position, asyncio.Future[list[Snapshot]]] | None = None
         self.last_began = now()
 
     @property
     def lineage(self) -> LineageState:
-        return LineageState(self.writer.claim, self.writer.sequence, self._floor, self._base)
+        return LineageState(self.writer.claim, self.writer.sequence, self._floor, self._head_snapshot)
 
     async def move_to(self, location: Location, overwrite: bool) -> "Saves":
         """Wait for these saves to end, and take the run at `location` over for those that follow."""
@@ -83,12 +84,14 @@ class Saves:
     def moved_head(self, target: Position | None) -> None:
         """Note that a head was recorded. Of the snapshots before it, only its target leads to the present."""
         self._floor = self.writer.sequence
-        self._base = target
+        self._head_snapshot = target
         self.last_began = now()
 
     def is_current(self, snapshot: Snapshot) -> bool:
         position = snapshot.attempt.position
-        return position == self._base or (position.epoch == self.writer.claim.epoch and position.sequence > self._floor)
+        return position == self._head_snapshot or (
+            position.epoch == self.writer.claim.epoch and position.sequence > self._floor
+        )
 
     async def newest_snapshot(self) -> Snapshot | None:
         """Find the newest complete snapshot, if it leads to the present. Followers share one survey of its holders."""
@@ -212,7 +215,7 @@ class Saves:
         position = save.attempt.position
         if isinstance(save.result, CheckpointInfo) and save.result.is_good and position.sequence > self._floor:
             self._floor = position.sequence - 1
-            self._base = self._origins.get(position)
+            self._head_snapshot = self._origins.get(position)
         self._listener(save.request, Tier.STORAGE, save.result)
 
 

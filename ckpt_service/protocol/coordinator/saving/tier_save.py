@@ -40,12 +40,12 @@ class TierSave:
     result: CheckpointInfo | CheckpointError | None = None
     manifest: Manifest | None = None  # once it is committed
     base: "TierSave | None" = None  # for as long as it may come to name that
-    has_left_base: asyncio.Event = field(default_factory=asyncio.Event)
+    has_left_base: asyncio.Event = field(default_factory=asyncio.Event)  # it is sure to name none any more
     all_reported: asyncio.Event = field(default_factory=asyncio.Event)  # so no keeper writes for it any more
 
     def __post_init__(self) -> None:
         self._lifecycle = Lifecycle(TRANSITIONS, TierState.COLLECTING, asyncio.Event)
-        self._check = CopyCheck(len(self.keepers))
+        self._copy_check = CopyCheck(len(self.keepers))
 
     @classmethod
     def of_checkpoint(cls, manifest: Manifest, info: CheckpointInfo, generation: int) -> Self:
@@ -94,10 +94,10 @@ class TierSave:
         self, rank: int, spoilage: tuple[SpoiledError, list[Name]] | None, limit_s: Limit
     ) -> list[Name] | None:
         """Note whether a rank's copy is sound. If any rank's is not, all get the names that it gave."""
-        self._check.note(rank, spoilage)
-        if self._check.spoilage:
+        self._copy_check.note(rank, spoilage)
+        if self._copy_check.spoilage:
             self._stop_collecting()
-        verdict = await self._check.verdict(limit_s)
+        verdict = await self._copy_check.verdict(limit_s)
         if verdict is None:
             return None
         await self.settled.wait()  # or the save that makes up for it would be deferred
@@ -105,7 +105,7 @@ class TierSave:
 
     def settle(self) -> None:
         """Let those who wait hear its result."""
-        self._check.close()
+        self._copy_check.close()
         self._lifecycle.move_to(TierState.SETTLED)
 
     def on_cleared(self) -> None:
@@ -133,8 +133,8 @@ class TierSave:
         """Wait for all ranks, and return the index and the manifest."""
         if not await is_set_in_time(self._lifecycle.past(TierState.COLLECTING), limit_s):
             raise CheckpointError(f"{name_ranks(self.missing)} did not finish writing within timeout_s={limit_s():g}")
-        if self._check.spoilage:
-            raise self._check.spoilage.error
+        if self._copy_check.spoilage:
+            raise self._copy_check.spoilage.error
         errors = {rank: report for rank, report in self.reports.items() if isinstance(report, CheckpointError)}
         if errors:
             raise common_error(errors, len(self.keepers))
