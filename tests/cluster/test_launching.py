@@ -27,6 +27,7 @@ from tests.support.waiting import until
 LOOP = ROOT / "tests/support/cluster/loop.py"
 
 
+@pytest.mark.slow
 def test_commands_drive_a_torchrun_job_on_its_own_ray_and_a_crash_keeps_the_rollback(s3_url):
     shared_memory = set(os.listdir("/dev/shm"))
 
