@@ -336,9 +336,10 @@ def _pickle_task(task: Callable[[], Any]) -> bytes:
             f"the task must be a class, or a function that makes one, not an instance of {type(task).__name__}"
         )
     made = getattr(task, "func", task)
-    for method in ("setup", "step"):
-        if isinstance(made, type) and not callable(getattr(made, method, None)):
-            raise CheckpointError(f"the task {made.__name__} has no {method}(self, ctx) method")
+    if isinstance(made, type):
+        for method in ("setup", "step"):
+            if not callable(getattr(made, method, None)):
+                raise CheckpointError(f"the task {made.__name__} has no {method}(self, ctx) method")
     try:
         return cloudpickle.dumps(task)
     except Exception as error:

@@ -354,11 +354,8 @@ class Trainer(Hooks):
         if restored.source is not None:
             self._step = restored.step
             self._context.step = self._step
-            self._checkpoint = None
-            self._metrics = None
-        if own:
-            self._checkpoint = own.checkpoint
-            self._metrics = own.metrics
+            self._checkpoint = own.checkpoint if own else None
+            self._metrics = own.metrics if own else None
         self._tell_step()
 
     def _tell_step(self) -> None:

@@ -14,6 +14,7 @@ from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import checkpoint as stock
@@ -40,6 +41,8 @@ from ckpt_service.storage.stores import Location
 __all__ = ["async_save", "load", "save"]
 
 log = logging.getLogger("ckpt_service")
+
+_Form = tuple[torch.dtype, torch.Size] | None  # of a tensor
 
 _WRITERS = stock.FileSystemWriter, FsspecWriter
 _READERS = stock.FileSystemReader, FsspecReader, stock.HuggingFaceStorageReader
@@ -208,9 +211,7 @@ class _Saving:
         if not overwrite:
             on_all_ranks(group, "save", self._refuse_to_overwrite)
         tree = _state_dicts(state_dict)
-        self._listed = {
-            name: _metadata_of(container[key]) for name, (container, key, is_leaf) in places(tree) if is_leaf
-        }
+        self._listed = {name: _form_of(container[key]) for name, (container, key, is_leaf) in places(tree) if is_leaf}
         # A state has at least one key.
         state = {str(key): Merged(item, is_late) for key, item in tree.items()} or {"nothing": Merged({})}
         self.service = _service(group, location, state)
@@ -231,7 +232,8 @@ class _Saving:
             raise as_checkpoint_error(job.error or CheckpointError("the save was not made"))
         if self.service.rank.is_first and METADATA in self._location.open(is_known=True).names():
             _warn_of_stock(self._location.url)
-        return stock.Metadata(self._listed, storage_meta=StorageMeta(self._location.url))
+        listed = {name: _metadata_of(form) for name, form in self._listed.items()}
+        return stock.Metadata(listed, storage_meta=StorageMeta(self._location.url))
 
     def _await_clearing(self) -> None:
         """Wait until the folder changes no more, since the program may move or copy it next."""
@@ -248,10 +250,17 @@ class _Saving:
         drop_in.require_no_checkpoint(run)
 
 
-def _metadata_of(item: Any) -> Any:
+def _form_of(item: Any) -> _Form:
     if isinstance(item, Tensor):
-        return stock.TensorStorageMetadata(TensorProperties(item.dtype), item.size(), [])
-    return stock.BytesStorageMetadata()
+        return item.dtype, item.size()
+    return None
+
+
+def _metadata_of(form: _Form) -> Any:
+    if form is None:
+        return stock.BytesStorageMetadata()
+    dtype, size = form
+    return stock.TensorStorageMetadata(TensorProperties(dtype), size, [])
 
 
 @functools.cache
@@ -374,8 +383,10 @@ def _state_dicts(state_dict: Mapping[Any, Any]) -> dict[Any, Any]:
     """Ask the objects in one order on all ranks, since they may make collectives."""
     for key, item in state_dict.items():
         refuse_deepspeed(key, item)
-    tree = {key: state_dict[key] for key in sorted(state_dict, key=str)}
-    for key, item in tree.items():
+    tree = {}
+    for key in sorted(state_dict, key=str):
+        item = state_dict[key]
         if isinstance(item, Stateful):
-            tree[key] = item.state_dict()
+            item = item.state_dict()
+        tree[key] = item
     return tree

@@ -1,1 +1,1 @@
-"""Reading stored bytes into live tensors: plan, fetch, apply."""
+"""Reading stored bytes into live tensors: plan the reads, fetch the bytes, and put them in place."""

@@ -90,10 +90,10 @@ class Snapshots:
         if self.newest:
             keep = self.newest.position
         timeout_s = self._patience.join_s()
-        assignments = [ReplicaAssignment(keep, None, [], timeout_s) for _ in replicas]
-        for rank, (load, other) in enumerate(zip(snapshot.plan.loads, replicas, strict=True)):
+        holders = [None if other is None else keepers[other] for other in replicas]
+        assignments = [ReplicaAssignment(keep, holder, [], timeout_s) for holder in holders]
+        for load, other in zip(snapshot.plan.loads, replicas, strict=True):
             if other is not None:
-                assignments[rank] = assignments[rank]._replace(replica_to=keepers[other])
                 assignments[other].incoming_bytes.append(load)
         self.taking = snapshot
         self._tasks.start(self._see_through(snapshot, list(filter(None, (keepers[0], assignments[0].replica_to)))))
