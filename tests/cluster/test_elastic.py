@@ -78,6 +78,7 @@ def test_a_killed_worker_and_a_wait_for_the_minimum_end_bit_identical(tmp_path):
             assert_same_as_unbroken(broken, group, live.result.step)
 
 
+@pytest.mark.soak
 @pytest.mark.timeout(600)
 @in_a_process_of_its_own
 def test_a_group_shrinks_and_grows_as_nodes_are_lost_added_drained_and_frozen(tmp_path):

@@ -143,7 +143,7 @@ def test_bad_input_is_refused_before_any_worker_starts(nothing_left, tmp_path, s
             TrainerGroup(**{"task": Task, "url": tmp_path, "workers": 1} | arguments)
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 @in_a_process_of_its_own
 def test_each_worker_gets_its_own_gpu_and_sees_all_of_its_nodes():
     """On two Ray nodes that declare GPUs. One of them is limited to two of its host's, in another order."""

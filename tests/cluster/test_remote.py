@@ -69,7 +69,7 @@ def test_fifty_requests_each_act_on_one_step_of_ranks_that_are_far_apart(cpu_ran
     assert [steps_in(load(info.path)) for info in saved] == [{info.step} for info in saved]
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_refusals_failures_and_dead_callers_leave_the_job_training(cpu_ranks, tmp_path):
     gate = Gate(tmp_path)
     torch.save({"model": {"weight": torch.zeros(2, 2)}}, tmp_path / "other.pt")

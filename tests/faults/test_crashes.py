@@ -65,7 +65,7 @@ def in_memory():
 
 
 @pytest.mark.slow
-@pytest.mark.sweep("a_save_and_its_retention-kill", "a_pruning-fail")
+@pytest.mark.sweep("a_save_and_its_retention-kill")
 @pytest.mark.parametrize("how", ["fail", "kill"])
 @pytest.mark.parametrize(
     "scene", [a_save_and_its_retention, a_new_base_and_the_end_of_the_old, a_rollback, a_pruning, a_start]
