@@ -66,8 +66,8 @@ class Supervisor:
 
     @property
     def is_saving(self) -> bool:
-        is_held_up = self.fleet.is_watched and any(beat.is_held_up for beat in self._beats())
-        return self.is_closing or self._is_persisting or is_held_up
+        is_checkpointing = self.fleet.is_watched and any(beat.is_checkpointing for beat in self._beats())
+        return self.is_closing or self._is_persisting or is_checkpointing
 
     @property
     def is_stranded(self) -> bool:
@@ -230,7 +230,7 @@ class Supervisor:
                 steps = now
                 stuck_s = 0.0
                 excused_s = 0.0
-            elif any(beat.is_held_up for beat in beats) and excused_s < 2 * self._launch.settings.timeout_s:
+            elif any(beat.is_checkpointing for beat in beats) and excused_s < 2 * self._launch.settings.timeout_s:
                 excused_s += gap_s
             else:
                 stuck_s += gap_s

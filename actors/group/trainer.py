@@ -77,7 +77,7 @@ class Failure(NamedTuple):
 
 class Heartbeat(NamedTuple):
     step: int
-    is_held_up: bool  # by a save or a restore, which has deadlines of its own
+    is_checkpointing: bool  # by a save or a restore, which has deadlines of its own
     keeper: str | None
     lineage: LineageState | None
     listeners: frozenset[Address] = frozenset()  # of its gloo groups
