@@ -4,13 +4,11 @@ import asyncio
 import functools
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
-from enum import Enum, auto
 from typing import NamedTuple
 
 from ckpt_service.protocol import Settings
 from ckpt_service.protocol.coordinator.reporting.journal import Journal
 from ckpt_service.protocol.coordinator.reporting.takeover import warn_if_live
-from ckpt_service.protocol.lifecycle import StateMachine
 from ckpt_service.protocol.messages.job import LineageState, RankInfo
 from ckpt_service.storage.run import Claim, Run, Writer, choice
 
@@ -18,18 +16,6 @@ from ckpt_service.storage.run import Claim, Run, Writer, choice
 _THREADS = 32
 # More positions than a coordinator can have given out with no rank hearing of it.
 _UNHEARD = 16
-
-
-class OpeningState(Enum):
-    UNOPENED = auto()
-    OPENING = auto()
-    OPEN = auto()
-
-
-_TRANSITIONS = {
-    OpeningState.UNOPENED: {OpeningState.OPENING},
-    OpeningState.OPENING: {OpeningState.OPEN, OpeningState.UNOPENED},  # after a failure, the next caller tries again
-}
 
 
 class Opened(NamedTuple):
@@ -46,7 +32,7 @@ class Opening:
         self._settings = settings
         self._journal = journal
         self._start = start
-        self._life = StateMachine(_TRANSITIONS, OpeningState.UNOPENED)
+        self._is_open = False
         self._turn = asyncio.Lock()
 
     @functools.cached_property
@@ -55,18 +41,13 @@ class Opening:
         return Run(self._settings.location.open(self._settings.timeout_s))
 
     async def open_once(self, members: list[RankInfo]) -> Opened | None:
-        """Return once the run is open. Only the call that has opened it gets a result."""
+        """Return once the run is open. Only the call that opens it gets a result. After a failure, the next tries."""
         async with self._turn:
-            if self._life.state is OpeningState.OPEN:
+            if self._is_open:
                 return None
-            self._life.move_to(OpeningState.OPENING)
-            try:
-                opened = await self._open(members)
-                await self._start(opened)
-            except BaseException:
-                self._life.move_to(OpeningState.UNOPENED)
-                raise
-            self._life.move_to(OpeningState.OPEN)
+            opened = await self._open(members)
+            await self._start(opened)
+            self._is_open = True
             return opened
 
     async def _open(self, members: list[RankInfo]) -> Opened:
