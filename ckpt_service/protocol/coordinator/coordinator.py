@@ -8,7 +8,6 @@ import asyncio
 import functools
 import uuid
 from contextlib import suppress
-from enum import StrEnum
 from typing import Any
 
 from ckpt_service.errors import CheckpointError, DamageError, MissingError, ServiceError, SpoiledError
@@ -26,6 +25,7 @@ from ckpt_service.protocol.coordinator.reporting.changes import Changes
 from ckpt_service.protocol.coordinator.reporting.journal import Journal
 from ckpt_service.protocol.coordinator.reporting.latest import Latest
 from ckpt_service.protocol.coordinator.reporting.recorder import Recorder
+from ckpt_service.protocol.coordinator.reporting.status import JobState, Status
 from ckpt_service.protocol.coordinator.reporting.store_watch import StoreWatch
 from ckpt_service.protocol.coordinator.restoring.restores import Restores
 from ckpt_service.protocol.coordinator.saving.joins import Answer, Joins
@@ -53,16 +53,6 @@ from ckpt_service.storage.run.record import Ending
 _READY_POLL_S = 0.05
 
 
-class JobState(StrEnum):
-    """What `RunStatus.state` says. It is worked out from the generation, each time."""
-
-    STARTING = "starting"
-    RUNNING = "running"
-    RECOVERING = "recovering"  # its ranks are entering again, or its driver is forming a new group
-    STOPPING = "stopping"
-    ENDED = "ended"
-
-
 class Coordinator(Service):
     """Serves one job. Every rank calls `enter` first, and `leave` last. It outlives them, so staged saves commit."""
 
@@ -84,9 +74,7 @@ class Coordinator(Service):
         self._restores: Restores | None = None
         self._opening = Opening(settings, self._journal, self._start)
         self._silences = Silences()
-        self._recoveries: list[Recovery] = []
-        self._is_over = False
-        self._earlier = RankProgress(0, 0, 0.0)  # where the generations before ended
+        self._status = Status(settings, self._commands, self._silences, self._store_watch)
         if settings.read_only:
             return
         self._tasks.repeat("the watch for the job's end", self._end_if_orphaned)
@@ -274,7 +262,7 @@ class Coordinator(Service):
     async def driver_heartbeat(self, recoveries: list[Recovery], timeout_s: float) -> bool:
         """Note that the driver lives. Returns True as soon as an operator is waiting for a boundary."""
         self._silences.on_driver_heard()
-        self._recoveries = max(recoveries, self._recoveries, key=len)
+        self._status.on_recoveries(recoveries)
         return await is_set_within(self._commands.needs_boundary, timeout_s)
 
     async def pause(self) -> None:
@@ -299,7 +287,7 @@ class Coordinator(Service):
 
     async def finish(self, failure: str | None = None) -> None:
         """End the job. Wait for its last commits, and for the answers to its operators."""
-        self._is_over = True
+        self._status.is_over = True
         self._record_ending(failure)
         if self._saves:
             await self._saves.commits.finish()
@@ -318,34 +306,7 @@ class Coordinator(Service):
 
     async def status(self) -> RunStatus:
         latest, diverged = await self._latest.get()
-        commands = self._commands
-        progress = self._progress()
-        epoch = 0
-        snapshot_step = None
-        uploads = []
-        if saves := self._saves:
-            epoch = saves.writer.claim.epoch
-            uploads = saves.commits.uploads
-            if saves.snapshots.newest:
-                snapshot_step = saves.snapshots.newest.step
-        return RunStatus(
-            url=self._settings.location.url,
-            state=self._state().value,
-            epoch=epoch,
-            step=progress.step,
-            world_size=self._generation.world_size,
-            latest=latest,
-            snapshot_step=snapshot_step,
-            uploads=uploads,
-            commits=commands.commits,
-            failed_saves=commands.failed_saves,
-            last_error=commands.last_error,
-            lost_s=progress.lost_s,
-            recoveries=self._recoveries,
-            deferred_saves=commands.deferred_saves,
-            store_unreachable_s=self._store_watch.unreachable_s,
-            diverged=diverged,
-        )
+        return self._status.tell(self._generation, self._saves, latest, diverged)
 
     # For followers
 
@@ -354,10 +315,10 @@ class Coordinator(Service):
 
         Otherwise it returns what to give as `seen` next time, and the newest snapshot if that leads to the present.
         """
-        if self._is_over:
+        if self._status.is_over:
             return None
         seen = await self._changes.wait(seen, timeout_s)
-        if self._is_over:
+        if self._status.is_over:
             return None
         if self._saves is None:
             return seen, None
@@ -381,25 +342,7 @@ class Coordinator(Service):
         return self._saves.find(tier, position)
 
     def _state(self) -> JobState:
-        generation = self._generation
-        is_supervised = self._settings.is_supervised
-        if self._is_over:
-            return JobState.ENDED
-        is_broken = generation.ended or generation.barriers.gone
-        if generation.joined and not is_broken:
-            if self._commands.is_stopped:
-                return JobState.STOPPING
-            return JobState.RUNNING
-        if not (is_broken or self._saves):
-            return JobState.STARTING
-        # Only a driver can mend a group, but ranks can find a new coordinator by themselves.
-        if is_supervised:
-            can_recover = not self._silences.is_driver_lost
-        else:
-            can_recover = not is_broken
-        if can_recover:
-            return JobState.RECOVERING
-        return JobState.ENDED
+        return self._status.state(self._generation, self._saves)
 
     def _is_running(self) -> bool:
         return self._state() is JobState.RUNNING
@@ -407,17 +350,12 @@ class Coordinator(Service):
     def _nodes(self) -> list[str]:
         return self._generation.nodes
 
-    def _progress(self) -> RankProgress:
-        progress = self._generation.progress
-        lost_s = self._earlier.lost_s + max((progress.lost_s for progress in progress.values()), default=0.0)
-        return progress.get(0, self._earlier)._replace(lost_s=lost_s)
-
     def _generation_of(self, caller: Caller) -> Generation:
         if caller.generation < self._generation.number:
             raise ServiceError("the group has ended")
         if caller.generation > self._generation.number:
             self._end("a new one has formed")
-            self._earlier = self._progress()
+            self._status.on_replaced(self._generation)
             self._generation = Generation(caller.generation, caller.world_size, self._patience)
         self._generation.group_timeouts.note(caller.rank, caller.group_timeout_s)
         return self._generation
