@@ -14,7 +14,13 @@ if TYPE_CHECKING:
     from ckpt_service.following.follower import follow as follow
     from ckpt_service.following.version import Version as Version
     from ckpt_service.loading import load as load
-    from ckpt_service.options import Keep as Keep, Schedule as Schedule, Source as Source, Staging as Staging
+    from ckpt_service.options import (
+        Keep as Keep,
+        Rollback as Rollback,
+        Schedule as Schedule,
+        Source as Source,
+        Staging as Staging,
+    )
     from ckpt_service.rank.checkpointer import Checkpointer as Checkpointer, PendingSave as PendingSave
     from ckpt_service.results import (
         CheckpointInfo as CheckpointInfo,
@@ -36,7 +42,7 @@ _NAMES = {
     "following.follower": "follow",
     "following.version": "Version",
     "loading": "load",
-    "options": "Keep Schedule Source Staging",
+    "options": "Keep Rollback Schedule Source Staging",
     "rank.checkpointer": "Checkpointer PendingSave",
     "results": "CheckpointInfo Recovery Restored RunStatus TrainResult",
     "state.parts": "Parts",

@@ -46,6 +46,13 @@ def chosen_buffers(buffers: object) -> str | None:
     raise CheckpointError(f"buffers must be 'saved' or 'live', not {buffers!r:.60}")
 
 
+def chosen_on_hang(on_hang: object) -> str:
+    """Check an `on_hang=` argument."""
+    if isinstance(on_hang, str) and on_hang in ("warn", "exit"):
+        return on_hang
+    raise CheckpointError(f"on_hang must be 'warn' or 'exit', not {on_hang!r:.60}")
+
+
 def signal_numbers(signals: Iterable[int]) -> tuple[int, ...]:
     """Return `signals` as numbers, or refuse one that cannot be caught."""
     catchable = set(signal.Signals) - {signal.SIGKILL, signal.SIGSTOP}
@@ -93,6 +100,16 @@ def state_keys(only: Iterable[str] | None) -> tuple[str, ...] | None:
         keys = tuple(only)
     if not keys or not all(isinstance(key, str) for key in keys):
         raise CheckpointError(f"only must list at least one state key, such as ['model'], not {only!r}")
+    return tuple(sorted(set(keys)))
+
+
+def data_keys(skip_data: Iterable[str]) -> tuple[str, ...]:
+    """Normalise a `skip_data=` argument; one key may be given bare."""
+    keys: tuple[Any, ...] = (skip_data,)
+    if isinstance(skip_data, Iterable) and not isinstance(skip_data, str):
+        keys = tuple(skip_data)
+    if not _are_strings(keys):
+        raise CheckpointError(f"skip_data must list state keys, such as ['loader'], not {skip_data!r:.60}")
     return tuple(sorted(set(keys)))
 
 
@@ -189,6 +206,36 @@ class Keep:
     @property
     def keeps_all(self) -> bool:
         return not (self.last or self.every_steps or self.best)
+
+
+@dataclass(frozen=True)
+class Rollback:
+    """Has `Checkpointer.step` take all ranks back to a good state when a save has diverged, or `metric` spikes.
+
+    Args:
+        skip_data: The state keys that are not taken back, such as a loader's. So the batches between are not seen again.
+        metric: The name of a metric that is passed to `step`, such as the training loss. It should fall or stay level.
+        max_tries: How many times to go back, further each time, for trouble that the run does not get past. Then
+            `step` raises.
+        threshold: A reading is high if it lies this many times the metric's recent spread above its recent level.
+        patience: A rise is a spike once it has had this many high readings.
+    """
+
+    skip_data: Sequence[str] = ()
+    metric: str | None = None
+    max_tries: int = 3
+    _: KW_ONLY
+    threshold: float = 6
+    patience: int = 8
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "skip_data", data_keys(self.skip_data))
+        if not isinstance(self.metric, str | None) or self.metric == "":
+            raise CheckpointError(f"metric must be the name of one, such as 'loss', not {self.metric!r:.60}")
+        whole_number("max_tries", self.max_tries, 1)
+        whole_number("patience", self.patience, 1)
+        if not (isinstance(self.threshold, numbers.Real) and 2 <= self.threshold < 1e9):
+            raise CheckpointError(f"threshold must be a number of at least 2, not {self.threshold!r:.60}")
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,19 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from ckpt_service.errors import CheckpointError
-from ckpt_service.options import SIGNALS, Keep, Schedule, Staging, chosen_buffers, flag, option, seconds, signal_numbers
+from ckpt_service.options import (
+    SIGNALS,
+    Keep,
+    Rollback,
+    Schedule,
+    Staging,
+    chosen_buffers,
+    chosen_on_hang,
+    flag,
+    option,
+    seconds,
+    signal_numbers,
+)
 from ckpt_service.storage.stores import Location, environment
 
 # A job with no schedule saves when it has gone this long without a save.
@@ -28,6 +40,8 @@ class Settings:
     check_finite: bool = True
     buffers: str | None = None
     safety_s: float | None = None
+    rollback: Rollback | None = None
+    on_hang: str = "warn"
     variables: Mapping[str, str] = field(default_factory=environment.capture, repr=False)
     is_supervised: bool = False  # a driver replaces ranks that die, moves off draining nodes, and ends the services
     stops_on_preemption: bool = True  # or else it only saves
@@ -51,6 +65,8 @@ class Settings:
         signal_timeout_s: float = 20,
         check_finite: bool = True,
         buffers: str | None = None,
+        rollback: Rollback | None = None,
+        on_hang: str = "warn",
     ) -> Self:
         """Check the options of a Checkpointer."""
         safety_s = None
@@ -59,6 +75,10 @@ class Settings:
         schedule = option("schedule", schedule, Schedule)
         if read_only and schedule != Schedule():
             raise CheckpointError("a read_only Checkpointer never saves, so it takes no schedule")
+        if rollback is not None:
+            rollback = option("rollback", rollback, Rollback)
+        if read_only and rollback:
+            raise CheckpointError("a read_only Checkpointer records nothing, so it takes no rollback")
         if read_only:
             signals = ()
         return cls(
@@ -75,6 +95,8 @@ class Settings:
             flag("check_finite", check_finite),
             chosen_buffers(buffers),
             safety_s,
+            rollback,
+            chosen_on_hang(on_hang),
         )
 
     @property

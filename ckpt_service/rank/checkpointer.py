@@ -9,7 +9,7 @@ from typing import Any, Self
 from torch.distributed import ProcessGroup
 
 from ckpt_service.errors import CheckpointError, as_checkpoint_error, is_failure
-from ckpt_service.options import SIGNALS, Keep, Schedule, SourceLike, Staging, seconds
+from ckpt_service.options import SIGNALS, Keep, Rollback, Schedule, SourceLike, Staging, seconds
 from ckpt_service.protocol import Settings, Transport
 from ckpt_service.protocol.in_process import InProcessTransport
 from ckpt_service.rank.connections.mailbox import group_size
@@ -82,6 +82,8 @@ class Checkpointer:
             and `restore` passes over it. If false, no checkpoint is treated as diverged.
         buffers: What a restore does with non-persistent buffers that differ from the saved ones. "saved" writes those,
             and "live" keeps the model's. By default it fails, if they were constant in the job that saved.
+        rollback: When `step` goes back to a good state by itself. By default it never does.
+        on_hang: "warn" only tells of ranks that hang. "exit" then ends the job, so that its launcher restarts it.
     """
 
     def __init__(
@@ -103,6 +105,8 @@ class Checkpointer:
         process_group: ProcessGroup | None = None,
         check_finite: bool = True,
         buffers: str | None = None,
+        rollback: Rollback | None = None,
+        on_hang: str = "warn",
     ) -> None:
         settings = Settings.of(
             url,
@@ -118,6 +122,8 @@ class Checkpointer:
             signal_timeout_s=signal_timeout_s,
             check_finite=check_finite,
             buffers=buffers,
+            rollback=rollback,
+            on_hang=on_hang,
         )
         # A lone reader has nobody to agree with, and so needs no Ray.
         is_alone = settings.read_only and group_size(process_group) == 1

@@ -50,6 +50,20 @@ class SaveEvent(NamedTuple):
     diverged: tuple[str, ...] = ()  # as in its manifest
 
 
+class IncidentKind(StrEnum):
+    ROLLBACK = "rollback"
+    DAMAGE = "damage"  # that a restore has fallen back past
+
+
+class Incident(NamedTuple):
+    """Trouble that a job has met at `step`, and that is no failure of the job."""
+
+    at: float
+    step: int
+    kind: IncidentKind
+    cause: str
+
+
 @dataclass
 class Stretch:
     """Training with no restore in it. The first sample is its start, after a restore from `tier` if there was one."""
@@ -78,6 +92,7 @@ class JobRecord:
     failed_saves: int = 0
     stretches: list[Stretch] = field(default_factory=list)
     saves: list[SaveEvent] = field(default_factory=list)
+    incidents: list[Incident] = field(default_factory=list)
 
     @property
     def step(self) -> int:
@@ -97,6 +112,7 @@ class JobRecord:
             job = cls(natural(body["epoch"]), *times, _ending(body["ending"]), str(body["cause"]), *counts)  # type: ignore[arg-type]
             job.stretches = list(map(_stretch, body["stretches"]))
             job.saves = [_save(*fields) for fields in body["saves"]]
+            job.incidents = [_incident(*fields) for fields in body.get("incidents", ())]
             return job
 
 
@@ -136,6 +152,10 @@ def _epochs(run: Run) -> list[int]:
 def _save(at: Any, step: Any, took: Any, nbytes: Any, cost: Any, error: Any, diverged: Any = ()) -> SaveEvent:
     figures = seconds(at), natural(step), seconds(took), natural(nbytes), seconds(cost)
     return SaveEvent(*figures, str(error), tuple(map(str, diverged)))
+
+
+def _incident(at: Any, step: Any, kind: Any, cause: Any) -> Incident:
+    return Incident(seconds(at), natural(step), IncidentKind(kind), str(cause))
 
 
 def _stretch(body: Any) -> Stretch:

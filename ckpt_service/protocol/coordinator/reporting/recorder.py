@@ -17,6 +17,8 @@ from ckpt_service.storage.run import Run
 from ckpt_service.storage.run.record import (
     MAX_JOBS,
     Ending,
+    Incident,
+    IncidentKind,
     JobRecord,
     Sample,
     SaveEvent,
@@ -33,6 +35,7 @@ WRITE_EVERY_S = 5.0
 MAX_SAMPLES = 1024
 MAX_STRETCHES = 256
 MAX_SAVES = 256
+MAX_INCIDENTS = 64
 MAX_TEXT = 300
 _FEWEST_SAMPLES = 8
 # A job's end does not wait for longer on storage that is out.
@@ -107,6 +110,12 @@ class Recorder:
             job.saves.append(SaveEvent(at, request.step, max(0.0, time.time() - at), 0, error=_brief(str(result))))
         if len(job.saves) > MAX_SAVES:
             job.saves = _thinned(job.saves)
+
+    def on_incident(self, kind: IncidentKind, step: int, cause: str) -> None:
+        incidents = self._job.incidents
+        incidents.append(Incident(time.time(), step, kind, _brief(cause)))
+        del incidents[:-MAX_INCIDENTS]
+        self._is_urgent.set()
 
     def end_stretch(self, ending: Ending, cause: str = "", at: float | None = None) -> None:
         """End the present stretch. The first reason counts."""
