@@ -61,6 +61,10 @@ class SilenceError(ServiceError):
     """The service did not answer in time, and may yet act."""
 
 
+class NoJobError(CheckpointError):
+    """No live job of the run can be reached from this process."""
+
+
 class SpoiledError(CheckpointError):
     """Tensors were written to while a save was copying them, so it would not have held one step's state."""
 

@@ -213,7 +213,7 @@ class Rollback:
     """Has `Checkpointer.step` take all ranks back to a good state when a save has diverged, or `metric` spikes.
 
     Args:
-        skip_data: The state keys that are not taken back, such as a loader's. So the batches between are not seen again.
+        skip_data: The state keys that are not taken back, such as a loader's. So no batch is seen again.
         metric: The name of a metric that is passed to `step`, such as the training loss. It should fall or stay level.
         max_tries: How many times to go back, further each time, for trouble that the run does not get past. Then
             `step` raises.

@@ -23,7 +23,7 @@ from ckpt_service.actors.runtime import liveness
 from ckpt_service.actors.runtime.transport import RayTransport
 from ckpt_service.errors import CheckpointError, as_checkpoint_error, is_failure
 from ckpt_service.format import Kind
-from ckpt_service.options import Source, SourceLike, as_source, seconds, state_keys, whole_number
+from ckpt_service.options import Source, SourceLike, as_source, data_keys, seconds, state_keys, whole_number
 from ckpt_service.protocol import Host, Settings, names
 from ckpt_service.protocol.coordinator.coordinator import Coordinator
 from ckpt_service.protocol.keeper.keeper import HEARTBEAT_S
@@ -139,14 +139,14 @@ class TrainerGroup:
         """Train to `until_step` or a stop, through failures, and return once a checkpoint of it is committed.
 
         `on_progress(step, metrics)` is called a few times a second. An error in the task ends the group, and so does a
-        last checkpoint that has diverged.
+        last checkpoint that has diverged, unless the group can roll back.
         """
         until_step = whole_number("until_step", until_step, 0)
         with self._supervised(fatal=True) as supervisor:
             before = len(supervisor.recoveries)
             self._is_training = True
             try:
-                step, metrics, checkpoint, stopped = supervisor.train(until_step, on_progress)
+                step, metrics, checkpoint, stopped, _ = supervisor.train(until_step, on_progress)
             finally:
                 self._is_training = False
             assert checkpoint is not None
@@ -165,12 +165,14 @@ class TrainerGroup:
         step: int | str | None = None,
         only: Iterable[str] | None = None,
         strict: bool = True,
+        skip_data: Iterable[str] = (),
     ) -> Restored:
         """Restore on every rank. The arguments are those of `Checkpointer.restore`."""
         source = self._settle(source)
         keys = state_keys(only)
+        skipped = data_keys(skip_data)
         with self._supervised() as supervisor:
-            return supervisor.run(Trainer.restore, source, step, keys, strict)[0]
+            return supervisor.run(Trainer.restore, source, step, keys, strict, skipped)[0]
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
         """Call the task's method `name` with `args` and `kwargs`, on every rank. Results are in rank order."""

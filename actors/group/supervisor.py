@@ -122,9 +122,12 @@ class Supervisor:
             try:
                 trained = self.workers.train(until_step, self._watcher(on_progress))
                 self.step = trained.step
-                if trained.checkpoint:
+                if trained.trouble:
+                    self.step = self.workers.run(Trainer.roll_back, trained.trouble)[0].step
+                elif trained.checkpoint:
                     return trained
-                self._change()
+                else:
+                    self._change()
             except LostError as error:
                 self._recover(error)
 

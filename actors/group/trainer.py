@@ -25,9 +25,11 @@ from ckpt_service.actors.group.sockets import Address
 from ckpt_service.actors.runtime.liveness import end_without_head
 from ckpt_service.actors.runtime.transport import RayTransport
 from ckpt_service.errors import CheckpointError, ServiceError, as_checkpoint_error
+from ckpt_service.interop.skipped import require_data
 from ckpt_service.options import Source, as_metrics
 from ckpt_service.protocol import P, Settings
 from ckpt_service.protocol.coordinator.coordinator import Coordinator
+from ckpt_service.protocol.messages.commands import Trouble
 from ckpt_service.protocol.messages.job import Caller, LineageState
 from ckpt_service.protocol.processes import BLOCKED
 from ckpt_service.rank.checkpointer import PendingSave
@@ -90,6 +92,7 @@ class Trained(NamedTuple):
     metrics: dict[str, float]
     checkpoint: CheckpointInfo | None  # None if the group has paused
     stopped: bool
+    trouble: Trouble | None = None  # that the last steps have left no time to get away from
 
 
 @dataclass(frozen=True)
@@ -243,6 +246,8 @@ class Trainer(Hooks):
         if not isinstance(state, dict):
             raise CheckpointError(f"setup must return the state, such as {{'model': model}}, not {state!r:.80}")
         entries.check_keys(state)
+        if rollback := launch.settings.rollback:
+            require_data(state, rollback.skip_data)
         with random_states.preserved():
             session.open(claim)
             self._rank = Rank(session, state, launch.init_from, hooks=self)
@@ -290,9 +295,12 @@ class Trainer(Hooks):
             with rank.saver.blocked_time.running():
                 self._checkpoint = job.info if job.wait() else None
         checkpoint = self._checkpoint or self.save(self._launch.settings.schedule.kind)
-        if error := rank.saver.recent.divergence():
+        trouble = None
+        if self._launch.settings.rollback and not rank.should_stop:
+            trouble = rank.watch.at_last_step(rank.saver.last)
+        elif error := rank.saver.recent.divergence():
             raise error
-        return Trained(self._step, as_metrics(self._metrics), checkpoint, rank.should_stop)
+        return Trained(self._step, as_metrics(self._metrics), checkpoint, rank.should_stop, trouble)
 
     def boundary(self) -> None:
         if self._rank.session.stop.done():
@@ -321,10 +329,18 @@ class Trainer(Hooks):
                     return info
 
     def restore(
-        self, source: Source | None, step: int | str | None, only: tuple[str, ...] | None, strict: bool
+        self,
+        source: Source | None,
+        step: int | str | None,
+        only: tuple[str, ...] | None,
+        strict: bool,
+        skip_data: tuple[str, ...] = (),
     ) -> Restored:
         self._checkpoint = None
-        return self._rank.restore(source, step, only, strict)
+        return self._rank.restore(source, step, only, strict, skip_data)
+
+    def roll_back(self, trouble: Trouble) -> Restored:
+        return self._rank.rewinds.roll_back(trouble)
 
     def recover(self) -> Restored:
         return self._rank.recover()

@@ -1,16 +1,16 @@
 """Looking at a live job, and asking it to save, restore or stop, from another process."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Self
 
 from ckpt_service.actors.runtime import discovery
 from ckpt_service.actors.runtime.relayed import RelayedTransport, default_transport, is_on_ray
-from ckpt_service.errors import CheckpointError, GoneError, ServiceError
+from ckpt_service.errors import GoneError, NoJobError, ServiceError
 from ckpt_service.format import Kind
-from ckpt_service.options import SourceLike, as_source, chosen_step, seconds
+from ckpt_service.options import SourceLike, as_source, chosen_step, data_keys, seconds
 from ckpt_service.protocol import MARGIN_S, Cluster, Host, Method, P, Peer, T, Transport, names
 from ckpt_service.protocol.coordinator.coordinator import Coordinator
 from ckpt_service.protocol.messages.commands import Action
@@ -44,16 +44,21 @@ class RunClient:
         wanted = None if kind is None else Kind.parse(kind)
         return self._request(Coordinator.request_save, Action.SAVE, wanted, self._timeout_s)
 
-    def restore(self, source: SourceLike | None = None, *, step: int | str | None = None) -> Restored:
+    def restore(
+        self, source: SourceLike | None = None, *, step: int | str | None = None, skip_data: Iterable[str] = ()
+    ) -> Restored:
         """Take the job to `source`, or else to its checkpoint of `step`, or else to its latest checkpoint.
 
-        If that is refused before anything is written, the job trains on.
+        The state keys in `skip_data` go on from where they are. If the restore is refused before anything is written,
+        the job trains on.
         """
         if source is not None:
             # The job has another working folder, and credentials of its own.
             source = as_source(source)
             source = replace(source, path=Location.of(source.path).target_url)
-        return self._request(Coordinator.request_restore, source, chosen_step(step), self._timeout_s)
+        return self._request(
+            Coordinator.request_restore, source, chosen_step(step), data_keys(skip_data), self._timeout_s
+        )
 
     def stop(self) -> CheckpointInfo:
         """Have the job make a final save, after which its `should_stop` is true. If the save fails, it trains on."""
@@ -113,7 +118,7 @@ class RunClient:
             where = f" or on the Ray cluster at {running}"
         else:
             where = ", and RAY_ADDRESS is not set"
-        raise CheckpointError(f"no live job has the run {self.url} on this host{where}")
+        raise NoJobError(f"no live job has the run {self.url} on this host{where}")
 
     def _newest(self, transport: Transport) -> tuple[Peer[Coordinator], RunStatus] | None:
         """Find the job with the newest epoch. An older one may not yet have noticed that it was replaced."""

@@ -11,8 +11,9 @@ from ckpt_service.cli.commands.export import export
 from ckpt_service.cli.commands.import_ import import_
 from ckpt_service.cli.commands.ls import ls
 from ckpt_service.cli.commands.prune import prune
-from ckpt_service.cli.commands.remote import restore, save, stop
+from ckpt_service.cli.commands.remote import save, stop
 from ckpt_service.cli.commands.report import report
+from ckpt_service.cli.commands.restore import restore
 from ckpt_service.cli.commands.run import run
 from ckpt_service.cli.commands.show import show
 from ckpt_service.cli.commands.status import status

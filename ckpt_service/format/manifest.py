@@ -11,6 +11,8 @@ from ckpt_service.format.envelope import natural, parsing, seal, seconds, unseal
 from ckpt_service.results import CheckpointInfo
 
 MANIFEST = "manifest"
+# The harm that ends in a spike may have been done this many steps before the metric showed it.
+HARM_LEAD_STEPS = 5
 _ATTEMPT = re.compile(r"([0-9]{6,18})-([0-9]{6,18})-step-([0-9]{1,19})")
 
 
@@ -80,6 +82,32 @@ class Base(NamedTuple):
     nbytes: int
 
 
+class Baseline(NamedTuple):
+    """What a job knew, when it saved, of the metric whose spikes it watches for. The next job goes on from that."""
+
+    metric: str
+    level: float = 0.0
+    spread: float = 0.0
+    readings: int = 0  # counted only until the warm-up is over
+    calm_step: int = 0  # that of the last calm reading
+    highs: int = 0  # the high readings since, with those that were not finite
+    has_climbed: bool = False  # a reading since was finite
+
+    @property
+    def trusted_step(self) -> int:
+        """The last step whose state no spike, present or to come, can have touched."""
+        return self.calm_step - HARM_LEAD_STEPS
+
+    @property
+    def last_step_before_rise(self) -> int | None:
+        """The last step that a rollback may take. None if the metric is calm."""
+        if self.has_climbed:
+            return self.trusted_step
+        if self.highs:
+            return self.calm_step  # it has gone straight to NaN, which spreads at once
+        return None
+
+
 @dataclass(frozen=True)
 class Manifest:
     """Small whatever the size of the job, so that listing a run stays quick."""
@@ -98,6 +126,7 @@ class Manifest:
     diverged: tuple[str, ...] = ()  # the first of the tensors by which it has, if it has
     origin: Origin | None = None  # formats 1 and 2 do not say
     replaces: int | None = None  # the checksum of the metadata that DCP itself had left in the run's folder
+    baseline: Baseline | None = None
 
     @property
     def attempt(self) -> Attempt:
@@ -134,6 +163,7 @@ class Manifest:
                 diverged=tuple(map(str, body.get("diverged", ()))),
                 origin=_optional(body, "origin", Origin),
                 replaces=_optional(body, "replaces", int),
+                baseline=_optional(body, "baseline", _decode_baseline),
             )
 
     def info(self, path: str) -> CheckpointInfo:
@@ -165,6 +195,12 @@ def _optional(body: dict[str, Any], name: str, decode: Callable[[Any], Any]) -> 
 
 def _decode_base(fields: Any) -> Base:
     return Base(Attempt.decode(fields[0]), int(fields[1]), natural(fields[2]))
+
+
+def _decode_baseline(fields: Any) -> Baseline:
+    metric, level, spread, readings, calm_step, highs, has_climbed = fields
+    counts = natural(readings), natural(calm_step), natural(highs)
+    return Baseline(str(metric), float(level), float(spread), *counts, bool(has_climbed))
 
 
 def _decode_ranking(fields: Any) -> tuple[str, str]:

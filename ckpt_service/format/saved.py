@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, NamedTuple, Protocol
 
-from ckpt_service.errors import MismatchError, abbreviate
+from ckpt_service.errors import CheckpointError, MismatchError, abbreviate
 from ckpt_service.format.layout import Entry, Name, TensorInfo
 from ckpt_service.format.regions import Region, Shape
 
@@ -72,6 +72,12 @@ class Saved(Protocol):
 def is_under(key: str, listed: Collection[str]) -> bool:
     """Whether `key` is listed, or is that of a member of a listed list or dict, as "optimizers[0]" is."""
     return key in listed or any(key.startswith(f"{outer}[") for outer in listed)
+
+
+def refuse_trained(skipped: Mapping[str, Entry]) -> None:
+    """Raise if any of the keys of `skip_data` is a module or an optimizer."""
+    if trained := [key for key, entry in skipped.items() if entry in (Entry.MODULE, Entry.OPTIMIZER)]:
+        raise CheckpointError(f"skip_data is for the place in the data, and cannot list {abbreviate(trained)}")
 
 
 def chosen_keys(saved: Saved, only: Collection[str] | None) -> list[str]:

@@ -149,8 +149,8 @@ class Checkpointer:
     def step(self, step: int, metrics: Mapping[str, Any] | None = None) -> int:
         """Say that a step has ended. This saves if a save is due, and serves any remote request.
 
-        It returns the step that the state is now at. That differs from `step` after a remote restore, so count on from
-        it.
+        It returns the step that the state is now at. That differs from `step` after a rollback or a remote restore,
+        so count on from it.
 
         Args:
             step: The number of the step that has just ended.
@@ -179,6 +179,7 @@ class Checkpointer:
         step: int | str | None = None,
         only: Iterable[str] | None = None,
         strict: bool = True,
+        skip_data: Iterable[str] = (),
     ) -> Restored:
         """Restore the state. All ranks get the same outcome. The run goes on from what was restored, even after a
         crash.
@@ -188,8 +189,10 @@ class Checkpointer:
             step: Take the checkpoint of this step instead of the latest. "best" takes the one that `Keep` ranks first.
             only: The state keys to restore. If this is given, the random states are not restored.
             strict: If false, restore what matches, and list the rest in the result's `notes`.
+            skip_data: The state keys that are not taken back, such as a loader's. In a job that has yet to restore,
+                they come from the run's last checkpoint.
         """
-        return self._rank.restore(source, step, only, strict)
+        return self._rank.restore(source, step, only, strict, skip_data)
 
     def close(self) -> None:
         """Wait for pending saves, and raise the error of a failed one that has not been raised yet.

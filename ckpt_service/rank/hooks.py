@@ -4,14 +4,16 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import NamedTuple
 
 from ckpt_service.format import Saved
+from ckpt_service.format.manifest import Baseline
 from ckpt_service.results import CheckpointInfo, Restored
 
 
 class OwnSave(NamedTuple):
-    """A save of this very run, all of which has been restored as it was saved."""
+    """A save of this very run, which has been restored as it was saved, but for any `skip_data`."""
 
     metrics: dict[str, float]
-    checkpoint: CheckpointInfo | None  # None for a snapshot
+    checkpoint: CheckpointInfo | None  # None for a snapshot, and if some keys were not taken back
+    baseline: Baseline | None = None
 
 
 class Hooks:
@@ -28,7 +30,7 @@ class Hooks:
         return nullcontext()
 
     def on_restore(self, restored: Restored, own: OwnSave | None) -> None:
-        """Act on a restore, whether the loop or an operator asked for it."""
+        """Act on a restore, whether it was the loop's, an operator's or a rollback."""
 
     def on_pause(self) -> None:
         """Leave the loop, since the job's driver is about to change the group."""

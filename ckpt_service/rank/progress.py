@@ -9,6 +9,7 @@ from ckpt_service.protocol.coordinator.coordinator import Coordinator
 from ckpt_service.protocol.messages.job import RankProgress, StretchStart
 from ckpt_service.rank.connections.session import Session
 from ckpt_service.rank.control.boundaries import Boundaries
+from ckpt_service.rank.rolling_back.watch import TroubleWatch
 from ckpt_service.rank.saving.cost import SaveCost
 from ckpt_service.rank.saving.scores import Scores
 from ckpt_service.rank.stopwatch import Stopwatch
@@ -18,13 +19,20 @@ class Progress:
     """The training thread changes it, and any thread may ask for a `report`."""
 
     def __init__(
-        self, session: Session, boundaries: Boundaries, blocked_time: Stopwatch, cost: SaveCost | None, scores: Scores
+        self,
+        session: Session,
+        boundaries: Boundaries,
+        blocked_time: Stopwatch,
+        cost: SaveCost | None,
+        scores: Scores,
+        watch: TroubleWatch,
     ) -> None:
         self._session = session
         self._boundaries = boundaries
         self._blocked_time = blocked_time
         self._cost = cost
         self._scores = scores
+        self._watch = watch
         self._serials = itertools.count()
         self._saved_at = 0.0  # for a loop that marks no boundaries
         self.step = 0
@@ -43,7 +51,17 @@ class Progress:
         lost_s = self._blocked_time.total_s
         if stretch is not self._stretch:
             stretch = None  # a restore has begun or ended meanwhile, so the step may belong to another
-        return RankProgress(next(self._serials), step, lost_s, cost_s, at, stretch, self._scores.unscored)
+        return RankProgress(
+            next(self._serials),
+            step,
+            lost_s,
+            cost_s,
+            at,
+            stretch,
+            self._scores.unscored,
+            has_metric=self._watch.has_metric,
+            trouble=self._watch.trouble,
+        )
 
     def tell(self) -> None:
         """On rank 0, report now, and not at the control thread's next turn."""

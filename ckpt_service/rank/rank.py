@@ -7,10 +7,20 @@ from typing import Any, Self
 
 from ckpt_service.errors import CheckpointError, as_checkpoint_error
 from ckpt_service.format import Kind
-from ckpt_service.options import Schedule, Source, SourceLike, as_source, chosen_step, state_keys, whole_number
+from ckpt_service.interop.skipped import require_data
+from ckpt_service.options import (
+    Schedule,
+    Source,
+    SourceLike,
+    as_source,
+    chosen_step,
+    data_keys,
+    state_keys,
+    whole_number,
+)
 from ckpt_service.protocol import Settings, Transport
 from ckpt_service.protocol.lifecycle import StateMachine
-from ckpt_service.protocol.messages.commands import Action, Command
+from ckpt_service.protocol.messages.commands import Action
 from ckpt_service.protocol.messages.restoring import RestoreRequest
 from ckpt_service.protocol.messages.saving import SaveRequest
 from ckpt_service.rank.connections.mailbox import Group
@@ -21,10 +31,11 @@ from ckpt_service.rank.control.boundaries import Boundaries
 from ckpt_service.rank.control.closing import Closer
 from ckpt_service.rank.control.commands import CommandRunner
 from ckpt_service.rank.control.exits import ExitWatch, uncaught
-from ckpt_service.rank.control.step_jump import StepJump
-from ckpt_service.rank.hooks import Hooks
+from ckpt_service.rank.control.rewinds import Rewinds
+from ckpt_service.rank.hooks import Hooks, OwnSave
 from ckpt_service.rank.progress import Progress
 from ckpt_service.rank.restoring.restorer import Restorer
+from ckpt_service.rank.rolling_back.watch import TroubleWatch
 from ckpt_service.rank.saving.cost import SaveCost
 from ckpt_service.rank.saving.save_job import SaveJob
 from ckpt_service.rank.saving.saver import Saver
@@ -54,12 +65,12 @@ class Rank:
         settings = session.settings
         hooks = hooks or Hooks()
         self.session = session
+        self._state = state
         self._hooks = hooks
         self._init_from = self._locate(init_from)
         first_state = RankState.MUST_RESTORE if session.joined.has_checkpoints else RankState.TRAINING
         self._life = StateMachine(TRANSITIONS, first_state)
         self._has_saved = False
-        self._jump: StepJump | None = None  # until the loop has shown that it counts on from there
         self._checks_left = 0 if settings.read_only else _CHECKS
 
         self._boundaries = Boundaries()
@@ -67,15 +78,28 @@ class Rank:
         self._restorer = Restorer(session, state, self.saver.catalog, hooks, self._on_overwrite)
         self._cost = SaveCost() if settings.schedule.overhead else None
         self._scores = Scores(session, self._boundaries)
+        self.watch = TroubleWatch(session)
         self._scheduler = Scheduler(settings.schedule, self.saver, self._start, settings.safety_s is not None)
-        self.progress = Progress(session, self._boundaries, self.saver.blocked_time, self._cost, self._scores)
+        self.progress = Progress(
+            session, self._boundaries, self.saver.blocked_time, self._cost, self._scores, self.watch
+        )
         self.commands = CommandRunner(
             session, self._boundaries, self.saver, self._scheduler, self.progress, hooks, self._start
         )
+        self.rewinds = Rewinds(session, self._life, self.commands, self.watch, self._restore)
         self._closer = Closer(
-            session, self.saver, self._scheduler, self.commands, self.progress, hooks, lambda: signals.received(self)
+            session,
+            self.saver,
+            self._scheduler,
+            self.commands,
+            self.progress,
+            self.watch,
+            hooks,
+            lambda: signals.received(self),
         )
 
+        if first_state is RankState.TRAINING:
+            self._secure_a_way_back()
         self._find_quiet_steps()
         self.saver.warm()
         self.saver.note_start()
@@ -94,6 +118,8 @@ class Rank:
         """Start a job together with the other ranks of a process group."""
         # Bad arguments raise before anything is started.
         Members(state)
+        if settings.rollback:
+            require_data(state, settings.rollback.skip_data)
         if init_from is not None:
             init_from = as_source(init_from)
             settings.location.beside(init_from.path)
@@ -150,6 +176,8 @@ class Rank:
             self._cost.on_boundary(self._boundaries.step_s, self.saver.blocked_time.total_s, self.saver.is_uploading)
         if metrics is not None:
             self.saver.metrics.note(step, metrics)
+            if self.watch.metric and self.watch.read(step, metrics):
+                self._quiet_until = 0.0
         if not (has_command or has_score) and type(step) is int and self._quiet_from <= step < self._quiet_until:
             self.progress.step = step
             return step
@@ -165,8 +193,10 @@ class Rank:
             command = None
             if has_command:
                 command = self.commands.take()
+            if self.watch.has_news(step):
+                self.commands.ask_for_rollback()
             if command and command.action is Action.RESTORE:
-                self._restore_on_command(command, max(stride, 1))
+                self.rewinds.obey(command, step, max(stride, 1))
             elif not self.commands.run(command, step, metrics):
                 wins = has_score and self._wins(step, metrics)
                 self._scheduler.at_boundary(step, metrics, command, wins)
@@ -184,7 +214,7 @@ class Rank:
     def _find_quiet_steps(self) -> None:
         """Work out the steps at which `step` has nothing to do."""
         is_usable = self.state in (RankState.TRAINING, RankState.MUST_RESTORE)
-        if is_usable and self.commands.is_idle and not (self._jump or self._checks_left):
+        if is_usable and self.commands.is_idle and self.watch.is_idle and not (self.rewinds.jump or self._checks_left):
             self._quiet_from, self._quiet_until = self._scheduler.quiet_steps
         else:
             self._quiet_from = 0.0
@@ -198,9 +228,7 @@ class Rank:
             raise as_checkpoint_error(self.session.lost)
         if self.state is RankState.OVERWRITING:
             raise CheckpointError("a restore failed after it had changed the state. Restore again before going on")
-        if self._jump and step != self._jump.after:
-            self._jump.require_followed(step)
-            self._jump = None
+        self.rewinds.require_followed(step)
         return step
 
     def _check_state(self) -> None:
@@ -223,9 +251,11 @@ class Rank:
             self._scheduler.cancel_deferred()
         merged = self.saver.metrics.merged_with(step, metrics)
         self.progress.on_save(step)
-        self._find_quiet_steps()
-        self.saver.raise_unheard_failures()
-        return self._start(SaveRequest(step, parsed, metrics=merged, durable=durable, is_periodic=is_periodic))
+        try:
+            self.saver.raise_unheard_failures()
+            return self._start(SaveRequest(step, parsed, metrics=merged, durable=durable, is_periodic=is_periodic))
+        finally:
+            self._find_quiet_steps()
 
     def save_to(self, location: Location, overwrite: bool) -> SaveJob:
         """Start a save that takes over another run, in place of this job's own."""
@@ -238,7 +268,8 @@ class Rank:
             raise CheckpointError("this Checkpointer is read_only, and cannot save")
         if self.state is RankState.MUST_RESTORE:
             raise self._unrestored()
-        job = self.saver.start(replace(request, progress=self.progress.report()))
+        job = self.saver.start(replace(request, progress=self.progress.report(), baseline=self.watch.baseline))
+        self.watch.on_save(job)
         if request.durable and not request.is_accumulating:
             self._has_saved = True
             if self._cost:
@@ -254,11 +285,22 @@ class Rank:
     # Restoring
 
     def restore(
-        self, source: SourceLike | None, step: int | str | None, only: Iterable[str] | None, strict: bool
+        self,
+        source: SourceLike | None,
+        step: int | str | None,
+        only: Iterable[str] | None,
+        strict: bool,
+        skip_data: Iterable[str] = (),
     ) -> Restored:
-        return self._restore(
-            RestoreRequest(self._locate(source), self._init_from, chosen_step(step), state_keys(only), bool(strict))
+        request = RestoreRequest(
+            self._locate(source),
+            self._init_from,
+            chosen_step(step),
+            state_keys(only),
+            bool(strict),
+            skip_data=data_keys(skip_data),
         )
+        return self._restore(request)
 
     def recover(self) -> Restored:
         """Restore the newest state of a supervised job that has regrouped."""
@@ -266,6 +308,8 @@ class Rank:
 
     def _restore(self, request: RestoreRequest) -> Restored:
         self._require_open()
+        require_data(self._state, request.skip_data)
+        request = replace(request, from_step=self.progress.step, has_trained=self.state is not RankState.MUST_RESTORE)
         self._scheduler.check_deferred()
         self.saver.settle()
         self.saver.forget_last()
@@ -276,7 +320,7 @@ class Rank:
                 if restored.source is None:
                     self._start_afresh()
                 else:
-                    self._go_on_from(restored, request)
+                    self._go_on_from(restored, own, request)
         finally:
             self._find_quiet_steps()
         if self._checks_left and restored.source is None:
@@ -292,37 +336,27 @@ class Rank:
     def _start_afresh(self) -> None:
         if self.state is RankState.MUST_RESTORE:
             self._life.move_to(RankState.TRAINING)
+            self._secure_a_way_back()
         self.progress.on_nothing_to_restore()
 
-    def _go_on_from(self, restored: Restored, request: RestoreRequest) -> None:
+    def _go_on_from(self, restored: Restored, own: OwnSave | None, request: RestoreRequest) -> None:
         self._require_open()
         self._life.move_to(RankState.TRAINING)
-        self._jump = None
+        self.rewinds.jump = None
         self._scheduler.restart(restored.step)
+        if own:
+            self.watch.on_restore(restored.step, own.baseline)
+        else:
+            self.watch.on_restore(restored.step, None)
+            self._secure_a_way_back()
         self.saver.on_restore()
         is_some_keys = bool(request.source and request.only)
         self.progress.on_restore(restored.step, restored.tier, undoes_training=not is_some_keys)
 
-    def _restore_on_command(self, command: Command, stride: int) -> None:
-        before = self.progress.step
-        try:
-            # A snapshot is as good as the present state, which is what an operator wants to get away from.
-            request = RestoreRequest(self._locate(command.source), step=command.step, from_memory=False)
-            restored = self._restore(request)
-        except CheckpointError as error:
-            self.commands.answer(command, as_checkpoint_error(error))
-            if self.state is RankState.OVERWRITING:
-                raise
-            return
-        if restored.source is None:
-            url = self.session.settings.location.url
-            self.commands.answer(command, CheckpointError(f"{url} has no checkpoint to restore"))
-            return
-        if restored.step != before:
-            self._jump = StepJump(before, restored.step, stride)
-        self.commands.answer(command, restored)
-        if self.session.rank == 0:
-            log.warning("on request, went from step %d to step %d of %s", before, restored.step, restored.source)
+    def _secure_a_way_back(self) -> None:
+        """Have a job that rolls back save soon, since no checkpoint of its run leads to this state."""
+        if self.session.settings.rollback:
+            self._scheduler.save_first()
 
     def _locate(self, source: SourceLike | None) -> tuple[Location, Source] | None:
         if source is None:

@@ -1,5 +1,6 @@
 """Describing a state at every save."""
 
+from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -100,6 +101,17 @@ class Describer:
                 module.describe(description, owners.trees(key), trained, locator)
         self._recipe = Recipe.of(description, survey) or self._recipe
         return description
+
+
+def describe_data(state: State, keys: Iterable[str], world_size: int) -> Description:
+    """Describe only some members of a state, of which none is a module or an optimizer."""
+    members = Members(state)
+    description = Description(world_size)
+    with random_states.preserved():
+        for key in keys:
+            _describe_other(description, key, members[key], Locator())
+    members.describe_places(description)
+    return description
 
 
 def _is_plain(value: Any) -> bool:

@@ -46,7 +46,8 @@ def plan_restore(
     members.make_room(plan.saved)
     saved = plan.saved
     owners = Owners(members, plan.locator)
-    keys = sorted(members.listed(only), key=lambda key: _ORDER.index(entry_of(members[key])))
+    keys = [key for key in members.listed(only) if not is_under(key, plan.skipped)]
+    keys.sort(key=lambda key: _ORDER.index(entry_of(members[key])))
     plan.live_tensors = functools.cache(lambda: [member.owner for member in owners.members()])
     plan.module_storages = functools.cache(
         lambda: {member.shard.tensor.untyped_storage().data_ptr() for member in owners.members()}
@@ -55,7 +56,7 @@ def plan_restore(
         if is_module(members[key]) and saved.entries.get(key) is Entry.MODULE:
             module.materialize(plan, key, components_of(members[key]))
     trees = []
-    taken = set(members)
+    taken = {*members, *(key for key in saved.entries if is_under(key, plan.skipped))}
     for key in keys:
         value = members[key]
         finishers_before = len(plan.finishers)

@@ -1,6 +1,6 @@
 """A restore on one rank, worked out in full before any live state is written."""
 
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -30,6 +30,7 @@ class RestorePlan:
     world_size: int
     strict: bool
     buffers: str | None = None  # as for a Checkpointer
+    skipped: Collection[str] = ()  # keys that it leaves alone, whatever the checkpoint has
     locator: Locator = field(default_factory=Locator)
     # First `probes` are read, into memory of our own, and `checks` look at them. Only then is live memory written:
     # the modules' `reads` are made, they run their `load_code`, the other reads are made, and `finishers` run.

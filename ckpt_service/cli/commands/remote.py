@@ -1,15 +1,12 @@
-"""`ckpt-service save`, `restore` and `stop`: requests to a live job."""
+"""`ckpt-service save` and `stop`: requests to a live job."""
 
-from collections.abc import Callable
 from dataclasses import asdict
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING
 
 import click
 
 from ckpt_service.cli.output import format_metrics, json_option, print_result
-from ckpt_service.cli.source_options import source_options, step_option
-from ckpt_service.options import Source, Step
-from ckpt_service.report.words import printable, standing
+from ckpt_service.report.words import standing
 from ckpt_service.results import CheckpointInfo
 
 if TYPE_CHECKING:
@@ -57,26 +54,3 @@ def save(url: str, kind: str | None, timeout: float, as_json: bool) -> None:
 def stop(url: str, timeout: float, as_json: bool) -> None:
     """Have the live job on the run at URL make a final save, and then stop."""
     _print_saved("stopped at", client(url, timeout).stop(), as_json)
-
-
-@click.command()
-@click.argument("url")
-@click.argument("source", required=False)
-@step_option
-@timeout_option
-@source_options
-@json_option
-def restore(
-    url: str, source: str | None, step: Step, timeout: float, make_source: Callable[..., Source], as_json: bool
-) -> None:
-    """Take the live job on the run at URL back to one of its checkpoints, or to SOURCE.
-
-    The options from --only on say how to read it.
-    """
-    chosen = make_source(source or url)
-    other = None if chosen == Source(url) else chosen
-    restored = client(url, timeout).restore(other, step=cast(int, step))
-    if not as_json:
-        for note in restored.notes:
-            click.echo(printable(note), err=True)
-    print_result(as_json, asdict(restored), f"restored step {restored.step} from {restored.source}")

@@ -37,7 +37,7 @@ class LazyTensor:
         tensor = tensor.detach().cpu().resolve_conj().resolve_neg()
         shape = tuple(tensor.shape)
         region = Region.whole(shape)
-        stream = _Memory(bytes_of(bits_of(tensor).contiguous()).numpy().data)
+        stream = MemoryStream(bytes_of(bits_of(tensor).contiguous()).numpy().data)
         identity = None
         if tensor.numel():
             identity = (tensor.data_ptr(), shape, tensor.stride(), tensor.dtype)
@@ -73,7 +73,7 @@ class RankShard:
 
 
 @dataclass(frozen=True, eq=False)
-class _Memory:
+class MemoryStream:
     data: memoryview
     block_bytes = 4096
     identity = None

@@ -15,6 +15,7 @@ from ckpt_service.format import Kind, Name, Position
 from ckpt_service.options import Source, Step
 from ckpt_service.protocol import Patience, Service, Settings, Tasks, Transport, is_set_within, now
 from ckpt_service.protocol.coordinator.barriers import common_error
+from ckpt_service.protocol.coordinator.control.alarms import Alarms
 from ckpt_service.protocol.coordinator.control.commands import Commands
 from ckpt_service.protocol.coordinator.control.preemption_watch import PreemptionWatch
 from ckpt_service.protocol.coordinator.control.silences import Silences
@@ -65,6 +66,7 @@ class Coordinator(Service):
         self._patience = Patience(settings, lambda: self._generation.group_timeouts.shortest_s())
         self._generation: Generation = Generation(-1, 0, self._patience)
         self._commands = Commands(settings, self._ready_generation, self._journal)
+        self._alarms = Alarms(settings, self._commands, self._journal)
         self._recorder = Recorder(self._journal)
         self._changes = Changes()
         self._latest = Latest(self._journal, settings.check_finite)
@@ -121,6 +123,7 @@ class Coordinator(Service):
     async def on_progress(self, caller: Caller, progress: RankProgress) -> None:
         generation = self._generation_of(caller)
         generation.on_progress(caller.rank, progress)
+        self._alarms.on_progress(caller.rank, generation.progress)
         if caller.rank == 0 and generation.joined:
             self._recorder.on_progress(progress, caller.world_size)
 
@@ -301,8 +304,10 @@ class Coordinator(Service):
     async def request_save(self, action: Action, kind: Kind | None, timeout_s: float) -> CheckpointInfo:
         return await self._commands.save(kind, timeout_s, action)
 
-    async def request_restore(self, source: Source | None, step: Step, timeout_s: float) -> Restored:
-        return await self._commands.restore(source, step, timeout_s)
+    async def request_restore(
+        self, source: Source | None, step: Step, skip_data: tuple[str, ...], timeout_s: float
+    ) -> Restored:
+        return await self._commands.restore(source, step, skip_data, timeout_s)
 
     async def status(self) -> RunStatus:
         latest, diverged = await self._latest.get()
@@ -438,7 +443,7 @@ class Coordinator(Service):
             else:
                 await self._recorder.open(run, writer.claim.epoch, is_new=not lineage)
             self._latest.find(run)
-        self._restores = Restores(settings, run, self._saves, self._on_head)
+        self._restores = Restores(settings, run, self._saves, self._on_head, self._journal, self._recorder)
 
     async def _end_if_orphaned(self) -> None:
         await self._silences.tick()

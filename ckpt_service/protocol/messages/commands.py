@@ -3,6 +3,7 @@
 import uuid
 from dataclasses import dataclass, field
 from enum import Enum
+from typing import NamedTuple
 
 from ckpt_service.errors import CheckpointError
 from ckpt_service.format import Kind
@@ -13,12 +14,21 @@ from ckpt_service.results import CheckpointInfo
 class Action(Enum):
     SAVE = "save"
     STOP = "stop"  # save, and once that is committed, stop
-    RESTORE = "restore"
+    RESTORE = "restore"  # for an operator, or to get away from trouble
     TIMED = "timed"  # every_s has passed, or the run needs a checkpoint now
     CATCH_UP = "catch up"  # storage is free for a save that was deferred
     RAISE = "raise"
     ANNOUNCE = "announce"  # hear of a commit
     PAUSE = "pause"  # the group is about to change
+
+
+class Trouble(NamedTuple):
+    """Why a job should go back, as a rank has found at `step`."""
+
+    stretch: tuple[int, int]  # the generation, and how many restores it had made by then
+    step: int
+    last_step: int | None  # the last whose state will do. None if any good one will.
+    cause: str
 
 
 @dataclass(frozen=True)
@@ -29,6 +39,8 @@ class Command:
     kind: Kind | None = None
     source: Source | None = None
     step: Step = None
+    skip_data: tuple[str, ...] = ()
+    trouble: Trouble | None = None
     error: CheckpointError | None = None
     checkpoint: CheckpointInfo | None = None
     overlap: bool = True  # as in a SaveRequest

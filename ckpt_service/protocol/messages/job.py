@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 from ckpt_service.errors import CheckpointError
 from ckpt_service.format import Position
 from ckpt_service.format.blocks import BLOCK_BYTES
-from ckpt_service.protocol.messages.commands import Command
+from ckpt_service.protocol.messages.commands import Command, Trouble
 from ckpt_service.storage.run import Claim
+from ckpt_service.storage.run.heads import Skip
 
 
 class Caller(NamedTuple):
@@ -65,6 +66,7 @@ class LineageState(NamedTuple):
     sequence: int
     floor: int
     base: Position | None
+    skip: Skip | None = None  # that goes with `base`
 
     @property
     def recency(self) -> tuple[int, int, int]:
@@ -116,3 +118,5 @@ class RankProgress(NamedTuple):
     at: float = 0.0  # when it reached that step
     since: StretchStart | None = None  # None during a restore
     unscored: int = 0  # the last boundary at which it will make no `Offer`
+    has_metric: bool = False  # it has been given that of the job's `Rollback`
+    trouble: Trouble | None = None

@@ -10,6 +10,7 @@ from ckpt_service.errors import CheckpointError
 from ckpt_service.format import Manifest
 from ckpt_service.format.envelope import pack, unpack
 from ckpt_service.options import Source, Step
+from ckpt_service.protocol.messages.commands import Trouble
 from ckpt_service.protocol.messages.job import LineageState
 from ckpt_service.storage.run import Candidate
 from ckpt_service.storage.stores import Location
@@ -26,11 +27,22 @@ class RestoreRequest:
     strict: bool = True
     from_memory: bool = True
     recovering: bool = False  # inside a supervised job, which knows the run's head without asking storage
+    skip_data: tuple[str, ...] = ()
+    from_step: int = 0
+    has_trained: bool = True  # or else the live values of `skip_data` say nothing of where the run is
+    trouble: Trouble | None = None  # if it is a rollback
+
+    @property
+    def is_for_latest(self) -> bool:
+        return self.source is None and self.step is None
 
     @property
     def label(self) -> str:
         source = self.source and self.source[0].url
-        return f"restore({source!r}, step={self.step}, only={self.only and list(self.only)}, strict={self.strict})"
+        arguments = f"{source!r}, step={self.step}, only={self.only and list(self.only)}, strict={self.strict}"
+        if self.skip_data:
+            arguments += f", skip_data={list(self.skip_data)}"
+        return f"restore({arguments})"
 
 
 class Phase(StrEnum):
@@ -74,6 +86,7 @@ class PhaseReport(NamedTuple):
     base: Manifest | None = None  # of a whole checkpoint, if the rank has now read all of its stream there
     leftovers: dict[str, bytes] | None = None  # for each key that it restores: see `Leftover`
     wants: Wants | None = None  # in the next phase
+    skipped: bytes | None = None  # the live values of the keys that are not taken back, at the end of the plan
 
 
 class Leftover(NamedTuple):

@@ -11,6 +11,7 @@ from xxhash import xxh3_64_intdigest
 from ckpt_service.errors import CheckpointError
 from ckpt_service.format import Entry, Kind, Name, Origin, Position, Region, TensorInfo
 from ckpt_service.format.envelope import pack, unpack
+from ckpt_service.format.manifest import Baseline
 from ckpt_service.protocol.messages.job import Call, Caller, LineageState, RankProgress, Reply, Speaker
 from ckpt_service.storage.run import Attempt
 from ckpt_service.storage.stores import Location
@@ -40,6 +41,7 @@ class SaveRequest:
     wins: bool = False  # its score ranks among the best, so no later step can stand in for it
     is_accumulating: bool = False  # this rank has gradients that the save would lose, so it is postponed
     is_periodic: bool = False  # a framework has called `save` by a schedule of its own
+    baseline: Baseline | None = None
 
     @property
     def recurs(self) -> bool:

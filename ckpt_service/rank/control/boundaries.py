@@ -70,12 +70,18 @@ class Boundaries:
             self._update()
             return command
 
+    def await_vote(self, timeout_s: float) -> None:
+        """Wait until some boundary ahead is held, or has a command."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._ended or self._next < math.inf, timeout_s)
+
     # On the control thread
 
     def cast(self, ballot: str) -> None:
-        with self._lock:
+        with self._changed:
             self.vote = Vote(ballot, max([self.count, *self._commands]) + 1)
             self._update()
+            self._changed.notify_all()
 
     def decide(self, command: Command | None) -> None:
         with self._changed:

@@ -11,6 +11,7 @@ from ckpt_service.rank.control.exits import uncaught
 from ckpt_service.rank.control.lingering import should_linger
 from ckpt_service.rank.hooks import Hooks
 from ckpt_service.rank.progress import Progress
+from ckpt_service.rank.rolling_back.watch import TroubleWatch
 from ckpt_service.rank.saving.saver import Saver
 from ckpt_service.rank.saving.scheduler import Scheduler
 
@@ -27,6 +28,7 @@ class Closer:
         scheduler: Scheduler,
         commands: CommandRunner,
         progress: Progress,
+        watch: TroubleWatch,
         hooks: Hooks,
         signal: Callable[[], int | None],
     ) -> None:
@@ -35,6 +37,7 @@ class Closer:
         self._scheduler = scheduler
         self._commands = commands
         self._progress = progress
+        self._watch = watch
         self._hooks = hooks
         self._signal = signal
         self.failure_at_exit: CheckpointError | None = None
@@ -76,6 +79,8 @@ class Closer:
                 self._hooks.before_close()
         finally:
             error = self._saver.close() or error
+        if not (failing or self._commands.should_stop):  # or else the next job finds the trouble again
+            error = error or self._watch.unmended()
         return error
 
     def _leave(self, failing: bool, cause: BaseException | None) -> None:

@@ -25,6 +25,9 @@ from ckpt_service.results import CheckpointInfo, Restored
 
 log = logging.getLogger("ckpt_service")
 
+# If a ballot takes longer to open, the loop goes on meanwhile.
+_BALLOT_S = 2.0
+
 
 class _RequestedSave(NamedTuple):
     command: Command
@@ -86,6 +89,12 @@ class CommandRunner:
         if command and not is_save:
             self._obey(command)
         return bool(saves)
+
+    def ask_for_rollback(self) -> None:
+        """Report trouble now, and wait for the ballot, so that even a quick loop goes back at its next boundary."""
+        with self._saver.blocked_time.running():
+            self._progress.tell()
+            self._boundaries.await_vote(_BALLOT_S)
 
     def answer(self, command: Command, result: Restored | CheckpointError | None) -> None:
         session = self._session

@@ -1,4 +1,4 @@
-"""Catching a loop that goes on with its old count of steps after an operator's restore."""
+"""Catching a loop that goes on with its old count of steps after a restore inside `step`."""
 
 from typing import NamedTuple
 
@@ -20,6 +20,6 @@ class StepJump(NamedTuple):
         from_new = abs(step - self.after - self.stride)
         if step == self.before or from_old < from_new:
             raise CheckpointError(
-                f"a remote restore took the state from step {self.before} to step {self.after}, but the loop has gone "
+                f"step() took the state from step {self.before} to step {self.after}, but the loop has gone "
                 f"on to {step}. Count from what step() returns, as in step = ckpt.step(step + 1)"
             )

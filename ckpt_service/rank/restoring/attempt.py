@@ -25,6 +25,7 @@ from ckpt_service.protocol.messages.saving import Tier
 from ckpt_service.protocol.network import LOOPBACK
 from ckpt_service.rank.connections.session import Session
 from ckpt_service.rank.hooks import Hooks, OwnSave
+from ckpt_service.rank.restoring.skipping import Skipping
 from ckpt_service.rank.restoring.snapshot_store import SnapshotStore
 from ckpt_service.results import Restored
 from ckpt_service.state.entries import State
@@ -62,9 +63,10 @@ class _Findings:
     leftovers: dict[str, bytes] = field(default_factory=dict)
     wants: Wants | None = None
     base: Manifest | None = None
+    skipped: bytes | None = None
 
-    def take_from(self, restoration: InPlaceRestore) -> None:
-        self.notes = list(restoration.notes)
+    def take_from(self, restoration: InPlaceRestore, skipping: Skipping) -> None:
+        self.notes = restoration.notes + skipping.notes
         self.leftovers = {key: Leftover.encode(found) for key, found in restoration.leftovers.items()}
 
 
@@ -73,6 +75,7 @@ class RestoreAttempt:
 
     _saved: Saved
     _restoration: InPlaceRestore
+    _skipping: Skipping
     _verdict: Verdict  # on the last phase
 
     def __init__(
@@ -109,6 +112,7 @@ class RestoreAttempt:
         session = self._session
         findings = self._findings
         findings.wants = None
+        findings.skipped = None
         cause = None
         failure = None
         try:
@@ -117,7 +121,9 @@ class RestoreAttempt:
             cause = error
             failure = as_checkpoint_error(error)
         used_storage = bool(phase is Phase.WRITE and self._memory and self._memory.used_storage)
-        report = PhaseReport(failure, findings.notes, used_storage, findings.base, findings.leftovers, findings.wants)
+        report = PhaseReport(
+            failure, findings.notes, used_storage, findings.base, findings.leftovers, findings.wants, findings.skipped
+        )
         try:
             self._verdict = session.coordinator.call(Coordinator.end_restore_phase, session.caller, phase, report)
         except CheckpointError as error:
@@ -133,6 +139,8 @@ class RestoreAttempt:
         source = self._source
         folder = self._folder()
         self._saved = open_saved(self._candidate, state, session.rank, session.world_size, folder=folder)
+        self._skipping = Skipping(session, state, self._candidate)
+        self._findings.skipped = self._skipping.live_values
         with ExitStack() as stack:
             if not source.only:
                 stack.enter_context(self._target.hooks.planning(self._saved, session.rank, self._undo))
@@ -144,6 +152,7 @@ class RestoreAttempt:
                 session.rank,
                 session.world_size,
                 session.settings.buffers,
+                self._skipping.keys,
             )
         self._undo.callback(self._restoration.abandon)
         if session.world_size > 1 and folder.store.is_remote(folder.path):
@@ -158,13 +167,14 @@ class RestoreAttempt:
         restoration = self._restoration
         with self._sharing.seated(restoration.batches, self._verdict.seats) as links:
             restoration.check(links)
+        self._skipping.check()
         # A module's tensors have names of two parts. An optimizer's have more, and its state is replaced as a whole.
         left = [format_name(name) for name in self._overwritten - restoration.written if len(name) == 2]
         if left:
             raise MismatchError(
                 f"{self._saved.path} does not replace what a damaged checkpoint has overwritten: {abbreviate(left)}"
             )
-        self._findings.take_from(restoration)
+        self._findings.take_from(restoration, self._skipping)
         self._findings.wants = self._sharing.wants(restoration.batches)
 
     def _write(self) -> None:
@@ -172,7 +182,8 @@ class RestoreAttempt:
         restoration = self._restoration
         with self._sharing.seated(restoration.batches, self._verdict.seats) as links:
             restoration.write(links)
-        self._findings.take_from(restoration)  # load code may have added to them
+        self._skipping.write()
+        self._findings.take_from(restoration, self._skipping)  # load code may have added to them
         own = self._own_checkpoint()
         if own and not self._memory and not (self._source.keys or self._source.rename):
             self._findings.base = self._read_base(own)
@@ -227,6 +238,7 @@ class RestoreAttempt:
         own = self._own_checkpoint()
         if own is None:
             return None
-        if self._memory:
-            return OwnSave(own.manifest.metrics, None)
-        return OwnSave(own.manifest.metrics, own.manifest.info(own.path))
+        info = None
+        if not (self._memory or self._skipping.keys):
+            info = own.manifest.info(own.path)
+        return OwnSave(own.manifest.metrics, info, own.manifest.baseline)

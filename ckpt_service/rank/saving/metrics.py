@@ -14,13 +14,17 @@ from ckpt_service.options import as_metrics
 log = logging.getLogger("ckpt_service")
 
 
-class _GpuScalar:
-    """A number on its way from a GPU. Only the save's own thread waits for it."""
+class GpuScalar:
+    """A number on its way from a GPU. The training thread never waits for it."""
 
     def __init__(self, tensor: Tensor) -> None:
         self.device = tensor.device
         self._value = tensor.detach().to("cpu", non_blocking=True)
         self._copied = torch.cuda.current_stream(tensor.device).record_event(torch.cuda.Event(blocking=True))
+
+    @property
+    def has_arrived(self) -> bool:
+        return self._copied.query()
 
     def __float__(self) -> float:
         self._copied.synchronize()
@@ -29,7 +33,7 @@ class _GpuScalar:
 
 def gpu_of(metrics: Mapping[str, Any]) -> torch.device | None:
     """Give a GPU that reading these metrics of `merged_with` waits for, if there is one."""
-    return next((value.device for value in metrics.values() if isinstance(value, _GpuScalar)), None)
+    return next((value.device for value in metrics.values() if isinstance(value, GpuScalar)), None)
 
 
 def _as_numbers(metrics: Mapping[str, Any] | None) -> dict[str, Any]:
@@ -40,8 +44,8 @@ def _as_numbers(metrics: Mapping[str, Any] | None) -> dict[str, Any]:
     for name, value in metrics.items():
         is_on_gpu = type(value) is Tensor and value.is_cuda and value.numel() == 1 and not value.is_complex()
         if isinstance(name, str) and is_on_gpu:
-            numbers[name] = _GpuScalar(value)
-        elif isinstance(name, str) and isinstance(value, _GpuScalar):
+            numbers[name] = GpuScalar(value)
+        elif isinstance(name, str) and isinstance(value, GpuScalar):
             numbers[name] = value
         else:
             numbers |= as_metrics({name: value})

@@ -1,14 +1,14 @@
 """A rank's recent saves: how many may be under way, and when their failures are raised.
 
-A save that has diverged is committed, and counts as a failure all the same.
+A save that has diverged is committed, and counts as a failure all the same, unless the job rolls back.
 """
 
-from collections.abc import Callable
 from contextlib import suppress
 
 from ckpt_service.errors import CheckpointError, DivergedError, ServiceError, SupersededError
 from ckpt_service.protocol.coordinator.coordinator import Coordinator
 from ckpt_service.rank.connections.session import Session
+from ckpt_service.rank.control.boundaries import Boundaries
 from ckpt_service.rank.saving.save_job import SaveJob
 from ckpt_service.rank.saving.states import Notice
 
@@ -16,15 +16,12 @@ MAX_UNSETTLED = 4
 
 
 class RecentSaves:
-    """Holds the newest durable saves, and the failures that still matter.
+    """Holds the newest durable saves, and the failures that still matter."""
 
-    `interrupt` raises an error at this rank's next boundary, for when the ranks cannot agree on one.
-    """
-
-    def __init__(self, session: Session, interrupt: Callable[[CheckpointError], None]) -> None:
+    def __init__(self, session: Session, boundaries: Boundaries) -> None:
         self._session = session
         self._settings = session.settings
-        self._interrupt = interrupt
+        self._boundaries = boundaries
         self.jobs: list[SaveJob] = []
 
     @property
@@ -89,7 +86,7 @@ class RecentSaves:
                 session.await_service()
                 session.coordinator.call(Coordinator.raise_on_all_ranks, error)
             except ServiceError:
-                self._interrupt(error)
+                self._boundaries.interrupt(error)  # since the ranks can agree on no boundary
 
     def unheard_failure(self) -> CheckpointError | None:
         """Once all have settled, give the first failure that nobody has heard of and no later save has made up for.
@@ -118,8 +115,11 @@ class RecentSaves:
     def _streak(self, jobs: list[SaveJob]) -> list[CheckpointError]:
         """List the failures since the last good commit among `jobs`, if they are too many."""
         errors: list[CheckpointError] = []
+        rolls_back = self._settings.rollback and self._boundaries.count  # which only `step` does
         for job in jobs:
-            failure = job.error or job.divergence
+            failure = job.error
+            if not (failure or rolls_back):
+                failure = job.divergence
             # A death is no sign that the next save will fail too, and a driver counts deaths itself.
             if failure and not (self._settings.is_supervised and isinstance(failure, ServiceError)):
                 errors.append(failure)

@@ -56,7 +56,7 @@ class Saver:
         self._boundaries = boundaries
         self._spread = Spread(session.settings.schedule)
         self.last: SaveJob | None = None
-        self.recent = RecentSaves(session, boundaries.interrupt)
+        self.recent = RecentSaves(session, boundaries)
         self.held: Boundary | None = None  # the last boundary, while it may yet have to be saved
         self.is_fenced = is_fenced  # whether a framework calls `before_optimizer_step` itself
         self.updates = 0  # the calls of that

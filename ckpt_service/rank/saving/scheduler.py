@@ -27,6 +27,7 @@ log = logging.getLogger("ckpt_service")
 class _Owed(Enum):
     """Why a save that fell due has not been made."""
 
+    FIRST = "the first"  # of a job that rolls back, which has nothing to go back to yet
     DEFERRED = "deferred"  # until storage is free
     SPOILED = "spoiled by a write outside optimizer.step"
     POSTPONED = "postponed for gradient accumulation"
@@ -67,6 +68,10 @@ class Scheduler:
         self._halfway = (step + self._due) / 2
         self._snapshot_due = _next_multiple(step, self._schedule.memory_every_steps)
 
+    def save_first(self) -> None:
+        """Make a safety save at the next boundary."""
+        self._owed = _Owed.FIRST
+
     def at_boundary(
         self, step: int, metrics: Mapping[str, Any] | None, command: Command | None, wins: bool = False
     ) -> None:
@@ -88,6 +93,8 @@ class Scheduler:
         if not (is_due or self._owed or step >= self._snapshot_due):
             return
         origin = Origin.ASKED if wins else self._origin
+        if self._owed is _Owed.FIRST and not wins and step < self._due:
+            origin = Origin.SAFETY
         request = SaveRequest(
             step,
             self._kind,
@@ -171,7 +178,7 @@ class Scheduler:
         return job.changed_tensors is not None
 
     def _is_due(self, step: int, command: Command | None) -> bool:
-        if step >= self._due or self._owed in (_Owed.SPOILED, _Owed.POSTPONED):
+        if step >= self._due or self._owed in (_Owed.FIRST, _Owed.SPOILED, _Owed.POSTPONED):
             return True
         if command is None:
             return False

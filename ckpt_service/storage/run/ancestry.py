@@ -6,6 +6,7 @@ from collections.abc import Collection
 
 from ckpt_service.errors import DamageError
 from ckpt_service.format import Position
+from ckpt_service.storage.run.heads import Head
 from ckpt_service.storage.run.run import Attempt, Run
 
 
@@ -14,8 +15,9 @@ class Ancestry:
 
     def __init__(self, run: Run, attempts: Collection[Attempt]) -> None:
         self._attempts = {attempt.position: attempt for attempt in attempts}
+        self._heads = {position: _head(run, position) for position in run.heads.positions()}
         # None for a head that leads out of the run, or cannot be read.
-        self._targets = {position: _target(run, position) for position in run.heads.positions()}
+        self._targets = {position: _target(head) for position, head in self._heads.items()}
         self.parents: dict[Attempt, Attempt | None] = {}
         for position, before, _ in self._walk():
             if attempt := self._attempts.get(position):
@@ -40,7 +42,13 @@ class Ancestry:
             position
             for position, before, after in self._walk()
             if position in self._targets and before == after and position < newest_commit
+            if after is None or not self._says_more(position)
         ]
+
+    def _says_more(self, position: Position) -> bool:
+        """Whether a head matters to whoever comes back to a checkpoint before it, though it skips no folder."""
+        head = self._heads[position]
+        return head is not None and bool(head.skip or head.tries)
 
     def _walk(self) -> list[tuple[Position, object, object]]:
         """Each event in order, with what the run went on from before it and after it."""
@@ -59,11 +67,14 @@ class Ancestry:
         return events
 
 
-def _target(run: Run, position: Position) -> Position | None:
+def _head(run: Run, position: Position) -> Head | None:
     try:
-        target = run.heads.read(position)
+        return run.heads.read(position)
     except DamageError:
         return None
-    if not isinstance(target, Position):
+
+
+def _target(head: Head | None) -> Position | None:
+    if head is None or not isinstance(head.target, Position):
         return None
-    return target
+    return head.target

@@ -12,6 +12,7 @@ from ckpt_service.options import Best, Source, Step
 from ckpt_service.results import CheckpointInfo
 from ckpt_service.storage.run import pointers
 from ckpt_service.storage.run.drop_in import STOCK_METADATA, has_newer_stock
+from ckpt_service.storage.run.heads import Skip
 from ckpt_service.storage.run.run import Attempt, Run, read_manifest
 from ckpt_service.storage.run.standing import Standings, checkpoints_of, standing_of
 from ckpt_service.storage.stores import Location
@@ -49,6 +50,7 @@ class Candidate:
     is_ours: bool = True  # False if only its content can tell
     snapshot: Snapshot | None = None
     is_named: bool = True  # False if it stands for "the latest"
+    skip: Skip | None = None  # only the run's own job is given one
 
     def standing(self, check_finite: bool = True) -> CheckpointInfo | None:
         """Describe it, if it is a checkpoint of ours in storage and has a sound manifest."""

@@ -9,7 +9,7 @@ from ckpt_service.format import Manifest, Origin
 from ckpt_service.format.index import INDEX, MAX_INDEX_BYTES, base_in_index
 from ckpt_service.options import Keep
 from ckpt_service.results import CheckpointInfo
-from ckpt_service.storage.run import pointers
+from ckpt_service.storage.run import pointers, skips
 from ckpt_service.storage.run.ancestry import Ancestry
 from ckpt_service.storage.run.marks import IntentMarkers, Purpose
 from ckpt_service.storage.run.run import Attempt, Run
@@ -108,7 +108,10 @@ class Selection:
         released = ""
         if pointed:
             released = ", and Ray Train does not hold it"
-        return {item: going[item] + released for item in sorted(going.keys() - pointed - set(lineage[:1]))}
+        staying = pointed | set(lineage[:1])
+        if (skip := skips.since(run, self.last_good)) and isinstance(skip.place, Attempt):
+            staying.add(skip.place)  # the next job takes its place in the data from there
+        return {item: going[item] + released for item in sorted(going.keys() - staying)}
 
     def _unwanted(self, good: list[Attempt], lineage: list[Attempt]) -> dict[Attempt, str]:
         """Pick among the `good` checkpoints. `lineage` has those of them that lead to the present, newest first."""
@@ -117,7 +120,7 @@ class Selection:
         safety = {item for item in good if self.manifests[item].origin is Origin.SAFETY}
         ranked = lineage if self._drop_branches else good
         metrics = {item: self.manifests[item].metrics for item in ranked if item not in safety}
-        kept = {lineage[0], *self._branch_ends(good, lineage)}
+        kept = {lineage[0], *self._branch_ends(good, lineage), *self._for_a_rollback(lineage)}
         newest_safety = next((item for item in lineage[: keep.last or None] if item in safety), None)
         if keep.keeps_all:
             kept |= metrics.keys()
@@ -131,6 +134,14 @@ class Selection:
         kept |= self._marked_best(kept, good)
         reasons = {item: self._reason(item in current) for item in good if item not in kept}
         return reasons | dict.fromkeys(safety - kept, "it was only a safety save, and there are newer checkpoints")
+
+    def _for_a_rollback(self, lineage: list[Attempt]) -> list[Attempt]:
+        """Find the newest that no spike can have touched, and the one after it, which is the next to be trusted."""
+        baseline = self.manifests[lineage[0]].baseline
+        if baseline is None:
+            return []
+        trusted = [item for item in lineage if item.step <= baseline.trusted_step]
+        return trusted[:1] + [item for item in lineage if item.step > baseline.trusted_step][-1:]
 
     def _marked_best(self, kept: set[Attempt], good: list[Attempt]) -> set[Attempt]:
         """Find the best that leads to each one that stays. A job that goes on from there may end by loading it."""

@@ -193,7 +193,7 @@ class Run:
         for position in sorted(history, reverse=True):
             if limit is not None and position > limit:
                 continue
-            event = history[position] or self.heads.read(position)
+            event = history[position] or self.heads.read(position).target
             if isinstance(event, Position):
                 limit = event
                 continue

@@ -12,8 +12,8 @@ from ckpt_service.format import MANIFEST, Manifest, Position
 from ckpt_service.format.envelope import natural, parsing, seal, unseal
 from ckpt_service.format.index import INDEX, MAX_INDEX_BYTES
 from ckpt_service.format.manifest import Base
-from ckpt_service.options import Source
 from ckpt_service.storage.run import bids, litter, pointers
+from ckpt_service.storage.run.heads import Head
 from ckpt_service.storage.run.marks import IntentMarkers, Purpose
 from ckpt_service.storage.run.run import Attempt, Run, read_base
 from ckpt_service.storage.stores import Folder, no_conditional_write
@@ -132,10 +132,10 @@ class Writer:
             return cause
         return error
 
-    def record_head(self, target: Position | Source, position: Position) -> None:
+    def record_head(self, head: Head, position: Position) -> None:
         """Durably note that the run goes on from one of its checkpoints or snapshots, or from outside."""
         self.check()
-        self.run.heads.write(position, target)
+        self.run.heads.write(position, head)
         self.check()
 
     def abandon(self, attempt: Attempt) -> None:

@@ -33,8 +33,9 @@ class InPlaceRestore(BaseRestore):
         rank: int,
         world_size: int,
         buffers: str | None = None,
+        skipped: Collection[str] = (),
     ) -> None:
-        plan = RestorePlan(saved, rank, world_size, strict, buffers)
+        plan = RestorePlan(saved, rank, world_size, strict, buffers, skipped)
         super().__init__(plan, state, only)
         self.leftovers = plan.leftovers
         with self._abandoning_on_error(), torch.no_grad():

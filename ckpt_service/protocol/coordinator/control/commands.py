@@ -84,8 +84,10 @@ class Commands:
         command = Command(action, kind, is_revocable=True)
         return await self._in_turn(command, self._save_after_others, timeout_s)
 
-    async def restore(self, source: Source | None, step: Step, timeout_s: float) -> Restored:
-        command = Command(Action.RESTORE, source=source, step=step, is_revocable=True)
+    async def restore(
+        self, source: Source | None, step: Step, skip_data: tuple[str, ...], timeout_s: float
+    ) -> Restored:
+        command = Command(Action.RESTORE, source=source, step=step, skip_data=skip_data, is_revocable=True)
         return await self._in_turn(command, self._request, timeout_s)
 
     def stop(self, signal: int | None) -> None:
@@ -199,7 +201,7 @@ class Commands:
 
     def _snapshot_failed(self, error: CheckpointError) -> None:
         self.last_error = str(error)
-        if isinstance(error, DivergedError):
+        if isinstance(error, DivergedError) and not self._settings.rollback:
             self._save_soon()  # which is kept for the post-mortem, and counts towards max_failures
         if isinstance(error, BudgetError):
             self.raise_on_all_ranks(error)

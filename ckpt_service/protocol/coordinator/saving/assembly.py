@@ -42,6 +42,7 @@ def assemble(
         base,
         diverged=diverged,
         origin=request.origin,
+        baseline=request.baseline,
     )
 
 

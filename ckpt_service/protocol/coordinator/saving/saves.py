@@ -9,6 +9,7 @@ from dataclasses import replace
 from ckpt_service.errors import CheckpointError, DamageError, DivergedError, ServiceError, StorageError, divergence
 from ckpt_service.format import Position
 from ckpt_service.format.index import INDEX, MAX_INDEX_BYTES, Index
+from ckpt_service.format.manifest import Baseline
 from ckpt_service.protocol import Patience, Settings, Transport, now
 from ckpt_service.protocol.coordinator.barriers import common_error
 from ckpt_service.protocol.coordinator.generation import Generation
@@ -21,7 +22,8 @@ from ckpt_service.protocol.coordinator.saving.tier_save import TierSave
 from ckpt_service.protocol.messages.job import Departure, LineageState
 from ckpt_service.protocol.messages.saving import ReplicaAssignment, SaveRequest, Ticket, Tier
 from ckpt_service.results import CheckpointInfo
-from ckpt_service.storage.run import Attempt, Run, Snapshot, Standings, Writer, drop_in
+from ckpt_service.storage.run import Attempt, Run, Snapshot, Standings, Writer, drop_in, skips
+from ckpt_service.storage.run.heads import Head, Skip
 from ckpt_service.storage.stores.location import Location
 
 # What was asked, the tier, and how it ended there: None if it was deferred.
@@ -58,16 +60,18 @@ class Saves:
         # The snapshots that lead to the present are those with a sequence past the floor, and the head's own.
         self._floor = 0
         self._head_snapshot: Position | None = None
+        self._head_skip: Skip | None = None
         if lineage:
             self._floor = lineage.floor
             self._head_snapshot = lineage.base
+            self._head_skip = lineage.skip
         self._origins: dict[Position, Position] = {}  # of checkpoints that are made from snapshots
         self._survey: tuple[Position, asyncio.Future[list[Snapshot]]] | None = None
         self.last_began = now()
 
     @property
     def lineage(self) -> LineageState:
-        return LineageState(self.writer.claim, self.writer.sequence, self._floor, self._head_snapshot)
+        return LineageState(self.writer.claim, self.writer.sequence, self._floor, self._head_snapshot, self._head_skip)
 
     async def move_to(self, location: Location, overwrite: bool) -> "Saves":
         """Wait for these saves to end, and take the run at `location` over for those that follow."""
@@ -81,11 +85,18 @@ class Saves:
         writer.sequence = self.writer.sequence  # the keepers know a save by its position
         return Saves(writer, None, settings, self._patience, self._transport, self._journal, self._listener)
 
-    def moved_head(self, target: Position | None) -> None:
-        """Note that a head was recorded. Of the snapshots before it, only its target leads to the present."""
+    async def move_head(self, head: Head) -> None:
+        """Record it. Of the snapshots before it, only its target then leads to the present."""
+        await self._record(head)
         self._floor = self.writer.sequence
-        self._head_snapshot = target
+        self._head_snapshot = head.target if isinstance(head.target, Position) else None
         self.last_began = now()
+
+    def skip_for(self, snapshot: Snapshot) -> Skip | None:
+        """Say which keys do not go back with a snapshot that is current, with no need of storage."""
+        if snapshot.attempt.position == self._head_snapshot:
+            return self._head_skip
+        return None
 
     def is_current(self, snapshot: Snapshot) -> bool:
         position = snapshot.attempt.position
@@ -112,6 +123,7 @@ class Saves:
         request = payloads[0]
         if errors or not isinstance(request, SaveRequest):
             raise common_error(errors, generation.world_size)
+        request = replace(request, baseline=_baseline_of(payloads))
         plan = await generation.plan(request.kind)
         in_memory = self._settings.has_memory_tier and await self.snapshots.is_free(patient=not request.scheduled)
         durable = request.durable and (not request.scheduled or request.wins or await self.has_caught_up())
@@ -182,10 +194,19 @@ class Saves:
             return None  # training has gone on meanwhile
         attempt = Attempt(self.writer.next_position(), manifest.step)
         self._origins = {attempt.position: position}
+        if skip := self.skip_for(found):
+            await self._record(await asyncio.to_thread(skips.head_with, self.writer.run, attempt.position, skip))
         request = SaveRequest(manifest.step, manifest.kind, metrics=manifest.metrics)
         save = TierSave(attempt, request, SavePlan(b"", [], [], manifest.nbytes), [], -1)
         self.commits.begin(save, self.snapshots.upload(found, attempt))
         return await save.outcome()
+
+    async def _record(self, head: Head) -> None:
+        position = self.writer.next_position()
+        await asyncio.to_thread(self.writer.record_head, head, position)
+        self._head_skip = head.skip
+        if head.skip and head.values:
+            self._head_skip = head.skip._replace(place=position)
 
     def _first_usable(self, snapshots: list[Snapshot]) -> Snapshot | None:
         return next((item for item in snapshots if self.is_current(item) and not item.lost), None)
@@ -217,6 +238,13 @@ class Saves:
             self._floor = position.sequence - 1
             self._head_snapshot = self._origins.get(position)
         self._listener(save.request, Tier.STORAGE, save.result)
+
+
+def _baseline_of(payloads: list[SaveRequest | CheckpointError]) -> Baseline | None:
+    """Take that of the lowest rank that has the metric. Until one has, all have the one that was restored."""
+    requests = [item for item in payloads if isinstance(item, SaveRequest)]
+    judges = (request for request in requests if request.progress and request.progress.has_metric)
+    return next(judges, requests[0]).baseline
 
 
 def _stored_index(run: Run) -> Index | None:
