@@ -1,6 +1,6 @@
 """Loss curves of a small language model, with and without poisoned batches, for spikes.py to judge.
 
-python benchmarks/loss_curves.py curves.jsonl --seeds 4 --processes 16
+python benchmarks/loss_curves.py curves.jsonl --first-seed 100 --processes 12
 
 A transformer of 3 million parameters learns Python's standard library byte by byte. Now and then a copy of the run is
 given a burst of poisoned batches and trains on. Its loss on held-out text, beside that of the clean run at the same
@@ -25,7 +25,12 @@ WIDTH = 256
 WARM_UP_STEPS = 200
 # A poisoned copy trains for this many steps, which include its burst.
 EPISODE_STEPS = 50
-POISONS = list(itertools.product(["random bytes", "one byte"], [1, 2, 4, 16]))
+# Each has a kind of text, a number of batches, and a factor for their updates. Adam bounds the harm of bad text alone,
+# so some take a step that is too long, as an unstable run does.
+POISONS = [
+    *itertools.product(["random bytes", "one byte"], [1, 4, 16], [1]),
+    *itertools.product(["random bytes", "sound"], [1], [10, 30, 100]),
+]
 RECIPES = [
     {"batch": batch, "rate": rate, "clips": clips, "shuffles": shuffles}
     for batch, (rate, clips), shuffles in itertools.product(
@@ -56,9 +61,9 @@ class Training:
         self.model = Model().to(device)
         self.optimizer = torch.optim.AdamW(self.model.parameters(), betas=(0.9, 0.95), fused=True)
 
-    def step(self, number, batch):
+    def step(self, number, batch, overshoot=1):
         decay = 0.55 + 0.45 * math.cos(math.pi * number / self.steps)
-        self.optimizer.param_groups[0]["lr"] = self.recipe["rate"] * min(number / WARM_UP_STEPS, decay)
+        self.optimizer.param_groups[0]["lr"] = overshoot * self.recipe["rate"] * min(number / WARM_UP_STEPS, decay)
         loss = self.model(batch)
         loss.backward()
         if self.recipe["clips"]:
@@ -82,6 +87,8 @@ def library(seed, device):
 
 
 def poisoned(batch, kind):
+    if kind == "sound":
+        return batch
     if kind == "random bytes":
         return torch.randint_like(batch, 256)
     return torch.full_like(batch, 255)
@@ -108,15 +115,17 @@ def curves(seed, recipe, steps, device):
     episodes = {}
     for number in range(1, steps + 1):
         if number in poisons:
-            kind, burst = poisons[number]
+            kind, burst, overshoot = poisons[number]
             branch = copy.deepcopy(training)
             batches = [batch_at(number + later) for later in range(EPISODE_STEPS)]
             batches[:burst] = [poisoned(batch, kind) for batch in batches[:burst]]
-            branch_losses = [branch.step(number + later, batch) for later, batch in enumerate(batches)]
+            branch_losses = [branch.step(number, batches[0], overshoot)]
+            branch_losses += [branch.step(number + later, batches[later]) for later in range(1, EPISODE_STEPS)]
             episodes[number] = {
                 "start": number,
                 "kind": kind,
                 "burst": burst,
+                "overshoot": overshoot,
                 "losses": torch.stack(branch_losses).tolist(),
                 "held_out": branch.held_out_loss(held_out),
             }
@@ -129,12 +138,13 @@ def curves(seed, recipe, steps, device):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("out", type=Path)
-    parser.add_argument("--seeds", type=int, default=4, help="runs of each recipe")
+    parser.add_argument("--seeds", type=int, default=2, help="runs of each recipe")
+    parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--steps", type=int, default=2000)
     parser.add_argument("--processes", type=int, default=1)
     args = parser.parse_args()
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    runs = [(seed, recipe, args.steps, device) for seed, recipe in enumerate(RECIPES * args.seeds)]
+    runs = [(seed, recipe, args.steps, device) for seed, recipe in enumerate(RECIPES * args.seeds, args.first_seed)]
     with multiprocessing.get_context("spawn").Pool(args.processes) as pool, args.out.open("w") as out:
         for pending in [pool.apply_async(curves, run) for run in runs]:
             print(json.dumps(pending.get()), file=out, flush=True)

@@ -225,7 +225,7 @@ class Rollback:
     metric: str | None = None
     max_tries: int = 3
     _: KW_ONLY
-    threshold: float = 6
+    threshold: float = 8
     patience: int = 8
 
     def __post_init__(self) -> None:

@@ -142,8 +142,11 @@ class Offers:
         if saves:
             await saves.commits.await_commits_and_deletions()
         found = self._find({snapshot.attempt: snapshot for snapshot in snapshots})
-        while candidate := await asyncio.to_thread(lambda: next(found, None)):
-            yield await asyncio.to_thread(self._with_skip, candidate)
+        while candidate := await asyncio.to_thread(self._take, found):
+            yield candidate
+
+    def _take(self, found: Iterator[Candidate]) -> Candidate | None:
+        return next(map(self._with_skip, found), None)
 
     def _find(self, snapshots: dict[Attempt, Snapshot]) -> Iterator[Candidate]:
         request = self._request
