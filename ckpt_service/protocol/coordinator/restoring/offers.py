@@ -136,17 +136,14 @@ class Offers:
                     self.notes.append(f"fell back, since the snapshot of {loss}")
                 else:
                     snapshots.remove(snapshot)
-                    candidate = choice.in_run(location, self._run, snapshot.attempt, snapshot)
-                    yield replace(candidate, skip=saves.skip_for(snapshot))
+                    in_memory = choice.in_run(location, self._run, snapshot.attempt, snapshot)
+                    yield replace(in_memory, skip=saves.skip_for(snapshot))
             self.needs_head = True
         if saves:
             await saves.commits.await_commits_and_deletions()
         found = self._find({snapshot.attempt: snapshot for snapshot in snapshots})
-        while candidate := await asyncio.to_thread(self._take, found):
-            yield candidate
-
-    def _take(self, found: Iterator[Candidate]) -> Candidate | None:
-        return next(map(self._with_skip, found), None)
+        while candidate := await asyncio.to_thread(next, found, None):
+            yield await asyncio.to_thread(self._with_skip, candidate)
 
     def _find(self, snapshots: dict[Attempt, Snapshot]) -> Iterator[Candidate]:
         request = self._request
