@@ -69,10 +69,29 @@ class PluginHooks(Hooks):
             if self._warnings[key] and rank == 0:
                 log.warning("%s has no %s, so %s", saved.path, key, self._warnings[key])
 
-    def watch_for_changes(self, rank: RankHandle, with_settings: bool) -> Callable[[], bool]:
-        """Give a function that says whether the model or the optimizers have changed since this call."""
+    def undo_changes(
+        self,
+        rank: RankHandle,
+        step: int,
+        call: Callable[[], None],
+        with_settings: bool,
+        on_any_rank: Callable[[bool], bool],
+    ) -> bool:
+        """Call the hooks for the start of training or of an epoch, which have had their turn before `step` was saved.
+
+        If they change the model or the optimizers, this restores that step once more, and returns True.
+        """
         before = self._fingerprint(rank, with_settings)
-        return lambda: self._fingerprint(rank, with_settings) != before
+        call()
+        if not on_any_rank(self._fingerprint(rank, with_settings) != before):
+            return False
+        restored = rank.restore()
+        if restored.step != step:
+            raise CheckpointError(
+                f"step {step} was restored, but could not be read once more. Start the job again, and it goes on from "
+                f"step {restored.step}"
+            )
+        return True
 
     def _fingerprint(self, rank: RankHandle, with_settings: bool) -> list[Any]:
         assert self._structure
@@ -97,16 +116,6 @@ def open_rank(
     except TypeError as error:
         raise CheckpointError(f"the options must be those of Checkpointer: {error}") from None
     return RankHandle.join(default_transport(), replace(settings, **more), state, init_from, group, hooks)
-
-
-def restore_again(rank: RankHandle, step: int) -> None:
-    """Undo what hooks have changed on being called a second time, for the start of training or of an epoch."""
-    restored = rank.restore()
-    if restored.step != step:
-        raise CheckpointError(
-            f"step {step} was restored, but could not be read once more. Start the job again, and it goes on from "
-            f"step {restored.step}"
-        )
 
 
 def require(owner: object, framework: str, *names: str) -> None:

@@ -8,10 +8,11 @@ what no checkpoint has. If they change what it has, that is restored once more.
 """
 
 import copy
+import functools
 import logging
 import os
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
@@ -23,7 +24,7 @@ from ckpt_service.errors import CheckpointError, is_failure
 from ckpt_service.integrations.lightning import callbacks, slurm
 from ckpt_service.integrations.lightning.records import Entries, Records
 from ckpt_service.integrations.patching import wrapped
-from ckpt_service.integrations.plugin import Accessors, PluginHooks, loop_state, open_rank, require, restore_again
+from ckpt_service.integrations.plugin import Accessors, PluginHooks, loop_state, open_rank, require
 from ckpt_service.integrations.structure import Structure
 from ckpt_service.options import SIGNALS, signal_numbers
 from ckpt_service.state import random_states
@@ -147,28 +148,27 @@ class Fit:
     def _has_ended(self) -> bool:
         return self._trainer.should_stop or 0 <= self._trainer.max_steps <= self._trainer.global_step
 
-    @contextmanager
-    def _undoing(self, hook: str, with_settings: bool) -> Iterator[None]:
-        """Undo what the user's hooks change in the block, since the checkpoint has it already."""
+    def _call_again(self, hook: str, call: Callable[[], None], with_settings: bool) -> None:
+        """Undo what the user's hooks change in the call, since the checkpoint has it already."""
         trainer = self._trainer
         restored = self._restored
+        assert restored
         if not callbacks.may_write_in(hook, trainer):
-            yield
+            call()
             return
-        step = trainer.global_step
-        has_changed = self._hooks.watch_for_changes(self._rank, with_settings)
-        yield
-        self._list_optimizers()
-        if trainer.strategy.reduce_boolean_decision(has_changed(), all=False):
-            self._restored = None
-            restore_again(self._rank, step)
-            assert restored
+
+        def call_hooks() -> None:
+            call()
+            self._list_optimizers()
+
+        self._restored = None
+        on_any_rank = functools.partial(trainer.strategy.reduce_boolean_decision, all=False)
+        if self._hooks.undo_changes(self._rank, trainer.global_step, call_hooks, with_settings, on_any_rank):
             restored.shared = self._arriving().shared
-            self._restored = restored
+        self._restored = restored
 
     def _start_again(self, start: Callable[[], None]) -> None:
-        with self._undoing("on_train_start", with_settings=False):  # it may set a new learning rate on purpose
-            start()
+        self._call_again("on_train_start", start, with_settings=False)  # it may set a new learning rate on purpose
 
     def _run_again(self, run: Callable[[], None]) -> None:
         """A job that had made its last save may not have got to the hooks at the end, so those run again."""
@@ -183,8 +183,7 @@ class Fit:
         restored = self._restored
         is_mid_epoch = restored.own["is_mid_epoch"]
         if is_mid_epoch:
-            with self._undoing("on_train_epoch_start", with_settings=True):
-                start_epoch()
+            self._call_again("on_train_epoch_start", start_epoch, with_settings=True)
             self._records.take_up_again(restored.own, restored.shared)
         random_states.put_back(restored.random_states)
         self._records.go_on(restored.own)

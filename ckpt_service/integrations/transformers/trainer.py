@@ -5,34 +5,25 @@ has an optimizer. The plan must come from the very checkpoint that is restored, 
 Stock Trainer is never told of a resume: what is left of an epoch is given to it as a shorter one.
 """
 
-import json
 import logging
 import os
 import sys
-import tempfile
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from pathlib import Path
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
-import torch
 import transformers
-from torch.optim.lr_scheduler import LambdaLR
-from transformers.trainer_callback import TrainerControl
 from transformers.trainer_utils import has_length
 
 from ckpt_service.errors import CheckpointError, is_failure
 from ckpt_service.integrations.patching import replaced, wrapped
-from ckpt_service.integrations.places.prepared import UNREAD
-from ckpt_service.integrations.plugin import loop_state, open_rank, require, restore_again
-from ckpt_service.integrations.transformers import best, callbacks, sources, trl
+from ckpt_service.integrations.plugin import open_rank, require
+from ckpt_service.integrations.transformers import best, callbacks, sources
 from ckpt_service.integrations.transformers.epochs import Epochs, Sizes, Stage
-from ckpt_service.integrations.transformers.evaluation import EvaluationLoaders
-from ckpt_service.integrations.transformers.state import TrainerHooks
+from ckpt_service.integrations.transformers.resume import Resume
 from ckpt_service.options import Schedule
 from ckpt_service.rank.checkpointer import Checkpointer
 from ckpt_service.rank.handle import RankHandle
-from ckpt_service.state import random_states
 from ckpt_service.storage.run import RUN_FOLDER, Run
 
 log = logging.getLogger("ckpt_service")
@@ -62,10 +53,8 @@ class TrainerMixin(_Base):
     """
 
     control: Any
-    lr_scheduler: Any
     _train_batch_size: int
     _start: sources.Start
-    _saved: dict[str, Any] | None  # the records of a restore, until the first step after it
 
     def __init__(
         self,
@@ -110,21 +99,20 @@ class TrainerMixin(_Base):
 
     def set_initial_training_values(self, args: Any, dataloader: Any) -> tuple[Any, ...]:
         epochs, *values, max_steps = super().set_initial_training_values(args, dataloader)
-        self._totals = epochs, max_steps  # for a run that has had the present sizes throughout
         self._patches.close()
         self._close(failing=True)  # auto_find_batch_size starts again
         self._epochs = Epochs(dataloader, self._sizes(dataloader, epoch_batches=values[-1]))
-        self._evaluation_loaders = EvaluationLoaders(self._patches)
         self._prepared = super()._prepare_for_training(max_steps, dataloader, self._start.stock_folder)
-        self._hooks = TrainerHooks(self, loop_state(self._records, self._on_records))
-        self._saved = None
-        self._rank = open_rank(self._url, self._hooks.state, self._options(), self._hooks)
+        self._resume = Resume(self, self._epochs, (epochs, max_steps), self._patches)
+        hooks = self._resume.hooks
+        self._rank = open_rank(self._url, hooks.state, self._options(), hooks)
         self._settings = self._rank.settings
         self._rank.restore(self._start.path)
         self._start = self._start._replace(path=None)  # a second try goes on from the latest
         self._is_told_to_stop = False
-        if self._saved:
-            epochs, max_steps = self._replan(self._saved)
+        if self._resume.saved:
+            self._resume.replan()
+        epochs, max_steps = self._resume.totals
         for name in ("on_train_begin", "on_step_end", "on_epoch_begin", "on_epoch_end"):
             self._patches.enter_context(wrapped(self.callback_handler, name, getattr(self, f"_{name}")))
         return epochs, *values, max_steps
@@ -136,46 +124,13 @@ class TrainerMixin(_Base):
             batch_samples = self._train_batch_size
         return Sizes(self.args.world_size, batch_samples, step_batches, epoch_batches, has_length(loader))
 
-    def _replan(self, saved: dict[str, Any]) -> tuple[int, int]:
-        """Go to a restored place in the data. Returns the totals of epochs and steps, which the schedule follows."""
-        saved["random_states"] = random_states.capture()
-        if self.args.ignore_data_skip and saved.get("stage") != Stage.DRAINED:
-            saved |= {"samples": 0, "stage": Stage.NEW, "place": UNREAD, "sizes": self._epochs.sizes}
-        self._epochs.load_state_dict(saved, saved["step"])
-        self._evaluation_loaders.load_state_dict(saved.get("evaluation", {}))
-        epochs, max_steps = self._epochs.plan(*self._totals, is_by_steps=self.args.max_steps > 0)
-        if self._created_lr_scheduler and isinstance(self.lr_scheduler, LambdaLR):
-            self._stretch_schedule(max_steps, is_changed=max_steps != json.loads(saved["state"])["max_steps"])
-        return epochs, max_steps
+    def _init_training_state(self, _steps: int, epoch_steps: int, epochs: int, _: Any, trial: Any) -> tuple[int, int]:
+        stock = super()._init_training_state
 
-    def _stretch_schedule(self, max_steps: int, is_changed: bool) -> None:
-        scheduler = self.lr_scheduler
-        groups = self.optimizer.param_groups
-        rates = [group["lr"] for group in groups]
-        with replaced(self, lr_scheduler=None):
-            self.create_scheduler(max_steps)
-            scheduler.lr_lambdas = self.lr_scheduler.lr_lambdas
-        if is_changed:
-            pairs = zip(scheduler.base_lrs, scheduler.lr_lambdas, strict=True)
-            rates = [base * factor(scheduler.last_epoch) for base, factor in pairs]
-            scheduler._last_lr = rates
-        for group, rate in zip(groups, rates, strict=True):
-            group["lr"] = rate
+        def init_state(epochs: int, max_steps: int, folder: str | None) -> tuple[int, int]:
+            return stock(max_steps, epoch_steps, epochs, folder, trial)
 
-    def _init_training_state(
-        self, max_steps: int, epoch_steps: int, epochs: int, _: Any, trial: Any
-    ) -> tuple[int, int]:
-        self._trial_to_resume = trial
-        self._has_stopped = False
-        self._best: best.Best | None = None
-        if self._saved:
-            self._take_up(self._saved, epochs, max_steps)
-        else:
-            epoch, batches = super()._init_training_state(
-                max_steps, epoch_steps, epochs, self._start.stock_folder, trial
-            )
-            if self._start.stock_folder:
-                self._take_over(self._start.stock_folder, epoch, batches)
+        self._resume.start(init_state, self._start.stock_folder)
         if self._is_finished():
             return epochs, 0
         return self._epochs.number, 0
@@ -183,71 +138,20 @@ class TrainerMixin(_Base):
     def _prepare_for_training(self, *_: Any) -> Any:
         return self._prepared
 
-    def _take_over(self, folder: str, epoch: int, batches: int) -> None:
-        step = self.state.global_step
-        place = {"epoch": epoch, "samples": batches * self._epochs.sizes.batch_samples}
-        self._epochs.load_state_dict(
-            place, epoch * self._epochs.sizes.epoch_steps + self._epochs.sizes.steps_for(batches)
-        )
-        self._load_rng_state(folder)
-        self._saved = {"loss": 0, "logged_step": step, "flos": 0, "random_states": random_states.capture()}
-        self._has_stopped = step >= self.state.max_steps
-        self._best = best.in_records({}, self.state.best_model_checkpoint)
-
-    def _take_up(self, saved: dict[str, Any], epochs: int, max_steps: int) -> None:
-        """Have stock Trainer load its state from the records."""
-        fields = json.loads(saved["state"])
-        with tempfile.TemporaryDirectory() as folder:
-            Path(folder, sources.STATE_FILE).write_text(json.dumps(fields | {"best_model_checkpoint": None}), "utf-8")
-            super()._init_training_state(
-                max_steps, self._epochs.sizes.epoch_steps, epochs, folder, self._trial_to_resume
-            )
-        self.control = TrainerControl()
-        self.state.train_batch_size = self._train_batch_size
-        callbacks.put_back(self.callback_handler.callbacks, self.state.stateful_callbacks)
-        is_stopped_early = saved.get("is_stopping") and callbacks.is_out_of_patience(self.callback_handler.callbacks)
-        self._has_stopped = bool(is_stopped_early) or self.state.global_step >= max_steps
-        self._best = best.in_records(saved, fields["best_model_checkpoint"])
-        if self._best and self._hooks.other_source:
-            self._best = best.beside(self._best, self._hooks.other_source, self._storage_options, self.args)
-        if saved.get("sizes") == list(self._epochs.sizes):
-            self.__dict__.update(saved["completions"])
-
     def _on_train_begin(self, call: Callable[..., Any], *args: Any) -> Any:
-        with self._undoing("on_train_begin", with_settings=False):  # it may set a new learning rate on purpose
-            control = call(*args)
-        self._put_back()
-        return control
+        self._call_again("on_train_begin", call, args, with_settings=False)  # it may set a new learning rate on purpose
+        self._resume.put_back()
+        return self.control
 
-    @contextmanager
-    def _undoing(self, hook: str, with_settings: bool) -> Iterator[None]:
-        """After a restore, undo what the user's callbacks change in the block, since the checkpoint has it already."""
-        rank = self._rank
-        saved = self._saved
-        if not (rank and saved and "state" in saved and callbacks.has_own(self.callback_handler.callbacks, hook)):
-            yield
-            return
-        has_changed = self._hooks.watch_for_changes(rank, with_settings)
-        yield
-        is_changed = torch.tensor([has_changed()], device=self.args.device)
-        if self.accelerator.reduce(is_changed.int()).item():
-            restore_again(rank, saved["step"])
-            self._replan(self._saved or saved)
-        else:
-            self._epochs.load_state_dict(saved, saved["step"])
+    def _call_again(self, hook: str, call: Callable[..., Any], args: tuple[Any, ...], with_settings: bool) -> None:
+        def tell() -> None:
+            self.control = call(*args)
 
-    def _put_back(self) -> None:
-        """Undo what the callbacks have done on being told again that training or an epoch begins."""
-        if saved := self._saved:
-            self._total_loss_scalar += self._tr_loss.item() - saved["loss"]
-            self._tr_loss.fill_(saved["loss"])
-            self._globalstep_last_logged = saved["logged_step"]
-            self.current_flos = saved["flos"]
-            callbacks.put_back(self.callback_handler.callbacks, self.state.stateful_callbacks)
-            random_states.put_back(saved["random_states"])
+        assert self._rank
+        self._resume.call_again(self._rank, hook, tell, with_settings)
 
     def _evaluate(self, *args: Any, **kwargs: Any) -> Any:
-        if self._saved:
+        if self._rank and self._resume.saved:
             return {}  # eval_on_start is for the start of the run
         return super()._evaluate(*args, **kwargs)
 
@@ -255,7 +159,7 @@ class TrainerMixin(_Base):
         loader = super().get_eval_dataloader(eval_dataset)
         if self._rank and self.args.dataloader_persistent_workers:
             name = eval_dataset if isinstance(eval_dataset, str) else "eval"
-            self._evaluation_loaders.watch(name, loader)
+            self._resume.evaluation_loaders.watch(name, loader)
         return loader
 
     # Training
@@ -263,7 +167,7 @@ class TrainerMixin(_Base):
     def _is_finished(self) -> bool:
         if self._epochs.number >= self.state.num_train_epochs:
             return True
-        return self._has_stopped and self._epochs.stage in (Stage.NEW, Stage.INTERRUPTED)
+        return self._resume.has_stopped and self._epochs.stage in (Stage.NEW, Stage.INTERRUPTED)
 
     def _run_epoch(self, **arguments: Any) -> None:
         """Run all the epochs that are left. An operator's restore may change which those are."""
@@ -274,9 +178,7 @@ class TrainerMixin(_Base):
                 if self.control.should_training_stop:
                     return
             except _Rewound:
-                assert self._saved
-                self._take_up(self._saved, *self._replan(self._saved))
-                self._put_back()
+                self._resume.rewind()
             if self._is_finished():
                 self.control.should_training_stop = True
                 return
@@ -284,16 +186,13 @@ class TrainerMixin(_Base):
 
     def _run_rest_of_epoch(self, arguments: dict[str, Any]) -> None:
         epochs = self._epochs
-        saved = self._saved or {}
-        if epochs.stage is not Stage.NEW:
-            self._put_back()
-        self._saved = None
+        self._resume.go_on()
         self._last_step = self.state.global_step
         self._taken_at_start = epochs.reading.taken
         self._taken_at_step = self._taken_at_start
         batches = epochs.batches_left
-        if epochs.stage is not Stage.NEW and (self._has_stopped or not batches):
-            self._end_epoch(arguments, saved.get("learning_rate"))
+        if epochs.stage is not Stage.NEW and (self._resume.has_stopped or not batches):
+            self._end_epoch(arguments)
             return
         epochs.stage = Stage.OPEN
         rest = {
@@ -305,13 +204,13 @@ class TrainerMixin(_Base):
         }
         super()._run_epoch(**arguments | rest)
 
-    def _end_epoch(self, arguments: dict[str, Any], learning_rate: float | None) -> None:
+    def _end_epoch(self, arguments: dict[str, Any]) -> None:
         """End an epoch that has no batch left, which stock Trainer would take for an empty dataset."""
-        self.control.should_training_stop = self._has_stopped
+        self.control.should_training_stop = self._resume.has_stopped
         self.control = self.callback_handler.on_epoch_end(self.args, self.state, self.control)
         passed = {name: arguments[name] for name in ("model", "trial", "ignore_keys_for_eval", "start_time")}
         self._maybe_log_save_evaluate(
-            self._tr_loss, None, epoch=self._epochs.number, learning_rate=learning_rate, **passed
+            self._tr_loss, None, epoch=self._epochs.number, learning_rate=self._resume.learning_rate, **passed
         )
 
     def _on_step_end(self, call: Callable[..., Any], *args: Any) -> Any:
@@ -324,12 +223,15 @@ class TrainerMixin(_Base):
             self._rank.fence()  # it may change the weights
         if self._epochs.stage is Stage.NEW:
             return call(*args)
-        with self._undoing("on_epoch_begin", with_settings=True), replaced(self.state, epoch=self._epochs.number):
-            return call(*args)
+        with replaced(self.state, epoch=self._epochs.number):
+            self._call_again("on_epoch_begin", call, args, with_settings=True)
+        return self.control
 
     def _on_epoch_end(self, call: Callable[..., Any], *args: Any) -> Any:
         if self._epochs.reading.is_drained and self._epochs.reading.taken == self._taken_at_start > 0:
-            self.control.should_training_stop = self._has_stopped  # a loader with no length had just nothing left
+            self.control.should_training_stop = (
+                self._resume.has_stopped
+            )  # a loader with no length had just nothing left
         if self._rank and callbacks.has_own(self.callback_handler.callbacks, "on_epoch_end"):
             self._rank.fence()
         return call(*args)
@@ -342,7 +244,7 @@ class TrainerMixin(_Base):
         if self._is_told_to_stop:
             return  # an unbroken run would neither evaluate nor save here
         self._last_step = step
-        self._learning_rate = kwargs.get("learning_rate")
+        self._resume.learning_rate = kwargs.get("learning_rate")
         if not epochs.batches_left or self.control.should_epoch_stop:
             epochs.stage = Stage.DRAINED
         if is_after_epoch and self.control.should_training_stop and epochs.stage is Stage.OPEN:
@@ -355,7 +257,7 @@ class TrainerMixin(_Base):
         if is_after_epoch or rank is None:
             return
         rank.step(step)
-        if self._saved:
+        if self._resume.saved:
             raise _Rewound
         if rank.should_stop:
             self._is_told_to_stop = True
@@ -371,7 +273,7 @@ class TrainerMixin(_Base):
             return
         self.store_flos()
         if self.state.best_global_step == self.state.global_step:
-            self._best = best.Best(self.state.global_step, float(self.state.best_metric))
+            self._resume.best = best.Best(self.state.global_step, float(self.state.best_metric))
         self._rank.save(self.state.global_step, best.metrics_for(self.args, self.state), is_periodic=True)
         if callable(getattr(getattr(self.optimizer, "optimizer", None), "train", None)):
             self._rank.fence()  # a schedule-free optimizer swaps the weights before the next forward pass
@@ -379,12 +281,12 @@ class TrainerMixin(_Base):
     # Ending
 
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
-        self._saved = None
+        self._resume.saved = None
         self._close()
         self.state.best_model_checkpoint = None
-        if self._best:
+        if self._resume.best:
             run = Run(self._settings.location.open())
-            path = best.path_of(self._best, run, self._settings.check_finite, self.args, self.state)
+            path = best.path_of(self._resume.best, run, self._settings.check_finite, self.args, self.state)
             self.state.best_model_checkpoint = path
         with replaced(self.args, save_total_limit=None):  # it would look for the best among its own folders
             return super()._finalize_training(*args, **kwargs)
@@ -429,26 +331,6 @@ class TrainerMixin(_Base):
             "keep": best.keep_for(self.args),
             "incremental": is_peft,
         } | self.checkpoint_options
-
-    def _records(self) -> dict[str, Any]:
-        if not hasattr(self, "_last_step"):
-            return {}
-        stateful = callbacks.states_of([*self.callback_handler.callbacks, self.control])
-        return self._epochs.state_dict() | {
-            "state": json.dumps(vars(self.state) | {"stateful_callbacks": stateful}),
-            "step": self.state.global_step,
-            "is_stopping": self.control.should_training_stop,
-            "best": self._best and list(self._best),
-            "completions": trl.completions_of(self),
-            "evaluation": self._evaluation_loaders.state_dict(),
-            "loss": self._tr_loss.item(),  # since the last line of the log
-            "logged_step": self._globalstep_last_logged,
-            "learning_rate": self._learning_rate,
-            "flos": self.current_flos,
-        }
-
-    def _on_records(self, records: dict[str, Any]) -> None:
-        self._saved = records
 
 
 class Trainer(TrainerMixin, transformers.Trainer):

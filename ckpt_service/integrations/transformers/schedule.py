@@ -1,0 +1,25 @@
+"""The learning rate of a Trainer whose total of steps has been counted anew."""
+
+from typing import Any
+
+from torch.optim.lr_scheduler import LambdaLR
+
+from ckpt_service.integrations.patching import replaced
+
+
+def stretch_schedule(trainer: Any, max_steps: int, is_changed: bool) -> None:
+    """Have a restored schedule end at `max_steps`, if Trainer has made it. Unless that `is_changed`, the rates stay."""
+    scheduler = trainer.lr_scheduler
+    if not (trainer._created_lr_scheduler and isinstance(scheduler, LambdaLR)):
+        return
+    groups = trainer.optimizer.param_groups
+    rates = [group["lr"] for group in groups]
+    with replaced(trainer, lr_scheduler=None):
+        trainer.create_scheduler(max_steps)
+        scheduler.lr_lambdas = trainer.lr_scheduler.lr_lambdas
+    if is_changed:
+        pairs = zip(scheduler.base_lrs, scheduler.lr_lambdas, strict=True)
+        rates = [base * factor(scheduler.last_epoch) for base, factor in pairs]
+        scheduler._last_lr = rates
+    for group, rate in zip(groups, rates, strict=True):
+        group["lr"] = rate
