@@ -62,6 +62,8 @@ def measure(alarms, runs):
             kind = kind_of(episode)
             counts[kind] += 1
             counts[f"{kind} found"] += bool(found)
+            counts[f"{kind} {order}"] += 1
+            counts[f"{kind} {order} found"] += bool(found)
             counts["found"] += bool(found)
             counts["too late a target"] += bool(found) and found[0][1] >= start
     return counts
@@ -74,7 +76,7 @@ def main():
     default = Rollback()
     rules = {
         "defaults": ours(),
-        f"threshold={default.threshold - 1}": ours(threshold=default.threshold - 1),
+        f"threshold={default.threshold - 2}": ours(threshold=default.threshold - 2),
         f"threshold={default.threshold + 2}": ours(threshold=default.threshold + 2),
         f"patience={default.patience // 2}": ours(patience=default.patience // 2),
         f"patience={default.patience * 2}": ours(patience=default.patience * 2),
@@ -82,7 +84,8 @@ def main():
     }
     for name, alarms in rules.items():
         counts = measure(alarms, runs)
-        found = [f"{kind} {counts[f'{kind} found']}/{counts[kind]}" for kind in ("harmful", "slight", "absorbed")]
+        kinds = "harmful shuffled", "harmful in order", "slight", "absorbed"
+        found = [f"{kind} {counts[f'{kind} found']}/{counts[kind]}" for kind in kinds]
         false = [f"{counts[f'false {order}']}/{counts[f'steps {order}']} {order}" for order in ("shuffled", "in order")]
         print(
             f"{name}: alarms after bursts: {', '.join(found)}; in clean steps: {', '.join(false)}; "

@@ -10,7 +10,7 @@ import time
 import torch
 import torch.distributed as dist
 
-from ckpt_service import Checkpointer, Schedule
+from ckpt_service import Checkpointer, Rollback, Schedule
 
 
 def microseconds(call, calls):
@@ -24,20 +24,26 @@ def microseconds(call, calls):
     return statistics.median(batches)
 
 
-def main():
-    dist.init_process_group("gloo")
-    flag = torch.zeros(1)
+def step_microseconds(**options):
     metrics = {"loss": torch.ones(())}
     with tempfile.TemporaryDirectory() as folder:
         shared = [folder]
         dist.broadcast_object_list(shared)
         schedule = Schedule(every_steps=10**9, every_s=3600, memory_every_steps=10**9)
-        with Checkpointer(shared[0], {"model": torch.nn.Linear(8, 8)}, schedule=schedule) as ckpt:
-            ours = microseconds(lambda step: ckpt.step(step, metrics) and ckpt.should_stop, 50_000)
-            dist.barrier()
-            peer = microseconds(lambda _: dist.all_reduce(flag), 100)
+        with Checkpointer(shared[0], {"model": torch.nn.Linear(8, 8)}, schedule=schedule, **options) as ckpt:
+            return microseconds(lambda step: ckpt.step(step, metrics) and ckpt.should_stop, 50_000)
+
+
+def main():
+    dist.init_process_group("gloo")
+    flag = torch.zeros(1)
+    plain = step_microseconds()
+    watching = step_microseconds(rollback=Rollback(metric="loss"), on_hang="exit")
+    dist.barrier()
+    peer = microseconds(lambda _: dist.all_reduce(flag), 100)
     if dist.get_rank() == 0:
-        print(f"Checkpointer.step and should_stop: {ours:.2f} us; a gloo all-reduce of one flag: {peer:.0f} us")
+        print(f"Checkpointer.step and should_stop: {plain:.2f} us, and {watching:.2f} us while it watches for spikes")
+        print(f"A gloo all-reduce of one flag: {peer:.0f} us")
     dist.destroy_process_group()
 
 

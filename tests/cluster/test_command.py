@@ -31,11 +31,12 @@ class Count:
 
 
 @pytest.mark.slow
-def test_the_demo_resumes_on_three_workers_and_recovers_from_a_kill(tmp_path):
+def test_the_demo_resumes_on_three_workers_rolls_back_and_recovers_from_a_kill(tmp_path):
     out = run(*COMMAND, "demo", tmp_path, "--steps=20").stdout
     checkpoints = list_checkpoints(tmp_path)
     assert "raylet" not in out and "pid=" not in out
     assert "resumed at step 20: all 112 weight and optimizer tensors are bit-identical" in out
+    assert re.search(r"rolled back by itself from step (2[789]|30) to step 2[0-4],", out)
     assert re.search(r"recovered at step 3[234] on 2 workers, from memory, in .* steps lost: [012]\n", out)
     assert {(info.step, info.world_size) for info in checkpoints} >= {(20, 2), (30, 3)}
     assert checkpoints[-1].step == 40

@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 
 from ckpt_service import CheckpointError, Keep, Rollback, Schedule, list_checkpoints
+from ckpt_service.protocol import settings
 from ckpt_service.storage.run import Run
 from ckpt_service.storage.run.record import read_records
 from ckpt_service.storage.stores import Location
@@ -119,6 +120,16 @@ def test_it_goes_further_back_each_time_and_then_tells_the_story_even_across_job
     with pytest.raises(CheckpointError, match="max_tries=3"):
         run(tmp_path, job, 70, Rollback())
     assert job.jumps == []
+
+
+def test_a_job_with_no_schedule_keeps_a_safety_save_for_each_try(tmp_path, monkeypatch):
+    monkeypatch.setattr(settings, "SAFETY_S", 0.02)
+    job, step, saved = Troubled(), 0, set()
+    with Checkpointer(tmp_path, job.state, rollback=Rollback(max_tries=2)) as ckpt:
+        while len(saved) < 4:
+            step = job.train(ckpt, step, step + 1)
+            saved |= {info.step for info in list_checkpoints(tmp_path)}
+    assert len(list_checkpoints(tmp_path)) == 2
 
 
 def test_with_nothing_older_it_tries_the_same_checkpoint_again(tmp_path):

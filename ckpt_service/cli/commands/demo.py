@@ -12,7 +12,7 @@ import click
 from ckpt_service.cli.commands.report import print_report
 from ckpt_service.cli.output import say, step_bar
 from ckpt_service.errors import CheckpointError
-from ckpt_service.options import Schedule
+from ckpt_service.options import Rollback, Schedule
 from ckpt_service.report.goodput import report_on
 from ckpt_service.report.words import size
 from ckpt_service.results import TrainResult
@@ -35,7 +35,7 @@ EVERY_STEPS = 10
     help="How many steps to train before the resume, and after it.",
 )
 def demo(url: str | None, steps: int) -> None:
-    """Train a small transformer on two CPU workers, resume it on three, and kill one of those.
+    """Train a small transformer on two CPU workers, resume it on three, poison a batch, and kill a worker.
 
     It needs no download, and uses a temporary folder unless given the URL of a new run.
     """
@@ -64,14 +64,15 @@ def demo(url: str | None, steps: int) -> None:
 def _begin(url: str, until_step: int) -> tuple[int, str]:
     """Train the first part, and return the digest of the state at its end."""
     with _group(url, 2, 2, Schedule(EVERY_STEPS)) as group:
-        _train(group, url, until_step)
+        _train(group, url, 0, until_step)
         pauses = [pause for step, pause in group.call("pauses")[0].items() if step % EVERY_STEPS == 0]
         say(f"  each save paused rank 0's loop for {1000 * statistics.median(pauses):.1f} ms (median of {len(pauses)})")
         return group.call("digest")[0]
 
 
 def _resume(url: str, until_step: int, saved: tuple[int, str]) -> None:
-    with _group(url, 2, 3, Schedule(EVERY_STEPS, memory_every_steps=1)) as group:
+    rollback = Rollback(skip_data=["sampler"], metric="loss")
+    with _group(url, 2, 3, Schedule(EVERY_STEPS, memory_every_steps=1), rollback) as group:
         first = group.restored.step
         count, digest = group.call("digest")[0]
         if (count, digest) != saved:
@@ -80,29 +81,43 @@ def _resume(url: str, until_step: int, saved: tuple[int, str]) -> None:
         began = time.perf_counter()
         group.restore()
         say(f"  restoring and resharding takes {time.perf_counter() - began:.2f} s")
-        doomed = first + EVERY_STEPS * 3 // 2
-        group.call("doom", doomed)
-        say(f"  rank 1 will be killed in step {doomed}")
-        for item in _train(group, url, until_step).recoveries:
-            say(
-                f"  recovered at step {item.step} on {item.world_size} workers, from {item.tier}, "
-                f"in {item.seconds:.1f} s; finished steps lost: {item.steps_lost}"
-            )
+        _poison_a_batch(group, url, first)
+        _kill_a_worker(group, url, first + EVERY_STEPS, until_step)
 
 
-def _group(url: str, minimum: int, workers: int, schedule: Schedule) -> "TrainerGroup":
+def _poison_a_batch(group: "TrainerGroup", url: str, first: int) -> None:
+    group.call("poison", EVERY_STEPS // 2)
+    say(f"  the batch of step {first + EVERY_STEPS // 2} will turn the weights to NaN")
+    _train(group, url, first, first + EVERY_STEPS)
+    for left, back in group.call("rollbacks")[0]:
+        say(f"  on the way it rolled back by itself from step {left} to step {back}, and skipped the batches between")
+
+
+def _kill_a_worker(group: "TrainerGroup", url: str, first: int, until_step: int) -> None:
+    doomed = first + EVERY_STEPS // 2
+    group.call("doom", doomed)
+    say(f"  rank 1 will be killed in step {doomed}")
+    for item in _train(group, url, first, until_step).recoveries:
+        say(
+            f"  recovered at step {item.step} on {item.world_size} workers, from {item.tier}, "
+            f"in {item.seconds:.1f} s; finished steps lost: {item.steps_lost}"
+        )
+
+
+def _group(
+    url: str, minimum: int, workers: int, schedule: Schedule, rollback: Rollback | None = None
+) -> "TrainerGroup":
     from ckpt_service.actors.group.group import TrainerGroup
     from ckpt_service.cli.commands.demo_task import DemoTask
 
     say()
     say(f"{workers} workers")
-    return TrainerGroup(DemoTask, url, workers=(minimum, workers), use_gpu=False, schedule=schedule)
+    return TrainerGroup(DemoTask, url, workers=(minimum, workers), use_gpu=False, schedule=schedule, rollback=rollback)
 
 
-def _train(group: "TrainerGroup", url: str, until_step: int) -> TrainResult:
-    first = group.restored.step
+def _train(group: "TrainerGroup", url: str, first: int, until_step: int) -> TrainResult:
     with step_bar(first, until_step) as show:
         result = group.train(until_step, on_progress=show)
-    losses = [f"{info.metrics['loss']:.2f}" for info in list_checkpoints(url) if info.step > first]
+    losses = [f"{info.metrics['loss']:.2f}" for info in list_checkpoints(url) if info.step > first and info.is_good]
     say(f"  trained to step {result.step}; the loss at each save: {', '.join(losses)}")
     return result

@@ -1,5 +1,6 @@
 """The demo's task: a small transformer that learns the Python language reference, byte by byte."""
 
+import itertools
 import os
 import signal
 import time
@@ -51,6 +52,9 @@ class DemoTask:
         text = torch.tensor(list(" ".join(" ".join(topics.values()).split()).encode()))
         samples = TensorDataset(text.unfold(0, CONTEXT + 1, CONTEXT))
         sampler = ElasticSampler(len(samples), batch_size=BATCH)
+        self.sampler = sampler
+        self.poisoned: int | None = None  # a place in the data
+        self.steps: list[int] = []
         self.batches = sampler.batches(DataLoader(samples, batch_sampler=sampler))
         self.doomed: int | None = None
         self.began: dict[int, float] = {}
@@ -61,6 +65,9 @@ class DemoTask:
         self.began[ctx.step] = time.perf_counter()
         text = next(self.batches)[0].to(ctx.device)
         loss = nn.functional.nll_loss(self.model(text[:, :-1]).transpose(1, 2), text[:, 1:])
+        self.steps.append(ctx.step)
+        if self.sampler.state_dict()["position"] == self.poisoned:
+            loss = loss * torch.nan
         if (ctx.step, ctx.rank) == (self.doomed, 1):
             os.kill(os.getpid(), signal.SIGKILL)
         loss.backward()
@@ -72,6 +79,13 @@ class DemoTask:
 
     def doom(self, step: int) -> None:
         self.doomed = step
+
+    def poison(self, batches_ahead: int) -> None:
+        self.poisoned = self.sampler.state_dict()["position"] + batches_ahead * BATCH
+
+    def rollbacks(self) -> list[tuple[int, int]]:
+        """Each with the step that it has left, and the one that it has gone back to."""
+        return [(left, resumed - 1) for left, resumed in itertools.pairwise(self.steps) if resumed <= left]
 
     def pauses(self) -> dict[int, float]:
         """The seconds between each step and the next."""

@@ -67,14 +67,17 @@ class Selection:
     """Finds what does not stay. `Keep`, `prune` and the plug-ins delete no other checkpoint.
 
     It leaves alone whatever is damaged or has a pointer. With `drop_branches`, nothing else stays that does not lead to
-    the latest checkpoint.
+    the latest checkpoint. Of the safety saves, the newest `safety_saves` stay.
     """
 
-    def __init__(self, run: Run, keep: Keep, drop_branches: bool = False, check_finite: bool = True) -> None:
+    def __init__(
+        self, run: Run, keep: Keep, drop_branches: bool = False, check_finite: bool = True, safety_saves: int = 1
+    ) -> None:
         self._run = run
         self._keep = keep
         self._drop_branches = drop_branches
         self._check_finite = check_finite
+        self._safety_saves = safety_saves
         self.manifests: dict[Attempt, Manifest] = {}
         self.damaged: set[Attempt] = set()  # that the caller knows of, with or without a mark
         # As of the last call of `surplus`:
@@ -121,7 +124,6 @@ class Selection:
         ranked = lineage if self._drop_branches else good
         metrics = {item: self.manifests[item].metrics for item in ranked if item not in safety}
         kept = {lineage[0], *self._branch_ends(good, lineage), *self._for_a_rollback(lineage)}
-        newest_safety = next((item for item in lineage[: keep.last or None] if item in safety), None)
         if keep.keeps_all:
             kept |= metrics.keys()
         else:
@@ -129,8 +131,8 @@ class Selection:
             if keep.every_steps:
                 parents = Ancestry(self._run, metrics).parents
             kept |= retained(keep, metrics, [item for item in lineage if item in metrics], parents)
-        if newest_safety and (keep.keeps_all or keep.last):
-            kept.add(newest_safety)
+        if keep.keeps_all or keep.last:
+            kept.update([item for item in lineage[: keep.last or None] if item in safety][: self._safety_saves])
         kept |= self._marked_best(kept, good)
         reasons = {item: self._reason(item in current) for item in good if item not in kept}
         return reasons | dict.fromkeys(safety - kept, "it was only a safety save, and there are newer checkpoints")

@@ -7,9 +7,10 @@ from types import SimpleNamespace
 import torch
 import torch.distributed as dist
 
-from ckpt_service import ray_train
+from ckpt_service import Rollback, Schedule, ray_train
 from tests.support import zoo
 from tests.support.counting import Counting
+from tests.support.troubled import Troubled
 
 STEPS = 9
 
@@ -45,3 +46,15 @@ def diverging_loop(_config):
                 job.model.weight.detach()[0, 0] = torch.nan
             ckpt.save(step).wait()
             ckpt.step(step)
+
+
+def troubled_loop():
+    def together(metrics):
+        dist.barrier()
+        return metrics
+
+    job = Troubled(nans={15}, harms={60})
+    rollback = Rollback(skip_data=["loader"], metric="loss")
+    with ray_train.checkpointer(job.state, schedule=Schedule(every_steps=10), rollback=rollback) as ckpt:
+        step = job.train(ckpt, ckpt.restore().step, 80, after_step=together)
+        ckpt.save(step)

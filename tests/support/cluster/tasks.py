@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 from tests.support import zoo
+from tests.support.troubled import Troubled
 
 
 class Task:
@@ -46,3 +47,35 @@ class Task:
 
     def pid(self):
         return os.getpid()
+
+
+class TroubledTask:
+    """In the first step after the first rollback, rank 1 is killed or raises."""
+
+    def __init__(self, folder, after_rollback, **poison):
+        self.marker, self.after_rollback, self.poison = folder / "failed", after_rollback, poison
+
+    def setup(self, ctx):
+        self.job, self.last_step = Troubled(**self.poison, device=ctx.device), 0
+        return self.job.state
+
+    def step(self, ctx):
+        if ctx.step <= self.last_step and ctx.rank == 1 and not self.marker.exists():
+            self.marker.touch()
+            if self.after_rollback == "kill":
+                os.kill(os.getpid(), signal.SIGKILL)
+            raise ValueError("a bad batch")
+        self.last_step = ctx.step
+        total = torch.zeros(1, device=ctx.device)
+        dist.all_reduce(total)
+        total.item()
+        return self.job.train_step()
+
+    def poison_next(self):
+        self.job.nans = {self.job.loader.position + 1}
+
+    def batches(self):
+        return self.job.batches
+
+    def position(self):
+        return self.job.loader.position
