@@ -87,8 +87,9 @@ class Offers:
             return False
         if not candidate.is_named and holds.is_gone(self._open(candidate)):
             return False  # a newer one has replaced it
-        if candidate.skip and isinstance(place := candidate.skip.place, Attempt):
-            mark_damage(self._run.folder_of(place), error)
+        skip = candidate.skip
+        if skip and isinstance(skip.place, Attempt) and mark_damage(self._run.folder_of(skip.place), error):
+            raise self._lost(skip.keys, skip.place)
         mark_damage(self._open(candidate), error)
         self._damaged += 1
         self.notes.append(f"fell back past a damaged checkpoint: {error}")
@@ -203,11 +204,14 @@ class Offers:
             return False
         info = Standings(self._run).find(attempt)
         if info is None or info.damaged:
-            raise CheckpointError(
-                f"the run takes {abbreviate(keys)} from {self._run.folder_of(attempt).url}, which is damaged. Choose "
-                "again where it goes on, with `ckpt-service restore`"
-            )
+            raise self._lost(keys, attempt)
         return True
+
+    def _lost(self, keys: tuple[str, ...], attempt: Attempt) -> CheckpointError:
+        return CheckpointError(
+            f"the run takes {abbreviate(keys)} from {self._run.folder_of(attempt).url}, which is damaged. Choose "
+            "again where it goes on, with `ckpt-service restore`"
+        )
 
     def _hold(self, candidate: Candidate) -> bool:
         """Keep deletions away from it. Returns False if a live job has just replaced it with a newer one.
