@@ -6,6 +6,7 @@ from typing import NamedTuple
 from ckpt_service.format import Saved
 from ckpt_service.format.manifest import Baseline
 from ckpt_service.results import CheckpointInfo, Restored
+from ckpt_service.storage.run.heads import Skip
 
 
 class OwnSave(NamedTuple):
@@ -25,8 +26,11 @@ class Hooks:
     def on_commit(self, checkpoint: CheckpointInfo) -> None:
         """Act on a commit, in the order saved. It needs `Settings.announces_commits`."""
 
-    def planning(self, saved: Saved, rank: int, undo: ExitStack) -> AbstractContextManager[None]:
-        """Fit the state to a checkpoint while all of it is planned for. `undo` runs unless that one is then written."""
+    def planning(self, saved: Saved, rank: int, undo: ExitStack, skip: Skip | None) -> AbstractContextManager[None]:
+        """Fit the state to a checkpoint while all of it is planned for. `undo` runs unless that one is then written.
+
+        `skip` has the keys that will not come from it.
+        """
         return nullcontext()
 
     def on_restore(self, restored: Restored, own: OwnSave | None) -> None:

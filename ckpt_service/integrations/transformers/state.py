@@ -13,6 +13,7 @@ from ckpt_service.integrations.transformers import trl
 from ckpt_service.rank.hooks import OwnSave
 from ckpt_service.results import Restored
 from ckpt_service.state.per_rank import PerRank
+from ckpt_service.storage.run.heads import Skip
 
 RECORDS = "trainer"
 
@@ -47,12 +48,12 @@ class TrainerHooks(PluginHooks):
         self._drop_unsaved()
 
     @contextmanager
-    def planning(self, saved: Saved, rank: int, undo: ExitStack) -> Iterator[None]:
+    def planning(self, saved: Saved, rank: int, undo: ExitStack, skip: Skip | None) -> Iterator[None]:
         if RECORDS in saved.entries and "optimizer" not in saved.entries:
             raise only_a_model(saved.path)
         self.state |= self._unsaved
         undo.callback(self._drop_unsaved)
-        with super().planning(saved, rank, undo):
+        with super().planning(saved, rank, undo, skip):
             yield
 
     def on_restore(self, restored: Restored, own: OwnSave | None) -> None:

@@ -143,7 +143,8 @@ class RestoreAttempt:
         self._findings.skipped = self._skipping.live_values
         with ExitStack() as stack:
             if not source.only:
-                stack.enter_context(self._target.hooks.planning(self._saved, session.rank, self._undo))
+                hooks = self._target.hooks
+                stack.enter_context(hooks.planning(self._saved, session.rank, self._undo, self._candidate.skip))
             self._restoration = InPlaceRestore(
                 self._saved,
                 state,
