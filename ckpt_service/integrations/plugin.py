@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -11,6 +11,7 @@ from ckpt_service.errors import CheckpointError, abbreviate
 from ckpt_service.format import Entry, Saved
 from ckpt_service.format.envelope import parsing
 from ckpt_service.integrations.structure import Structure
+from ckpt_service.options import Rollback
 from ckpt_service.protocol import Settings
 from ckpt_service.rank.checkpointer import default_transport
 from ckpt_service.rank.handle import RankHandle
@@ -70,37 +71,6 @@ class PluginHooks(Hooks):
             if self._warnings[key] and rank == 0:
                 log.warning("%s has no %s, so %s", saved.path, key, self._warnings[key])
 
-    def undo_changes(
-        self,
-        rank: RankHandle,
-        step: int,
-        call: Callable[[], None],
-        with_settings: bool,
-        on_any_rank: Callable[[bool], bool],
-    ) -> bool:
-        """Call the hooks for the start of training or of an epoch, which have had their turn before `step` was saved.
-
-        If they change the model or the optimizers, this restores that step once more, and returns True.
-        """
-        before = self._fingerprint(rank, with_settings)
-        call()
-        if not on_any_rank(self._fingerprint(rank, with_settings) != before):
-            return False
-        restored = rank.restore()
-        if restored.step != step:
-            raise CheckpointError(
-                f"step {step} was restored, but could not be read once more. Start the job again, and it goes on from "
-                f"step {restored.step}"
-            )
-        return True
-
-    def _fingerprint(self, rank: RankHandle, with_settings: bool) -> list[Any]:
-        assert self._structure
-        fingerprint = [rank.digests(), self._structure.state_dict()]
-        if with_settings:
-            fingerprint.append(self._structure.settings())
-        return fingerprint
-
     def after_close(self) -> None:
         self.patches.close()
 
@@ -117,6 +87,15 @@ def open_rank(
     except TypeError as error:
         raise CheckpointError(f"the options must be those of Checkpointer: {error}") from None
     return RankHandle.join(default_transport(), replace(settings, **more), state, init_from, group, hooks)
+
+
+def skipping(options: Mapping[str, Any], keys: Iterable[str]) -> dict[str, Any]:
+    """Give the options of `Checkpointer`, with these keys in the `skip_data` of its `rollback`, if it has one."""
+    rollback = options.get("rollback")
+    if not isinstance(rollback, Rollback):
+        return dict(options)
+    skip_data = list(dict.fromkeys([*rollback.skip_data, *keys]))
+    return {**options, "rollback": replace(rollback, skip_data=skip_data)}
 
 
 def require(owner: object, framework: str, *names: str) -> None:

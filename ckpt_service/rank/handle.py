@@ -1,7 +1,7 @@
 """What a plug-in may ask of a rank. With `Hooks`, this is all that it knows of one."""
 
 from collections.abc import Iterable
-from typing import Self
+from typing import Any, Self
 
 from ckpt_service.options import SourceLike
 from ckpt_service.protocol import Settings, Transport
@@ -61,6 +61,20 @@ class RankHandle:
     def step(self, step: int, metrics: Metrics = None) -> int:
         return self._rank.step(step, metrics)
 
+    @property
+    def watched_metric(self) -> str:
+        """The name of the `metric` of the job's `Rollback`, or an empty string."""
+        return self._rank.watch.metric
+
+    def judge(self, step: int, reading: Any) -> None:
+        """Give the value of the `watched_metric`, if there is one, just before `step`. It waits for no GPU.
+
+        Unlike a metric that is passed to `step`, it goes into no checkpoint, and is no score for `Keep`.
+        """
+        watch = self._rank.watch
+        if reading is not None and watch.read(step, {watch.metric: reading}) and watch.has_news(step):
+            self._rank.commands.ask_for_rollback()
+
     def before_optimizer_step(self) -> None:
         """Make the step that is about to begin wait until the tensors are copied."""
         self._rank.saver.before_optimizer_step()
@@ -92,6 +106,20 @@ class RankHandle:
         self, source: SourceLike | None = None, *, step: int | None = None, only: Iterable[str] | None = None
     ) -> Restored:
         return self._rank.restore(source, step, only, strict=True)
+
+    def roll_back_if_diverged(self) -> bool:
+        """On all ranks, go back if the last save has diverged and no `step` will follow. Returns whether it has."""
+        rank = self._rank
+        if not self.settings.rollback or rank.should_stop:
+            return False
+        rank.saver.settle()
+        diverged = rank.saver.recent.diverged  # which all ranks know alike, as they do not a spike
+        if not diverged:
+            return False
+        trouble = rank.watch.at_last_step(diverged[-1])
+        assert trouble
+        rank.rewinds.roll_back(trouble)
+        return True
 
     def digests(self) -> bytes:
         """Hash the tensors of the modules and the optimizers, to tell whether any has changed since an earlier call."""

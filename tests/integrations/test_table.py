@@ -12,13 +12,14 @@ import ray
 from ckpt_service.integrations import plugin
 from tests.support import frameworks, table
 from tests.support.cluster.hosted import HostedTransport
-from tests.support.table import accelerate, lightning, trainer
+from tests.support.table import accelerate, lightning, skipping, trainer
 
 JOBS = {
     f"{module.__name__.rpartition('.')[2]}: {name}": job
     for module in (trainer, accelerate, lightning)
     for name, job in module.JOBS.items()
 }
+WITH_A_DATA_KEY = [name for name in JOBS if not name.startswith("accelerate")]
 ON_TWO_RANKS = [
     *(f"trainer: {name}" for name in ("accumulation", "no seedable sampler", "dispatched batches", "augmentation")),
     *(
@@ -81,6 +82,17 @@ def test_a_sample(tmp_path, opened, name):
 @pytest.mark.parametrize("name", JOBS)
 def test_every_break(tmp_path, opened, name):
     table.check(JOBS[name], tmp_path, opened)
+
+
+@pytest.mark.sweep(
+    "trainer: a curriculum",
+    "trainer: a stream that counts",
+    "lightning: loaders that are made anew, saved by steps",
+    "lightning: max_steps, saved by epochs",
+)
+@pytest.mark.parametrize("name", WITH_A_DATA_KEY)
+def test_going_back_without_the_data(tmp_path, opened, name):
+    skipping.check(JOBS[name], tmp_path, opened)
 
 
 @pytest.mark.gpu

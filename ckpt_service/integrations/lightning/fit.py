@@ -13,7 +13,6 @@ import logging
 import os
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
 
@@ -22,9 +21,11 @@ from lightning.pytorch.strategies import DeepSpeedStrategy
 
 from ckpt_service.errors import CheckpointError, is_failure
 from ckpt_service.integrations.lightning import callbacks, slurm
-from ckpt_service.integrations.lightning.records import Entries, Records
+from ckpt_service.integrations.lightning.gauge import Gauge
+from ckpt_service.integrations.lightning.records import Dump, Records
+from ckpt_service.integrations.loop_hooks import LoopHooks, skipping_data
 from ckpt_service.integrations.patching import wrapped
-from ckpt_service.integrations.plugin import Accessors, PluginHooks, loop_state, open_rank, require
+from ckpt_service.integrations.plugin import Accessors, loop_state, open_rank, require
 from ckpt_service.integrations.structure import Structure
 from ckpt_service.options import SIGNALS, signal_numbers
 from ckpt_service.state import random_states
@@ -40,13 +41,6 @@ class _Stage(Enum):
     REENTERING = auto()  # an epoch whose counts Lightning must not reset
 
 
-@dataclass
-class _Restored:
-    own: Entries = field(default_factory=dict)
-    shared: Entries = field(default_factory=dict)
-    random_states: dict[str, Any] = field(default_factory=dict)
-
-
 class Fit:
     def __init__(self, trainer: Any, url: str | os.PathLike[str], options: dict[str, Any], is_going_on: bool) -> None:
         """If it `is_going_on` from an earlier `fit` of the same trainer, the live state is the newest."""
@@ -59,10 +53,11 @@ class Fit:
         self.patches = ExitStack()
         self._records = Records(trainer, self.patches)
         self._stage = _Stage.BETWEEN_EPOCHS
-        self._dumped: tuple[Entries, Entries] | None = None  # at the last boundary
-        self._restored: _Restored | None = None  # until the loops have gone on from it
+        self._dumped: Dump | None = None  # at the last boundary
+        self._restored: Dump | None = None  # until the loops have gone on from it
         self._is_over = False  # whether the last save has been made
-        self._cut: Entries | None = None  # the records of where an epoch was cut short, for a longer job to go on from
+        self._random_states: dict[str, Any] = {}  # to go on with
+        self._cut: Dump | None = None  # of where an epoch was cut short, for a longer job to go on from
         self._metric: Any = None
         self.patches.enter_context(wrapped(trainer, "_run_stage", self._run))
 
@@ -88,20 +83,23 @@ class Fit:
 
     def _open(self) -> None:
         trainer = self._trainer
-        options = dict(self._options)
+        options = skipping_data(self._options)
         self._records.note_start()
         self._state = {
             "model": trainer.strategy.model,
-            "lightning": loop_state(lambda: self._dump()[0], lambda own: setattr(self._arriving(), "own", own)),
-            "extras": Accessors(lambda: self._dump()[1], lambda shared: setattr(self._arriving(), "shared", shared)),
+            "lightning": loop_state(lambda: self._dump().own, lambda own: setattr(self._arriving(), "own", own)),
+            "extras": Accessors(
+                lambda: self._dump().shared, lambda shared: setattr(self._arriving(), "shared", shared)
+            ),
         }
         self._structure = Structure(trainer.lightning_module, list(trainer.optimizers))
         self._list_optimizers()
-        self._hooks = PluginHooks(self._state, {}, self._structure)
+        self._hooks = LoopHooks(self._state, {}, self._structure, lambda: self._dump().data)
         if numbers := signal_numbers(options.get("signals", SIGNALS)):
             options["signals"] = {*numbers, *filter(None, [slurm.requeue_signal(trainer)])}
             trainer._signal_connector.teardown()  # its handlers would end the loop with no save of ours
         self._rank = open_rank(self._url, self._state, options, self._hooks)
+        self._gauge = Gauge(trainer, self._rank.watched_metric, self.patches)
 
     def _list_optimizers(self) -> None:
         """A hook may have replaced them. A resume makes the first ones again, and gives them the state of these."""
@@ -130,20 +128,28 @@ class Fit:
 
     # Restoring
 
-    def _arriving(self) -> _Restored:
-        self._restored = self._restored or _Restored()
+    def _arriving(self) -> Dump:
+        self._restored = self._restored or Dump()
         return self._restored
 
     def _take_up(self) -> None:
-        if self._restored and not self._restored.own:
-            self._restored = None  # it was only some of the keys
-        if restored := self._restored:
-            restored.random_states = random_states.capture()
-            self._records.take_up(restored.own, restored.shared)
-            if (cut := restored.own.get("cut")) and not self._has_ended():
-                restored.own = cut
-                restored.random_states = cut["random_states"]
-                self._records.take_up(cut, restored.shared)
+        restored = self._restored
+        if not (restored and restored.own):
+            self._restored = None  # it was only some of the keys, if any
+            return
+        restored.data = self._hooks.data or {}
+        self._random_states = random_states.capture()
+        self._records.take_up(restored)
+        own_cut = restored.own.get("cut")
+        data_cut = restored.data.get("cut")
+        is_going_on_from_cut = (own_cut or data_cut) and not self._has_ended()
+        if is_going_on_from_cut:
+            restored.own = own_cut or restored.own
+            restored.data = data_cut or restored.data
+            self._records.take_up(restored)
+        # With the checkpoint's random states, a shuffle would draw the order of a skipped epoch again.
+        if (is_going_on_from_cut or restored.has_skipped) and restored.data["ranks"] == self._trainer.world_size:
+            self._random_states = restored.data["random_states"]
 
     def _has_ended(self) -> bool:
         return self._trainer.should_stop or 0 <= self._trainer.max_steps <= self._trainer.global_step
@@ -181,12 +187,15 @@ class Fit:
     def _go_on(self, start_epoch: Callable[[], None]) -> None:
         assert self._restored
         restored = self._restored
-        is_mid_epoch = restored.own["is_mid_epoch"]
-        if is_mid_epoch:
+        is_mid_epoch = restored.data["is_mid_epoch"]
+        if restored.missed_epochs:
+            random_states.put_back(self._random_states)
+            self._records.start_missed_epochs(restored, start_epoch)
+        elif is_mid_epoch:
             self._call_again("on_train_epoch_start", start_epoch, with_settings=True)
-            self._records.take_up_again(restored.own, restored.shared)
-        random_states.put_back(restored.random_states)
-        self._records.go_on(restored.own)
+            self._records.take_up_again(restored)
+        random_states.put_back(self._random_states)
+        self._records.go_on(restored)
         self._restored = None
         self._note_position()
         if is_mid_epoch:
@@ -199,6 +208,7 @@ class Fit:
         self._step = self._trainer.global_step
         self._saved_batch = self._loop.total_batch_idx
         self._new_metrics()
+        self._gauge.clear()
 
     # Training
 
@@ -227,10 +237,27 @@ class Fit:
             return
         if not self._is_over and self._is_cut_short():
             with random_states.preserved():
-                own, _ = self._records.dump(is_mid_epoch=True, is_over=True)
-            self._cut = copy.deepcopy(own) | {"random_states": random_states.capture()}
+                cut = self._records.dump(is_mid_epoch=True, is_over=True)
+            self._cut = Dump(own=copy.deepcopy(cut.own), data=copy.deepcopy(cut.data))
         self._stage = _Stage.BETWEEN_EPOCHS
         end()
+        if self._rank.settings.rollback and not self._is_over and self._ends_with_data_left():
+            self._check_last_save()
+
+    def _ends_with_data_left(self) -> bool:
+        trainer = self._trainer
+        is_ending = 0 <= trainer.max_steps <= trainer.global_step or (
+            trainer.should_stop and self._loop._can_stop_early
+        )
+        return is_ending and bool(self._cut or not 0 <= trainer.max_epochs <= trainer.current_epoch)
+
+    def _check_last_save(self) -> None:
+        """Make it while the loop can still go on, and go back if it has diverged."""
+        self._save_last()
+        if self._rank.roll_back_if_diverged():
+            self._is_over = False
+            self._cut = None
+            self._take_up()
 
     def _is_cut_short(self) -> bool:
         epoch_loop = self._loop.epoch_loop
@@ -245,6 +272,7 @@ class Fit:
     def _at_boundary(self) -> None:
         trainer = self._trainer
         rank = self._rank
+        self._gauge.look()
         saves_epoch = self._stage is _Stage.BETWEEN_EPOCHS and not self._options.get("schedule")
         saves_epoch &= self._loop.total_batch_idx != self._saved_batch
         if trainer.global_step == self._step and not saves_epoch:
@@ -253,6 +281,7 @@ class Fit:
         self._dumped = None
         self._list_optimizers()
         metrics = self._new_metrics()
+        rank.judge(self._step, self._gauge.take())
         if saves_epoch:
             rank.step(self._step)  # a score would save this step twice
         else:
@@ -297,10 +326,12 @@ class Fit:
             return None
         return {name: self._metric}
 
-    def _dump(self) -> tuple[Entries, Entries]:
+    def _dump(self) -> Dump:
         if self._dumped is None:
             self._dumped = self._records.dump(self._stage is _Stage.IN_EPOCH, self._is_over)
-            self._dumped[0]["cut"] = self._cut
+            if self._cut:
+                self._dumped.own["cut"] = self._cut.own
+                self._dumped.data["cut"] = self._cut.data
         return self._dumped
 
 
@@ -312,6 +343,13 @@ def _check(trainer: Any) -> None:
     require(trainer._checkpoint_connector, _FRAMEWORK, "_loaded_checkpoint", "_get_lightning_module_state_dict")
     require(trainer._logger_connector, _FRAMEWORK, "_callback_metrics", "_first_loop_iter", "_current_fx")
     require(loop, _FRAMEWORK, "on_advance_start", "on_advance_end", "on_run_end", "on_iteration_done")
-    require(loop, _FRAMEWORK, "_data_fetcher", "_load_combined_loader_states", "_resuming_from_checkpoint")
+    require(
+        loop,
+        _FRAMEWORK,
+        "_data_fetcher",
+        "_load_combined_loader_states",
+        "_resuming_from_checkpoint",
+        "_can_stop_early",
+    )
     require(loop.epoch_loop, _FRAMEWORK, "advance", "reset", "batch_progress", "_results")
     callbacks.refuse_inexact(trainer)

@@ -43,8 +43,8 @@ class Logged:
             "metrics": {name: _sums_of(metric) for name, metric in self._metrics.items() if metric.update_called},
         }
 
-    def load_state_dict(self, state: dict[str, Any], is_own: bool) -> None:
-        """Sums that are not this rank's own would be counted several times, so they start again."""
+    def load_state_dict(self, state: dict[str, Any], has_sums: bool) -> None:
+        """The sums start again unless it `has_sums` of this very rank and epoch."""
         for field, values in state["last"].items():
             setattr(self._connector, field, dict(values))
         self._connector._first_loop_iter, self._connector._current_fx = state["loop"]
@@ -52,9 +52,9 @@ class Logged:
         for name, metric in self._metrics.items():
             if not any(metric._persistent.values()):  # those are in the model's state dict
                 metric.reset()
-            if is_own and name in state["metrics"]:
+            if has_sums and name in state["metrics"]:
                 _put_sums(metric, state["metrics"][name])
-        if not is_own:
+        if not has_sums:
             return
         for key, saved in state["sums"].items():
             if saved["metric"] is None or saved["metric"] in self._metrics:

@@ -23,6 +23,17 @@ class Stage(StrEnum):
     INTERRUPTED = auto()  # training has stopped before its end, and those have had their turn
 
 
+def stage_at(mark: dict[str, Any]) -> Stage:
+    implied = Stage.OPEN if mark["samples"] else Stage.NEW
+    return Stage(mark.get("stage", implied))
+
+
+def epochs_begun(mark: dict[str, Any]) -> int:
+    if stage_at(mark) is Stage.NEW:
+        return mark["epoch"]
+    return mark["epoch"] + 1
+
+
 class Sizes(NamedTuple):
     ranks: int
     batch_samples: int  # of all ranks together
@@ -49,7 +60,7 @@ class Epochs:
         self.stage = Stage.NEW
         self.reading = Reading()
         self._offset = 0  # samples that are left out before the batches are cut, after a change of their size
-        self._shift = 0  # how many more steps the run has than if all of it had these sizes
+        self._shift = 0  # how many more steps the run has than if all of it had these sizes, and had skipped no data
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._loader, name)
@@ -74,6 +85,8 @@ class Epochs:
         """Ask `without_offset`."""
         if self.stage is Stage.DRAINED or self.reading.is_drained:
             return 0
+        if not self.sizes.has_length:
+            return self.sizes.epoch_batches  # those that a rollback has skipped must not count towards the bound
         if self._offset:
             batches = len(self._loader)
         else:
@@ -89,21 +102,25 @@ class Epochs:
         return self.number + (left_out + self.reading.taken) / self.sizes.epoch_batches
 
     def plan(self, epochs: int, steps: int, is_by_steps: bool) -> tuple[int, int]:
-        """Correct Trainer's totals for the steps that were taken with other sizes."""
-        if not self._shift:
+        """Correct Trainer's totals for the steps that were taken with other sizes, and for those that were undone."""
+        if not (self._shift and self.sizes.has_length):
             return epochs, steps
         if is_by_steps:
             return max(math.ceil((steps - self._shift) / self.sizes.epoch_steps), self.number + 1), steps
         return epochs, steps + self._shift
 
-    def state_dict(self) -> dict[str, Any]:
+    @property
+    def mark(self) -> dict[str, Any]:
+        """How far it has come, in a few numbers."""
+        samples = self._offset + self.reading.taken * self.sizes.batch_samples
+        return {"epoch": self.number, "stage": self.stage.value, "samples": samples}
+
+    def state_dict(self, step: int) -> dict[str, Any]:
         reading = None
         if self.stage in (Stage.OPEN, Stage.INTERRUPTED):
             reading = self.reading
-        return {
-            "epoch": self.number,
-            "stage": self.stage.value,
-            "samples": self._offset + self.reading.taken * self.sizes.batch_samples,
+        return self.mark | {
+            "step": step,
             "sizes": list(self.sizes),
             "offset": self._offset,
             "shift": self._shift,
@@ -111,10 +128,9 @@ class Epochs:
         }
 
     def load_state_dict(self, state: dict[str, Any], step: int) -> None:
-        """Only "epoch" and "samples" must be there."""
+        """Only "epoch" and "samples" must be there. After a rollback, `step` is not the one that it was saved at."""
         self.number = state["epoch"]
-        implied_stage = Stage.OPEN if state["samples"] else Stage.NEW
-        self.stage = Stage(state.get("stage", implied_stage))
+        self.stage = stage_at(state)
         self._offset = 0
         place = state.get("place", UNREAD)
         sizes = None
@@ -128,7 +144,7 @@ class Epochs:
         self._place.load_state_dict(place)
         self.reading = Reading(place["taken"])
         if sizes == self.sizes or not self.sizes.has_length:
-            self._shift = state.get("shift", 0)
+            self._shift = state.get("shift", 0) + step - state.get("step", step)
             return
         with self.without_offset():
             steps_left = self.sizes.steps_for(self.batches_left)

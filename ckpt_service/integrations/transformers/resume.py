@@ -1,4 +1,8 @@
-"""What a Trainer keeps besides its tensors, and how it goes on from a restore of that."""
+"""What a Trainer keeps besides its tensors, and how it goes on from a restore of that.
+
+The place in the data is apart from the records, since a rollback takes only those back. They have a mark of where the
+data was, which tells whether it has skipped ahead since.
+"""
 
 import json
 import tempfile
@@ -10,10 +14,11 @@ from typing import Any
 import torch
 from transformers.trainer_callback import TrainerControl
 
+from ckpt_service.integrations.patching import replaced
 from ckpt_service.integrations.places.prepared import UNREAD
 from ckpt_service.integrations.plugin import loop_state
 from ckpt_service.integrations.transformers import best, callbacks, sources, trl
-from ckpt_service.integrations.transformers.epochs import Epochs, Stage
+from ckpt_service.integrations.transformers.epochs import Epochs, Sizes, Stage, epochs_begun
 from ckpt_service.integrations.transformers.evaluation import EvaluationLoaders
 from ckpt_service.integrations.transformers.schedule import stretch_schedule
 from ckpt_service.integrations.transformers.state import TrainerHooks
@@ -36,22 +41,29 @@ class Resume:
         self._first_totals = totals
         self.totals = totals
         self.evaluation_loaders = EvaluationLoaders(patches)
-        self.hooks = TrainerHooks(trainer, loop_state(self._records, self._on_records))
+        self.hooks = TrainerHooks(trainer, loop_state(self._records, self._on_records), self._locate)
         self.saved: dict[str, Any] | None = None  # the records of a restore, until the first step after it
         self.best: best.Best | None = None
         self.has_stopped = False  # whether the restored run had come to its end
         self.learning_rate: float | None = None  # of the last step
         self._has_begun = False
+        self._data: dict[str, Any] = {}  # that goes with `saved`
+        self._has_skipped = False
 
     def replan(self) -> None:
         """Go to the restored place in the data, and count the `totals` anew. The schedule follows them."""
         trainer = self._trainer
         saved = self.saved
         assert saved
+        data = self.hooks.data or dict(saved)
+        self._data = data
+        self._has_skipped = any(data.get(name) != saved.get(name) for name in self._epochs.mark)
         saved["random_states"] = random_states.capture()
-        if trainer.args.ignore_data_skip and saved.get("stage") != Stage.DRAINED:
-            saved |= {"samples": 0, "stage": Stage.NEW, "place": UNREAD, "sizes": self._epochs.sizes}
-        self._epochs.load_state_dict(saved, saved["step"])
+        if self._has_skipped and Sizes(*data["sizes"]).ranks == self._epochs.sizes.ranks:
+            saved["random_states"] = data["random_states"]  # or a shuffle would draw a skipped epoch's order again
+        if trainer.args.ignore_data_skip and not self._has_skipped and data.get("stage") != Stage.DRAINED:
+            data |= {"samples": 0, "stage": Stage.NEW, "place": UNREAD, "sizes": self._epochs.sizes}
+        self._epochs.load_state_dict(data, saved["step"])
         self.evaluation_loaders.load_state_dict(saved.get("evaluation", {}))
         self.totals = self._epochs.plan(*self._first_totals, is_by_steps=trainer.args.max_steps > 0)
         _, max_steps = self.totals
@@ -69,10 +81,14 @@ class Resume:
 
     def rewind(self) -> None:
         """Go on from a restore that has come in the middle of training."""
+        trainer = self._trainer
         assert self.saved
         self.replan()
         self._take_up(self.saved)
         self.put_back()
+        # The summary at the end is of the steps from here on, as in a job that has resumed.
+        trainer._initial_global_step = trainer.state.global_step
+        trainer._initial_num_input_tokens_seen = trainer.state.num_input_tokens_seen
 
     def call_again(self, rank: RankHandle, hook: str, call: Callable[[], None], with_settings: bool) -> None:
         """Call the callbacks. After a restore, undo what the user's change, since the checkpoint has it already."""
@@ -82,13 +98,32 @@ class Resume:
         elif self.hooks.undo_changes(rank, saved["step"], call, with_settings, self._on_any_rank):
             self.replan()
         else:
-            self._epochs.load_state_dict(saved, saved["step"])
+            self._epochs.load_state_dict(self._data, saved["step"])
+
+    def begin_missed_epochs(self, call: Callable[[], None]) -> bool:
+        """Tell the callbacks of each epoch that the data has begun since the checkpoint. Returns whether there is any.
+
+        What they change stays, such as a layer that they thaw, but for the data, which has had those changes.
+        """
+        saved = self.saved
+        if not (saved and self._has_skipped):
+            return False
+        state = self._trainer.state
+        missed = range(epochs_begun(saved), epochs_begun(self._data))
+        for epoch in missed:
+            with replaced(state, epoch=epoch):
+                call()
+        if missed:
+            self._epochs.load_state_dict(self._data, saved["step"])
+            state.stateful_callbacks = callbacks.states_of(self._callbacks)
+            self.put_back()
+        return bool(missed)
 
     def put_back(self) -> None:
         """Undo what the callbacks have done on being told again that training or an epoch begins."""
         trainer = self._trainer
         if saved := self.saved:
-            trainer._total_loss_scalar += trainer._tr_loss.item() - saved["loss"]
+            trainer._total_loss_scalar = -saved["loss"]  # the next line of the log adds that
             trainer._tr_loss.fill_(saved["loss"])
             trainer._globalstep_last_logged = saved["logged_step"]
             trainer.current_flos = saved["flos"]
@@ -138,20 +173,30 @@ class Resume:
         self.best = best.in_records(saved, fields["best_model_checkpoint"])
         if self.best and self.hooks.other_source:
             self.best = best.beside(self.best, self.hooks.other_source, trainer._storage_options, trainer.args)
-        if saved.get("sizes") == list(self._epochs.sizes):
-            vars(trainer).update(saved["completions"])
+        if self._data.get("sizes") == list(self._epochs.sizes):
+            trl.put_back(trainer, self._data["completions"], self._has_skipped)
+        if self._has_skipped:
+            state.epoch = self._data["progress"]
+
+    def _locate(self) -> dict[str, Any]:
+        if not self._has_begun:
+            return {}
+        return self._epochs.state_dict(self._trainer.state.global_step) | {
+            "progress": self._trainer.state.epoch,
+            "completions": trl.completions_of(self._trainer),
+            "random_states": random_states.capture(),
+        }
 
     def _records(self) -> dict[str, Any]:
         trainer = self._trainer
         if not self._has_begun:
             return {}
         stateful = callbacks.states_of([*self._callbacks, trainer.control])
-        return self._epochs.state_dict() | {
+        return self._epochs.mark | {
             "state": json.dumps(vars(trainer.state) | {"stateful_callbacks": stateful}),
             "step": trainer.state.global_step,
             "is_stopping": trainer.control.should_training_stop,
             "best": self.best and list(self.best),
-            "completions": trl.completions_of(trainer),
             "evaluation": self.evaluation_loaders.state_dict(),
             "loss": trainer._tr_loss.item(),  # since the last line of the log
             "logged_step": trainer._globalstep_last_logged,

@@ -1,12 +1,12 @@
 """The state that a Trainer saves."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from ckpt_service.errors import CheckpointError
 from ckpt_service.format import Saved
-from ckpt_service.integrations.plugin import PluginHooks
+from ckpt_service.integrations.loop_hooks import LoopHooks
 from ckpt_service.integrations.pretrained import pretrained_state
 from ckpt_service.integrations.structure import Structure
 from ckpt_service.integrations.transformers import trl
@@ -26,10 +26,10 @@ def only_a_model(path: str) -> CheckpointError:
     )
 
 
-class TrainerHooks(PluginHooks):
+class TrainerHooks(LoopHooks):
     """Holds the `state`. With `save_only_model`, that has the optimizer only while it is being restored."""
 
-    def __init__(self, trainer: Any, records: PerRank) -> None:
+    def __init__(self, trainer: Any, records: PerRank, locate: Callable[[], dict[str, Any]]) -> None:
         training = {"optimizer": trainer.optimizer, "scheduler": trainer.lr_scheduler}
         if trainer.accelerator.scaler is not None:
             training["scaler"] = trainer.accelerator.scaler
@@ -43,7 +43,7 @@ class TrainerHooks(PluginHooks):
             self.state["ref_model"] = reference
             optional["ref_model"] = "the reference model starts again from its first weights"
         # Trainer sets the modules' modes at each step.
-        super().__init__(self.state, optional, Structure(trainer.model, [trainer.optimizer], switches=()))
+        super().__init__(self.state, optional, Structure(trainer.model, [trainer.optimizer], switches=()), locate)
         self.other_source: str | None = None  # of the last restore, unless that was a save of this run
         self._drop_unsaved()
 

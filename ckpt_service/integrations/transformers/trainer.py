@@ -16,10 +16,12 @@ import transformers
 from transformers.trainer_utils import has_length
 
 from ckpt_service.errors import CheckpointError, is_failure
+from ckpt_service.integrations.loop_hooks import skipping_data
 from ckpt_service.integrations.patching import replaced, wrapped
 from ckpt_service.integrations.plugin import open_rank, require
 from ckpt_service.integrations.transformers import best, callbacks, sources
 from ckpt_service.integrations.transformers.epochs import Epochs, Sizes, Stage
+from ckpt_service.integrations.transformers.gauge import Gauge
 from ckpt_service.integrations.transformers.resume import Resume
 from ckpt_service.options import Schedule
 from ckpt_service.rank.checkpointer import Checkpointer
@@ -40,7 +42,7 @@ else:
 
 
 class _Rewound(Exception):
-    """Leaves an epoch, since an operator has restored another step."""
+    """Leaves an epoch, since a rollback or an operator has restored another step."""
 
 
 class TrainerMixin(_Base):
@@ -105,7 +107,8 @@ class TrainerMixin(_Base):
         self._prepared = super()._prepare_for_training(max_steps, dataloader, self._start.stock_folder)
         self._resume = Resume(self, self._epochs, (epochs, max_steps), self._patches)
         hooks = self._resume.hooks
-        self._rank = open_rank(self._url, hooks.state, self._options(), hooks)
+        self._rank = open_rank(self._url, hooks.state, skipping_data(self._options()), hooks)
+        self._gauge = Gauge(self, self._rank.watched_metric, self._patches)
         self._settings = self._rank.settings
         self._rank.restore(self._start.path)
         self._start = self._start._replace(path=None)  # a second try goes on from the latest
@@ -139,16 +142,17 @@ class TrainerMixin(_Base):
         return self._prepared
 
     def _on_train_begin(self, call: Callable[..., Any], *args: Any) -> Any:
-        self._call_again("on_train_begin", call, args, with_settings=False)  # it may set a new learning rate on purpose
+        assert self._rank
+        # It may set a new learning rate on purpose.
+        self._resume.call_again(self._rank, "on_train_begin", self._telling(call, args), with_settings=False)
         self._resume.put_back()
         return self.control
 
-    def _call_again(self, hook: str, call: Callable[..., Any], args: tuple[Any, ...], with_settings: bool) -> None:
+    def _telling(self, call: Callable[..., Any], args: tuple[Any, ...]) -> Callable[[], None]:
         def tell() -> None:
             self.control = call(*args)
 
-        assert self._rank
-        self._resume.call_again(self._rank, hook, tell, with_settings)
+        return tell
 
     def _evaluate(self, *args: Any, **kwargs: Any) -> Any:
         if self._rank and self._resume.saved:
@@ -170,19 +174,35 @@ class TrainerMixin(_Base):
         return self._resume.has_stopped and self._epochs.stage in (Stage.NEW, Stage.INTERRUPTED)
 
     def _run_epoch(self, **arguments: Any) -> None:
-        """Run all the epochs that are left. An operator's restore may change which those are."""
+        """Run all the epochs that are left. A restore on the way may change which those are."""
         while True:
             try:
                 with self._epochs.without_offset():
                     self._run_rest_of_epoch(arguments)
-                if self.control.should_training_stop:
-                    return
+                if self.control.should_training_stop or self._is_finished():
+                    self._check_last_save()
+                    break
             except _Rewound:
-                self._resume.rewind()
-            if self._is_finished():
-                self.control.should_training_stop = True
-                return
+                self._rewind()
+                if self._is_finished():
+                    break
             self.control = self.callback_handler.on_epoch_begin(self.args, self.state, self.control)
+        self.control.should_training_stop = True
+
+    def _check_last_save(self) -> None:
+        """Go back if it has diverged, unless the data is used up. Then no step would follow, so the close raises."""
+        state = self.state
+        is_by_steps = self.args.max_steps > 0
+        has_data = is_by_steps or (state.global_step < state.max_steps and self._epochs.number < state.num_train_epochs)
+        if self._rank and has_data and self._rank.roll_back_if_diverged():
+            raise _Rewound
+
+    def _rewind(self) -> None:
+        self._resume.rewind()
+        self._gauge.clear()
+        self._taken_at_step = self._epochs.reading.taken
+        if self._resume.has_stopped and self.args.save_strategy == "steps":
+            self._save_checkpoint()  # no last step is left to do so, and the state may be that of a snapshot
 
     def _run_rest_of_epoch(self, arguments: dict[str, Any]) -> None:
         epochs = self._epochs
@@ -219,12 +239,16 @@ class TrainerMixin(_Base):
         return call(*args)
 
     def _on_epoch_begin(self, call: Callable[..., Any], *args: Any) -> Any:
-        if self._rank and callbacks.has_own(self.callback_handler.callbacks, "on_epoch_begin"):
+        assert self._rank
+        if callbacks.has_own(self.callback_handler.callbacks, "on_epoch_begin"):
             self._rank.fence()  # it may change the weights
+        tell = self._telling(call, args)
+        has_told = self._resume.begin_missed_epochs(tell)
         if self._epochs.stage is Stage.NEW:
-            return call(*args)
-        with replaced(self.state, epoch=self._epochs.number):
-            self._call_again("on_epoch_begin", call, args, with_settings=True)
+            tell()
+        elif not has_told:
+            with replaced(self.state, epoch=self._epochs.number):
+                self._resume.call_again(self._rank, "on_epoch_begin", tell, with_settings=True)
         return self.control
 
     def _on_epoch_end(self, call: Callable[..., Any], *args: Any) -> Any:
@@ -236,7 +260,7 @@ class TrainerMixin(_Base):
             self._rank.fence()
         return call(*args)
 
-    def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
+    def _maybe_log_save_evaluate(self, tr_loss: Any, grad_norm: Any, *args: Any, **kwargs: Any) -> None:
         """Trainer calls this after each step, and again after each epoch."""
         epochs = self._epochs
         step = self.state.global_step
@@ -252,10 +276,11 @@ class TrainerMixin(_Base):
         elif is_after_epoch:
             epochs.advance()
         self._taken_at_step = epochs.reading.taken
-        super()._maybe_log_save_evaluate(*args, **kwargs)
+        super()._maybe_log_save_evaluate(tr_loss, grad_norm, *args, **kwargs)
         rank = self._rank
         if is_after_epoch or rank is None:
             return
+        rank.judge(step, self._gauge.take(grad_norm))
         rank.step(step)
         if self._resume.saved:
             raise _Rewound

@@ -18,3 +18,10 @@ def completions_of(trainer: Any) -> dict[str, Any]:
     if trainer._step % batches_a_generation == 0:
         return {"_step": trainer._step, "_buffered_inputs": []}
     return {"_step": trainer._step, "_buffered_inputs": trainer._buffered_inputs}
+
+
+def put_back(trainer: Any, completions: dict[str, Any], has_skipped: bool) -> None:
+    """If the data `has_skipped` ahead, they are from weights that the run has given up, and TRL generates them anew."""
+    vars(trainer).update(completions)
+    if completions and has_skipped:
+        trainer._buffered_inputs = None

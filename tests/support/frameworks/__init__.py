@@ -6,6 +6,7 @@ import os
 import threading
 from pathlib import Path
 
+from ckpt_service.rank.rolling_back.spikes import SpikeJudge
 from tests.support import forks, local
 from tests.support.ports import free_port
 from tests.support.waiting import until
@@ -35,6 +36,25 @@ def asked(opened, request):
         until(lambda: opened[-1]._boundaries._commands)
 
     return action
+
+
+def rollbacks(batches):
+    """List the steps from which and to which a job has gone back, each with the batches since."""
+    steps = [batch[0] for batch in batches]
+    return [(steps[at - 1], steps[at] - 1, batches[at:]) for at in range(1, len(steps)) if steps[at] < steps[at - 1]]
+
+
+def noted_readings(monkeypatch):
+    """Collect by step the values that are judged for a spike."""
+    readings = {}
+    is_spike = SpikeJudge.is_spike
+
+    def noting(judge, step, value):
+        readings[step] = value
+        return is_spike(judge, step, value)
+
+    monkeypatch.setattr(SpikeJudge, "is_spike", noting)
+    return readings
 
 
 def on_ranks(ranks, function, *args):

@@ -1,8 +1,11 @@
 """A small regression under Lightning."""
 
+import math
 import os
+import shutil
 import threading
 import time
+from pathlib import Path
 
 import lightning
 import torch
@@ -12,7 +15,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.utils.data import DataLoader
 
-from ckpt_service import Schedule, list_checkpoints
+from ckpt_service import Rollback, Schedule, list_checkpoints
 from ckpt_service.integrations.lightning import CheckpointCallback
 from tests.support.frameworks import record
 from tests.support.waiting import until
@@ -55,6 +58,28 @@ class Task(lightning.LightningModule):
         self.seen = checkpoint["seen"]
 
 
+class Spoiling(lightning.Callback):
+    """Scales a weight after a step, once. When the job has gone back, it leaves in `copy` what a crash would."""
+
+    def __init__(self, step, factor=math.nan, run=None, copy=None):
+        self._step = step
+        self._factor = factor
+        self._run = run
+        self._copy = copy
+        self._furthest = 0
+
+    def on_train_batch_start(self, trainer, *_):
+        has_gone_back = trainer.global_step < self._furthest
+        if has_gone_back and trainer.is_global_zero and self._copy and not self._copy.exists():
+            shutil.copytree(self._run, self._copy)
+        self._furthest = max(self._furthest, trainer.global_step)
+
+    def on_train_batch_end(self, trainer, module, *_):
+        if trainer.global_step == self._step:
+            self._step = None
+            module.net[-1].weight.data.mul_(self._factor)
+
+
 class Sharded(Task):
     def configure_model(self):
         fully_shard(self.net, mesh=self.device_mesh["data_parallel"])
@@ -82,7 +107,7 @@ def fit(task, *callbacks, batch_size=2, ckpt_path=None, **arguments):
     return trainer
 
 
-def main(folder, strategy="auto", stock=False, kill_after=None, signal=9, seed=0, **arguments):
+def main(folder, strategy="auto", stock=False, kill_after=None, signal=9, seed=0, nan_at=None, **arguments):
     def kill():
         until(
             lambda: (
@@ -102,6 +127,9 @@ def main(folder, strategy="auto", stock=False, kill_after=None, signal=9, seed=0
     made = {"model_parallel": ModelParallelStrategy(2, 1), "fsdp1": FSDPOnAnyDevice(state_dict_type="sharded")}
     strategy = made.get(strategy, strategy)
     callbacks = [] if stock else [CheckpointCallback(f"{folder}/run", schedule=Schedule(every_steps=3))]
+    if nan_at:
+        callbacks[0].options["rollback"] = Rollback(metric="loss")
+        callbacks.append(Spoiling(nan_at, run=f"{folder}/run", copy=Path(folder, "crashed/run")))
     trainer = fit(task, *callbacks, strategy=strategy, devices=int(os.environ.get("WORLD_SIZE", 1)), **arguments)
     trainer.save_checkpoint(f"{folder}/last.ckpt")
     record(folder, task.batches)

@@ -1,6 +1,9 @@
 """A small language model under Hugging Face's Trainer."""
 
+import math
 import os
+import shutil
+from pathlib import Path
 
 import torch
 import transformers
@@ -8,6 +11,7 @@ from accelerate import DistributedType
 from accelerate.state import AcceleratorState, PartialState
 from transformers import GPT2Config, GPT2LMHeadModel, TrainerCallback, TrainingArguments
 
+from ckpt_service import Rollback
 from tests.support.frameworks import record
 from tests.support.waiting import until
 
@@ -22,6 +26,27 @@ class After(TrainerCallback):
 
     def on_step_begin(self, args, state, control, **_):
         self._actions.pop(state.global_step, lambda: None)()
+
+
+class Spoiling(TrainerCallback):
+    """Scales a weight after a step, once. When the job has gone back, it leaves in `copy` what a crash would."""
+
+    def __init__(self, step, factor=math.nan, copy=None):
+        self._step = step
+        self._factor = factor
+        self._copy = copy
+        self._furthest = -1
+
+    def on_step_begin(self, args, state, control, **_):
+        has_gone_back = state.global_step <= self._furthest
+        if has_gone_back and state.is_world_process_zero and self._copy and not self._copy.exists():
+            shutil.copytree(f"{args.output_dir}/ckpt-service", self._copy / "ckpt-service")
+        self._furthest = max(self._furthest, state.global_step)
+
+    def on_optimizer_step(self, args, state, control, model, **_):
+        if state.global_step + 1 == self._step:
+            self._step = None
+            model.transformer.ln_f.weight.data.mul_(self._factor)
 
 
 def build(kind, folder, actions=(), lora=False, callbacks=(), options=None, seed=0, **arguments):
@@ -67,7 +92,7 @@ def shard_on_cpus():
     AcceleratorState.__init__ = build_with_fsdp
 
 
-def main(folder, stock=False, kill_after=None, signal=9, **arguments):
+def main(folder, stock=False, kill_after=None, signal=9, nan_at=None, **arguments):
     from ckpt_service.integrations.transformers import Trainer
 
     def kill():
@@ -81,6 +106,9 @@ def main(folder, stock=False, kill_after=None, signal=9, **arguments):
         shard_on_cpus()
     if not arguments.get("use_cpu", True):  # ranks share one GPU by posing as separate hosts
         os.environ.update(NCCL_HOSTID=f"rank-{os.environ.get('RANK')}", LOCAL_RANK="0", LOCAL_WORLD_SIZE="1")
+    if nan_at:
+        arguments["callbacks"] = [Spoiling(nan_at, copy=Path(folder, "crashed"))]
+        arguments["options"] = {"checkpoint_options": {"rollback": Rollback(metric="loss")}}
     trainer = build(transformers.Trainer if stock else Trainer, folder, {kill_after: kill}, **arguments)
     trainer.train(resume_from_checkpoint=not stock)
     record(folder, trainer.batches)

@@ -29,6 +29,7 @@ class Life:
     ranks: int = 1
     seed_number: int = 0
     opened: list = field(default_factory=list)  # the ranks that plug-ins have opened
+    watch: object = None  # is called with the count of steps, before each
     batches: list = field(default_factory=list)  # each with its step, its samples, their values and the learning rates
     weights: dict = field(default_factory=dict)
     ending: dict = field(default_factory=dict)  # the last step and whatever else must be the same
@@ -48,6 +49,8 @@ class Life:
         """Call before each step and at the end, with the count of steps that are done."""
         if self.opened and not self.is_stock:
             self.opened[-1].saver.settle()  # so that no save is deferred
+        if self.watch:
+            self.watch(step)
         if self.breaks_after is not None and step >= self.breaks_after:
             raise Crash
 
