@@ -12,7 +12,7 @@ from ckpt_service.errors import CheckpointError, abbreviate
 from ckpt_service.integrations.patching import iterated_by, wrapped
 from ckpt_service.integrations.places.generators import batch_size_of, parts_of
 from ckpt_service.integrations.places.prepared import Place, Reading, rescaled
-from ckpt_service.integrations.plugin import PluginHooks, loop_state, open_rank, require
+from ckpt_service.integrations.plugin import PluginHooks, loop_state, open_rank, require, skipping
 from ckpt_service.rank.checkpointer import Checkpointer
 from ckpt_service.state import loaders
 from ckpt_service.state.containers import Members
@@ -34,7 +34,7 @@ def checkpointer(
             The second of a kind is "model_1", and so on.
         url: The run: a path or an fsspec URL that every process reaches.
         state: More to save. Those keys are added to this very dict, so plain data is read from it after a restore.
-        options: Those of `Checkpointer`.
+        options: Those of `Checkpointer`. The loaders are added to the `skip_data` of a `rollback`.
     """
     require(accelerator, f"accelerate {accelerate.__version__}", *_LISTS.values(), "_dataloaders", "step")
     if accelerator.distributed_type.value in ("DEEPSPEED", "MEGATRON_LM", "XLA"):
@@ -56,8 +56,9 @@ def checkpointer(
     if taken := [key for key in found if key in state and state[key] is not found[key]]:
         raise CheckpointError(f"the state has {abbreviate(taken)}, under which the accelerator's own objects are saved")
     state.update(found)
-    hooks = PluginHooks(state, {key: "that loader starts a new epoch" for key in found if key.startswith("loader")})
-    rank = open_rank(url, state, options, hooks)
+    loader_keys = [key for key in found if key.startswith("loader")]
+    hooks = PluginHooks(state, dict.fromkeys(loader_keys, "that loader starts a new epoch"))
+    rank = open_rank(url, state, skipping(options, loader_keys), hooks)
 
     def skip_first_batches(skip: Callable[..., Any], dataloader: Any, num_batches: int = 0) -> Any:
         is_there = any(one.place.loader is dataloader and one.place.is_resuming for one in watched)

@@ -13,7 +13,7 @@ from torchtitan.tools import filesystem
 
 from ckpt_service.errors import CheckpointError, is_failure
 from ckpt_service.format import MANIFEST
-from ckpt_service.integrations.plugin import open_rank, require
+from ckpt_service.integrations.plugin import open_rank, require, skipping
 from ckpt_service.options import Keep
 from ckpt_service.rank.hooks import Hooks
 from ckpt_service.state.merged import union_of
@@ -51,6 +51,10 @@ class CheckpointManager(stock.CheckpointManager):
             raise CheckpointError(
                 "purge_exempt has no effect here. Give options={'keep': Keep(last=..., every_steps=...)}"
             )
+        if getattr(config.options.get("rollback"), "metric", None):
+            raise CheckpointError(
+                "torchtitan shows its checkpoint manager no loss, so no spike would be noticed. Give Rollback no metric"
+            )
         super().__init__(config, model_parts=model_parts, extra_states=extra_states, **more)
         # A loader has its place under the name of its data-parallel rank, and checks their number itself.
         state: dict[str, Any] = {
@@ -63,7 +67,7 @@ class CheckpointManager(stock.CheckpointManager):
         self.url = config.url or filesystem.join(self.folder, RUN_FOLDER)
         options = {"keep": Keep(last=config.keep_latest_k or None), "read_only": config.load_only, **config.options}
         self._storage_options = options.get("storage_options")
-        self._rank = open_rank(self.url, state, options, _Hooks())
+        self._rank = open_rank(self.url, state, skipping(options, extra_states.keys() & {stock.DATALOADER}), _Hooks())
 
     def load(self, step: int = -1) -> bool:
         """Go on from the run. If that is empty, load what the stock manager would, or a checkpoint of ours."""
@@ -93,7 +97,7 @@ class CheckpointManager(stock.CheckpointManager):
         rank = self._rank
         is_seed = curr_step == 0
         if rank.step(curr_step) != curr_step:
-            return False  # an operator has restored another step
+            return False  # a rollback or an operator has restored another step
         if rank.should_stop and not last_step:
             rank.close()  # which delivers a signal
             raise SystemExit  # the trainer has no other way to stop
@@ -103,6 +107,8 @@ class CheckpointManager(stock.CheckpointManager):
             rank.save(curr_step, is_periodic=True)
             if last_step:
                 rank.settle()
+            if last_step and rank.roll_back_if_diverged():
+                return False
         if last_step and (self.last_save_model_only or is_seed):
             self._save_last_step(curr_step)
         return True

@@ -1,6 +1,8 @@
 """All that an Accelerator holds resumes as if the loop had never stopped."""
 
 import functools
+import math
+import shutil
 import signal
 from collections import Counter
 from itertools import islice
@@ -12,7 +14,7 @@ from accelerate.data_loader import DataLoaderShard
 from torch import nn
 from torch.utils.data import DataLoader
 
-from ckpt_service import CheckpointError
+from ckpt_service import CheckpointError, Rollback, Schedule
 from ckpt_service.integrations.accelerate import checkpointer
 from tests.support import frameworks, loader_workers
 from tests.support.frameworks.accelerate_job import SAMPLES, main
@@ -47,6 +49,33 @@ def test_a_pass_that_the_loop_has_left_goes_on_with_any_batch_size_also_after_a_
         ckpt.restore()
         next(iter(loader))
         assert sorted(used + [sample for batch in loader for sample in batch.tolist()]) == list(range(12))
+
+
+@pytest.mark.parametrize("stateful", [False, True])
+def test_a_rollback_leaves_the_loaders_where_they_are_also_for_a_job_that_crashes_then(tmp_path, opened, stateful):
+    def train(url, nan_at=None):
+        accelerator, optimizer, loader = prepared(stateful, batch_size=3, shuffle=True)
+        weight = optimizer.param_groups[0]["params"][0]
+        batches = []
+        with checkpointer(accelerator, url, schedule=Schedule(2), rollback=Rollback(), on_hang="exit") as ckpt:
+            step = ckpt.restore().step
+            for _ in range(loader.iteration, 3):
+                for batch in loader:
+                    batches.append([step + 1, batch.tolist()])
+                    optimizer.step()
+                    if len(batches) == nan_at:
+                        weight.data.fill_(math.nan)
+                    if (step := ckpt.step(step + 1)) < batches[-1][0]:
+                        shutil.copytree(url, tmp_path / "crashed")
+        assert weight.isfinite().all()
+        return batches
+
+    clean = train(tmp_path / "clean")
+    live = train(tmp_path / "live", nan_at=3)
+    ((_, after, rest),) = frameworks.rollbacks(live)
+    assert after == 2 and [batch for _, batch in live] == [batch for _, batch in clean]
+    assert train(tmp_path / "crashed") == rest
+    assert opened[-1].session.settings.on_hang == "exit"
 
 
 def test_a_stateful_loader_with_workers_goes_on_in_the_order_of_a_sampler_that_has_no_state(tmp_path):

@@ -1,11 +1,12 @@
 """The manager, against torchtitan's real base class and containers. Its trainer needs a GPU and a nightly torch."""
 
+import math
 import signal
 
 import pytest
 import torch
 
-from ckpt_service import list_checkpoints, load
+from ckpt_service import CheckpointError, Rollback, list_checkpoints, load
 from ckpt_service.integrations import plugin
 from tests.support import frameworks, local
 from tests.support.frameworks import Crash, asked, crash
@@ -58,6 +59,28 @@ def test_an_operator_rolls_it_back_and_then_stops_it(tmp_path, opened):
     with pytest.raises(SystemExit):
         (ours := Job(tmp_path)).train(actions)
     assert ours.batches == stock.batches[:10] + stock.batches[6:14] and steps(tmp_path) == [3, 6, 7]
+
+
+@pytest.mark.parametrize(("nan_after", "good_step"), [(4, 3), (7, 6)])
+def test_after_a_nan_it_goes_back_and_its_loader_goes_on_even_from_the_last_step(
+    tmp_path, opened, nan_after, good_step
+):
+    def spoil():
+        opened[-1].saver.settle()
+        job.parts[0].layers["0"].bias.data.fill_(math.nan)
+
+    job = Job(tmp_path, options={"rollback": Rollback(), "on_hang": "exit"})
+    job.train({nan_after: spoil})
+    ((_, restored, rest),) = frameworks.rollbacks(job.batches)
+    assert (restored, rest[-1][0]) == (good_step, 9) and all(math.isfinite(batch[2]) for batch in rest)
+    assert [batch[1] for batch in job.batches] == list(range(1, len(job.batches) + 1))
+    assert_same(Job(tmp_path, seed=7).train().whole(), job.whole())
+    assert opened[0].session.settings.on_hang == "exit"
+
+
+def test_a_rollback_on_a_metric_is_refused_at_the_start(tmp_path):
+    with pytest.raises(CheckpointError, match="Give Rollback no metric"):
+        Job(tmp_path, options={"rollback": Rollback(metric="loss")})
 
 
 def test_interleaved_stages_resume_on_other_stages_and_under_fsdp(cpu_ranks, tmp_path):
