@@ -47,7 +47,9 @@ class Rewinds:
     def roll_back(self, trouble: Trouble) -> Restored:
         rollback = self._session.settings.rollback
         assert rollback
-        return self._restore(RestoreRequest(skip_data=tuple(rollback.skip_data), trouble=trouble))
+        restored = self._restore(RestoreRequest(skip_data=tuple(rollback.skip_data), trouble=trouble))
+        self._session.relay_log()
+        return restored
 
     def require_followed(self, step: int) -> None:
         """Raise if the loop has gone on with its old count."""

@@ -133,7 +133,7 @@ class Saves:
         if generation.ended:
             raise generation.ended
         if judgement.diverged and not request.durable:
-            raise DivergedError(f"no snapshot is taken, since {divergence(request.step, judgement.diverged)}")
+            raise DivergedError(f"{divergence(request.step, judgement.diverged)}, so it has no snapshot")
         if judgement.diverged:
             in_memory = False  # the last good one stays there
         if request.durable and not durable:
