@@ -120,3 +120,10 @@ def name_ranks(ranks: Iterable[int]) -> str:
     if len(ordered) == 1:
         return f"rank {ordered[0]}"
     return f"ranks {abbreviate(ordered)}"
+
+
+def name_ranks_on(ranks: Iterable[int], hosts: Iterable[str]) -> str:
+    """Write "rank 1 on node-3". Hosts with no name are left out."""
+    if named := sorted(set(filter(None, hosts))):
+        return f"{name_ranks(ranks)} on {abbreviate(named, 3)}"
+    return name_ranks(ranks)

@@ -106,12 +106,51 @@ class Upload:
 
 
 @dataclass(frozen=True)
+class Lag:
+    """A rank that has reached no step boundary for `seconds`. `step` is the last that it has reported."""
+
+    rank: int
+    host: str
+    step: int
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Stack:
+    """Where `count` ranks are, of which the first few are listed. The `frames` are innermost first."""
+
+    count: int
+    ranks: list[int]
+    hosts: list[str]
+    doing: str
+    frames: list[str]
+
+
+@dataclass(frozen=True)
+class Hang:
+    """A job that has stood still for `seconds` since `at`, when it had finished `step`.
+
+    `ranks` are the first few that differ from the rest, and `hosts` are theirs. Their `stacks` come first.
+    """
+
+    at: float
+    step: int
+    seconds: float
+    cause: str
+    ranks: list[int]
+    hosts: list[str]
+    collective: str  # what the flight recorder says, if anything
+    stacks: list[Stack]
+    has_passed: bool = False  # the job went on by itself, so it was a false alarm
+
+
+@dataclass(frozen=True)
 class RunStatus:
     """Describes a live job.
 
     Attributes:
         url: Its run.
-        state: "starting", "running", "recovering", "stopping" or "ended".
+        state: "starting", "running", "hung", "recovering", "stopping" or "ended".
         epoch: The number of this job among the run's jobs. It has nothing to do with epochs of data.
         step: The last step that it has reported.
         world_size: How many ranks it has.
@@ -126,6 +165,8 @@ class RunStatus:
         deferred_saves: How many scheduled saves had to wait for an earlier upload.
         store_unreachable_s: How long storage has not answered. It is normally 0.
         diverged: Its newest checkpoint, if that has diverged.
+        lagging: The first 64 ranks that lag, each with `rank`, `host`, its last `step`, and the `seconds` since.
+        hang: While it is hung, the `cause`, the `ranks` that differ from the rest, their `hosts`, and the `stacks`.
     """
 
     url: str
@@ -144,3 +185,5 @@ class RunStatus:
     deferred_saves: int = 0
     store_unreachable_s: float = 0.0
     diverged: CheckpointInfo | None = None
+    lagging: list[Lag] = field(default_factory=list)
+    hang: Hang | None = None

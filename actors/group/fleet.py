@@ -24,6 +24,7 @@ from ckpt_service.actors.runtime.transport import NAMESPACE, RayTransport, cause
 from ckpt_service.errors import CheckpointError, abbreviate
 from ckpt_service.protocol import names
 from ckpt_service.protocol.keeper.keeper import Keeper
+from ckpt_service.storage.run.record import Fate
 
 log = logging.getLogger("ckpt_service")
 
@@ -35,12 +36,15 @@ _LATE_S = 1.0
 _LEFT_OUT_S = 30.0
 # By then Ray has noticed a silent host too, and moves its bundles.
 _STRANDED_S = 90.0
+# How many times `heartbeat_s` a worker may hold the GIL. Meanwhile the coordinator judges whether it hangs.
+_HEARTBEATS_WITH_GIL = 20
+_KEEPER_S = 2.0
 
 
 @dataclass(frozen=True)
 class Limits:
     heartbeat_s: float
-    step_timeout_s: float
+    step_timeout_s: float | None
     capacity_timeout_s: float
     max_retries: int
     host_timeout_s: float = 6
@@ -55,9 +59,11 @@ class Worker:
     ready_at: float = 0.0
     beat: Heartbeat | None = None
     silent_s: float = 0.0
+    allowed_heartbeats: int = 1  # for the present silence
     is_draining: bool = False
     left_out_until: float = 0.0
     end: str | None = None  # how it was lost
+    fate: Fate = Fate.DIED
 
 
 class Fleet:
@@ -113,8 +119,8 @@ class Fleet:
         for worker in [worker for worker in self.workers if worker.location]:
             if worker.call:
                 worker.silent_s += gap_s
-                if worker.silent_s > self._heartbeat_s:
-                    self.discard(worker, f"was silent for {self._heartbeat_s:g} s")
+                if worker.silent_s > worker.allowed_heartbeats * self._heartbeat_s:
+                    self._on_silence(worker)
             elif is_due:
                 worker.call = worker.handle.heartbeat.remote()
         self._drop_silent_hosts()
@@ -178,9 +184,10 @@ class Fleet:
                 surplus -= 1
                 self.discard(worker, "was no longer needed")
 
-    def discard(self, worker: Worker, why: str) -> None:
+    def discard(self, worker: Worker, why: str, fate: Fate = Fate.DIED) -> None:
         if worker.end is None:
             worker.end = why
+            worker.fate = fate
             self.last_end = why
             self.workers.remove(worker)
             if not liveness.head_answers():
@@ -209,6 +216,7 @@ class Fleet:
     def _on_answer(self, worker: Worker, call: ray.ObjectRef) -> None:
         worker.call = None
         worker.silent_s = 0.0
+        worker.allowed_heartbeats = 1
         try:
             answer = ray.get(call)
         except RayError as error:
@@ -224,6 +232,17 @@ class Fleet:
             worker.location = answer
             worker.ready_at = time.monotonic()
 
+    def _on_silence(self, worker: Worker) -> None:
+        """A compile or an evaluation may hold the GIL for long, and the worker's keeper can tell that from a stop."""
+        is_running = False
+        if worker.beat and worker.beat.keeper and liveness.head_answers():
+            with suppress(CheckpointError):
+                is_running = RayTransport().peer(Keeper, worker.beat.keeper, _KEEPER_S).call(Keeper.is_trainer_running)
+        if is_running and worker.allowed_heartbeats < _HEARTBEATS_WITH_GIL:
+            worker.allowed_heartbeats += 1
+        else:
+            self.discard(worker, f"was silent for {worker.allowed_heartbeats * self._heartbeat_s:g} s", Fate.HUNG)
+
     def _drop_silent_hosts(self) -> None:
         hosts = _by_host(self.workers)
         silences = {host: min(worker.silent_s for worker in workers) for host, workers in hosts.items()}
@@ -238,7 +257,7 @@ class Fleet:
             location = hosts[host][0].location
             assert location is not None
             for worker in hosts[host]:
-                self.discard(worker, f"was lost with its host, {location.address}, which has gone silent")
+                self.discard(worker, f"was lost with its host, {location.address}, which has gone silent", Fate.LOST)
                 if worker.bundle is not None:
                     self._stranded[worker.bundle] = host, now + _STRANDED_S
             self._kill_services_on(location.node)

@@ -47,8 +47,9 @@ class TrainerGroup:
         use_gpu: Whether each worker takes a GPU. By default it does if the cluster has any.
         resources_per_worker: Ray resources, such as {"CPU": 4, "GPU": 1}.
         spares: How many more workers to keep started, so that they can take over at once.
-        heartbeat_s: A worker that is silent for this long is dropped.
-        step_timeout_s: A worker that keeps a step from ending for this long is dropped.
+        on_hang: "exit" replaces a worker that hangs, and the others keep their processes. "warn" only tells of it.
+        heartbeat_s: A worker that is silent for this long is dropped. One that only holds the GIL gets 20 times that.
+        step_timeout_s: A worker that keeps a step from ending for this long is dropped, even if it is at work.
         host_timeout_s: The workers of a host that accepts no connection for this long are dropped.
         capacity_timeout_s: How long to wait while there are fewer workers than the minimum.
         max_retries: How many failures in a row to recover from, if training makes no progress between them.
@@ -67,8 +68,9 @@ class TrainerGroup:
         use_gpu: bool | None = None,
         resources_per_worker: Mapping[str, float] | None = None,
         spares: int = 0,
+        on_hang: str = "exit",
         heartbeat_s: float = 30,
-        step_timeout_s: float = 600,
+        step_timeout_s: float | None = None,
         host_timeout_s: float = 6,
         capacity_timeout_s: float = 1800,
         max_retries: int = 5,
@@ -79,9 +81,11 @@ class TrainerGroup:
     ) -> None:
         self._sizes = _worker_range(workers)
         spares = whole_number("spares", spares, 0)
+        if step_timeout_s is not None:
+            step_timeout_s = seconds("step_timeout_s", step_timeout_s)
         limits = Limits(
             seconds("heartbeat_s", heartbeat_s),
-            seconds("step_timeout_s", step_timeout_s),
+            step_timeout_s,
             seconds("capacity_timeout_s", capacity_timeout_s),
             whole_number("max_retries", max_retries, 0),
             seconds("host_timeout_s", host_timeout_s),
@@ -89,7 +93,7 @@ class TrainerGroup:
         collective_timeout_s = seconds("collective_timeout_s", collective_timeout_s)
         for name in options.keys() - inspect.signature(Settings.of).parameters:
             raise TypeError(f"TrainerGroup() got an unexpected keyword argument {name!r}")
-        settings = replace(Settings.of(url, **options), is_supervised=True)
+        settings = replace(Settings.of(url, on_hang=on_hang, **options), is_supervised=True)
         self._location = settings.location
         pickled = _pickle_task(task)
         first = self._settle(init_from)

@@ -4,7 +4,7 @@ import logging
 import signal
 import time
 from collections.abc import Callable
-from concurrent.futures import InvalidStateError
+from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import replace
 from typing import Concatenate
@@ -19,10 +19,11 @@ from ckpt_service.actors.runtime import liveness
 from ckpt_service.errors import CheckpointError, as_checkpoint_error
 from ckpt_service.protocol import P, Retry, Stop, T, Transport, names
 from ckpt_service.protocol.coordinator.coordinator import Coordinator
+from ckpt_service.protocol.messages.faults import Cause
 from ckpt_service.protocol.messages.job import Caller, LineageState
 from ckpt_service.rank.connections.session import start_coordinator
 from ckpt_service.rank.control import signals
-from ckpt_service.results import Recovery, Restored
+from ckpt_service.results import Hang, Recovery, Restored
 from ckpt_service.storage.run.record import Ending
 
 log = logging.getLogger("ckpt_service")
@@ -33,6 +34,7 @@ _GATHERING_S = 2.0
 _EXTRAS_S = 60.0
 # A replacement on a node that is still there should have started by then.
 _PERSIST_AFTER_S = 20.0
+_ASK_EVERY_S = 1.0
 
 OnProgress = Callable[[int, dict[str, float]], None]
 
@@ -63,6 +65,8 @@ class Supervisor:
         self._wants_stop = False
         self._is_persisting = False
         self._is_formed = True
+        self._verdict: Future[Hang | None] | None = None
+        self._asked_at = 0.0
 
     @property
     def is_saving(self) -> bool:
@@ -187,7 +191,7 @@ class Supervisor:
                     self.coordinator.tell(Coordinator.end_generation, self._caller(), "it was closed")
                     cause = None
                     if failure:
-                        cause = str(as_checkpoint_error(failure))
+                        cause = self._cause_of(failure)
                     replace(self.coordinator, retry=Retry.NEVER).call(Coordinator.finish, cause)
         finally:
             with suppress(InvalidStateError):  # the watch on Ray closes it too
@@ -203,6 +207,14 @@ class Supervisor:
             ]:
                 with suppress(CheckpointError):
                     self._transport.find(name).stop()
+
+    def _cause_of(self, failure: BaseException) -> Cause:
+        """The driver may have got over a worker's error, and then have failed by itself."""
+        text = str(as_checkpoint_error(failure))
+        culprit = self.workers.culprit
+        if culprit and f"rank {culprit.rank} " in text:
+            return Cause(text, culprit)
+        return Cause(text)
 
     def _is_connected(self) -> bool:
         """Wait until the head answers, or is known to be lost."""
@@ -224,6 +236,7 @@ class Supervisor:
         stuck_s = 0.0
         excused_s = 0.0
         paused_by = None
+        self._verdict = None
 
         def on_poll(gap_s: float) -> None:
             nonlocal steps, stuck_s, excused_s, paused_by
@@ -237,8 +250,9 @@ class Supervisor:
                 excused_s += gap_s
             else:
                 stuck_s += gap_s
-                if stuck_s > limit_s:
+                if limit_s and stuck_s > limit_s:
                     raise LostError(f"step {min(now) + 1} did not end within step_timeout_s={limit_s:g}")
+            self._check_for_hang()
             # The command lapses with a coordinator that dies, and otherwise ends the call.
             if paused_by != self.coordinator.endpoint and self._should_change():
                 paused_by = self.coordinator.endpoint
@@ -247,6 +261,19 @@ class Supervisor:
                 on_progress(*progress)
 
         return on_poll
+
+    def _check_for_hang(self) -> None:
+        """Tell the coordinator that steps are due, without waiting, and raise if it has answered with a hang to end."""
+        answer = self._verdict
+        if answer and not answer.done():
+            return
+        if answer and not answer.exception() and (hang := answer.result()):
+            self.workers.drop_hung(hang)
+            raise LostError(hang.cause)
+        if time.monotonic() > self._asked_at + _ASK_EVERY_S:
+            self._asked_at = time.monotonic()
+            with suppress(CheckpointError):
+                self._verdict = self.coordinator.send(Coordinator.on_training, self._caller())
 
     def _newly_draining(self) -> set[Worker]:
         return {worker for worker in self.workers.members if worker.is_draining} - self._saved_for
@@ -332,7 +359,7 @@ class Supervisor:
         return restored
 
     def _dismiss(self, why: str, ending: Ending) -> None:
-        self.coordinator.tell(Coordinator.end_generation, self._caller(), why, ending)
+        self.coordinator.tell(Coordinator.end_generation, self._caller(), why, ending, self.workers.culprit)
         heard = [worker.beat for worker in self.workers.members if worker.beat]
         beats = self.workers.dismiss(self._limits.heartbeat_s)
         self.step = max((beat.step for beat in beats or heard), default=self.step)

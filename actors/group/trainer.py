@@ -33,6 +33,7 @@ from ckpt_service.protocol.messages.commands import Trouble
 from ckpt_service.protocol.messages.job import Caller, LineageState
 from ckpt_service.protocol.processes import BLOCKED
 from ckpt_service.rank.checkpointer import PendingSave
+from ckpt_service.rank.connections.faults import is_transport_error
 from ckpt_service.rank.connections.group_timeout import GroupTimeout
 from ckpt_service.rank.connections.keeper_link import KeeperLink
 from ckpt_service.rank.connections.session import Session
@@ -397,9 +398,7 @@ def _catching(function: Callable[..., Any], *args: Any) -> Any:
         while trace and trace.tb_next and trace.tb_frame.f_code.co_filename == __file__:
             trace = trace.tb_next
         text = "".join(traceback.format_exception(type(error), error, trace)).rstrip()
-        is_transport = isinstance(error, dist.DistError) or (
-            isinstance(error, RuntimeError) and "gloo" in str(error).lower()
-        )
+        is_transport = is_transport_error(error)
         return Failure(
             CheckpointError(f"{type(error).__name__}: {error}\n\n{text}"), False, is_transport, _is_device_lost(error)
         )

@@ -14,7 +14,9 @@ from ckpt_service.actors.group.trainer import Failure, Heartbeat, Trained, Train
 from ckpt_service.actors.runtime.transport import cause_of
 from ckpt_service.errors import CheckpointError, ServiceError
 from ckpt_service.protocol import P, T
+from ckpt_service.results import Hang
 from ckpt_service.storage.run import Claim
+from ckpt_service.storage.run.record import Culprit, Fate
 
 _POLL_S = 0.1
 # After one rank has raised: how long the others get to return, or a death that caused it to show.
@@ -39,6 +41,7 @@ class Workers:
         self.assignments = [assignment for assignment, _ in assigned]
         self.members = [worker for _, worker in assigned]
         self.is_broken = False
+        self.culprit: Culprit | None = None  # of the error that the last call has raised
         self._progress: ray.ObjectRef | None = None
 
     def set_up(self, claim: Claim | None) -> None:
@@ -71,6 +74,13 @@ class Workers:
             call = None
         self._progress = call or self.members[0].handle.progress.remote()
         return answer
+
+    def drop_hung(self, hang: Hang) -> None:
+        """Kill the workers that hang, so that `dismiss` need not wait for them."""
+        for rank in hang.ranks:
+            self._fleet.discard(self.members[rank], "hung", Fate.HUNG)
+        if hang.ranks:
+            self._blame(hang.ranks[0], Fate.HUNG)
 
     def dismiss(self, timeout_s: float) -> list[Heartbeat]:
         """End the process group and keep its processes, except those that stay stuck. Returns their last beats."""
@@ -121,6 +131,7 @@ class Workers:
         failures: list[tuple[int, Failure]] = []
         deadline = float("inf")
         # Whatever ends this early, Ctrl-C too, leaves ranks in the middle of the call.
+        self.culprit = None
         was_broken = self.is_broken
         self.is_broken = True
         while (ranks or any(failure.is_transport for _, failure in failures)) and time.monotonic() < deadline:
@@ -133,8 +144,7 @@ class Workers:
                     self._fleet.discard(self.members[rank], f"died: {cause_of(error)}")
                     continue
                 if isinstance(result, Failure) and result.is_device_lost:
-                    summary = str(result.error).partition("\n")[0]
-                    self._fleet.discard(self.members[rank], f"lost its GPU: {summary}")
+                    self._fleet.discard(self.members[rank], f"lost its GPU: {_summary(result)}", Fate.RAISED)
                 elif isinstance(result, Failure):
                     if not failures:
                         grace_s = _DEATH_GRACE_S if result.is_transport else _GRACE_S
@@ -153,13 +163,26 @@ class Workers:
                 message = f"rank {rank} failed: {message}"
             if failure.is_transport:
                 raise LostError(message)
+            alike = [other for _, other in failures if _summary(other) == _summary(failure)]
+            if not failure.is_ours and (len(alike) == 1 or len(alike) < len(calls)):
+                self._blame(rank, Fate.RAISED)
             raise type(failure.error)(message)
         return [results[rank] for rank in range(len(calls))]
 
     def _check_members(self) -> None:
         for rank, worker in enumerate(self.members):
             if worker.end:
+                self._blame(rank, worker.fate)
                 raise LostError(f"the worker of rank {rank} {worker.end}")
+
+    def _blame(self, rank: int, fate: Fate) -> None:
+        """Give the host's address, for a coordinator that has not heard its name."""
+        location = self.members[rank].location
+        self.culprit = Culprit(fate, rank, location.address if location else "")
+
+
+def _summary(failure: Failure) -> str:
+    return str(failure.error).partition("\n")[0]
 
 
 def _ready(calls: list[ray.ObjectRef]) -> list[ray.ObjectRef]:

@@ -24,6 +24,12 @@ def _latest_age_s(run: RunStatus, began: float) -> float:
     return time.time() - run.latest.created_at
 
 
+def _hung_s(run: RunStatus, _: float) -> float:
+    if run.hang is None:
+        return 0.0
+    return run.hang.seconds
+
+
 # With the job's start, which the age counts from until there is a checkpoint. None leaves a gauge unset.
 FIGURES: dict[str, tuple[str, Callable[[RunStatus, float], float | None]]] = {
     "step": ("The step that rank 0 has finished", lambda run, _: run.step),
@@ -38,6 +44,7 @@ FIGURES: dict[str, tuple[str, Callable[[RunStatus, float], float | None]]] = {
     "deferred_saves": ("Scheduled saves that waited for slow storage", lambda run, _: run.deferred_saves),
     "store_unreachable_seconds": ("For which the store has not answered", lambda run, _: run.store_unreachable_s),
     "lost_seconds": ("Spent by the training thread in saves", lambda run, _: run.lost_s),
+    "hung_seconds": ("For which a job that hangs has ended no step", _hung_s),
     "recoveries": ("Failures that the group has got over", lambda run, _: len(run.recoveries)),
 }
 

@@ -61,6 +61,12 @@ class Process:
         except OSError:  # this process has no descriptor to spare
             return psutil.pid_exists(self.pid)
 
+    @property
+    def is_stopped(self) -> bool:
+        with suppress(psutil.Error, OSError):
+            return bool(self._process and self._process.status() == psutil.STATUS_STOPPED)
+        return False
+
     def kill(self) -> None:
         with suppress(psutil.NoSuchProcess):
             if self._process:

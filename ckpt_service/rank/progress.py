@@ -1,6 +1,7 @@
 """How far a rank has got, as it tells the coordinator for `status` and the job's record."""
 
 import itertools
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -35,6 +36,8 @@ class Progress:
         self._watch = watch
         self._serials = itertools.count()
         self._saved_at = 0.0  # for a loop that marks no boundaries
+        self._saves = 0
+        self.thread = threading.get_ident()  # the training thread
         self.step = 0
         # Steps that are taken before a restore that is owed are not the run's.
         self._stretch: StretchStart | None = None
@@ -46,6 +49,7 @@ class Progress:
     def report(self) -> RankProgress:
         stretch = self._stretch
         step = self.step
+        boundaries = self._boundaries.count + self._saves
         at = max(self._boundaries.arrived_at, self._saved_at)
         cost_s = self._cost.seconds if self._cost else None
         lost_s = self._blocked_time.total_s
@@ -61,6 +65,8 @@ class Progress:
             self._scores.unscored,
             has_metric=self._watch.has_metric,
             trouble=self._watch.trouble,
+            boundaries=boundaries,
+            thread=self.thread,
         )
 
     def tell(self) -> None:
@@ -74,6 +80,7 @@ class Progress:
     def on_save(self, step: int) -> None:
         self.step = step
         self._saved_at = time.time()
+        self._saves += 1
 
     @contextmanager
     def restoring(self) -> Iterator[None]:

@@ -1,6 +1,7 @@
 """One rank of a job: what happens at a step boundary, and when its loop saves, restores or closes."""
 
 import logging
+import threading
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any, Self
@@ -229,6 +230,7 @@ class Rank:
         if self.state is RankState.OVERWRITING:
             raise CheckpointError("a restore failed after it had changed the state. Restore again before going on")
         self.rewinds.require_followed(step)
+        self.progress.thread = threading.get_ident()  # which need not be the one that has built it
         return step
 
     def _check_state(self) -> None:

@@ -4,14 +4,15 @@ import itertools
 import math
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from ckpt_service.errors import CheckpointError, divergence
-from ckpt_service.results import CheckpointInfo
+from ckpt_service.report.causes import Event, Failure, SuspectHost, failures_of, incidents_of, suspect_hosts
+from ckpt_service.results import CheckpointInfo, Hang
 from ckpt_service.storage.run import Run, Standings
-from ckpt_service.storage.run.record import Ending, JobRecord, Stretch, read_records
+from ckpt_service.storage.run.record import Ending, IncidentKind, JobRecord, Stretch, read_records
 from ckpt_service.storage.run.standing import checkpoints_of, latest_and_diverged
 
 # What each part of the wall time is, in the order shown.
@@ -19,6 +20,7 @@ PARTS = {
     "training": "steps that were kept",
     "saving": "training held up by saves, and the wait for the last one",
     "repeated": "steps that a failure or a rollback has undone",
+    "hung": "standing still, in a step that has not ended",
     "restoring": "reading checkpoints",
     "recovering": "from a failure until the job restores, or ends",
     "resizing": "changing the number of workers",
@@ -27,13 +29,6 @@ PARTS = {
 }
 # A job whose record has no ending, and has not been written for this long, is gone.
 _LOST_AFTER_S = 60.0
-
-
-@dataclass(frozen=True)
-class Failure:
-    at: float
-    step: int
-    cause: str
 
 
 @dataclass(frozen=True)
@@ -55,7 +50,11 @@ class Report:
     parts: dict[str, float]
     repeated_steps: int
     failures: list[Failure]
-    divergences: list[Failure]  # the saves that have diverged
+    suspect_hosts: list[SuspectHost]
+    hangs: list[Hang]  # with the false alarms
+    rollbacks: list[Event]
+    damaged: list[Event]  # the checkpoints that a restore has fallen back past
+    divergences: list[Event]  # the saves that have diverged
     advice: Advice | None
     jobs: list[JobRecord]
     checkpoints: list[CheckpointInfo]
@@ -96,17 +95,18 @@ def report_on(run: Run, now: float) -> Report:
             end = min(stretch.ended_at or job.seen_at, job.seen_at)
             spend(gap, min(start - stretch.restore_s, end))
             spend("restoring", min(start, end))
-            if len(stretch.samples) > 1 or stretch.ending is Ending.FAILED:
-                useful_s = _useful_s(stretch, limit, end)
-                held_s = stretch.held_s
-                spend("training", min(start + useful_s, end))
-                spend("saving", min(start + useful_s + held_s, end))
-                spend("repeated", end)
+            if len(stretch.samples) > 1 or stretch.ending is Ending.FAILED or stretch.hung_at:
+                moving, moved_until = _until_it_hung(stretch, end)
+                useful_s = _useful_s(moving, limit, moved_until)
+                spend("training", min(start + useful_s, moved_until))
+                spend("saving", min(start + useful_s + moving.held_s, moved_until))
+                spend("repeated", moved_until)
+                spend("hung", end)
                 gap = "saving"
             gap = {Ending.FAILED: "recovering", Ending.RESIZED: "resizing"}.get(stretch.ending or Ending.FINISHED, gap)
         spend(gap, job.seen_at)
     wall_s = clock - jobs[0].began_at
-    failures = _failures(jobs)
+    failures = failures_of(jobs)
     repeated = sum(
         max(0, one.samples[-1].step - max(limit, one.samples[0].step))
         for one, limit in zip(stretches, kept, strict=True)
@@ -116,9 +116,22 @@ def report_on(run: Run, now: float) -> Report:
     if wall_s:
         goodput = parts["training"] / wall_s
     saves = (save for job in jobs for save in job.saves if save.diverged)
-    divergences = [Failure(save.at, save.step, divergence(save.step, save.diverged)) for save in saves]
+    divergences = [Event(save.at, save.step, divergence(save.step, save.diverged)) for save in saves]
     return Report(
-        run.folder.url, goodput, wall_s, parts, int(repeated), failures, divergences, advice, jobs, checkpoints
+        url=run.folder.url,
+        goodput=goodput,
+        wall_s=wall_s,
+        parts=parts,
+        repeated_steps=int(repeated),
+        failures=failures,
+        suspect_hosts=suspect_hosts(jobs),
+        hangs=[hang for job in jobs for hang in job.hangs],
+        rollbacks=incidents_of(jobs, IncidentKind.ROLLBACK),
+        damaged=incidents_of(jobs, IncidentKind.DAMAGE),
+        divergences=divergences,
+        advice=advice,
+        jobs=jobs,
+        checkpoints=checkpoints,
     )
 
 
@@ -129,12 +142,14 @@ def settle(job: JobRecord, next_began_at: float | None, now: float) -> None:
         job.ending = Ending.FAILED
         if failed:
             job.cause = failed[0].cause
+            job.culprit = failed[0].culprit
         else:
             job.cause = "it was lost together with its coordinator, or was replaced"
     if job.ending and job.stretches and job.stretches[-1].ending is None:
         last = job.stretches[-1]
         last.ending = job.ending
         last.cause = job.cause
+        last.culprit = job.culprit
     if next_began_at is not None:
         job.seen_at = max(job.began_at, min(job.seen_at, next_began_at))
 
@@ -149,22 +164,20 @@ def _kept_steps(stretches: Sequence[Stretch], limit: float) -> list[float]:
     return limits[::-1]
 
 
+def _until_it_hung(stretch: Stretch, end: float) -> tuple[Stretch, float]:
+    """Give the part before a hang, and its end. A wait in a save for the rank that hangs is no cost of saving."""
+    if stretch.hung_at is None:
+        return stretch, end
+    last = stretch.samples[-1]
+    return replace(stretch, held_s=last.held_s), min(last.at, end)
+
+
 def _useful_s(stretch: Stretch, limit: float, end: float) -> float:
     times, steps, held = np.array(stretch.samples, float).T
     whole_s = max(0.0, end - times[0] - stretch.held_s)
     if limit >= steps[-1] and stretch.ending is not Ending.FAILED:
         return whole_s
     return float(np.clip(np.interp(limit, steps, times - times[0] - held), 0, whole_s))
-
-
-def _failures(jobs: Sequence[JobRecord]) -> list[Failure]:
-    found = []
-    for job in jobs:
-        failed = [stretch for stretch in job.stretches if stretch.ending is Ending.FAILED]
-        found += [Failure(one.ended_at or job.seen_at, one.samples[-1].step, one.cause) for one in failed]
-        if job.ending is Ending.FAILED and not (failed and failed[-1] is job.stretches[-1]):
-            found.append(Failure(job.seen_at, job.step, job.cause))
-    return found
 
 
 def _advice(jobs: Sequence[JobRecord], parts: dict[str, float], failures: int) -> Advice | None:

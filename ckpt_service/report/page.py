@@ -4,9 +4,22 @@ import html
 import math
 from collections.abc import Callable, Iterable, Sequence
 
+from ckpt_service.hang_lines import hang_lines
+from ckpt_service.report.causes import Event
 from ckpt_service.report.goodput import PARTS, Report
-from ckpt_service.report.words import advised, counted, duration, moment, outcome, printable, size, standing
-from ckpt_service.results import CheckpointInfo
+from ckpt_service.report.words import (
+    accused,
+    advised,
+    counted,
+    duration,
+    hang_summary,
+    moment,
+    outcome,
+    printable,
+    size,
+    standing,
+)
+from ckpt_service.results import CheckpointInfo, Hang
 from ckpt_service.storage.run.record import Ending
 
 _WIDTH = 960
@@ -16,7 +29,7 @@ _TOP = 12
 _BOTTOM = 44
 _ROWS_SHOWN = 15
 _METRICS_SHOWN = 6
-_COLOURS = "#2a7f62", "#3b76c4", "#d1495b", "#8a63b8", "#e08e2b", "#2aa5b8", "#a39a3b", "#8b8f98"
+_COLOURS = "#2a7f62", "#3b76c4", "#d1495b", "#b5489e", "#8a63b8", "#e08e2b", "#2aa5b8", "#a39a3b", "#8b8f98"
 _STYLE = """
 :root { color-scheme: light dark; --faint: #8885; --soft: color-mix(in srgb, CanvasText 65%, Canvas) }
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 960px; margin: 2rem auto; padding: 0 1rem }
@@ -29,6 +42,7 @@ table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nu
 th, td { text-align: left; padding: .2rem .9rem .2rem 0; border-bottom: 1px solid var(--faint); vertical-align: top }
 th { font-weight: 500 } td { white-space: nowrap } td:last-child { white-space: normal; overflow-wrap: anywhere }
 svg { width: 100%; height: auto } svg text { fill: var(--soft); font-size: 12px } summary { cursor: pointer }
+pre { font-size: 12px; overflow-x: auto; margin: .3rem 0 .8rem }
 .grid { stroke: var(--faint) } .line { fill: none; stroke-width: 2; stroke-linejoin: round }
 """
 
@@ -39,6 +53,8 @@ def page(report: Report) -> bytes:
     failed = sum(job.failed_saves for job in report.jobs)
     counts = [counted(len(report.jobs), "job"), counted(commits, "save"), counted(len(report.failures), "failure")]
     counts.append(counted(report.repeated_steps, "repeated step"))
+    if report.rollbacks:
+        counts.append(counted(len(report.rollbacks), "rollback"))
     if failed:
         counts.append(counted(failed, "failed save"))
     if report.divergences:
@@ -51,6 +67,7 @@ def page(report: Report) -> bytes:
         f"<h1>{_text(report.url)}</h1>",
         f'<p><span class="big">{report.goodput:.1%}</span> of {duration(report.wall_s)} went into training that was '
         f'kept.<br><span class="soft">{", ".join(counts)}. The last job {_text(outcome(report.jobs[-1]))}</span></p>',
+        *(f"<p><strong>{_text(accused(suspect))}</strong></p>" for suspect in report.suspect_hosts),
         advice,
         '<h2>Where the time went</h2><div class="bar">',
         *(f'<div style="flex:{shares[part]:.5f};background:{colours[part]}" title="{part}"></div>' for part in PARTS),
@@ -62,7 +79,10 @@ def page(report: Report) -> bytes:
             if seconds
         ),
         f"</table><h2>Steps against wall time</h2>{_timeline(report, colours)}",
-        _section("Failures", ["When", "Step", "Cause"], [(moment(f.at), f.step, f.cause) for f in report.failures]),
+        _events("Failures", report.failures),
+        _hangs(report.hangs),
+        _events("Rollbacks", report.rollbacks),
+        _events("Damaged checkpoints", report.damaged),
         _section("Diverged saves", ["When", "How"], [(moment(one.at), one.cause) for one in report.divergences]),
         _section("Failed saves", ["When", "Step", "Error"], _failed_saves(report)),
         _section("Jobs", ["Began", "Ran for", "Ranks", "Saves", "Outcome"], _jobs(report)),
@@ -94,6 +114,22 @@ def _section(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]
     if older := lines[_ROWS_SHOWN:]:
         section += f"<details><summary>{len(older):,} older</summary>{table(older)}</details>"
     return section
+
+
+def _events(title: str, events: Sequence[Event]) -> str:
+    return _section(title, ["When", "Step", "Cause"], [(moment(one.at), one.step, one.cause) for one in events])
+
+
+def _hangs(hangs: Sequence[Hang]) -> str:
+    """List the newest first, each with its stacks folded away."""
+    items = []
+    for hang in reversed(hangs):
+        summary = _text(f"{moment(hang.at)}, {hang_summary(hang)}")
+        lines = "\n".join(map(_text, hang_lines(hang) or ["Its stacks are no longer kept."]))
+        items.append(f"<details><summary>{summary}</summary><pre>{lines}</pre></details>")
+    if not items:
+        return ""
+    return f"<h2>Hangs</h2>{''.join(items)}"
 
 
 def _failed_saves(report: Report) -> list[Sequence[object]]:
@@ -144,6 +180,17 @@ class _Chart:
         shape = f'd="M{left:.1f},{top:.1f}l10,10m0,-10l-10,10" stroke="{colour}" stroke-width="3"'
         self._marks.append(f"<path {shape}><title>{_text(label)}</title></path>")
 
+    def triangle(self, x: float, y: float, label: str, colour: str) -> None:
+        left, top = self.at(x, y)
+        shape = f'd="M{left - 6:.1f},{top - 6:.1f}h12l-6,12z" fill="{colour}"'
+        self._marks.append(f"<path {shape}><title>{_text(label)}</title></path>")
+
+    def bar(self, from_x: float, to_x: float, y: float, label: str, colour: str) -> None:
+        left, top = self.at(from_x, y)
+        width = max(self.at(to_x, y)[0] - left, 3)
+        shape = f'x="{left}" y="{top - 3:.1f}" width="{width:.1f}" height="6" fill="{colour}"'
+        self._marks.append(f"<rect {shape}><title>{_text(label)}</title></rect>")
+
     def svg(self, x_title: str, name_y: Callable[[float], str]) -> str:
         axes = []
         floor = self._height - _BOTTOM
@@ -173,7 +220,8 @@ def _timeline(report: Report, colours: dict[str, str]) -> str:
         if report.wall_s >= 3 * pair[0] or pair[0] == 1
     )
     steps = [sample.step for stretch in stretches for sample in stretch.samples]
-    chart = _Chart([0, report.wall_s / unit], [*steps, *(failure.step for failure in report.failures)] or [0], 340)
+    steps += [event.step for event in (*report.failures, *report.rollbacks)] + [hang.step for hang in report.hangs]
+    chart = _Chart([0, report.wall_s / unit], steps or [0], 340)
     end = None
     for stretch in (one for one in stretches if one.tier or len(one.samples) > 1):
         points = [((sample.at - origin) / unit, float(sample.step)) for sample in stretch.samples]
@@ -189,9 +237,15 @@ def _timeline(report: Report, colours: dict[str, str]) -> str:
     for stretch in (one for one in stretches if one.ending is Ending.RESIZED):
         last = stretch.samples[-1]
         chart.dots([((last.at - origin) / unit, last.step, "resized")], colours["resizing"], 6)
+    for hang in (one for one in report.hangs if not one.has_passed):
+        began = (hang.at - origin) / unit
+        chart.bar(began, began + hang.seconds / unit, hang.step, hang.cause, colours["hung"])
+    for rollback in report.rollbacks:
+        chart.triangle((rollback.at - origin) / unit, rollback.step, rollback.cause, colours["restoring"])
     for failure in (*report.divergences, *report.failures):
         chart.cross((failure.at - origin) / unit, failure.step, failure.cause, colours["repeated"])
-    marks = ("saving", "● save"), ("repeated", "✕ failure"), ("resizing", "● resize"), ("down", "┈ not training")
+    marks = [("saving", "● save"), ("repeated", "✕ failure"), ("hung", "▬ hang"), ("restoring", "▼ rollback")]
+    marks += [("resizing", "● resize"), ("down", "┈ not training")]
     legend = " &emsp; ".join(f'<span style="color:{colours[part]}">{text}</span>' for part, text in marks)
     if is_crowded:
         legend += " &emsp; Where saves lie close together, only some are marked."

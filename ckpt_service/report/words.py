@@ -2,8 +2,9 @@
 
 import time
 
+from ckpt_service.report.causes import SuspectHost
 from ckpt_service.report.goodput import Advice
-from ckpt_service.results import CheckpointInfo
+from ckpt_service.results import CheckpointInfo, Hang
 from ckpt_service.storage.run.record import Ending, JobRecord
 
 _ENDINGS = {
@@ -63,10 +64,23 @@ def standing(info: CheckpointInfo) -> str:
 
 
 def outcome(job: JobRecord) -> str:
+    is_hung = any(stretch.hung_at and not stretch.ending for stretch in job.stretches[-1:])
+    if is_hung and job.hangs:
+        return f"is hung at step {job.step}: {job.hangs[-1].cause}"
     text = f"{_ENDINGS.get(job.ending, job.ending)} at step {job.step}"
     if job.cause:
         text += f": {job.cause}"
     return text
+
+
+def hang_summary(hang: Hang) -> str:
+    if hang.has_passed:
+        return f"a false alarm, since the job went on after {duration(hang.seconds)}: {hang.cause}"
+    return f"for {duration(hang.seconds)}: {hang.cause}"
+
+
+def accused(suspect: SuspectHost) -> str:
+    return f"The host {suspect.host} was the cause of {suspect.failures} failures. Check it, or leave it out."
 
 
 def advised(advice: Advice) -> str:

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import socket
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -83,7 +84,7 @@ def test_the_parts_add_up_to_the_wall_time_and_each_is_near_what_the_script_has_
     assert found["parts"] == pytest.approx({part: truth[part] for part in found["parts"]}, abs=0.05 * wall_s)
     assert found["goodput"] == pytest.approx(truth["training"] / wall_s, abs=0.05)
     assert [(one["step"], one["cause"]) for one in found["failures"]] == [
-        (step, f"rank 0: ValueError: {MARKUP}") for step in (18, 27)
+        (step, f"rank 0 on {socket.gethostname()} raised ValueError: {MARKUP}") for step in (18, 27)
     ]
     saves = [save for one in found["jobs"] for save in one["saves"]]
     assert found["repeated_steps"] == 8 + 7 + 5 and [save["step"] for save in saves] == [10, 20, 30, 40]

@@ -30,6 +30,8 @@ INTERNAL = {
     "SupersededError",
     "VanishedError",
 }
+# Defaults that have changed on purpose. A program that gives the argument gets what it did.
+NEW_DEFAULTS = {("TrainerGroup", "step_timeout_s"): "None"}  # a fixed limit would end a long evaluation
 FIXTURES = sorted((Path(__file__).parents[1] / "fixtures").glob("interface-*.json"))
 
 
@@ -69,7 +71,8 @@ def describe():
 def test_every_released_name_argument_command_flag_and_error_still_works(file):
     released = json.loads(file.read_text())
     now = describe()
-    for name, before in documented(released["calls"]).items():
+    for name, recorded in documented(released["calls"]).items():
+        before = [[argument, kind, NEW_DEFAULTS.get((name, argument), default)] for argument, kind, default in recorded]
         after = now["calls"][name]
         assert [item for item in after if item in before] == before, name
         positional = [item for item in before if item[1] == "POSITIONAL_OR_KEYWORD"]

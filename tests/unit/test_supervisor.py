@@ -61,7 +61,7 @@ class Cluster:
             if self.stranger in members:
                 raise LostError("rank 2 failed: it cannot connect")
 
-        group = SimpleNamespace(members=members, generation=generation, run=run, set_up=set_up)
+        group = SimpleNamespace(members=members, generation=generation, run=run, set_up=set_up, culprit=None)
         group.dismiss = lambda _: [Heartbeat(self.step, False, None, None)]
         group.train = lambda _, on_poll: self.script.pop(0)(members, on_poll)
         return group

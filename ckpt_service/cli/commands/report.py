@@ -7,9 +7,10 @@ from typing import Any, BinaryIO
 import click
 
 from ckpt_service.cli.output import json_option, print_json, print_table, say
+from ckpt_service.hang_lines import hang_lines
 from ckpt_service.report.goodput import PARTS, Report, report_on
 from ckpt_service.report.page import page
-from ckpt_service.report.words import advised, counted, duration, moment, outcome
+from ckpt_service.report.words import accused, advised, counted, duration, hang_summary, moment, outcome
 from ckpt_service.storage.run import Run
 from ckpt_service.storage.stores import Location
 
@@ -50,12 +51,33 @@ def print_report(found: Report) -> None:
     say(f"{counted(len(found.failures), 'failure')}, and {counted(found.repeated_steps, 'repeated step')}.")
     for failure in found.failures[-_FAILURES_SHOWN:]:
         say(f"  {moment(failure.at)}, after step {failure.step}: {failure.cause}")
+    for suspect in found.suspect_hosts:
+        say(accused(suspect))
+    _print_hangs(found)
+    for noun, events in (("rollback", found.rollbacks), ("damaged checkpoint", found.damaged)):
+        if events:
+            say(f"{counted(len(events), noun)}.")
+        for event in events[-_FAILURES_SHOWN:]:
+            say(f"  {moment(event.at)}: {event.cause}")
     if found.divergences:
         say(f"{counted(len(found.divergences), 'save')} diverged.")
     for save in found.divergences[-_FAILURES_SHOWN:]:
         say(f"  {moment(save.at)}: {save.cause}")
     if found.advice:
         say(advised(found.advice))
+
+
+def _print_hangs(found: Report) -> None:
+    """Give the stacks of the last real one."""
+    if not found.hangs:
+        return
+    real = [hang for hang in found.hangs if not hang.has_passed]
+    say(f"{counted(len(real), 'hang')}, and {counted(len(found.hangs) - len(real), 'false alarm')}.")
+    for hang in found.hangs[-_FAILURES_SHOWN:]:
+        say(f"  {moment(hang.at)}, {hang_summary(hang)}")
+        if real and hang is real[-1]:
+            for line in hang_lines(hang):
+                say(f"    {line}")
 
 
 def _plain(item: Any) -> Any:

@@ -9,17 +9,19 @@ import click
 
 from ckpt_service.cli.commands.remote import client
 from ckpt_service.cli.output import format_metrics, json_option, print_json, say
-from ckpt_service.errors import CheckpointError, divergence
+from ckpt_service.errors import CheckpointError, divergence, name_ranks_on
+from ckpt_service.hang_lines import hang_lines
 from ckpt_service.report.goodput import settle
 from ckpt_service.report.words import counted, duration, moment, outcome, printable, size
-from ckpt_service.results import RunStatus
+from ckpt_service.results import Lag, RunStatus
 from ckpt_service.storage.run import Run, Standings
-from ckpt_service.storage.run.record import read_record
+from ckpt_service.storage.run.record import newest_record
 from ckpt_service.storage.run.standing import latest_and_diverged
 from ckpt_service.storage.stores import Location
 
 _WATCH_S = 1.0
 _STORAGE_S = 5.0
+_LAGS_SHOWN = 8
 
 
 @click.command()
@@ -28,6 +30,8 @@ _STORAGE_S = 5.0
 @json_option
 def status(url: str, watch: bool, as_json: bool) -> None:
     """Show the live job on the run at URL: its step, workers, latest checkpoint, uploads and recoveries.
+
+    It also shows the ranks that lag, and the stacks of a job that hangs.
 
     If no job can be reached, it shows how the last one ended, and exits with 1.
     """
@@ -59,7 +63,7 @@ def _show_last_job(url: str, as_json: bool) -> None:
     """Show what storage knows. An operator need have no access to that."""
     with suppress(CheckpointError):
         run = Run(Location.of(url).open(_STORAGE_S))
-        if (job := read_record(run, run.newest_epoch())) is None:
+        if (job := newest_record(run)) is None:
             return
         settle(job, None, time.time())
         latest, diverged = latest_and_diverged(Standings(run).back_to_good())
@@ -80,8 +84,23 @@ def _show_last_job(url: str, as_json: bool) -> None:
             say(f"{'diverged':11} {divergence(diverged.step, diverged.diverged)}")
 
 
+def _lags(lagging: list[Lag]) -> list[str]:
+    """Give a line for each of the first ranks, and one for the rest."""
+    lines = [
+        f"{name_ranks_on([lag.rank], [lag.host])}, at step {lag.step} for {duration(lag.seconds)}"
+        for lag in lagging[:_LAGS_SHOWN]
+    ]
+    if rest := lagging[_LAGS_SHOWN:]:
+        lines.append(f"and others, such as {name_ranks_on([lag.rank for lag in rest], [])}")
+    return lines
+
+
 def _rows(run: RunStatus) -> list[tuple[str, str]]:
     rows = [("run", run.url), ("state", f"{run.state}, at step {run.step} on {counted(run.world_size, 'worker')}")]
+    rows += [("lagging", text) for text in _lags(run.lagging)]
+    if run.hang:
+        rows.append(("hang", f"for {duration(run.hang.seconds)}: {run.hang.cause}"))
+        rows += [("", line) for line in hang_lines(run.hang)]
     if latest := run.latest:
         age = duration(max(0.0, time.time() - latest.created_at))
         rows.append(

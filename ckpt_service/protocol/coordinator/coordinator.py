@@ -20,8 +20,10 @@ from ckpt_service.protocol.coordinator.control.commands import Commands
 from ckpt_service.protocol.coordinator.control.preemption_watch import PreemptionWatch
 from ckpt_service.protocol.coordinator.control.silences import Silences
 from ckpt_service.protocol.coordinator.generation import Generation
+from ckpt_service.protocol.coordinator.hangs.watch import HangWatch
 from ckpt_service.protocol.coordinator.hearing import first_replies
 from ckpt_service.protocol.coordinator.opening import Opened, Opening
+from ckpt_service.protocol.coordinator.reporting.blame import Blame
 from ckpt_service.protocol.coordinator.reporting.changes import Changes
 from ckpt_service.protocol.coordinator.reporting.journal import Journal
 from ckpt_service.protocol.coordinator.reporting.latest import Latest
@@ -34,6 +36,7 @@ from ckpt_service.protocol.coordinator.saving.saves import Saves
 from ckpt_service.protocol.coordinator.saving.scores import Scores
 from ckpt_service.protocol.coordinator.saving.tier_save import TierSave
 from ckpt_service.protocol.messages.commands import Action, Command
+from ckpt_service.protocol.messages.faults import Cause, Fault
 from ckpt_service.protocol.messages.job import (
     Call,
     Caller,
@@ -47,9 +50,9 @@ from ckpt_service.protocol.messages.job import (
 )
 from ckpt_service.protocol.messages.restoring import Phase, PhaseReport, RestoreRequest, Verdict
 from ckpt_service.protocol.messages.saving import Offer, Receipt, Ruling, SaveJoin, SaveRequest, Ticket, Tier
-from ckpt_service.results import CheckpointInfo, Recovery, Restored, RunStatus
+from ckpt_service.results import CheckpointInfo, Hang, Recovery, Restored, RunStatus
 from ckpt_service.storage.run import Attempt, Candidate, Run, Snapshot, Standings, pointers
-from ckpt_service.storage.run.record import Ending
+from ckpt_service.storage.run.record import Culprit, Ending
 
 _READY_POLL_S = 0.05
 
@@ -76,11 +79,17 @@ class Coordinator(Service):
         self._restores: Restores | None = None
         self._opening = Opening(settings, self._journal, self._start)
         self._silences = Silences()
-        self._status = Status(settings, self._commands, self._silences, self._store_watch)
+        self._blame = Blame(settings, self._recorder)
+        self._hangs = HangWatch(
+            settings, transport, lambda: self._generation, self._journal, self._recorder, self._blame
+        )
+        self._status = Status(settings, self._commands, self._silences, self._store_watch, self._hangs)
         if settings.read_only:
             return
         self._tasks.repeat("the watch for the job's end", self._end_if_orphaned)
         self._tasks.repeat("the watch on storage", self._store_watch.check)
+        if not settings.is_drop_in:
+            self._tasks.repeat("the watch for hangs", self._hangs.check)
         if not settings.is_supervised:
             preemption = PreemptionWatch(settings, transport, self._commands, self._is_running, self._nodes)
             self._tasks.repeat("the watch for preemption", preemption.check)
@@ -125,7 +134,7 @@ class Coordinator(Service):
         generation.on_progress(caller.rank, progress)
         self._alarms.on_progress(caller.rank, generation.progress)
         if caller.rank == 0 and generation.joined:
-            self._recorder.on_progress(progress, caller.world_size)
+            self._recorder.on_progress(progress, caller.world_size, generation.host_count)
 
     async def acted(self, caller: Caller, ballot: str, result: Any, progress: RankProgress) -> None:
         if caller.generation == self._generation.number:
@@ -213,16 +222,22 @@ class Coordinator(Service):
     async def retain(self) -> None:
         await self._writing.commits.retain()
 
-    async def leave(self, caller: Caller, why: Departure, cause: str | None = None) -> bool:
+    async def on_fault(self, caller: Caller, fault: Fault) -> None:
+        """Note the error with which a rank is about to leave."""
+        self._blame.on_fault(self._generation_of(caller), caller.rank, fault)
+
+    async def leave(self, caller: Caller, why: Departure) -> bool:
         """Note that a rank has left. The last of a job that no driver holds gets True, once no work is left."""
         if caller.generation < self._generation.number:
             return False
         generation = self._generation_of(caller)
+        if why is Departure.DIED:
+            self._blame.on_abandoned(generation, caller.rank)
         generation.leave(caller.rank, why)
         if self._restores:
             self._restores.let_go()
         if not self._settings.is_supervised:
-            self._record_ending(_failure_of(caller.rank, why, cause))
+            self._recorder.end_job(self._commands.ending)
         is_last = generation.is_deserted and not self._settings.is_supervised
         if self._saves:
             self._saves.rank_left(generation.number, caller.rank, why)
@@ -256,6 +271,11 @@ class Coordinator(Service):
             raise ServiceError("the coordinator has been replaced")
         return await first_replies(self, calls, self._tasks)
 
+    async def on_exit(self, caller: Caller, exit_code: int | None) -> None:
+        """Note how a rank's process has ended. Its keeper calls `on_rank_death` once it has finished its uploads."""
+        if caller.generation >= self._generation.number:
+            self._blame.on_exit(self._generation_of(caller), caller.rank, exit_code)
+
     async def on_rank_death(self, caller: Caller) -> None:
         if await self.leave(caller, Departure.DIED):
             self._end_soon()
@@ -268,14 +288,20 @@ class Coordinator(Service):
         self._status.on_recoveries(recoveries)
         return await is_set_within(self._commands.needs_boundary, timeout_s)
 
+    async def on_training(self, caller: Caller) -> Hang | None:
+        """Note that the driver is waiting for steps. Returns the hang that it is to end, if there is one."""
+        return self._hangs.on_training(caller.generation)
+
     async def pause(self) -> None:
         await self._commands.give(Command(Action.PAUSE))
 
-    async def end_generation(self, caller: Caller, why: str, ending: Ending | None = None) -> None:
+    async def end_generation(
+        self, caller: Caller, why: str, ending: Ending | None = None, culprit: Culprit | None = None
+    ) -> None:
         if caller.generation >= self._generation.number:
-            self._generation_of(caller)
+            generation = self._generation_of(caller)
             if ending is Ending.FAILED:
-                self._recorder.end_stretch(ending, why)
+                self._blame.on_driver(generation, Cause(why, culprit), ends_job=False)
             elif ending:
                 self._recorder.end_stretch(ending, "")
             self._end(why)
@@ -288,10 +314,12 @@ class Coordinator(Service):
             return await self._saves.persist()
         return None
 
-    async def finish(self, failure: str | None = None) -> None:
+    async def finish(self, failure: Cause | None = None) -> None:
         """End the job. Wait for its last commits, and for the answers to its operators."""
         self._status.is_over = True
-        self._record_ending(failure)
+        if failure:
+            self._blame.on_driver(self._generation, failure, ends_job=True)
+        self._recorder.end_job(self._commands.ending)
         if self._saves:
             await self._saves.commits.finish()
             await self._commands.finish()
@@ -395,12 +423,6 @@ class Coordinator(Service):
         elif isinstance(result, DamageError):
             self._latest.find(self._run)
 
-    def _record_ending(self, failure: str | None) -> None:
-        if failure:
-            self._recorder.end_job(Ending.FAILED, failure)
-        else:
-            self._recorder.end_job(self._commands.ending, "")
-
     def _on_head(self) -> None:
         self._latest.find(self._run)
         self._changes.announce()
@@ -448,19 +470,10 @@ class Coordinator(Service):
     async def _end_if_orphaned(self) -> None:
         await self._silences.tick()
         if self._settings.is_supervised and self._generation.is_deserted and self._silences.is_driver_lost:
-            await self.finish("its driver was lost")
+            await self.finish(Cause("its driver was lost"))
             self._end_soon()
         elif self._silences.is_job_lost:
-            self._record_ending("its ranks and their keepers were lost")
+            self._recorder.end_job(Ending.FAILED, "its ranks and their keepers were lost")
             await self._recorder.close()
             self._journal.flush()
             self._end_soon()
-
-
-def _failure_of(rank: int, why: Departure, cause: str | None) -> str | None:
-    """Say how a rank's departure has failed its job, if it has."""
-    if why is Departure.DIED:
-        return f"rank {rank} {why}"
-    if cause:
-        return f"rank {rank}: {cause}"
-    return None

@@ -23,6 +23,8 @@ class Generation:
         self.barriers = Barriers(world_size)
         self.ballots = Ballots(world_size, patience.join_s)
         self.nodes: list[str] = []
+        self.hosts: list[str] = []  # by name, for people
+        self.host_count = 0
         self._ranks_on: dict[str, list[int]] = {}  # by node
         self.keepers: list[str] = []
         self.replicas: list[int | None] = []
@@ -58,6 +60,12 @@ class Generation:
         self.entered.set()
         return self.joined
 
+    def host_of(self, rank: int) -> str:
+        """Name it, or give nothing until all ranks have entered."""
+        if not self.hosts:
+            return ""
+        return self.hosts[rank]
+
     def speaker_of(self, rank: int) -> Speaker | None:
         """Name the keeper of the first rank on the same node, unless that would only add a hop."""
         ranks = self._ranks_on[self.nodes[rank]]
@@ -69,6 +77,8 @@ class Generation:
     def _place(self, members: list[RankInfo]) -> None:
         """Note where the ranks and their keepers are, and which ranks have not heard of the latest save."""
         self.nodes = [member.node for member in members]
+        self.hosts = [member.host for member in members]
+        self.host_count = len(set(self.hosts))
         for rank, node in enumerate(self.nodes):
             self._ranks_on.setdefault(node, []).append(rank)
         self.keepers = [member.keeper or "" for member in members]

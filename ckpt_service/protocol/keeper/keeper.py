@@ -15,11 +15,14 @@ from ckpt_service.errors import CheckpointError, ServiceError, as_checkpoint_err
 from ckpt_service.format import Manifest, Position
 from ckpt_service.format.part import RankPart
 from ckpt_service.memory.arena import Arena, ArenaHandle
-from ckpt_service.protocol import Retry, Settings, Transport, call_spacing_s, is_set_within, now
+from ckpt_service.protocol import Retry, Settings, Transport, call_spacing_s, now
+from ckpt_service.protocol.keeper.death import DeathWatch
 from ckpt_service.protocol.keeper.gathering import Gathering
 from ckpt_service.protocol.keeper.holder import Holder
+from ckpt_service.protocol.keeper.observer import Observer
 from ckpt_service.protocol.keeper.pace import Pace
 from ckpt_service.protocol.keeper.uploads import FEW_THREADS, IncomingSave, Replica, Target, TierUpload, Uploader, on
+from ckpt_service.protocol.messages.hangs import Condition, Look, WitnessHandle
 from ckpt_service.protocol.messages.job import Call, Caller, Reply
 from ckpt_service.protocol.messages.saving import KeeperListener, Receipt, Staged, Ticket, Tier
 from ckpt_service.protocol.processes import Process
@@ -42,7 +45,8 @@ class Keeper(Holder):
         self._coordinator = transport.peer(KeeperListener, coordinator, settings.timeout_s, Retry.ALWAYS)  # type: ignore[type-abstract]
         self._gathering = Gathering(transport, settings, coordinator, self._tasks)
         self._trainer = Process(trainer_pid)
-        self._retired = asyncio.Event()
+        self._death = DeathWatch(self._trainer)
+        self._observer: Observer | None = None
         self._linger_s = settings.staging.linger_s
         self._caller: Caller | None = None
         # Apart, so that uploads that hang hold no snapshot back.
@@ -56,9 +60,13 @@ class Keeper(Holder):
 
     # For its trainer
 
-    async def attach(self, caller: Caller, claim: Claim, check_storage: bool) -> ArenaHandle:
+    async def attach(
+        self, caller: Caller, claim: Claim, check_storage: bool, witness: WitnessHandle | None
+    ) -> ArenaHandle:
         """Begin to serve a generation. Returns where the trainer finds the buffers."""
         self._caller = caller
+        if witness:
+            self._observer = Observer(self._trainer.pid, witness)
         self._target = Target(self._settings.location, claim, self._settings.timeout_s)
         self._cache.run_id = claim.run_id
         if check_storage:
@@ -168,7 +176,7 @@ class Keeper(Holder):
         """Go on as if the trainer had died. Unless it is to `linger`, it ends with its uploads."""
         if not linger:
             self._linger_s = 0
-        self._retired.set()
+        self._death.cancel()
 
     async def exit(self) -> None:
         self._uploader.close()
@@ -185,6 +193,21 @@ class Keeper(Holder):
     async def kill_trainer(self) -> None:
         """Kill it at once. Ray would first ask a frozen one to exit, and wait."""
         self._trainer.kill()
+
+    async def is_trainer_running(self) -> bool:
+        """Whether it lives and is not stopped."""
+        return self._trainer.is_alive and not self._trainer.is_stopped
+
+    async def look(self, training_thread: int) -> Look:
+        """Find out where the trainer is. It takes a few seconds if that holds the GIL."""
+        if self._observer is None or not self._trainer.is_alive:
+            return Look(Condition.UNSEEN)
+        return await asyncio.to_thread(self._observer.look, training_thread)
+
+    async def warn(self, text: str) -> None:
+        """Have the trainer log a warning now, or else write it to the trainer's standard error."""
+        if self._observer and self._trainer.is_alive:
+            await asyncio.to_thread(self._observer.warn, text)
 
     async def is_busy_with(self, position: Position) -> bool:
         return position in self._saves
@@ -310,14 +333,15 @@ class Keeper(Holder):
         await asyncio.sleep(pause_s)
 
     async def _outlive_trainer(self, heartbeats: asyncio.Task[None]) -> None:
-        while self._trainer.is_alive and not await is_set_within(self._retired, _WATCH_S):
-            pass
+        notices = []
+        if await self._death.wait():
+            notices.append(self._tasks.start(self._tell_death()))
         try:
             await self.hurry()
             for save in self._saves.values():
                 if save.staged is None:
                     save.fail(ServiceError("it died before its shard was copied to host memory"))
-            await asyncio.gather(*map(self._end, list(self._saves.values())))
+            await asyncio.gather(*notices, *map(self._end, list(self._saves.values())))
             heartbeats.cancel()
             with suppress(ServiceError):
                 if self._caller:
@@ -329,6 +353,12 @@ class Keeper(Holder):
                 await asyncio.sleep(_WATCH_S)
         finally:
             asyncio.get_running_loop().call_later(0.01, self._end_soon)  # after an error has been logged
+
+    async def _tell_death(self) -> None:
+        """Do not wait for the uploads, since the order of the ranks' ends tells which was the cause."""
+        with suppress(ServiceError):
+            if self._caller:
+                await self._coordinator.ask(KeeperListener.on_exit, self._caller, self._death.exit_code)
 
     async def _until(self, holds: Callable[[], object]) -> None:
         async with self._changed:

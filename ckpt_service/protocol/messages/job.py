@@ -82,6 +82,7 @@ class RankInfo(NamedTuple):
     command: Command | None  # the last that it heard
     known_claim: Claim | None = None  # from its driver, if it has no lineage
     block_bytes: int = BLOCK_BYTES  # the largest that suits its buffers
+    host: str = ""  # its name, for people
 
 
 class JoinResult(NamedTuple):
@@ -120,3 +121,5 @@ class RankProgress(NamedTuple):
     unscored: int = 0  # the last boundary at which it will make no `Offer`
     has_metric: bool = False  # it has been given that of the job's `Rollback`
     trouble: Trouble | None = None
+    boundaries: int = 0  # its calls of `step` and `save`
+    thread: int = 0  # that makes them, as `threading` knows it

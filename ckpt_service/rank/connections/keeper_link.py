@@ -22,6 +22,7 @@ from ckpt_service.protocol.messages.job import Caller
 from ckpt_service.protocol.messages.saving import Ticket, Tier
 from ckpt_service.protocol.processes import Process
 from ckpt_service.rank.connections.custody import Custody
+from ckpt_service.rank.connections.witness import witness
 from ckpt_service.storage.run import Claim
 from ckpt_service.transfer.host.numa import cpus_near
 from ckpt_service.transfer.host.pool import Pool
@@ -44,6 +45,7 @@ class KeeperLink:
         self, transport: Transport, settings: Settings, coordinator: str, custody: Custody | None = None
     ) -> None:
         self._custody = custody
+        self._witness = witness()
         self._transport = transport
         self._settings = settings
         self._coordinator = coordinator
@@ -129,7 +131,7 @@ class KeeperLink:
         self.peer = replace(started, title=title, timeout_s=settings.timeout_s + MARGIN_S)
 
     def _attach(self, check_storage: bool) -> Pool:
-        handle = self.peer.call(Keeper.attach, *self._serving, check_storage)
+        handle = self.peer.call(Keeper.attach, *self._serving, check_storage, self._witness)
         process = Process(handle.pid)
         if self.pool is None:
             try:

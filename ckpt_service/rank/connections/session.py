@@ -1,6 +1,7 @@
 """One rank's connections for one generation of a job: to the coordinator, and to its keeper."""
 
 import logging
+import socket
 import time
 from collections.abc import Callable, Iterator
 from concurrent import futures
@@ -16,6 +17,7 @@ from ckpt_service.protocol.messages.commands import Command
 from ckpt_service.protocol.messages.job import Caller, Departure, JoinResult, LineageState, RankInfo, Speaker
 from ckpt_service.protocol.messages.restoring import PhaseReport
 from ckpt_service.protocol.messages.saving import Ticket
+from ckpt_service.rank.connections.faults import fault_of
 from ckpt_service.rank.connections.keeper_link import KeeperLink
 from ckpt_service.storage.run import Claim
 
@@ -108,7 +110,8 @@ class Session:
         """Tell a new coordinator what this rank knows, and wait until all ranks have."""
         _, buffer_bytes = arena_sizes(self.settings.staging.host_bytes, self.settings.has_memory_tier)
         keeper = self.keeper.name if self.keeper else None
-        info = RankInfo(self.node, keeper, self.lineage, last_command, known_claim, block_bytes_for(buffer_bytes))
+        block_bytes = block_bytes_for(buffer_bytes)
+        info = RankInfo(self.node, keeper, self.lineage, last_command, known_claim, block_bytes, socket.gethostname())
         self.joined = self.coordinator.call(Coordinator.enter, self.caller, info)
         self.speaker = self.joined.speaker
         self.on_lineage(self.joined.lineage)
@@ -158,9 +161,11 @@ class Session:
             patience_s = self.settings.timeout_s
         try:
             if not self.settings.is_supervised:
+                if cause:
+                    self._tell_fault(cause)
                 if self.keeper:
                     self.keeper.close(linger)
-                self._leave(failing, cause)
+                self._leave(failing)
         except KeyboardInterrupt:
             patience_s = 0
             self.coordinator.tell(Coordinator.on_rank_death, self.caller)
@@ -180,16 +185,19 @@ class Session:
             self.after_close(0)
             raise
 
-    def _leave(self, failing: bool, cause: BaseException | None) -> None:
+    def _tell_fault(self, cause: BaseException) -> None:
+        """Do so before the keeper retires, since that may be the last to leave, and end the job's record."""
+        coordinator = replace(self.coordinator, retry=Retry.NEVER, stop=None, timeout_s=FAILING_WAIT_S)
+        with suppress(CheckpointError):
+            coordinator.call(Coordinator.on_fault, self.caller, fault_of(cause))
+
+    def _leave(self, failing: bool) -> None:
         coordinator = replace(self.coordinator, retry=Retry.NEVER, stop=None)
         if failing:
             why = Departure.FAILED
         else:
             why = Departure.CLOSED
-        failure = ""
-        if cause:
-            failure = str(as_checkpoint_error(cause))
         with suppress(CheckpointError):
-            is_last = coordinator.call(Coordinator.leave, self.caller, why, failure)
+            is_last = coordinator.call(Coordinator.leave, self.caller, why)
             if is_last:
                 coordinator.endpoint.stop()

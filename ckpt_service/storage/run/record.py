@@ -4,12 +4,14 @@ A job's coordinator writes its record again and again. Times are Unix times.
 """
 
 import logging
+import math
 from dataclasses import asdict, dataclass, field
 from enum import StrEnum
 from typing import Any, NamedTuple, Self
 
 from ckpt_service.errors import DamageError, MissingError
 from ckpt_service.format.envelope import natural, parsing, seal, seconds, unseal
+from ckpt_service.results import Hang, Stack
 from ckpt_service.storage.run.run import Run
 from ckpt_service.storage.run.writer import epoch_name
 from ckpt_service.storage.stores import Folder, in_parallel
@@ -17,6 +19,7 @@ from ckpt_service.storage.stores import Folder, in_parallel
 log = logging.getLogger("ckpt_service")
 
 MAX_JOBS = 500
+_NEWEST_TRIED = 3
 
 
 class Ending(StrEnum):
@@ -64,6 +67,24 @@ class Incident(NamedTuple):
     cause: str
 
 
+class Fate(StrEnum):
+    """What has happened to the rank that caused a failure."""
+
+    DIED = "died"
+    RAISED = "raised"
+    HUNG = "hung"
+    LOST = "lost"  # together with its keeper, so that nobody has seen how
+
+
+class Culprit(NamedTuple):
+    """The rank that was the first cause of a failure. `signal` is the name of the one that killed it, if known."""
+
+    fate: Fate
+    rank: int
+    host: str = ""
+    signal: str | None = None
+
+
 @dataclass
 class Stretch:
     """Training with no restore in it. The first sample is its start, after a restore from `tier` if there was one."""
@@ -76,6 +97,9 @@ class Stretch:
     ended_at: float | None = None
     ending: Ending | None = None
     cause: str = ""
+    culprit: Culprit | None = None
+    hosts: int = 0  # 0 if it is not known
+    hung_at: float | None = None  # from when it stood still, and never went on
 
 
 @dataclass
@@ -93,6 +117,10 @@ class JobRecord:
     stretches: list[Stretch] = field(default_factory=list)
     saves: list[SaveEvent] = field(default_factory=list)
     incidents: list[Incident] = field(default_factory=list)
+    culprit: Culprit | None = None
+    hangs: list[Hang] = field(default_factory=list)
+    usual_step_s: float = 0.0  # between two boundaries, as this job and those before it have shown
+    longest_step_s: float = 0.0
 
     @property
     def step(self) -> int:
@@ -113,6 +141,10 @@ class JobRecord:
             job.stretches = list(map(_stretch, body["stretches"]))
             job.saves = [_save(*fields) for fields in body["saves"]]
             job.incidents = [_incident(*fields) for fields in body.get("incidents", ())]
+            job.culprit = _culprit(body.get("culprit"))
+            job.hangs = list(map(_hang, body.get("hangs", ())))
+            job.usual_step_s = seconds(body.get("usual_step_s", 0))
+            job.longest_step_s = seconds(body.get("longest_step_s", 0))
             return job
 
 
@@ -134,6 +166,15 @@ def read_record(run: Run, epoch: int) -> JobRecord | None:
         if not isinstance(error, MissingError):
             log.warning("a job's record is left out: %s", error)
         return None
+
+
+def newest_record(run: Run, before: float = math.inf) -> JobRecord | None:
+    """Read that of the last job, or of the last `before` an epoch. A command's epoch has no record."""
+    epochs = [epoch for epoch in _epochs(run) if epoch < before]
+    for epoch in reversed(epochs[-_NEWEST_TRIED:]):
+        if job := read_record(run, epoch):
+            return job
+    return None
 
 
 def read_records(run: Run) -> list[JobRecord]:
@@ -165,8 +206,44 @@ def _stretch(body: Any) -> Stretch:
     tier = body["tier"] and str(body["tier"])
     ended_at = body["ended_at"] and seconds(body["ended_at"])
     times = seconds(body["restore_s"]), seconds(body["held_s"])
-    return Stretch(
+    stretch = Stretch(
         natural(body["world_size"]), samples, tier, *times, ended_at, _ending(body["ending"]), str(body["cause"])
+    )
+    stretch.culprit = _culprit(body.get("culprit"))
+    stretch.hosts = natural(body.get("hosts", 0))
+    if body.get("hung_at") is not None:
+        stretch.hung_at = seconds(body["hung_at"])
+    return stretch
+
+
+def _culprit(fields: Any) -> Culprit | None:
+    if fields is None:
+        return None
+    fate, rank, host, signal = fields
+    return Culprit(Fate(fate), natural(rank), str(host), signal and str(signal))
+
+
+def _hang(body: Any) -> Hang:
+    return Hang(
+        at=seconds(body["at"]),
+        step=natural(body["step"]),
+        seconds=seconds(body["seconds"]),
+        cause=str(body["cause"]),
+        ranks=list(map(natural, body["ranks"])),
+        hosts=list(map(str, body["hosts"])),
+        collective=str(body["collective"]),
+        stacks=list(map(_stack, body["stacks"])),
+        has_passed=bool(body["has_passed"]),
+    )
+
+
+def _stack(body: Any) -> Stack:
+    return Stack(
+        count=natural(body["count"]),
+        ranks=list(map(natural, body["ranks"])),
+        hosts=list(map(str, body["hosts"])),
+        doing=str(body["doing"]),
+        frames=list(map(str, body["frames"])),
     )
 
 

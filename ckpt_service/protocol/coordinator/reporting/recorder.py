@@ -10,13 +10,15 @@ from typing import TypeVar
 from ckpt_service.errors import CheckpointError
 from ckpt_service.protocol import Tasks, is_set_within
 from ckpt_service.protocol.coordinator.reporting.journal import Journal
+from ckpt_service.protocol.messages.faults import Cause
 from ckpt_service.protocol.messages.job import RankProgress
 from ckpt_service.protocol.messages.saving import SaveRequest, Tier
-from ckpt_service.results import CheckpointInfo
+from ckpt_service.results import CheckpointInfo, Hang
 from ckpt_service.storage.run import Run
 from ckpt_service.storage.run.record import (
     MAX_JOBS,
     Ending,
+    Fate,
     Incident,
     IncidentKind,
     JobRecord,
@@ -24,6 +26,7 @@ from ckpt_service.storage.run.record import (
     SaveEvent,
     Stretch,
     drop_old_records,
+    newest_record,
     read_record,
     write_record,
 )
@@ -36,7 +39,9 @@ MAX_SAMPLES = 1024
 MAX_STRETCHES = 256
 MAX_SAVES = 256
 MAX_INCIDENTS = 64
+MAX_HANGS = 16
 MAX_TEXT = 300
+_HANGS_WITH_STACKS = 3
 _FEWEST_SAMPLES = 8
 # A job's end does not wait for longer on storage that is out.
 _LAST_WRITE_S = 5.0
@@ -65,7 +70,29 @@ class Recorder:
         self._is_urgent.set()
         self._tasks.repeat("writing the job's record", self._write_in_time)
 
-    def on_progress(self, progress: RankProgress, world_size: int) -> None:
+    async def earlier_steps(self) -> tuple[float, float]:
+        """Give the usual and the longest step, as our predecessor or else the job before has left them."""
+        job: JobRecord | None = self._job
+        if self._run and not self._job.longest_step_s:
+            with suppress(CheckpointError):
+                job = await asyncio.to_thread(newest_record, self._run, self._job.epoch)
+        job = job or self._job
+        return job.usual_step_s, job.longest_step_s
+
+    def on_steps(self, usual_s: float, longest_s: float) -> None:
+        self._job.usual_step_s = usual_s
+        self._job.longest_step_s = longest_s
+
+    @property
+    def is_training(self) -> bool:
+        """Whether the last stretch is still open."""
+        return any(stretch.ending is None for stretch in self._job.stretches[-1:])
+
+    def is_stored(self, step: int) -> bool:
+        """Whether the job's last save was of `step`, and has been committed."""
+        return any(save.step == step and not save.error for save in self._job.saves[-1:])
+
+    def on_progress(self, progress: RankProgress, world_size: int, hosts: int = 1) -> None:
         """Note rank 0's progress, which may come out of order."""
         start = progress.since
         stretches = self._job.stretches
@@ -78,6 +105,7 @@ class Recorder:
             stretches.append(Stretch(world_size, [Sample(start.at, start.step, 0.0)], start.tier, start.restore_s))
             self._is_urgent.set()
         stretch = stretches[-1]
+        stretch.hosts = hosts
         held_s = max(0.0, progress.lost_s - start.lost_s)
         stretch.held_s = max(stretch.held_s, held_s)
         if (save := self._last_save) and save.since == start and progress.serial > save.serial:
@@ -117,6 +145,42 @@ class Recorder:
         del incidents[:-MAX_INCIDENTS]
         self._is_urgent.set()
 
+    def on_hang(self, hang: Hang) -> None:
+        """Note a hang, or what has become of the last one."""
+        hangs = self._job.hangs
+        hang = replace(hang, cause=_brief(hang.cause))
+        if hangs and hangs[-1].at == hang.at:
+            hangs.pop()
+        hangs.append(hang)
+        del hangs[:-MAX_HANGS]
+        hangs[:-_HANGS_WITH_STACKS] = [replace(older, stacks=[]) for older in hangs[:-_HANGS_WITH_STACKS]]
+        for stretch in self._job.stretches[-1:]:
+            if stretch.ending is None:
+                stretch.hung_at = None if hang.has_passed else hang.at
+
+    async def flush(self) -> None:
+        """Write the record now, since the job is about to be ended."""
+        await asyncio.wait([self._tasks.start(self._write(is_last=False))], timeout=_LAST_WRITE_S)
+
+    def on_cause(self, cause: Cause, ends_job: bool) -> None:
+        """Note a failure, or a better account of the one that has ended the last stretch."""
+        job = self._job
+        text = _brief(cause.text)
+        if ends_job:
+            self.end_job(Ending.FAILED, text)
+            if job.ending is Ending.FAILED:
+                job.cause = text
+                job.culprit = cause.culprit
+        else:
+            self.end_stretch(Ending.FAILED, text)
+        for stretch in job.stretches[-1:]:
+            if stretch.ending is Ending.FAILED:
+                stretch.cause = text
+                stretch.culprit = cause.culprit
+                if cause.culprit and cause.culprit.fate is Fate.HUNG and stretch.hung_at is None:
+                    stretch.hung_at = stretch.samples[-1].at
+                self._is_urgent.set()
+
     def end_stretch(self, ending: Ending, cause: str = "", at: float | None = None) -> None:
         """End the present stretch. The first reason counts."""
         if not self._job.stretches or self._job.stretches[-1].ending is not None:
@@ -124,6 +188,8 @@ class Recorder:
         if at is None:
             at = time.time()
         stretch = self._job.stretches[-1]
+        if stretch.hung_at is not None and ending is not Ending.FAILED and self._job.hangs:
+            self.on_hang(replace(self._job.hangs[-1], has_passed=True))
         stretch.ending = ending
         stretch.cause = _brief(cause)
         stretch.ended_at = max(at, stretch.samples[-1].at)

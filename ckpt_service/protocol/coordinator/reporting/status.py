@@ -6,6 +6,7 @@ from ckpt_service.protocol import Settings
 from ckpt_service.protocol.coordinator.control.commands import Commands
 from ckpt_service.protocol.coordinator.control.silences import Silences
 from ckpt_service.protocol.coordinator.generation import Generation
+from ckpt_service.protocol.coordinator.hangs.watch import HangWatch
 from ckpt_service.protocol.coordinator.reporting.store_watch import StoreWatch
 from ckpt_service.protocol.coordinator.saving.saves import Saves
 from ckpt_service.protocol.messages.job import RankProgress
@@ -17,6 +18,7 @@ class JobState(StrEnum):
 
     STARTING = "starting"
     RUNNING = "running"
+    HUNG = "hung"  # which is only told: to the coordinator such a job is running
     RECOVERING = "recovering"  # its ranks are entering again, or its driver is forming a new group
     STOPPING = "stopping"
     ENDED = "ended"
@@ -25,7 +27,10 @@ class JobState(StrEnum):
 class Status:
     """Keeps what outlasts a generation. The coordinator passes the present one, and its saves once the run is open."""
 
-    def __init__(self, settings: Settings, commands: Commands, silences: Silences, store_watch: StoreWatch) -> None:
+    def __init__(
+        self, settings: Settings, commands: Commands, silences: Silences, store_watch: StoreWatch, hangs: HangWatch
+    ) -> None:
+        self._hangs = hangs
         self._settings = settings
         self._commands = commands
         self._silences = silences
@@ -76,9 +81,13 @@ class Status:
             uploads = saves.commits.uploads
             if saves.snapshots.newest:
                 snapshot_step = saves.snapshots.newest.step
+        state = self.state(generation, saves)
+        hang = self._hangs.hang
+        if hang and state is JobState.RUNNING:
+            state = JobState.HUNG
         return RunStatus(
             url=self._settings.location.url,
-            state=self.state(generation, saves).value,
+            state=state.value,
             epoch=epoch,
             step=progress.step,
             world_size=generation.world_size,
@@ -93,6 +102,8 @@ class Status:
             deferred_saves=commands.deferred_saves,
             store_unreachable_s=self._store_watch.unreachable_s,
             diverged=diverged,
+            lagging=self._hangs.lags,
+            hang=hang,
         )
 
     def _progress(self, generation: Generation) -> RankProgress:

@@ -1,0 +1,113 @@
+"""The thread that tells a rank's keeper where the process is. It sleeps until asked, and lasts as long as the process.
+
+`protocol/keeper/observer.py` is the other side.
+"""
+
+import faulthandler
+import fcntl
+import functools
+import json
+import logging
+import os
+import signal
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from ckpt_service.protocol.messages.hangs import DUMP_SIGNAL, Descriptor, Question, WitnessHandle
+from ckpt_service.rank.connections import flight_recorder
+
+log = logging.getLogger("ckpt_service")
+
+_ERRAND_S = 1.5
+
+
+def witness() -> WitnessHandle | None:
+    """Start this process's witness, unless it has one. A job can do without, if the process has no room for it."""
+    try:
+        return _witness_of(os.getpid()).handle
+    except (OSError, RuntimeError):
+        return None
+
+
+class _Witness:
+    has_signal = False  # a fork inherits this together with the handler
+
+    def __init__(self) -> None:
+        self._answers = os.memfd_create("ckpt-witness")
+        try:
+            self._questions, write_end = os.pipe()
+        except OSError:
+            os.close(self._answers)
+            raise
+        self._errands: dict[str, threading.Thread] = {}
+        _append_only(self._answers)
+        if _Witness.has_signal or not _is_handled(DUMP_SIGNAL):
+            faulthandler.register(DUMP_SIGNAL, self._answers, all_threads=True)
+            _Witness.has_signal = True
+        thread = threading.Thread(target=self._serve, name="ckpt-witness", daemon=True)
+        thread.start()
+        assert thread.native_id
+        self.handle = WitnessHandle(_named(write_end), _named(self._answers), thread.native_id, _Witness.has_signal)
+
+    def _serve(self) -> None:
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, {DUMP_SIGNAL})
+        unread = b""
+        with suppress(OSError):  # the program has closed our descriptors
+            while more := os.read(self._questions, 1 << 16):
+                *lines, unread = (unread + more).split(b"\n")
+                # The keeper has given up on all but the last.
+                for line in [line for line in lines if line][-1:]:
+                    with suppress(ValueError, RuntimeError):  # it was cut short, or no thread can be started
+                        self._answer(Question(*json.loads(line)))
+
+    def _answer(self, question: Question) -> None:
+        def warn() -> None:
+            log.warning("%s", question.warning)
+            self._write(question.token)
+
+        def tell_collectives() -> None:
+            self._write(question.token + json.dumps(flight_recorder.collectives()))
+
+        if question.warning:
+            self._run_apart(warn)
+            return
+        faulthandler.dump_traceback(self._answers, all_threads=True)  # it keeps the GIL, and holds on to no frame
+        self._write(question.token)
+        self._run_apart(tell_collectives)
+
+    def _run_apart(self, errand: Callable[[], None]) -> None:
+        """Do what may wait for ever, for a lock that a hung thread holds. At most one of each kind is left waiting."""
+        last = self._errands.get(errand.__name__)
+        if last and last.is_alive():
+            return
+        thread = threading.Thread(target=errand, name="ckpt-errand", daemon=True)
+        self._errands[errand.__name__] = thread
+        thread.start()
+        thread.join(_ERRAND_S)
+
+    def _write(self, line: str) -> None:
+        os.write(self._answers, f"{line}\n".encode())
+
+
+@functools.cache
+def _witness_of(pid: int) -> _Witness:
+    """A fork has another `pid`, and none of its parent's threads."""
+    return _Witness()
+
+
+def _append_only(descriptor: int) -> None:
+    """Write at the end, also after the keeper has emptied the file."""
+    fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_APPEND)
+
+
+def _named(descriptor: int) -> Descriptor:
+    return Descriptor(descriptor, os.fstat(descriptor).st_ino)
+
+
+def _is_handled(number: int) -> bool:
+    """Ask the kernel, since Python does not know of the handlers that libraries install."""
+    _, _, rest = Path("/proc/self/status").read_bytes().partition(b"\nSigCgt:")
+    caught = int(rest.partition(b"\n")[0] or b"0", 16)
+    return bool(caught >> (number - 1) & 1) or signal.getsignal(number) != signal.SIG_DFL
