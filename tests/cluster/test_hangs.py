@@ -104,6 +104,7 @@ class Faulty(Tally):
     ("fault", "fate", "signal"),
     [
         pytest.param("hold_the_gil", "hung", None, marks=pytest.mark.soak),
+        pytest.param("idle", "hung", None, marks=pytest.mark.soak),
         pytest.param("get_killed", "died", "SIGKILL", marks=pytest.mark.slow),
     ],
 )

@@ -22,6 +22,10 @@ def hold_the_gil():
     ctypes.PyDLL(None).sleep(1000)
 
 
+def idle():
+    time.sleep(1000)
+
+
 def get_killed():
     os.kill(os.getpid(), signal.SIGKILL)
 

@@ -122,8 +122,9 @@ class HangWatch:
     def _is_watching(self) -> bool:
         """Once a rank has left, the job is ending, and what the others do may take as long as it likes."""
         generation = self._pace.generation
-        is_over = generation.ended or generation.barriers.gone or self._blame.has_failed(generation)
-        return generation is self._generation() and generation.joined is not None and not is_over
+        if generation is not self._generation() or generation.joined is None:
+            return False
+        return not (generation.ended or generation.barriers.gone or self._blame.has_failed(generation))
 
     async def _recall(self) -> None:
         usual_s, longest_s = await self._recorder.earlier_steps()
