@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 
-from ckpt_service import CheckpointError, Keep, Rollback, list_checkpoints, load
+from ckpt_service import CheckpointError, Keep, Rollback, Schedule, list_checkpoints, load
 from ckpt_service.errors import DivergedError
 from ckpt_service.integrations.transformers import Trainer
 from tests.fixtures.plug_ins_2 import FOLDER, RUNS
@@ -68,6 +68,29 @@ def test_after_a_nan_the_data_goes_on_and_a_crash_changes_nothing(tmp_path, unit
     assert resumed.output.training_loss == live.output.training_loss
     assert resumed.state.log_history[:-1] == live.state.log_history[:-1]
     assert_same(resumed.model.state_dict(), live.model.state_dict())
+
+
+def test_it_goes_back_to_a_snapshot_even_if_a_callback_makes_it_restore_twice(tmp_path, opened):
+    class Shifting(transformers.TrainerCallback):
+        def on_epoch_begin(self, args, state, control, model, **_):
+            model.transformer.ln_f.bias.data.add_(1)
+
+    options = ROLLBACK | {"schedule": Schedule(memory_every_steps=1)}
+    ours = trained(tmp_path, Shifting(), Spoiling(3), options=options, save_steps=100, num_train_epochs=1)
+    ((_, after, rest),) = rollbacks(ours.batches)
+    assert after == 2 and math.isfinite(rest[-1][2])
+    assert samples(ours.batches) == stock_samples(tmp_path, num_train_epochs=1)
+    assert ours.model.transformer.ln_f.bias.mean().item() == pytest.approx(1, abs=0.1)
+
+
+def test_trouble_that_stays_ends_the_job_after_max_tries(tmp_path):
+    class AlwaysSpoiling(transformers.TrainerCallback):
+        def on_optimizer_step(self, args, state, control, model, **_):
+            if state.global_step == 4:
+                model.transformer.ln_f.weight.data.fill_(math.nan)
+
+    with pytest.raises(CheckpointError, match="used up max_tries=2"):
+        trained(tmp_path, AlwaysSpoiling(), options={"rollback": Rollback(max_tries=2)}, max_steps=6)
 
 
 def test_if_the_last_save_has_diverged_a_run_by_steps_goes_back_and_one_by_epochs_raises(tmp_path):

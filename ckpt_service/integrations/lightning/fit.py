@@ -2,14 +2,9 @@
 
 A boundary lies just before an epoch's first hooks, or within an epoch just before a batch is fetched: validation and
 the schedulers have had their turn. Lightning has no hook there, so a few methods of the trainer's loops are wrapped.
-
-A resume calls the hooks for the start of training again, and within an epoch those for its start, since they may set
-what no checkpoint has. If they change what it has, that is restored once more.
 """
 
 import copy
-import functools
-import logging
 import os
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -23,14 +18,12 @@ from ckpt_service.errors import CheckpointError, is_failure
 from ckpt_service.integrations.lightning import callbacks, slurm
 from ckpt_service.integrations.lightning.gauge import Gauge
 from ckpt_service.integrations.lightning.records import Dump, Records
-from ckpt_service.integrations.loop_hooks import LoopHooks, skipping_data
+from ckpt_service.integrations.lightning.resume import Resume, has_all_steps
+from ckpt_service.integrations.loop_hooks import skipping_data
 from ckpt_service.integrations.patching import wrapped
-from ckpt_service.integrations.plugin import Accessors, loop_state, open_rank, require
-from ckpt_service.integrations.structure import Structure
+from ckpt_service.integrations.plugin import open_rank, require
 from ckpt_service.options import SIGNALS, signal_numbers
 from ckpt_service.state import random_states
-
-log = logging.getLogger("ckpt_service")
 
 _FRAMEWORK = f"lightning {lightning.__version__}"
 
@@ -54,9 +47,7 @@ class Fit:
         self._records = Records(trainer, self.patches)
         self._stage = _Stage.BETWEEN_EPOCHS
         self._dumped: Dump | None = None  # at the last boundary
-        self._restored: Dump | None = None  # until the loops have gone on from it
         self._is_over = False  # whether the last save has been made
-        self._random_states: dict[str, Any] = {}  # to go on with
         self._cut: Dump | None = None  # of where an epoch was cut short, for a longer job to go on from
         self._metric: Any = None
         self.patches.enter_context(wrapped(trainer, "_run_stage", self._run))
@@ -69,7 +60,7 @@ class Fit:
                 self._rank.restore(only=["extras"])
             else:
                 self._rank.restore()
-            self._take_up()
+            self._resume.take_up()
             self._note_position()
             with ExitStack() as stack:
                 self._wrap_loops(stack)
@@ -85,33 +76,12 @@ class Fit:
         trainer = self._trainer
         options = skipping_data(self._options)
         self._records.note_start()
-        self._state = {
-            "model": trainer.strategy.model,
-            "lightning": loop_state(lambda: self._dump().own, lambda own: setattr(self._arriving(), "own", own)),
-            "extras": Accessors(
-                lambda: self._dump().shared, lambda shared: setattr(self._arriving(), "shared", shared)
-            ),
-        }
-        self._structure = Structure(trainer.lightning_module, list(trainer.optimizers))
-        self._list_optimizers()
-        self._hooks = LoopHooks(self._state, {}, self._structure, lambda: self._dump().data)
+        self._resume = Resume(trainer, self._records, self._dump)
         if numbers := signal_numbers(options.get("signals", SIGNALS)):
             options["signals"] = {*numbers, *filter(None, [slurm.requeue_signal(trainer)])}
             trainer._signal_connector.teardown()  # its handlers would end the loop with no save of ours
-        self._rank = open_rank(self._url, self._state, options, self._hooks)
+        self._rank = open_rank(self._url, self._resume.state, options, self._resume.hooks)
         self._gauge = Gauge(trainer, self._rank.watched_metric, self.patches)
-
-    def _list_optimizers(self) -> None:
-        """A hook may have replaced them. A resume makes the first ones again, and gives them the state of these."""
-        optimizers = list(self._trainer.optimizers)
-        listed = self._structure.optimizers
-        if list(map(type, optimizers)) != list(map(type, listed)) and self._trainer.is_global_zero:
-            log.warning("the optimizers are now of other classes. To resume, configure_optimizers must make those")
-        self._structure.optimizers = optimizers
-        if len(optimizers) == 1:
-            self._state["optimizer"] = optimizers[0]
-        else:
-            self._state["optimizer"] = optimizers
 
     def _wrap_loops(self, stack: ExitStack) -> None:
         loop = self._loop
@@ -121,60 +91,15 @@ class Fit:
         stack.enter_context(wrapped(epoch_loop, "advance", self._advance))
         stack.enter_context(wrapped(loop, "on_advance_end", self._end_epoch))
         stack.enter_context(wrapped(loop, "on_run_end", self._end))
-        if self._restored:
+        if self._resume.is_under_way:
             stack.enter_context(wrapped(self._trainer, "_run_sanity_check", lambda _: None))
             stack.enter_context(wrapped(loop, "on_run_start", self._start_again))
             stack.enter_context(wrapped(loop, "run", self._run_again))
 
     # Restoring
 
-    def _arriving(self) -> Dump:
-        self._restored = self._restored or Dump()
-        return self._restored
-
-    def _take_up(self) -> None:
-        restored = self._restored
-        if not (restored and restored.own):
-            self._restored = None  # it was only some of the keys, if any
-            return
-        restored.data = self._hooks.data or {}
-        self._random_states = random_states.capture()
-        self._records.take_up(restored)
-        own_cut = restored.own.get("cut")
-        data_cut = restored.data.get("cut")
-        is_going_on_from_cut = (own_cut or data_cut) and not self._has_ended()
-        if is_going_on_from_cut:
-            restored.own = own_cut or restored.own
-            restored.data = data_cut or restored.data
-            self._records.take_up(restored)
-        # With the checkpoint's random states, a shuffle would draw the order of a skipped epoch again.
-        if (is_going_on_from_cut or restored.has_skipped) and restored.data["ranks"] == self._trainer.world_size:
-            self._random_states = restored.data["random_states"]
-
-    def _has_ended(self) -> bool:
-        return self._trainer.should_stop or 0 <= self._trainer.max_steps <= self._trainer.global_step
-
-    def _call_again(self, hook: str, call: Callable[[], None], with_settings: bool) -> None:
-        """Undo what the user's hooks change in the call, since the checkpoint has it already."""
-        trainer = self._trainer
-        restored = self._restored
-        assert restored
-        if not callbacks.may_write_in(hook, trainer):
-            call()
-            return
-
-        def call_hooks() -> None:
-            call()
-            self._list_optimizers()
-
-        self._restored = None
-        on_any_rank = functools.partial(trainer.strategy.reduce_boolean_decision, all=False)
-        if self._hooks.undo_changes(self._rank, trainer.global_step, call_hooks, with_settings, on_any_rank):
-            restored.shared = self._arriving().shared
-        self._restored = restored
-
     def _start_again(self, start: Callable[[], None]) -> None:
-        self._call_again("on_train_start", start, with_settings=False)  # it may set a new learning rate on purpose
+        self._resume.start_again(self._rank, start)
 
     def _run_again(self, run: Callable[[], None]) -> None:
         """A job that had made its last save may not have got to the hooks at the end, so those run again."""
@@ -185,18 +110,7 @@ class Fit:
         self._loop.on_run_end()
 
     def _go_on(self, start_epoch: Callable[[], None]) -> None:
-        assert self._restored
-        restored = self._restored
-        is_mid_epoch = restored.data["is_mid_epoch"]
-        if restored.missed_epochs:
-            random_states.put_back(self._random_states)
-            self._records.start_missed_epochs(restored, start_epoch)
-        elif is_mid_epoch:
-            self._call_again("on_train_epoch_start", start_epoch, with_settings=True)
-            self._records.take_up_again(restored)
-        random_states.put_back(self._random_states)
-        self._records.go_on(restored)
-        self._restored = None
+        is_mid_epoch = self._resume.go_on(self._rank, start_epoch)
         self._note_position()
         if is_mid_epoch:
             self._stage = _Stage.REENTERING
@@ -213,9 +127,9 @@ class Fit:
     # Training
 
     def _start_epoch(self, start: Callable[[], None]) -> None:
-        if not self._restored:
+        if not self._resume.is_under_way:
             self._at_boundary()
-        if self._restored:
+        if self._resume.is_under_way:
             self._go_on(start)
         else:
             start()
@@ -227,12 +141,12 @@ class Fit:
 
     def _advance(self, advance: Callable[[Any], None], fetcher: Any) -> None:
         self._at_boundary()
-        if self._restored:
+        if self._resume.is_under_way:
             raise StopIteration
         advance(fetcher)
 
     def _end_epoch(self, end: Callable[[], None]) -> None:
-        if self._restored:  # the epoch has been left for another
+        if self._resume.is_under_way:  # the epoch has been left for another
             self._stage = _Stage.BETWEEN_EPOCHS
             return
         if not self._is_over and self._is_cut_short():
@@ -246,10 +160,9 @@ class Fit:
 
     def _ends_with_data_left(self) -> bool:
         trainer = self._trainer
-        is_ending = 0 <= trainer.max_steps <= trainer.global_step or (
-            trainer.should_stop and self._loop._can_stop_early
-        )
-        return is_ending and bool(self._cut or not 0 <= trainer.max_epochs <= trainer.current_epoch)
+        is_ending = has_all_steps(trainer) or (trainer.should_stop and self._loop._can_stop_early)
+        has_all_epochs = 0 <= trainer.max_epochs <= trainer.current_epoch and self._cut is None
+        return is_ending and not has_all_epochs
 
     def _check_last_save(self) -> None:
         """Make it while the loop can still go on, and go back if it has diverged."""
@@ -257,7 +170,7 @@ class Fit:
         if self._rank.roll_back_if_diverged():
             self._is_over = False
             self._cut = None
-            self._take_up()
+            self._resume.take_up()
 
     def _is_cut_short(self) -> bool:
         epoch_loop = self._loop.epoch_loop
@@ -279,15 +192,15 @@ class Fit:
             return
         self._step = trainer.global_step
         self._dumped = None
-        self._list_optimizers()
+        self._resume.list_optimizers()
         metrics = self._new_metrics()
         rank.judge(self._step, self._gauge.take())
         if saves_epoch:
             rank.step(self._step)  # a score would save this step twice
         else:
             rank.step(self._step, metrics)
-        if self._restored:
-            self._take_up()
+        if self._resume.is_under_way:
+            self._resume.take_up()
         elif rank.should_stop:
             self._stop()
         elif saves_epoch:
@@ -310,10 +223,10 @@ class Fit:
         raise StopIteration
 
     def _save_last(self) -> None:
-        if not (self._is_over or self._restored):
+        if not (self._is_over or self._resume.is_under_way):
             self._is_over = True
             self._dumped = None
-            self._list_optimizers()
+            self._resume.list_optimizers()
             self._rank.save(self._trainer.global_step, self._new_metrics())
         self._rank.fence()
 
