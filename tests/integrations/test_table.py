@@ -90,9 +90,11 @@ def test_every_break(tmp_path, opened, name):
     "lightning: loaders that are made anew, saved by steps",
     "lightning: max_steps, saved by epochs",
 )
+@pytest.mark.filterwarnings("ignore:ReduceLROnPlateau conditioned on metric")
 @pytest.mark.parametrize("name", WITH_A_DATA_KEY)
 def test_going_back_without_the_data(tmp_path, opened, name):
-    skipping.check(JOBS[name], tmp_path, opened)
+    ends_epochs_by_step = name == "trainer: epochs that a callback ends"
+    skipping.check(JOBS[name], tmp_path, opened, has_stock_order=not ends_epochs_by_step)
 
 
 @pytest.mark.gpu

@@ -20,7 +20,7 @@ from ckpt_service.integrations.lightning.gauge import Gauge
 from ckpt_service.integrations.lightning.records import Dump, Records
 from ckpt_service.integrations.lightning.resume import Resume, has_all_steps
 from ckpt_service.integrations.loop_hooks import skipping_data
-from ckpt_service.integrations.patching import wrapped
+from ckpt_service.integrations.patching import replaced, wrapped
 from ckpt_service.integrations.plugin import open_rank, require
 from ckpt_service.options import SIGNALS, signal_numbers
 from ckpt_service.state import random_states
@@ -45,6 +45,7 @@ class Fit:
         self._options = options
         self.patches = ExitStack()
         self._records = Records(trainer, self.patches)
+        self._epoch_patches = self.patches.enter_context(ExitStack())  # until the end of a resumed epoch
         self._stage = _Stage.BETWEEN_EPOCHS
         self._dumped: Dump | None = None  # at the last boundary
         self._is_over = False  # whether the last save has been made
@@ -115,6 +116,8 @@ class Fit:
         if is_mid_epoch:
             self._stage = _Stage.REENTERING
             self._loop._resuming_from_checkpoint = True  # or it would start the iterators again
+            for config in self._trainer.lr_scheduler_configs:  # a rollback may have skipped the only validation so far
+                self._epoch_patches.enter_context(replaced(config, strict=False))
         else:
             start_epoch()
 
@@ -155,6 +158,7 @@ class Fit:
             self._cut = Dump(own=copy.deepcopy(cut.own), data=copy.deepcopy(cut.data))
         self._stage = _Stage.BETWEEN_EPOCHS
         end()
+        self._epoch_patches.close()
         if self._rank.settings.rollback and not self._is_over and self._ends_with_data_left():
             self._check_last_save()
 

@@ -89,7 +89,7 @@ class Measured(Task):
         return loss
 
     def on_train_epoch_end(self):
-        self.log("spread", self.losses.compute().std())
+        self.log("spread", self.losses.compute().std(correction=0))
         self.losses.reset()
 
 

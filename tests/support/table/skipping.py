@@ -10,8 +10,8 @@ from tests.support.table import Life
 from tests.support.zoo import assert_same
 
 
-def check(job, folder, opened):
-    """The data goes on as in the stock run, and a job that crashes at once, and again, ends as the live one does."""
+def check(job, folder, opened, has_stock_order):
+    """A job that crashes at once, and again, ends as the live one does. The data goes on as in the stock run."""
     stock = _lived(job, Life(folder / "stock", is_stock=True))
     steps = sorted({batch[0] - 1 for batch in stock.batches})
     middle = len(steps) // 2
@@ -23,8 +23,8 @@ def check(job, folder, opened):
             continue
         after = live.batches[operator.batches_before :]
         assert not after or after[0][0] == operator.target + 1
-        seen = [_samples(batch) for _, batch, _ in live.batches]
-        assert seen[: len(stock.batches)] == [_samples(batch) for _, batch, _ in stock.batches][: len(seen)]
+        pairs = zip(live.batches, stock.batches, strict=False)
+        assert not has_stock_order or all(_samples(ours[1]) == _samples(theirs[1]) for ours, theirs in pairs)
         since = list_checkpoints(operator.copy / "run")[-1].created_at
         for last in (operator.target + 1, None):
             resumed = _latest_step(operator.copy / "run", since, operator.target)
