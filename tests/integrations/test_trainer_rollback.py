@@ -15,7 +15,8 @@ from tests.support import frameworks
 from tests.support.frameworks import Crash, asked, crash, rollbacks
 from tests.support.frameworks.trainer import SAMPLES, Spoiling, build
 from tests.support.offline import command
-from tests.support.table import Life
+from tests.support.table import Life, data
+from tests.support.table.trainer import job as small_job
 from tests.support.zoo import assert_same
 
 ROLLBACK = {"rollback": Rollback()}
@@ -42,7 +43,7 @@ def checkpoints(folder):
     return list_checkpoints(folder / "ckpt-service")
 
 
-@pytest.mark.sweep("steps-7", "epochs-7")
+@pytest.mark.sweep("epochs-7")
 @pytest.mark.parametrize("step", [2, 4, 7, 10])
 @pytest.mark.parametrize("unit", ["steps", "epochs"])
 def test_after_a_nan_the_data_goes_on_and_a_crash_changes_nothing(tmp_path, unit, step):
@@ -83,6 +84,7 @@ def test_it_goes_back_to_a_snapshot_even_if_a_callback_makes_it_restore_twice(tm
     assert ours.model.transformer.ln_f.bias.mean().item() == pytest.approx(1, abs=0.1)
 
 
+@pytest.mark.soak
 def test_trouble_that_stays_ends_the_job_after_max_tries(tmp_path):
     class AlwaysSpoiling(transformers.TrainerCallback):
         def on_optimizer_step(self, args, state, control, model, **_):
@@ -145,6 +147,16 @@ def test_the_best_model_is_of_the_steps_that_count(tmp_path):
     assert_same(load(ours.state.best_model_checkpoint, only="model")["model"], ours.model.state_dict())
 
 
+@pytest.mark.parametrize("count", [200, 12], ids=["endless", "short"])
+@pytest.mark.parametrize("kind", [data.Stream, data.SizedStream])
+def test_a_run_by_steps_reads_on_until_it_has_them_all(tmp_path, opened, kind, count):
+    back = {4: asked(opened, lambda one: one.restore(step=1, skip_data=["data"]))}
+    life = Life(tmp_path, opened=opened, watch=lambda step: back.pop(step, lambda: None)())
+    small_job(lambda: kind(count=count), max_steps=6)(life)
+    assert [batch[0] for batch in life.batches] == [1, 2, 3, 4, 5, 2, 3, 4, 5, 6]
+    assert [index for batch in life.batches for index in batch[1]["index"]] == [at % count for at in range(40)]
+
+
 def test_what_a_callback_does_as_a_skipped_epoch_begins_is_not_lost(tmp_path, opened):
     class Freezing(transformers.TrainerCallback):
         def on_epoch_begin(self, args, state, control, model, **_):
@@ -193,8 +205,12 @@ def test_no_other_key_may_be_skipped(tmp_path):
 
 
 @pytest.mark.slow
-def test_two_ranks_go_back_together_and_one_goes_on_from_a_crash_just_then(tmp_path):
+@pytest.mark.sweep("ddp")
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_two_ranks_go_back_together_and_one_goes_on_from_a_crash_just_then(tmp_path, strategy):
     arguments = {"num_train_epochs": 4, "per_device_train_batch_size": 1}
+    if strategy == "fsdp":
+        arguments |= {"fsdp": True, "fsdp_config": {"version": 2, "sync_module_states": False}}
     by_rank = frameworks.launched("trainer", tmp_path, 2, nan_at=7, **arguments)
     jumps = [rollbacks(batches) for batches in by_rank]
     assert [[jump[:2] for jump in found] for found in jumps] == [[(jumps[0][0][0], 6)]] * 2
