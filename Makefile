@@ -27,7 +27,7 @@ test-slow: .venv/dev s3-server deploy-tools
 # The tests of Trainer, exports and imports, on the oldest Transformers that is supported.
 OLDEST := PYTHONPATH=$(CURDIR)/.tools/transformers-oldest $(PYTEST) -p no:huggingface_hub -k 'not lightning and not accelerate'
 TABLE := tests/integrations/test_table.py
-OF_TRANSFORMERS := table transformers best_model released_runs exports adapter_exports pretrained_imports
+OF_TRANSFORMERS := table transformers trainer_rollback best_model released_runs exports adapter_exports pretrained_imports
 
 test-oldest: .venv/dev .tools/transformers-oldest s3-server
 	$(OLDEST) -m 'not slow and not soak' $(OF_TRANSFORMERS:%=tests/integrations/test_%.py) $(PYTEST_ARGS)
