@@ -60,7 +60,10 @@ def test_a_first_long_evaluation_on_one_rank_raises_no_alarm(tmp_path, device):
 
 @pytest.mark.soak
 @starts_a_cluster
-@pytest.mark.parametrize(("fault", "fate", "signal"), [("get_killed", "died", "SIGKILL"), ("fail", "raised", None)])
+@pytest.mark.parametrize(
+    ("fault", "fate", "signal"),
+    [("get_killed", "died", "SIGKILL"), ("fail", "raised", None), ("get_stopped", "hung", None)],
+)
 def test_under_torchrun_the_rank_that_failed_first_is_blamed(tmp_path, device, fault, fate, signal):
     under_torchrun(tmp_path, device, 1, fault)
     assert blamed(tmp_path / "run") == [(fate, 1, HOST, signal)]
@@ -115,6 +118,7 @@ def test_a_group_replaces_that_worker_alone_and_blames_it(nothing_left, tmp_path
         (recovery,) = group.train(15).recoveries
         assert set(group.call("pid")) & set(before) == {before[0]}
     assert (recovery.tier, recovery.steps_lost <= 2, "rank 1" in recovery.cause) == ("memory", True, True)
+    assert recovery.cause.endswith(f" in {fault}") == (fate == "hung")  # and not that it was silent
     assert blamed(tmp_path / "run") == [(fate, 1, HOST, signal)]
     assert (30 < report(tmp_path / "run")["parts"]["hung"] < 90) == (fate == "hung")
     check_samples(load(tmp_path / "run"), 15)

@@ -26,6 +26,10 @@ def idle():
     time.sleep(1000)
 
 
+def get_stopped():
+    os.kill(os.getpid(), signal.SIGSTOP)
+
+
 def get_killed():
     os.kill(os.getpid(), signal.SIGKILL)
 
