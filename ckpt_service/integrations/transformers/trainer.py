@@ -253,9 +253,8 @@ class TrainerMixin(_Base):
 
     def _on_epoch_end(self, call: Callable[..., Any], *args: Any) -> Any:
         if self._epochs.reading.is_drained and self._epochs.reading.taken == self._taken_at_start > 0:
-            self.control.should_training_stop = (
-                self._resume.has_stopped
-            )  # a loader with no length had just nothing left
+            # A loader with no length had just nothing left.
+            self.control.should_training_stop = self._resume.has_stopped
         if self._rank and callbacks.has_own(self.callback_handler.callbacks, "on_epoch_end"):
             self._rank.fence()
         return call(*args)

@@ -24,8 +24,7 @@ RATE = 4e-3
 # These two are in the data, so they strike whenever their batch comes round.
 NAN_BATCH = 50
 SPIKE_BATCH = 140
-# These strike once. The checkpoint is the one that the spike should go back to.
-ROTTEN_STEP = 120
+# These strike once.
 HANG_STEP = 170
 KILL_STEP = 230
 
@@ -39,8 +38,8 @@ class Mishaps:
         optimizer.param_groups[0]["lr"] = RATE * (50 if batch == SPIKE_BATCH else 1)
         if batch == NAN_BATCH and rank == 2:
             model.head.weight.grad.to_local().fill_(torch.nan)
-        if batch == SPIKE_BATCH and rank == 0:
-            for file in self._folder.glob(f"run/checkpoints/*-step-{ROTTEN_STEP}/rank-00001-*.data"):
+        if batch == SPIKE_BATCH and rank == 0:  # the checkpoint that the spike should go back to has rotted
+            for file in self._folder.glob("run/checkpoints/*-step-12?/rank-00001-*.data"):  # a save may be deferred
                 file.write_bytes(file.read_bytes()[::-1])
         if (step, rank) == (HANG_STEP, 2) and self._is_first("hang"):
             wait_with_the_gil()
