@@ -41,7 +41,7 @@ def test_a_run_gets_through_a_nan_a_spike_damage_a_hang_and_a_kill_and_a_calm_on
     (damaged,) = report["damaged"]
     assert 120 <= damaged["step"] < 130 and "rank-00001-00000.data is damaged" in damaged["cause"]
     (hang,) = report["hangs"]
-    assert (hang["ranks"], hang["hosts"], hang["step"]) == ([2], [HOST], bad_week.HANG_STEP - 1)
+    assert (hang["ranks"], hang["hosts"], hang["step"]) == ([2], [HOST], bad_week.HANG_STEP)
     assert hang["cause"].endswith("in wait_with_the_gil") and hang["cause"] in log
     blamed = [(one["fate"], one["rank"], one["host"], one["signal"]) for one in report["failures"]]
     assert blamed == [("hung", 2, HOST, None), ("died", 1, HOST, "SIGKILL")]
