@@ -38,7 +38,7 @@ _LEFT_OUT_S = 30.0
 _STRANDED_S = 90.0
 # How many times `heartbeat_s` a worker may hold the GIL. Meanwhile the coordinator judges whether it hangs.
 _HEARTBEATS_WITH_GIL = 20
-_KEEPER_S = 2.0
+_KEEPER_S = 5.0
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from ckpt_service.state.containers import Members, State
 from ckpt_service.state.describer import describe_data
 from ckpt_service.state.entries import entry_of
 from ckpt_service.state.pieces import bits_of, bytes_of
+from ckpt_service.storage.run.heads import require_room
 
 
 def require_data(state: State, keys: Collection[str]) -> list[str]:
@@ -23,6 +24,15 @@ def require_data(state: State, keys: Collection[str]) -> list[str]:
     listed = members.listed(keys)
     refuse_trained({key: entry_of(members[key]) for key in listed})
     return listed
+
+
+def require_recordable(state: State, keys: Collection[str], world_size: int) -> None:
+    """Raise now if a rollback could not record these keys, and not when the job needs one."""
+    nbytes = len(encode_skipped(state, keys, world_size))
+    members = Members(state)
+    if any(entry_of(members[key]) is Entry.PER_RANK for key in members.listed(keys)):
+        nbytes *= world_size
+    require_room(nbytes)
 
 
 def encode_skipped(state: State, keys: Collection[str], world_size: int) -> bytes:

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from ckpt_service.errors import CheckpointError, as_checkpoint_error
 from ckpt_service.format import Kind
-from ckpt_service.interop.skipped import require_data
+from ckpt_service.interop.skipped import require_data, require_recordable
 from ckpt_service.options import (
     Schedule,
     Source,
@@ -196,9 +196,11 @@ class Rank:
                 command = self.commands.take()
             if self.watch.has_news(step):
                 self.commands.ask_for_rollback()
+            has_restored = False
             if command and command.action is Action.RESTORE:
-                self.rewinds.obey(command, step, max(stride, 1))
-            elif not self.commands.run(command, step, metrics):
+                has_restored = self.rewinds.obey(command, step, max(stride, 1))
+                command = None
+            if not (has_restored or self.commands.run(command, step, metrics)):
                 wins = has_score and self._wins(step, metrics)
                 self._scheduler.at_boundary(step, metrics, command, wins)
             if self._checks_left:
@@ -239,7 +241,10 @@ class Rank:
         self._checks_left = 0
         if self.state is RankState.MUST_RESTORE and left == _CHECKS and self.session.rank == 0:
             log.warning("no save will be made: %s", self._unrestored())
+        rollback = self.session.settings.rollback
         with self.saver.blocked_time.running():
+            if rollback and rollback.skip_data:
+                require_recordable(self._state, rollback.skip_data, self.session.world_size)
             if self.saver.last is None and not self.saver.check_state(is_training=True):
                 self._checks_left = left - 1
 

@@ -1,5 +1,6 @@
 """What has gone wrong in a run, and whose fault it was, from the records of its jobs."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,6 +8,8 @@ from dataclasses import dataclass
 from ckpt_service.storage.run.record import Culprit, Ending, IncidentKind, JobRecord
 
 _FEWEST_FAILURES = 2
+# The share of runs with equally sound hosts in which bad luck alone may have one of them pointed out.
+_BY_CHANCE = 0.05
 
 
 @dataclass(frozen=True)
@@ -50,15 +53,26 @@ def incidents_of(jobs: Sequence[JobRecord], kind: IncidentKind) -> list[Event]:
 
 
 def suspect_hosts(jobs: Sequence[JobRecord]) -> list[SuspectHost]:
-    """Find those that have failed more than once, and more than their even share. The worst comes first."""
+    """Find those that have caused most of the failures, or more than chance explains. The worst comes first."""
     failures = Counter[str]()
     even_share = 0.0
+    hosts = 0
     for stretch in (stretch for job in jobs for stretch in job.stretches):
         if stretch.culprit and stretch.culprit.host and stretch.hosts > 1:
             failures[stretch.culprit.host] += 1
             even_share += 1 / stretch.hosts
-    often = [(host, count) for host, count in failures.most_common() if count >= _FEWEST_FAILURES]
-    return [SuspectHost(host, count) for host, count in often if count > round(even_share, 6)]
+            hosts = max(hosts, stretch.hosts)
+    return [
+        SuspectHost(host, count)
+        for host, count in failures.most_common()
+        if count >= max(_FEWEST_FAILURES, round(2 * even_share, 6))
+        and (2 * count > failures.total() or hosts * _chance_of(count, even_share) < _BY_CHANCE)
+    ]
+
+
+def _chance_of(count: int, mean: float) -> float:
+    """Give Poisson's probability of at least `count` events."""
+    return 1 - sum(math.exp(fewer * math.log(mean) - mean - math.lgamma(fewer + 1)) for fewer in range(count))
 
 
 def _failure(at: float, step: int, cause: str, culprit: Culprit | None) -> Failure:

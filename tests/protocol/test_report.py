@@ -229,3 +229,14 @@ def test_best_is_what_keep_ranks_first_for_the_job_and_for_every_reader(tmp_path
         for step, cause in (("best", "name the metric"), ("last", 'a whole number or "best"')):
             with pytest.raises(CheckpointError, match=cause):
                 ckpt.restore(step=step)
+
+
+def test_an_error_that_meets_close_in_a_finally_is_the_cause(tmp_path):
+    ckpt = local.Checkpointer(tmp_path, {"count": 0})
+    with pytest.raises(ZeroDivisionError):
+        try:
+            ckpt.step(1 // 0)
+        finally:
+            ckpt.close()
+    (failure,) = json.loads(command("report", tmp_path, "--json"))["failures"]
+    assert (failure["fate"], failure["rank"]) == ("raised", 0) and "ZeroDivisionError" in failure["cause"]

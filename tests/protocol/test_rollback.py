@@ -8,10 +8,11 @@ import torch.distributed as dist
 
 from ckpt_service import CheckpointError, Keep, Rollback, Schedule, list_checkpoints
 from ckpt_service.protocol import settings
-from ckpt_service.storage.run import Run
+from ckpt_service.storage.run import Run, heads
 from ckpt_service.storage.run.record import read_records
 from ckpt_service.storage.stores import Location
 from tests.support.local import Checkpointer
+from tests.support.offline import command
 from tests.support.troubled import Troubled
 from tests.support.waiting import until
 
@@ -130,6 +131,61 @@ def test_a_job_with_no_schedule_keeps_a_safety_save_for_each_try(tmp_path, monke
             step = job.train(ckpt, step, step + 1)
             saved |= {info.step for info in list_checkpoints(tmp_path)}
     assert len(list_checkpoints(tmp_path)) == 2
+
+
+def test_saves_inside_a_spike_push_out_none_that_a_later_try_needs(tmp_path):
+    job = run(
+        tmp_path, Troubled(harms={64}), 200, Rollback(metric="loss"), Schedule(every_steps=5), 3, keep=Keep(last=3)
+    )
+    assert [back for _, back in job.jumps] == [55, 50, 45]
+
+
+def test_a_rise_just_after_a_choice_by_hand_does_not_rule_that_checkpoint_out(tmp_path):
+    run(tmp_path, Troubled(), 50, WATCH)
+    command("restore", tmp_path, "--step", 40)
+    assert [back for _, back in run(tmp_path, Troubled(harms={42}), 60, WATCH).jumps] == [40]
+
+
+def test_a_rank_without_the_metric_does_not_go_by_the_baseline_that_it_has_restored(tmp_path):
+    run(tmp_path, Troubled(noisy={30}), 30, WATCH)
+    job = Troubled(nans={55})
+    with Checkpointer(tmp_path, job.state, schedule=EVERY_10, rollback=WATCH) as ckpt:
+        job.train(ckpt, ckpt.restore().step, 70, after_step=lambda _: None)
+    assert job.jumps == [(62, 50)]
+
+
+def test_a_first_step_that_diverges_leaves_no_way_back(tmp_path):
+    with pytest.raises(CheckpointError, match=r"(?s)no good checkpoint from before that.*a new URL"):
+        run(tmp_path, Troubled(nans={1}), 10, SKIP)
+
+
+def test_data_that_is_too_large_to_record_is_refused_at_the_first_step_and_before_any_write(tmp_path, monkeypatch):
+    monkeypatch.setattr(heads, "MAX_SKIPPED_BYTES", 10)
+    with pytest.raises(CheckpointError, match="the values of skip_data take"):
+        run(tmp_path, job := Troubled(), 10, SKIP)
+    assert job.batches == [1]
+    with Checkpointer(tmp_path, job.state) as ckpt:
+        job.train(ckpt, ckpt.restore().step, 3)
+        with pytest.raises(CheckpointError, match="the values of skip_data take"):
+            ckpt.restore(skip_data="loader")
+    assert job.batches == [1, 2, 3]
+
+
+def _with_replicas_that_differ(rank, url):
+    model = torch.nn.Linear(1, 1, bias=False)
+    torch.nn.init.constant_(model.weight, rank.number)
+    with Checkpointer(url, {"model": model}, schedule=Schedule(every_steps=10**6), rollback=Rollback()) as ckpt:
+        step, has_saved = 0, torch.zeros(1)
+        while not has_saved:
+            step = ckpt.step(step + 1)
+            dist.all_reduce(has_saved := torch.tensor([len(list_checkpoints(url))]))
+        torch.nn.init.zeros_(model.weight)
+        ckpt.step(10**6)
+
+
+def test_a_first_save_that_must_be_local_leaves_the_schedule_sharded(cpu_ranks, tmp_path):
+    cpu_ranks(2, _with_replicas_that_differ, str(tmp_path))
+    assert [info.kind for info in list_checkpoints(tmp_path)] == ["local", "sharded"]
 
 
 def test_with_nothing_older_it_tries_the_same_checkpoint_again(tmp_path):

@@ -100,6 +100,36 @@ async def test_a_hang_that_was_only_told_of_is_the_cause_of_what_it_leads_to(ran
     assert failure_of(job)[1:3] == blamed and job.record.stretches[0].hung_at
 
 
+@pytest.mark.parametrize(
+    ("first", "later", "blamed"),
+    [
+        (GLOO, -signal.SIGKILL, ("lost", 2)),
+        (GLOO, None, ("lost", 2)),
+        (-signal.SIGABRT, -signal.SIGABRT, ("lost", 2)),
+        (GLOO, SystemExit(143), ("lost", 2)),
+    ],
+    ids=["killed", "unknown", "watchdog", "handler"],
+)
+@on_a_virtual_clock
+async def test_how_the_survivors_of_a_lost_host_are_ended_blames_none_of_them(first, later, blamed):
+    job = PlayedJob(3)
+    tell(job, 0, first)
+    await job.wait(1)
+    tell(job, 1, later)
+    await job.wait(5)
+    assert failure_of(job)[1:3] == blamed
+
+
+@pytest.mark.parametrize(("first", "after_s", "blamed"), [(-signal.SIGABRT, 1, 0), (GLOO, 1, 1), (GLOO, 5, 1)])
+@on_a_virtual_clock
+async def test_a_later_kill_counts_only_if_nothing_else_explains_the_failure(first, after_s, blamed):
+    job = PlayedJob(2)
+    tell(job, 0, first)
+    await job.wait(after_s)
+    tell(job, 1, -signal.SIGKILL)
+    assert failure_of(job)[1:3] == ("died", blamed)
+
+
 @pytest.mark.parametrize("is_keeper_first", [False, True])
 @on_a_virtual_clock
 async def test_a_driver_says_which_worker_and_its_keeper_which_signal(is_keeper_first):
@@ -135,7 +165,16 @@ def test_an_error_is_judged_by_the_first_of_its_chain(error, kind, text):
 
 
 @pytest.mark.parametrize(
-    ("causes", "hosts", "found"), [("aba", 8, [SuspectHost("a", 2)]), ("aaa", 1, []), ("abab", 2, []), ("abc", 8, [])]
+    ("causes", "hosts", "found"),
+    [
+        ("aba", 8, [SuspectHost("a", 2)]),
+        ("aa", 2, [SuspectHost("a", 2)]),
+        ("abacadaefghij", 64, [SuspectHost("a", 4)]),
+        ("aaa", 1, []),
+        ("aba", 2, []),
+        ("abc", 8, []),
+        ("abcadefghij", 64, []),
+    ],
 )
 def test_a_host_that_fails_more_than_its_share_is_pointed_out(causes, hosts, found):
     stretches = [

@@ -62,7 +62,7 @@ async def stalled(*looks, steps=5, **options):
         ((WAITS, busy(IDLE)), [1], 330),
         ((WAITS, None), [1], 335),
         ((WAITS, WAITS), [], 630),
-        ((IDLE,), [], 630),
+        ((IDLE,), [0], 630),
     ],
     ids=["idle", "gil", "gil-0", "stopped", "nccl", "idle-0", "spins", "silent", "deadlock", "alone"],
 )
@@ -100,6 +100,60 @@ async def test_a_first_evaluation_a_compile_and_a_save_end_no_job_however_long(l
     job = await stalled(*looks)
     await job.wait(HOUR_S)
     assert (job.killed, bool(job.record.hangs)) == ({}, is_told)
+
+
+@pytest.mark.parametrize("pause", [IDLE, busy(GIL)], ids=["idle", "gil"])
+@on_a_virtual_clock
+async def test_a_pause_in_an_evaluation_is_no_hang_and_its_stacks_are_logged_once(pause):
+    looks = [moving, moving]
+    job = await stalled(*looks)
+    job.look = lambda rank: looks[rank]() if callable(looks[rank]) else looks[rank]
+    await job.wait(900)
+    ((_, text),) = job.warnings
+    assert "though the ranks are at work" in text and "train.py:7 in load" in text and job.record.hangs == []
+    looks[:] = WAITS, pause
+    assert await job.wait(HOUR_S) == pytest.approx(305, abs=6)
+
+
+@on_a_virtual_clock
+async def test_a_slow_save_of_one_rank_does_not_get_the_others_killed():
+    job = await stalled(IDLE._replace(place=Place.CHECKPOINTER, digest=9), IDLE, IDLE)
+    await job.wait(HOUR_S)
+    assert job.killed == {}
+
+
+@on_a_virtual_clock
+async def test_a_wait_that_comes_again_at_the_same_step_is_given_ten_minutes():
+    job = await stalled(WAITS, IDLE)
+    assert await job.wait(HOUR_S) < 45
+    job.killed, job.step = {}, 2
+    job.form(2)
+    await job.train(3)
+    assert await job.wait(HOUR_S) == pytest.approx(630, abs=3)
+
+
+@on_a_virtual_clock
+async def test_neither_a_debugger_nor_one_very_long_step_hides_a_later_hang():
+    job = await stalled(WAITS, IDLE._replace(place=Place.OUTSIDE))
+    await job.train(1, step_s=HOUR_S)
+    await job.train(3)
+    assert job.record.longest_step_s == 1
+    job.look = lambda _: moving()
+    await job.train(1, step_s=HOUR_S)
+    await job.train(3)
+    job.generation.group_timeouts.note(0, 600)
+    job.look = [WAITS, IDLE].__getitem__
+    assert await job.wait(HOUR_S) < 600
+
+
+@on_a_virtual_clock
+async def test_a_group_that_has_stored_its_step_has_not_finished_while_its_driver_waits():
+    job = await stalled(IDLE, WAITS, is_supervised=True)
+    job.record.saves.append(SaveEvent(0, job.step, 1, 1))
+    for _ in range(340):
+        verdict = job.watch.on_training(job.generation.number)
+        await job.wait(1)
+    assert verdict.ranks == [0]
 
 
 @on_a_virtual_clock

@@ -1,9 +1,13 @@
 """What the coordinator hears of why a job, or a generation of it, has failed."""
 
+import signal
 from enum import Enum, auto
 from typing import NamedTuple
 
 from ckpt_service.storage.run.record import Culprit
+
+# What a program exits with if it handles SIGTERM itself.
+TERMINATED_STATUS = 128 + signal.SIGTERM
 
 
 class FaultKind(Enum):

@@ -5,7 +5,7 @@ import re
 import torch.distributed as dist
 
 from ckpt_service.errors import CheckpointError, ServiceError, as_checkpoint_error
-from ckpt_service.protocol.messages.faults import Fault, FaultKind
+from ckpt_service.protocol.messages.faults import TERMINATED_STATUS, Fault, FaultKind
 
 # Gloo raises a plain RuntimeError, and so does NCCL in places.
 _TRANSPORT = re.compile(r"gloo|NCCL communicator was aborted|ncclRemoteError", re.IGNORECASE)
@@ -39,4 +39,6 @@ def fault_of(error: BaseException) -> Fault:
 def _is_effect(error: BaseException) -> bool:
     if isinstance(error, CheckpointError):
         return isinstance(error, ServiceError) or bool(_MISSING_RANK.search(str(error)))
+    if isinstance(error, SystemExit):
+        return error.code == TERMINATED_STATUS
     return isinstance(error, KeyboardInterrupt) or is_transport_error(error)

@@ -86,6 +86,7 @@ class Closer:
     def _leave(self, failing: bool, cause: BaseException | None) -> None:
         session = self._session
         voter = self._commands.voter
+        cause = cause or sys.exception()  # a program may close the job in a `finally`
         with session.abandoned_on_interrupt():
             self._progress.tell()
             session.poison()
@@ -94,7 +95,7 @@ class Closer:
             is_asked_to_stop = bool(self._signal() or (voter and voter.wants_stop))
             linger = should_linger(
                 session,
-                cause or sys.exception(),  # a program may close the job in a `finally`
+                cause,
                 self._saver.last,
                 is_stopping=self._commands.should_stop or is_asked_to_stop,
                 is_closed_by_program=not failing,

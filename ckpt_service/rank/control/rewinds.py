@@ -35,14 +35,15 @@ class Rewinds:
         self._restore = restore
         self.jump: StepJump | None = None  # until the loop has shown that it counts on from there
 
-    def obey(self, command: Command, step: int, stride: int) -> None:
-        """Carry out a command to restore or to roll back, in a loop that is at `step` and counts by `stride`."""
+    def obey(self, command: Command, step: int, stride: int) -> bool:
+        """Restore or roll back, in a loop that is at `step` and counts by `stride`. Returns whether it has."""
         if command.trouble:
             restored = self._roll_back_on(command, command.trouble)
         else:
             restored = self._restore_on(command, step)
         if restored and restored.step != step:
             self.jump = StepJump(step, restored.step, stride)
+        return restored is not None
 
     def roll_back(self, trouble: Trouble) -> Restored:
         rollback = self._session.settings.rollback

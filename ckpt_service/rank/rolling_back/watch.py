@@ -124,7 +124,7 @@ class TroubleWatch:
 
     def _note(self, step: int, cause: str) -> None:
         last_step = None
-        if baseline := self.baseline:
+        if self.has_metric and (baseline := self.baseline):  # or else it is as old as the last restore
             last_step = baseline.last_step_before_rise
         self.trouble = Trouble(self._stretch, int(step), last_step, cause)
 

@@ -87,17 +87,23 @@ class Scheduler:
             # Steps may have become quicker than the upload's pace allowed for.
             self._halfway = math.inf
             self._saver.hurry_uploads()
+        kind = self._kind
         if command and command.kind:
-            self._kind = command.kind
+            kind = command.kind
+        if self._origin is Origin.SAFETY:
+            self._kind = kind
         is_due = wins or self._is_due(step, command)
         if not (is_due or self._owed or step >= self._snapshot_due):
             return
         origin = Origin.ASKED if wins else self._origin
-        if self._owed is _Owed.FIRST and not wins and step < self._due:
+        is_first = (
+            self._owed is _Owed.FIRST or kind is not self._kind
+        )  # which is made again as a local save, if need be
+        if is_first and not wins and step < self._due:
             origin = Origin.SAFETY
         request = SaveRequest(
             step,
-            self._kind,
+            kind,
             scheduled=True,
             metrics=self._saver.metrics.merged_with(step, metrics),
             overlap=self._owed is not _Owed.SPOILED,

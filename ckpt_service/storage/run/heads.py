@@ -12,15 +12,15 @@ from typing import Any, NamedTuple
 
 from ckpt_service.errors import CheckpointError, DamageError, StorageError
 from ckpt_service.format import Attempt, Position
-from ckpt_service.format.envelope import natural, parsing, seal, unseal
+from ckpt_service.format.envelope import MAX_RECORD_BYTES, natural, parsing, seal, unseal
 from ckpt_service.options import Source
 from ckpt_service.storage.stores import Folder
 
 _NAME = re.compile(r"([0-9]{6,18})-([0-9]{6,18})(\.copy)?")
 # What a head keeps of a Source. Never trust_pickle: reading a run must not be able to run code.
 _RECORDED = ("only", "strict", "start_step", "keys", "rename", "param_names")
-# Nearly all of that is for the values of skipped keys.
-MAX_HEAD_BYTES = 256 << 20
+MAX_SKIPPED_BYTES = 256 << 20
+MAX_HEAD_BYTES = MAX_SKIPPED_BYTES + MAX_RECORD_BYTES
 # A run is past some trouble once it has a good state this many steps after it.
 PAST_STEPS = 10
 
@@ -50,6 +50,15 @@ class Head(NamedTuple):
     skip: Skip | None = None
     values: tuple[bytes, ...] = ()  # of the skipped keys, by rank, if this is their place
     tries: tuple[Try, ...] = ()  # for trouble that the run is not yet past
+    is_chosen: bool = False  # a person or a rollback has picked the target as sound, so no later spike rules it out
+
+
+def require_room(skipped_bytes: int) -> None:
+    if skipped_bytes > MAX_SKIPPED_BYTES:
+        raise CheckpointError(
+            f"the values of skip_data take {skipped_bytes >> 20} MiB on all ranks together, and the limit is "
+            f"{MAX_SKIPPED_BYTES >> 20} MiB. List only what holds the place in the data"
+        )
 
 
 def unsettled_tries(tries: tuple[Try, ...], good_step: int) -> tuple[Try, ...]:
@@ -88,11 +97,12 @@ class Heads:
                     raise DamageError(f"{error}, and so is its copy. Restore from a checkpoint's path") from None
         return self._read[position]
 
-    def last_tries(self) -> tuple[Try, ...]:
+    def last(self) -> Head:
+        """Give the newest, for what it says of rollbacks. In place of a missing one, it is one that says nothing."""
         with suppress(DamageError):
             for position in self.positions()[-1:]:
-                return self.read(position).tries
-        return ()
+                return self.read(position)
+        return Head(Position(0, 0))
 
     def remove(self, position: Position) -> None:
         self._folder.delete(_names(position))
@@ -122,10 +132,10 @@ def _names(position: Position) -> tuple[str, str]:
 
 
 def _encode(position: Position, head: Head) -> bytes:
-    body = {"position": position, **_encode_target(head.target), "tries": head.tries}
+    body = {"position": position, **_encode_target(head.target), "tries": head.tries, "chosen": head.is_chosen}
     if head.skip:
         body["skip"] = _encode_skip(head.skip, head.values)
-    return seal(body, "a head, with its source's options and the values of skip_data,", MAX_HEAD_BYTES)
+    return seal(body, "a head, with its source's options,", MAX_HEAD_BYTES)
 
 
 def _encode_target(target: Target) -> dict[str, Any]:
@@ -149,7 +159,7 @@ def _decode(position: Position, data: bytes, path: str) -> Head:
         if body["position"] != position:
             raise ValueError("it was written under another name")
         tries = tuple(Try(natural(step), natural(back), str(cause)) for step, back, cause in body.get("tries", ()))
-        head = Head(_decode_target(body), tries=tries)
+        head = Head(_decode_target(body), tries=tries, is_chosen=bool(body.get("chosen")))
         if "skip" not in body:
             return head
         skip, values = _decode_skip(position, body["skip"])

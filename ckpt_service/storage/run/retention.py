@@ -138,12 +138,15 @@ class Selection:
         return reasons | dict.fromkeys(safety - kept, "it was only a safety save, and there are newer checkpoints")
 
     def _for_a_rollback(self, lineage: list[Attempt]) -> list[Attempt]:
-        """Find the newest that no spike can have touched, and the one after it, which is the next to be trusted."""
+        """Find the last few that no spike can have touched, and the one after those, which will be trusted next."""
         baseline = self.manifests[lineage[0]].baseline
         if baseline is None:
             return []
         trusted = [item for item in lineage if item.step <= baseline.trusted_step]
-        return trusted[:1] + [item for item in lineage if item.step > baseline.trusted_step][-1:]
+        count = self._keep.last or 1
+        if self._keep.keeps_all:
+            count = self._safety_saves
+        return trusted[:count] + [item for item in lineage if item.step > baseline.trusted_step][-1:]
 
     def _marked_best(self, kept: set[Attempt], good: list[Attempt]) -> set[Attempt]:
         """Find the best that leads to each one that stays. A job that goes on from there may end by loading it."""

@@ -31,7 +31,8 @@ def rewind(location: Location, run: Run, step: Step, skip_data: tuple[str, ...])
     try:
         if holds.is_too_late(run.folder_of(attempt)):
             raise CheckpointError(f"{info.path} is being removed")
-        writer.record_head(skips.head_with(run, attempt.position, skip), writer.next_position())
+        head = skips.head_with(run, attempt.position, skip)
+        writer.record_head(head._replace(is_chosen=step is not None), writer.next_position())
     finally:
         hold.release()
     return info, skip

@@ -4,7 +4,7 @@ The head of the rollback says so. Whoever then resumes from a checkpoint before 
 place that it names. A checkpoint after it has them as they should be.
 """
 
-from ckpt_service.errors import CheckpointError, abbreviate
+from ckpt_service.errors import CheckpointError, DamageError, abbreviate
 from ckpt_service.format import Attempt, Position
 from ckpt_service.storage.run.heads import Head, Skip, Target
 from ckpt_service.storage.run.run import Run
@@ -13,8 +13,19 @@ from ckpt_service.storage.run.standing import Standings
 
 def since(run: Run, attempt: Attempt | None) -> Skip | None:
     """Find the last on the lineage between `attempt` and the present. None stands for where the lineage begins."""
+    while True:
+        positions = run.heads.positions()
+        try:
+            return _since(run, attempt, positions)
+        except DamageError:
+            # The writer may have deleted a head that a newer event has made needless.
+            if set(positions) <= set(run.heads.positions()):
+                raise
+
+
+def _since(run: Run, attempt: Attempt | None, positions: list[Position]) -> Skip | None:
     limit = None
-    for position in reversed(run.heads.positions()):
+    for position in reversed(positions):
         if attempt and position < attempt.position:
             break
         if limit is not None and position > limit:

@@ -190,14 +190,15 @@ class Commands:
         self.last_error = str(error)
         # Nobody has said which kind a safety save should be.
         if isinstance(error, UnshardableError) and request.origin is Origin.SAFETY and request.kind is Kind.SHARDED:
-            self._timed_kind = Kind.LOCAL
-            self._save_soon()
+            if self._settings.safety_s:  # or else it was the first save of a job that rolls back
+                self._timed_kind = Kind.LOCAL
+            self._save_soon(Kind.LOCAL)
         elif isinstance(error, DamageError) and request.scheduled:
             self._save_soon()  # with its base, the run may have lost every checkpoint
 
-    def _save_soon(self) -> None:
+    def _save_soon(self, kind: Kind | None = None) -> None:
         if self._hastening is None or self._hastening.done():
-            self._hastening = self._tasks.start(self.give(Command(Action.TIMED, self._timed_kind)))
+            self._hastening = self._tasks.start(self.give(Command(Action.TIMED, kind or self._timed_kind)))
 
     def _snapshot_failed(self, error: CheckpointError) -> None:
         self.last_error = str(error)

@@ -24,15 +24,15 @@ _PLACES = {
 
 
 def hang_of(stall: Stall, hosts: Sequence[str], at: float, step: int, seconds: float) -> Hang:
-    named = stall.suspects[:_MAX_RANKS]
-    cause = _cause(stall, hosts, step)
-    return Hang(at, step, seconds, cause, named, _hosts_of(named, hosts), _collective(stall), _stacks(stall, hosts))
-
-
-def _cause(stall: Stall, hosts: Sequence[str], step: int) -> str:
     ranks = stall.suspects
     if len(stall.looks) == 1:
         ranks = [0]
+    named = ranks[:_MAX_RANKS]
+    cause = _cause(stall, ranks, hosts, step)
+    return Hang(at, step, seconds, cause, named, _hosts_of(named, hosts), _collective(stall), _stacks(stall, hosts))
+
+
+def _cause(stall: Stall, ranks: list[int], hosts: Sequence[str], step: int) -> str:
     if ranks:
         who = name_ranks_on(ranks, (hosts[rank] for rank in ranks))
     else:

@@ -17,6 +17,7 @@ _TIMES_LONGEST = 2
 _LAG_TIMES_USUAL = 3
 _WEIGHT_OF_NEWEST = 0.2
 _MAX_LAGS = 64
+_SHARE_OF_TIMEOUT = 0.8
 
 
 @dataclass
@@ -26,6 +27,7 @@ class Gaps:
     usual_s: float = 0.0
     longest_s: float = 0.0
     first_s: float = 0.0  # of a start, which may have held a compile. It counts only until there is another.
+    ended_step: int | None = None  # after which the job was last found to hang
 
     @property
     def stall_s(self) -> float:
@@ -73,12 +75,20 @@ class Pace:
 
     @property
     def limit_s(self) -> float:
-        return self._gaps.stall_s + self._slack_s
+        """However long a step has once been, a hang must be named before the collectives time out."""
+        latest_s = max(MIN_STALL_S, _SHARE_OF_TIMEOUT * self.generation.group_timeouts.shortest_s())
+        return min(self._gaps.stall_s, latest_s) + self._slack_s
 
     @property
     def step(self) -> int:
         """The last step that any rank has reported."""
         return max((progress.step for progress in self.generation.progress.values()), default=0)
+
+    @property
+    def has_hung_here(self) -> bool:
+        """Whether the job has hung at this step before. Ranks that stand still may be a step apart."""
+        ended_step = self._gaps.ended_step
+        return ended_step is not None and abs(self.step - ended_step) <= 1
 
     @property
     def is_in_first_step(self) -> bool:

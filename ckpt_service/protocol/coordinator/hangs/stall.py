@@ -19,6 +19,8 @@ ALIKE_S = 600.0
 _BUSY_CORES = 0.1
 _MOVED_IO_BYTES = 1 << 20
 _MOVED_MEMORY_BYTES = 32 << 20
+# One move may be the last upload's. After more, the step is long work, in which a pause means little.
+_MOVES_OF_WORK = 2
 
 
 class Stall:
@@ -28,6 +30,7 @@ class Stall:
         self.busy: set[int] = set()  # the ranks that have used the CPU while they stood still
         self.still_s = 0.0
         self._at_s = 0.0
+        self._moves = 0
 
     def on_looks(self, looks: Sequence[Look], at_s: float) -> None:
         before = self.looks
@@ -43,6 +46,8 @@ class Stall:
             if look.usage.cpu_s - earlier.usage.cpu_s > _BUSY_CORES * passed_s:
                 self.busy.add(rank)
         if has_moved:
+            if before:
+                self._moves += 1
             self.still_s = 0.0
             self.busy.clear()
         else:
@@ -59,7 +64,9 @@ class Stall:
         if any(look.place in (Place.CHECKPOINTER, Place.COMPILER, Place.OUTSIDE) for look in watched):
             return True
         # A rank that has gone on to a collective is not to blame for the others' long save.
-        return all(look.is_waiting for look in watched) and any(one.place is Place.CHECKPOINTER for one in self.looks)
+        # Nor are most ranks for that of a few, even if they wait in a way that we do not know.
+        saving = sum(look.place is Place.CHECKPOINTER for look in self.looks)
+        return saving > 0 and (2 * saving < len(self.looks) or all(look.is_waiting for look in watched))
 
     @property
     def is_busy(self) -> bool:
@@ -88,8 +95,13 @@ class Stall:
         look = self.looks[rank]
         holds_gil = look.condition is Condition.HOLDS_GIL
         is_busy = rank in self.busy
-        if look.condition is Condition.STOPPED or (holds_gil and not is_busy):
+        if look.condition is Condition.STOPPED:
             return SURE_S
+        sure_s = SURE_S
+        if self._moves >= _MOVES_OF_WORK:
+            sure_s = DOUBTFUL_S
+        if holds_gil and not is_busy:
+            return sure_s
         if look.condition is Condition.SILENT or look.is_waiting:
             return DOUBTFUL_S
         if rank == 0:
@@ -98,7 +110,7 @@ class Stall:
             return DOUBTFUL_S
         if is_busy and not holds_gil:
             return DOUBTFUL_S
-        return SURE_S
+        return sure_s
 
 
 def suspects_among(looks: Sequence[Look]) -> list[int]:

@@ -18,7 +18,7 @@ from ckpt_service.protocol import Peer, Settings, Tasks, Transport, call_spacing
 from ckpt_service.protocol.coordinator.generation import Generation
 from ckpt_service.protocol.coordinator.hangs.account import hang_of
 from ckpt_service.protocol.coordinator.hangs.pace import Gaps, Pace
-from ckpt_service.protocol.coordinator.hangs.stall import Stall
+from ckpt_service.protocol.coordinator.hangs.stall import ALIKE_S, Stall
 from ckpt_service.protocol.coordinator.reporting.blame import Blame
 from ckpt_service.protocol.coordinator.reporting.journal import Journal
 from ckpt_service.protocol.coordinator.reporting.recorder import Recorder
@@ -43,6 +43,7 @@ class _Case:
     opened_at_s: float
     stall: Stall = field(default_factory=Stall)
     look_at_s: float = 0.0
+    has_shown_work: bool = False
     hang: Hang | None = None  # once it has been told of
     verdict: Hang | None = None  # once it is to be ended
     serials: dict[int, int] = field(default_factory=dict)  # of the ranks' reports, at the last look
@@ -127,9 +128,11 @@ class HangWatch:
         return not (generation.ended or generation.barriers.gone or self._blame.has_failed(generation))
 
     async def _recall(self) -> None:
-        usual_s, longest_s = await self._recorder.earlier_steps()
-        self._gaps.usual_s = self._gaps.usual_s or usual_s
-        self._gaps.longest_s = max(self._gaps.longest_s, longest_s)
+        job = await self._recorder.earlier_job()
+        self._gaps.usual_s = self._gaps.usual_s or job.usual_step_s
+        self._gaps.longest_s = max(self._gaps.longest_s, job.longest_step_s)
+        if job.hangs and not job.hangs[-1].has_passed:
+            self._gaps.ended_step = job.hangs[-1].step
 
     def _close_case(self, case: _Case) -> None:
         self._case = None
@@ -148,18 +151,21 @@ class HangWatch:
             return
         stall = case.stall
         stall.on_looks(looks, at_s)
-        if any(look.condition in (Condition.STOPPED, Condition.SILENT) for look in looks):
+        if any(
+            look.condition in (Condition.STOPPED, Condition.SILENT) or look.place is Place.OUTSIDE for look in looks
+        ):
             pace.taint()
         if not (case.hang or _is_worth_telling(stall, pace)):
+            await self._show_work(case, pace)
             return
         told = case.hang
         hang = hang_of(stall, generation.hosts, case.began_at, pace.step, pace.stalled_s)
         case.hang = hang
         self._recorder.on_hang(hang)
         self._blame.on_hang(generation, hang if stall.still_s else None)
-        is_due = stall.still_s >= stall.patience_s(self._recorder.is_stored(pace.step))
-        if is_due and self._settings.on_hang == "exit" and not pace.is_in_first_step:
+        if stall.still_s >= self._patience_s(stall, pace):
             case.verdict = hang
+            self._gaps.ended_step = hang.step
             if not self._settings.is_supervised:
                 await self._end_job(generation, stall, hang)
         elif told is None or (told.ranks != hang.ranks and stall.still_s):
@@ -168,6 +174,27 @@ class HangWatch:
                 usual = f", and the longest so far took {self._gaps.longest_s:.0f} s"
             summary = f"no step has ended for {hang.seconds:.0f} s{usual}: {hang.cause}"
             await self._warn(generation, stall, "\n  ".join([summary, *hang_lines(hang)]))
+
+    def _patience_s(self, stall: Stall, pace: Pace) -> float:
+        """Say how long the job must stand still before it is ended."""
+        if self._settings.on_hang != "exit" or pace.is_in_first_step:
+            return math.inf
+        # A driver that is waiting for steps knows that the job has not finished.
+        may_have_finished = self._recorder.is_stored(pace.step) and not self._settings.is_supervised
+        patience_s = stall.patience_s(may_have_finished)
+        if pace.has_hung_here:
+            return max(patience_s, ALIKE_S)  # the wait may be meant, and no restart would then get past it
+        return patience_s
+
+    async def _show_work(self, case: _Case, pace: Pace) -> None:
+        """Log the stacks of a very long step that keeps moving, once. It is an evaluation, or an endless loop."""
+        stall = case.stall
+        if case.has_shown_work or stall.still_s or pace.stalled_s < _TIMES_LIMIT_TO_TELL * pace.limit_s:
+            return
+        case.has_shown_work = True
+        account = hang_of(stall, pace.generation.hosts, case.began_at, pace.step, pace.stalled_s)
+        summary = f"no step has ended for {account.seconds:.0f} s, though the ranks are at work, as in an evaluation"
+        await self._warn(pace.generation, stall, "\n  ".join([summary, *hang_lines(account)]))
 
     async def _look_at(self, case: _Case, generation: Generation, rank: int) -> Look:
         progress = generation.progress.get(rank)

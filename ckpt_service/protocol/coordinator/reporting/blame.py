@@ -13,7 +13,7 @@ from ckpt_service.errors import name_ranks, name_ranks_on
 from ckpt_service.protocol import Settings, call_spacing_s, now
 from ckpt_service.protocol.coordinator.generation import Generation
 from ckpt_service.protocol.coordinator.reporting.recorder import Recorder
-from ckpt_service.protocol.messages.faults import Cause, Fault, FaultKind
+from ckpt_service.protocol.messages.faults import TERMINATED_STATUS, Cause, Fault, FaultKind
 from ckpt_service.results import Hang
 from ckpt_service.storage.run.record import Culprit, Ending, Fate
 
@@ -22,13 +22,16 @@ _LATE_S = 10.0
 # Ranks that all die alike within this time were killed together.
 _TOGETHER_S = 0.25
 _SILENT_S = 3.0
+# No launcher is quicker to kill the ranks that are left.
+_REACTION_S = 0.5
 
 
 class _Weight(IntEnum):
     EFFECT = auto()  # of something that we have not heard of
-    SILENCE = auto()
+    LATER_KILL = auto()  # which is also how a launcher ends the ranks that are left
     SHARED = auto()
     ABORT = auto()  # which is also how NCCL's watchdog ends a rank that has lost a peer
+    SILENCE = auto()
     HANG = auto()
     OWN = auto()
     VERDICT = auto()  # we have ended the job ourselves
@@ -100,17 +103,13 @@ class Blame:
             if culprit and (culprit.fate, culprit.rank) == (Fate.DIED, rank) and exit_code is not None:
                 self._replace(case, cause)
             return
-        is_late = case.best is not None and now() > case.failed_at + _LATE_S
-        was_hung = case.hang is not None and rank in case.hang.ranks
-        if exit_code == -signal.SIGTERM or is_late or was_hung:
-            self._weigh(case, _Weight.EFFECT, Cause(cause.text))
-        elif exit_code == -signal.SIGABRT:
-            self._weigh(case, _Weight.ABORT, cause)
-        else:
-            self._weigh(case, _Weight.OWN, cause)
+        weight = _weight_of_exit(case, rank, exit_code)
+        if weight is _Weight.EFFECT:
+            cause = Cause(cause.text)
+        self._weigh(case, weight, cause)
         if now() < case.failed_at + _TOGETHER_S:
             case.exits_at_once[exit_code] += 1
-        if exit_code is not None and case.exits_at_once[exit_code] == generation.world_size > 1:
+        if case.exits_at_once[exit_code] == generation.world_size > 1:
             together = Cause(f"all {generation.world_size} ranks died at once: {_how(exit_code)}")
             self._replace(case, cause_of_hang(case.hang) if case.hang else together)
 
@@ -122,7 +121,7 @@ class Blame:
     def on_driver(self, generation: Generation, cause: Cause, ends_job: bool) -> None:
         """Take a driver's account, and add what the driver cannot know: the host's name, and the signal."""
         case = self._case_of(generation)
-        if case.hang and not cause.culprit:  # a deadline has passed
+        if case.hang and not cause.culprit and cause.text != case.hang.cause:  # a deadline has passed
             cause = Cause(f"{case.hang.cause}, and {cause.text}", cause_of_hang(case.hang).culprit)
         elif culprit := cause.culprit:
             host = generation.host_of(culprit.rank) or culprit.host
@@ -141,7 +140,12 @@ class Blame:
     def tick(self, passed_s: float) -> None:
         """Look for ranks that have not been heard of since the failure, as when their host is lost."""
         case = self._case
-        if case is None or case.best is None or case.best.weight > _Weight.SILENCE:
+        if (
+            case is None
+            or case.best is None
+            or case.best.weight > _Weight.SILENCE
+            or case.best.weight is _Weight.SHARED
+        ):
             return
         generation = case.generation
         case.waited_s += passed_s
@@ -184,6 +188,23 @@ def cause_of_hang(hang: Hang) -> Cause:
     if not hang.ranks:
         return Cause(hang.cause)
     return Cause(hang.cause, Culprit(Fate.HUNG, hang.ranks[0], hang.hosts[0]))
+
+
+def _weight_of_exit(case: _Case, rank: int, exit_code: int | None) -> _Weight:
+    since_s = 0.0
+    was_silent = False  # while it was dying
+    if case.best:
+        since_s = now() - case.failed_at
+        culprit = case.best.cause.culprit
+        was_silent = culprit is not None and (culprit.fate, culprit.rank) == (Fate.LOST, rank)
+    was_hung = case.hang is not None and rank in case.hang.ranks
+    if exit_code in (-signal.SIGTERM, TERMINATED_STATUS) or since_s > _LATE_S or was_hung:
+        return _Weight.EFFECT
+    if exit_code == -signal.SIGABRT:
+        return _Weight.ABORT
+    if exit_code in (-signal.SIGKILL, None) and since_s > _REACTION_S and not was_silent:
+        return _Weight.LATER_KILL
+    return _Weight.OWN
 
 
 def _cause_of_death(rank: int, host: str, exit_code: int | None) -> Cause:

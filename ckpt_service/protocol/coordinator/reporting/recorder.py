@@ -70,14 +70,13 @@ class Recorder:
         self._is_urgent.set()
         self._tasks.repeat("writing the job's record", self._write_in_time)
 
-    async def earlier_steps(self) -> tuple[float, float]:
-        """Give the usual and the longest step, as our predecessor or else the job before has left them."""
+    async def earlier_job(self) -> JobRecord:
+        """Give the record that knows how long steps take: our predecessor's, or else that of the job before."""
         job: JobRecord | None = self._job
         if self._run and not self._job.longest_step_s:
             with suppress(CheckpointError):
                 job = await asyncio.to_thread(newest_record, self._run, self._job.epoch)
-        job = job or self._job
-        return job.usual_step_s, job.longest_step_s
+        return job or self._job
 
     def on_steps(self, usual_s: float, longest_s: float) -> None:
         self._job.usual_step_s = usual_s

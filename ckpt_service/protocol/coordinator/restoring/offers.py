@@ -30,7 +30,7 @@ from ckpt_service.storage.run import (
     holds,
     skips,
 )
-from ckpt_service.storage.run.heads import Skip, Try, unsettled_tries
+from ckpt_service.storage.run.heads import Head, Skip, Target, unsettled_tries
 from ckpt_service.storage.run.holds import Hold
 from ckpt_service.storage.run.standing import mark_damage
 from ckpt_service.storage.stores import Folder
@@ -104,14 +104,20 @@ class Offers:
             raise error
         raise DamageError(f"all {self._damaged} checkpoints are damaged; the oldest: {error}")
 
-    def tries(self) -> tuple[Try, ...]:
-        """List the rollbacks that count towards `max_tries` once the current one is restored. A choice clears them."""
+    def head(self, target: Target, live_values: tuple[bytes, ...]) -> Head:
+        """Make the head for the current one, with what later rollbacks must know. A person's choice gives new tries."""
+        assert self.current
+        head = skips.head_with(self._run, target, self.current.skip, live_values)
         attempt = self.attempt
         if attempt and self.retreat:
-            return self.retreat.tries(attempt.step)
-        if attempt and self._settings.rollback and self._request.is_for_latest:
-            return unsettled_tries(self._run.heads.last_tries(), attempt.step)
-        return ()
+            return head._replace(tries=self.retreat.tries(attempt.step), is_chosen=True)
+        if not self._request.is_for_latest:
+            return head._replace(is_chosen=True)
+        if not (attempt and self._settings.rollback):
+            return head
+        last = self._run.heads.last()
+        is_chosen = last.is_chosen and last.target == target
+        return head._replace(tries=unsettled_tries(last.tries, attempt.step), is_chosen=is_chosen)
 
     async def release(self) -> None:
         while self._holds:

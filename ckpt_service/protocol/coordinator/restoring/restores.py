@@ -22,8 +22,8 @@ from ckpt_service.protocol.coordinator.restoring.rings import seats_for
 from ckpt_service.protocol.coordinator.saving.saves import Saves
 from ckpt_service.protocol.coordinator.saving.tier_save import TierSave
 from ckpt_service.protocol.messages.restoring import Phase, PhaseReport, RestoreRequest, Seat, Verdict
-from ckpt_service.storage.run import Candidate, Run, skips
-from ckpt_service.storage.run.heads import Target
+from ckpt_service.storage.run import Candidate, Run
+from ckpt_service.storage.run.heads import Target, require_room
 from ckpt_service.storage.run.record import IncidentKind
 
 T = TypeVar("T")
@@ -113,6 +113,7 @@ class Restores:
         offers = restore.offers
         errors = {rank: report.error for rank, report in enumerate(reports) if report.error}
         if not errors:
+            require_room(sum(map(len, set(restore.skipped))))
             left = await asyncio.to_thread(judge_leftovers, offers.current, reports)
             notes = dict.fromkeys(offers.notes + [note for report in reports for note in report.notes] + left)
             return Verdict(None, list(notes), any(report.used_storage for report in reports))
@@ -161,9 +162,7 @@ class Restores:
         elif source.only is not None:
             return  # part of a source says nothing of the other keys: going on from it alone would reset them
         try:
-            head = await asyncio.to_thread(skips.head_with, self._run, target, restored.skip, restore.skipped)
-            tries = await asyncio.to_thread(restore.offers.tries)
-            await saves.move_head(head._replace(tries=tries))
+            await saves.move_head(await asyncio.to_thread(restore.offers.head, target, restore.skipped))
         except CheckpointError as error:
             if not self._run.folder.store.is_local:  # the request may yet arrive, so what it names stays marked
                 restore.offers.let_lapse()

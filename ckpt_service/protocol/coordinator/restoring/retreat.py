@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping
 from ckpt_service.errors import CheckpointError
 from ckpt_service.protocol import Settings
 from ckpt_service.protocol.messages.commands import Trouble
-from ckpt_service.storage.run import Attempt, Candidate, Run, Snapshot, choice
-from ckpt_service.storage.run.heads import Try, unsettled_tries
+from ckpt_service.storage.run import Attempt, Candidate, Run, Snapshot, Standings, choice
+from ckpt_service.storage.run.heads import Head, Try, unsettled_tries
 
 
 class Retreat:
@@ -23,8 +23,9 @@ class Retreat:
 
     def candidates(self, snapshots: Mapping[Attempt, Snapshot]) -> Iterator[Candidate]:
         """Give the states to try, best first. Raises if there is none, or if the job has no try left."""
-        tries = self._run.heads.last_tries()
-        good = self._good(snapshots, self._last_step(tries))
+        head = self._run.heads.last()
+        tries = head.tries
+        good = self._good(snapshots, head)
         newest = next(good, None)
         if newest is None:
             raise self._story("it has no good checkpoint from before that", tries)
@@ -49,19 +50,15 @@ class Retreat:
             text += f" (try {len(self._earlier) + 1} of {self._rollback.max_tries})"
         return text
 
-    def _last_step(self, tries: tuple[Try, ...]) -> int:
-        """Give the last step whose state may be taken. A rise just after a rollback does not rule out its target."""
-        trouble = self._trouble
-        if trouble.last_step is None:
-            return trouble.step
-        if tries and tries[-1].restored_step < trouble.step:
-            return max(trouble.last_step, tries[-1].restored_step)
-        return trouble.last_step
-
-    def _good(self, snapshots: Mapping[Attempt, Snapshot], last_step: int) -> Iterator[tuple[int, Candidate]]:
+    def _good(self, snapshots: Mapping[Attempt, Snapshot], head: Head) -> Iterator[tuple[int, Candidate]]:
+        last_step = self._trouble.last_step
+        if last_step is None:
+            last_step = self._trouble.step
         for candidate in choice.latest(self._settings.location, self._run, snapshots):
             attempt = self._run.attempt_at(candidate.location.url)
-            if attempt is None or attempt.step > last_step:
+            if attempt is None:
+                continue
+            if attempt.step > last_step and not (head.is_chosen and head.target == attempt.position):
                 continue
             info = candidate.standing(self._settings.check_finite)
             if info is None or info.is_good:  # a restore finds out what is wrong with a manifest, and tells of it
@@ -73,8 +70,8 @@ class Retreat:
             lines.append(f"  try {number}: went back to step {earlier.restored_step}, since {earlier.cause}")
         if tries and not self._rollback.skip_data:
             lines.append("Each try has seen the same batches. To leave them out, give Rollback(skip_data=[...])")
-        lines.append(
-            "Mend the cause, such as the data or the learning rate. Then choose where the next job starts, with "
-            f"`ckpt-service restore {self._settings.location.url} --step N`"
-        )
+        remedy = f"choose where the next job starts, with `ckpt-service restore {self._settings.location.url} --step N`"
+        if not any(info.is_good for info in Standings(self._run).back_to_good()):
+            remedy = "give the next job a new URL"
+        lines.append(f"Mend the cause, such as the data or the learning rate. Then {remedy}")
         return CheckpointError("\n".join(lines))

@@ -195,7 +195,9 @@ class Saves:
         attempt = Attempt(self.writer.next_position(), manifest.step)
         self._origins = {attempt.position: position}
         if skip := self.skip_for(found):
-            await self._record(await asyncio.to_thread(skips.head_with, self.writer.run, attempt.position, skip))
+            head = await asyncio.to_thread(skips.head_with, self.writer.run, attempt.position, skip)
+            last = await asyncio.to_thread(self.writer.run.heads.last)
+            await self._record(head._replace(tries=last.tries, is_chosen=last.is_chosen))
         request = SaveRequest(manifest.step, manifest.kind, metrics=manifest.metrics)
         save = TierSave(attempt, request, SavePlan(b"", [], [], manifest.nbytes), [], -1)
         self.commits.begin(save, self.snapshots.upload(found, attempt))
