@@ -4,7 +4,7 @@ import logging
 import signal
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, InvalidStateError
+from concurrent.futures import InvalidStateError
 from contextlib import suppress
 from dataclasses import replace
 from typing import Concatenate
@@ -13,6 +13,7 @@ import ray
 
 from ckpt_service.actors.group import placement
 from ckpt_service.actors.group.fleet import Fleet, Limits, Worker
+from ckpt_service.actors.group.step_watch import StepWatch
 from ckpt_service.actors.group.trainer import Heartbeat, Launch, Trained, Trainer
 from ckpt_service.actors.group.workers import LostError, Workers
 from ckpt_service.actors.runtime import liveness
@@ -23,7 +24,7 @@ from ckpt_service.protocol.messages.faults import Cause
 from ckpt_service.protocol.messages.job import Caller, LineageState
 from ckpt_service.rank.connections.session import start_coordinator
 from ckpt_service.rank.control import signals
-from ckpt_service.results import Hang, Recovery, Restored
+from ckpt_service.results import Recovery, Restored
 from ckpt_service.storage.run.record import Ending
 
 log = logging.getLogger("ckpt_service")
@@ -34,7 +35,6 @@ _GATHERING_S = 2.0
 _EXTRAS_S = 60.0
 # A replacement on a node that is still there should have started by then.
 _PERSIST_AFTER_S = 20.0
-_ASK_EVERY_S = 1.0
 
 OnProgress = Callable[[int, dict[str, float]], None]
 
@@ -65,8 +65,6 @@ class Supervisor:
         self._wants_stop = False
         self._is_persisting = False
         self._is_formed = True
-        self._verdict: Future[Hang | None] | None = None
-        self._asked_at = 0.0
 
     @property
     def is_saving(self) -> bool:
@@ -231,28 +229,12 @@ class Supervisor:
 
     def _watcher(self, on_progress: OnProgress | None) -> Callable[[float], None]:
         workers = self.workers
-        limit_s = self._limits.step_timeout_s
-        steps = None
-        stuck_s = 0.0
-        excused_s = 0.0
+        watch = StepWatch(workers, self.coordinator, self._limits.step_timeout_s, 2 * self._launch.settings.timeout_s)
         paused_by = None
-        self._verdict = None
 
         def on_poll(gap_s: float) -> None:
-            nonlocal steps, stuck_s, excused_s, paused_by
-            beats = [worker.beat for worker in workers.members if worker.beat]
-            now = [beat.step for beat in beats]
-            if now != steps:
-                steps = now
-                stuck_s = 0.0
-                excused_s = 0.0
-            elif any(beat.is_checkpointing for beat in beats) and excused_s < 2 * self._launch.settings.timeout_s:
-                excused_s += gap_s
-            else:
-                stuck_s += gap_s
-                if limit_s and stuck_s > limit_s:
-                    raise LostError(f"step {min(now) + 1} did not end within step_timeout_s={limit_s:g}")
-            self._check_for_hang()
+            nonlocal paused_by
+            watch.check(gap_s)
             # The command lapses with a coordinator that dies, and otherwise ends the call.
             if paused_by != self.coordinator.endpoint and self._should_change():
                 paused_by = self.coordinator.endpoint
@@ -261,19 +243,6 @@ class Supervisor:
                 on_progress(*progress)
 
         return on_poll
-
-    def _check_for_hang(self) -> None:
-        """Tell the coordinator that steps are due, without waiting, and raise if it has answered with a hang to end."""
-        answer = self._verdict
-        if answer and not answer.done():
-            return
-        if answer and not answer.exception() and (hang := answer.result()):
-            self.workers.drop_hung(hang)
-            raise LostError(hang.cause)
-        if time.monotonic() > self._asked_at + _ASK_EVERY_S:
-            self._asked_at = time.monotonic()
-            with suppress(CheckpointError):
-                self._verdict = self.coordinator.send(Coordinator.on_training, self._caller())
 
     def _newly_draining(self) -> set[Worker]:
         return {worker for worker in self.workers.members if worker.is_draining} - self._saved_for
