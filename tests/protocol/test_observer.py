@@ -78,6 +78,19 @@ def test_a_process_that_holds_the_gil_shows_its_stack_and_is_not_woken(impatient
         assert (second.usage.cpu_s - first.usage.cpu_s > 0.1) == (work is spins_with_the_gil)
 
 
+def test_a_process_that_takes_the_gil_in_the_middle_of_an_answer_is_seen_to_hold_it(impatient, monkeypatch):
+    def write_and_tell(self, line):
+        write(self, line)
+        has_answered.set()
+        sum(range(100_000))  # until the training thread is next in line for the GIL
+
+    has_answered, write = threading.Event(), witness._Witness._write
+    monkeypatch.setattr(witness._Witness, "_write", write_and_tell)
+    with trainer(lambda: has_answered.wait() and sleeps_with_the_gil()) as (_, _, look):
+        assert look().condition is Condition.ANSWERS
+        assert found_in(look, "sleeps_with_the_gil", Condition.HOLDS_GIL).place is Place.PROGRAM
+
+
 def test_a_warning_goes_to_the_log_or_else_to_standard_error(impatient, tmp_path):
     def redirect():
         os.dup2(os.open(tmp_path / "stderr", os.O_WRONLY | os.O_CREAT), 2)

@@ -14,13 +14,12 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from queue import SimpleQueue
 
 from ckpt_service.protocol.messages.hangs import DUMP_SIGNAL, Descriptor, Question, WitnessHandle
 from ckpt_service.rank.connections import flight_recorder
 
 log = logging.getLogger("ckpt_service")
-
-_ERRAND_S = 1.5
 
 
 def witness() -> WitnessHandle | None:
@@ -31,7 +30,29 @@ def witness() -> WitnessHandle | None:
         return None
 
 
+class _Errands:
+    """A thread for what may wait for ever, for a lock that a hung thread holds. At most one more waits behind it."""
+
+    def __init__(self) -> None:
+        self._waiting = SimpleQueue[Callable[[], None]]()
+        threading.Thread(target=self._run, name="ckpt-errands", daemon=True).start()
+
+    def add(self, errand: Callable[[], None]) -> None:
+        if self._waiting.empty():
+            self._waiting.put(errand)
+
+    def _run(self) -> None:
+        while True:
+            with suppress(Exception):  # the keeper does without the answer
+                self._waiting.get()()
+
+
 class _Witness:
+    """Waits only for a question or for the GIL, so its keeper can tell by it that another thread holds that.
+
+    To start a thread would be a third kind of wait.
+    """
+
     has_signal = False  # a fork inherits this together with the handler
 
     def __init__(self) -> None:
@@ -41,7 +62,8 @@ class _Witness:
         except OSError:
             os.close(self._answers)
             raise
-        self._errands: dict[str, threading.Thread] = {}
+        self._logging = _Errands()
+        self._recording = _Errands()
         _append_only(self._answers)
         if _Witness.has_signal or not _is_handled(DUMP_SIGNAL):
             faulthandler.register(DUMP_SIGNAL, self._answers, all_threads=True)
@@ -59,7 +81,7 @@ class _Witness:
                 *lines, unread = (unread + more).split(b"\n")
                 # The keeper has given up on all but the last.
                 for line in [line for line in lines if line][-1:]:
-                    with suppress(ValueError, RuntimeError):  # it was cut short, or no thread can be started
+                    with suppress(ValueError):  # it was cut short
                         self._answer(Question(*json.loads(line)))
 
     def _answer(self, question: Question) -> None:
@@ -71,21 +93,11 @@ class _Witness:
             self._write(question.token + json.dumps(flight_recorder.collectives()))
 
         if question.warning:
-            self._run_apart(warn)
+            self._logging.add(warn)
             return
         faulthandler.dump_traceback(self._answers, all_threads=True)  # it keeps the GIL, and holds on to no frame
         self._write(question.token)
-        self._run_apart(tell_collectives)
-
-    def _run_apart(self, errand: Callable[[], None]) -> None:
-        """Do what may wait for ever, for a lock that a hung thread holds. At most one of each kind is left waiting."""
-        last = self._errands.get(errand.__name__)
-        if last and last.is_alive():
-            return
-        thread = threading.Thread(target=errand, name="ckpt-errand", daemon=True)
-        self._errands[errand.__name__] = thread
-        thread.start()
-        thread.join(_ERRAND_S)
+        self._recording.add(tell_collectives)
 
     def _write(self, line: str) -> None:
         os.write(self._answers, f"{line}\n".encode())
