@@ -30,7 +30,9 @@ def test_a_score_between_saves_wins_with_its_own_weights_and_rank_0s_counts(cpu_
                 error = torch.tensor(ERRORS.get(step, 0) * (1 - 2 * rank.number))
                 ckpt.step(step, {"error": error} if step in ERRORS else None)
             ckpt._rank.saver.settle()
-            return connect(tmp_path).status().commits
+            commits = connect(tmp_path).status().commits
+            torch.distributed.barrier()  # the job has ended once any rank has closed
+        return commits
 
     assert cpu_ranks(2, scenario)[0] == len([3, 7, 10, 13, 20, 25, 30, 40])
     assert listed(tmp_path) == [(13, {"error": 2}), (25, {"error": 4}), (40, {})]
