@@ -216,9 +216,9 @@ def two_saves(folder, acknowledge=lambda step: None):
 
 
 def kill_at_each_system_call(folder):
-    """In a process that has no threads, so that it can fork."""
+    """In a process whose only other threads are the witness's, which sleep, so that it can fork."""
     two_saves(f"{folder}/first")  # which makes the imports, once for all forks
-    assert threading.active_count() == 1
+    assert {thread.name for thread in threading.enumerate()} == {"MainThread", "ckpt-witness", "ckpt-errands"}
     acknowledged = {}
     for point in itertools.count():
         url, (heard, told) = f"{folder}/{point}", os.pipe()
