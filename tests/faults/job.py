@@ -60,7 +60,7 @@ class Job:
     @property
     def tried(self):
         """The checkpoint that the last restore ended on."""
-        current = self._coordinator.service._restores._restore.current
+        current = self._coordinator.service._restores._restore.offers.current
         return current and current.location.url
 
     def open(self):
