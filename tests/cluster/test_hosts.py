@@ -164,3 +164,24 @@ def test_a_loop_that_has_lost_a_host_is_started_again_on_the_others_and_resumes_
     last = json.loads(hosts.run("b", *COMMAND, "stop", hosts.url, "--json"))
     assert [job.wait(60) for job in jobs.values()] == [0, 0]
     assert steps_in(load(hosts.url)) == {last["step"]}
+
+
+@pytest.mark.soak
+@on_test_hosts
+def test_the_report_points_out_the_host_whose_ranks_are_killed_and_names_one_that_is_lost(hosts):
+    def kill_a_rank():
+        ranks_on(hosts, "b")[0].kill()
+
+    def report_that_blames_c():
+        report = json.loads(hosts.run("outside", *COMMAND, "report", hosts.url, "--json"))
+        return report["failures"][-1]["host"] == "c" and report
+
+    for mishap in (kill_a_rank, kill_a_rank, lambda: hosts.kill("c")):
+        jobs = torchrun(hosts, 20, 40)
+        more_saves(hosts)
+        mishap()
+        assert all(job.wait(120) for job in jobs.values())
+    report = until(report_that_blames_c)  # its silence takes some seconds to count
+    blamed = [(one["fate"], one["rank"], one["host"]) for one in report["failures"]]
+    assert blamed == [("died", 1, "b"), ("died", 1, "b"), ("lost", 2, "c")]
+    assert report["suspect_hosts"] == [{"host": "b", "failures": 2}]

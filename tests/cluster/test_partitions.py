@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import json
 import os
 import socket
 import time
@@ -14,6 +15,7 @@ from tests.soak_hosts import soak
 from tests.support.cluster.elastic import Tally, check_samples, steps_taken, training
 from tests.support.cluster.hosts import ADDRESSES, NAMES, RayOnHosts, on_test_hosts
 from tests.support.cluster.nodes import SLOT
+from tests.support.offline import command
 from tests.support.waiting import until
 
 WORKERS = "ray::Trainer"
@@ -60,6 +62,10 @@ def cut_and_check(hosts, live, lost, count):
     live.settled(2)
 
 
+def blamed(hosts):
+    return [(one["fate"], one["host"]) for one in json.loads(command("report", hosts.url, "--json"))["failures"]]
+
+
 @on_test_hosts
 def test_a_host_is_cut_and_the_others_train_on_in_their_processes(hosts):
     RayOnHosts(hosts)
@@ -67,6 +73,7 @@ def test_a_host_is_cut_and_the_others_train_on_in_their_processes(hosts):
         live.settled(3)
         cut_and_check(hosts, live, "a", count=1)
     check_samples(load(hosts.url), live.result.step)
+    assert blamed(hosts) == [("lost", "a")]
 
 
 @pytest.mark.soak
@@ -84,6 +91,7 @@ def test_each_host_is_cut_in_turn_and_the_others_train_on_in_their_processes(hos
             live.until(lambda status: cluster.revive() or status.world_size == 3)
             live.settled(3)
     assert len(live.result.recoveries) == 3
+    assert blamed(hosts) == [("lost", name) for name in NAMES]
     check_samples(load(hosts.url), live.result.step)
 
 

@@ -1,6 +1,7 @@
 """Going back by itself: when, how far, what is kept for that, and when a job gives up."""
 
 import math
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -8,6 +9,8 @@ import torch.distributed as dist
 
 from ckpt_service import CheckpointError, Keep, Rollback, Schedule, list_checkpoints
 from ckpt_service.protocol import settings
+from ckpt_service.protocol.messages.restoring import Phase
+from ckpt_service.rank.restoring.attempt import RestoreAttempt
 from ckpt_service.storage.run import Run, heads
 from ckpt_service.storage.run.record import read_records
 from ckpt_service.storage.stores import Location
@@ -208,6 +211,24 @@ def test_a_damaged_checkpoint_is_passed_over_and_is_in_the_record(tmp_path):
         job.train(ckpt, 20, 40)
     assert job.batches == batches((1, 10), (33, 62))
     assert [(kind, step) for kind, step, _ in incidents(tmp_path)] == [("damage", 20), ("rollback", 32)]
+
+
+@pytest.mark.parametrize("phase", Phase)
+def test_if_the_coordinator_dies_in_a_rollback_it_is_made_again_by_this_job_or_the_next(tmp_path, monkeypatch, phase):
+    def run_phase_or_die(attempt, present, work):
+        if present is phase and doomed:
+            doomed.pop().stop()
+        return run_phase(attempt, present, work)
+
+    job, run_phase = Troubled(nans={25}), RestoreAttempt._run_phase
+    monkeypatch.setattr(RestoreAttempt, "_run_phase", run_phase_or_die)
+    ending = pytest.raises(CheckpointError, match="the coordinator died") if phase is Phase.WRITE else nullcontext()
+    with ending, Checkpointer(tmp_path, job.state, schedule=EVERY_10, rollback=SKIP) as ckpt:
+        doomed = [ckpt._rank.session.coordinator.endpoint]
+        job.train(ckpt, 0, 1000, until_jumps=1)
+    assert not doomed and [back for _, back in job.jumps] == [20] * (phase is not Phase.WRITE)
+    seen = run(tmp_path, Troubled(nans={25}), 40, SKIP).batches
+    assert seen[20] > 30 and seen == batches((1, 20), (seen[20], seen[20] + 19))
 
 
 def test_a_loop_that_ignores_the_step_or_ends_in_a_spike_fails(tmp_path):
