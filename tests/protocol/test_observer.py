@@ -115,12 +115,21 @@ def test_a_stopped_process_is_seen_to_be_and_one_that_has_gone_is_not_judged():
 
 def test_a_programs_own_handler_is_left_alone(impatient):
     def take_the_signal():
-        witness._Witness.has_signal = False  # which the fork may have from an earlier test
+        witness.witness()  # of an earlier job
         signal.signal(DUMP_SIGNAL, lambda *_: os._exit(1))
 
     with trainer(spins_with_the_gil, take_the_signal) as (process, _, look):
         assert until(lambda: (one := look()).condition is Condition.HOLDS_GIL and one).frames == ()
         assert process.is_alive()
+
+
+def test_a_job_takes_the_signal_again_after_a_framework_has_reset_it(impatient):
+    def run_an_earlier_job():
+        witness.witness()
+        signal.signal(DUMP_SIGNAL, signal.getsignal(DUMP_SIGNAL))  # as Lightning does with all signals after `fit`
+
+    with trainer(sleeps_with_the_gil, run_an_earlier_job) as (_, _, look):
+        assert found_in(look, "sleeps_with_the_gil", Condition.HOLDS_GIL).place is Place.PROGRAM
 
 
 def test_a_process_that_has_become_another_program_is_left_alone():

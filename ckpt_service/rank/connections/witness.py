@@ -25,7 +25,7 @@ log = logging.getLogger("ckpt_service")
 def witness() -> WitnessHandle | None:
     """Start this process's witness, unless it has one. A job can do without, if the process has no room for it."""
     try:
-        return _witness_of(os.getpid()).handle
+        return _witness_of(os.getpid()).for_a_job()
     except (OSError, RuntimeError):
         return None
 
@@ -65,13 +65,21 @@ class _Witness:
         self._logging = _Errands()
         self._recording = _Errands()
         _append_only(self._answers)
-        if _Witness.has_signal or not _is_handled(DUMP_SIGNAL):
-            faulthandler.register(DUMP_SIGNAL, self._answers, all_threads=True)
-            _Witness.has_signal = True
         thread = threading.Thread(target=self._serve, name="ckpt-witness", daemon=True)
         thread.start()
         assert thread.native_id
-        self.handle = WitnessHandle(_named(write_end), _named(self._answers), thread.native_id, _Witness.has_signal)
+        self._handle = WitnessHandle(_named(write_end), _named(self._answers), thread.native_id, takes_signal=False)
+
+    def for_a_job(self) -> WitnessHandle:
+        """Take the signal each time. A framework that puts back the handlers that Python knows of removes ours."""
+        if not _is_handled(DUMP_SIGNAL):
+            faulthandler.unregister(DUMP_SIGNAL)  # or else it takes its handler to be still in place
+            _Witness.has_signal = True
+        elif signal.getsignal(DUMP_SIGNAL) != signal.SIG_DFL:
+            _Witness.has_signal = False
+        if _Witness.has_signal:
+            faulthandler.register(DUMP_SIGNAL, self._answers, all_threads=True)
+        return self._handle._replace(takes_signal=_Witness.has_signal)
 
     def _serve(self) -> None:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, {DUMP_SIGNAL})
