@@ -27,8 +27,14 @@ EVERY_10 = Schedule(every_steps=10)
 
 
 def run(url, job, until_step, rollback, schedule=EVERY_10, until_jumps=math.inf, **options):
+    def after_step(metrics):
+        if schedule.memory_every_steps:
+            # Such a job waits for no upload, and making up a deferred save may take the boundary of a rollback.
+            ckpt._rank.saver.settle()
+        return metrics
+
     with Checkpointer(url, job.state, schedule=schedule, rollback=rollback, **options) as ckpt:
-        job.train(ckpt, ckpt.restore().step, until_step, until_jumps)
+        job.train(ckpt, ckpt.restore().step, until_step, until_jumps, after_step)
     return job
 
 
