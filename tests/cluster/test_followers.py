@@ -12,7 +12,7 @@ import pytest
 
 from ckpt_service import Keep, Schedule, TrainerGroup, list_checkpoints
 from tests.support.counting import Counting
-from tests.support.offline import command
+from tests.support.offline import report_of
 from tests.support.processes import ROOT, started
 from tests.support.waiting import until
 
@@ -69,7 +69,7 @@ def test_four_followers_read_true_weights_through_a_kill_a_resize_and_a_rollback
             assert values == [step] or has_lapsed, (name, number)
         assert name == "killed" or lines(name)[-1][::2] == [90, [90]]
     assert "memory" in {tier for _, tier, _ in lines("first")} and list_checkpoints(url)[-1].step == 90
-    (job,) = json.loads(command("report", url, "--json"))["jobs"]
+    (job,) = report_of(url)["jobs"]
     endings = [stretch["ending"] for stretch in job["stretches"]]
     assert endings[0] == "failed" and "resized" in endings and job["ending"] == endings[-1] == "finished"
 

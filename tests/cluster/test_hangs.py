@@ -1,7 +1,6 @@
 """Under each launcher a job gets over a hang or a failed rank with no person, and its report names the first cause."""
 
 import functools
-import json
 import socket
 from pathlib import Path
 
@@ -14,19 +13,15 @@ from ckpt_service import Schedule, TrainerGroup, load, ray_train
 from tests.support.cluster import faulty
 from tests.support.cluster.elastic import Tally, check_samples
 from tests.support.cluster.elastic_torchrun import NEW_STORES
-from tests.support.offline import command
+from tests.support.offline import report_of
 from tests.support.processes import TORCHRUN, run, starts_a_cluster
 
 HOST = socket.gethostname()
 EVERY_STEP = Schedule(memory_every_steps=1)
 
 
-def report(url):
-    return json.loads(command("report", url, "--json"))
-
-
 def blamed(url):
-    return [(one["fate"], one["rank"], one["host"], one["signal"]) for one in report(url)["failures"]]
+    return [(one["fate"], one["rank"], one["host"], one["signal"]) for one in report_of(url)["failures"]]
 
 
 def under_torchrun(folder, device, rank, fault):
@@ -43,7 +38,7 @@ def test_torchrun_restarts_a_job_whose_first_rank_holds_the_gil_from_its_last_sn
     log, starts = under_torchrun(tmp_path, device, 0, "hold_the_gil")
     assert starts[1:] in ([("8", "memory")], [("9", "memory")])
     assert blamed(tmp_path / "run") == [("hung", 0, HOST, None)]
-    found = report(tmp_path / "run")
+    found = report_of(tmp_path / "run")
     (hang,) = found["hangs"]
     assert "holding the GIL" in hang["cause"] and hang["cause"].endswith(" in hold_the_gil") and hang["cause"] in log
     assert "is awaited by rank 1" in hang["collective"] and 40 <= found["parts"]["hung"] < 70
@@ -53,7 +48,7 @@ def test_torchrun_restarts_a_job_whose_first_rank_holds_the_gil_from_its_last_sn
 @starts_a_cluster
 def test_a_first_long_evaluation_on_one_rank_raises_no_alarm(tmp_path, device):
     log, starts = under_torchrun(tmp_path, device, 1, "evaluate")
-    found = report(tmp_path / "run")
+    found = report_of(tmp_path / "run")
     assert (len(starts), found["hangs"], found["failures"], "hung" in log) == (1, [], [], False)
     assert found["jobs"][0]["longest_step_s"] > 45
 
@@ -120,5 +115,5 @@ def test_a_group_replaces_that_worker_alone_and_blames_it(nothing_left, tmp_path
     assert (recovery.tier, recovery.steps_lost <= 2, "rank 1" in recovery.cause) == ("memory", True, True)
     assert recovery.cause.endswith(f" in {fault}") == (fate == "hung")  # and not that it was silent
     assert blamed(tmp_path / "run") == [(fate, 1, HOST, signal)]
-    assert (30 < report(tmp_path / "run")["parts"]["hung"] < 90) == (fate == "hung")
+    assert (30 < report_of(tmp_path / "run")["parts"]["hung"] < 90) == (fate == "hung")
     check_samples(load(tmp_path / "run"), 15)

@@ -1,6 +1,5 @@
 """A language model on three ranks under torchrun, with the options of "Leaving a run alone" and no person."""
 
-import json
 import re
 import socket
 
@@ -8,7 +7,7 @@ import pytest
 
 from tests.support.cluster import bad_week
 from tests.support.cluster.elastic_torchrun import NEW_STORES
-from tests.support.offline import command
+from tests.support.offline import command, report_of
 from tests.support.processes import TORCHRUN, run, starts_a_cluster
 
 HOST = socket.gethostname()
@@ -20,7 +19,7 @@ def trained(folder, *options):
     launch = *TORCHRUN, "--nproc-per-node=3", "--max-restarts=2"
     log = run(*launch, bad_week.__file__, folder, *options, env=NEW_STORES | {"CUDA_VISIBLE_DEVICES": ""}).stderr
     print(command("report", folder / "run", "--html", folder / "report.html"))
-    return float((folder / "loss").read_text()), log, json.loads(command("report", folder / "run", "--json"))
+    return float((folder / "loss").read_text()), log, report_of(folder / "run")
 
 
 @pytest.mark.soak

@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import json
 import os
 import socket
 import time
@@ -15,7 +14,7 @@ from tests.soak_hosts import soak
 from tests.support.cluster.elastic import Tally, check_samples, steps_taken, training
 from tests.support.cluster.hosts import ADDRESSES, NAMES, RayOnHosts, on_test_hosts
 from tests.support.cluster.nodes import SLOT
-from tests.support.offline import command
+from tests.support.offline import report_of
 from tests.support.waiting import until
 
 WORKERS = "ray::Trainer"
@@ -63,7 +62,7 @@ def cut_and_check(hosts, live, lost, count):
 
 
 def blamed(hosts):
-    return [(one["fate"], one["host"]) for one in json.loads(command("report", hosts.url, "--json"))["failures"]]
+    return [(one["fate"], one["host"]) for one in report_of(hosts.url)["failures"]]
 
 
 @on_test_hosts

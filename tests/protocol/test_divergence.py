@@ -12,7 +12,7 @@ from ckpt_service import CheckpointError, Keep, Schedule, follow, list_checkpoin
 from tests.support import zoo
 from tests.support.counting import Counting, steps_in
 from tests.support.local import Checkpointer, connect
-from tests.support.offline import command
+from tests.support.offline import command, report_of
 from tests.support.waiting import until
 
 
@@ -203,7 +203,7 @@ def test_the_commands_say_so_and_name_the_tensors(tmp_path):
     assert f"DIVERGED  {path}\n  it has NaN or an infinity in model.weight" in command("verify", url, status=1)
     said = "step 3 has diverged, with NaN or an infinity in model.weight"
     assert said in command("report", url, "--html", tmp_path / "page") and said in (tmp_path / "page").read_text()
-    assert json.loads(command("report", url, "--json"))["divergences"][0]["step"] == 3
+    assert report_of(url)["divergences"][0]["step"] == 3
     status = command("status", url, status=1)
     assert said in status and "latest      step 2" in status
     with Checkpointer(url, Counting().state) as ckpt:

@@ -1,6 +1,5 @@
 """A real rank that hangs shows in the log, the status and the report, and the next job knows how long steps take."""
 
-import json
 import socket
 import threading
 import time
@@ -30,7 +29,7 @@ from ckpt_service.storage.run.record import (
 )
 from ckpt_service.storage.stores import Location
 from tests.support import local
-from tests.support.offline import command
+from tests.support.offline import command, report_of
 from tests.support.waiting import until
 
 MARKUP = "<script>\x1b[2J"
@@ -49,10 +48,6 @@ def hurried(monkeypatch):
         (stall, "_MOVED_IO_BYTES", 1 << 60),
     ]:
         monkeypatch.setattr(module, name, value)
-
-
-def report(url):
-    return json.loads(command("report", url, "--json"))
 
 
 @pytest.mark.parametrize("call", ["step", "save"])
@@ -76,14 +71,14 @@ def test_a_hang_is_told_everywhere_and_once_it_has_passed_it_is_only_a_long_step
             assert found.hang.cause.startswith(f"rank 0 on {host} hung after step 11, idle at ")
             assert {"lagging", "hang"} <= dict(status._rows(found)).keys()
             until(lambda: found.hang.cause in caplog.text)
-            until(lambda: report(tmp_path)["parts"]["hung"] > 0.5)
+            until(lambda: report_of(tmp_path)["parts"]["hung"] > 0.5)
             assert "The last job is hung at step 11" in command("report", tmp_path)
         finally:
             may_go_on.set()
             training.join()
         until(lambda: client.status().state == "running")
         until(lambda: "did not hang after all" in caplog.text)
-    passed = report(tmp_path)
+    passed = report_of(tmp_path)
     assert (passed["parts"]["hung"], passed["hangs"][-1]["has_passed"], passed["failures"]) == (0, True, [])
     longest_s = passed["jobs"][0]["longest_step_s"]
     assert longest_s > 0.5
@@ -109,7 +104,7 @@ def test_the_report_counts_hung_time_apart_and_shows_each_cause_as_text(tmp_path
     job = JobRecord(1, 1000, 1200, Ending.FINISHED, stretches=[hung, killed, last], incidents=incidents, hangs=[hang])
     write_record(run, 1, job.encode())
 
-    found = report(tmp_path)
+    found = report_of(tmp_path)
     parts = {part: seconds for part, seconds in found["parts"].items() if seconds}
     assert (parts, found["goodput"]) == ({"training": 120, "repeated": 10, "hung": 50, "recovering": 20}, 0.6)
     assert [list(one.values())[3:] for one in found["failures"]] == [

@@ -23,7 +23,7 @@ from ckpt_service.storage.run.record import Ending, read_records
 from ckpt_service.storage.stores import Location
 from ckpt_service.storage.stores.local import LocalStore
 from tests.support import local
-from tests.support.offline import command
+from tests.support.offline import command, report_of
 
 MARKUP = '<script>alert("x")</script>&amp;\x1b[2J\udc80'
 
@@ -37,10 +37,6 @@ class Slow:
 
     def load_state_dict(self, _):
         time.sleep(0.25)
-
-
-def report(url):
-    return json.loads(command("report", url, "--json"))
 
 
 def test_the_parts_add_up_to_the_wall_time_and_each_is_near_what_the_script_has_timed(tmp_path):
@@ -79,7 +75,7 @@ def test_the_parts_add_up_to_the_wall_time_and_each_is_near_what_the_script_has_
         ckpt.restore(step=30)
         truth["restoring"] += lap()
         train(ckpt, range(31, 41))
-    truth["training"], found, wall_s = sum(steps_s.values()), report(tmp_path), clock[-1] - clock[0]
+    truth["training"], found, wall_s = sum(steps_s.values()), report_of(tmp_path), clock[-1] - clock[0]
     assert sum(found["parts"].values()) == pytest.approx(found["wall_s"])
     assert found["parts"] == pytest.approx({part: truth[part] for part in found["parts"]}, abs=0.05 * wall_s)
     assert found["goodput"] == pytest.approx(truth["training"] / wall_s, abs=0.05)
@@ -129,7 +125,7 @@ def test_a_wait_for_a_commit_counts_as_saving_if_it_is_the_loop_that_waits(tmp_p
             pending = ckpt.save(step)
             assert (other.submit(pending.wait).result() if on_another_thread else pending.wait()).step == step
         ckpt.step(4)
-    assert report(tmp_path)["parts"]["training" if on_another_thread else "saving"] >= 1
+    assert report_of(tmp_path)["parts"]["training" if on_another_thread else "saving"] >= 1
 
 
 def test_a_job_that_forgets_to_restore_is_told_at_once_and_undoes_no_work_in_the_report(tmp_path, caplog):
@@ -140,12 +136,12 @@ def test_a_job_that_forgets_to_restore_is_told_at_once_and_undoes_no_work_in_the
                 ckpt.step(step)
 
     train(20)
-    kept_s = report(tmp_path)["parts"]["training"]
+    kept_s = report_of(tmp_path)["parts"]["training"]
     train(2)
     assert caplog.text.count("no save will be made") == 1
     with pytest.raises(CheckpointError, match="has not restored from it"):
         train(10)
-    found = report(tmp_path)
+    found = report_of(tmp_path)
     assert (found["repeated_steps"], len(found["failures"])) == (0, 1) and found["parts"]["training"] == kept_s >= 0.2
 
 
@@ -163,7 +159,7 @@ def test_a_loop_with_no_schedule_that_never_saves_is_warned(tmp_path, caplog, st
 def test_the_cause_of_a_failure_goes_on_past_a_colon_and_ls_points_to_a_plug_ins_run(tmp_path):
     with suppress(ValueError), local.Checkpointer(tmp_path / "ckpt-service", {"count": 1}):
         raise ValueError("these differ:\n  the first\n  the second")
-    assert report(tmp_path / "ckpt-service")["failures"][0]["cause"].endswith("these differ: the first")
+    assert report_of(tmp_path / "ckpt-service")["failures"][0]["cause"].endswith("these differ: the first")
     assert f"Try {tmp_path}/ckpt-service" in command("ls", tmp_path, with_stderr=True)
     assert "nothing is stored there" in command("ls", tmp_path / "typo", with_stderr=True)
 
@@ -179,7 +175,7 @@ def test_a_record_that_cannot_be_written_or_read_costs_no_save(tmp_path, caplog)
             ckpt.restore()
             ckpt.save(step).wait()
     (tmp_path / "records/000002").write_bytes(b"torn")
-    assert [job["epoch"] for job in report(tmp_path)["jobs"]] == [3]
+    assert [job["epoch"] for job in report_of(tmp_path)["jobs"]] == [3]
 
 
 async def record_a_long_job(run, saves, restore_every):
@@ -210,7 +206,7 @@ def test_the_record_of_ten_thousand_saves_is_small_and_spans_the_job(tmp_path, r
     (job,) = read_records(run)
     assert (tmp_path / "records/000001").stat().st_size < 150_000 and (job.commits, job.step) == (10_000, 100_000)
     assert max(later.step - save.step for save, later in zip(job.saves, job.saves[1:], strict=False)) < 3000
-    assert report(tmp_path)["repeated_steps"] == 5 * min(10_000 // restore_every, recorder.MAX_STRETCHES - 1)
+    assert report_of(tmp_path)["repeated_steps"] == 5 * min(10_000 // restore_every, recorder.MAX_STRETCHES - 1)
 
 
 def test_best_is_what_keep_ranks_first_for_the_job_and_for_every_reader(tmp_path):
@@ -238,5 +234,5 @@ def test_an_error_that_meets_close_in_a_finally_is_the_cause(tmp_path):
             ckpt.step(1 // 0)
         finally:
             ckpt.close()
-    (failure,) = json.loads(command("report", tmp_path, "--json"))["failures"]
+    (failure,) = report_of(tmp_path)["failures"]
     assert (failure["fate"], failure["rank"]) == ("raised", 0) and "ZeroDivisionError" in failure["cause"]

@@ -1,6 +1,5 @@
 """The run in tests/fixtures/format-2, which every release must open whole."""
 
-import json
 import shutil
 from pathlib import Path
 
@@ -12,7 +11,7 @@ from ckpt_service import list_checkpoints, load
 from tests.fixtures.format_1 import DATA
 from tests.fixtures.format_2 import Progress, build
 from tests.support.local import Checkpointer
-from tests.support.offline import command
+from tests.support.offline import command, report_of
 from tests.support.spec_reader import read_tensors
 from tests.support.zoo import assert_same, whole
 
@@ -27,7 +26,7 @@ def test_it_is_listed_and_sound_and_its_rollback_its_ranking_and_its_record_are_
     assert command("verify", RUN).count("ok ") == 3
     assert load(RUN, only=["own"])["own"][1].tolist() == [1, 2]
     assert load(RUN, step="best", only=["own"])["own"][1].tolist() == [1, 1]
-    assert [job["commits"] for job in json.loads(command("report", RUN, "--json"))["jobs"]] == [3]
+    assert [job["commits"] for job in report_of(RUN)["jobs"]] == [3]
 
 
 @pytest.mark.parametrize("step", [1, 2, 3])

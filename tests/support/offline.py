@@ -1,5 +1,6 @@
 """Restores and commands in the test's own process, with no Ray."""
 
+import json
 import logging
 
 from click.testing import CliRunner
@@ -31,3 +32,7 @@ def command(*arguments, status=0, with_stderr=False):
         logger.handlers, logger.propagate = before
     assert result.exit_code == status, result.output
     return result.output if status or with_stderr else result.stdout
+
+
+def report_of(url):
+    return json.loads(command("report", url, "--json"))
