@@ -9,12 +9,13 @@ from pathlib import Path
 import click
 
 import ckpt_service
+from ckpt_service.actors.data.shard import DatasetShard
 from ckpt_service.cli.main import main
 
 PLUG_INS = ("transformers", "lightning", "accelerate", "torchtitan", "dcp")
 NOTICE = "<!-- `make reference` writes this page from the code. Edit the docstrings instead. -->"
 # Those that users are given, and never build.
-GIVEN = ("PendingSave", "Version")
+GIVEN = ("PendingSave", "Version", "DatasetShard")
 
 
 def type_name(annotation):
@@ -68,6 +69,8 @@ def python_page():
     names = first + sorted(set(ckpt_service.__all__) - set(first), key=str.lower)
     entries = [entry(name, getattr(ckpt_service, name)) for name in names]
     entries.append(entry("ray_train.checkpointer", ckpt_service.ray_train.checkpointer))
+    entries.append(entry("ray_train.dataset_shard", ckpt_service.ray_train.dataset_shard))
+    entries.append(entry("DatasetShard", DatasetShard, 3))
     for framework in PLUG_INS:
         module = import_module(f"ckpt_service.integrations.{framework}")
         entries += [entry(f"integrations.{framework}.{name}", getattr(module, name)) for name in module.__all__]

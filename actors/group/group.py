@@ -7,14 +7,14 @@ import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent import futures
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from typing import Any, Self
 
 import ray
 from ray import cloudpickle
 
-from ckpt_service.actors.group import placement
+from ckpt_service.actors.group import datasets as ray_data, placement
 from ckpt_service.actors.group.fleet import Fleet, Limits
 from ckpt_service.actors.group.supervisor import OnProgress, Supervisor
 from ckpt_service.actors.group.trainer import Launch, Trainer
@@ -56,6 +56,8 @@ class TrainerGroup:
         backend: The process group's backend. By default it is NCCL on GPUs, and gloo otherwise.
         collective_timeout_s: The process group's timeout.
         init_from: A checkpoint of any format to start from, while the run has none of its own.
+        datasets: Ray datasets by name, or functions that make them. A task gets its shard from `ctx.dataset_shard`.
+        dataset_config: A `ray.train.DataConfig` that names the id column of each, as for a `TorchTrainer`.
         options: The other arguments of `Checkpointer`.
     """
 
@@ -77,6 +79,8 @@ class TrainerGroup:
         backend: str | None = None,
         collective_timeout_s: float = 1800,
         init_from: SourceLike | None = None,
+        datasets: Mapping[str, Any] | None = None,
+        dataset_config: Any = None,
         **options: Any,
     ) -> None:
         self._sizes = _worker_range(workers)
@@ -104,6 +108,7 @@ class TrainerGroup:
         self._is_training = False
         self._supervisor: Supervisor | None = None
         self._heartbeats: threading.Thread | None = None
+        self._dealers = ExitStack()
         self._transport = RayTransport()
         self._transport.connect(None, Host(self._location.url, signals=settings.signals))
         self._exit_watch = ExitWatch(self._close_at_exit)
@@ -124,6 +129,7 @@ class TrainerGroup:
                 collective_timeout_s,
                 resources.get("GPU", 0),
                 stops_on,
+                ray_data.start_dealers(datasets, dataset_config, self._dealers),
             )
             fleet = Fleet(launch, resources, self._sizes, spares, limits)
             supervisor = Supervisor(self._transport, launch, fleet, limits)
@@ -308,6 +314,7 @@ class TrainerGroup:
                     supervisor.stop_services()
         finally:
             with self._lock:
+                self._dealers.close()
                 self._transport.disconnect()
             if supervisor:
                 signals.release(supervisor)

@@ -11,14 +11,14 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, Concatenate, NamedTuple
+from typing import TYPE_CHECKING, Any, Concatenate, NamedTuple
 
 import torch
 import torch.distributed as dist
 from ray import ObjectRef, cloudpickle
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from ckpt_service.actors.group import reach
+from ckpt_service.actors.group import datasets, reach
 from ckpt_service.actors.group.membership import Membership
 from ckpt_service.actors.group.placement import RankAssignment, WorkerLocation
 from ckpt_service.actors.group.sockets import Address
@@ -46,6 +46,10 @@ from ckpt_service.state import entries, random_states
 from ckpt_service.storage.run import Claim
 from ckpt_service.storage.stores import environment
 
+if TYPE_CHECKING:
+    from ckpt_service.actors.data.dealer import Desk
+    from ckpt_service.actors.data.shard import DatasetShard
+
 # What the first step would otherwise spend seconds importing.
 _WARM_MODULES = ("torch._dynamo", "torch.distributed.fsdp", "torch.distributed.tensor.debug")
 _SAVE_TRIES = 3
@@ -67,6 +71,13 @@ class TaskContext:
     mesh: DeviceMesh
     step: int = 0
     state: dict[str, Any] = field(default_factory=dict)
+    _shards: dict[str, "DatasetShard"] = field(default_factory=dict, init=False, repr=False)
+
+    def dataset_shard(self, name: str) -> "DatasetShard":
+        """Give this worker's shard of the group's dataset `name`, to be listed in the state."""
+        if name not in self._shards:
+            raise CheckpointError(f"the group has no dataset {name!r}. Give it datasets={{{name!r}: dataset}}")
+        return self._shards[name]
 
 
 class Failure(NamedTuple):
@@ -108,6 +119,7 @@ class Launch:
     collective_timeout_s: float
     gpus_per_worker: float
     signals: list[int] | None  # on which the driver stops; None on a cluster of the user's
+    desks: tuple["Desk", ...] = ()
 
 
 class Trainer(Hooks):
@@ -240,6 +252,7 @@ class Trainer(Hooks):
         session.patience.group_timeout_s = GroupTimeout(self._membership.join(generation, assigned, master))
         mesh = init_device_mesh(device.type, (size,))
         context = TaskContext(device, assigned.rank, size, assigned.local_rank, mesh)
+        context._shards = datasets.shards(launch.desks, caller, session.stop)
         self._context = context
         self._task = cloudpickle.loads(launch.task)()
         state = self._task.setup(context)

@@ -2,7 +2,7 @@
 
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 from unittest.mock import patch
@@ -12,7 +12,7 @@ from ray._private import ray_constants
 from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
 from ray.exceptions import AuthenticationError
 
-from ckpt_service.protocol import TOKEN_VARIABLE
+from ckpt_service.protocol import TOKEN_VARIABLE, T
 
 _AUTH_MODE = "RAY_AUTH_MODE"
 
@@ -116,6 +116,31 @@ def ray_train_num_to_keep() -> int | None:
     if not config:
         return None
     return config.num_to_keep
+
+
+def ray_train_datasets() -> tuple[set[str], dict[str, Any]]:
+    """Give the names of the trainer's datasets, and a dict for our shards that lasts as long as this worker's loop."""
+    provider = _shard_provider()
+    return provider._dataset_names, vars(provider).setdefault("_ckpt_service_shards", {})
+
+
+def ray_train_desk(name: str, start_dealer: Callable[..., T]) -> T:
+    """Have the actor that holds the trainer's datasets start a dealer, once. It is replaced with the workers."""
+
+    def desk_of(manager: Any) -> T:
+        desks = vars(manager).setdefault("_ckpt_service_desks", {})
+        if name not in desks:
+            desks[name] = start_dealer(name, manager._datasets[name], manager._data_config)
+            manager._coordinator_actors.append(desks[name].dealer)
+        return desks[name]
+
+    return ray.get(_shard_provider()._dataset_manager.__ray_call__.remote(desk_of))
+
+
+def _shard_provider() -> Any:
+    from ray.train.v2._internal.execution.context import get_train_context
+
+    return get_train_context().dataset_shard_provider
 
 
 def stop_relaying_logs() -> None:

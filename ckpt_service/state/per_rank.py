@@ -1,13 +1,14 @@
 """State that differs from rank to rank."""
 
 import functools
+from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from torch.optim import Optimizer
 
-from ckpt_service.errors import CheckpointError, DamageError
+from ckpt_service.errors import CheckpointError, DamageError, MismatchError
 from ckpt_service.format import Entry
 from ckpt_service.state.data import accessors
 from ckpt_service.state.optimizers.views import inner_optimizers, left_out
@@ -31,6 +32,23 @@ class PerRank:
     def __post_init__(self) -> None:
         if self.on_resize is not None and not callable(self.on_resize):
             raise CheckpointError(f"on_resize must be a function, not {self.on_resize!r}")
+
+
+class Share(PerRank):
+    """One rank's share of something that all hold together. Any number of ranks can take the shares over exactly.
+
+    Its value has a state dict. Each saved share goes to one rank.
+    """
+
+    __eq__ = object.__eq__
+    __hash__ = object.__hash__
+
+    @abstractmethod
+    def inherit(self, states: list[Any], is_new: bool) -> Any:
+        """Make one state of those that go to this rank, or raise a MismatchError. It must change nothing.
+
+        None goes to a rank that `is_new`, which is only shown rank 0's.
+        """
 
 
 def describe(description: Description, key: str, marked: PerRank, outer: tuple[Any, ...] = ()) -> None:
@@ -73,7 +91,19 @@ def _plan_value(plan: RestorePlan, key: str, marked: PerRank) -> None:
         stored = saved.rank_values((key,), ranks)
         return [codec.decode(data, saved.path, classes=classes) for data in stored if data is not None]
 
-    if saved.world_size == plan.world_size:
+    if isinstance(marked, Share):
+        inherited = range(plan.rank, saved.world_size, plan.world_size)
+        shown = inherited or range(1)
+        states = values_of(shown)
+        if len(states) < len(shown):
+            plan.mismatch("missing from the checkpoint on some ranks", key)
+            return
+        try:
+            value = marked.inherit(states, is_new=not inherited)
+        except MismatchError as error:
+            plan.mismatch(str(error), key)
+            return
+    elif saved.world_size == plan.world_size:
         own = values_of(range(plan.rank, plan.rank + 1))
         if not own:
             plan.mismatch("missing from the checkpoint", f"{key} of rank {plan.rank}")
