@@ -21,7 +21,7 @@ PYTEST := $(WRAP) $(BIN)/pytest -n 2 --dist loadgroup
 test: .venv/dev s3-server
 	$(PYTEST) -m 'not slow and not soak and not clouds' $(PYTEST_ARGS)
 
-test-slow: .venv/dev s3-server deploy-tools
+test-slow: .venv/dev .tools/deepspeed s3-server deploy-tools
 	$(PYTEST) -m 'slow and not soak and not slurm' $(PYTEST_ARGS)
 
 # The tests of Trainer, exports and imports, on the oldest Transformers that is supported.
@@ -47,7 +47,7 @@ test-slurm: .venv/dev s3-server
 # All that `test-all` leaves out.
 faults: test-soak test-soak-oldest test-series
 
-test-soak: .venv/dev s3-server deploy-tools
+test-soak: .venv/dev .tools/deepspeed s3-server deploy-tools
 	$(PYTEST) -m soak $(PYTEST_ARGS)
 
 test-soak-oldest: .venv/dev .tools/transformers-oldest s3-server
@@ -84,6 +84,11 @@ deploy-tools:
 .tools/transformers-oldest: Makefile | .venv/dev
 	$(BIN)/pip install --quiet --disable-pip-version-check --upgrade --no-deps --target $@ \
 		transformers==5.17.0 huggingface_hub==1.33.0 httpx==0.29.0 httpcore==1.0.9
+	touch $@
+
+# Not in .venv, since Trainer and Accelerate change wherever it can be imported. Only the ranks of its tests see it.
+.tools/deepspeed: constraints.txt | .venv/dev
+	DS_ACCELERATOR=cpu $(INSTALL) --upgrade --no-deps --target $@ deepspeed einops hjson ninja py-cpuinfo
 	touch $@
 
 .venv/core: pyproject.toml constraints.txt

@@ -37,8 +37,8 @@ def checkpointer(
         options: Those of `Checkpointer`. The loaders are added to the `skip_data` of a `rollback`.
     """
     require(accelerator, f"accelerate {accelerate.__version__}", *_LISTS.values(), "_dataloaders", "step")
-    if accelerator.distributed_type.value in ("DEEPSPEED", "MEGATRON_LM", "XLA"):
-        raise CheckpointError(f"{accelerator.distributed_type.value} cannot be checkpointed. Use DDP or FSDP instead")
+    if accelerator.distributed_type.value in ("MEGATRON_LM", "XLA"):
+        raise CheckpointError(f"{accelerator.distributed_type.value} is not supported. Use DDP, FSDP or DeepSpeed")
     if state is None:
         state = {}
     kinds = {kind: getattr(accelerator, field) for kind, field in _LISTS.items()}

@@ -32,7 +32,7 @@ from ckpt_service.rank.connections.mailbox import ALONE, Group, group_size, on_a
 from ckpt_service.rank.handle import RankHandle
 from ckpt_service.rank.saving.save_job import SaveJob
 from ckpt_service.rank.saving.states import Notice, SaveState
-from ckpt_service.state.deepspeed import refuse_deepspeed
+from ckpt_service.state.deepspeed.kinds import refuse_stray
 from ckpt_service.state.merged import Merged, places
 from ckpt_service.storage.run import Run, drop_in
 from ckpt_service.storage.run.reading import reading
@@ -382,7 +382,7 @@ def _require_stock(what: str, given: object, *kinds: type) -> None:
 def _state_dicts(state_dict: Mapping[Any, Any]) -> dict[Any, Any]:
     """Ask the objects in one order on all ranks, since they may make collectives."""
     for key, item in state_dict.items():
-        refuse_deepspeed(key, item)
+        refuse_stray(key, item)
     tree = {}
     for key in sorted(state_dict, key=str):
         item = state_dict[key]

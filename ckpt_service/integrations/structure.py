@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from ckpt_service.state.deepspeed.kinds import is_wrapper, layers_of
 from ckpt_service.state.modules.tree import without_wrappers
 
 _SWITCHES = ("training", "track_running_stats")
@@ -44,6 +45,8 @@ class Structure:
         self._switch(self._first_switches | state["switches"])
         wanted = state["groups"] or self._first_groups
         for optimizer, groups, present in zip(self.optimizers, wanted, self._groups(), strict=False):
+            if any(map(is_wrapper, layers_of(optimizer, "optimizer"))):
+                continue  # DeepSpeed has made flat tensors of its groups
             if groups != present and all(name in self._parameters for group in groups for name in group):
                 self._regroup(optimizer, groups, undo)
 

@@ -12,7 +12,8 @@ from ckpt_service.format.envelope import parsing
 from ckpt_service.format.saved import is_under
 from ckpt_service.format.values import MAX_DEPTH, NATIVE, Path
 from ckpt_service.state.data import accessors
-from ckpt_service.state.deepspeed import refuse_deepspeed
+from ckpt_service.state.deepspeed.kinds import is_engine, refuse_stray
+from ckpt_service.state.deepspeed.members import engine_members, stands_for_engine
 from ckpt_service.state.parts import Parts, components_of
 from ckpt_service.state.per_rank import PerRank
 from ckpt_service.state.pieces import Agreement, Description
@@ -23,7 +24,7 @@ State = MutableMapping[str, Any]
 
 
 class Members(Mapping[str, Any]):
-    """A state as it is now, with the members of its containers in their place."""
+    """A state as it is now, with the members of its containers and of its DeepSpeed engines in their place."""
 
     def __init__(self, state: State) -> None:
         check_keys(state)
@@ -32,6 +33,11 @@ class Members(Mapping[str, Any]):
         self._places: dict[str, list[tuple[str, Any]]] = {}  # each container's type, and the key in it
         for key, value in state.items():
             self._add(value, [("dict", key)])
+        self.engines: list[Any] = []
+        if any(map(stands_for_engine, self._values.values())):
+            self._add_engines()
+        for key, value in self._values.items():
+            _refuse_stray(key, value)
 
     def __getitem__(self, key: str) -> Any:
         return self._values[key]
@@ -83,11 +89,22 @@ class Members(Mapping[str, Any]):
         key = place[0][1] + label_of(tuple(at for _, at in place[1:]))
         if key in self._values:
             raise CheckpointError(f"the state has two things that would be called {key}")
-        unmarked = value.value if isinstance(value, PerRank) else value
-        for component in components_of(unmarked):
-            refuse_deepspeed(key, component.value)
         self._values[key] = value
         self._places[key] = place
+
+    def _add_engines(self) -> None:
+        for key, value in engine_members(self._values).items():
+            self._values[key] = value
+            self._places.setdefault(key, [("dict", key)])
+        self.engines = list(filter(is_engine, self._values.values()))
+
+
+def _refuse_stray(key: str, value: Any) -> None:
+    if is_engine(value):
+        return
+    unmarked = value.value if isinstance(value, PerRank) else value
+    for component in components_of(unmarked):
+        refuse_stray(key, component.value)
 
 
 def check_keys(state: object) -> None:

@@ -12,6 +12,9 @@ from ckpt_service.format import Entry
 from ckpt_service.format.saved import is_under
 from ckpt_service.state import data, gradients, per_rank, random_states
 from ckpt_service.state.containers import Members, State as State, check_keys as check_keys
+from ckpt_service.state.deepspeed import transient
+from ckpt_service.state.deepspeed.counters import Counters
+from ckpt_service.state.deepspeed.kinds import is_engine
 from ckpt_service.state.modules import tensors as module
 from ckpt_service.state.optimizers import restore as optimizer_restore
 from ckpt_service.state.optimizers.owners import Owners
@@ -64,7 +67,12 @@ def plan_restore(
         stored = saved.entries.get(key)
         if entry is Entry.MODULE and stored is not entry:
             plan.weights_wanted += sum(1 for component in components_of(value) for _ in component.value.parameters())
-        if stored is None:
+        if stored is None and isinstance(value, Counters):
+            plan.note(
+                "not in the checkpoint, so the engine counts on from its step, with the loss scale that it has", key
+            )
+            plan.finishers.append(functools.partial(value.start_at, saved.step))
+        elif stored is None:
             plan.mismatch(f"missing from the checkpoint, which has {abbreviate(saved.offered)}", key)
         elif entry is Entry.OPTIMIZER and stored in (entry, Entry.STATEFUL):
             taken.update(_plan_optimizers(plan, key, optimizers_of(value), owners))
@@ -87,7 +95,12 @@ def plan_restore(
     has_tensors = {name[0] for name in saved.tensors}
     plan.raise_problems(any(key in has_tensors or tensors_in(members[key]) for key in keys))
 
+    engines = [members[key] for key in keys if is_engine(members[key])]
+    plan.finishers += [functools.partial(transient.relink, engine) for engine in members.engines]
+
     def prepare() -> None:
+        for engine in engines:
+            transient.release(engine)
         for tree in trees:
             tree.reshard()
         # Those of the abandoned steps would be added to the next.

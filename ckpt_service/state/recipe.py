@@ -5,7 +5,7 @@ the last answer still holds. What is remembered refers to tensors by their place
 """
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from operator import attrgetter, methodcaller
 from typing import Any, Self
@@ -15,6 +15,8 @@ from torch import Tensor, nn
 from torch._C._dynamo.guards import TensorGuards
 
 from ckpt_service.state.containers import Members
+from ckpt_service.state.deepspeed import partitions
+from ckpt_service.state.deepspeed.kinds import is_engine
 from ckpt_service.state.modules.tree import module_fields
 from ckpt_service.state.optimizers.views import View
 from ckpt_service.state.parts import components_of, is_module
@@ -65,7 +67,13 @@ class Survey:
         """A number for each tensor, which is the same where the tensor is."""
         return list(map(dict(zip(self.ids, itertools.count())).__getitem__, self.ids))
 
+    @property
+    def distinct(self) -> Iterable[Tensor]:
+        """Each of the `locals` once. Torch's guards fail if they are given one twice."""
+        return dict(zip(self.ids, self.locals, strict=True)).values()
+
     def _module(self, root: nn.Module) -> None:
+        first = len(self.tensors)
         level = [root]
         while level:
             fields = list(map(vars, level))
@@ -77,6 +85,8 @@ class Survey:
                 self.tensors += flat
                 self._has_flat_parameters = True
             level = self._items(children)
+        if is_engine(root):
+            self.tensors += partitions.sources(root, self.tensors[first:])
 
     def _items(self, dicts: Sequence[Mapping[str, Any]]) -> list[Any]:
         filled = list(filter(None, dicts))
@@ -116,7 +126,7 @@ class Recipe:
         self._ids = survey.ids
         self._ties = survey.ties
         # One pass in C++ over the class, dtype, device, shape, strides, requires_grad and lazy negation of each.
-        self._guards = TensorGuards(*survey.locals, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        self._guards = TensorGuards(*survey.distinct, dynamic_dims_sizes=None, dynamic_dims_strides=None)
         self._views: dict[int, tuple[torch.Size, tuple[int, ...], int]] = {}  # of pieces that are part of their source
         for at, view in enumerate(description.tensors):
             local = survey.locals[sources[at]]
@@ -139,7 +149,7 @@ class Recipe:
 
     def fits(self, survey: Survey) -> bool:
         is_alike = survey.marks == self._marks and (survey.ids == self._ids or survey.ties == self._ties)
-        return is_alike and self._guards.check(*survey.locals)
+        return is_alike and self._guards.check(*survey.distinct)
 
     def follow(self, survey: Survey) -> Description:
         tensors = list(map(survey.locals.__getitem__, self._sources))

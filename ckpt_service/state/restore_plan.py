@@ -135,12 +135,16 @@ class RestorePlan:
                 self.mismatch(f"cannot be cast {change}", format_name(name))
                 return False
             self.note(f"cast {change}", format_name(name))
-            if narrows(dtype, live):  # a read into no memory, which only finds what would overflow
-                self.probes.append(Read(name, shard._replace(tensor=torch.empty_like(shard.tensor, device="meta"))))
         if name in self.saved.differing and shard.region.numel and self.saved.own_region(name) != shard.region:
             self._note_lowest(name)
-        self.reads.append(Read(name, shard))
+        self.read(name, shard)
         return True
+
+    def read(self, name: Name, shard: Shard) -> None:
+        """Plan to read `name` into a shard that is known to fit."""
+        if narrows(self.dtype(name), shard.tensor.dtype):  # a read into no memory, which only finds what would overflow
+            self.probes.append(Read(name, shard._replace(tensor=torch.empty_like(shard.tensor, device="meta"))))
+        self.reads.append(Read(name, shard))
 
     def claim(self, tensor: torch.Tensor) -> bool:
         """Whether a tensor outside the modules may be written in place, as it shares memory with nothing else."""

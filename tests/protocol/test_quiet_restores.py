@@ -1,4 +1,4 @@
-"""Restores that would succeed and give other values: non-persistent buffers, casts, and DeepSpeed's engine."""
+"""Restores that would succeed and give other values: non-persistent buffers and casts."""
 
 import math
 
@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from ckpt_service import CheckpointError, PerRank, follow, load
+from ckpt_service import CheckpointError, follow, load
 from ckpt_service.integrations import dcp
 from tests.support.local import Checkpointer
 from tests.support.offline import command
@@ -131,15 +131,3 @@ def test_every_other_reader_refuses_such_a_cast_too_and_keeps_an_infinity(tmp_pa
     saved(tmp_path / "mask", holder(torch.tensor([0, -math.inf])))
     restored(tmp_path / "mask", {"model": (model := holder(values, torch.float16))})
     assert model.values.tolist() == load(tmp_path / "mask")["model"]["values"].tolist()
-
-
-@pytest.mark.parametrize("listed", [lambda one: one, PerRank, lambda one: [one], nn.Sequential, lambda one: one.module])
-def test_a_deepspeed_engine_is_refused_however_it_is_listed(tmp_path, listed):
-    engine = type("DeepSpeedEngine", (nn.Module,), {"__module__": "deepspeed.runtime.engine"})()
-    engine.module = nn.Linear(2, 2)
-    engine.module.weight._hp_mapping = None
-    with (
-        pytest.raises(CheckpointError, match="DeepSpeed engine"),
-        Checkpointer(tmp_path, {"a": listed(engine)}) as ckpt,
-    ):
-        ckpt.save(1)

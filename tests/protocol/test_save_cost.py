@@ -12,6 +12,8 @@ from ckpt_service.protocol.coordinator.control.commands import Commands
 from ckpt_service.protocol.coordinator.reporting.journal import Journal
 from ckpt_service.protocol.messages.job import RankProgress
 from ckpt_service.rank.saving.cost import SaveCost
+from ckpt_service.state.describer import Describer
+from tests.support import zoo
 from tests.support.clock import on_a_virtual_clock
 from tests.support.local import Checkpointer
 from tests.support.waiting import until
@@ -27,6 +29,15 @@ def test_the_cost_of_a_save_is_what_it_held_up_and_slowed_but_no_evaluation():
     assert cost.seconds is None
     cost.on_boundary(1.0, 0.2, False)
     assert cost.seconds == pytest.approx(0.2 + 0.1 + 0.05)
+
+
+def test_a_model_with_tied_weights_is_described_once_until_they_are_untied():
+    model = zoo.Net()
+    describer = Describer({"model": model}, 1)
+    first = describer.describe()
+    assert describer.describe().recipe is first.recipe is not None
+    model.head.weight = torch.nn.Parameter(model.embed.weight.detach().clone())
+    assert len(describer.describe().pieces) == len(first.pieces) + 1
 
 
 def test_a_schedule_by_overhead_saves_and_reports_the_cost(tmp_path):

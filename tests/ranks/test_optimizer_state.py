@@ -58,7 +58,7 @@ def test_a_parameter_that_never_had_a_gradient_keeps_no_state(ranks):
         # One flat parameter has one state for all of its unit.
         flat = build(rank, "fsdp1", seed=7, model=WithSpare)
         assert rank.restore(flat.state, path).notes == [
-            "no state in optimizer, so zeros in their FSDP1 unit's: model.spare"
+            "no state in optimizer, so zeros in their flat tensor's: model.spare"
         ]
         assert not flat.whole()["spare/exp_avg"].any()
 

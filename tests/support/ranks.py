@@ -58,8 +58,10 @@ class Rank:
 
 @ray.remote(num_cpus=0)
 class _Actor:
-    def start(self, *args):
+    def start(self, prepare, *args):
         self.rank = Rank(*args)
+        if prepare:
+            prepare(self.rank)
         gc.freeze()
 
     def run(self, payload):
@@ -76,7 +78,9 @@ class _Actor:
 
 
 class Pools:
-    def __init__(self, tmp_path_factory):
+    def __init__(self, tmp_path_factory, prepare=None):
+        """Each new rank calls `prepare(rank)`."""
+        self._prepare = prepare
         self._folders = tmp_path_factory
         self._pools = {}
 
@@ -84,7 +88,7 @@ class Pools:
         if (size, device) not in self._pools:
             folder = str(self._folders.mktemp(f"ranks-{size}"))
             actors = [_Actor.remote() for _ in range(size)]
-            ray.get([actor.start.remote(number, size, device, folder) for number, actor in enumerate(actors)])
+            ray.get([actor.start.remote(self._prepare, at, size, device, folder) for at, actor in enumerate(actors)])
             self._pools[size, device] = actors
         calls = [actor.run.remote(cloudpickle.dumps((function, args))) for actor in self._pools[size, device]]
         results, pending, failure = {}, calls, None

@@ -12,9 +12,8 @@ from enum import Enum, auto
 from typing import Any
 
 import lightning
-from lightning.pytorch.strategies import DeepSpeedStrategy
 
-from ckpt_service.errors import CheckpointError, is_failure
+from ckpt_service.errors import is_failure
 from ckpt_service.integrations.lightning import callbacks, slurm
 from ckpt_service.integrations.lightning.gauge import Gauge
 from ckpt_service.integrations.lightning.records import Dump, Records
@@ -24,6 +23,8 @@ from ckpt_service.integrations.patching import replaced, wrapped
 from ckpt_service.integrations.plugin import open_rank, require
 from ckpt_service.options import SIGNALS, signal_numbers
 from ckpt_service.state import random_states
+from ckpt_service.state.deepspeed.kinds import is_engine
+from ckpt_service.state.deepspeed.transient import is_accumulating
 
 _FRAMEWORK = f"lightning {lightning.__version__}"
 
@@ -124,6 +125,7 @@ class Fit:
     def _note_position(self) -> None:
         self._step = self._trainer.global_step
         self._saved_batch = self._loop.total_batch_idx
+        self._owes_save = False  # that of an epoch's end
         self._new_metrics()
         self._gauge.clear()
 
@@ -192,7 +194,13 @@ class Fit:
         self._gauge.look()
         saves_epoch = self._stage is _Stage.BETWEEN_EPOCHS and not self._options.get("schedule")
         saves_epoch &= self._loop.total_batch_idx != self._saved_batch
+        saves_epoch |= self._owes_save
+        self._owes_save = False
         if trainer.global_step == self._step and not saves_epoch:
+            return
+        # DeepSpeed's windows of accumulation run on across epochs, so after a short one they are not Lightning's.
+        if is_engine(trainer.strategy.model) and is_accumulating(trainer.strategy.model):
+            self._owes_save = saves_epoch
             return
         self._step = trainer.global_step
         self._dumped = None
@@ -253,8 +261,6 @@ class Fit:
 
 
 def _check(trainer: Any) -> None:
-    if isinstance(trainer.strategy, DeepSpeedStrategy):
-        raise CheckpointError("CheckpointCallback cannot checkpoint a DeepSpeed engine. Use FSDP instead")
     loop = trainer.fit_loop
     require(trainer, _FRAMEWORK, "_checkpoint_connector", "_signal_connector", "_run_stage", "_run_sanity_check")
     require(trainer._checkpoint_connector, _FRAMEWORK, "_loaded_checkpoint", "_get_lightning_module_state_dict")

@@ -10,7 +10,11 @@ from ckpt_service.integrations.patching import replaced
 def stretch_schedule(trainer: Any, max_steps: int, is_changed: bool) -> None:
     """Have a restored schedule end at `max_steps`, if Trainer has made it. Unless that `is_changed`, the rates stay."""
     scheduler = trainer.lr_scheduler
-    if not (trainer._created_lr_scheduler and isinstance(scheduler, LambdaLR)):
+    is_trainers = trainer._created_lr_scheduler
+    if trainer.is_deepspeed_enabled:  # it is in a wrapper, and one from DeepSpeed's config is no LambdaLR
+        scheduler = getattr(scheduler, "scheduler", scheduler)
+        is_trainers = True
+    if not (is_trainers and isinstance(scheduler, LambdaLR)):
         return
     groups = trainer.optimizer.param_groups
     rates = [group["lr"] for group in groups]

@@ -17,6 +17,8 @@ from ckpt_service.state.values import codec
 from ckpt_service.storage.run import list_checkpoints
 
 STATE_FILE = "trainer_state.json"
+# A folder with more than the model has one of these. The second is DeepSpeed's.
+_OF_TRAINING = ("scheduler.pt", "latest")
 
 
 class Start(NamedTuple):
@@ -45,7 +47,7 @@ def choose(asked: Any, url: str, storage_options: Mapping[str, Any] | None, outp
         )
     if not (path and is_stock):
         return Start(None, path)
-    if not os.path.isfile(os.path.join(path, "scheduler.pt")):
+    if not any(os.path.isfile(os.path.join(path, name)) for name in _OF_TRAINING):
         raise only_a_model(path)
     return Start(path, None)
 

@@ -12,6 +12,8 @@ from ckpt_service.integrations.structure import Structure
 from ckpt_service.integrations.transformers import trl
 from ckpt_service.rank.hooks import OwnSave
 from ckpt_service.results import Restored
+from ckpt_service.state.deepspeed.counters import Counters
+from ckpt_service.state.deepspeed.members import COUNTERS, Bare
 from ckpt_service.state.per_rank import PerRank
 from ckpt_service.storage.run.heads import Skip
 
@@ -26,6 +28,13 @@ def only_a_model(path: str) -> CheckpointError:
     )
 
 
+def model_of(trainer: Any) -> Any:
+    """Give the module that has the weights. A DeepSpeed engine's are in its optimizer."""
+    if trainer.is_deepspeed_enabled:
+        return Bare(trainer.model_wrapped)
+    return trainer.model
+
+
 class TrainerHooks(LoopHooks):
     """Holds the `state`. With `save_only_model`, that has the optimizer only while it is being restored."""
 
@@ -33,10 +42,12 @@ class TrainerHooks(LoopHooks):
         training = {"optimizer": trainer.optimizer, "scheduler": trainer.lr_scheduler}
         if trainer.accelerator.scaler is not None:
             training["scaler"] = trainer.accelerator.scaler
+        if trainer.is_deepspeed_enabled:
+            training[COUNTERS] = Counters(trainer.model_wrapped)
         self._unsaved = {}
         if trainer.args.save_only_model:
             self._unsaved = training
-        self.state = {"model": trainer.model, **training, RECORDS: records}
+        self.state = {"model": model_of(trainer), **training, RECORDS: records}
         self.state |= pretrained_state(trainer.accelerator.unwrap_model(trainer.model), trainer.processing_class)
         optional = {}
         if (reference := trl.changing_reference(trainer)) is not None:

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 import transformers
 from transformers.trainer_utils import has_length
 
-from ckpt_service.errors import CheckpointError, is_failure
+from ckpt_service.errors import is_failure
 from ckpt_service.integrations.loop_hooks import skipping_data
 from ckpt_service.integrations.patching import replaced, wrapped
 from ckpt_service.integrations.plugin import open_rank, require
@@ -23,6 +23,7 @@ from ckpt_service.integrations.transformers import best, callbacks, sources
 from ckpt_service.integrations.transformers.epochs import Epochs, Sizes, Stage
 from ckpt_service.integrations.transformers.gauge import Gauge
 from ckpt_service.integrations.transformers.resume import Resume
+from ckpt_service.integrations.transformers.state import model_of
 from ckpt_service.options import Schedule
 from ckpt_service.rank.checkpointer import Checkpointer
 from ckpt_service.rank.handle import RankHandle
@@ -71,8 +72,6 @@ class TrainerMixin(_Base):
         self._rank: RankHandle | None = None
         self._patches = ExitStack()
         super().__init__(*args, **kwargs)
-        if self.is_deepspeed_enabled:
-            raise CheckpointError("this Trainer cannot checkpoint a DeepSpeed engine. Use FSDP, or the stock Trainer")
         # It saves on SIGTERM too, but in the middle of a step, and at another on each rank.
         for callback in [one for one in self.callback_handler.callbacks if hasattr(one, "jit_manager")]:
             callback.on_train_end(self.args, self.state, self.control)  # which gives the signal back
@@ -321,7 +320,7 @@ class TrainerMixin(_Base):
             return super()._load_best_model()  # it is a folder of the job that was taken over
         names = "storage_options", "process_group", "buffers"
         shared: dict[str, Any] = {name: self.checkpoint_options.get(name) for name in names}
-        with Checkpointer(self._url, {"model": self.model}, read_only=True, **shared) as reader:
+        with Checkpointer(self._url, {"model": model_of(self)}, read_only=True, **shared) as reader:
             reader.restore(path, only=["model"])
 
     def _close(self, failing: bool = False) -> None:

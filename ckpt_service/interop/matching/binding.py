@@ -24,7 +24,7 @@ from ckpt_service.options import Source
 from ckpt_service.state.data import accessors
 from ckpt_service.state.entries import entry_of
 from ckpt_service.state.optimizers.owners import Owners, Parameter, parameter_of
-from ckpt_service.state.optimizers.views import has_own_code
+from ckpt_service.state.optimizers.views import has_own_code, kind_of
 from ckpt_service.state.parts import components_of, is_module, optimizers_of
 from ckpt_service.state.sharding.dtensor import Locator
 
@@ -90,7 +90,7 @@ class _Binder:
             if key in optimizers:
                 if found := self._find(key, finder.optimizers, finding.USUAL_OPTIMIZER, len(optimizers) == 1, bool):
                     parts = optimizers_of(value)
-                    is_torchs = type(parts[0]).__module__.startswith("torch.")
+                    is_torchs = kind_of(parts[0]).__module__.startswith("torch.")
                     self._add_optimizer(key, found, self._evidence_of(key, parts), is_torchs, has_own_code(parts[0]))
             elif entry_of(value) in (Entry.DATA, Entry.STATEFUL):
                 usual, is_only = _usual_keys(value, state.values())

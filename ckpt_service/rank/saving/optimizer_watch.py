@@ -13,8 +13,10 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from ckpt_service.format.values import refusal
 from ckpt_service.state.containers import Members, State
+from ckpt_service.state.deepspeed.kinds import is_engine, stepper_of
+from ckpt_service.state.deepspeed.transient import is_accumulating
 from ckpt_service.state.gradients import GradientMark, is_stepped_by
-from ckpt_service.state.optimizers.views import family, has_copies_of, inner_optimizers, unwrapped
+from ckpt_service.state.optimizers.views import StandIn, family, has_copies_of, inner_optimizers, unwrapped
 from ckpt_service.state.parts import components_of, optimizers_of
 from ckpt_service.state.per_rank import PerRank
 from ckpt_service.state.sharding import fsdp2
@@ -34,6 +36,9 @@ class OptimizerWatch:
         self._was_captured = False
         # Those that an optimizer's step has stepped, and that are not among its attributes.
         self._hidden: WeakKeyDictionary[Optimizer, weakref.ref[Optimizer]] = WeakKeyDictionary()
+        # A DeepSpeed engine steps its optimizer once for each group. These are the engine, and its count at the last.
+        self._engines: WeakKeyDictionary[Optimizer, weakref.ref[Any]] = WeakKeyDictionary()
+        self._engine_steps: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()
         self.steps = 0
         self._steps_when_asked = 0
         self._hooks = [
@@ -65,10 +70,11 @@ class OptimizerWatch:
         that have stepped `since` that time of the monotonic clock, only the last counts. Of those that share a
         parameter, as an average of the weights does with what trains them, the last to have stepped counts too.
         """
-        units = (value for value in self._values() if isinstance(value, fsdp2.Unit))
-        if any(map(fsdp2.has_unreduced_gradients, units)):
+        values = self._values()
+        units = (value for value in values if isinstance(value, fsdp2.Unit))
+        if any(map(fsdp2.has_unreduced_gradients, units)) or any(map(is_accumulating, filter(is_engine, values))):
             return True
-        stepped_at = {one: self._stepped_at.get(one, 0.0) for one in self._optimizers()}
+        stepped_at = {one: self._stepped_at.get(one, 0.0) for one in self._optimizers() if one not in self._engines}
         last_at = max(stepped_at.values(), default=0.0)
         return any(
             self._marks.get(one, _NO_MARK).has_accumulated(one)
@@ -79,6 +85,7 @@ class OptimizerWatch:
 
     def mark_gradients(self) -> None:
         """Take the gradients of optimizers that have stepped before this job for used, as at a start or a restore."""
+        self._engine_steps.clear()
         self._marks.update({one: GradientMark.of(one) for one in self._optimizers() if one.state})
 
     def check_reach(self) -> None:
@@ -109,13 +116,20 @@ class OptimizerWatch:
 
     def _optimizers(self) -> list[Optimizer]:
         """List those that do the stepping, and not the wrappers around them."""
-        found = (one for value in self._values() if isinstance(value, Optimizer) for one in family(unwrapped(value)))
+        values = self._values()
+        steppers = {stepper_of(one): weakref.ref(one) for one in filter(is_engine, values)}
+        steppers.pop(None, None)
+        self._engines.update(steppers)
+        listed = [value for value in values if isinstance(value, Optimizer) and not isinstance(value, StandIn)]
+        found = (one for value in (*listed, *steppers) for one in family(unwrapped(value)))
         return [one for one in found if not inner_optimizers(one)]
 
     def _values(self) -> list[Any]:
         return [part.value for value in Members(self._state).values() for part in components_of(value)]
 
     def _before(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any] | None:
+        if self._is_within_step(optimizer):
+            return None
         self.steps += 1
         if optimizer not in self._stepped_at:
             outer = _stepping_around(optimizer)
@@ -138,7 +152,22 @@ class OptimizerWatch:
 
         return args[:1], kwargs | {"closure": closure_and_fence}
 
+    def _is_within_step(self, optimizer: Optimizer) -> bool:
+        """Whether its engine has called it already in this step."""
+        count = self._count_of_engine(optimizer)
+        return count is not None and count == self._engine_steps.get(optimizer)
+
+    def _count_of_engine(self, optimizer: Optimizer) -> int | None:
+        reference = self._engines.get(optimizer)
+        if reference is None or (engine := reference()) is None:
+            return None
+        return int(engine.global_steps)
+
     def _after(self, optimizer: Optimizer, _args: Any, _kwargs: Any) -> None:
+        if self._is_within_step(optimizer):
+            return
+        if (count := self._count_of_engine(optimizer)) is not None:
+            self._engine_steps[optimizer] = count
         at = time.monotonic()
         self.update_s = at - self._stepped_at.get(optimizer, at)
         self._stepped_at[optimizer] = at

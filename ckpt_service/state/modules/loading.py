@@ -72,8 +72,8 @@ class Loading:
 
     def defers(self, member: ModuleTensor, source: str | None) -> bool:
         """Leave a tensor to its module's code if that alone can take it. `source` is its name in the checkpoint."""
-        if not self._sites:
-            return False
+        if not self._sites or member.working or (self._tree.is_engine and member.is_sharded):
+            return False  # its code cannot reach an engine's partitions
         site = self._site_of(member.local_names[0])
         return bool(site and site.loads_itself and site.defers(member, source))
 

@@ -169,6 +169,8 @@ def _plan_member(
         return False
     if not plan.fill((key, sources[0]), shard):
         return False
+    if member.working:
+        plan.read((key, sources[0]), member.working)
     if len(sources) > 1:
         _compare_tied(plan, member, sources)
     if sources[0] in used:

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from operator import itemgetter
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor, nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import ActivationWrapper
@@ -14,7 +14,8 @@ from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 from ckpt_service.errors import CheckpointError
 from ckpt_service.format import Region, Role, format_name
-from ckpt_service.state.deepspeed import refuse_deepspeed
+from ckpt_service.state.deepspeed.kinds import is_engine, refuse_stray
+from ckpt_service.state.deepspeed.partitions import partitions
 from ckpt_service.state.parts import Component, components_of
 from ckpt_service.state.pieces import Shard
 from ckpt_service.state.sharding import fsdp1, fsdp2
@@ -36,8 +37,9 @@ class ModuleTensor:
     names: list[str]
     role: Role
     shard: Shard
-    owner: Tensor  # what an optimizer lists: the tensor itself, or FSDP1's flat parameter
+    owner: Tensor  # what an optimizer lists: the tensor itself, FSDP1's flat parameter or DeepSpeed's master
     offset: int | None = None  # of the shard in a flattened owner
+    working: Shard | None = None  # the copy that a DeepSpeed engine computes with, where `shard` is the master's
     changes_in_forward: bool = False
     is_observed: bool = False  # a quantization observer's range, which is infinite whenever it is reset
     local_names: list[str] = field(default_factory=list)  # those in its own module, before any `rename`
@@ -64,11 +66,22 @@ class Tree:
         self._units: list[Any] = []
         self._by_identity: dict[int, ModuleTensor] = {}
         self._replaced: dict[int, dict[str, Tensor | fsdp1.Flattened]] = {}
-        self._visit(component.value, "", False)
+        self.is_engine = is_engine(component.value)
+        root = component.value
+        self._partitions = {}
+        if self.is_engine:
+            self._partitions = partitions(root)
+            root = root.module
+        self._visit(root, "", False)
 
     @functools.cached_property
     def addresses(self) -> set[tuple[int, int]]:
         return {(member.shard.tensor.data_ptr(), member.shard.tensor.nbytes) for member in self.members}
+
+    @functools.cached_property
+    def _masters(self) -> set[int]:
+        """An engine sees to the gradients of these itself."""
+        return {id(partition.owner) for partition in self._partitions.values()}
 
     def reshard(self) -> None:
         """Make the next forward pass read the shards, whatever an evaluation pass has left gathered."""
@@ -80,7 +93,8 @@ class Tree:
 
     def gradient_slots(self) -> Iterator[tuple[Any, str]]:
         """Every object and attribute that may hold a gradient of these parameters."""
-        yield from ((member.owner, "grad") for member in self.members if member.role is Role.PARAMETER)
+        own = (member for member in self.members if id(member.owner) not in self._masters)
+        yield from ((member.owner, "grad") for member in own if member.role is Role.PARAMETER)
         for unit in self._units:
             if isinstance(unit, fsdp1.Wrapper):
                 yield from fsdp1.gradient_slots(unit)
@@ -88,7 +102,8 @@ class Tree:
                 yield from fsdp2.gradient_slots(unit)
 
     def _visit(self, module: nn.Module, prefix: str, in_fsdp1: bool) -> None:
-        refuse_deepspeed(self.key, module)
+        if prefix or not self.is_engine:
+            refuse_stray(self.key, module)
         self._note_sharding(module, prefix)
         inner = _wrapped(module)
         if inner is not None:
@@ -101,7 +116,8 @@ class Tree:
         for attribute, parameter in {**replaced, **module._parameters, **replaced}.items():
             if parameter is None or (in_fsdp1 and attribute == "_flat_param"):
                 continue
-            refuse_deepspeed(self.key, parameter)
+            if not self.is_engine:
+                refuse_stray(self.key, parameter)
             member = self._add(prefix + attribute, parameter, Role.PARAMETER)
             member.changes_in_forward |= module.__dict__.get("max_norm") is not None
         for attribute, buffer in module._buffers.items():
@@ -144,6 +160,8 @@ class Tree:
     def _member(self, name: str, item: Tensor | fsdp1.Flattened, role: Role) -> ModuleTensor:
         if isinstance(item, fsdp1.Flattened):
             return ModuleTensor(self.key, [], role, *item)
+        if partition := self._partitions.get(id(item)):
+            return ModuleTensor(self.key, [], role, *partition)
         if fsdp1.is_flattened(item):
             raise self._inside_unit(name)
         if type(item) not in _PLAIN and is_opaque(item):
@@ -180,8 +198,8 @@ def without_wrappers(name: str) -> str:
 
 def _wrapped(module: nn.Module) -> nn.Module | None:
     """The module inside a wrapper. Going by type leaves alone a real child that is called `module`."""
-    if isinstance(module, DistributedDataParallel | DataParallel | fsdp1.Wrapper):
-        return module.module
+    if isinstance(module, DistributedDataParallel | DataParallel | fsdp1.Wrapper) or is_engine(module):
+        return cast(nn.Module, module.module)
     if isinstance(module, ActivationWrapper):
         return module._checkpoint_wrapped_module
     # Slow to import, and nothing can be compiled unless it has been.

@@ -11,7 +11,7 @@ from ckpt_service.format import Name, Role, format_name
 from ckpt_service.format.values import refusal
 from ckpt_service.state.modules.tree import ModuleTensor
 from ckpt_service.state.optimizers.owners import Owners, Parameter, parameter_of
-from ckpt_service.state.optimizers.views import View, unowned, unwrapped
+from ckpt_service.state.optimizers.views import View, kind_of, unowned, unwrapped
 from ckpt_service.state.pieces import Agreement, Changes, Description
 from ckpt_service.state.sharding.dtensor import Locator, is_opaque, is_wrapper, plain
 from ckpt_service.state.sharding.fsdp1 import is_flat_parameter
@@ -25,12 +25,12 @@ SCALAR_KEYS = frozenset({"step", "mu_product", "eta", "mu"})
 
 
 def class_name(optimizer: Optimizer) -> str:
-    return type(unwrapped(optimizer)).__name__
+    return kind_of(unwrapped(optimizer)).__name__
 
 
 def mixes_elements(optimizer: Optimizer) -> bool:
-    """Whether its update of an element depends on the others, and so on how FSDP1 has cut them."""
-    return isinstance(optimizer, Adafactor | LBFGS)
+    """Whether its update of an element depends on the others, and so on how FSDP1 or DeepSpeed has cut them."""
+    return issubclass(kind_of(optimizer), Adafactor | LBFGS)
 
 
 def binding_name(key: str) -> Name:

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ckpt_service.state.optimizers.views import (
+    StandIn,
     family,
     holder_of,
     load_state_dict,
@@ -35,6 +36,8 @@ def put_in_place(optimizer: Optimizer, restored: Restored) -> None:
     _set_settings(optimizer.param_groups, restored.settings)
     if holder is not optimizer:
         _set_settings(holder.param_groups, settings_of(optimizer.param_groups))
+    if isinstance(optimizer, StandIn):
+        optimizer.write_back()
 
 
 def load(optimizer: Optimizer, restored: Restored, is_raw: bool) -> None:

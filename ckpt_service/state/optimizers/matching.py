@@ -12,6 +12,7 @@ from ckpt_service.state.modules.tree import ModuleTensor
 from ckpt_service.state.optimizers.describe import class_name
 from ckpt_service.state.optimizers.owners import Parameter
 from ckpt_service.state.optimizers.stored import StoredOptimizer, fingerprint
+from ckpt_service.state.optimizers.views import StandIn
 from ckpt_service.state.restore_plan import RestorePlan
 
 # Each group's tensors, each with its one member or with those of an FSDP1 unit.
@@ -119,6 +120,8 @@ class Matching:
         if sources - {number} and len(self.stored.parts) == 1:
             plan.note(f"the parameters of {key} are grouped differently, and keep their settings", origin)
         settings = found[0] if found else {}
+        if isinstance(self.optimizer, StandIn) and (lacking := self.optimizer.lacks(settings)):
+            plan.mismatch("saved with a setting that the optimizer here does not have", f"{key} ({', '.join(lacking)})")
         live = self.optimizer.param_groups[number]
         for field in _VARIANTS:
             if field in settings and field in live and settings[field] != live[field]:

@@ -30,7 +30,7 @@ from ckpt_service.state.values import codec
 from ckpt_service.state.values.instances import Classes
 from ckpt_service.state.values.lifted import UNFIT, plan_lifted, read_bound, tensors_in
 
-_MIXED = "different within one FSDP1 unit, which can hold only one; pass use_orig_params=True"
+_MIXED = "different within one FSDP1 unit or ZeRO group, which can hold only one; give FSDP1 use_orig_params=True"
 _BOUND = "bound to the shards that it was saved from, so only a local save on that very layout can restore it"
 
 
@@ -128,7 +128,7 @@ class _OptimizerPlan:
             for member in members:
                 if self._names[member] not in self._stored.fields and member.shard.tensor.numel():
                     plan.note(
-                        f"no state in {self._key}, so zeros in their FSDP1 unit's", format_name(parameter_of(member))
+                        f"no state in {self._key}, so zeros in their flat tensor's", format_name(parameter_of(member))
                     )
         existing = getattr(self._holder, "state", {}).get(owner, {})
         reads_before = len(plan.reads)
@@ -162,7 +162,7 @@ class _OptimizerPlan:
         kinds = [self._kind_of(*pair) for pair in held]
         infos = [kind if isinstance(kind, TensorInfo) else None for kind in kinds]
         if len({info and (info.role, info.dtype) for info in infos}) > 1:
-            raise self._unfit("of different types within one FSDP1 unit", name)
+            raise self._unfit("of different types within one FSDP1 unit or ZeRO group", name)
         info = infos[0]
         if info is None:
             return self._plan_value(owner, members, held, existing)
@@ -175,7 +175,7 @@ class _OptimizerPlan:
             return self._plan_scalar(held, existing, torch.device("cpu"))
         if members[0].offset is not None and (info.role is Role.DERIVED or mixes_elements(self._optimizer)):
             raise self._unfit(
-                "about the whole parameter, which FSDP1 has flattened; restore into FSDP2 or a plain model, "
+                "about the whole parameter, which FSDP1 or ZeRO has flattened; restore into FSDP2 or a plain model, "
                 "or use a local save on this layout",
                 name,
             )

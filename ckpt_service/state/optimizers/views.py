@@ -27,6 +27,26 @@ class View(NamedTuple):
     is_raw: bool = True  # its tensors are the very ones that the optimizer trains with
 
 
+class StandIn(Optimizer):
+    """The present groups and state of an optimizer that keeps them in a form of its own. It is never stepped."""
+
+    kind: type  # the class whose form they have
+
+    def lacks(self, settings: dict[str, Any]) -> list[str]:
+        """List those of a saved group's settings that the real optimizer would not heed."""
+        return []
+
+    def write_back(self) -> None:
+        """Give the real optimizer what a restore has put here."""
+        raise NotImplementedError
+
+
+def kind_of(optimizer: Optimizer) -> type:
+    if isinstance(optimizer, StandIn):
+        return optimizer.kind
+    return type(optimizer)
+
+
 def unwrapped(optimizer: Optimizer) -> Optimizer:
     """Find the real optimizer inside a wrapper of Accelerate's or Lightning's, or a ZeroRedundancyOptimizer."""
     fields = vars(optimizer)
@@ -56,7 +76,7 @@ def has_own_code(optimizer: Optimizer) -> bool:
     kind = type(optimizer)
     has_setter = not kind.__setstate__.__module__.startswith("torch.")
     return not is_partitioned(optimizer) and (
-        has_setter or _saves_itself(optimizer) or _overrides(optimizer, "load_state_dict", _LOAD_HOOKS)
+        has_setter or saves_itself(optimizer) or _overrides(optimizer, "load_state_dict", _LOAD_HOOKS)
     )
 
 
@@ -85,7 +105,7 @@ def family(optimizer: Optimizer, outer: tuple[Optimizer, ...] = ()) -> Iterator[
 def raw_view(key: str, optimizer: Optimizer) -> View:
     """Read its attributes, and run none of its code."""
     holder = holder_of(optimizer)
-    if is_partitioned(optimizer) and (holder is optimizer or _saves_itself(holder)):
+    if is_partitioned(optimizer) and (holder is optimizer or saves_itself(holder)):
         if holder is optimizer:
             reason = "overlaps with DDP"
         else:
@@ -96,7 +116,7 @@ def raw_view(key: str, optimizer: Optimizer) -> View:
 
 def view_of(key: str, optimizer: Optimizer) -> tuple[View | None, Any]:
     """Give its view, or None if its state dict has another form than torch's. Also gives all that either holds."""
-    if is_partitioned(optimizer) or not _saves_itself(optimizer):
+    if is_partitioned(optimizer) or not saves_itself(optimizer):
         view = raw_view(key, optimizer)
         if not _has_named_fields(view.state):
             return None, view.state
@@ -131,7 +151,7 @@ def left_out(optimizer: Optimizer, held: Any) -> dict[str, Optimizer]:
     inner = {}
     if not is_partitioned(optimizer):
         inner = inner_optimizers(optimizer)
-    if not (inner and _saves_itself(optimizer)):
+    if not (inner and saves_itself(optimizer)):
         return inner
     known = set(map(id, tensors_in(held).values()))
 
@@ -203,7 +223,7 @@ def _top_level(state: Mapping[Any, Any]) -> Iterator[Tensor]:
     return (item for fields in states for item in fields.values() if isinstance(item, Tensor))
 
 
-def _saves_itself(optimizer: Optimizer) -> bool:
+def saves_itself(optimizer: Optimizer) -> bool:
     return _overrides(optimizer, "state_dict", _SAVE_HOOKS)
 
 

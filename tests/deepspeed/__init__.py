@@ -1,0 +1,1 @@
+"""Live DeepSpeed engines, on ranks of their own."""
