@@ -100,5 +100,12 @@ class Settings:
         )
 
     @property
+    def safety_saves(self) -> int:
+        """How many of them are kept."""
+        if self.rollback:
+            return self.rollback.max_tries  # so that each try can go further back
+        return 1
+
+    @property
     def has_memory_tier(self) -> bool:
         return self.schedule.memory_every_steps is not None

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any, Self
 
+from ckpt_service.format import Origin
 from ckpt_service.options import SourceLike
 from ckpt_service.protocol import Settings, Transport
 from ckpt_service.protocol.coordinator.coordinator import Coordinator
@@ -133,6 +134,18 @@ class RankHandle:
         checkpoints: list[CheckpointInfo] = session.coordinator.call(Coordinator.pointed, session.caller)
         for checkpoint in checkpoints:
             self._rank.commands.announce(checkpoint)
+
+    def announce_recent(self) -> None:
+        """Wait for the saves under way, and give `Hooks.on_commit` the last few that have pointers, unless they failed.
+
+        It asks nobody, so it is for a job of one rank.
+        """
+        saver = self._rank.saver
+        with saver.blocked_time.running():
+            for job in saver.recent.jobs:
+                job.wait()
+                if job.info and job.is_good and job.request.origin is not Origin.SAFETY:
+                    self._rank.commands.announce(job.info)
 
     def retain(self) -> None:
         """Delete now what neither a pointer nor `Keep` holds."""

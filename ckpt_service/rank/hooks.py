@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from ckpt_service.format import Saved
 from ckpt_service.format.manifest import Baseline
+from ckpt_service.options import Source
 from ckpt_service.results import CheckpointInfo, Restored
 from ckpt_service.storage.run.heads import Skip
 
@@ -25,6 +26,13 @@ class Hooks:
 
     def on_commit(self, checkpoint: CheckpointInfo) -> None:
         """Act on a commit, in the order saved. It needs `Settings.announces_commits`."""
+
+    def before_save(self) -> None:
+        """Act before a save to storage begins."""
+
+    def source(self) -> Source | None:
+        """Name what a `restore` with no source and no step takes, in place of the run's latest."""
+        return None
 
     def planning(self, saved: Saved, rank: int, undo: ExitStack, skip: Skip | None) -> AbstractContextManager[None]:
         """Fit the state to a checkpoint while all of it is planned for. `undo` runs unless that one is then written.

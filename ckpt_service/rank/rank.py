@@ -275,6 +275,8 @@ class Rank:
             raise CheckpointError("this Checkpointer is read_only, and cannot save")
         if self.state is RankState.MUST_RESTORE:
             raise self._unrestored()
+        if request.durable:
+            self._hooks.before_save()
         job = self.saver.start(replace(request, progress=self.progress.report(), baseline=self.watch.baseline))
         self.watch.on_save(job)
         if request.durable and not request.is_accumulating:
@@ -299,6 +301,8 @@ class Rank:
         strict: bool,
         skip_data: Iterable[str] = (),
     ) -> Restored:
+        if source is None and step is None:
+            source = self._hooks.source()
         request = RestoreRequest(
             self._locate(source),
             self._init_from,

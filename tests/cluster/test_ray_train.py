@@ -10,11 +10,14 @@ from types import SimpleNamespace
 import pyarrow.fs
 import pytest
 import torch
-from ray.train import CheckpointConfig, FailureConfig, RunConfig, ScalingConfig
+from ray.train import CheckpointConfig, FailureConfig, RunConfig, ScalingConfig, ValidationConfig, ValidationTaskConfig
 from ray.train.torch import TorchTrainer
 
 from ckpt_service import CheckpointError, Schedule, list_checkpoints, load, ray_train
+from ckpt_service.actors.ray_train.validation import chosen_validation
+from ckpt_service.actors.runtime import train_controller
 from tests.support import zoo
+from tests.support.cluster import ray_train_loop
 from tests.support.cluster.nodes import SLOT, Nodes, actors
 from tests.support.cluster.ray_train_loop import STEPS, diverging_loop, loop
 from tests.support.counting import steps_in
@@ -82,6 +85,44 @@ def test_ray_train_never_gets_a_checkpoint_that_has_diverged(cluster, tmp_path):
         (2, True),
         (3, False),
     ]
+
+
+def fit_and_validate(folder, function, validate, **options):
+    keep = CheckpointConfig(num_to_keep=1, checkpoint_score_attribute="error", checkpoint_score_order="min")
+    config = RunConfig("tried", str(folder), failure_config=FailureConfig(max_failures=1), checkpoint_config=keep)
+    validation = ValidationConfig(validate, ValidationTaskConfig(fn_kwargs={"folder": str(folder)}))
+    result = TorchTrainer(function, run_config=config, validation_config=validation, **options).fit()
+    return result, [info.step for info in list_checkpoints(f"{result.path}/ckpt-service")]
+
+
+@pytest.mark.slow
+@pytest.mark.soak
+def test_checkpoints_outlast_a_worker_and_the_job_until_they_are_validated(cluster, tmp_path, monkeypatch):
+    monkeypatch.setenv("RAY_TRAIN_HEALTH_CHECK_INTERVAL_S", "0.1")
+    functions = ray_train_loop.validated_loop, ray_train_loop.validate_after_the_job
+    result, kept = fit_and_validate(tmp_path, *functions, train_loop_config={"folder": tmp_path})
+    assert sorted(path.name[-1] for path in tmp_path.glob("validated *")) == ["1", "2", "3", "5"]
+    assert steps_in(load(result.get_best_checkpoint("error", "min"))) == {2}
+    assert result.metrics == {"step": 5, "error": 3}
+    assert kept == [2, 5]
+
+
+@pytest.mark.slow
+@pytest.mark.soak
+def test_a_trainer_validates_what_two_workers_have_saved_once_they_have_freed_their_cpus(cluster, tmp_path):
+    scaling = ScalingConfig(num_workers=2, resources_per_worker={"CPU": 4})
+    functions = ray_train_loop.saving_loop, ray_train_loop.validate_in_a_trainer
+    result, kept = fit_and_validate(tmp_path, *functions, scaling_config=scaling)
+    assert [metrics for _, metrics in result.best_checkpoints] == [{"step": 1, "error": 1}]
+    assert result.metrics == {"step": 2, "error": 2}
+    assert kept == [1, 2]
+
+
+@pytest.mark.parametrize(("validation", "message"), [(True, "give the trainer a validation_config"), (5, "not 5")])
+def test_a_validation_that_cannot_run_is_refused(monkeypatch, validation, message):
+    monkeypatch.setattr(train_controller, "has_validation_function", lambda: False)
+    with pytest.raises(CheckpointError, match=message):
+        chosen_validation(validation)
 
 
 def test_outside_ray_train_it_says_what_to_use():

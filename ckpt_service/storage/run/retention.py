@@ -107,10 +107,10 @@ class Selection:
             going |= {item: _LEFT_BEHIND for item in infos.keys() - set(lineage) if not infos[item].damaged}
         if not going:
             return {}
-        pointed = set(pointers.attempts(run))
+        pointed = pointers.held(run)
         released = ""
         if pointed:
-            released = ", and Ray Train does not hold it"
+            released = ", and Ray does not hold it"
         staying = pointed | set(lineage[:1])
         if (skip := skips.since(run, self.last_good)) and isinstance(skip.place, Attempt):
             staying.add(skip.place)  # the next job takes its place in the data from there

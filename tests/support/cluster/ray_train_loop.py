@@ -1,16 +1,20 @@
 """What a TorchTrainer's workers run."""
 
 import os
+import signal
 from pathlib import Path
 from types import SimpleNamespace
 
+import ray.train
 import torch
 import torch.distributed as dist
+from ray.train.torch import TorchTrainer
 
-from ckpt_service import Rollback, Schedule, ray_train
+from ckpt_service import Rollback, Schedule, load, ray_train
 from tests.support import zoo
-from tests.support.counting import Counting
+from tests.support.counting import Counting, steps_in
 from tests.support.troubled import Troubled
+from tests.support.waiting import until
 
 STEPS = 9
 
@@ -58,3 +62,48 @@ def troubled_loop():
     with ray_train.checkpointer(job.state, schedule=Schedule(every_steps=10), rollback=rollback) as ckpt:
         step = job.train(ckpt, ckpt.restore().step, 80, after_step=together)
         ckpt.save(step)
+
+
+def validated_loop(config):
+    """It is killed when two validations are pending, and Ray Train has not heard of a third checkpoint."""
+
+    def is_reported():
+        ckpt.step(2)
+        return len(ray.train.get_all_reported_checkpoints(ray.train.CheckpointConsistencyMode.COMMITTED)) == 2
+
+    job = Counting()
+    with ray_train.checkpointer(job.state, validation=lambda info: info.step != 4) as ckpt:
+        for step in range(ckpt.restore().step + 1, 6):
+            job.step()
+            ckpt.save(step).wait()
+            if step == 2:
+                until(is_reported)
+            if step == 3:
+                os.kill(os.getpid(), signal.SIGKILL)
+    Path(config["folder"], "closed").touch()
+
+
+def validate_after_the_job(checkpoint, folder):
+    until(Path(folder, "closed").exists, 200)
+    (step,) = steps_in(load(checkpoint))
+    Path(folder, f"validated {step:.0f}").touch()
+    return {"error": abs(step - 2)}
+
+
+def saving_loop():
+    job = Counting(dist.init_device_mesh("cpu", (dist.get_world_size(),)))
+    with ray_train.checkpointer(job.state) as ckpt:
+        for step in (1, 2):
+            job.step()
+            ckpt.save(step)
+
+
+def validate_in_a_trainer(checkpoint, folder):
+    def score():
+        job = Counting()
+        with ray_train.checkpointer(job.state, init_from=checkpoint, read_only=True) as ckpt:
+            (step,) = {ckpt.restore(only=["model"]).step, *job.model.weight.flatten().tolist()}
+        return {"error": step}
+
+    config = ray.train.RunConfig(name="validating", storage_path=folder)
+    return TorchTrainer(score, run_config=config).fit().return_value

@@ -43,11 +43,8 @@ class Commits:
         self._on_settled = on_settled
         self._journal = journal
         self._patience = patience
-        safety_saves = 1
-        if settings.rollback:
-            safety_saves = settings.rollback.max_tries  # so that each try can go further back
         self._selection = Selection(
-            writer.run, settings.keep, check_finite=settings.check_finite, safety_saves=safety_saves
+            writer.run, settings.keep, check_finite=settings.check_finite, safety_saves=settings.safety_saves
         )
         self._pruner = Pruner(writer.run, self._selection, writer, self._log_removal)
         self._retaining = asyncio.Lock()
