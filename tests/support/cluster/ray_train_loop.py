@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from ray.train.torch import TorchTrainer
 
-from ckpt_service import Rollback, Schedule, load, ray_train
+from ckpt_service import Checkpointer, Rollback, Schedule, load, ray_train
 from tests.support import zoo
 from tests.support.counting import Counting, steps_in
 from tests.support.troubled import Troubled
@@ -85,7 +85,9 @@ def validated_loop(config):
 
 def validate_after_the_job(checkpoint, folder):
     until(Path(folder, "closed").exists, 200)
-    (step,) = steps_in(load(checkpoint))
+    job = Counting()
+    with Checkpointer(Path(folder, "empty"), job.state, init_from=checkpoint, read_only=True) as ckpt:
+        (step,) = {ckpt.restore().step} | job.steps() | steps_in(load(checkpoint))
     Path(folder, f"validated {step:.0f}").touch()
     return {"error": abs(step - 2)}
 
