@@ -33,6 +33,9 @@ class Desk(NamedTuple):
     id_column: str
     generates_ids: bool
     dealer: Any
+    # Calls bring it along, since Ray cannot promise to restart an actor that was given large arguments. It is in a
+    # list, so that it is fetched only once.
+    feed: list[ray.ObjectRef]
 
 
 class End(NamedTuple):
@@ -51,7 +54,7 @@ def start_dealer(name: str, dataset: Dataset, config: DataConfig) -> Desk:
         max_concurrency=1 << 16,  # every rank may be waiting in a call
         scheduling_strategy=NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False),
     )
-    return Desk(name, feed.id_column, feed.generates_ids, actor.remote(feed))
+    return Desk(name, feed.id_column, feed.generates_ids, actor.remote(name), [ray.put(feed)])
 
 
 @dataclass
@@ -67,15 +70,17 @@ class _Gathering:
 class Dealer:
     """Serves one pass at a time. A failure that a new group may get over is a ServiceError."""
 
-    def __init__(self, feed: Feed) -> None:
+    def __init__(self, name: str) -> None:
         os.environ["RAY_WARN_BLOCKING_GET_INSIDE_ASYNC"] = "0"  # Ray would warn of it on any thread
-        self._feed = feed
+        self._name = name
+        self._feed: Feed | None = None
         self._gathering = _Gathering(0)
         self._pass: _Pass | None = None
         self._last: _Pass | None = None
 
-    async def join(self, caller: Caller, place: PlaceState, batching: Batching) -> str:
+    async def join(self, stored: list[ray.ObjectRef], caller: Caller, place: PlaceState, batching: Batching) -> str:
         """Wait until every rank has brought its place, and return the label of the pass that then begins."""
+        feed = await self._fetch(stored)
         if caller.generation < self._gathering.generation:
             raise ServiceError("the group has ended")
         if caller.generation > self._gathering.generation:
@@ -84,7 +89,7 @@ class Dealer:
         gathering.arrivals[caller.rank] = place, batching
         if len(gathering.arrivals) == caller.world_size:
             await self.shutdown_executor()
-            self._pass = _Pass(self._feed, gathering)
+            self._pass = _Pass(feed, gathering)
             self._last = self._pass
             self._gather_anew(caller.generation)
         try:
@@ -92,14 +97,14 @@ class Dealer:
         except TimeoutError:
             missing = [rank for rank in range(caller.world_size) if rank not in gathering.arrivals]
             raise CheckpointError(
-                f"ranks {abbreviate(missing)} have not begun to iterate over the dataset {self._feed.name!r} within "
+                f"ranks {abbreviate(missing)} have not begun to iterate over the dataset {self._name!r} within "
                 f"{_GATHERING_S:g} s. All ranks must iterate over it together"
             ) from None
         return gathering.label
 
     async def take(self, label: str, rank: int) -> Portion | End:
         if not (self._pass and self._pass.label == label):
-            raise ServiceError(f"the pass over the dataset {self._feed.name!r} has been ended")
+            raise ServiceError(f"the pass over the dataset {self._name!r} has been ended")
         return await self._pass.take(rank)
 
     async def leave(self, label: str, rank: int) -> None:
@@ -120,8 +125,14 @@ class Dealer:
             return ""
         return await asyncio.to_thread(self._last.execution.stats)
 
-    async def schema(self) -> Any:
-        return await asyncio.to_thread(self._feed.dataset.schema)
+    async def schema(self, stored: list[ray.ObjectRef]) -> Any:
+        feed = await self._fetch(stored)
+        return await asyncio.to_thread(feed.dataset.schema)
+
+    async def _fetch(self, stored: list[ray.ObjectRef]) -> Feed:
+        feed = self._feed or await stored[0]
+        self._feed = feed
+        return feed
 
     def _gather_anew(self, generation: int) -> None:
         self._gathering.is_over.set()

@@ -35,7 +35,8 @@ class Hand:
         self._stop = stop
         self._batching = batching
         self._is_closed = False
-        self._label = self._get(desk.dealer.join.remote(caller, place, batching))
+        join = desk.dealer.join.options(max_task_retries=-1)  # a dealer that has died may still be starting
+        self._label = self._get(join.remote(desk.feed, caller, place, batching))
 
     def batches(
         self, size: int, shuffle_rows: int | None = None, shuffle_seed: int | None = None

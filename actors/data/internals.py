@@ -60,6 +60,7 @@ class Execution:
         self._dataset = Dataset.copy(dataset, _deep_copy=True)
         self._dataset.set_name(dataset.name or name)
         self._dataset.context.execution_options = options
+        self._dataset.context.checkpoint_config = None  # Ray Train sets one when it is asked for a shard of its own
         self._world_size = world_size
         self._lock = threading.Lock()
         self._executor: Any = None

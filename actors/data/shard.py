@@ -111,7 +111,7 @@ class DatasetShard(Share, DataIterator):
         return ray.get(self._desk.dealer.stats.remote())
 
     def schema(self) -> Any:
-        return ray.get(self._desk.dealer.schema.remote())
+        return ray.get(self._desk.dealer.schema.remote(self._desk.feed))
 
     def get_context(self) -> DataContext:
         return DataContext.get_current()

@@ -127,31 +127,41 @@ def test_a_wait_for_the_other_ranks_ends_with_the_group_and_a_new_dealer_goes_on
     with pytest.raises(ServiceError, match="'train'"):
         for batch in batches:
             seen += batch
-    ray.get(desk.dealer.stats.options(max_task_retries=-1).remote())
     assert sorted(seen + taken([shard], WAYS["numpy"])) == EVERY_ROW
 
 
 @pytest.mark.slow
-def test_generated_ids_outlast_maps_and_are_not_shown_and_each_epoch_has_its_own_seeded_order(cluster, tmp_path):
+def test_generated_ids_outlast_maps_and_are_not_shown(cluster, tmp_path):
     for at, part in enumerate(np.array_split(np.arange(2 * ROWS), 3)):
-        pq.write_table(pa.table({"n": part}), tmp_path / f"{at}.parquet", row_group_size=20)
-    dataset = ray.data.read_parquet(tmp_path).filter(lambda row: row["n"] < ROWS).map_batches(lambda batch: batch)
-    dataset = dataset.sort("n").repartition(1).random_shuffle(seed=ray.data.RandomSeedConfig(7))
+        pq.write_table(pa.table({"n": part, "other": part}), tmp_path / f"{at}.parquet", row_group_size=20)
+    dataset = ray.data.read_parquet(tmp_path).select_columns(["n"]).filter(lambda row: row["n"] < ROWS)
 
     def way(shard):
         for batch in shard.iter_batches(batch_size=5):
             assert list(batch) == ["n"]
             yield batch["n"].tolist()
 
-    with dealt(dataset, by_id("row", generate_id_column=True)) as desk:
+    with dealt(dataset.map_batches(lambda batch: batch), by_id("row", generate_id_column=True)) as desk:
+        shards = shards_of(desk, 2)
+        seen = taken(shards, way, 4)
+        assert sorted(seen + taken(resized(desk, shards, 3), way)) == EVERY_ROW
+
+
+@pytest.mark.slow
+def test_each_epoch_has_its_own_seeded_order_which_a_resume_keeps(cluster):
+    dataset = ray.data.range(ROWS, override_num_blocks=9).randomize_block_order(seed=ray.data.RandomSeedConfig(7))
+    config = DataConfig(
+        execution_options=ray.data.ExecutionOptions(preserve_order=True),
+        dataset_checkpoint_configs=by_id().dataset_checkpoint_configs,
+    )
+    with dealt(dataset, config) as desk:
         shards = shards_of(desk, 1)
-        first = taken(shards, way)
-        start = taken(shards, way, 4)
-        again = resized(desk, shards, 1)
-        rest = taken(shards, way)
-        assert taken(again, way) == rest
-    assert sorted(first) == sorted(start + rest) == EVERY_ROW
-    assert first != start + rest
+        first = taken(shards, rows)
+        states = shards[0].state_dict()
+        second = taken(shards, rows)
+        shards[0].load_state_dict(states)
+        start = taken(shards, rows, 20)
+        assert start + taken(resized(desk, shards, 1), rows) == second != first
 
 
 @pytest.mark.slow

@@ -20,6 +20,7 @@ PAGES = [ROOT / "README.md", ROOT / "deploy/README.md", *sorted((ROOT / "docs").
 EXAMPLES = [(page.name, code) for page in PAGES for code in re.findall(r"(?s)```python\n(.*?)```", page.read_text())]
 FOR_TORCHRUN = {page: code for page, code in EXAMPLES if "WORLD_SIZE" in code}
 OTHERS = [(page, code) for page, code in EXAMPLES if code not in FOR_TORCHRUN.values()]
+MARKS = {"ray-data.md": pytest.mark.soak}  # each starts workers and Ray Data, as test_ray_data.py does
 
 
 @pytest.fixture
@@ -35,7 +36,9 @@ def torchrun(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("page", "code"), OTHERS, ids=[page for page, _ in OTHERS])
+@pytest.mark.parametrize(
+    ("page", "code"), [pytest.param(*one, id=one[0], marks=MARKS.get(one[0], ())) for one in OTHERS]
+)
 def test_an_example_runs(cluster, tmp_path, monkeypatch, page, code):
     monkeypatch.chdir(tmp_path)
     try:

@@ -66,6 +66,7 @@ def test_the_example_sees_each_sample_once_through_a_killed_worker_and_a_shrink(
 
 
 @pytest.mark.slow
+@pytest.mark.soak
 def test_a_worker_of_ray_train_is_told_what_to_add_and_reads_a_validation_set_as_ever(cluster, tmp_path):
     def loop():
         for name, message in [("train", "dataset_config=ray.train"), ("valid", "not split"), ("test", "no dataset")]:
@@ -94,7 +95,7 @@ def test_a_group_sees_each_row_once_through_recoveries_and_resizes(cluster, tmp_
         assert group.call("seen") == [(0, [1] * ROWS)] * 2
         assert len(group.train(until_step=14).recoveries) == 1
         group.resize(1)
-        group.train(until_step=16)
+        group.train(until_step=15)
         crash(group._supervisor._launch.desks[0].dealer)
         assert len(group.train(until_step=29).recoveries) == 1  # 71 rows were left after step 14
         assert group.call("seen") == [(1, [2] * ROWS)]
