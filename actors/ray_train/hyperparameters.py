@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler
 
 from ckpt_service.state.containers import Members, State
-from ckpt_service.state.optimizers.views import family
+from ckpt_service.state.optimizers.views import family, real_of
 from ckpt_service.state.parts import components_of, optimizers_of
 from ckpt_service.state.per_rank import PerRank
 
@@ -83,7 +83,8 @@ def _owners(state: State) -> Iterator[tuple[str, dict[str, Any]]]:
     """Give each parameter group and each scheduler's attributes once, though a wrapper may share them."""
     seen = set()
     for key, value in _values(state):
-        groups = [group for outer in optimizers_of(value) for one in family(outer) for group in one.param_groups]
+        optimizers = map(real_of, optimizers_of(value))
+        groups = [group for outer in optimizers for one in family(outer) for group in one.param_groups]
         for number, group in enumerate(groups):
             if id(group) not in seen:
                 seen.add(id(group))

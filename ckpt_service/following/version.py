@@ -18,6 +18,7 @@ from ckpt_service.options import Source, chosen_buffers
 from ckpt_service.rank.connections.mailbox import ALONE, Group, on_all_ranks
 from ckpt_service.state.casts import require_fit
 from ckpt_service.state.containers import Members
+from ckpt_service.state.deepspeed.kinds import is_partitioned
 from ckpt_service.state.modules.tensors import stored_tensors
 from ckpt_service.state.parts import Parts, is_module
 from ckpt_service.state.pieces import Shard, dtype_named
@@ -179,6 +180,8 @@ def _spans_all_ranks(module: Any) -> bool:
     """Whether it is sharded over the default process group, whose ranks must then load one version."""
     if not (dist.is_initialized() and isinstance(module, nn.Module)):
         return False
+    if is_partitioned(module):
+        return True
     meshes = (getattr(parameter, "device_mesh", None) for parameter in module.parameters())
     is_flat = hasattr(module, "_handle") and getattr(module, "world_size", 0) == dist.get_world_size()
     return is_flat or any(mesh is not None and mesh.size() == dist.get_world_size() for mesh in meshes)

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 
-from ckpt_service import CheckpointError, Parts, PerRank, Rollback, Schedule, Source, list_checkpoints, load
+from ckpt_service import CheckpointError, Parts, PerRank, Rollback, Schedule, Source, follow, list_checkpoints, load
 from tests.support import deepspeed, local, zoo
 from tests.support.deepspeed.engines import Job, groups_of, schedule
 from tests.support.processes import ROOT
@@ -21,7 +21,14 @@ LAYOUTS += ["zero1-bf16-fp32grads", "zero2-bf16-shuffled-frozen", "zero3-bf16-su
 LAYOUTS += ["zero1-fp16-offload", "zero2-bf16-offload", "zero3-fp32-offload", "zero3-bf16-offload-params"]
 LAYOUTS = [f"{layout}-accumulate" for layout in LAYOUTS]
 # These compile DeepSpeed's kernels.
-OWN = ["zero2-bf16-offload-own", "zero3-bf16-pinned-own", "zero0-fp16-own", "zero2-bf16-own", "zero3-fp32-own"]
+OWN = [
+    "zero2-bf16-offload-own",
+    "zero3-bf16-pinned-own",
+    "zero0-fp32-own",
+    "zero0-fp16-own",
+    "zero2-bf16-own",
+    "zero3-fp32-own",
+]
 
 
 def resumed(rank, layout):
@@ -143,6 +150,53 @@ def test_a_state_for_fsdp_and_an_engine_load_each_other_whole_and_train_alike(cp
         assert restored.notes == ["in the checkpoint, but not in the state: deepspeed"]
         torch.testing.assert_close(other.whole(), plain.whole())
         assert scheduler.state_dict() == state["scheduler"].state_dict()
+
+    cpu_ranks(2, run)
+
+
+@pytest.mark.soak
+def test_each_parameter_gets_the_count_that_fused_adam_keeps_for_its_whole_group(ranks):
+    def run(rank):
+        job = Job(rank, "zero0-fp32-own")
+        job.train(2)
+        resumed = Job(rank, "zero0-fp32-own", seed=1)
+        rank.restore(resumed.state, rank.save(job.state))
+        resumed.train(3)
+        return rank.save(resumed.state)
+
+    states = load(ranks(2, run)[0])["optimizer"]["state"]
+    assert [state["step"] for state in states.values()] == [5] * 10
+
+
+@pytest.mark.parametrize("layout", ["zero2-bf16", "zero3-bf16"])
+def test_a_snapshot_goes_to_an_engine_that_recovers_and_to_one_that_follows(ranks, layout, tmp_path):
+    def run(rank):
+        job = Job(rank, layout)
+        with local.Checkpointer(tmp_path, job.state, schedule=Schedule(memory_every_steps=2)) as ckpt:
+            job.train(2)
+            ckpt.step(2)
+            weights = job.working()
+            expected = job.train(3)
+            assert ckpt.restore().tier == "memory"
+            assert job.train(3) == expected
+            ckpt.restore()
+            ckpt.save(2).wait()
+        follower = Job(rank, f"{layout}-untrained".replace("zero2", "zero0"), seed=1)
+        with contextlib.closing(follow(tmp_path)) as versions:
+            next(versions).load_into(follower.engine)
+        assert_same(follower.working(), weights)
+
+    ranks(2, run)
+
+
+def test_a_clone_under_tune_keeps_its_own_learning_rate(cpu_ranks):
+    def run(rank):
+        from ckpt_service.actors.ray_train import hyperparameters
+
+        job = Job(rank, "zero3-bf16")
+        donors = hyperparameters.read(job.state)
+        hyperparameters.reapply(job.state, donors | {"optimizer.0.initial_lr": 0.02}, donors)
+        assert job.engine.get_lr() == [0.02, 0.01]
 
     cpu_ranks(2, run)
 

@@ -16,7 +16,7 @@ from ckpt_service.state.containers import Members, State
 from ckpt_service.state.deepspeed.kinds import is_engine, stepper_of
 from ckpt_service.state.deepspeed.transient import is_accumulating
 from ckpt_service.state.gradients import GradientMark, is_stepped_by
-from ckpt_service.state.optimizers.views import StandIn, family, has_copies_of, inner_optimizers, unwrapped
+from ckpt_service.state.optimizers.views import family, has_copies_of, inner_optimizers, real_of, unwrapped
 from ckpt_service.state.parts import components_of, optimizers_of
 from ckpt_service.state.per_rank import PerRank
 from ckpt_service.state.sharding import fsdp2
@@ -120,8 +120,8 @@ class OptimizerWatch:
         steppers = {stepper_of(one): weakref.ref(one) for one in filter(is_engine, values)}
         steppers.pop(None, None)
         self._engines.update(steppers)
-        listed = [value for value in values if isinstance(value, Optimizer) and not isinstance(value, StandIn)]
-        found = (one for value in (*listed, *steppers) for one in family(unwrapped(value)))
+        listed = [real_of(value) for value in values if isinstance(value, Optimizer)]
+        found = (one for value in listed for one in family(unwrapped(value)))
         return [one for one in found if not inner_optimizers(one)]
 
     def _values(self) -> list[Any]:

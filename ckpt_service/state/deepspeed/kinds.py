@@ -29,6 +29,11 @@ def is_engine(value: Any) -> bool:
     return is_a(value, "DeepSpeedEngine")
 
 
+def is_partitioned(value: Any) -> bool:
+    """Whether it is an engine whose ranks each have a part of the weights."""
+    return is_engine(value) and bool(value.zero_optimization())
+
+
 def is_wrapper(value: Any) -> bool:
     return is_a(value, "DeepSpeedOptimizer")
 
@@ -60,8 +65,8 @@ def layers_of(value: Any, attribute: str) -> Iterator[Any]:
 
 def refuse_stray(key: str, value: Any) -> None:
     """Raise if `value`, which is somewhere under a state key, is an engine, its optimizer or one of its parameters."""
-    is_partitioned = isinstance(value, Tensor) and any(hasattr(value, name) for name in _PARAMETER_FIELDS)
-    if is_partitioned or is_engine(value) or is_wrapper(value) or _has_masters(value):
+    is_parameter = isinstance(value, Tensor) and any(hasattr(value, name) for name in _PARAMETER_FIELDS)
+    if is_parameter or is_engine(value) or is_wrapper(value) or _has_masters(value):
         raise CheckpointError(
             f"state[{key!r}] holds a DeepSpeed engine or a part of one, which cannot be restored like that: the engine "
             "would overwrite it at its next step. Give a Checkpointer the engine itself, as in {'model': engine}"

@@ -48,8 +48,11 @@ class _EngineStandIn(StandIn):
         groups = zip(stepper.param_groups, master_groups(engine), strict=True)
         self.param_groups = [group | {"params": masters} for group, masters in groups]
 
+    def real(self) -> Any:
+        return kinds.stepper_of(self._engine)
+
     def write_back(self) -> None:
-        for live, group in zip(kinds.stepper_of(self._engine).param_groups, self.param_groups, strict=True):
+        for live, group in zip(self.real().param_groups, self.param_groups, strict=True):
             live.update(group, params=live["params"])
 
 
@@ -62,7 +65,11 @@ class _AdamStandIn(_EngineStandIn):
             self.kind = AdamW
         for group in self.param_groups:
             _drop(group, _UNSAVED)
-        states = {owner: fields for owner, fields in stepper.state.items() if fields}
+        states = {owner: dict(fields) for owner, fields in stepper.state.items() if fields}
+        for together in self._counted_together(states):
+            steps = max(fields["step"] for fields in together)
+            for fields in together:
+                fields["step"] = fields["step"] or steps
         self.state = {owner: fields | {"step": _as_torchs(fields["step"])} for owner, fields in states.items()}  # type: ignore[assignment]
 
     def lacks(self, settings: dict[str, Any]) -> list[str]:
@@ -70,14 +77,25 @@ class _AdamStandIn(_EngineStandIn):
         return [name for name in found if not (name == "decoupled_weight_decay" and self.kind is AdamW)]
 
     def write_back(self) -> None:
-        stepper = kinds.stepper_of(self._engine)
+        stepper = self.real()
         for group in self.param_groups:
             _drop(group, (*_KERNELS, *_VARIANTS, "step"))
         super().write_back()
         stepper.state.clear()
         stepper.state.update({owner: fields | {"step": int(fields["step"])} for owner, fields in self.state.items()})
+        for together in self._counted_together(stepper.state):
+            steps = max(fields["step"] for fields in together)
+            for fields in [fields for fields in together if fields["step"] == steps][:-1]:
+                fields["step"] = 0
         if kinds.is_a(stepper, _CPU_ADAM):
             _recount(stepper)
+
+    def _counted_together(self, states: dict[Any, Any]) -> list[list[dict[str, Any]]]:
+        """Group the states of which FusedAdam counts only the last, so that the others' steps stay at zero."""
+        if not kinds.is_a(self.real(), "FusedAdam"):
+            return []
+        groups = ([states[one] for one in group["params"] if one in states] for group in self.real().param_groups)
+        return list(filter(None, groups))
 
 
 def _is_adam(stepper: Any) -> bool:

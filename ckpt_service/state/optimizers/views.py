@@ -32,6 +32,9 @@ class StandIn(Optimizer):
 
     kind: type  # the class whose form they have
 
+    def real(self) -> Optimizer:
+        raise NotImplementedError
+
     def lacks(self, settings: dict[str, Any]) -> list[str]:
         """List those of a saved group's settings that the real optimizer would not heed."""
         return []
@@ -45,6 +48,12 @@ def kind_of(optimizer: Optimizer) -> type:
     if isinstance(optimizer, StandIn):
         return optimizer.kind
     return type(optimizer)
+
+
+def real_of(optimizer: Optimizer) -> Optimizer:
+    if isinstance(optimizer, StandIn):
+        return optimizer.real()
+    return optimizer
 
 
 def unwrapped(optimizer: Optimizer) -> Optimizer:
