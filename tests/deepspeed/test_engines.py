@@ -47,6 +47,7 @@ def resumed(rank, layout):
         assert rank.restore(other.state, path).notes == []
         assert (other.train(5), other.counters()) == expected
         assert_same(other.working(), job.working())
+        assert_same(other.masters(), job.masters())
     rank.restore(job.state, path)
     assert job.counters() == saved[0]
     assert_same(job.working(), saved[1])

@@ -101,6 +101,10 @@ class Job:
         with deepspeed.zero.GatheredParameters(list(module.parameters())):
             return {name: zoo.full(parameter) for name, parameter in module.named_parameters()}
 
+    def masters(self):
+        """This rank's, as they lie in memory."""
+        return dict(enumerate(zoo.full(master) for master in self.engine.basic_optimizer.state))
+
     def whole(self):
         """The masters and the moments, in the form of `zoo.whole`. It is for stages 1 to 3."""
         from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_optimizer_state
