@@ -87,7 +87,7 @@ class _AdamStandIn(_EngineStandIn):
             steps = max(fields["step"] for fields in together)
             for fields in [fields for fields in together if fields["step"] == steps][:-1]:
                 fields["step"] = 0
-        if kinds.is_a(stepper, _CPU_ADAM):
+        if any(owner.is_cpu for owner in stepper.state):
             _recount(stepper)
 
     def _counted_together(self, states: dict[Any, Any]) -> list[list[dict[str, Any]]]:
@@ -113,15 +113,18 @@ def _drop(group: dict[str, Any], names: tuple[str, ...]) -> None:
 
 
 def _recount(stepper: Any) -> None:
-    """Take the CPU kernel through the steps so far, with no weights.
+    """Take the kernel for CPUs through the steps so far, with no weights.
 
     It multiplies up the powers of the betas from step to step, and after a jump it computes them afresh. The two round
     differently, so a resumed run would drift from an unbroken one.
     """
-    steps = max((fields["step"] for fields in stepper.state.values()), default=0)
+    steps = max(fields["step"] for fields in stepper.state.values())
     betas = stepper.param_groups[-1]["betas"]
     if max(betas) ** steps < _NEGLIGIBLE:
         return
-    nothing = torch.zeros(1, device="cpu")
+    zero = torch.zeros(1, device="cpu")
     for step in range(steps + 1):
-        stepper.ds_opt_adam.adam_update(stepper.opt_id, step, 0.0, *betas, 1.0, 0.0, False, *[nothing] * 4)
+        if kinds.is_a(stepper, _CPU_ADAM):
+            stepper.ds_opt_adam.adam_update(stepper.opt_id, step, 0.0, *betas, 1.0, 0.0, False, *[zero] * 4)
+        else:
+            stepper.multi_tensor_adam(1, zero, [[zero]] * 4, 0.0, *betas, 1.0, step, stepper.adam_w_mode, 0, 0.0)
