@@ -142,7 +142,9 @@ class RestorePlan:
 
     def read(self, name: Name, shard: Shard) -> None:
         """Plan to read `name` into a shard that is known to fit."""
-        if narrows(self.dtype(name), shard.tensor.dtype):  # a read into no memory, which only finds what would overflow
+        saved = self.dtype(name)
+        live = shard.tensor.dtype
+        if saved != live and narrows(saved, live):  # a read into no memory, which only finds what would overflow
             self.probes.append(Read(name, shard._replace(tensor=torch.empty_like(shard.tensor, device="meta"))))
         self.reads.append(Read(name, shard))
 
