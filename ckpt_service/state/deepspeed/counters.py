@@ -3,6 +3,7 @@
 from typing import Any
 
 from ckpt_service.state.deepspeed import kinds
+from ckpt_service.state.deepspeed.transient import is_accumulating
 
 _COUNTS = ("global_steps", "global_samples", "skipped_steps", "micro_steps")
 _SCALE = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
@@ -18,6 +19,7 @@ class Counters:
         engine = self.engine
         state = {name: getattr(engine, name) for name in _COUNTS}
         state["gradient_accumulation_steps"] = engine.gradient_accumulation_steps()
+        state["is_accumulating"] = is_accumulating(engine)
         if scaler := self._dynamic_scaler():
             state["loss_scale"] = {name: getattr(scaler, name) for name in _SCALE}
         if scaler := self._autocast_scaler():
@@ -28,7 +30,9 @@ class Counters:
         engine = self.engine
         for name in _COUNTS:
             setattr(engine, name, state[name])
-        if state["gradient_accumulation_steps"] != engine.gradient_accumulation_steps():
+        # A loop that sets the boundaries itself, as Accelerate does, leaves a count that says nothing of them.
+        is_misled = is_accumulating(engine) and not state["is_accumulating"]
+        if is_misled or state["gradient_accumulation_steps"] != engine.gradient_accumulation_steps():
             self._open_window()
         if scaler := self._dynamic_scaler():
             vars(scaler).update(state.get("loss_scale", {}))
