@@ -15,6 +15,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from ckpt_service.errors import CheckpointError, abbreviate
 from ckpt_service.format import Role
 from ckpt_service.state import loaders
+from ckpt_service.state.deepspeed.kinds import is_scheduler
 from ckpt_service.state.merged import Merged, places
 from ckpt_service.state.optimizers.views import load_state_dict
 from ckpt_service.state.parts import Parts, components_of
@@ -82,7 +83,7 @@ def describe(description: Description, key: str, value: Any, locator: Locator) -
 
 def plan_stateful(plan: RestorePlan, key: str, live: Any, access: Accessors) -> None:
     """Plan to give an object its state, in tensors of their own that are laid out like its present ones."""
-    if isinstance(components_of(live)[0].value, LRScheduler | torch.amp.GradScaler):
+    if _is_scheduler_or_scaler(components_of(live)[0].value):
         saved = codec.decode(
             plan.saved.value((key,)), plan.saved.path, {"piece": lambda *_: None}, objects=plan.saved.objects
         )
@@ -98,6 +99,12 @@ def plan_stateful(plan: RestorePlan, key: str, live: Any, access: Accessors) -> 
         plan.note(access.caveat, key)
     if (value := plan_lifted(plan, (key,), access.get)) is not UNFIT:
         plan.finishers.append(functools.partial(access.set, value))
+
+
+def _is_scheduler_or_scaler(value: Any) -> bool:
+    if type(value).__module__.startswith("accelerate."):
+        value = getattr(value, "scheduler", value)
+    return isinstance(value, LRScheduler | torch.amp.GradScaler) or is_scheduler(value)
 
 
 def _of_another_kind(saved: Any, live: dict[str, Any]) -> str | None:

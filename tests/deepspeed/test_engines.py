@@ -373,3 +373,16 @@ def test_a_setting_that_deepspeeds_adam_would_ignore_is_a_mismatch(cpu_ranks):
             rank.restore(Job(rank, OWN[0]).state, rank.save(plain.state), only=["model", "optimizer"])
 
     cpu_ranks(2, run)
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("stage", [2, 3])
+def test_zenflow_is_refused_by_name(cpu_ranks, stage):
+    def run(rank):
+        zenflow = {"select_strategy": "step", "select_interval": 4, "update_interval": 2}
+        zero = {"stage": stage, "offload_optimizer": {"device": "cpu"}, "zenflow": zenflow}
+        job = Job(rank, f"zero{stage}-bf16-own", zero_optimization=zero)
+        with pytest.raises(CheckpointError, match="engine with ZenFlow,"):
+            rank.save(job.state)
+
+    cpu_ranks(2, run)

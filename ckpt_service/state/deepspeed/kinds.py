@@ -38,6 +38,11 @@ def is_wrapper(value: Any) -> bool:
     return is_a(value, "DeepSpeedOptimizer")
 
 
+def is_scheduler(value: Any) -> bool:
+    """DeepSpeed's have no base class."""
+    return any(kind.__module__ == "deepspeed.runtime.lr_schedules" for kind in type(value).__mro__)
+
+
 def wrapper_of(engine: Any) -> Any:
     """Give what holds the master weights, or None if the optimizer trains the module's own."""
     if is_wrapper(engine.optimizer):
@@ -108,6 +113,8 @@ def _unsupported(engine: Any) -> Iterator[str]:
         yield "zero_quantized_nontrainable_weights"
     if engine.random_ltd_enabled() or engine.curriculum_learning_enabled():
         yield "data_efficiency"
+    if engine.zenflow:
+        yield "ZenFlow"
     if engine.is_deepcompile_enabled():
         yield "DeepCompile"
     if is_a(stepper_of(engine), "MuonWithAuxAdam"):
