@@ -16,6 +16,7 @@ from ckpt_service.actors.group import sockets
 from ckpt_service.actors.group.placement import RankAssignment, WorkerLocation
 from ckpt_service.errors import CheckpointError
 from ckpt_service.protocol.network import LOOPBACK, listen_at
+from ckpt_service.state.deepspeed.leaving import forget_engines
 from ckpt_service.state.sharding.dtensor import forget_meshes
 
 # Rank 0 is listening before the others are told where, so a longer wait could only be for a dead one.
@@ -125,6 +126,7 @@ class Membership:
         self._master = None
         self.listeners.forget()
         forget_meshes()
+        forget_engines()
         gc.collect()
         if self.device.type == "cuda":
             torch.cuda.synchronize()
