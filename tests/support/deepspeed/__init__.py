@@ -16,7 +16,7 @@ def make_importable(device):
     os.environ.update(DS_ACCELERATOR=device.type, TORCH_EXTENSIONS_DIR=str(HOME / "kernels"))
     import deepspeed
 
-    deepspeed.comm.torch.build_shm_op = lambda: None
+    sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None  # it would be compiled, and never used
     deepspeed.utils.logger.setLevel("ERROR")
     # It goes by the processor's instructions, and torch has fp16 on any.
     deepspeed.get_accelerator().is_fp16_supported = lambda: True
