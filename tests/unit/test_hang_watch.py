@@ -15,6 +15,7 @@ from tests.support.played_job import PlayedJob
 HOUR_S = 3600
 IDLE = Look(Condition.ANSWERS, Place.PROGRAM, ("train.py:7 in load",), "train.py:7 in load", digest=1)
 WAITS = Look(Condition.ANSWERS, Place.COLLECTIVE, ("c10d.py:1 in barrier",), "train.py:9 in main", digest=2)
+FETCHES = IDLE._replace(place=Place.DATASET, digest=4)
 GIL = IDLE._replace(condition=Condition.HOLDS_GIL)
 STOPPED = Look(Condition.STOPPED)
 ENTERED = Collectives("nccl group 0", entered=8, serial=8, awaited="all_reduce", awaited_number=8)
@@ -120,6 +121,26 @@ async def test_a_slow_save_of_one_rank_does_not_get_the_others_killed():
     job = await stalled(IDLE._replace(place=Place.CHECKPOINTER, digest=9), IDLE, IDLE)
     await job.wait(HOUR_S)
     assert job.killed == {}
+
+
+@pytest.mark.parametrize(
+    "looks",
+    [(WAITS, FETCHES), (FETCHES,), (FETCHES, FETCHES, WAITS), (IDLE, IDLE, FETCHES)],
+    ids=["one", "alone", "most", "unknown-wait"],
+)
+@on_a_virtual_clock
+async def test_a_slow_dataset_is_told_of_and_ends_no_job(looks):
+    job = await stalled(*looks)
+    await job.wait(HOUR_S)
+    assert job.killed == {}
+    assert "waiting for its dataset" in job.warnings[0][1]
+
+
+@on_a_virtual_clock
+async def test_a_rank_that_keeps_another_from_beginning_an_epoch_is_ended():
+    job = await stalled(FETCHES, IDLE)
+    assert await job.wait(HOUR_S) < 45
+    assert job.record.hangs[0].ranks == [1]
 
 
 @on_a_virtual_clock

@@ -52,6 +52,8 @@ def with_stack(look: Look, threads: dict[int, list[Frame]], training_thread: int
     outer = [frame for frame in frames[_INNERMOST_SHOWN:] if frame.is_own]
     shown = frames[:_INNERMOST_SHOWN] + outer[:_OWN_SHOWN]
     place = _place_of(frames)
+    if place is Place.PROGRAM and _awaits_rows(frames, threads):
+        place = Place.DATASET
     # A backward pass is compiled on autograd's thread.
     if place is Place.PROGRAM and any(_is_compiling(frame) for other in threads.values() for frame in other):
         place = Place.COMPILER
@@ -73,6 +75,13 @@ def _place_of(frames: list[Frame]) -> Place:
     if _COMPILERS.search(frames[0].path):  # a dump has only the innermost 100 frames
         return Place.COMPILER
     return Place.PROGRAM
+
+
+def _awaits_rows(frames: list[Frame], threads: dict[int, list[Frame]]) -> bool:
+    """Another thread fetches a shard's rows. If none waits for any, it is the `collate_fn` that is slow."""
+    is_in_shard = any(frame.path.endswith("/actors/data/shard.py") for frame in frames)
+    everywhere = (frame for other in threads.values() for frame in other)
+    return is_in_shard and any(frame.path.endswith("/actors/data/hand.py") for frame in everywhere)
 
 
 def _is_outside(frames: list[Frame]) -> bool:

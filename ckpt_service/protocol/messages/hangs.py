@@ -51,6 +51,7 @@ class Place(Enum):
     PROGRAM = auto()
     COLLECTIVE = auto()
     CHECKPOINTER = auto()  # in a wait of ours, which has a deadline of its own
+    DATASET = auto()  # waiting for the rows of a dataset shard, which other processes make
     COMPILER = auto()
     OUTSIDE = auto()  # in a debugger, at a prompt, or past the program's end
 
@@ -88,4 +89,8 @@ class Look(NamedTuple):
     @property
     def is_waiting(self) -> bool:
         """Whether it waits for other ranks. Under NCCL, or in a backward pass, only the flight recorder shows that."""
-        return self.place in (Place.COLLECTIVE, Place.CHECKPOINTER) or any(one.awaited for one in self.collectives)
+        return self.place is Place.COLLECTIVE or self.is_in_our_wait or any(one.awaited for one in self.collectives)
+
+    @property
+    def is_in_our_wait(self) -> bool:
+        return self.place in (Place.CHECKPOINTER, Place.DATASET)

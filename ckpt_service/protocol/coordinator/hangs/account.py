@@ -18,6 +18,7 @@ _CONDITIONS = {
 }
 _PLACES = {
     Place.CHECKPOINTER: "in a save or a restore",
+    Place.DATASET: "waiting for its dataset",
     Place.COMPILER: "compiling",
     Place.OUTSIDE: "outside the loop",
 }

@@ -61,12 +61,12 @@ class Stall:
             return True
         if all(look.condition is Condition.SILENT for look in self.looks):
             return True
-        if any(look.place in (Place.CHECKPOINTER, Place.COMPILER, Place.OUTSIDE) for look in watched):
+        if any(look.is_in_our_wait or look.place in (Place.COMPILER, Place.OUTSIDE) for look in watched):
             return True
-        # A rank that has gone on to a collective is not to blame for the others' long save.
+        # A rank that has gone on to a collective is not to blame for the others' long save or slow dataset.
         # Nor are most ranks for that of a few, even if they wait in a way that we do not know.
-        saving = sum(look.place is Place.CHECKPOINTER for look in self.looks)
-        return saving > 0 and (2 * saving < len(self.looks) or all(look.is_waiting for look in watched))
+        held_up = sum(look.is_in_our_wait for look in self.looks)
+        return held_up > 0 and (2 * held_up < len(self.looks) or all(look.is_waiting for look in watched))
 
     @property
     def is_busy(self) -> bool:
