@@ -48,4 +48,12 @@ class Feed:
                 f"the id column {ids.id_column!r} of the dataset {name!r} gives a row another id at each execution. "
                 "Store the ids with the data, or for Parquet files use generate_id_column=True"
             )
-        return cls(name, dataset, ids.id_column, ids.generate_id_column, internals.execution_options(config, name))
+        if choice := internals.unseeded_choice(dataset):
+            raise CheckpointError(
+                f"the dataset {name!r} has other rows at each execution, since {choice} chooses them with no seed. "
+                "Pass seed=0, or for a read shuffle=ray.data.FileShuffleConfig(seed=0)"
+            )
+        options = internals.execution_options(config, name)
+        if internals.has_limit(dataset):
+            options.preserve_order = True  # or it would keep whichever blocks come first
+        return cls(name, dataset, ids.id_column, ids.generate_id_column, options)

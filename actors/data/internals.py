@@ -9,7 +9,7 @@ from ray.data import DataContext, Dataset, ExecutionOptions
 from ray.data._internal.block_batching.interfaces import Batch, BatchMetadata, ResolvedBlock
 from ray.data._internal.block_batching.iter_batches import BatchIterator
 from ray.data._internal.block_batching.util import blocks_to_batches, iter_threaded
-from ray.data._internal.logical.operators import Project, ReadFiles
+from ray.data._internal.logical.operators import Limit, ListFiles, MapBatches, Project, ReadFiles
 from ray.data._internal.logical.rules.bind_generated_id_column import BindGeneratedIdColumn
 from ray.data.block import Block, _apply_batch_format
 from ray.data.checkpoint import CheckpointConfig
@@ -51,6 +51,34 @@ def is_drawn_afresh(dataset: Dataset, column: str) -> bool:
     """Whether the column is made by an expression such as `uuid()` or `monotonically_increasing_id()`."""
     steps = [step for step in dataset._logical_plan.dag.post_order_iter() if isinstance(step, Project)]
     return any(item.name == column and not item.is_idempotent() for step in steps for item in step.exprs)
+
+
+def has_limit(dataset: Dataset) -> bool:
+    return any(isinstance(step, Limit) for step in dataset._logical_plan.dag.post_order_iter())
+
+
+def unseeded_choice(dataset: Dataset) -> str | None:
+    """Name the operation that keeps other rows at each execution, if Ray's plan shows one."""
+    for step in dataset._logical_plan.dag.post_order_iter():
+        if _is_unseeded_sample(step):
+            return "random_sample"
+        if isinstance(step, Limit) and any(map(_is_unseeded_shuffle, step.post_order_iter())):
+            return "a limit after a shuffle"
+    return None
+
+
+def _is_unseeded_sample(step: Any) -> bool:
+    is_sample = isinstance(step, MapBatches) and "Dataset.random_sample." in getattr(step.fn, "__qualname__", "")
+    return is_sample and step.fn_args[0].seed is None
+
+
+def _is_unseeded_shuffle(step: Any) -> bool:
+    config = getattr(step, "seed_config", None)
+    if isinstance(step, ListFiles):
+        config = step.shuffle_config_factory()
+        if config != step.shuffle_config_factory():  # `shuffle="files"` takes its seed from the clock
+            return True
+    return config is not None and config.seed is None
 
 
 class Execution:

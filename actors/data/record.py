@@ -32,6 +32,10 @@ class Record:
         self._loose_count = 0
         self._merge: Future[tuple[list[bytes], int]] | None = None
 
+    @property
+    def is_empty(self) -> bool:
+        return not (self._merged or self._recent or self._loose_count)
+
     def add(self, keys: Keys) -> None:
         end = self._loose_count + len(keys)
         if end <= _LOOSE_KEYS:

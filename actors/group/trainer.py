@@ -18,6 +18,7 @@ import torch.distributed as dist
 from ray import ObjectRef, cloudpickle
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
+from ckpt_service.actors.data.listing import require_listed
 from ckpt_service.actors.group import datasets, reach
 from ckpt_service.actors.group.membership import Membership
 from ckpt_service.actors.group.placement import RankAssignment, WorkerLocation
@@ -376,6 +377,9 @@ class Trainer(Hooks):
             self._rank.close()
         finally:
             dist.destroy_process_group()
+
+    def check_state(self) -> None:
+        require_listed(self._context._shards, self._context.state)
 
     def on_pause(self) -> None:
         self._is_paused = True

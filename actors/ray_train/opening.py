@@ -74,7 +74,7 @@ def _in_worker(
         log.warning(
             "keep removes nothing while Ray Train holds every checkpoint: set CheckpointConfig(num_to_keep=...)"
         )
-    return _join(settings, state, init_from, TrainReporter(storage.storage_filesystem, path, validation))
+    return _join(settings, state, init_from, TrainReporter(storage.storage_filesystem, path, state, validation))
 
 
 def _in_trial(

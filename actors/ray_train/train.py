@@ -6,13 +6,16 @@ from typing import Any
 import ray.train
 from ray.train import CheckpointConsistencyMode, CheckpointUploadMode
 
+from ckpt_service.actors.data.listing import require_listed
 from ckpt_service.actors.ray_train.validation import Validation, prune_after_validations, validation_of
+from ckpt_service.actors.runtime import internals
 from ckpt_service.errors import CheckpointError
 from ckpt_service.format import Position
 from ckpt_service.rank.handle import RankHandle
 from ckpt_service.rank.hooks import Hooks
 from ckpt_service.results import CheckpointInfo
 from ckpt_service.state import random_states
+from ckpt_service.state.entries import State
 from ckpt_service.storage.run import Run, pointers, position_of
 
 
@@ -21,7 +24,9 @@ class TrainReporter(Hooks):
 
     _rank: RankHandle
 
-    def __init__(self, filesystem: Any, path: str, validation: Validation) -> None:
+    def __init__(self, filesystem: Any, path: str, state: State, validation: Validation) -> None:
+        self._state = state
+        _, self._shards = internals.ray_train_datasets()  # which gains those that the loop asks for later
         self._filesystem = filesystem
         self._pointers = f"{path}/{pointers.POINTERS}/"
         self._validation = validation
@@ -37,6 +42,9 @@ class TrainReporter(Hooks):
         if rank.is_first and self._validation and not rank.settings.keep.keeps_all:
             prune_after_validations(rank.settings)
         rank.announce_commits()
+
+    def check_state(self) -> None:
+        require_listed(self._shards, self._state)
 
     def on_commit(self, checkpoint: CheckpointInfo) -> None:
         """Report it, which is a barrier."""

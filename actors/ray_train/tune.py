@@ -164,6 +164,7 @@ class TuneReporter(Hooks):
                 Path(folder, pointers.POINTER).write_bytes(self._pointer_to(checkpoint))
                 self._session.report(metrics, Checkpoint(folder))
         except SystemExit:
+            self.is_dismissed = True
             try:
                 self._retain()
             finally:

@@ -23,9 +23,14 @@ class Hooks:
 
     # Whether the plug-in calls `before_optimizer_step` for its framework, so that no step can go unseen.
     announces_optimizer_steps = False
+    # Whether the framework is ending a job that is well, so that no snapshot need stay for a next one.
+    is_dismissed = False
 
     def on_commit(self, checkpoint: CheckpointInfo) -> None:
         """Act on a commit, in the order saved. It needs `Settings.announces_commits`."""
+
+    def check_state(self) -> None:
+        """Raise if the state lacks something that a resume needs. It is called at the first steps, and at each save."""
 
     def before_save(self) -> None:
         """Act before a save to storage begins."""

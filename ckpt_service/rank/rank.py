@@ -241,6 +241,7 @@ class Rank:
         self._checks_left = 0
         if self.state is RankState.MUST_RESTORE and left == _CHECKS and self.session.rank == 0:
             log.warning("no save will be made: %s", self._unrestored())
+        self._hooks.check_state()
         rollback = self.session.settings.rollback
         with self.saver.blocked_time.running():
             if rollback and rollback.skip_data:
@@ -275,6 +276,7 @@ class Rank:
             raise CheckpointError("this Checkpointer is read_only, and cannot save")
         if self.state is RankState.MUST_RESTORE:
             raise self._unrestored()
+        self._hooks.check_state()
         if request.durable:
             self._hooks.before_save()
         job = self.saver.start(replace(request, progress=self.progress.report(), baseline=self.watch.baseline))

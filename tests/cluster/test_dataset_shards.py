@@ -3,7 +3,11 @@
 import itertools
 import pickle
 import random
+import sys
+import threading
+import traceback
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pandas as pd
@@ -21,8 +25,11 @@ from ckpt_service.actors.data.feed import Feed
 from ckpt_service.actors.data.place import Place
 from ckpt_service.actors.data.unseen import Unseen
 from ckpt_service.errors import ServiceError
+from ckpt_service.protocol.keeper import stacks
+from ckpt_service.protocol.messages.hangs import Condition, Look, Place as Whereabouts
 from tests.support.cluster.nodes import crash
 from tests.support.cluster.shards import ROWS, by_id, dealt, on_each, resized, shards_of, shuffled
+from tests.support.waiting import until
 
 EVERY_ROW = list(range(ROWS))
 
@@ -131,6 +138,42 @@ def test_a_wait_for_the_other_ranks_ends_with_the_group_and_a_new_dealer_goes_on
 
 
 @pytest.mark.slow
+def test_the_watch_for_hangs_tells_a_wait_for_rows_from_a_collate_fn_that_is_stuck(cluster, tmp_path):
+    def held_back(batch):
+        while not (tmp_path / "go").exists():
+            threading.Event().wait(0.05)
+        return batch
+
+    def collate(batch):
+        is_collating.set()
+        may_go_on.wait()
+        return batch
+
+    def look():
+        threads = {
+            thread: [stacks.Frame(one.filename, "1", one.name) for one in reversed(traceback.extract_stack(frame))]
+            for thread, frame in sys._current_frames().items()
+        }
+        return stacks.with_stack(Look(Condition.ANSWERS), threads, training_thread)
+
+    is_collating = threading.Event()
+    may_go_on = threading.Event()
+    with dealt(ray.data.range(4).map_batches(held_back)) as desk, ThreadPoolExecutor(1) as thread:
+        (shard,) = shards_of(desk, 1)
+        training_thread = thread.submit(threading.get_ident).result()
+        batches = thread.submit(list, shard.iter_torch_batches(batch_size=4, collate_fn=collate))
+        try:
+            until(lambda: (seen := look()).place is Whereabouts.DATASET and "iter_threaded" in str(seen.frames))
+            (tmp_path / "go").touch()
+            until(is_collating.is_set)
+            until(lambda: look().place is Whereabouts.PROGRAM)
+        finally:
+            (tmp_path / "go").touch()
+            may_go_on.set()
+        assert len(batches.result()) == 1
+
+
+@pytest.mark.slow
 def test_generated_ids_outlast_maps_and_are_not_shown(cluster, tmp_path):
     for at, part in enumerate(np.array_split(np.arange(2 * ROWS), 3)):
         pq.write_table(pa.table({"n": part, "other": part}), tmp_path / f"{at}.parquet", row_group_size=20)
@@ -213,12 +256,29 @@ def test_a_set_up_that_cannot_be_exact_is_refused_before_anything_runs(cluster):
         (dataset, Own(), "Own.configure would not be used"),
         (dataset, by_id("row", generate_id_column=True), "needs a dataset that comes from read_parquet"),
         (dataset.with_column("row", monotonically_increasing_id()), by_id("row"), "another id at each execution"),
+        (dataset.random_sample(0.5), by_id(), "random_sample chooses them with no seed"),
+        (dataset.random_shuffle().limit(2), by_id(), "a limit after a shuffle chooses them with no seed"),
+        (dataset.randomize_block_order().limit(2), by_id(), "a limit after a shuffle"),
         ([1, 2], by_id(), "must be a Ray Dataset, not a list"),
     ]:
         with pytest.raises(CheckpointError, match=message):
             Feed.of("train", given, config)
     with pytest.raises(CheckpointError, match="no worker of a Ray Train"):
         ray_train.dataset_shard("train")
+
+
+def test_a_dataset_that_keeps_only_some_rows_is_made_to_keep_the_same(cluster, tmp_path):
+    def is_ordered(dataset):
+        return Feed.of("train", dataset, by_id()).options.preserve_order
+
+    pq.write_table(pa.table({"id": EVERY_ROW}), tmp_path / "0.parquet")
+    dataset = ray.data.read_parquet(tmp_path)
+    assert not is_ordered(dataset.random_sample(0.5, seed=0).random_shuffle())
+    assert is_ordered(dataset.limit(2).random_shuffle())
+    assert is_ordered(dataset.random_shuffle(seed=0).limit(2))
+    assert is_ordered(ray.data.read_parquet(tmp_path, shuffle=ray.data.FileShuffleConfig(seed=0)).limit(2))
+    with pytest.raises(CheckpointError, match="a limit after a shuffle"):
+        is_ordered(ray.data.read_parquet(tmp_path, shuffle="files").limit(2))
 
 
 def test_a_way_to_iterate_that_cannot_be_exact_is_refused(desk):

@@ -79,6 +79,24 @@ def test_a_worker_of_ray_train_is_told_what_to_add_and_reads_a_validation_set_as
     TorchTrainer(loop, datasets=datasets, dataset_config=DataConfig(["train"]), run_config=config).fit()
 
 
+@pytest.mark.slow
+@pytest.mark.soak
+def test_a_worker_of_ray_train_may_leave_out_only_a_shard_that_it_reads_whole(cluster, tmp_path):
+    def loop():
+        with ray_train.checkpointer({"count": 1}) as ckpt:
+            shard = ray_train.dataset_shard("train")
+            assert len(list(shard.iter_rows())) == 4
+            ckpt.save(1).wait()
+            next(iter(shard.iter_rows()))
+            for call in (ckpt.step, ckpt.save):
+                with pytest.raises(CheckpointError, match="'train' is in mid-epoch and not in the state"):
+                    call(2)
+
+    config = RunConfig(storage_path=str(tmp_path))
+    result = TorchTrainer(loop, datasets={"train": ray.data.range(4)}, dataset_config=by_id(), run_config=config).fit()
+    assert result.metrics["step"] == 1
+
+
 def group_on(folder, deaths, **options):
     task = functools.partial(Task, folder, deaths)
     schedule = Schedule(every_steps=100, memory_every_steps=1)
@@ -101,6 +119,25 @@ def test_a_group_sees_each_row_once_through_recoveries_and_resizes(cluster, tmp_
         assert group.call("seen") == [(1, [2] * ROWS)]
         assert group.call("total_of", ray.data.range(5)) == [10]
     until(lambda: set(actors("Dealer")) <= dealers)
+
+
+@pytest.mark.slow
+def test_a_group_refuses_at_its_first_step_to_train_on_a_shard_that_is_not_in_the_state(cluster, tmp_path):
+    class Forgetful(Task):
+        def setup(self, ctx):
+            return {"times": super().setup(ctx)["times"]}
+
+        def step(self, ctx):
+            assert ctx.step == 1
+            super().step(ctx)
+
+    task = functools.partial(Forgetful, tmp_path, set())
+    data = {"datasets": {"train": shuffled}, "dataset_config": by_id()}
+    with (
+        TrainerGroup(task, tmp_path / "run", workers=1, use_gpu=False, **data) as group,
+        pytest.raises(CheckpointError, match="not in the state"),
+    ):
+        group.train(until_step=3)
 
 
 @pytest.mark.gpu

@@ -96,6 +96,20 @@ def test_each_save_is_a_result_and_a_paused_trial_goes_on_from_the_last(trials):
     assert report_of(trial.url)["failures"] == []
 
 
+def test_a_trial_that_tune_stops_leaves_no_snapshot_in_memory(trials):
+    def function(config):
+        job = Climber(1)
+        with ray_train.checkpointer(job.state, schedule=Schedule(every_steps=100, memory_every_steps=1)) as ckpt:
+            for step in range(1, 100):
+                ckpt.step(step, job.step())
+                assert local.keepers(trial.url)
+                tune.report({"score": step})
+
+    trial, _ = trials
+    assert column(trial.run(2, function=function), "score") == [1, 2]
+    assert local.keepers(trial.url) == []
+
+
 @pytest.mark.parametrize("crashes_at", [2, 4])
 def test_a_commit_that_tune_has_missed_is_restored_and_reported(trials, crashes_at):
     trial, _ = trials

@@ -93,7 +93,7 @@ class Closer:
             if voter:
                 voter.join()
             is_asked_to_stop = bool(self._signal() or (voter and voter.wants_stop))
-            linger = should_linger(
+            linger = not self._hooks.is_dismissed and should_linger(
                 session,
                 cause,
                 self._saver.last,
