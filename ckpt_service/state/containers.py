@@ -33,7 +33,6 @@ class Members(Mapping[str, Any]):
         self._places: dict[str, list[tuple[str, Any]]] = {}  # each container's type, and the key in it
         for key, value in state.items():
             self._add(value, [("dict", key)])
-        self.engines: list[Any] = []
         if any(map(stands_for_engine, self._values.values())):
             self._add_engines()
         for key, value in self._values.items():
@@ -96,7 +95,6 @@ class Members(Mapping[str, Any]):
         for key, value in engine_members(self._values).items():
             self._values[key] = value
             self._places.setdefault(key, [("dict", key)])
-        self.engines = list(filter(is_engine, self._values.values()))
 
 
 def _refuse_stray(key: str, value: Any) -> None:

@@ -95,12 +95,13 @@ def plan_restore(
     has_tensors = {name[0] for name in saved.tensors}
     plan.raise_problems(any(key in has_tensors or tensors_in(members[key]) for key in keys))
 
-    engines = [members[key] for key in keys if is_engine(members[key])]
-    plan.finishers += [functools.partial(transient.relink, engine) for engine in members.engines]
+    engines = {key: value for key, value in members.items() if is_engine(value)}
+    plan.finishers += [functools.partial(transient.relink, engine) for engine in engines.values()]
 
     def prepare() -> None:
-        for engine in engines:
-            transient.release(engine)
+        for key in keys:
+            if key in engines:
+                transient.release(engines[key])
         for tree in trees:
             tree.reshard()
         # Those of the abandoned steps would be added to the next.

@@ -60,6 +60,11 @@ def stepper_of(engine: Any) -> Any:
     return optimizer
 
 
+def has_masters(engine: Any) -> bool:
+    """Whether it trains weights of its own, and not the module's."""
+    return wrapper_of(engine) is not None and stepper_of(engine) is not None
+
+
 def layers_of(value: Any, attribute: str) -> Iterator[Any]:
     """Yield an optimizer or a scheduler, and all that it is wrapped around."""
     while value is not None:
@@ -71,20 +76,20 @@ def layers_of(value: Any, attribute: str) -> Iterator[Any]:
 def refuse_stray(key: str, value: Any) -> None:
     """Raise if `value`, which is somewhere under a state key, is an engine, its optimizer or one of its parameters."""
     is_parameter = isinstance(value, Tensor) and any(hasattr(value, name) for name in _PARAMETER_FIELDS)
-    if is_parameter or is_engine(value) or is_wrapper(value) or _has_masters(value):
+    if is_parameter or is_engine(value) or is_wrapper(value) or _is_overwritten(value):
         raise CheckpointError(
             f"state[{key!r}] holds a DeepSpeed engine or a part of one, which cannot be restored like that: the engine "
             "would overwrite it at its next step. Give a Checkpointer the engine itself, as in {'model': engine}"
         )
 
 
-def _has_masters(value: Any) -> bool:
-    """Whether it is the module of an engine that has those. At stage 0 only the engine's hook on it shows that."""
+def _is_overwritten(value: Any) -> bool:
+    """Whether it is the module of an engine with masters. At stage 0 only the engine's hook on it shows that."""
     hooks = vars(value)["_forward_pre_hooks"].values() if isinstance(value, nn.Module) else ()
     for hook in hooks:
         if getattr(hook, "__module__", None) == "deepspeed.runtime.engine":
             engines = filter(is_engine, inspect.getclosurevars(hook).nonlocals.values())
-            if any(wrapper_of(engine) is not None and stepper_of(engine) is not None for engine in engines):
+            if any(map(has_masters, engines)):
                 return True
     return False
 

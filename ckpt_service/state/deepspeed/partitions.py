@@ -56,7 +56,7 @@ def master_groups(engine: Any) -> list[list[Tensor]]:
 def sources(engine: Any, parameters: list[Tensor]) -> list[Tensor]:
     """List the tensors that pieces are views of, besides the module's own."""
     found = [one.ds_tensor for one in parameters if hasattr(one, "ds_tensor")]
-    if kinds.wrapper_of(engine) is not None and kinds.stepper_of(engine) is not None:
+    if kinds.has_masters(engine):
         found += [master for group in master_groups(engine) for master in group]
     return found
 

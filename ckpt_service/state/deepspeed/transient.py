@@ -25,9 +25,9 @@ def release(engine: Any) -> None:
     engine._unmanaged_backward_count = 0
     if engine._is_gradient_accumulation_boundary is False:
         engine.set_gradient_accumulation_boundary(True)
-    wrapper = kinds.wrapper_of(engine)
-    if wrapper is None or kinds.stepper_of(engine) is None:
+    if not kinds.has_masters(engine):
         return
+    wrapper = kinds.wrapper_of(engine)
     wrapper.zero_grad()
     if is_a(wrapper, kinds.ZERO_3) and wrapper.offload_optimizer:
         wrapper.reset_cpu_buffers()
@@ -39,7 +39,7 @@ def relink(engine: Any) -> None:
     """Call it after a restore, which may have given the optimizer new tensors. `safe_get_*` read views of those."""
     wrapper = kinds.wrapper_of(engine)
     has_views = is_a(wrapper, kinds.ZERO_1_AND_2) or is_a(wrapper, kinds.ZERO_1_BF16)
-    if has_views and kinds.stepper_of(engine) is not None:
+    if has_views and kinds.has_masters(engine):
         wrapper._relink_hp_params_optimizer_state()
 
 
