@@ -18,7 +18,6 @@ if TYPE_CHECKING:
         Keep as Keep,
         Rollback as Rollback,
         Schedule as Schedule,
-        Source as Source,
         Staging as Staging,
     )
     from ckpt_service.rank.checkpointer import Checkpointer as Checkpointer, PendingSave as PendingSave
@@ -29,6 +28,7 @@ if TYPE_CHECKING:
         RunStatus as RunStatus,
         TrainResult as TrainResult,
     )
+    from ckpt_service.source import Source as Source
     from ckpt_service.state.parts import Parts as Parts
     from ckpt_service.state.per_rank import PerRank as PerRank
     from ckpt_service.state.sampler import ElasticSampler as ElasticSampler
@@ -42,9 +42,10 @@ _NAMES = {
     "following.follower": "follow",
     "following.version": "Version",
     "loading": "load",
-    "options": "Keep Rollback Schedule Source Staging",
+    "options": "Keep Rollback Schedule Staging",
     "rank.checkpointer": "Checkpointer PendingSave",
     "results": "CheckpointInfo Recovery Restored RunStatus TrainResult",
+    "source": "Source",
     "state.parts": "Parts",
     "state.per_rank": "PerRank",
     "state.sampler": "ElasticSampler",

@@ -5,7 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 from ckpt_service.interop.opening import with_saved
-from ckpt_service.options import SourceLike, as_source, chosen_step, state_keys
+from ckpt_service.options import chosen_step, state_keys
+from ckpt_service.source import SourceLike, as_source
 from ckpt_service.transfer.restore.whole import StateDictBuilder
 
 

@@ -1,22 +1,18 @@
 """The option records of the public interface, validated when built."""
 
 import numbers
-import os
 import signal
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field, fields, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, NamedTuple, TypeVar
 
-from ckpt_service.arrow_paths import as_url
 from ckpt_service.errors import CheckpointError
 from ckpt_service.format import Kind
-from ckpt_service.url_secrets import without_secrets
 
 MIN_HOST_BYTES = 256 << 10
 SIGNALS = signal.SIGTERM, signal.SIGUSR1
 
 Option = TypeVar("Option")
-Rename = Mapping[str, str] | Callable[[str], str]
 
 
 def whole_number(name: str, value: object, minimum: int) -> int:
@@ -108,7 +104,7 @@ def data_keys(skip_data: Iterable[str]) -> tuple[str, ...]:
     keys: tuple[Any, ...] = (skip_data,)
     if isinstance(skip_data, Iterable) and not isinstance(skip_data, str):
         keys = tuple(skip_data)
-    if not _are_strings(keys):
+    if not are_strings(keys):
         raise CheckpointError(f"skip_data must list state keys, such as ['loader'], not {skip_data!r:.60}")
     return tuple(sorted(set(keys)))
 
@@ -264,92 +260,5 @@ class Staging:
             whole_number("host_bytes", self.host_bytes, MIN_HOST_BYTES)
 
 
-@dataclass(frozen=True)
-class Source:
-    """Names a run or a checkpoint of any format, with the options for reading it.
-
-    Args:
-        path: Its path or fsspec URL.
-        only: The state keys to restore.
-        strict: If false, restore what matches, and list the rest in the notes.
-        start_step: The step to go on from, in place of the saved one.
-        keys: Where the checkpoint has each state key, as a dotted path, such as {"model": "state.net"}.
-        rename: A dict that replaces the starts of tensor names, or a function that maps a whole name.
-        param_names: The names of a saved optimizer's parameters, in the order in which it was given them. For several
-            optimizers, give a dict from their state keys to such lists.
-        trust_pickle: Let the code in a torch.save file run. Use it only for files that you trust.
-        storage_options: Options for fsspec, such as an endpoint and credentials.
-    """
-
-    path: str | os.PathLike[str]
-    _: KW_ONLY
-    only: Sequence[str] | None = None
-    strict: bool = True
-    start_step: int | None = None
-    keys: Mapping[str, str] | None = None
-    rename: Rename | None = None
-    param_names: Sequence[str] | Mapping[str, Sequence[str]] | None = None
-    trust_pickle: bool = False
-    storage_options: Mapping[str, Any] | None = field(default=None, repr=False)
-
-    def __post_init__(self) -> None:
-        if not isinstance(self.path, str | os.PathLike):
-            raise CheckpointError(f"a source must be a path or a URL, not {type(self.path).__name__}")
-        object.__setattr__(self, "only", state_keys(self.only))
-        if self.start_step is not None:
-            whole_number("start_step", self.start_step, 0)
-        self._copy_mapping("keys")
-        if not callable(self.rename):
-            self._copy_mapping("rename")
-        names = self.param_names
-        if isinstance(names, Mapping):
-            object.__setattr__(self, "param_names", {key: _names(item) for key, item in names.items()})
-        elif names is not None:
-            object.__setattr__(self, "param_names", _names(names))
-        flag("trust_pickle", self.trust_pickle)
-
-    def _copy_mapping(self, field: str) -> None:
-        value = getattr(self, field)
-        if value is None:
-            return
-        if not (isinstance(value, Mapping) and _are_strings([*value, *value.values()])):
-            raise CheckpointError(f"{field} must map strings to strings, not {value!r:.80}")
-        object.__setattr__(self, field, dict(value))
-
-    def __repr__(self) -> str:
-        given = {"path": without_secrets(os.fspath(self.path))}
-        given |= {item.name: getattr(self, item.name) for item in fields(self)[1:] if item.repr}
-        return f"Source({', '.join(f'{name}={value!r}' for name, value in given.items())})"
-
-    def overridden_by(self, outer: "Source") -> "Source":
-        """Return a copy in which the options that `outer` sets replace those of this one."""
-        plain = Source(outer.path)
-        given = {name: value for name, value in vars(outer).items() if value != getattr(plain, name)}
-        return replace(self, **given)
-
-
-def _are_strings(items: Iterable[object]) -> bool:
+def are_strings(items: Iterable[object]) -> bool:
     return all(isinstance(item, str) for item in items)
-
-
-def _names(names: Any) -> tuple[str, ...]:
-    """Flatten the names of parameters, which may come as a list for each group."""
-    if isinstance(names, list | tuple):
-        groups = [[item] if isinstance(item, str) else item for item in names]
-        if all(isinstance(group, list | tuple) and _are_strings(group) for group in groups):
-            return tuple(name for group in groups for name in group)
-    raise CheckpointError(f"param_names must list the names of parameters, not {names!r:.80}")
-
-
-SourceLike = str | os.PathLike[str] | Source
-
-
-def as_source(source: SourceLike) -> Source:
-    """Make a Source of a path, a URL or a Ray Train checkpoint."""
-    given: Any = source
-    if hasattr(given, "filesystem") and hasattr(given, "path"):
-        url, options = as_url(given.filesystem, given.path)
-        return Source(url, storage_options=options)
-    if isinstance(source, Source):
-        return source
-    return Source(source)

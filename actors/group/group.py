@@ -23,13 +23,14 @@ from ckpt_service.actors.runtime import liveness
 from ckpt_service.actors.runtime.transport import RayTransport
 from ckpt_service.errors import CheckpointError, as_checkpoint_error, is_failure
 from ckpt_service.format import Kind
-from ckpt_service.options import Source, SourceLike, as_source, data_keys, seconds, state_keys, whole_number
+from ckpt_service.options import data_keys, seconds, state_keys, whole_number
 from ckpt_service.protocol import Host, Settings, names
 from ckpt_service.protocol.coordinator.coordinator import Coordinator
 from ckpt_service.protocol.keeper.keeper import HEARTBEAT_S
 from ckpt_service.rank.control import signals
 from ckpt_service.rank.control.exits import ExitWatch, uncaught
 from ckpt_service.results import CheckpointInfo, Restored, RunStatus, TrainResult
+from ckpt_service.source import Source, SourceLike, as_source
 
 log = logging.getLogger("ckpt_service")
 

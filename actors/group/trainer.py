@@ -27,7 +27,7 @@ from ckpt_service.actors.runtime.liveness import end_without_head
 from ckpt_service.actors.runtime.transport import RayTransport
 from ckpt_service.errors import CheckpointError, ServiceError, as_checkpoint_error
 from ckpt_service.interop.skipped import require_data
-from ckpt_service.options import Source, as_metrics
+from ckpt_service.options import as_metrics
 from ckpt_service.protocol import P, Settings
 from ckpt_service.protocol.coordinator.coordinator import Coordinator
 from ckpt_service.protocol.messages.commands import Trouble
@@ -43,6 +43,7 @@ from ckpt_service.rank.hooks import Hooks, OwnSave
 from ckpt_service.rank.rank import Rank
 from ckpt_service.rank.saving.states import SaveState
 from ckpt_service.results import CheckpointInfo, Restored
+from ckpt_service.source import Source
 from ckpt_service.state import entries, random_states
 from ckpt_service.storage.run import Claim
 from ckpt_service.storage.stores import environment

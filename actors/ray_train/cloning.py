@@ -17,8 +17,8 @@ from ckpt_service.arrow_paths import as_url
 from ckpt_service.errors import CheckpointError, DamageError, MissingError
 from ckpt_service.format import Position
 from ckpt_service.format.envelope import parsing, unseal
-from ckpt_service.options import Source
 from ckpt_service.protocol import Settings
+from ckpt_service.source import Source
 from ckpt_service.storage.run import Attempt, Run, holds, pointers
 from ckpt_service.storage.stores import Folder
 

@@ -15,10 +15,11 @@ from ckpt_service.actors.runtime.transport import RayTransport
 from ckpt_service.actors.runtime.tune_session import TuneSession
 from ckpt_service.arrow_paths import ARROW_OPTION, as_url
 from ckpt_service.errors import CheckpointError
-from ckpt_service.options import Keep, SourceLike
+from ckpt_service.options import Keep
 from ckpt_service.protocol import Settings
 from ckpt_service.rank.checkpointer import Checkpointer
 from ckpt_service.rank.handle import RankHandle
+from ckpt_service.source import SourceLike
 from ckpt_service.state.entries import State
 from ckpt_service.storage.run import RUN_FOLDER
 

@@ -16,10 +16,10 @@ from ckpt_service.actors.ray_train.cloning import Given
 from ckpt_service.actors.runtime.tune_session import Metrics, TuneSession
 from ckpt_service.errors import CheckpointError
 from ckpt_service.format import Position
-from ckpt_service.options import Source
 from ckpt_service.rank.handle import RankHandle
 from ckpt_service.rank.hooks import Hooks, OwnSave
 from ckpt_service.results import CheckpointInfo, Restored
+from ckpt_service.source import Source
 from ckpt_service.state import random_states
 from ckpt_service.state.entries import State
 from ckpt_service.storage.run import Run, pointers, position_of

@@ -10,12 +10,13 @@ from ckpt_service.actors.runtime import discovery
 from ckpt_service.actors.runtime.relayed import RelayedTransport, default_transport, is_on_ray
 from ckpt_service.errors import GoneError, NoJobError, ServiceError
 from ckpt_service.format import Kind
-from ckpt_service.options import SourceLike, as_source, chosen_step, data_keys, seconds
+from ckpt_service.options import chosen_step, data_keys, seconds
 from ckpt_service.protocol import MARGIN_S, Cluster, Host, Method, P, Peer, T, Transport, names
 from ckpt_service.protocol.coordinator.coordinator import Coordinator
 from ckpt_service.protocol.messages.commands import Action
 from ckpt_service.protocol.network import answers
 from ckpt_service.results import CheckpointInfo, Restored, RunStatus
+from ckpt_service.source import SourceLike, as_source
 from ckpt_service.storage.stores import Location
 
 _STATUS_S = 15.0

@@ -9,7 +9,8 @@ import click
 
 from ckpt_service.errors import CheckpointError
 from ckpt_service.format import MANIFEST
-from ckpt_service.options import Source, Step, chosen_step
+from ckpt_service.options import Step, chosen_step
+from ckpt_service.source import Source
 from ckpt_service.storage.run import Candidate, from_source
 from ckpt_service.storage.stores import Folder, Location
 

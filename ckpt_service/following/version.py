@@ -14,8 +14,9 @@ from ckpt_service.following.leases import Lease
 from ckpt_service.format import Entry, Name, Region, Saved
 from ckpt_service.interop.matching.renamed import as_asked
 from ckpt_service.interop.matching.state_dicts import for_state, with_models
-from ckpt_service.options import Source, chosen_buffers
+from ckpt_service.options import chosen_buffers
 from ckpt_service.rank.connections.mailbox import ALONE, Group, on_all_ranks
+from ckpt_service.source import Source
 from ckpt_service.state.casts import require_fit
 from ckpt_service.state.containers import Members
 from ckpt_service.state.deepspeed.kinds import is_partitioned

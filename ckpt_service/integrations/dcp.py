@@ -27,11 +27,12 @@ from ckpt_service.errors import CheckpointError, as_checkpoint_error
 from ckpt_service.integrations import plugin
 from ckpt_service.interop.formats.dcp import METADATA
 from ckpt_service.interop.matching.flat import StateDictFiller
-from ckpt_service.options import Keep, Schedule, Source, SourceLike, as_source
+from ckpt_service.options import Keep, Schedule
 from ckpt_service.rank.connections.mailbox import ALONE, Group, group_size, on_all_ranks
 from ckpt_service.rank.handle import RankHandle
 from ckpt_service.rank.saving.save_job import SaveJob
 from ckpt_service.rank.saving.states import Notice, SaveState
+from ckpt_service.source import Source, SourceLike, as_source
 from ckpt_service.state.deepspeed.kinds import refuse_stray
 from ckpt_service.state.merged import Merged, places
 from ckpt_service.storage.run import Run, drop_in

@@ -11,7 +11,8 @@ from ckpt_service.interop.formats.detect import read_foreign
 from ckpt_service.interop.matching.binding import bind
 from ckpt_service.interop.matching.renamed import as_asked
 from ckpt_service.interop.matching.state_dicts import for_state
-from ckpt_service.options import Source, Step
+from ckpt_service.options import Step
+from ckpt_service.source import Source
 from ckpt_service.state.containers import Members, State
 from ckpt_service.storage.run import Candidate
 from ckpt_service.storage.run.checkpoint import Checkpoint

@@ -9,7 +9,7 @@ from typing import Any, Self
 from torch.distributed import ProcessGroup
 
 from ckpt_service.errors import CheckpointError, as_checkpoint_error, is_failure
-from ckpt_service.options import SIGNALS, Keep, Rollback, Schedule, SourceLike, Staging, seconds
+from ckpt_service.options import SIGNALS, Keep, Rollback, Schedule, Staging, seconds
 from ckpt_service.protocol import Settings, Transport
 from ckpt_service.protocol.in_process import InProcessTransport
 from ckpt_service.rank.connections.mailbox import group_size
@@ -18,6 +18,7 @@ from ckpt_service.rank.saving.save_job import SaveJob
 from ckpt_service.rank.saving.saver import Saver
 from ckpt_service.rank.saving.states import Notice, SaveState
 from ckpt_service.results import CheckpointInfo, Restored
+from ckpt_service.source import SourceLike
 from ckpt_service.state.entries import State
 
 log = logging.getLogger("ckpt_service")

@@ -4,7 +4,6 @@ from collections.abc import Iterable
 from typing import Any, Self
 
 from ckpt_service.format import Origin
-from ckpt_service.options import SourceLike
 from ckpt_service.protocol import Settings, Transport
 from ckpt_service.protocol.coordinator.coordinator import Coordinator
 from ckpt_service.rank.checkpointer import Checkpointer, JoinedCheckpointer
@@ -14,6 +13,7 @@ from ckpt_service.rank.hooks import Hooks
 from ckpt_service.rank.rank import Metrics, Rank
 from ckpt_service.rank.saving.save_job import SaveJob
 from ckpt_service.results import CheckpointInfo, Restored
+from ckpt_service.source import SourceLike
 from ckpt_service.state.entries import State
 from ckpt_service.storage.stores import Location
 

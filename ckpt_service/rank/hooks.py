@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from ckpt_service.format import Saved
 from ckpt_service.format.manifest import Baseline
-from ckpt_service.options import Source
 from ckpt_service.results import CheckpointInfo, Restored
+from ckpt_service.source import Source
 from ckpt_service.storage.run.heads import Skip
 
 

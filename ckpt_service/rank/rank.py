@@ -9,16 +9,7 @@ from typing import Any, Self
 from ckpt_service.errors import CheckpointError, as_checkpoint_error
 from ckpt_service.format import Kind
 from ckpt_service.interop.skipped import require_data, require_recordable
-from ckpt_service.options import (
-    Schedule,
-    Source,
-    SourceLike,
-    as_source,
-    chosen_step,
-    data_keys,
-    state_keys,
-    whole_number,
-)
+from ckpt_service.options import Schedule, chosen_step, data_keys, state_keys, whole_number
 from ckpt_service.protocol import Settings, Transport
 from ckpt_service.protocol.lifecycle import StateMachine
 from ckpt_service.protocol.messages.commands import Action
@@ -44,6 +35,7 @@ from ckpt_service.rank.saving.scheduler import Scheduler
 from ckpt_service.rank.saving.scores import Scores
 from ckpt_service.rank.states import TRANSITIONS, RankState
 from ckpt_service.results import Restored
+from ckpt_service.source import Source, SourceLike, as_source
 from ckpt_service.state import random_states
 from ckpt_service.state.containers import Members
 from ckpt_service.state.entries import State

@@ -7,7 +7,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from ckpt_service.errors import CheckpointError
-from ckpt_service.options import Rename
+from ckpt_service.source import Rename
 
 
 class Component(NamedTuple):

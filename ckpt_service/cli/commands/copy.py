@@ -6,9 +6,10 @@ import click
 
 from ckpt_service.cli.output import byte_bar, json_option, print_result
 from ckpt_service.cli.source_options import our_folder, step_option
-from ckpt_service.options import Source, Step
+from ckpt_service.options import Step
 from ckpt_service.report.words import size
 from ckpt_service.results import CheckpointInfo
+from ckpt_service.source import Source
 from ckpt_service.storage.run import Candidate
 from ckpt_service.storage.run.checkpoint import Checkpoint
 from ckpt_service.storage.run.copying import copy_checkpoint

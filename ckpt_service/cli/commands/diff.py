@@ -9,8 +9,8 @@ import click
 from ckpt_service.cli.output import byte_bar, json_option, print_json, say
 from ckpt_service.cli.source_options import parsed_step, source_options
 from ckpt_service.errors import CheckpointError
-from ckpt_service.options import Source
 from ckpt_service.report.words import counted, printable
+from ckpt_service.source import Source
 from ckpt_service.storage.run.reading import reading
 
 _SHOWN = 200

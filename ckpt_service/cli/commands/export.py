@@ -8,7 +8,8 @@ import click
 from ckpt_service.cli.output import byte_bar, json_option, print_result
 from ckpt_service.cli.source_options import source_options, step_option
 from ckpt_service.format import Saved
-from ckpt_service.options import Source, Step
+from ckpt_service.options import Step
+from ckpt_service.source import Source
 from ckpt_service.storage.stores import Location
 
 

@@ -7,8 +7,8 @@ import click
 
 from ckpt_service.cli.output import byte_bar, json_option, print_result
 from ckpt_service.cli.source_options import source_options
-from ckpt_service.options import Source
 from ckpt_service.report.words import size
+from ckpt_service.source import Source
 from ckpt_service.storage.stores import Location
 
 

@@ -11,10 +11,11 @@ from ckpt_service.cli.commands.remote import client, timeout_option
 from ckpt_service.cli.output import json_option, print_result
 from ckpt_service.cli.source_options import source_options, step_option
 from ckpt_service.errors import CheckpointError, NoJobError, abbreviate
-from ckpt_service.options import Source, Step, data_keys
+from ckpt_service.options import Step, data_keys
 from ckpt_service.protocol.coordinator.reporting.recorder import WRITE_EVERY_S
 from ckpt_service.report.words import printable
 from ckpt_service.results import Restored
+from ckpt_service.source import Source
 from ckpt_service.storage.run import Attempt, Run
 from ckpt_service.storage.run.record import read_record
 from ckpt_service.storage.run.rewinding import rewind

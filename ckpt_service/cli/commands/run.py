@@ -11,8 +11,9 @@ import click
 from ckpt_service.cli.output import format_metrics, json_option, print_result, step_bar
 from ckpt_service.cli.source_options import pairs, source_options
 from ckpt_service.cli.tasks import find_task
-from ckpt_service.options import Keep, Schedule, Source
+from ckpt_service.options import Keep, Schedule
 from ckpt_service.report.words import printable
+from ckpt_service.source import Source
 
 
 def _amounts(context: click.Context, option: click.Parameter, items: tuple[str, ...]) -> dict[str, float]:

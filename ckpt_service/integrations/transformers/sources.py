@@ -12,7 +12,7 @@ from ckpt_service.errors import CheckpointError
 from ckpt_service.format import Saved
 from ckpt_service.integrations.transformers.state import RECORDS, only_a_model
 from ckpt_service.interop.opening import with_saved
-from ckpt_service.options import Source
+from ckpt_service.source import Source
 from ckpt_service.state.values import codec
 from ckpt_service.storage.run import list_checkpoints
 

@@ -10,7 +10,7 @@ from ckpt_service.interop.convert.folders import Planned, TensorFile, has_file
 from ckpt_service.interop.convert.weights import EMBEDDING_MODULES, Weights
 from ckpt_service.interop.matching.adapters import adapters_in, file_names
 from ckpt_service.interop.matching.foreign import Foreign
-from ckpt_service.options import Rename
+from ckpt_service.source import Rename
 from ckpt_service.state.parts import renamed
 from ckpt_service.state.pretrained.adapters import ADAPTER_CONFIG, PEFT_PREFIX
 from ckpt_service.state.pretrained.card import Adapter, Library

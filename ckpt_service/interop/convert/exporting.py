@@ -11,8 +11,8 @@ from ckpt_service.interop.convert.adapter_files import has_adapter, plan_adapter
 from ckpt_service.interop.convert.destination import Destination
 from ckpt_service.interop.convert.weights import choose
 from ckpt_service.interop.convert.whole_model import plan_model
-from ckpt_service.options import Source
 from ckpt_service.progress import OnProgress
+from ckpt_service.source import Source
 from ckpt_service.storage.stores import Location
 from ckpt_service.transfer.restore.whole import StateDictBuilder
 

@@ -9,12 +9,12 @@ from ckpt_service.format.part import piece_key
 from ckpt_service.format.saved import Saved, chosen_keys
 from ckpt_service.interop.convert.streaming import Wanted, aligned, fill
 from ckpt_service.interop.matching.foreign import Foreign
-from ckpt_service.options import Source
 from ckpt_service.progress import OnProgress
 from ckpt_service.protocol.coordinator.saving.planner import make_plan
 from ckpt_service.protocol.coordinator.saving.tier_save import assemble
 from ckpt_service.protocol.messages.saving import RankInventory, Receipt, SaveRequest, ValueListing
 from ckpt_service.results import CheckpointInfo
+from ckpt_service.source import Source
 from ckpt_service.state.pieces import dtype_named
 from ckpt_service.storage.run import Attempt, Run, Writer, choice
 from ckpt_service.storage.run.copying import write_rank

@@ -20,7 +20,7 @@ from ckpt_service.interop.matching.foreign import Foreign
 from ckpt_service.interop.matching.naming import new_names
 from ckpt_service.interop.matching.pairing import Evidence, pair
 from ckpt_service.interop.matching.rules import Rules
-from ckpt_service.options import Source
+from ckpt_service.source import Source
 from ckpt_service.state.data import accessors
 from ckpt_service.state.entries import entry_of
 from ckpt_service.state.optimizers.owners import Owners, Parameter, parameter_of

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Collection
 
 from ckpt_service.errors import CheckpointError
-from ckpt_service.options import Rename
+from ckpt_service.source import Rename
 from ckpt_service.state.modules.tree import without_wrappers
 from ckpt_service.state.parts import renamed
 

@@ -10,7 +10,7 @@ from ckpt_service.format.envelope import parsing
 from ckpt_service.format.saved import Saved, StoredPiece, chosen_keys, is_under
 from ckpt_service.interop.matching.naming import new_names
 from ckpt_service.interop.matching.state_dicts import DICTS
-from ckpt_service.options import Source
+from ckpt_service.source import Source
 from ckpt_service.state.modules.tensors import stored_names
 from ckpt_service.state.optimizers.owners import Owners
 from ckpt_service.state.parts import is_module

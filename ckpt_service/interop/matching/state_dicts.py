@@ -14,7 +14,7 @@ from ckpt_service.interop.formats.lazy import Chunk, Contents, LazyTensor
 from ckpt_service.interop.matching.binding import bind
 from ckpt_service.interop.matching.finding import Finder
 from ckpt_service.interop.matching.foreign import Foreign
-from ckpt_service.options import Source
+from ckpt_service.source import Source
 from ckpt_service.state.entries import entry_of
 from ckpt_service.state.merged import union_of
 from ckpt_service.state.pieces import dtype_named

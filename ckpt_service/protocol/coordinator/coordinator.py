@@ -12,7 +12,7 @@ from typing import Any
 
 from ckpt_service.errors import CheckpointError, DamageError, MissingError, ServiceError, SpoiledError
 from ckpt_service.format import Kind, Name, Position
-from ckpt_service.options import Source, Step
+from ckpt_service.options import Step
 from ckpt_service.protocol import Patience, Service, Settings, Tasks, Transport, is_set_within, now
 from ckpt_service.protocol.coordinator.barriers import common_error
 from ckpt_service.protocol.coordinator.control.alarms import Alarms
@@ -51,6 +51,7 @@ from ckpt_service.protocol.messages.job import (
 from ckpt_service.protocol.messages.restoring import Phase, PhaseReport, RestoreRequest, Verdict
 from ckpt_service.protocol.messages.saving import Offer, Receipt, Ruling, SaveJoin, SaveRequest, Ticket, Tier
 from ckpt_service.results import CheckpointInfo, Hang, Recovery, Restored, RunStatus
+from ckpt_service.source import Source
 from ckpt_service.storage.run import Attempt, Candidate, Run, Snapshot, Standings, pointers
 from ckpt_service.storage.run.record import Culprit, Ending
 

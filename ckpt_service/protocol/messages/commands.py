@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 from ckpt_service.errors import CheckpointError
 from ckpt_service.format import Kind
-from ckpt_service.options import Source, Step
+from ckpt_service.options import Step
 from ckpt_service.results import CheckpointInfo
+from ckpt_service.source import Source
 
 
 class Action(Enum):

@@ -9,9 +9,10 @@ from typing import NamedTuple
 from ckpt_service.errors import CheckpointError
 from ckpt_service.format import Manifest
 from ckpt_service.format.envelope import pack, unpack
-from ckpt_service.options import Source, Step
+from ckpt_service.options import Step
 from ckpt_service.protocol.messages.commands import Trouble
 from ckpt_service.protocol.messages.job import LineageState
+from ckpt_service.source import Source
 from ckpt_service.storage.run import Candidate
 from ckpt_service.storage.stores import Location
 

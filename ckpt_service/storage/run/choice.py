@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 from ckpt_service.errors import CheckpointError, abbreviate
 from ckpt_service.format import MANIFEST, Manifest
-from ckpt_service.options import Best, Source, Step
+from ckpt_service.options import Best, Step
 from ckpt_service.results import CheckpointInfo
+from ckpt_service.source import Source
 from ckpt_service.storage.run import pointers
 from ckpt_service.storage.run.drop_in import STOCK_METADATA, has_newer_stock
 from ckpt_service.storage.run.heads import Skip

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from ckpt_service.errors import CheckpointError, DamageError, StorageError
 from ckpt_service.format import Attempt, Position
 from ckpt_service.format.envelope import MAX_RECORD_BYTES, natural, parsing, seal, unseal
-from ckpt_service.options import Source
+from ckpt_service.source import Source
 from ckpt_service.storage.stores import Folder
 
 _NAME = re.compile(r"([0-9]{6,18})-([0-9]{6,18})(\.copy)?")

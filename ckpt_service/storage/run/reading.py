@@ -6,7 +6,8 @@ from contextlib import contextmanager, suppress
 from typing import TypeVar
 
 from ckpt_service.errors import CheckpointError, DamageError, DivergedError, RemovedError, divergence
-from ckpt_service.options import Source, Step
+from ckpt_service.options import Step
+from ckpt_service.source import Source
 from ckpt_service.storage.run import holds
 from ckpt_service.storage.run.choice import Candidate, from_source
 from ckpt_service.storage.run.run import place_of

@@ -19,7 +19,7 @@ from ckpt_service.errors import CheckpointError, DamageError, MissingError
 from ckpt_service.format import MANIFEST, Attempt, Manifest, Position
 from ckpt_service.format.index import INDEX
 from ckpt_service.format.manifest import Base
-from ckpt_service.options import Source
+from ckpt_service.source import Source
 from ckpt_service.storage.run.heads import Heads
 from ckpt_service.storage.stores import Folder
 

@@ -19,7 +19,7 @@ from ckpt_service.errors import (
     UnshardableError,
 )
 from ckpt_service.format import Kind, Origin, Position
-from ckpt_service.options import Source, Step
+from ckpt_service.options import Step
 from ckpt_service.protocol import Settings, T, Tasks, now
 from ckpt_service.protocol.coordinator.generation import Generation
 from ckpt_service.protocol.coordinator.reporting.journal import Journal
@@ -27,6 +27,7 @@ from ckpt_service.protocol.coordinator.saving.saves import Saves
 from ckpt_service.protocol.messages.commands import Action, Command
 from ckpt_service.protocol.messages.saving import SaveRequest, Tier
 from ckpt_service.results import CheckpointInfo, Restored
+from ckpt_service.source import Source
 from ckpt_service.storage.run import position_of
 from ckpt_service.storage.run.record import Ending
 
