@@ -31,6 +31,7 @@ from ckpt_service.format.manifest import MANIFEST, Kind, Manifest, Position
 from ckpt_service.format.part import RankPart, part_name, piece_key
 from ckpt_service.memory.arena import BUFFER_BYTES
 from ckpt_service.protocol.messages.saving import RankInventory, Receipt, SaveRequest
+from ckpt_service.source import Source
 from ckpt_service.state.describer import Describer
 from ckpt_service.storage.run.checkpoint import Checkpoint
 from ckpt_service.storage.run.run import Attempt, Run
@@ -101,9 +102,8 @@ def plan_restore(path, ranks, tensors, shape):
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before = psutil.Process().memory_info().rss
     began = time.perf_counter()
-    InPlaceRestore(Checkpoint(Location.of(path).open(), ranks // 2, ranks), state, None, True, ranks // 2, ranks).check(
-        {}
-    )
+    checkpoint = Checkpoint(Location.of(path).open(), ranks // 2, ranks)
+    InPlaceRestore(checkpoint, state, Source(path), ranks // 2, ranks).check({})
     seconds = time.perf_counter() - began
     status = Path("/proc/self/status").read_text()
     return seconds, int(status.partition("VmHWM:")[2].split()[0]) * 1024 - before

@@ -32,7 +32,8 @@ if TYPE_CHECKING:
     from ckpt_service.state.parts import Parts as Parts
     from ckpt_service.state.per_rank import PerRank as PerRank
     from ckpt_service.state.sampler import ElasticSampler as ElasticSampler
-    from ckpt_service.storage.run.standing import list_checkpoints as list_checkpoints
+    from ckpt_service.storage.run.listing import list_checkpoints as list_checkpoints
+    from ckpt_service.storage.run.pinning import pin as pin, unpin as unpin
 
 _NAMES = {
     "actors.group.group": "TrainerGroup",
@@ -49,7 +50,8 @@ _NAMES = {
     "state.parts": "Parts",
     "state.per_rank": "PerRank",
     "state.sampler": "ElasticSampler",
-    "storage.run.standing": "list_checkpoints",
+    "storage.run.listing": "list_checkpoints",
+    "storage.run.pinning": "pin unpin",
 }
 _MODULES = {name: module for module, names in _NAMES.items() for name in names.split()}
 __all__ = sorted(_MODULES)

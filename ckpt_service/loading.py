@@ -18,6 +18,7 @@ def load(
     storage_options: Mapping[str, Any] | None = None,
     metric: str | None = None,
     mode: str | None = None,
+    average: int | None = None,
 ) -> dict[str, Any]:
     """Read a checkpoint whole into CPU memory. This needs no process group and no Ray.
 
@@ -31,11 +32,14 @@ def load(
         storage_options: Options for fsspec, such as an endpoint and credentials.
         metric: The metric for `step="best"`. By default it is the one in the saving job's `Keep`.
         mode: "min" if the lowest value of that metric is best, or "max" if the highest is.
+        average: Give the mean of the floating weights in this many good checkpoints, which lead to the chosen one.
     """
     source = as_source(source)
     source = replace(
         source, only=state_keys(only) or source.only, storage_options=source.storage_options or storage_options
     )
+    if average is not None:
+        source = replace(source, average=average)
     return with_saved(
         source, chosen_step(step, metric, mode), lambda saved, found: StateDictBuilder(saved).load(found.only)
     )

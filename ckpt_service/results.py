@@ -19,6 +19,10 @@ class CheckpointInfo:
         base_bytes: How many bytes it takes from that base.
         diverged: The first few tensors that hold NaN or an infinity, and should not. It is normally empty.
         damaged: Whether a read of it, or of its base, has failed a check.
+        parent: What its run has started from, if that is another run's checkpoint or another tool's.
+        pin: The reason for which it is pinned, which may be empty. It is None if it is not pinned.
+        left_behind: Whether a restore has taken the run to a state that does not follow from it. Only
+            `list_checkpoints` fills in this and `pin`.
     """
 
     step: int
@@ -32,6 +36,9 @@ class CheckpointInfo:
     base_bytes: int = 0
     diverged: list[str] = field(default_factory=list)
     damaged: bool = False
+    parent: str | None = None
+    pin: str | None = field(default=None, compare=False)
+    left_behind: bool = field(default=False, compare=False)
 
     @property
     def is_good(self) -> bool:

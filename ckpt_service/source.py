@@ -7,8 +7,10 @@ from typing import Any
 
 from ckpt_service.arrow_paths import as_url
 from ckpt_service.errors import CheckpointError
-from ckpt_service.options import are_strings, flag, state_keys, whole_number
+from ckpt_service.options import Best, Step, are_strings, chosen_step, flag, state_keys, whole_number
 from ckpt_service.url_secrets import without_secrets
+
+MAX_AVERAGED = 256
 
 Rename = Mapping[str, str] | Callable[[str], str]
 
@@ -19,6 +21,13 @@ class Source:
 
     Args:
         path: Its path or fsspec URL.
+        step: Take the run's checkpoint of this step instead of the latest, or with "best" its best one.
+        average: Take the mean of the floating weights in this many good checkpoints, up to 256. They are those that
+            lead to the chosen one, from which all else comes.
+        resize: Give a tensor of another size the saved values where the two overlap. It keeps its own elsewhere, and
+            its moments start at zero there.
+        hyperparameters: With "live", optimizers keep their own settings, such as the learning rate, and schedulers are
+            not restored. Otherwise the saved ones are taken, with a note if the rate differs, unless this is "saved".
         only: The state keys to restore.
         strict: If false, restore what matches, and list the rest in the notes.
         start_step: The step to go on from, in place of the saved one.
@@ -32,6 +41,10 @@ class Source:
 
     path: str | os.PathLike[str]
     _: KW_ONLY
+    step: int | str | None = None
+    average: int | None = None
+    resize: bool = False
+    hyperparameters: str | None = None
     only: Sequence[str] | None = None
     strict: bool = True
     start_step: int | None = None
@@ -44,6 +57,14 @@ class Source:
     def __post_init__(self) -> None:
         if not isinstance(self.path, str | os.PathLike):
             raise CheckpointError(f"a source must be a path or a URL, not {type(self.path).__name__}")
+        chosen_step(self.step)
+        if self.average is not None:
+            object.__setattr__(self, "average", whole_number("average", self.average, 1))
+        if (self.average or 1) > MAX_AVERAGED:
+            raise CheckpointError(f"an average takes up to {MAX_AVERAGED} checkpoints, not {self.average}")
+        flag("resize", self.resize)
+        if not isinstance(self.hyperparameters, str | None) or self.hyperparameters not in (None, "saved", "live"):
+            raise CheckpointError(f"hyperparameters must be 'saved' or 'live', not {self.hyperparameters!r:.60}")
         object.__setattr__(self, "only", state_keys(self.only))
         if self.start_step is not None:
             whole_number("start_step", self.start_step, 0)
@@ -75,6 +96,22 @@ class Source:
         plain = Source(outer.path)
         given = {name: value for name, value in vars(outer).items() if value != getattr(plain, name)}
         return replace(self, **given)
+
+
+def step_of(source: Source, step: Step) -> Step:
+    """Give the step that a source names, or else the one that was given beside it."""
+    own = chosen_step(source.step)
+    if step is None:
+        return own
+    if own not in (None, step) and not (isinstance(own, Best) and isinstance(step, Best)):
+        raise CheckpointError(f"the source has step={source.step!r} already: give the step once")
+    return step
+
+
+def makes_new_state(source: Source) -> bool:
+    """Whether its options may give a state that no checkpoint holds."""
+    is_changed = (source.average or 1) > 1 or source.resize or source.hyperparameters == "live"
+    return is_changed or source.start_step is not None
 
 
 def _names(names: Any) -> tuple[str, ...]:

@@ -62,7 +62,7 @@ class TuneReporter(Hooks):
         self._epoch = self._run.newest_epoch()
         self._session.intercept(self._on_loops_report, self._on_return)
         if given and cloning.must_take(given, self._run, self._hyperparameters):
-            self._source = Source(given.url)
+            self._source = Source(given.url, hyperparameters="saved")  # `on_restore` gives it its own
             self._seen = Position(self._epoch, 0)
         else:
             self._seen = cloning.last_known(given, self._run)

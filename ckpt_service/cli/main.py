@@ -10,6 +10,7 @@ from ckpt_service.cli.commands.diff import diff
 from ckpt_service.cli.commands.export import export
 from ckpt_service.cli.commands.import_ import import_
 from ckpt_service.cli.commands.ls import ls
+from ckpt_service.cli.commands.pin import pin, unpin
 from ckpt_service.cli.commands.prune import prune
 from ckpt_service.cli.commands.remote import save, stop
 from ckpt_service.cli.commands.report import report
@@ -21,6 +22,9 @@ from ckpt_service.cli.commands.verify import verify
 from ckpt_service.cli.output import show_log
 from ckpt_service.errors import CheckpointError
 from ckpt_service.report.words import printable
+
+_OF_STORAGE = [ls, show, verify, diff, report, pin, unpin, prune, copy, import_, export]
+_OF_JOBS = [run, demo, status, save, restore, stop]
 
 
 class _Commands(click.Group):
@@ -35,7 +39,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[run, demo, ls, show, verify, diff, report, prune, copy, import_, export, status, save, restore, stop],
+    commands=[*_OF_STORAGE, *_OF_JOBS],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="ckpt-service")

@@ -127,6 +127,7 @@ class Manifest:
     origin: Origin | None = None  # formats 1 and 2 do not say
     replaces: int | None = None  # the checksum of the metadata that DCP itself had left in the run's folder
     baseline: Baseline | None = None
+    parent: str | None = None  # the URL of what its lineage has started from, outside its run
 
     @property
     def attempt(self) -> Attempt:
@@ -164,6 +165,7 @@ class Manifest:
                 origin=_optional(body, "origin", Origin),
                 replaces=_optional(body, "replaces", int),
                 baseline=_optional(body, "baseline", _decode_baseline),
+                parent=_optional(body, "parent", str),
             )
 
     def info(self, path: str) -> CheckpointInfo:
@@ -183,6 +185,7 @@ class Manifest:
             base=base,
             base_bytes=base_bytes,
             diverged=list(self.diverged),
+            parent=self.parent,
         )
 
 

@@ -48,6 +48,10 @@ class Slab(NamedTuple):
     offset: int
     strides: Shape
 
+    def offset_of(self, box: Region) -> int:
+        """Give where the first element of a box inside it lies."""
+        return self.offset + dot(box.starts, self.strides) - dot(self.box.starts, self.strides)
+
 
 def dense_strides(shape: Shape, order: Shape = ()) -> Shape:
     """The strides of a tensor with no gaps, whose dimensions lie in `order` from the outermost."""

@@ -369,6 +369,11 @@ def _source(checkpoint_id: SourceLike | None, storage: Any, kinds: tuple[type, .
     options = getattr(getattr(getattr(storage, "fs", None), "fs", None), "storage_options", None)
     if options and not isinstance(path, Source):
         return Source(path, storage_options=options)
+    if isinstance(path, Source) and (path.average or path.resize or path.hyperparameters):
+        raise CheckpointError(
+            "DCP's functions take a checkpoint as it is. For average, resize or hyperparameters, give the Source to "
+            "a Checkpointer or to ckpt_service.load"
+        )
     return as_source(path)
 
 

@@ -12,7 +12,7 @@ from ckpt_service.integrations.structure import Structure
 from ckpt_service.options import Rollback
 from ckpt_service.rank.handle import RankHandle
 from ckpt_service.state.entries import State
-from ckpt_service.storage.run.heads import Skip
+from ckpt_service.storage.run import Candidate
 
 DATA = "data"
 
@@ -38,17 +38,20 @@ class LoopHooks(PluginHooks):
     ) -> None:
         self._locate = locate
         self.data: dict[str, Any] | None = None  # release 0.2.0 had the place among its other records
+        self.has_new_schedule = False  # the last restore has left the schedulers as they were
         state[DATA] = loop_state(locate, self._on_data)
         super().__init__(state, {**optional, DATA: ""}, structure)
 
     @contextmanager
-    def planning(self, saved: Saved, rank: int, undo: ExitStack, skip: Skip | None) -> Iterator[None]:
+    def planning(self, saved: Saved, rank: int, undo: ExitStack, candidate: Candidate) -> Iterator[None]:
         self.data = None
+        self.has_new_schedule = candidate.source.hyperparameters == "live"
+        skip = candidate.skip
         if skip:
             _require_only_data(skip.keys)
         if skip and skip.place is None:
             self.data = copy.deepcopy(self._locate())
-        with super().planning(saved, rank, undo, skip):
+        with super().planning(saved, rank, undo, candidate):
             yield
 
     def undo_changes(

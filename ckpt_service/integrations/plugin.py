@@ -19,7 +19,7 @@ from ckpt_service.rank.hooks import Hooks
 from ckpt_service.state.entries import State
 from ckpt_service.state.per_rank import PerRank
 from ckpt_service.state.values import codec
-from ckpt_service.storage.run.heads import Skip
+from ckpt_service.storage.run import Candidate
 
 log = logging.getLogger("ckpt_service")
 
@@ -56,7 +56,7 @@ class PluginHooks(Hooks):
             self._warnings[_STRUCTURE] = ""
 
     @contextmanager
-    def planning(self, saved: Saved, rank: int, undo: ExitStack, skip: Skip | None) -> Iterator[None]:
+    def planning(self, saved: Saved, rank: int, undo: ExitStack, candidate: Candidate) -> Iterator[None]:
         if self._structure and saved.entries.get(_STRUCTURE) is Entry.PER_RANK:
             saved_rank = rank if rank < saved.world_size else 0
             (data,) = saved.rank_values((_STRUCTURE,), [saved_rank])

@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from ckpt_service.format import MANIFEST, Saved
 from ckpt_service.format.envelope import parsing
+from ckpt_service.interop.averaged import Averaged
 from ckpt_service.interop.formats.detect import read_foreign
 from ckpt_service.interop.matching.binding import bind
 from ckpt_service.interop.matching.renamed import as_asked
@@ -40,13 +41,25 @@ def open_saved(
     if state is not None:
         members = Members(state)
     if candidate.is_ours or MANIFEST in folder.names():
-        saved = as_asked(Checkpoint(folder, rank, world_size), source, members)
+        saved = open_ours(candidate, folder, rank, world_size, members)
         if members is None:
             return saved
         return for_state(saved, source, members)
     contents = read_foreign(folder, source.trust_pickle)
     with parsing(folder.url):
         return bind(contents, folder.url, source, members, optimizers)
+
+
+def open_ours(
+    candidate: Candidate, folder: Folder, rank: int, world_size: int, members: Members | None = None
+) -> Saved:
+    """Open the checkpoint in `folder` under the names that its source asks for, or the average that ends with it."""
+    source = candidate.source
+    folders = [*(location.open(is_known=True) for location in candidate.earlier), folder]
+    *earlier, newest = (as_asked(Checkpoint(one, rank, world_size), source, members) for one in folders)
+    if not earlier:
+        return newest
+    return Averaged([*earlier, newest], source.only)
 
 
 def with_saved(source: Source, step: Step, use: Callable[[Saved, Source], T], *, optimizers: bool = True) -> T:

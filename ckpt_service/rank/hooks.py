@@ -7,7 +7,7 @@ from ckpt_service.format import Saved
 from ckpt_service.format.manifest import Baseline
 from ckpt_service.results import CheckpointInfo, Restored
 from ckpt_service.source import Source
-from ckpt_service.storage.run.heads import Skip
+from ckpt_service.storage.run import Candidate
 
 
 class OwnSave(NamedTuple):
@@ -39,10 +39,10 @@ class Hooks:
         """Name what a `restore` with no source and no step takes, in place of the run's latest."""
         return None
 
-    def planning(self, saved: Saved, rank: int, undo: ExitStack, skip: Skip | None) -> AbstractContextManager[None]:
+    def planning(self, saved: Saved, rank: int, undo: ExitStack, candidate: Candidate) -> AbstractContextManager[None]:
         """Fit the state to a checkpoint while all of it is planned for. `undo` runs unless that one is then written.
 
-        `skip` has the keys that will not come from it.
+        The `candidate` has the options of its source, and the keys that will not come from it.
         """
         return nullcontext()
 

@@ -12,8 +12,9 @@ from ckpt_service.errors import CheckpointError, divergence
 from ckpt_service.report.causes import Event, Failure, SuspectHost, failures_of, incidents_of, suspect_hosts
 from ckpt_service.results import CheckpointInfo, Hang
 from ckpt_service.storage.run import Run, Standings
+from ckpt_service.storage.run.listing import listed
 from ckpt_service.storage.run.record import Ending, IncidentKind, JobRecord, Stretch, read_records
-from ckpt_service.storage.run.standing import checkpoints_of, latest_and_diverged
+from ckpt_service.storage.run.standing import latest_and_diverged
 
 # What each part of the wall time is, in the order shown.
 PARTS = {
@@ -58,6 +59,7 @@ class Report:
     advice: Advice | None
     jobs: list[JobRecord]
     checkpoints: list[CheckpointInfo]
+    parent: str | None  # what the run has started from, outside itself
 
 
 def report_on(run: Run, now: float) -> Report:
@@ -69,7 +71,7 @@ def report_on(run: Run, now: float) -> Report:
         next_began_at = following.began_at if following else None
         settle(job, next_began_at, now)
     parts = dict.fromkeys(PARTS, 0.0)
-    checkpoints = checkpoints_of(run)
+    checkpoints = list(listed(run).values())
     stretches = [stretch for job in jobs for stretch in job.stretches]
     good, diverged = latest_and_diverged(Standings(run).back_to_good())
     if jobs[-1].ending is not Ending.FAILED and diverged is None:
@@ -132,6 +134,7 @@ def report_on(run: Run, now: float) -> Report:
         advice=advice,
         jobs=jobs,
         checkpoints=checkpoints,
+        parent=next((job.parent for job in reversed(jobs) if job.parent), None),
     )
 
 

@@ -15,6 +15,7 @@ from ckpt_service.report.words import (
     hang_summary,
     moment,
     outcome,
+    pinned,
     printable,
     size,
     standing,
@@ -63,8 +64,11 @@ def page(report: Report) -> bytes:
     advice = ""
     if report.advice:
         advice = f"<p>{_text(advised(report.advice))}</p>"
+    parent = ""
+    if report.parent:
+        parent = f'<p class="soft">Its parent is {_text(report.parent)}</p>'
     body = [
-        f"<h1>{_text(report.url)}</h1>",
+        f"<h1>{_text(report.url)}</h1>{parent}",
         f'<p><span class="big">{report.goodput:.1%}</span> of {duration(report.wall_s)} went into training that was '
         f'kept.<br><span class="soft">{", ".join(counts)}. The last job {_text(outcome(report.jobs[-1]))}</span></p>',
         *(f"<p><strong>{_text(accused(suspect))}</strong></p>" for suspect in report.suspect_hosts),
@@ -144,7 +148,7 @@ def _jobs(report: Report) -> Iterable[Sequence[object]]:
 
 def _checkpoint(info: CheckpointInfo) -> Sequence[object]:
     metrics = ", ".join(f"{name} = {value:.4g}" for name, value in info.metrics.items())
-    details = "; ".join(filter(None, [metrics, standing(info)]))
+    details = "; ".join(filter(None, [metrics, standing(info), pinned(info)]))
     return moment(info.created_at), info.step, info.world_size, size(info.nbytes), details
 
 

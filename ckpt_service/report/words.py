@@ -63,6 +63,13 @@ def standing(info: CheckpointInfo) -> str:
     return "; ".join(found)
 
 
+def pinned(info: CheckpointInfo) -> str:
+    """Say that a checkpoint is pinned and why, or nothing if it is not."""
+    if info.pin is None:
+        return ""
+    return f"pinned: {info.pin}".removesuffix(": ")
+
+
 def outcome(job: JobRecord) -> str:
     is_hung = any(stretch.hung_at and not stretch.ending for stretch in job.stretches[-1:])
     if is_hung and job.hangs:

@@ -10,13 +10,14 @@ from torch.optim import Optimizer
 from ckpt_service.errors import CheckpointError, abbreviate
 from ckpt_service.format import Entry
 from ckpt_service.format.saved import is_under
-from ckpt_service.state import data, gradients, per_rank, random_states
+from ckpt_service.state import data, gradients, per_rank, random_states, resizing
 from ckpt_service.state.containers import Members, State as State, check_keys as check_keys
 from ckpt_service.state.deepspeed import transient
 from ckpt_service.state.deepspeed.counters import Counters
 from ckpt_service.state.deepspeed.kinds import is_engine
 from ckpt_service.state.modules import tensors as module
 from ckpt_service.state.optimizers import restore as optimizer_restore
+from ckpt_service.state.optimizers.hyperparameters import is_schedule
 from ckpt_service.state.optimizers.owners import Owners
 from ckpt_service.state.optimizers.views import inner_optimizers
 from ckpt_service.state.parts import components_of, is_module, optimizers_of
@@ -67,7 +68,11 @@ def plan_restore(
         stored = saved.entries.get(key)
         if entry is Entry.MODULE and stored is not entry:
             plan.weights_wanted += sum(1 for component in components_of(value) for _ in component.value.parameters())
-        if stored is None and isinstance(value, Counters):
+        if plan.hyperparameters == "live" and is_schedule(value):
+            plan.note("not restored, so that the schedule is the one here", key)
+        elif plan.resized and entry is Entry.DATA and resizing.is_config(value):
+            plan.note("not restored, since the saved config would not fit the resized model", key)
+        elif stored is None and isinstance(value, Counters):
             plan.note(
                 "not in the checkpoint, so the engine counts on from its step, with the loss scale that it has", key
             )
@@ -127,6 +132,8 @@ def _plan_optimizers(plan: RestorePlan, key: str, optimizers: list[Optimizer], o
     """Plan the optimizers under a key, and then those inside them that were saved apart. Returns the keys."""
     if plan.saved.entries[key] is Entry.OPTIMIZER:
         optimizer_restore.plan_restore(plan, key, optimizers, owners)
+    elif plan.hyperparameters == "live" or plan.resized:
+        plan.mismatch("saved as one state dict of its own form, which can only be restored as it is", key)
     elif len(optimizers) == 1 and (access := data.accessors(optimizers[0])):
         data.plan_stateful(plan, key, optimizers[0], access)
     else:

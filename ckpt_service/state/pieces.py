@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ckpt_service.format import Entry, Name, Region, Role, Shape, TensorInfo
 from ckpt_service.format.layout import OPTIMIZER_ROLES
-from ckpt_service.format.regions import dense_strides, memory_order
+from ckpt_service.format.regions import Slab, dense_strides, memory_order
 
 
 class Agreement(Enum):
@@ -51,6 +51,12 @@ class Shard(NamedTuple):
     def whole(cls, tensor: Tensor) -> "Shard":
         shape = tuple(tensor.shape)
         return cls(shape, Region.whole(shape), tensor)
+
+    def view_of(self, slab: Slab, box: Region) -> Tensor:
+        """Give the memory of a box that lies in one of the slabs of its region."""
+        if not self.region.flat:
+            slab = slab._replace(strides=self.tensor.stride())
+        return self.tensor.as_strided(box.sizes, slab.strides, int(self.tensor.storage_offset()) + slab.offset_of(box))
 
     @property
     def agreement(self) -> Agreement:

@@ -7,13 +7,17 @@ from typing import Any, NamedTuple
 import torch
 
 from ckpt_service.errors import MismatchError, abbreviate
-from ckpt_service.format import Name, Region, Saved, format_name
+from ckpt_service.format import Name, Region, Saved, Shape, format_name
 from ckpt_service.format.envelope import parsing
+from ckpt_service.format.layout import OPTIMIZER_ROLES
+from ckpt_service.state import resizing
 from ckpt_service.state.casts import narrows
 from ckpt_service.state.pieces import Shard, dtype_name, dtype_named
 from ckpt_service.state.sharding.dtensor import Locator, is_opaque
 from ckpt_service.state.values import codec
 from ckpt_service.state.values.instances import Classes
+
+_OF_ANOTHER_SHAPE = "of another shape"
 
 
 class Read(NamedTuple):
@@ -31,6 +35,8 @@ class RestorePlan:
     strict: bool
     buffers: str | None = None  # as for a Checkpointer
     skipped: Collection[str] = ()  # keys that it leaves alone, whatever the checkpoint has
+    resize: bool = False  # as for a Source
+    hyperparameters: str | None = None  # likewise
     locator: Locator = field(default_factory=Locator)
     # First `probes` are read, into memory of our own, and `checks` look at them. Only then is live memory written:
     # the modules' `reads` are made, they run their `load_code`, the other reads are made, and `finishers` run.
@@ -50,6 +56,7 @@ class RestorePlan:
     # Of the restored modules' parameters and buffers.
     weights_wanted: int = 0
     weights_found: int = 0
+    resized: set[tuple[Shape, Shape]] = field(default_factory=set)  # the saved and the live shape of such tensors
     _mismatches: dict[str, list[str]] = field(default_factory=dict)
     _claimed: set[int] = field(default_factory=set)
     _problems: dict[str, list[str]] = field(default_factory=dict)
@@ -104,6 +111,8 @@ class RestorePlan:
             advice = "Pass only=[...] to choose state keys"
         else:
             advice = "Pass only=[...] to choose state keys, or strict=False to leave the rest as it is"
+        if _OF_ANOTHER_SHAPE in problems and not self.resize:
+            advice += ". To keep the saved values of a tensor that has grown or shrunk, give Source(path, resize=True)"
         lines = "".join(f"\n  {what}: {abbreviate(items, 20)}" for what, items in problems.items())
         raise MismatchError(f"{self.saved.path} does not fit the state:{lines}\n{advice}.")
 
@@ -124,8 +133,8 @@ class RestorePlan:
         """Plan to read `name` into `shard`. Returns False after reporting why it cannot be."""
         stored = self.saved.tensors[name]
         live = shard.tensor.dtype
-        if stored.shape != shard.shape:
-            self.mismatch("of another shape", f"{format_name(name)} (saved {stored.shape}, here {shard.shape})")
+        if stored.shape != shard.shape and not self.may_resize(name, shard.shape):
+            self.mismatch(_OF_ANOTHER_SHAPE, f"{format_name(name)} (saved {stored.shape}, here {shard.shape})")
             return False
         if not self.agrees(name, shard.region):
             return False
@@ -137,16 +146,22 @@ class RestorePlan:
             self.note(f"cast {change}", format_name(name))
         if name in self.saved.differing and shard.region.numel and self.saved.own_region(name) != shard.region:
             self._note_lowest(name)
+        if stored.shape != shard.shape:
+            self._note_resized(name, shard.shape)
         self.read(name, shard)
         return True
+
+    def may_resize(self, name: Name, shape: Shape) -> bool:
+        return self.resize and len(self.saved.tensors[name].shape) == len(shape)
 
     def read(self, name: Name, shard: Shard) -> None:
         """Plan to read `name` into a shard that is known to fit."""
         saved = self.dtype(name)
         live = shard.tensor.dtype
-        if saved != live and narrows(saved, live):  # a read into no memory, which only finds what would overflow
-            self.probes.append(Read(name, shard._replace(tensor=torch.empty_like(shard.tensor, device="meta"))))
-        self.reads.append(Read(name, shard))
+        for part in resizing.overlap(shard, self.saved.tensors[name].shape):
+            if saved != live and narrows(saved, live):  # a read into no memory, which only finds what would overflow
+                self.probes.append(Read(name, part._replace(tensor=torch.empty_like(part.tensor, device="meta"))))
+            self.reads.append(Read(name, part))
 
     def claim(self, tensor: torch.Tensor) -> bool:
         """Whether a tensor outside the modules may be written in place, as it shares memory with nothing else."""
@@ -204,6 +219,15 @@ class RestorePlan:
                 f"{label} ({name})",
             )
         return not classes.missing
+
+    def _note_resized(self, name: Name, shape: Shape) -> None:
+        stored = self.saved.tensors[name]
+        what = resizing.change_of(stored.shape, shape)
+        if stored.role in OPTIMIZER_ROLES:
+            self.note(f"moments that {what}, with zeros in any new part", format_name(name))
+        else:
+            self.resized.add((stored.shape, shape))
+            self.note(what, f"{format_name(name)} (from {stored.shape} to {shape})")
 
     def _note_lowest(self, name: Name) -> None:
         self.note("different on each rank that saved, and restored as the lowest rank's", format_name(name))

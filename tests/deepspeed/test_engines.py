@@ -1,6 +1,7 @@
 """An engine resumes as if it had never stopped, and moves between stages, numbers of ranks and FSDP."""
 
 import contextlib
+import functools
 import math
 import re
 
@@ -386,3 +387,28 @@ def test_zenflow_is_refused_by_name(cpu_ranks, stage):
             rank.save(job.state)
 
     cpu_ranks(2, run)
+
+
+def branched(rank, layout, url):
+    job = Job(rank, layout)
+    wholes = []
+    with local.Checkpointer(url, job.state) as ckpt:
+        for step in (1, 2):
+            job.train(1)
+            wholes.append(job.whole())
+            ckpt.save(step).wait()
+    grown = Job(rank, layout, seed=1, model=functools.partial(zoo.Net, zoo.WORDS + 8))
+    grown.train(3)
+    rates = grown.engine.get_lr()
+    expected = zoo.resized(zoo.averaged(wholes), grown.whole())
+    rank.restore(grown.state, Source(url, average=2, resize=True, hyperparameters="live"))
+    assert_same(grown.whole(), expected)
+    working = grown.working()
+    assert_same(working, {name: expected[name].to(tensor.dtype) for name, tensor in working.items()})
+    assert grown.engine.get_lr() == rates != job.engine.get_lr()
+
+
+@pytest.mark.sweep("cpu-zero3-bf16")
+@pytest.mark.parametrize("layout", ["zero2-bf16", "zero3-bf16"])
+def test_an_engine_grows_from_an_average_and_keeps_its_own_schedule(ranks, layout, tmp_path):
+    ranks(2, branched, layout, str(tmp_path))

@@ -17,7 +17,7 @@ def restore(state, path, **options):
     """One rank's restore, without the coordinator. Returns the notes."""
     source = Source(path, **options)
     saved = open_saved(Candidate(Location.of(path), source, is_ours=False), state, 0, 1)
-    restoration = InPlaceRestore(saved, state, source.only, source.strict, 0, 1)
+    restoration = InPlaceRestore(saved, state, source, 0, 1)
     restoration.check({})
     restoration.write({})
     return "\n".join(restoration.notes)

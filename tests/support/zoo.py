@@ -16,9 +16,9 @@ WORDS, WIDTH, HIDDEN = 13, 7, 10
 
 
 class Block(nn.Module):
-    def __init__(self):
+    def __init__(self, hidden=HIDDEN):
         super().__init__()
-        self.up, self.down = nn.Linear(WIDTH, HIDDEN), nn.Linear(HIDDEN, WIDTH)
+        self.up, self.down = nn.Linear(WIDTH, hidden), nn.Linear(hidden, WIDTH)
         self.register_buffer("scale", torch.rand(WIDTH) + 0.5)
 
     def forward(self, hidden):
@@ -28,12 +28,12 @@ class Block(nn.Module):
 class Net(nn.Module):
     """Sizes that divide by nothing, a tied head, and blocks of one shape, so that a swap shows."""
 
-    def __init__(self):
+    def __init__(self, words=WORDS, hidden=HIDDEN):
         super().__init__()
-        self.embed = nn.Embedding(WORDS, WIDTH)
-        self.blocks = nn.Sequential(Block(), Block())
+        self.embed = nn.Embedding(words, WIDTH)
+        self.blocks = nn.Sequential(Block(hidden), Block(hidden))
         self.gain = nn.Parameter(torch.rand(1) + 0.5)
-        self.head = nn.Linear(WIDTH, WORDS, bias=False)
+        self.head = nn.Linear(WIDTH, words, bias=False)
         self.head.weight = self.embed.weight
 
     def forward(self, words):
@@ -183,6 +183,27 @@ def from_load(loaded):
     model.load_state_dict(loaded["model"])
     optimizer.load_state_dict(loaded["optimizer"])
     return whole(model, optimizer)
+
+
+def averaged(wholes):
+    """The mean of the weights, and the last one's optimizer state."""
+    found = dict(wholes[-1])
+    for name in found:
+        if "/" not in name:
+            is_constant = torch.stack([one[name] == found[name] for one in wholes]).all(0)
+            found[name] = found[name].where(is_constant, sum(one[name] for one in wholes) / len(wholes))
+    return found
+
+
+def resized(saved, live):
+    """What is saved where the two overlap. Elsewhere, the live weights and zeros for the optimizer's state."""
+    found = dict(saved)
+    for name, item in saved.items():
+        if torch.is_tensor(item):
+            found[name] = torch.zeros_like(live[name]) if "/" in name else live[name].clone()
+            both = tuple(slice(min(pair)) for pair in zip(item.shape, live[name].shape, strict=True))
+            found[name][both] = item[both]
+    return found
 
 
 def assert_same(found, expected):

@@ -53,7 +53,7 @@ class Replicas:
             state, sharing, folder = {"model": model(*self._form)}, ReadSharing(), Location.of(self._path).open()
             candidate = Candidate(Location.of(self._path), Source(self._path), is_ours=False)
             saved = open_saved(candidate, state, rank, count, folder=folder)
-            restoration = InPlaceRestore(saved, state, ["model"], True, rank, count)
+            restoration = InPlaceRestore(saved, state, Source(saved.path, only=["model"]), rank, count)
             restoration.check({})
             sharing.host = LOOPBACK
             wants[rank] = sharing.wants(restoration.batches)
@@ -193,7 +193,7 @@ def test_requests_grow_with_what_is_shared_alike_on_a_rank_that_needs_it_twice(m
     with Checkpointer(url, state) as ckpt:
         path = ckpt.save(1).wait().path
     saved = open_saved(Candidate(Location.of(path), Source(path), is_ours=False), state, 0, 1)
-    reads = InPlaceRestore(saved, state, ["model"], True, 0, 1)._plan.reads
+    reads = InPlaceRestore(saved, state, Source(saved.path, only=["model"]), 0, 1)._plan.reads
     for times in (1, 2):
         reading = ReadBatch(saved, [read._replace(shard=read.shard._replace(replicas=2)) for read in reads] * times, "")
         reading.take_seat(Seat(np.array(reading.offer(), np.uint64).tobytes(), 0, 2, Inlet("", 0, b"")))

@@ -9,7 +9,7 @@ from ckpt_service.cli.output import byte_bar, json_option, print_result
 from ckpt_service.cli.source_options import source_options, step_option
 from ckpt_service.format import Saved
 from ckpt_service.options import Step
-from ckpt_service.source import Source
+from ckpt_service.source import MAX_AVERAGED, Source
 from ckpt_service.storage.stores import Location
 
 
@@ -36,6 +36,12 @@ def _bytes(_context: click.Context, _option: click.Parameter, text: str) -> int:
 @click.option("--adapter", metavar="NAME", help="Write only this one of the model's adapters.")
 @step_option
 @click.option(
+    "--average",
+    type=click.IntRange(1, MAX_AVERAGED),
+    metavar="N",
+    help="Write the mean of the weights in N good checkpoints, which lead to the chosen one.",
+)
+@click.option(
     "--dtype",
     type=click.Choice(["float32", "bfloat16", "float16"]),
     help="Cast floating-point tensors to this. It does not go with the torch format.",
@@ -56,6 +62,7 @@ def export(
     form: str | None,
     adapter: str | None,
     step: Step,
+    average: int | None,
     dtype: str | None,
     max_shard_size: int,
     make_source: Callable[..., Source],
@@ -90,5 +97,5 @@ def export(
         return saved.step, exporting.export_folder(saved, to, source, options, show)
 
     with byte_bar("exporting") as show:
-        found, files = with_saved(make_source(url), step, write, optimizers=form == "torch")
+        found, files = with_saved(make_source(url, average=average), step, write, optimizers=form == "torch")
     print_result(as_json, {"step": found, "path": to.url, "files": files}, f"step {found} is at {to.url}")

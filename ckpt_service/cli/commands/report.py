@@ -40,6 +40,8 @@ def print_report(found: Report) -> None:
     saves = counted(sum(job.commits for job in found.jobs), "save")
     say(f"Goodput is {found.goodput:.1%} of {duration(found.wall_s)}, over {jobs} and {saves}.")
     say(f"The last job {outcome(found.jobs[-1])}")
+    if found.parent:
+        say(f"The run's parent is {found.parent}")
     say()
     rows = [
         (part, duration(seconds), f"{seconds / found.wall_s:.1%}", PARTS[part])

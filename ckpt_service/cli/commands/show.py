@@ -10,9 +10,10 @@ from ckpt_service.cli.source_options import checkpoint_at, step_option
 from ckpt_service.errors import abbreviate
 from ckpt_service.format import Name, Role, format_name
 from ckpt_service.options import Step
-from ckpt_service.report.words import counted, size, standing
+from ckpt_service.report.words import counted, pinned, size, standing
 from ckpt_service.storage.run.checkpoint import Checkpoint
-from ckpt_service.storage.run.standing import standing_of
+from ckpt_service.storage.run.listing import listed
+from ckpt_service.storage.run.run import place_of
 
 
 @click.command()
@@ -20,9 +21,12 @@ from ckpt_service.storage.run.standing import standing_of
 @step_option
 @json_option
 def show(url: str, step: Step, as_json: bool) -> None:
-    """Describe the checkpoint or run at URL: its keys, metrics, tensors and their layout."""
+    """Describe the checkpoint or run at URL: its parent, keys, metrics, tensors and their layout."""
     checkpoint = Checkpoint(checkpoint_at(url, step))
-    info = standing_of(checkpoint.folder) or checkpoint.manifest.info(checkpoint.path)
+    info = checkpoint.manifest.info(checkpoint.path)
+    if place := place_of(checkpoint.folder):
+        run, attempt = place
+        info = listed(run, [attempt]).get(attempt, info)
     stored = Counter[Name]()
     pieces = Counter[Name]()
     forms = {}
@@ -52,6 +56,12 @@ def show(url: str, step: Step, as_json: bool) -> None:
     metrics = format_metrics(info.metrics)
     ranks = counted(info.world_size, "rank")
     say(f"step {info.step}, {info.kind}, by {ranks}, {size(info.nbytes)}  {metrics}".rstrip())
+    if info.parent:
+        say(f"parent: {info.parent}")
+    if info.pin is not None:
+        say(pinned(info))
+    if info.left_behind:
+        say("left behind by a restore")
     if not info.is_good:
         say(standing(info))
     if not_finite:

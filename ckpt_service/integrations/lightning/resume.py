@@ -115,6 +115,8 @@ class Resume:
         self._restored = restored
 
     def _on_own(self, own: Entries) -> None:
+        if self.hooks.has_new_schedule:
+            own["entries"]["lr_schedulers"] = []
         self._arriving().own = own
 
     def _on_shared(self, shared: Entries) -> None:

@@ -67,7 +67,10 @@ class Resume:
         self.evaluation_loaders.load_state_dict(saved.get("evaluation", {}))
         self.totals = self._epochs.plan(*self._first_totals, is_by_steps=trainer.args.max_steps > 0)
         _, max_steps = self.totals
-        stretch_schedule(trainer, max_steps, is_changed=max_steps != json.loads(saved["state"])["max_steps"])
+        if self.hooks.has_new_schedule:
+            stretch_schedule(trainer, max_steps, is_changed=True, step=saved["step"])
+        else:
+            stretch_schedule(trainer, max_steps, is_changed=max_steps != json.loads(saved["state"])["max_steps"])
 
     def start(self, init_state: InitState, stock_folder: str | None) -> None:
         """Give Trainer its state: a restored one, that of a folder of its own, or a new one."""

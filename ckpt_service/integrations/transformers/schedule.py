@@ -7,8 +7,11 @@ from torch.optim.lr_scheduler import LambdaLR
 from ckpt_service.integrations.patching import replaced
 
 
-def stretch_schedule(trainer: Any, max_steps: int, is_changed: bool) -> None:
-    """Have a restored schedule end at `max_steps`, if Trainer has made it. Unless that `is_changed`, the rates stay."""
+def stretch_schedule(trainer: Any, max_steps: int, is_changed: bool, step: int | None = None) -> None:
+    """Have a restored schedule end at `max_steps`, if Trainer has made it. Unless that `is_changed`, the rates stay.
+
+    One that was not restored is put at `step`, since Trainer's schedules span the whole run.
+    """
     scheduler = trainer.lr_scheduler
     is_trainers = trainer._created_lr_scheduler
     if trainer.is_deepspeed_enabled:  # it is in a wrapper, and one from DeepSpeed's config is no LambdaLR
@@ -21,6 +24,8 @@ def stretch_schedule(trainer: Any, max_steps: int, is_changed: bool) -> None:
     with replaced(trainer, lr_scheduler=None):
         trainer.create_scheduler(max_steps)
         scheduler.lr_lambdas = trainer.lr_scheduler.lr_lambdas
+    if step is not None:
+        scheduler.last_epoch = step
     if is_changed:
         pairs = zip(scheduler.base_lrs, scheduler.lr_lambdas, strict=True)
         rates = [base * factor(scheduler.last_epoch) for base, factor in pairs]

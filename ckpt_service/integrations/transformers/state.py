@@ -15,7 +15,7 @@ from ckpt_service.results import Restored
 from ckpt_service.state.deepspeed.counters import Counters
 from ckpt_service.state.deepspeed.members import COUNTERS, Bare
 from ckpt_service.state.per_rank import PerRank
-from ckpt_service.storage.run.heads import Skip
+from ckpt_service.storage.run import Candidate
 
 RECORDS = "trainer"
 
@@ -59,12 +59,12 @@ class TrainerHooks(LoopHooks):
         self._drop_unsaved()
 
     @contextmanager
-    def planning(self, saved: Saved, rank: int, undo: ExitStack, skip: Skip | None) -> Iterator[None]:
+    def planning(self, saved: Saved, rank: int, undo: ExitStack, candidate: Candidate) -> Iterator[None]:
         if RECORDS in saved.entries and "optimizer" not in saved.entries:
             raise only_a_model(saved.path)
         self.state |= self._unsaved
         undo.callback(self._drop_unsaved)
-        with super().planning(saved, rank, undo, skip):
+        with super().planning(saved, rank, undo, candidate):
             yield
 
     def on_restore(self, restored: Restored, own: OwnSave | None) -> None:

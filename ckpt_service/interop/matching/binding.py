@@ -23,6 +23,7 @@ from ckpt_service.interop.matching.rules import Rules
 from ckpt_service.source import Source
 from ckpt_service.state.data import accessors
 from ckpt_service.state.entries import entry_of
+from ckpt_service.state.modules.tree import ModuleTensor
 from ckpt_service.state.optimizers.owners import Owners, Parameter, parameter_of
 from ckpt_service.state.optimizers.views import has_own_code, kind_of
 from ckpt_service.state.parts import components_of, is_module, optimizers_of
@@ -257,7 +258,7 @@ class _Binder:
             members = list(dict.fromkeys(member for member in saved if member in place))
         canonical = {(tree.key, name): parameter_of(member) for tree in trees for name, member in tree.by_name.items()}
         return Evidence(
-            shapes={parameter_of(member): member.shard.shape for member in members},
+            shapes={parameter_of(member): self._saved_shape(member) for member in members},
             order_source=order_source,
             named=functools.partial(self._named, canonical),
             groups=[[parameter_of(member) for member in group] for group in listed],
@@ -265,6 +266,12 @@ class _Binder:
             frozen=frozenset(parameter_of(member) for member in members if not member.owner.requires_grad),
             is_reordered=is_reordered,
         )
+
+    def _saved_shape(self, member: ModuleTensor) -> Shape:
+        """Give the shape that a parameter's state was saved for. It is its own, unless the model has been resized."""
+        stored = self._models.get(member.key, {})
+        infos = (self._saved.tensors.get((member.key, stored[name])) for name in member.names if name in stored)
+        return next((info.shape for info in infos if info), member.shard.shape)
 
     def _evidence_alone(self) -> Evidence:
         """Guess the parameters with no model to ask: each floating tensor that is no statistic may be one."""

@@ -5,7 +5,7 @@ They are matched just as those in another tool's checkpoint are.
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 from ckpt_service.format import Entry, Name, Region, Saved, StoredPiece
 from ckpt_service.format.envelope import parsing
@@ -64,6 +64,15 @@ def with_models(saved: Saved, only: Collection[str] | None) -> Saved:
         key: entry for key, entry in overlaid.entries.items() if entry is not Entry.MODULE or key in bound.entries
     }
     return overlaid
+
+
+def weights_in_dicts(saved: Saved, only: Collection[str] | None) -> list[Name]:
+    """List the tensors of the models that it has as plain state dicts. If `only` names none of its keys, all count."""
+    keys = [key for key in saved.entries if is_under(key, only or ())] or list(saved.entries)
+    if (contents := _contents(saved, keys)) is None:
+        return []
+    items = (item for model in Finder(contents.tree, saved.path).models.values() for item in model.values())
+    return list(dict.fromkeys(cast(Name, item.identity) for item in items if isinstance(item, LazyTensor)))
 
 
 def _contents(saved: Saved, keys: list[str]) -> Contents | None:

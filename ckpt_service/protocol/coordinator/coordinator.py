@@ -95,6 +95,10 @@ class Coordinator(Service):
             preemption = PreemptionWatch(settings, transport, self._commands, self._is_running, self._nodes)
             self._tasks.repeat("the watch for preemption", preemption.check)
 
+    async def exit(self) -> None:
+        if self._saves:
+            self._saves.parentage.let_lapse()
+
     # For the ranks
 
     async def enter(self, caller: Caller, member: RankInfo) -> JoinResult:
@@ -323,6 +327,7 @@ class Coordinator(Service):
         self._recorder.end_job(self._commands.ending)
         if self._saves:
             await self._saves.commits.finish()
+            await self._saves.parentage.end(self._recorder.has_failed)
             await self._commands.finish()
             await self._recorder.close()
         self._changes.announce()

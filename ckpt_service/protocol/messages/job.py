@@ -9,6 +9,7 @@ from ckpt_service.format.blocks import BLOCK_BYTES
 from ckpt_service.protocol.messages.commands import Command, Trouble
 from ckpt_service.storage.run import Claim
 from ckpt_service.storage.run.heads import Skip
+from ckpt_service.storage.stores import Location
 
 
 class Caller(NamedTuple):
@@ -56,6 +57,13 @@ class Departure(StrEnum):
     DIED = "died"
 
 
+class Parent(NamedTuple):
+    """What a run has started from, outside itself, and the checkpoints that a restart would need for that."""
+
+    url: str
+    needed: tuple[Location, ...] = ()
+
+
 class LineageState(NamedTuple):
     """What the ranks remember for the coordinator, so that its replacement need not ask storage.
 
@@ -67,6 +75,7 @@ class LineageState(NamedTuple):
     floor: int
     base: Position | None
     skip: Skip | None = None  # that goes with `base`
+    parent: Parent | None = None
 
     @property
     def recency(self) -> tuple[int, int, int]:

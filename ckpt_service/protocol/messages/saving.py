@@ -42,6 +42,7 @@ class SaveRequest:
     is_accumulating: bool = False  # this rank has gradients that the save would lose, so it is postponed
     is_periodic: bool = False  # a framework has called `save` by a schedule of its own
     baseline: Baseline | None = None
+    parent: str | None = None  # the coordinator fills it in
 
     @property
     def recurs(self) -> bool:

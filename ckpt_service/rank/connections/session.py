@@ -118,7 +118,7 @@ class Session:
         return self.joined
 
     def on_lineage(self, lineage: LineageState | None) -> None:
-        if lineage and (self.lineage is None or lineage.recency > self.lineage.recency):
+        if lineage and (self.lineage is None or lineage.recency >= self.lineage.recency):
             self.lineage = lineage
 
     def on_ticket(self, ticket: Ticket) -> None:

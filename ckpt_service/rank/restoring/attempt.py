@@ -6,7 +6,7 @@ coordinator records the new head of the run.
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from ckpt_service.errors import (
@@ -28,6 +28,7 @@ from ckpt_service.rank.hooks import Hooks, OwnSave
 from ckpt_service.rank.restoring.skipping import Skipping
 from ckpt_service.rank.restoring.snapshot_store import SnapshotStore
 from ckpt_service.results import Restored
+from ckpt_service.source import makes_new_state
 from ckpt_service.state.entries import State
 from ckpt_service.storage.run import Candidate
 from ckpt_service.storage.run.checkpoint import Checkpoint
@@ -137,6 +138,8 @@ class RestoreAttempt:
         session = self._session
         state = self._target.state
         source = self._source
+        if self._is_of_this_run() and source.hyperparameters is None:
+            source = replace(source, hyperparameters="saved")  # a resume is meant to take them
         folder = self._folder()
         self._saved = open_saved(self._candidate, state, session.rank, session.world_size, folder=folder)
         self._skipping = Skipping(session, state, self._candidate)
@@ -144,12 +147,11 @@ class RestoreAttempt:
         with ExitStack() as stack:
             if not source.only:
                 hooks = self._target.hooks
-                stack.enter_context(hooks.planning(self._saved, session.rank, self._undo, self._candidate.skip))
+                stack.enter_context(hooks.planning(self._saved, session.rank, self._undo, self._candidate))
             self._restoration = InPlaceRestore(
                 self._saved,
                 state,
-                source.only,
-                source.strict,
+                source,
                 session.rank,
                 session.world_size,
                 session.settings.buffers,
@@ -194,13 +196,15 @@ class RestoreAttempt:
             return self._memory.folder
         return self._candidate.location.open(self._session.settings.timeout_s, is_known=True)
 
+    def _is_of_this_run(self) -> bool:
+        return self._candidate.location.url.startswith(f"{self._session.settings.location.url}/checkpoints/")
+
     def _own_checkpoint(self) -> Checkpoint | None:
         """Give what is being restored, if it is this run's, and all of it is taken as it was saved."""
         saved = self._saved
         source = self._source
-        is_ours = self._memory or saved.path.startswith(f"{self._session.settings.location.url}/checkpoints/")
-        is_as_saved = source.only is None and source.strict and source.start_step is None
-        if is_ours and is_as_saved and isinstance(saved, Checkpoint):
+        is_as_saved = source.only is None and source.strict and not makes_new_state(source)
+        if self._is_of_this_run() and is_as_saved and isinstance(saved, Checkpoint):
             return saved
         return None
 

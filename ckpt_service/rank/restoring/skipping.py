@@ -4,6 +4,7 @@ from ckpt_service.format import Attempt, Position, Saved
 from ckpt_service.format.saved import is_under
 from ckpt_service.interop.skipped import SkippedData, encode_skipped, require_data
 from ckpt_service.rank.connections.session import Session
+from ckpt_service.source import Source
 from ckpt_service.state.containers import Members, State
 from ckpt_service.storage.run import Candidate, Run
 from ckpt_service.storage.run.checkpoint import Checkpoint
@@ -31,7 +32,8 @@ class Skipping:
         if outer:
             require_data(state, outer)
             saved = self._open(skip.place)
-            self._restoration = InPlaceRestore(saved, state, outer, source.strict, session.rank, session.world_size)
+            place = Source(saved.path, only=outer, strict=source.strict)
+            self._restoration = InPlaceRestore(saved, state, place, session.rank, session.world_size)
 
     @property
     def notes(self) -> list[str]:

@@ -12,6 +12,7 @@ from torch.nn.parameter import is_lazy
 from ckpt_service.format import Name, Region, Role, Saved, format_name, values
 from ckpt_service.format.envelope import parsing
 from ckpt_service.format.values import refusal
+from ckpt_service.state import resizing
 from ckpt_service.state.modules import own_code, transient
 from ckpt_service.state.modules.loading import NOT_IN_MODEL, Loading
 from ckpt_service.state.modules.tree import ModuleTensor, Tree, without_wrappers
@@ -223,8 +224,10 @@ def _compare_tied(plan: RestorePlan, member: ModuleTensor, sources: list[str]) -
     if len({plan.saved.tensors[name][:3] for name in names}) > 1:
         plan.refuse("tied here, but saved as different tensors", label)
         return
-    copies = [torch.empty(shard.tensor.shape, dtype=plan.dtype(name), device="cpu") for name in names]
-    plan.probes += [Read(name, shard._replace(tensor=copy)) for name, copy in zip(names, copies, strict=True)]
+    copies = [torch.zeros(shard.tensor.shape, dtype=plan.dtype(name), device="cpu") for name in names]
+    for name, copy in zip(names, copies, strict=True):
+        parts = resizing.overlap(shard._replace(tensor=copy), plan.saved.tensors[name].shape)
+        plan.probes += [Read(name, part) for part in parts]
 
     def compare() -> None:
         if all(torch.equal(bits_of(copy), bits_of(copies[0])) for copy in copies[1:]):

@@ -1,6 +1,7 @@
 """Matching a live optimizer's parameters and groups to the saved ones."""
 
 import copy
+import math
 from typing import Any
 
 from torch import Tensor
@@ -10,6 +11,7 @@ from ckpt_service.errors import abbreviate
 from ckpt_service.format import format_name
 from ckpt_service.state.modules.tree import ModuleTensor
 from ckpt_service.state.optimizers.describe import class_name
+from ckpt_service.state.optimizers.hyperparameters import first_rate, progress_in
 from ckpt_service.state.optimizers.owners import Parameter
 from ckpt_service.state.optimizers.stored import StoredOptimizer, fingerprint
 from ckpt_service.state.optimizers.views import StandIn
@@ -113,6 +115,9 @@ class Matching:
         key = self.key
         saved = self.stored.groups
         found = [saved[source].settings for source in sorted(sources or {number}) if source < len(saved)]
+        live = self.optimizer.param_groups[number]
+        if plan.hyperparameters == "live":
+            found = [progress_in(settings, self.optimizer, live) for settings in found]
         origin = f"group {number} has parameters of the saved groups {sorted(sources)}"
         if len({fingerprint(settings, key) for settings in found}) > 1:
             plan.mismatch(f"the settings of {key}, whose parameters are grouped differently", origin)
@@ -122,9 +127,16 @@ class Matching:
         settings = found[0] if found else {}
         if isinstance(self.optimizer, StandIn) and (lacking := self.optimizer.lacks(settings)):
             plan.mismatch("saved with a setting that the optimizer here does not have", f"{key} ({', '.join(lacking)})")
-        live = self.optimizer.param_groups[number]
+        if plan.hyperparameters is None:
+            self._note_rate(first_rate(settings), first_rate(live))
         for field in _VARIANTS:
             if field in settings and field in live and settings[field] != live[field]:
                 plan.note(f"{key} took a saved setting", f"{field}={settings[field]} in place of {live[field]}")
         # A scheduler may change a tensor or a list in place, so groups must not share one.
         return copy.deepcopy(settings)
+
+    def _note_rate(self, saved: float | None, live: float | None) -> None:
+        # A rate may have been a float32 tensor on one side.
+        if saved is not None and live is not None and not math.isclose(saved, live, rel_tol=1e-6):
+            what = f"{self.key} took the saved learning rate; to keep its own, give Source(hyperparameters='live')"
+            self._plan.note(what, f"{saved:g} in place of {live:g}")

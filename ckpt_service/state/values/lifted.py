@@ -161,6 +161,10 @@ class _Builder:
             fixed = (live.requires_grad and live.is_leaf) or isinstance(live, DTensor)
             if (fixed or (live.shape == stored.shape and live.dtype == dtype)) and self._in_place(live):
                 return live
+            # It follows a weight that has been resized, as a moving average does. Other tensors take the saved size.
+            follows = (stored.shape, tuple(live.shape)) in plan.resized
+            if follows or (plan.resize and isinstance(live, DTensor) and live.shape != stored.shape):
+                return in_form(live.detach().to(dtype, copy=True), form)
             if isinstance(live, DTensor):
                 return in_form(torch.empty_like(live, dtype=dtype).detach(), form)
             if self._is_plain_data and not name[1]:

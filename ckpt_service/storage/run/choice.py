@@ -10,12 +10,12 @@ from ckpt_service.errors import CheckpointError, abbreviate
 from ckpt_service.format import MANIFEST, Manifest
 from ckpt_service.options import Best, Step
 from ckpt_service.results import CheckpointInfo
-from ckpt_service.source import Source
+from ckpt_service.source import Source, step_of
 from ckpt_service.storage.run import pointers
 from ckpt_service.storage.run.drop_in import STOCK_METADATA, has_newer_stock
 from ckpt_service.storage.run.heads import Skip
 from ckpt_service.storage.run.run import Attempt, Run, read_manifest
-from ckpt_service.storage.run.standing import Standings, checkpoints_of, standing_of
+from ckpt_service.storage.run.standing import Standings, standing_of
 from ckpt_service.storage.stores import Location
 
 log = logging.getLogger("ckpt_service")
@@ -52,6 +52,11 @@ class Candidate:
     snapshot: Snapshot | None = None
     is_named: bool = True  # False if it stands for "the latest"
     skip: Skip | None = None  # only the run's own job is given one
+    earlier: tuple[Location, ...] = ()  # the other checkpoints of an average, in the order saved
+
+    @property
+    def locations(self) -> tuple[Location, ...]:
+        return *self.earlier, self.location
 
     def standing(self, check_finite: bool = True) -> CheckpointInfo | None:
         """Describe it, if it is a checkpoint of ours in storage and has a sound manifest."""
@@ -116,12 +121,14 @@ def at_step(
         for item in items:
             if isinstance(item, Attempt) and item.step == step and (found := _tiers(location, run, item, held)):
                 return found
-    steps = sorted({info.step for info in checkpoints_of(run)}, reverse=True)
+    steps = sorted({item.step for item in Standings(run).among(run.attempts(), warns=True)}, reverse=True)
     raise CheckpointError(f"{location.url} has no checkpoint of step {step}; it has {abbreviate(steps) or 'none'}")
 
 
 def from_source(location: Location, source: Source, step: Step) -> Iterator[Candidate]:
     """What `source`, which is at `location`, offers. Raises if that is nothing."""
+    step = step_of(source, step)
+    source = replace(source, step=None)
     run = Run(location.open())
     names = run.folder.names()
     if pointers.POINTER in names:

@@ -18,7 +18,7 @@ from ckpt_service.storage.stores import Folder
 
 _NAME = re.compile(r"([0-9]{6,18})-([0-9]{6,18})(\.copy)?")
 # What a head keeps of a Source. Never trust_pickle: reading a run must not be able to run code.
-_RECORDED = ("only", "strict", "start_step", "keys", "rename", "param_names")
+_RECORDED = ("only", "strict", "start_step", "keys", "rename", "param_names", "average", "resize", "hyperparameters")
 MAX_SKIPPED_BYTES = 256 << 20
 MAX_HEAD_BYTES = MAX_SKIPPED_BYTES + MAX_RECORD_BYTES
 # A run is past some trouble once it has a good state this many steps after it.
@@ -169,7 +169,7 @@ def _decode(position: Position, data: bytes, path: str) -> Head:
 def _decode_target(body: Any) -> Target:
     if "source" not in body:
         return Position(*map(natural, body["checkpoint"]))
-    options = {name: body["options"][name] for name in _RECORDED}
+    options = {name: item for name, item in body["options"].items() if name in _RECORDED}
     if options["rename"] is True:
         options["rename"] = _lost_function
     return Source(body["source"], **options)

@@ -42,11 +42,11 @@ class Hold:
                 self._markers.add(*self._marker)
 
 
-def hold_for_reading(folder: Folder) -> Hold | None:
+def hold_for_reading(folder: Folder, owner: str | None = None) -> Hold | None:
     """Hold a checkpoint, if it lies in a run that this process may write to."""
     if (place := place_of(folder)) is None:
         return None
-    markers = IntentMarkers(place[0], reader(uuid.uuid4().hex, LEASE_S))
+    markers = IntentMarkers(place[0], owner or reader(uuid.uuid4().hex, LEASE_S))
     with suppress(StorageError):
         if not markers.lack_folder():
             return Hold(markers, Purpose.READING, place[1])

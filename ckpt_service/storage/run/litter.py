@@ -13,7 +13,7 @@ from ckpt_service.storage.run.run import Attempt, Run
 from ckpt_service.storage.stores import Folder
 from ckpt_service.storage.stores.local import STAGED_NAME
 
-_FOLDERS = ("epochs", "heads", "marks", "records")
+_FOLDERS = ("epochs", "heads", "marks", "pins", "records")
 
 
 def clear(run: Run, checkpoints: Iterable[Attempt] = ()) -> None:

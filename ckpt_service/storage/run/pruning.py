@@ -12,7 +12,7 @@ from ckpt_service.errors import CheckpointError
 from ckpt_service.format import MANIFEST, Position
 from ckpt_service.format.index import INDEX
 from ckpt_service.options import Keep
-from ckpt_service.storage.run import holds, litter, pointers
+from ckpt_service.storage.run import holds, litter, pins, pointers
 from ckpt_service.storage.run.ancestry import Ancestry
 from ckpt_service.storage.run.marks import LAPSE_S, IntentMarker, IntentMarkers, Purpose
 from ckpt_service.storage.run.retention import Selection
@@ -211,7 +211,8 @@ class Pruner:
         if self._writer:
             # A successor that has claimed by now stops us, and one that has not will see the marks.
             self._writer.check()
-            if not (in_use := self._markers.held(Purpose.READING) & surplus.keys()):
+            in_use = self._markers.held(Purpose.READING) | pins.attempts(self._run)
+            if in_use.isdisjoint(surplus):
                 return surplus
             return self._selection.without_bases({item: why for item, why in surplus.items() if item not in in_use})
         # In this order: a restore records its head before it takes its mark away.

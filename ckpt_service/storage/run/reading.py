@@ -2,13 +2,14 @@
 
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import TypeVar
 
 from ckpt_service.errors import CheckpointError, DamageError, DivergedError, RemovedError, divergence
 from ckpt_service.options import Step
 from ckpt_service.source import Source
 from ckpt_service.storage.run import holds
+from ckpt_service.storage.run.averages import with_earlier
 from ckpt_service.storage.run.choice import Candidate, from_source
 from ckpt_service.storage.run.run import place_of
 from ckpt_service.storage.run.standing import Standings, mark_damage
@@ -37,16 +38,24 @@ def reading(source: Source, step: Step) -> Iterator[Candidate]:
     location = Location.of(source.path, source.storage_options)
     for candidate in from_source(location, source, step):
         folder = candidate.location.open(is_known=True)
-        with holds.held(folder):
+        with ExitStack() as stack:
+            stack.enter_context(holds.held(folder))
             if not candidate.is_named and holds.is_too_late(folder):
                 continue  # to the one that it has made way for
             try:
                 _require_good(candidate, folder)
+                candidate = with_earlier(candidate)
+                for earlier in _earlier(candidate):
+                    stack.enter_context(holds.held(earlier))
                 yield candidate
                 return
             except DamageError as error:
                 raise _explained(error, candidate, folder) from None
     raise CheckpointError(f"there is no checkpoint at {location.url}")
+
+
+def _earlier(candidate: Candidate) -> list[Folder]:
+    return [location.open(is_known=True) for location in candidate.earlier]
 
 
 def _require_good(candidate: Candidate, folder: Folder) -> None:
@@ -66,8 +75,10 @@ def _require_good(candidate: Candidate, folder: Folder) -> None:
 
 
 def _explained(error: DamageError, candidate: Candidate, folder: Folder) -> CheckpointError:
-    if holds.is_gone(folder):
-        return RemovedError(f"{folder.url} was deleted while it was being read: {error}")
+    if gone := next(filter(holds.is_gone, [folder, *_earlier(candidate)]), None):
+        return RemovedError(f"{gone.url} was deleted while it was being read: {error}")
+    if any(mark_damage(earlier, error) for earlier in _earlier(candidate)):
+        return DamageError(f"a checkpoint of the average is damaged, and the next average will pass over it: {error}")
     if mark_damage(folder, error) and not candidate.is_named and place_of(folder):
         return DamageError(f"the latest checkpoint is damaged: {error}{_advice(folder)}")
     return error

@@ -121,6 +121,7 @@ class JobRecord:
     hangs: list[Hang] = field(default_factory=list)
     usual_step_s: float = 0.0  # between two boundaries, as this job and those before it have shown
     longest_step_s: float = 0.0
+    parent: str = ""  # as in the manifests of its checkpoints
 
     @property
     def step(self) -> int:
@@ -145,6 +146,7 @@ class JobRecord:
             job.hangs = list(map(_hang, body.get("hangs", ())))
             job.usual_step_s = seconds(body.get("usual_step_s", 0))
             job.longest_step_s = seconds(body.get("longest_step_s", 0))
+            job.parent = str(body.get("parent", ""))
             return job
 
 

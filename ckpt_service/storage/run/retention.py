@@ -9,7 +9,7 @@ from ckpt_service.format import Manifest, Origin
 from ckpt_service.format.index import INDEX, MAX_INDEX_BYTES, base_in_index
 from ckpt_service.options import Keep
 from ckpt_service.results import CheckpointInfo
-from ckpt_service.storage.run import pointers, skips
+from ckpt_service.storage.run import pins, pointers, skips
 from ckpt_service.storage.run.ancestry import Ancestry
 from ckpt_service.storage.run.marks import IntentMarkers, Purpose
 from ckpt_service.storage.run.run import Attempt, Run
@@ -66,8 +66,8 @@ def retained(
 class Selection:
     """Finds what does not stay. `Keep`, `prune` and the plug-ins delete no other checkpoint.
 
-    It leaves alone whatever is damaged or has a pointer. With `drop_branches`, nothing else stays that does not lead to
-    the latest checkpoint. Of the safety saves, the newest `safety_saves` stay.
+    It leaves alone whatever is damaged, is pinned or has a pointer. With `drop_branches`, nothing else stays that does
+    not lead to the latest checkpoint. Of the safety saves, the newest `safety_saves` stay.
     """
 
     def __init__(
@@ -111,7 +111,7 @@ class Selection:
         released = ""
         if pointed:
             released = ", and Ray does not hold it"
-        staying = pointed | set(lineage[:1])
+        staying = pointed | pins.attempts(run) | set(lineage[:1])
         if (skip := skips.since(run, self.last_good)) and isinstance(skip.place, Attempt):
             staying.add(skip.place)  # the next job takes its place in the data from there
         return {item: going[item] + released for item in sorted(going.keys() - staying)}

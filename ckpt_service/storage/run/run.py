@@ -3,7 +3,7 @@
     RUN/epochs/EPOCH                            a writer's claim
     RUN/checkpoints/EPOCH-SEQUENCE-step-STEP/   a checkpoint, if it has a manifest
     RUN/heads/EPOCH-SEQUENCE                    "from here the run goes on from X"
-    RUN/pointers/, RUN/marks/                   see the modules of those names
+    RUN/pointers/, RUN/marks/, RUN/pins/        see the modules of those names
 
 Checkpoints and heads form one history, ordered by position. The lineage is read backwards from its
 end: a checkpoint belongs to it, and a head skips back to the place that it names.

@@ -4,18 +4,16 @@ Divergence is in the manifest. Damage is found later, by whoever reads, who leav
 """
 
 import logging
-import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
 
 from ckpt_service.errors import DamageError, MissingError, StorageError
 from ckpt_service.format import Manifest
 from ckpt_service.results import CheckpointInfo
 from ckpt_service.storage.run.marks import IntentMarkers, Purpose
 from ckpt_service.storage.run.run import Attempt, Run, place_of, read_manifest
-from ckpt_service.storage.stores import Folder, Location, in_parallel
+from ckpt_service.storage.stores import Folder, in_parallel
 
 log = logging.getLogger("ckpt_service")
 
@@ -140,14 +138,3 @@ def set_damaged(folder: Folder, is_damaged: bool) -> None:
             change(Purpose.DAMAGED, [attempt])
     except StorageError as error:
         log.warning("the run could not note that %s is %s: %s", folder.url, state, error)
-
-
-def list_checkpoints(
-    url: str | os.PathLike[str], *, storage_options: Mapping[str, Any] | None = None
-) -> list[CheckpointInfo]:
-    """List the committed checkpoints of the run at `url`, in the order saved. `storage_options` are for fsspec."""
-    return checkpoints_of(Run(Location.of(url, storage_options).open()))
-
-
-def checkpoints_of(run: Run) -> list[CheckpointInfo]:
-    return list(Standings(run).among(run.attempts(), warns=True).values())

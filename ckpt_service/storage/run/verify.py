@@ -12,9 +12,9 @@ from ckpt_service.format.envelope import parsing, unseal
 from ckpt_service.format.index import INDEX
 from ckpt_service.format.layout import Table, TensorInfo
 from ckpt_service.format.part import data_name, part_name
-from ckpt_service.storage.run import pointers
+from ckpt_service.storage.run import pins, pointers
 from ckpt_service.storage.run.checkpoint import Checkpoint, Extent, RankStream
-from ckpt_service.storage.run.run import Run
+from ckpt_service.storage.run.run import Attempt, Run
 from ckpt_service.storage.run.standing import set_damaged
 from ckpt_service.storage.run.writer import PROBE, Claim
 from ckpt_service.storage.stores import Folder, in_parallel
@@ -105,12 +105,24 @@ def _problems_of(run: Run) -> Iterator[str]:
         for attempt in pointers.attempts(run)
         if run.is_committed(attempt)
     ]
+    reads += [functools.partial(_check_pin, run, attempt) for attempt in pins.attempts(run)]
     reads.append(lambda: _check_claims(run, [attempt.position.epoch for attempt in attempts]))
     for read in reads:
         try:
             read()
         except DamageError as error:
             yield str(error)
+
+
+def _check_pin(run: Run, attempt: Attempt) -> None:
+    if not run.is_committed(attempt):
+        raise DamageError(
+            f"{run.folder_of(attempt).url} is pinned, but is gone. Put back a copy, or unpin step {attempt.step}"
+        )
+    try:
+        pins.read(run, attempt)
+    except DamageError as error:
+        raise DamageError(f"{error}. It still counts: pin step {attempt.step} again, with its reason") from None
 
 
 def _check_claims(run: Run, used: list[int]) -> None:

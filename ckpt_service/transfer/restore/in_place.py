@@ -6,6 +6,7 @@ import torch
 
 from ckpt_service.errors import CheckpointError
 from ckpt_service.format import Saved
+from ckpt_service.source import Source
 from ckpt_service.state import entries
 from ckpt_service.state.restore_plan import RestorePlan
 from ckpt_service.transfer.restore.base import BaseRestore
@@ -28,15 +29,16 @@ class InPlaceRestore(BaseRestore):
         self,
         saved: Saved,
         state: entries.State,
-        only: Collection[str] | None,
-        strict: bool,
+        source: Source,
         rank: int,
         world_size: int,
         buffers: str | None = None,
         skipped: Collection[str] = (),
     ) -> None:
-        plan = RestorePlan(saved, rank, world_size, strict, buffers, skipped)
-        super().__init__(plan, state, only)
+        plan = RestorePlan(
+            saved, rank, world_size, source.strict, buffers, skipped, source.resize, source.hyperparameters
+        )
+        super().__init__(plan, state, source.only)
         self.leftovers = plan.leftovers
         with self._abandoning_on_error(), torch.no_grad():
             self.batches = [ReadBatch(saved, plan.probes, "probes")]

@@ -14,7 +14,7 @@ from torch import Tensor
 from ckpt_service.errors import DamageError
 from ckpt_service.format import Name, Saved, StoredPiece, Stream, TensorInfo, format_name
 from ckpt_service.format.envelope import parsing
-from ckpt_service.format.regions import Region, Shape, Slab, dense_strides, dot, extent, intersect, slabs, tile_exactly
+from ckpt_service.format.regions import Region, Shape, Slab, dense_strides, extent, intersect, slabs, tile_exactly
 from ckpt_service.state.pieces import Shard, bytes_of, dtype_name, dtype_named
 from ckpt_service.state.restore_plan import Read
 from ckpt_service.storage.run.checkpoint import RankStream
@@ -100,8 +100,8 @@ def _copies_of(
         if not _covers(tuple(box for _, _, box in found), wanted.box):
             raise DamageError(f"{saved.path} is malformed: its pieces of {format_name(name)} overlap or leave a gap")
         for piece, slab, box in found:
-            start = piece.offset + _offset_in(slab, box) * dtype.itemsize
-            target = _view(shard, wanted, box)
+            start = piece.offset + slab.offset_of(box) * dtype.itemsize
+            target = shard.view_of(wanted, box)
             stream = piece.stream
             cut = _cut(start, dtype, slab.strides, target, stream.block_bytes, windows(stream))
             copies.setdefault(stream, []).extend(copy._replace(name=name) for copy in cut)
@@ -147,21 +147,6 @@ def _covers(boxes: tuple[Region, ...], outer: Region) -> bool:
     if len(boxes) <= 1:
         return boxes == (outer,)
     return tile_exactly(np.array([box.starts for box in boxes]), np.array([box.sizes for box in boxes]), outer)
-
-
-def _offset_in(slab: Slab, box: Region, strides: Shape | None = None) -> int:
-    if strides is None:
-        strides = slab.strides
-    return slab.offset + dot(box.starts, strides) - dot(slab.box.starts, strides)
-
-
-def _view(shard: Shard, wanted: Slab, box: Region) -> Tensor:
-    tensor = shard.tensor
-    if shard.region.flat:
-        strides = wanted.strides
-    else:
-        strides = tensor.stride()
-    return tensor.as_strided(box.sizes, strides, int(tensor.storage_offset()) + _offset_in(wanted, box, strides))
 
 
 def _cut(

@@ -82,6 +82,13 @@ class Recorder:
         self._job.usual_step_s = usual_s
         self._job.longest_step_s = longest_s
 
+    def on_parent(self, url: str | None) -> None:
+        self._job.parent = url or ""
+
+    @property
+    def has_failed(self) -> bool:
+        return self._job.ending is Ending.FAILED
+
     @property
     def is_training(self) -> bool:
         """Whether the last stretch is still open."""

@@ -30,10 +30,11 @@ from ckpt_service.storage.run import (
     holds,
     skips,
 )
+from ckpt_service.storage.run.averages import with_earlier
 from ckpt_service.storage.run.heads import Head, Skip, Target, unsettled_tries
 from ckpt_service.storage.run.holds import Hold
 from ckpt_service.storage.run.standing import mark_damage
-from ckpt_service.storage.stores import Folder
+from ckpt_service.storage.stores import Folder, Location
 
 
 class Offers:
@@ -50,6 +51,7 @@ class Offers:
         self._diverged = ""  # how the last that was passed over has
         self.current: Candidate | None = None
         self.needs_head = True  # whether the run must record that it goes on from there
+        self.parent: str | None = None  # that the last one from storage names
         self.notes: list[str] = []
         self.retreat: Retreat | None = None
         if request.trouble:
@@ -85,12 +87,13 @@ class Offers:
         if candidate.snapshot:
             self.notes.append(f"fell back past a damaged snapshot: {error}")
             return False
-        if not candidate.is_named and holds.is_gone(self._open(candidate)):
+        if not candidate.is_named and holds.is_gone(self._open(candidate.location)):
             return False  # a newer one has replaced it
         skip = candidate.skip
         if skip and isinstance(skip.place, Attempt) and mark_damage(self._run.folder_of(skip.place), error):
             raise self._lost(skip.keys, skip.place)
-        mark_damage(self._open(candidate), error)
+        for location in candidate.locations:
+            mark_damage(self._open(location), error)
         self._damaged += 1
         self.notes.append(f"fell back past a damaged checkpoint: {error}")
         return True
@@ -177,7 +180,7 @@ class Offers:
     def _usable(self, candidates: Iterable[Candidate]) -> Iterator[Candidate]:
         """Hold each in turn. One that has diverged is taken only if it was asked for by name."""
         for candidate in candidates:
-            if not self._hold(candidate):
+            if not self._hold(candidate.location, candidate.is_named):
                 continue
             info = candidate.standing(self._settings.check_finite)
             if info and info.diverged:
@@ -187,7 +190,21 @@ class Offers:
                     self.notes.append(f"fell back past a checkpoint that is not good: {how}")
                     continue
                 self.notes.append(how)
-            yield candidate
+            self.parent = None
+            if info:
+                self.parent = info.parent
+            yield from self._averages(candidate)
+
+    def _averages(self, candidate: Candidate) -> Iterator[Candidate]:
+        """Give it with those that it is averaged with. For the latest, another replaces one that is damaged."""
+        tried = None
+        while (averaged := with_earlier(candidate, self._settings.check_finite)) != tried:
+            for location in averaged.earlier:
+                self._hold(location, is_named=True)
+            yield averaged
+            if candidate.is_named:
+                return
+            tried = averaged
 
     def _with_skip(self, candidate: Candidate) -> Candidate:
         """Say which keys do not go back with it: those that were asked for, or else those of a rollback since."""
@@ -219,23 +236,23 @@ class Offers:
             "again where it goes on, with `ckpt-service restore`"
         )
 
-    def _hold(self, candidate: Candidate) -> bool:
+    def _hold(self, location: Location, is_named: bool) -> bool:
         """Keep deletions away from it. Returns False if a live job has just replaced it with a newer one.
 
         Even the run's own latest needs that, since a replaced writer may yet commit another.
         """
-        if self._saves and (attempt := self._run.attempt_at(candidate.location.url)):
+        if self._saves and (attempt := self._run.attempt_at(location.url)):
             self._holds.append(Hold(self._saves.writer.markers, Purpose.RESTORING, attempt))
             if holds.is_being_deleted(self._run, attempt):
                 raise CheckpointError(
-                    f"{candidate.location.url} is being removed. If that was cut short, it can be restored again "
+                    f"{location.url} is being removed. If that was cut short, it can be restored again "
                     f"{LAPSE_S / 60:.0f} minutes after, or from a copy of its folder"
                 )
             return True
-        folder = self._open(candidate)
+        folder = self._open(location)
         if hold := holds.hold_for_reading(folder):
             self._holds.append(hold)
-        return candidate.is_named or not holds.is_too_late(folder)
+        return is_named or not holds.is_too_late(folder)
 
-    def _open(self, candidate: Candidate) -> Folder:
-        return candidate.location.open(self._settings.timeout_s, is_known=True)
+    def _open(self, location: Location) -> Folder:
+        return location.open(self._settings.timeout_s, is_known=True)

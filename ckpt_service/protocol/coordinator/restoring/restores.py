@@ -22,6 +22,7 @@ from ckpt_service.protocol.coordinator.restoring.rings import seats_for
 from ckpt_service.protocol.coordinator.saving.saves import Saves
 from ckpt_service.protocol.coordinator.saving.tier_save import TierSave
 from ckpt_service.protocol.messages.restoring import Phase, PhaseReport, RestoreRequest, Seat, Verdict
+from ckpt_service.source import makes_new_state
 from ckpt_service.storage.run import Candidate, Run
 from ckpt_service.storage.run.heads import Target, require_room
 from ckpt_service.storage.run.record import IncidentKind
@@ -142,6 +143,7 @@ class Restores:
             if base and all(report.base for report in reports):
                 info = base.info(self._run.folder_of(base.attempt).url)
                 saves.commits.bases.on_restore(TierSave.of_checkpoint(base, info, restore.generation.number))
+        await self._note_parent(saves, restore, offers.current)
         if snapshot := offers.current.snapshot:
             saves.snapshots.newest = snapshot.manifest
         elif offers.needs_head:
@@ -155,7 +157,7 @@ class Restores:
         """Make the restore survive a crash. Even from the latest: a replaced writer may yet commit another."""
         source = restored.source
         attempt = restore.offers.attempt
-        as_saved = source.start_step is None and not (source.keys or source.rename)
+        as_saved = not (makes_new_state(source) or source.keys or source.rename)
         target: Target = replace(source, path=restored.location.url)
         if attempt and as_saved:
             target = attempt.position
@@ -170,6 +172,25 @@ class Restores:
         self._on_head()
         if attempt:
             self._tell_of_rollback(restore, attempt.step)
+
+    async def _note_parent(self, saves: Saves, restore: _Restore, restored: Candidate) -> None:
+        parentage = saves.parentage
+        if restored.snapshot:
+            near = self._settings.location
+            if restore.request.init_from:
+                near = restore.request.init_from[0]
+            parentage.on_snapshot(restored.snapshot.manifest.parent, near)
+        elif restore.offers.attempt:
+            parentage.on_checkpoint(restore.offers.parent)
+        elif await self._is_a_start(saves, restore, restored):
+            await parentage.on_branch(restored.locations)
+        self._recorder.on_parent(parentage.url)
+
+    async def _is_a_start(self, saves: Saves, restore: _Restore, restored: Candidate) -> bool:
+        """Whether the run goes on from this outside source. A few keys of one, as a teacher's, start only a new run."""
+        if restored.source.only is None or restore.request.is_for_latest:
+            return True
+        return saves.parentage.url is None and not await asyncio.to_thread(self._run.attempts)
 
     def _tell_of_rollback(self, restore: _Restore, restored_step: int) -> None:
         request = restore.request

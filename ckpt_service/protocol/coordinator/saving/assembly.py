@@ -43,6 +43,7 @@ def assemble(
         diverged=diverged,
         origin=request.origin,
         baseline=request.baseline,
+        parent=request.parent,
     )
 
 

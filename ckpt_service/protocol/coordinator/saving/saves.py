@@ -16,6 +16,7 @@ from ckpt_service.protocol.coordinator.generation import Generation
 from ckpt_service.protocol.coordinator.reporting.journal import Journal
 from ckpt_service.protocol.coordinator.saving.commits import Commits
 from ckpt_service.protocol.coordinator.saving.divergence import Divergence, Judgement
+from ckpt_service.protocol.coordinator.saving.parentage import Parentage
 from ckpt_service.protocol.coordinator.saving.planner import SavePlan
 from ckpt_service.protocol.coordinator.saving.snapshots import Snapshots
 from ckpt_service.protocol.coordinator.saving.tier_save import TierSave
@@ -61,17 +62,27 @@ class Saves:
         self._floor = 0
         self._head_snapshot: Position | None = None
         self._head_skip: Skip | None = None
+        parent = None
         if lineage:
+            parent = lineage.parent
             self._floor = lineage.floor
             self._head_snapshot = lineage.base
             self._head_skip = lineage.skip
+        self.parentage = Parentage(writer, parent, settings, journal)
         self._origins: dict[Position, Position] = {}  # of checkpoints that are made from snapshots
         self._survey: tuple[Position, asyncio.Future[list[Snapshot]]] | None = None
         self.last_began = now()
 
     @property
     def lineage(self) -> LineageState:
-        return LineageState(self.writer.claim, self.writer.sequence, self._floor, self._head_snapshot, self._head_skip)
+        return LineageState(
+            claim=self.writer.claim,
+            sequence=self.writer.sequence,
+            floor=self._floor,
+            base=self._head_snapshot,
+            skip=self._head_skip,
+            parent=self.parentage.parent,
+        )
 
     async def move_to(self, location: Location, overwrite: bool) -> "Saves":
         """Wait for these saves to end, and take the run at `location` over for those that follow."""
@@ -123,7 +134,7 @@ class Saves:
         request = payloads[0]
         if errors or not isinstance(request, SaveRequest):
             raise common_error(errors, generation.world_size)
-        request = replace(request, baseline=_baseline_of(payloads))
+        request = replace(request, baseline=_baseline_of(payloads), parent=self.parentage.url)
         plan = await generation.plan(request.kind)
         in_memory = self._settings.has_memory_tier and await self.snapshots.is_free(patient=not request.scheduled)
         durable = request.durable and (not request.scheduled or request.wins or await self.has_caught_up())
@@ -239,6 +250,7 @@ class Saves:
         if isinstance(save.result, CheckpointInfo) and save.result.is_good and position.sequence > self._floor:
             self._floor = position.sequence - 1
             self._head_snapshot = self._origins.get(position)
+            self.parentage.on_checkpoint(save.result.parent)
         self._listener(save.request, Tier.STORAGE, save.result)
 
 
