@@ -13,7 +13,7 @@ from ckpt_service.actors.ray_train.validation import Validation, chosen_validati
 from ckpt_service.actors.runtime import internals
 from ckpt_service.actors.runtime.transport import RayTransport
 from ckpt_service.actors.runtime.tune_session import TuneSession
-from ckpt_service.arrow_paths import ARROW_OPTION, as_url
+from ckpt_service.arrow_paths import as_url
 from ckpt_service.errors import CheckpointError
 from ckpt_service.options import Keep
 from ckpt_service.protocol import Settings
@@ -66,7 +66,7 @@ def _in_worker(
     validation = chosen_validation(validation)
     is_first = context.get_world_rank() == 0
     path = f"{storage.experiment_fs_path}/{RUN_FOLDER}"
-    settings = _settings(storage.storage_filesystem, path, options, warns=is_first)
+    settings = _settings(storage.storage_filesystem, path, options)
     if settings.read_only:
         return RankHandle.join(RayTransport(), settings, state, init_from).checkpointer()
     if num_to_keep and settings.keep.keeps_all:
@@ -81,7 +81,7 @@ def _in_worker(
 def _in_trial(
     session: TuneSession, state: State, init_from: SourceLike | None, options: dict[str, Any]
 ) -> Checkpointer:
-    settings = _settings(session.filesystem, f"{session.trial_path}/{RUN_FOLDER}", options, warns=True)
+    settings = _settings(session.filesystem, f"{session.trial_path}/{RUN_FOLDER}", options)
     if settings.read_only:
         return RankHandle.join(RayTransport(), settings, state, init_from).checkpointer()
     if settings.keep.keeps_all:  # a trial is not told `num_to_keep`. Without that, Tune keeps every pointer.
@@ -95,16 +95,10 @@ def _in_trial(
         raise
 
 
-def _settings(filesystem: Any, path: str, options: dict[str, Any], warns: bool) -> Settings:
+def _settings(filesystem: Any, path: str, options: dict[str, Any]) -> Settings:
     url, found = as_url(filesystem, path)
     options["storage_options"] = found | dict(options.get("storage_options") or {})
     settings = Settings.of(url, **options)
-    if ARROW_OPTION in found and warns:
-        log.warning(
-            "%s is reached through pyarrow, which has no atomic create, so two jobs that start on it at the same "
-            "moment are not kept apart. For GCS install gcsfs, and for Azure adlfs",
-            settings.location.url,
-        )
     # Ray would take a loop that stops for one that has finished. It restarts the job when a node goes.
     return replace(settings, stops_on_preemption=False, announces_commits=True, writes_pointers=True)
 
