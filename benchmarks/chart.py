@@ -1,4 +1,4 @@
-"""Draw the README's chart from the figures in docs/performance.md.
+"""Draw the chart of docs/performance.md from the figures there.
 
 python benchmarks/chart.py
 """
