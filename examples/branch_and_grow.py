@@ -64,14 +64,18 @@ def main():
     device = "cuda" if torch.cuda.is_available() else "cpu"
     tokenizer = AutoTokenizer.from_pretrained(args.model)
 
+    def build():
+        return AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).to(device)
+
     # The main run keeps only its latest checkpoint, and the pinned one.
-    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).to(device)
+    model = build()
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
     train(main_run, model, tokenizer, optimizer, ConstantLR(optimizer, 1.0), keep=Keep(last=1))
     command("ls", main_run)
 
     # The branch has more tokens, and a rate that falls to zero. The moments and the place in the data carry over.
     tokenizer.add_tokens(NEW_TOKENS)
+    model = build()
     model.resize_token_embeddings(len(tokenizer))
     optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5)
     annealing = LinearLR(optimizer, 1.0, 0.0, LAST_STEP - FORK_STEP)
