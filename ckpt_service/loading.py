@@ -38,6 +38,8 @@ def load(
     source = replace(
         source, only=state_keys(only) or source.only, storage_options=source.storage_options or storage_options
     )
+    if step is None:
+        step = source.step
     if average is not None:
         source = replace(source, average=average)
     return with_saved(

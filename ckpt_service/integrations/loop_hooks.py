@@ -39,12 +39,14 @@ class LoopHooks(PluginHooks):
         self._locate = locate
         self.data: dict[str, Any] | None = None  # release 0.2.0 had the place among its other records
         self.has_new_schedule = False  # the last restore has left the schedulers as they were
+        self.may_have_resized = False
         state[DATA] = loop_state(locate, self._on_data)
         super().__init__(state, {**optional, DATA: ""}, structure)
 
     @contextmanager
     def planning(self, saved: Saved, rank: int, undo: ExitStack, candidate: Candidate) -> Iterator[None]:
         self.data = None
+        self.may_have_resized = candidate.source.resize
         self.has_new_schedule = candidate.source.hyperparameters == "live"
         skip = candidate.skip
         if skip:

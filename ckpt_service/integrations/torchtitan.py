@@ -4,6 +4,7 @@ It extends the stock manager, which still does what concerns other formats: the 
 """
 
 import sys
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field
 from importlib.metadata import version
 from typing import Any
@@ -12,20 +13,36 @@ from torchtitan.components import checkpointer as stock
 from torchtitan.tools import filesystem
 
 from ckpt_service.errors import CheckpointError, is_failure
-from ckpt_service.format import MANIFEST
+from ckpt_service.format import MANIFEST, Saved
 from ckpt_service.integrations.plugin import open_rank, require, skipping
+from ckpt_service.integrations.schedules import put_at
 from ckpt_service.options import Keep
-from ckpt_service.rank.hooks import Hooks
+from ckpt_service.rank.hooks import Hooks, OwnSave
+from ckpt_service.results import Restored
 from ckpt_service.state.merged import union_of
 from ckpt_service.state.parts import Parts
 from ckpt_service.state.per_rank import PerRank
-from ckpt_service.storage.run import RUN_FOLDER, list_checkpoints
+from ckpt_service.storage.run import RUN_FOLDER, Candidate, list_checkpoints
 
 __all__ = ["CheckpointManager"]
 
 
 class _Hooks(Hooks):
     announces_optimizer_steps = True
+
+    def __init__(self, schedulers: Any) -> None:
+        self._schedulers = schedulers
+        self._has_new_schedule = False
+
+    def planning(self, saved: Saved, rank: int, undo: ExitStack, candidate: Candidate) -> AbstractContextManager[None]:
+        self._has_new_schedule = candidate.source.hyperparameters == "live"
+        return super().planning(saved, rank, undo, candidate)
+
+    def on_restore(self, restored: Restored, own: OwnSave | None) -> None:
+        if self._has_new_schedule:
+            for scheduler in self._schedulers.schedulers:
+                put_at(scheduler, restored.step)
+        self._has_new_schedule = False
 
 
 class CheckpointManager(stock.CheckpointManager):
@@ -67,7 +84,8 @@ class CheckpointManager(stock.CheckpointManager):
         self.url = config.url or filesystem.join(self.folder, RUN_FOLDER)
         options = {"keep": Keep(last=config.keep_latest_k or None), "read_only": config.load_only, **config.options}
         self._storage_options = options.get("storage_options")
-        self._rank = open_rank(self.url, state, skipping(options, extra_states.keys() & {stock.DATALOADER}), _Hooks())
+        hooks = _Hooks(self.states[stock.LR_SCHEDULER])
+        self._rank = open_rank(self.url, state, skipping(options, extra_states.keys() & {stock.DATALOADER}), hooks)
 
     def load(self, step: int = -1) -> bool:
         """Go on from the run. If that is empty, load what the stock manager would, or a checkpoint of ours."""

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from ckpt_service.format import MANIFEST, Saved
 from ckpt_service.format.envelope import parsing
-from ckpt_service.interop.averaged import Averaged
+from ckpt_service.interop.averaging.averaged import Averaged
 from ckpt_service.interop.formats.detect import read_foreign
 from ckpt_service.interop.matching.binding import bind
 from ckpt_service.interop.matching.renamed import as_asked

@@ -14,9 +14,10 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from ckpt_service.errors import CheckpointError, abbreviate
 from ckpt_service.format import Role
-from ckpt_service.state import loaders
+from ckpt_service.state import configs, loaders
 from ckpt_service.state.deepspeed.kinds import is_scheduler
 from ckpt_service.state.merged import Merged, places
+from ckpt_service.state.optimizers.hyperparameters import changed_arguments, is_schedule
 from ckpt_service.state.optimizers.views import load_state_dict
 from ckpt_service.state.parts import Parts, components_of
 from ckpt_service.state.pieces import Agreement, Changes, Description
@@ -88,6 +89,8 @@ def plan_stateful(plan: RestorePlan, key: str, live: Any, access: Accessors) -> 
             plan.saved.value((key,)), plan.saved.path, {"piece": lambda *_: None}, objects=plan.saved.objects
         )
         if problem := _of_another_kind(saved, access.get()):
+            if is_schedule(live):
+                problem += "; to keep this one, give Source(path, hyperparameters='live')"
             plan.mismatch("the state of another kind of object", f"{key} ({problem})")
             return
         counts = [len(fields.get("base_lrs") or ()) for fields in (saved, access.get())]
@@ -95,15 +98,25 @@ def plan_stateful(plan: RestorePlan, key: str, live: Any, access: Accessors) -> 
             what = "a scheduler for another number of parameter groups; give the optimizer the groups that it had"
             plan.mismatch(what, f"{key} (saved with {counts[0]}, here {counts[1]})")
             return
+        if plan.hyperparameters is None and is_schedule(live):
+            for change in changed_arguments(_unwrapped(components_of(live)[0].value), saved, access.get()):
+                plan.note(
+                    f"{key} took the saved schedule; to keep its own, give Source(hyperparameters='live')", change
+                )
     if access.caveat:
         plan.note(access.caveat, key)
     if (value := plan_lifted(plan, (key,), access.get)) is not UNFIT:
         plan.finishers.append(functools.partial(access.set, value))
 
 
-def _is_scheduler_or_scaler(value: Any) -> bool:
+def _unwrapped(value: Any) -> Any:
     if type(value).__module__.startswith("accelerate."):
-        value = getattr(value, "scheduler", value)
+        return getattr(value, "scheduler", value)
+    return value
+
+
+def _is_scheduler_or_scaler(value: Any) -> bool:
+    value = _unwrapped(value)
     return isinstance(value, LRScheduler | torch.amp.GradScaler) or is_scheduler(value)
 
 
@@ -127,5 +140,9 @@ def plan_data(plan: RestorePlan, key: str, live: Any, assign: Callable[[str, Any
     def in_place(tensor: Tensor) -> bool:
         return plan.claim(tensor) or isinstance(tensor, torch.nn.Parameter)
 
-    if (value := plan_lifted(plan, (key,), lambda: live, in_place, is_plain_data=True)) is not UNFIT:
-        plan.finishers.append(functools.partial(assign, key, value))
+    if (value := plan_lifted(plan, (key,), lambda: live, in_place, is_plain_data=True)) is UNFIT:
+        return
+    if plan.resized:
+        what = "not restored, since the saved sizes would not fit the resized model"
+        value = configs.with_live_sizes(value, live, plan.resized, lambda path: plan.note(what, key + path))
+    plan.finishers.append(functools.partial(assign, key, value))

@@ -8,9 +8,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ckpt_service.errors import CheckpointError, abbreviate
-from ckpt_service.format import Entry
+from ckpt_service.format import Entry, Saved
+from ckpt_service.format.envelope import pack
 from ckpt_service.format.saved import is_under
-from ckpt_service.state import data, gradients, per_rank, random_states, resizing
+from ckpt_service.state import data, gradients, per_rank, random_states
 from ckpt_service.state.containers import Members, State as State, check_keys as check_keys
 from ckpt_service.state.deepspeed import transient
 from ckpt_service.state.deepspeed.counters import Counters
@@ -61,6 +62,10 @@ def plan_restore(
             module.materialize(plan, key, components_of(members[key]))
     trees = []
     taken = {*members, *(key for key in saved.entries if is_under(key, plan.skipped))}
+    schedules = set()
+    if plan.hyperparameters == "live":
+        schedules = _schedules(members, saved)
+        taken |= schedules
     for key in keys:
         value = members[key]
         finishers_before = len(plan.finishers)
@@ -68,10 +73,10 @@ def plan_restore(
         stored = saved.entries.get(key)
         if entry is Entry.MODULE and stored is not entry:
             plan.weights_wanted += sum(1 for component in components_of(value) for _ in component.value.parameters())
-        if plan.hyperparameters == "live" and is_schedule(value):
+        if (plan.hyperparameters == "live" or plan.resized) and _hides_an_optimizer(saved, key, entry):
+            plan.mismatch("an optimizer inside another value, which can only be restored as it was saved", key)
+        elif key in schedules:
             plan.note("not restored, so that the schedule is the one here", key)
-        elif plan.resized and entry is Entry.DATA and resizing.is_config(value):
-            plan.note("not restored, since the saved config would not fit the resized model", key)
         elif stored is None and isinstance(value, Counters):
             plan.note(
                 "not in the checkpoint, so the engine counts on from its step, with the loss scale that it has", key
@@ -128,12 +133,30 @@ def run_load_code(label: str, function: Callable[[], Any]) -> None:
         raise CheckpointError(f"{type(error).__name__}: {error} (raised while loading {label})") from error
 
 
+def _schedules(members: Members, saved: Saved) -> set[str]:
+    """Find the keys of the live schedulers, and the saved members of a list or a dict that holds nothing else."""
+    found = set()
+    for key, value in members.items():
+        if isinstance(value, PerRank):
+            value = value.value
+        if is_schedule(value):
+            found.add(key)
+    lists = {key.partition("[")[0] for key in found} - {key.partition("[")[0] for key in members if key not in found}
+    return found | {key for key in saved.entries if is_under(key, lists)}
+
+
+def _hides_an_optimizer(saved: Saved, key: str, live: Entry) -> bool:
+    """Whether a key was saved as one value that has an optimizer's state dict, whose parts are then out of reach."""
+    stored = saved.entries.get(key)
+    if stored in (None, Entry.MODULE, Entry.OPTIMIZER):
+        return False
+    return live is Entry.OPTIMIZER or pack("param_groups") in saved.value((key,))
+
+
 def _plan_optimizers(plan: RestorePlan, key: str, optimizers: list[Optimizer], owners: Owners) -> list[str]:
     """Plan the optimizers under a key, and then those inside them that were saved apart. Returns the keys."""
     if plan.saved.entries[key] is Entry.OPTIMIZER:
         optimizer_restore.plan_restore(plan, key, optimizers, owners)
-    elif plan.hyperparameters == "live" or plan.resized:
-        plan.mismatch("saved as one state dict of its own form, which can only be restored as it is", key)
     elif len(optimizers) == 1 and (access := data.accessors(optimizers[0])):
         data.plan_stateful(plan, key, optimizers[0], access)
     else:

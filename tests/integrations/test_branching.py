@@ -12,7 +12,7 @@ from ckpt_service.integrations.lightning import CheckpointCallback
 from ckpt_service.integrations.transformers import Trainer
 from tests.support import local
 from tests.support.frameworks import lightning_job
-from tests.support.frameworks.trainer import SAMPLES, build
+from tests.support.frameworks.trainer import SAMPLES, After, build
 from tests.support.offline import command, restore
 from tests.support.processes import ROOT
 from tests.support.zoo import assert_same, resized, whole
@@ -53,17 +53,23 @@ def test_a_folder_of_transformers_grows(tiny_llama):
 
 
 def test_a_trainer_branches_with_more_tokens_and_its_own_schedule(tmp_path):
-    (main := build(Trainer, tmp_path / "main", lr_scheduler_type="constant")).train()
+    best = {"eval_strategy": "steps", "eval_steps": 3, "load_best_model_at_end": True, "greater_is_better": True}
+    (main := build(Trainer, tmp_path / "main", lr_scheduler_type="constant", **best)).train()
     source = Source(tmp_path / "main/ckpt-service", step=6, resize=True, hyperparameters="live")
     options = {"checkpoint_options": {"init_from": source}}
-    branch = build(Trainer, tmp_path / "branch", options=options, seed=1, learning_rate=1e-3)
+    settings = {"learning_rate": 1e-3, "adam_beta2": 0.9, "weight_decay": 0.5}
+    branch = build(Trainer, tmp_path / "branch", options=options, seed=1, **settings, **best)
+    branch.add_callback(After({7: lambda: inherited.append(branch.state.best_metric)}))
+    inherited = []
     branch.model.resize_token_embeddings(SAMPLES + 8, mean_resizing=False)
     branch.train()
 
     assert [batch[:2] for batch in branch.batches] == [batch[:2] for batch in main.batches if batch[0] > 6]
     rates = [line["learning_rate"] for line in branch.state.log_history if "loss" in line and line["step"] > 6]
     assert rates == pytest.approx([1e-3 * (16 - step) / 16 for step in range(7, 16, 2)])
-    command("export", tmp_path / "branch/ckpt-service", tmp_path / "out")
+    group = branch.optimizer.param_groups[0]
+    assert (group["betas"], group["weight_decay"], inherited) == ((0.9, 0.9), 0.5, [None])
+    command("export", tmp_path / "branch/ckpt-service", tmp_path / "out", "--step", branch.state.best_global_step)
     assert_same(AutoModelForCausalLM.from_pretrained(tmp_path / "out").state_dict(), branch.model.state_dict())
 
 

@@ -6,7 +6,7 @@ import signal
 import pytest
 import torch
 
-from ckpt_service import CheckpointError, Rollback, list_checkpoints, load
+from ckpt_service import CheckpointError, Rollback, Source, list_checkpoints, load
 from ckpt_service.integrations import plugin
 from tests.support import frameworks, local
 from tests.support.frameworks import Crash, asked, crash
@@ -109,3 +109,11 @@ def test_two_ranks_that_are_killed_resume_exactly(tmp_path):
     frameworks.launched("titan_job", tmp_path, 2, status=-signal.SIGKILL, kill_after=4)
     second = frameworks.launched("titan_job", tmp_path, 2, seed=7)
     assert second == [[batch for batch in batches if batch[0] > 3] for batches in stock]
+
+
+def test_a_branch_with_its_own_schedule_goes_on_at_the_restored_step(tmp_path):
+    main = Job(tmp_path).train()
+    source = Source(main.manager.url, step=6, hyperparameters="live")
+    branch = Job(tmp_path / "branch", seed=7, options={"init_from": source}).train()
+    assert branch.batches == after(6, main)
+    assert_same(branch.whole(), main.whole())

@@ -9,12 +9,15 @@ import torch
 from safetensors.torch import load_file
 from torch import nn
 
-from ckpt_service import CheckpointError, Source, list_checkpoints, load
+from ckpt_service import CheckpointError, Keep, Source, list_checkpoints, load
 from ckpt_service.integrations import dcp
-from ckpt_service.interop import averaged
-from ckpt_service.storage.run import holds
+from ckpt_service.interop.averaging import mean as means
+from ckpt_service.storage.run import averages, holds
+from ckpt_service.storage.run.ancestry import Ancestry
+from ckpt_service.storage.stores import Location
 from tests.support.local import Checkpointer
 from tests.support.offline import command
+from tests.support.waiting import until
 from tests.support.zoo import assert_same
 
 
@@ -69,7 +72,7 @@ def rot(path):
 
 @pytest.mark.parametrize("incremental", [False, True])
 def test_floating_weights_are_summed_in_fp32_and_all_else_is_the_newests(url, tmp_path, monkeypatch, incremental):
-    monkeypatch.setattr(averaged, "BATCH_ELEMENTS", 16)
+    monkeypatch.setattr(means, "BATCH_ELEMENTS", 16)
     dicts = []
     model = Mixed()
     with Checkpointer(url, state := {"model": model}, incremental=incremental, check_finite=False) as ckpt:
@@ -138,8 +141,8 @@ def test_all_its_checkpoints_are_held_while_it_is_read(tmp_path, monkeypatch):
         fill(*arguments)
 
     run_of(tmp_path, [1, 2, 3, 4])[0].close()
-    fill = averaged._Mean._fill
-    monkeypatch.setattr(averaged._Mean, "_fill", prune_and_fill)
+    fill = means.Mean._fill
+    monkeypatch.setattr(means.Mean, "_fill", prune_and_fill)
     assert mean(tmp_path, average=3) == 3
     assert [info.step for info in list_checkpoints(tmp_path)] == [2, 3, 4]
     monkeypatch.setattr(holds, "hold_for_reading", lambda _: None)  # as for a reader that may not write
@@ -186,3 +189,71 @@ def test_what_has_no_average_is_refused(tmp_path):
     assert not list(tmp_path.glob("out/*"))
     with pytest.raises(CheckpointError, match="take a checkpoint as it is"):
         dcp.load({"progress": torch.ones(2)}, checkpoint_id=Source(url, average=2))
+
+
+@pytest.mark.parametrize("kind", ["parameter", "buffer"])
+def test_codes_that_change_are_refused_before_anything_is_written(tmp_path, kind):
+    def quantized(code, scale):
+        model = nn.Module()
+        codes = torch.full((2, 2), code, dtype=torch.int8)
+        getattr(model, f"register_{kind}")("codes", nn.Parameter(codes, False) if kind == "parameter" else codes)
+        model.register_buffer("enabled", torch.tensor([code], dtype=torch.uint8))
+        model.scale = nn.Parameter(torch.tensor(scale))
+        return model
+
+    with Checkpointer(tmp_path, state := {"model": None}) as ckpt:
+        for step, (code, scale) in enumerate([(10, 0.5), (1, 1.0), (1, 2.0)]):
+            state["model"] = quantized(code, scale)
+            ckpt.save(step).wait()
+        with pytest.raises(CheckpointError, match=r"model\.codes is quantized and differs"):
+            ckpt.restore(Source(tmp_path, average=3))
+        assert state["model"].scale == 2 and ckpt.step(3) == 3
+    assert load(tmp_path, average=2)["model"]["scale"] == 1.5
+
+
+def test_bare_parameters_and_a_model_in_a_dict_beside_a_loss_are_weights(tmp_path):
+    model = nn.Linear(1, 1)
+    state = {"app": {"model": model.state_dict()}, "loss": nn.CrossEntropyLoss(torch.ones(2))}
+    state |= {"temperature": nn.Parameter(torch.zeros(())), "seen": torch.zeros(())}
+    with Checkpointer(tmp_path, state) as ckpt:
+        for step in (1, 3):
+            for tensor in (model.weight, state["temperature"], state["seen"]):
+                tensor.data.fill_(step)
+            ckpt.save(step).wait()
+    loaded = load(tmp_path, average=2)
+    assert (loaded["app"]["model"]["weight"], loaded["temperature"], loaded["seen"]) == (2, 2, 3)
+
+
+@pytest.mark.parametrize("reader", ["load", "restore"])
+def test_a_commit_just_after_the_latest_was_chosen_gives_the_newer_average(tmp_path, monkeypatch, reader):
+    def commit_first(*arguments):
+        monkeypatch.undo()
+        save(4)
+        until(lambda: list_checkpoints(tmp_path / "run")[0].step == 2)
+        return Ancestry(*arguments)
+
+    ckpt, save = run_of(tmp_path / "run", [1, 2, 3], keep=Keep(last=3))
+    source = Source(tmp_path / "run", average=3)
+    model = nn.Linear(1, 1, bias=False)
+    with ckpt, Checkpointer(tmp_path / "branch", {"model": model}, init_from=source) as branch:
+        monkeypatch.setattr(averages, "Ancestry", commit_first)
+        if reader == "load":
+            model.load_state_dict(load(source)["model"])
+        else:
+            branch.restore()
+    assert model.weight.item() == 3
+
+
+def test_a_restart_gets_the_average_that_the_run_went_on_from_or_an_error(tmp_path):
+    run_of(tmp_path / "run", [1, 2, 3, 4])[0].close()
+    with Checkpointer(tmp_path / "branch", {"model": nn.Linear(1, 1, bias=False)}) as ckpt:
+        ckpt.restore(Source(tmp_path / "run", average=3))
+    assert mean(tmp_path / "branch") == 3
+    shutil.rmtree(list_checkpoints(tmp_path / "run")[1].path)
+    with pytest.raises(CheckpointError, match="went on from the average of steps 2, 3, 4"):
+        load(tmp_path / "branch")
+
+
+def test_the_others_of_an_average_are_reached_with_the_secrets_of_its_url():
+    location = Location.of("ftp://user:password@host/run/checkpoints/b").sibling("a")
+    assert location.target == "ftp://user:password@host/run/checkpoints/a" and "password" not in location.url

@@ -14,7 +14,7 @@ from ckpt_service import CheckpointError, ElasticSampler, Keep, Schedule, Source
 from ckpt_service.protocol import names
 from ckpt_service.storage.run.marks import LAPSE_S
 from tests.support import zoo
-from tests.support.local import TRANSPORT, Checkpointer
+from tests.support.local import TRANSPORT, Checkpointer, saved_at
 from tests.support.offline import command, report_of, restore
 from tests.support.waiting import until
 
@@ -153,6 +153,18 @@ def test_the_parent_of_a_job_that_fails_waits_for_its_restart_but_not_for_ever(p
     assert pruned(parent) == [3]
 
 
+def test_a_job_that_was_replaced_leaves_the_parent_held_for_its_successor(parent, tmp_path):
+    def job():
+        ckpt = Checkpointer(tmp_path / "branch", {"weights": None}, init_from=Source(parent, step=1))
+        ckpt.restore()
+        return ckpt
+
+    first = job()
+    with job():
+        first.close()
+        assert pruned(parent) == [1, 3]
+
+
 def test_a_new_coordinator_goes_on_holding_and_naming_the_parent(parent, tmp_path):
     url = tmp_path / "branch"
     with Checkpointer(url, state := {"weights": None}, init_from=Source(parent, step=1)) as ckpt:
@@ -271,6 +283,43 @@ def test_a_saved_rate_that_replaces_another_from_outside_the_run_is_noted(tmp_pa
     )
 
 
+def test_a_saved_schedule_or_a_rate_that_has_fallen_to_zero_is_noted(tmp_path):
+    main = Loop(0, lambda optimizer: LinearLR(optimizer, 1.0, 0.0, 2), lr=0.01)
+    main.train(3)
+    path = saved_at(tmp_path, main.state)
+    assert ": 0 in place of 0.01" in restore(Loop(1, None, lr=0.01).state, path)
+    assert "hyperparameters='live'): total_iters=2 in place of 6" in restore(Loop(1, SCHEDULES["linear"]).state, path)
+    with pytest.raises(CheckpointError, match=r"another kind of object: scheduler.*hyperparameters='live'"):
+        restore(Loop(1, SCHEDULES["cosine"]).state, path)
+
+
+def test_a_wrapper_keeps_its_own_settings_and_a_list_of_schedulers_may_shrink(tmp_path):
+    class Lookahead(torch.optim.Optimizer):
+        """It shares the groups and the state of the optimizer inside it, as timm's does."""
+
+        def __init__(self, inner, k):
+            super().__init__(inner.param_groups, inner.defaults | {"lookahead_k": k, "lookahead_step": 0})
+            self.inner = inner
+            self.state = inner.state
+
+        def step(self):
+            self.inner.step()
+            self.param_groups[0]["lookahead_step"] += 1
+
+    def state_of(rate, k, schedulers):
+        model = torch.nn.Linear(2, 2)
+        optimizer = Lookahead(torch.optim.AdamW(model.parameters(), lr=rate, weight_decay=rate), k=k)
+        return {"model": model, "optimizer": optimizer, "schedulers": [StepLR(optimizer, k) for _ in range(schedulers)]}
+
+    old = state_of(0.1, 5, 3)
+    old["model"](torch.ones(2)).sum().backward()
+    old["optimizer"].step()
+    restore(new := state_of(0.5, 9, 2), saved_at(tmp_path, old), hyperparameters="live")
+    (group,) = new["optimizer"].param_groups
+    assert [group[name] for name in ("lr", "weight_decay", "lookahead_k", "lookahead_step")] == [0.5, 0.5, 9, 1]
+    assert [scheduler.step_size for scheduler in new["schedulers"]] == [9, 9]
+
+
 def test_what_an_optimizer_counts_in_its_groups_is_no_hyperparameter(tmp_path):
     class Counting(torch.optim.Optimizer):
         def __init__(self, parameters, lr):
@@ -304,3 +353,22 @@ def test_a_restart_before_the_first_save_follows_the_options_that_the_run_has_re
         wholes.append(zoo.whole(loop.model, loop.optimizer))
     zoo.assert_same(*wholes)
     assert not loop.model.gain.equal(main.model.gain)
+
+
+def test_a_run_that_changes_its_own_rate_keeps_its_lineage(tmp_path):
+    loop = Loop(0, None, lr=0.01)
+    with Checkpointer(tmp_path, loop.state) as ckpt:
+        for step in (1, 2, 3):
+            loop.train(1)
+            ckpt.save(step).wait()
+    loop = Loop(1, None, lr=0.003)
+    with Checkpointer(tmp_path, loop.state, keep=Keep(last=3)) as ckpt:
+        ckpt.restore(Source(tmp_path, step=2, hyperparameters="live"))
+        loop.model.gain.data.fill_(torch.nan)
+        assert ckpt.save(3).wait().diverged
+        assert ckpt.restore().step == 2 and loop.optimizer.param_groups[0]["lr"] == 0.003
+        ckpt.save(4).wait()
+    command("prune", tmp_path, "--drop-branches")
+    assert steps(tmp_path) == [1, 2, 4] and "LINEAGE" not in command("ls", tmp_path)
+    assert load(tmp_path, average=3)["optimizer"]["param_groups"][0]["lr"] == 0.003
+    assert [event["cause"] for event in report_of(tmp_path)["rollbacks"]] == ["went to step 2 on request"]

@@ -161,6 +161,6 @@ def test_a_pin_does_not_promise_what_a_stalled_deletion_may_yet_take(tmp_path, m
     monkeypatch.setattr(pinning, "_DECISION_S", 0.1)
     run = saved(tmp_path, 1, 2)
     IntentMarkers(run, "stalled").add(Purpose.DELETING, run.attempts()[:1])
-    with pytest.raises(CheckpointError, match="was being removed"):
-        pin(tmp_path, step=1)
-    assert not pins.attempts(run)
+    for _ in range(2):  # the second finds a pin there, as another rank would
+        with pytest.raises(CheckpointError, match="may have come too late"):
+            pin(tmp_path, step=1)

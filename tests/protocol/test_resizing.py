@@ -1,12 +1,15 @@
 """What `resize=True` makes of each kind of state, on one rank."""
 
+import argparse
+
 import pytest
 import torch
 from safetensors.torch import save_file
 from torch import nn
+from transformers import LlamaConfig
 from transformers.optimization import Adafactor
 
-from ckpt_service import CheckpointError
+from ckpt_service import CheckpointError, PerRank
 from tests.support.local import saved_at
 from tests.support.offline import restore
 from tests.support.zoo import assert_same, resized, whole
@@ -61,8 +64,11 @@ def test_a_tied_weight_that_was_stored_twice_grows_and_is_cast(tmp_path):
 
 
 def test_a_model_with_load_code_of_its_own_grows(tmp_path):
-    path = saved_at(tmp_path, old := trained(4, 5))
+    old = trained(4, 5)
     new = trained(4, 8)
+    for state in (old, new):
+        state["model"].register_buffer("prior", torch.rand_like(state["model"].bias))
+    path = saved_at(tmp_path, old)
     new["model"].register_load_state_dict_pre_hook(lambda *_: None)
     expected = resized(whole(*old.values()), whole(*new.values()))
     restore(new, path, resize=True)
@@ -96,7 +102,7 @@ def test_each_optimizers_moments_follow_and_it_steps_on(tmp_path, optimizer, set
 @pytest.mark.parametrize(
     ("optimizer", "sizes", "options", "message"),
     [
-        (torch.optim.Rprop, (4, 5), {"resize": True}, "is no moment, and so cannot start at zero: .*step_size"),
+        (torch.optim.Rprop, (4, 5), {"resize": True}, "a plain moment, and so cannot start at zero: .*step_size"),
         (Adafactor, (5, 5), {"resize": True}, "does not tell how it follows its resized parameter"),
         (torch.optim.Adafactor, (4, 5), {"only": ["optimizer"]}, "state of a parameter of another shape"),
     ],
@@ -110,15 +116,29 @@ def test_state_that_cannot_follow_is_refused(tmp_path, optimizer, sizes, options
 def test_an_average_follows_its_weight_a_config_stays_and_other_data_is_as_it_was_saved(tmp_path):
     def state_of(rows):
         model = nn.Embedding(rows, 4)
-        config = {"model_type": "llama", "vocab_size": rows}
-        return {"model": model, "ema": {"shadows": [model.weight.detach() + 1]}, "config": config}
+        config = LlamaConfig(vocab_size=rows, pad_token_id=rows - 1)
+        meta = {"config": config.to_dict(), "json": config.to_json_string(), "rows": rows, "tokens": 1000 * rows}
+        meta["arguments"] = argparse.Namespace(vocab_size=rows)
+        return {"model": model, "ema": {"shadows": [model.weight.detach() + 1]}, "meta": meta}
 
     old = state_of(5) | {"losses": torch.arange(6.0)}
     path = saved_at(tmp_path, old)
     new = state_of(8) | {"losses": torch.zeros(2)}
     own = new["ema"]["shadows"][0].clone()
-    assert "would not fit the resized model: config" in restore(new, path, resize=True)
+    notes = restore(new, path, resize=True)
+    assert "would not fit the resized model: meta['config'], meta['json'], meta['rows'], meta['arguments']" in notes
+    assert "given their saved size, since no restored weight has changed as they have: losses" in notes
     assert new["ema"]["shadows"][0].equal(torch.cat([old["ema"]["shadows"][0], own[5:]]))
-    assert (new["config"]["vocab_size"], new["losses"].tolist()) == (8, old["losses"].tolist())
-    restore(new := state_of(8), path, strict=False, only=["model", "config", "ema"], resize=True)
-    assert new["config"]["vocab_size"] == 8
+    assert new["meta"] == state_of(8)["meta"] | {"tokens": 5000}
+    assert new["losses"].equal(old["losses"])
+
+
+@pytest.mark.parametrize("options", [{"resize": True}, {"hyperparameters": "live"}])
+def test_an_optimizer_that_is_hidden_in_another_value_is_refused(tmp_path, options):
+    def hidden(rows):
+        state = trained(4, rows)
+        return state | {"optimizer": PerRank(state["optimizer"])}
+
+    path = saved_at(tmp_path, hidden(5))
+    with pytest.raises(CheckpointError, match=r"an optimizer inside another value.*: optimizer"):
+        restore(hidden(8), path, **options)

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from ckpt_service import Source, list_checkpoints, load
-from ckpt_service.interop import averaged
+from ckpt_service.interop.averaging import mean as means
 from tests.support import zoo
 from tests.support.local import Checkpointer
 from tests.support.zoo import assert_same, build
@@ -27,7 +27,7 @@ def go_on(rank, layout, url, kind):
 def restore_average(rank, layout, url):
     job = build(rank, layout, seed=7)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(averaged, "BATCH_ELEMENTS", 11)
+        patch.setattr(means, "BATCH_ELEMENTS", 11)
         restored = rank.restore(job.state, Source(url, average=3))
     assert (restored.step, restored.notes[0]) == (3, "the weights of model are the average of steps 1, 2, 3")
     return job.whole()

@@ -174,6 +174,10 @@ class Resume:
         is_stopped_early = saved.get("is_stopping") and callbacks.is_out_of_patience(self._callbacks)
         self.has_stopped = bool(is_stopped_early) or state.global_step >= state.max_steps
         self.best = best.in_records(saved, fields["best_model_checkpoint"])
+        if self.hooks.may_have_resized:  # so that the parent's best would not fit
+            self.best = None
+            state.best_metric = None
+            state.best_global_step = None
         if self.best and self.hooks.other_source:
             self.best = best.beside(self.best, self.hooks.other_source, trainer._storage_options, trainer.args)
         if self._data.get("sizes") == list(self._epochs.sizes):

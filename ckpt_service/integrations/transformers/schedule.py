@@ -5,6 +5,7 @@ from typing import Any
 from torch.optim.lr_scheduler import LambdaLR
 
 from ckpt_service.integrations.patching import replaced
+from ckpt_service.integrations.schedules import put_at
 
 
 def stretch_schedule(trainer: Any, max_steps: int, is_changed: bool, step: int | None = None) -> None:
@@ -25,10 +26,9 @@ def stretch_schedule(trainer: Any, max_steps: int, is_changed: bool, step: int |
         trainer.create_scheduler(max_steps)
         scheduler.lr_lambdas = trainer.lr_scheduler.lr_lambdas
     if step is not None:
-        scheduler.last_epoch = step
-    if is_changed:
-        pairs = zip(scheduler.base_lrs, scheduler.lr_lambdas, strict=True)
-        rates = [base * factor(scheduler.last_epoch) for base, factor in pairs]
-        scheduler._last_lr = rates
-    for group, rate in zip(groups, rates, strict=True):
-        group["lr"] = rate
+        put_at(scheduler, step)
+    elif is_changed:
+        put_at(scheduler, scheduler.last_epoch)
+    else:
+        for group, rate in zip(groups, rates, strict=True):
+            group["lr"] = rate

@@ -38,6 +38,10 @@ class RestoreRequest:
         return self.source is None and self.step is None
 
     @property
+    def names_a_step(self) -> bool:
+        return isinstance(self.step, int) or bool(self.source and isinstance(self.source[1].step, int))
+
+    @property
     def label(self) -> str:
         source = self.source and self.source[0].url
         arguments = f"{source!r}, step={self.step}, only={self.only and list(self.only)}, strict={self.strict}"

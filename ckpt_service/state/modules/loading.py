@@ -17,7 +17,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.modules.module import _IncompatibleKeys
 
 from ckpt_service.errors import MismatchError, abbreviate
-from ckpt_service.format import Role, format_name, values
+from ckpt_service.format import format_name, values
 from ckpt_service.state.modules.own_code import (
     EXTRA_STATE,
     additions,
@@ -186,7 +186,7 @@ class _Site:
             plan.converted.add((member.key, member.names[0]))
             return True
         has_other_shape = plan.saved.tensors[member.key, source].shape != member.shard.shape
-        if has_other_shape and member.role is Role.PARAMETER:
+        if has_other_shape and not member.is_observed:  # an observer takes the shape that it is given
             has_other_shape = not plan.may_resize((member.key, source), member.shard.shape)
         # Another tool has stored what the module's state dict had, where we store the tensor itself.
         if not (has_other_shape or (plan.saved.has_state_dicts and self._is_transformed(member))):

@@ -11,7 +11,7 @@ from ckpt_service.errors import abbreviate
 from ckpt_service.format import format_name
 from ckpt_service.state.modules.tree import ModuleTensor
 from ckpt_service.state.optimizers.describe import class_name
-from ckpt_service.state.optimizers.hyperparameters import first_rate, progress_in
+from ckpt_service.state.optimizers.hyperparameters import progress_in, rates_of
 from ckpt_service.state.optimizers.owners import Parameter
 from ckpt_service.state.optimizers.stored import StoredOptimizer, fingerprint
 from ckpt_service.state.optimizers.views import StandIn
@@ -128,15 +128,19 @@ class Matching:
         if isinstance(self.optimizer, StandIn) and (lacking := self.optimizer.lacks(settings)):
             plan.mismatch("saved with a setting that the optimizer here does not have", f"{key} ({', '.join(lacking)})")
         if plan.hyperparameters is None:
-            self._note_rate(first_rate(settings), first_rate(live))
+            self._note_rate(rates_of(settings, live))
+        if plan.hyperparameters == "live":
+            for field in [field for field in settings if repr(settings[field]) != repr(live.get(field))]:
+                plan.note(f"{key} took saved settings that are none of its arguments", field)
         for field in _VARIANTS:
             if field in settings and field in live and settings[field] != live[field]:
                 plan.note(f"{key} took a saved setting", f"{field}={settings[field]} in place of {live[field]}")
         # A scheduler may change a tensor or a list in place, so groups must not share one.
         return copy.deepcopy(settings)
 
-    def _note_rate(self, saved: float | None, live: float | None) -> None:
+    def _note_rate(self, rates: tuple[float, float] | None) -> None:
         # A rate may have been a float32 tensor on one side.
-        if saved is not None and live is not None and not math.isclose(saved, live, rel_tol=1e-6):
+        if rates and not math.isclose(*rates, rel_tol=1e-6):
+            saved, live = rates
             what = f"{self.key} took the saved learning rate; to keep its own, give Source(hyperparameters='live')"
             self._plan.note(what, f"{saved:g} in place of {live:g}")

@@ -12,12 +12,12 @@ from torch.optim import Optimizer
 from ckpt_service.format import Name, Region, Role, Shape, TensorInfo, format_name
 from ckpt_service.format.envelope import parsing
 from ckpt_service.format.regions import memory_order
-from ckpt_service.state import resizing
 from ckpt_service.state.modules.tree import ModuleTensor
 from ckpt_service.state.optimizers import install
 from ckpt_service.state.optimizers.describe import binding, binding_name, mixes_elements
 from ckpt_service.state.optimizers.matching import Matching
 from ckpt_service.state.optimizers.owners import Owners, Parameter, parameter_of
+from ckpt_service.state.optimizers.resized import factor_shape, is_resized, starts_at_zero
 from ckpt_service.state.optimizers.stored import StoredOptimizer, StoredPart
 from ckpt_service.state.optimizers.views import (
     has_own_code,
@@ -33,7 +33,7 @@ from ckpt_service.state.values.lifted import UNFIT, plan_lifted, read_bound, ten
 
 _MIXED = "different within one FSDP1 unit or ZeRO group, which can hold only one; give FSDP1 use_orig_params=True"
 _BOUND = "bound to the shards that it was saved from, so only a local save on that very layout can restore it"
-_NO_MOMENT = "of a resized parameter that is no moment, and so cannot start at zero"
+_NO_MOMENT = "of a resized parameter that is not known for a plain moment, and so cannot start at zero"
 
 
 def plan_restore(plan: RestorePlan, key: str, optimizers: list[Optimizer], owners: Owners) -> None:
@@ -181,10 +181,10 @@ class _OptimizerPlan:
                 "or use a local save on this layout",
                 name,
             )
-        resized = [other for member, other in held if self._is_resized(member, other)]
+        resized = [other for member, other in held if is_resized(plan.saved, member, other)]
         if resized and not plan.resize and info.role is Role.DERIVED:
             raise self._unfit("of a parameter of another shape", resized[0])
-        if resized and plan.resize and not resizing.starts_at_zero(name[-1]):
+        if resized and plan.resize and not starts_at_zero(name[-1]):
             raise self._unfit(_NO_MOMENT, resized[0])
         # What no read fills must be zeros.
         reusable = existing if len(held) == len(members) and not resized else None
@@ -206,8 +206,10 @@ class _OptimizerPlan:
         parameter = self._plan.saved.tensors.get(name[1:3])
         is_derived = info.role is Role.DERIVED
         dtype = self._dtype_for(member, name)
-        if is_derived and self._is_resized(member, name):
-            return self._resized_factor(owner, member, name)
+        if is_derived and is_resized(self._plan.saved, member, name):
+            if (factor := factor_shape(self._plan.saved, member, name)) is None:
+                raise self._unfit("whose shape does not tell how it follows its resized parameter", name)
+            return owner.new_zeros(factor, dtype=dtype).detach()
         if is_derived:
             shape = info.shape
         else:
@@ -225,29 +227,6 @@ class _OptimizerPlan:
         if is_derived:
             return owner.new_empty(shape, dtype=dtype).detach()
         return torch.zeros_like(owner, dtype=dtype).detach()
-
-    def _is_resized(self, member: ModuleTensor, name: Name) -> bool:
-        """Whether the state `name` was saved for a parameter of another size. One number suits any size."""
-        info = self._plan.saved.tensors.get(name)
-        if info and info.role is Role.DERIVED and not info.shape:
-            return False
-        return self._saved_shape(member, name) != member.shard.shape
-
-    def _saved_shape(self, member: ModuleTensor, name: Name) -> Shape:
-        tensors = self._plan.saved.tensors
-        if name in tensors and tensors[name].role is Role.ELEMENTWISE:
-            return tensors[name].shape
-        names = [name[1:3], *((member.key, alias) for alias in member.names)]
-        return next((tensors[one].shape for one in names if one in tensors), member.shard.shape)
-
-    def _resized_factor(self, owner: Tensor, member: ModuleTensor, name: Name) -> Tensor:
-        saved = self._saved_shape(member, name)
-        shape = None
-        if len(saved) == len(member.shard.shape):
-            shape = resizing.factor_shape(self._plan.saved.tensors[name].shape, saved, member.shard.shape)
-        if shape is None:
-            raise self._unfit("whose shape does not tell how it follows its resized parameter", name)
-        return owner.new_zeros(shape, dtype=self._dtype_for(member, name)).detach()
 
     def _dtype_for(self, member: ModuleTensor, name: Name) -> torch.dtype:
         """State keeps its dtype, unless that was its parameter's, which has changed."""
@@ -274,8 +253,8 @@ class _OptimizerPlan:
         value = plan_lifted(plan, name, lambda: existing, owner=owner)
         if value is UNFIT:
             raise _Unfit
-        is_resized = plan.resize and any(self._is_resized(*pair) for pair in held)
-        if is_resized and any(item.ndim for item in tensors_in(value).values()):
+        must_follow = plan.resize and any(is_resized(plan.saved, *pair) for pair in held)
+        if must_follow and any(item.ndim for item in tensors_in(value).values()):
             raise self._unfit(_NO_MOMENT, name)
         is_whole = any(item.ndim and not isinstance(item, DTensor) for item in tensors_in(value).values())
         if is_whole and members[0].is_sharded and not is_bound:

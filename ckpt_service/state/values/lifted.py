@@ -167,7 +167,11 @@ class _Builder:
                 return in_form(live.detach().to(dtype, copy=True), form)
             if isinstance(live, DTensor):
                 return in_form(torch.empty_like(live, dtype=dtype).detach(), form)
-            if self._is_plain_data and not name[1]:
+            if plan.resize and live.shape != stored.shape:
+                plan.note(
+                    "given their saved size, since no restored weight has changed as they have", format_name(name)
+                )
+            elif self._is_plain_data and not name[1]:
                 plan.note("replaced in the state, since it had another shape or dtype, or shared its memory", name[0])
         elif spread:
             if (found := self._spread_out(name, spread, dtype)) is not None:

@@ -6,6 +6,7 @@ from collections.abc import Collection
 
 from ckpt_service.errors import DamageError
 from ckpt_service.format import Position
+from ckpt_service.source import Source
 from ckpt_service.storage.run.heads import Head
 from ckpt_service.storage.run.run import Attempt, Run
 
@@ -17,7 +18,7 @@ class Ancestry:
         self._attempts = {attempt.position: attempt for attempt in attempts}
         self._heads = {position: _head(run, position) for position in run.heads.positions()}
         # None for a head that leads out of the run, or cannot be read.
-        self._targets = {position: _target(head) for position, head in self._heads.items()}
+        self._targets = {position: _target(run, head) for position, head in self._heads.items()}
         self.parents: dict[Attempt, Attempt | None] = {}
         for position, before, _ in self._walk():
             if attempt := self._attempts.get(position):
@@ -48,7 +49,10 @@ class Ancestry:
     def _says_more(self, position: Position) -> bool:
         """Whether a head matters to whoever comes back to a checkpoint before it, though it skips no folder."""
         head = self._heads[position]
-        return head is not None and bool(head.skip or head.tries)
+        if head is None:
+            return False
+        has_options = self._targets[position] is not None and isinstance(head.target, Source)
+        return has_options or bool(head.skip or head.tries)
 
     def _walk(self) -> list[tuple[Position, object, object]]:
         """Each event in order, with what the run went on from before it and after it."""
@@ -74,7 +78,7 @@ def _head(run: Run, position: Position) -> Head | None:
         return None
 
 
-def _target(head: Head | None) -> Position | None:
-    if head is None or not isinstance(head.target, Position):
+def _target(run: Run, head: Head | None) -> Position | None:
+    if head is None:
         return None
-    return head.target
+    return run.position_of(head.target)

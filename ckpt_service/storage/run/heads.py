@@ -8,6 +8,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ckpt_service.errors import CheckpointError, DamageError, StorageError
@@ -25,6 +26,13 @@ MAX_HEAD_BYTES = MAX_SKIPPED_BYTES + MAX_RECORD_BYTES
 PAST_STEPS = 10
 
 Target = Position | Source
+
+
+@dataclass(frozen=True, repr=False)
+class RecordedAverage(Source):
+    """An average that a run has gone on from, with the `steps` that it took in. Those may have been deleted since."""
+
+    steps: tuple[int, ...] = ()
 
 
 class Skip(NamedTuple):
@@ -143,6 +151,8 @@ def _encode_target(target: Target) -> dict[str, Any]:
         return {"checkpoint": target}
     options = {name: getattr(target, name) for name in _RECORDED}
     options["rename"] = callable(target.rename) or target.rename
+    if isinstance(target, RecordedAverage):
+        options["steps"] = target.steps
     return {"source": os.fspath(target.path), "options": options}
 
 
@@ -172,6 +182,8 @@ def _decode_target(body: Any) -> Target:
     options = {name: item for name, item in body["options"].items() if name in _RECORDED}
     if options["rename"] is True:
         options["rename"] = _lost_function
+    if steps := body["options"].get("steps"):
+        return RecordedAverage(body["source"], tuple(map(natural, steps)), **options)
     return Source(body["source"], **options)
 
 

@@ -3,6 +3,7 @@
 A pin is written before it looks for a `deleting` mark, and whoever deletes looks for pins after marking.
 """
 
+import logging
 import os
 import time
 from collections.abc import Mapping
@@ -15,9 +16,12 @@ from ckpt_service.results import CheckpointInfo
 from ckpt_service.source import Source
 from ckpt_service.storage.run import holds, pins
 from ckpt_service.storage.run.choice import from_source
+from ckpt_service.storage.run.marks import LAPSE_S
 from ckpt_service.storage.run.run import Attempt, Run, place_of
 from ckpt_service.storage.run.standing import Standings
 from ckpt_service.storage.stores import Location
+
+log = logging.getLogger("ckpt_service")
 
 MAX_REASON_CHARS = 1000
 # Whoever has marked a checkpoint soon deletes it, or sees the pin and takes the mark away.
@@ -31,6 +35,8 @@ def pin(
     step: int | str | None = None,
     reason: str | None = None,
     storage_options: Mapping[str, Any] | None = None,
+    metric: str | None = None,
+    mode: str | None = None,
 ) -> CheckpointInfo:
     """Keep a checkpoint and its base, whatever `Keep` or `prune` says, until it is unpinned.
 
@@ -41,18 +47,20 @@ def pin(
         step: Pin the run's checkpoint of this step instead of the latest, or with "best" its best one.
         reason: Why it is kept, in up to 1,000 characters. By default a checkpoint that is pinned keeps its reason.
         storage_options: Options for fsspec, such as an endpoint and credentials.
+        metric: The metric for `step="best"`, as for `load`.
+        mode: "min" or "max", likewise.
     """
     if reason is not None and not (isinstance(reason, str) and len(reason) <= MAX_REASON_CHARS):
         raise CheckpointError(f"reason must be text of up to {MAX_REASON_CHARS:,} characters, not {reason!r:.60}")
-    run, attempt = _find(Location.of(url, storage_options), chosen_step(step))
-    earlier = pins.reason_of(run, attempt)
+    run, attempt = _find(Location.of(url, storage_options), chosen_step(step, metric, mode))
     if reason is None:
-        reason = earlier or ""
+        reason = pins.reason_of(run, attempt) or ""
     pins.write(run, attempt, reason)
-    if earlier is None and not _has_stayed(run, attempt):
-        pins.remove(run, [attempt])
-        raise RemovedError(f"{run.folder_of(attempt).url} was being removed before it could be pinned")
-    return replace(Standings(run).of(attempt), pin=reason)
+    _require_spared(run, attempt)
+    info = Standings(run).of(attempt)
+    if not info.is_good:
+        log.warning("step %s is pinned, but it has diverged or is damaged", info.step)
+    return replace(info, pin=reason)
 
 
 def unpin(
@@ -102,11 +110,17 @@ def _find(location: Location, step: Step) -> tuple[Run, Attempt]:
     return place
 
 
-def _has_stayed(run: Run, attempt: Attempt) -> bool:
+def _require_spared(run: Run, attempt: Attempt) -> None:
     """Wait for whoever had marked it before the pin was there. A mark goes only after the manifest does."""
+    url = run.folder_of(attempt).url
     deadline = time.monotonic() + _DECISION_S
-    while holds.is_being_deleted(run, attempt):
-        if time.monotonic() > deadline or not run.is_committed(attempt):
-            return False
+    while holds.is_being_deleted(run, attempt) and run.is_committed(attempt):
+        if time.monotonic() > deadline:  # the pin stays, since another caller may rely on it
+            raise CheckpointError(
+                f"a deletion of {url} had begun and has stalled, so its pin may have come too late. Pin it again "
+                f"in {LAPSE_S / 60:.0f} minutes to be sure"
+            )
         time.sleep(_POLL_S)
-    return run.is_committed(attempt)
+    if not run.is_committed(attempt):
+        pins.remove(run, [attempt])
+        raise RemovedError(f"{url} was being removed before it could be pinned")

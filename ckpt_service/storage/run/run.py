@@ -11,6 +11,7 @@ end: a checkpoint belongs to it, and a head skips back to the place that it name
 
 import functools
 import itertools
+import os
 import re
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
@@ -20,7 +21,7 @@ from ckpt_service.format import MANIFEST, Attempt, Manifest, Position
 from ckpt_service.format.index import INDEX
 from ckpt_service.format.manifest import Base
 from ckpt_service.source import Source
-from ckpt_service.storage.run.heads import Heads
+from ckpt_service.storage.run.heads import Heads, Target
 from ckpt_service.storage.stores import Folder
 
 _EPOCH = re.compile(r"[0-9]{6,18}")
@@ -102,6 +103,15 @@ class Run:
             return None
         return Attempt.parse(name)
 
+    def position_of(self, target: Target) -> Position | None:
+        """Find where in this run a head leads. Other options than a new step or new names leave the lineage whole."""
+        if isinstance(target, Position):
+            return target
+        attempt = self.attempt_at(os.fspath(target.path))
+        if attempt is None or target.start_step is not None or target.keys or target.rename:
+            return None
+        return attempt.position
+
     def claimed_epochs(self) -> list[int]:
         return sorted(map(int, filter(_EPOCH.fullmatch, self.epochs.names())))
 
@@ -132,8 +142,8 @@ class Run:
     def lineage(self, snapshots: Iterable[Attempt] = ()) -> Iterator[Attempt | Source]:
         """The attempts that lead to the run's present state, newest first, committed or not.
 
-        If the run went on from somewhere outside it, that source comes last. `snapshots` take their places
-        in the history as if they had folders.
+        If the run went on from somewhere outside it, that source comes last. One that gives options to a checkpoint
+        of this run comes before that. `snapshots` take their places in the history as if they had folders.
         """
         given: set[Attempt] = set()
         while True:
@@ -198,5 +208,5 @@ class Run:
                 limit = event
                 continue
             yield event
-            if isinstance(event, Source):
+            if isinstance(event, Source) and (limit := self.position_of(event)) is None:
                 return

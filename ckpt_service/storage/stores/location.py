@@ -85,6 +85,10 @@ class Location:
             url = self.target + other.url.removeprefix(self.url)
         return Location.of(url, self.options)
 
+    def sibling(self, name: str) -> "Location":
+        """Another in the same folder, which has any secrets of this one's URL."""
+        return Location.of(f"{self.target_url.rpartition('/')[0]}/{name}", self.options)
+
     def open(self, patience_s: float = PATIENCE_S, *, is_known: bool = False) -> Folder:
         """Open it with a client for this process. If it `is_known` to work, silence is an outage and no typo."""
         if self.protocol == "file":

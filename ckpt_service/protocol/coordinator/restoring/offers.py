@@ -2,12 +2,14 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 
 from ckpt_service.errors import (
     CheckpointError,
     DamageError,
     DivergedError,
+    RemovedError,
     ServiceError,
     abbreviate,
     divergence,
@@ -193,7 +195,8 @@ class Offers:
             self.parent = None
             if info:
                 self.parent = info.parent
-            yield from self._averages(candidate)
+            with suppress(RemovedError):  # the next candidate is then the one that has replaced it
+                yield from self._averages(candidate)
 
     def _averages(self, candidate: Candidate) -> Iterator[Candidate]:
         """Give it with those that it is averaged with. For the latest, another replaces one that is damaged."""

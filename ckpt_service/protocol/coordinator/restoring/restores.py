@@ -7,7 +7,7 @@ has diverged is passed over.
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TypeVar
 
 from ckpt_service.errors import CheckpointError, DamageError, ServiceError
@@ -24,6 +24,7 @@ from ckpt_service.protocol.coordinator.saving.tier_save import TierSave
 from ckpt_service.protocol.messages.restoring import Phase, PhaseReport, RestoreRequest, Seat, Verdict
 from ckpt_service.source import makes_new_state
 from ckpt_service.storage.run import Candidate, Run
+from ckpt_service.storage.run.averages import as_recorded
 from ckpt_service.storage.run.heads import Target, require_room
 from ckpt_service.storage.run.record import IncidentKind
 
@@ -158,7 +159,7 @@ class Restores:
         source = restored.source
         attempt = restore.offers.attempt
         as_saved = not (makes_new_state(source) or source.keys or source.rename)
-        target: Target = replace(source, path=restored.location.url)
+        target: Target = as_recorded(restored)
         if attempt and as_saved:
             target = attempt.position
         elif source.only is not None:
@@ -190,14 +191,15 @@ class Restores:
         """Whether the run goes on from this outside source. A few keys of one, as a teacher's, start only a new run."""
         if restored.source.only is None or restore.request.is_for_latest:
             return True
-        return saves.parentage.url is None and not await asyncio.to_thread(self._run.attempts)
+        is_first = saves.parentage.url is None or "model" in restored.source.only
+        return is_first and not await asyncio.to_thread(self._run.attempts)
 
     def _tell_of_rollback(self, restore: _Restore, restored_step: int) -> None:
         request = restore.request
         if retreat := restore.offers.retreat:
             account = retreat.account(restored_step)
             self._journal.warn(account)
-        elif isinstance(request.step, int) or request.skip_data:
+        elif request.names_a_step or request.skip_data:
             account = f"went to step {restored_step} on request"
         else:
             return

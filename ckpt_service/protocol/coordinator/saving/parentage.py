@@ -6,6 +6,7 @@ Until the run has a good checkpoint of its own, a restart needs the parent again
 import asyncio
 from collections.abc import Sequence
 
+from ckpt_service.errors import CheckpointError
 from ckpt_service.protocol import Settings, Tasks
 from ckpt_service.protocol.coordinator.reporting.journal import Journal
 from ckpt_service.protocol.messages.job import Parent
@@ -83,7 +84,15 @@ class Parentage:
                     self._holds[url] = hold
             for url in self._holds.keys() - needed.keys():
                 if hold := self._holds.pop(url, None):
-                    await asyncio.to_thread(hold.release)
+                    await asyncio.to_thread(self._release, hold)
+
+    def _release(self, hold: Hold) -> None:
+        try:
+            self._writer.check()
+        except CheckpointError:
+            hold.let_lapse()  # the mark may be a newer job's by now
+        else:
+            hold.release()
 
     def _hold(self, location: Location) -> Hold | None:
         # In the run's name, so that a later job or coordinator takes the same mark over.

@@ -1,0 +1,1 @@
+"""Several checkpoints read as one, which has the mean of their weights."""
