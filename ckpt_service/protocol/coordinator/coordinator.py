@@ -13,13 +13,14 @@ from typing import Any
 from ckpt_service.errors import CheckpointError, DamageError, MissingError, ServiceError, SpoiledError
 from ckpt_service.format import Kind, Name, Position
 from ckpt_service.options import Step
-from ckpt_service.protocol import Patience, Service, Settings, Tasks, Transport, is_set_within, now
+from ckpt_service.protocol import Service, Settings, Tasks, Transport, is_set_within, now
 from ckpt_service.protocol.coordinator.barriers import common_error
 from ckpt_service.protocol.coordinator.control.alarms import Alarms
 from ckpt_service.protocol.coordinator.control.commands import Commands
 from ckpt_service.protocol.coordinator.control.preemption_watch import PreemptionWatch
 from ckpt_service.protocol.coordinator.control.silences import Silences
 from ckpt_service.protocol.coordinator.generation import Generation
+from ckpt_service.protocol.coordinator.generations import Generations
 from ckpt_service.protocol.coordinator.hangs.watch import HangWatch
 from ckpt_service.protocol.coordinator.hearing import first_replies
 from ckpt_service.protocol.coordinator.opening import Opened, Opening
@@ -67,8 +68,8 @@ class Coordinator(Service):
         self._journal = Journal()
         super().__init__(transport, name, Tasks(self._journal.warn))
         self._store_watch = StoreWatch(settings, lambda: self._run.newest_epoch(), self._journal)
-        self._patience = Patience(settings, lambda: self._generation.group_timeouts.shortest_s())
-        self._generation: Generation = Generation(-1, 0, self._patience)
+        self._generations = Generations(settings, self._before_end, lambda old: self._status.on_replaced(old))
+        self._patience = self._generations.patience
         self._commands = Commands(settings, self._ready_generation, self._journal)
         self._alarms = Alarms(settings, self._commands, self._journal)
         self._recorder = Recorder(self._journal)
@@ -84,7 +85,7 @@ class Coordinator(Service):
         self._hangs = HangWatch(
             settings, transport, lambda: self._generation, self._journal, self._recorder, self._blame
         )
-        self._status = Status(settings, self._commands, self._silences, self._store_watch, self._hangs)
+        self._status: Status = Status(settings, self._commands, self._silences, self._store_watch, self._hangs)
         if settings.read_only:
             return
         self._tasks.repeat("the watch for the job's end", self._end_if_orphaned)
@@ -103,7 +104,7 @@ class Coordinator(Service):
 
     async def enter(self, caller: Caller, member: RankInfo) -> JoinResult:
         """Wait for all ranks. The first generation takes the run over, unless the job only reads."""
-        generation = self._generation_of(caller)
+        generation = self._generations.of(caller)
         admit = functools.partial(self._admit, generation)
         limit_s = self._patience.timeout_s
         joined = generation.joined
@@ -118,24 +119,24 @@ class Coordinator(Service):
             if errors := {rank: report.error for rank, report in enumerate(reports) if report.error}:
                 raise common_error(errors, len(reports))
 
-        barriers = (await self._entered(caller)).barriers
+        barriers = (await self._generations.entered(caller)).barriers
         await barriers.wait(caller.rank, "Checkpointer()", report, decide, self._patience.timeout_s)
 
     async def poll(self, caller: Caller, progress: RankProgress, timeout_s: float) -> str | Resend | None:
-        generation = self._generation_of(caller)
+        generation = self._generations.of(caller)
         await self.on_progress(caller, progress)
         if not generation.joined:
             return Resend.ENTER
         return await generation.ballots.poll(caller.rank, timeout_s)
 
     async def vote(self, caller: Caller, ballot: str, boundary: int) -> Command | Resend | None:
-        generation = self._generation_of(caller)
+        generation = self._generations.of(caller)
         if not generation.joined:
             return Resend.ENTER
         return await generation.ballots.vote(caller.rank, ballot, boundary)
 
     async def on_progress(self, caller: Caller, progress: RankProgress) -> None:
-        generation = self._generation_of(caller)
+        generation = self._generations.of(caller)
         generation.on_progress(caller.rank, progress)
         self._alarms.on_progress(caller.rank, generation.progress)
         if caller.rank == 0 and generation.joined:
@@ -148,7 +149,7 @@ class Coordinator(Service):
 
     async def join_save(self, caller: Caller, join: SaveJoin) -> Answer | Resend:
         """Wait for all ranks. Returns None if the save is deferred."""
-        generation = await self._entered(caller)
+        generation = await self._generations.entered(caller)
         answer = self._joins.join(generation, caller.rank, join)
         if (progress := join.request.progress) and caller.rank == 0:
             await self.on_progress(caller, progress)
@@ -158,7 +159,7 @@ class Coordinator(Service):
         return await answer
 
     async def offer(self, caller: Caller, offer: Offer) -> Ruling:
-        return await self._scores.offer(await self._entered(caller), self._writing, caller.rank, offer)
+        return await self._scores.offer(await self._generations.entered(caller), self._writing, caller.rank, offer)
 
     async def check_save(
         self, position: Position, rank: int, spoilage: tuple[SpoiledError, list[Name]] | None
@@ -192,12 +193,12 @@ class Coordinator(Service):
         return any(why is not Departure.CLOSED for why in self._generation.barriers.gone.values())
 
     async def begin_restore(self, caller: Caller, request: RestoreRequest) -> Candidate | None:
-        generation = await self._entered(caller)
+        generation = await self._generations.entered(caller)
         assert self._restores
         return await self._restores.begin(generation, caller.rank, request)
 
     async def end_restore_phase(self, caller: Caller, phase: Phase, report: PhaseReport) -> Verdict:
-        generation = await self._entered(caller)
+        generation = await self._generations.entered(caller)
         assert self._restores
         return await self._restores.end_phase(generation, caller.rank, phase, report)
 
@@ -208,7 +209,7 @@ class Coordinator(Service):
             infos = await asyncio.to_thread(lambda: Standings(self._run).among(pointers.attempts(self._run)))
             return [info for info in infos.values() if info.is_good]
 
-        barriers = (await self._entered(caller)).barriers
+        barriers = (await self._generations.entered(caller)).barriers
         return await barriers.wait(caller.rank, "a report of checkpoints", None, decide, self._patience.timeout_s)
 
     async def raise_on_all_ranks(self, error: CheckpointError) -> None:
@@ -229,13 +230,13 @@ class Coordinator(Service):
 
     async def on_fault(self, caller: Caller, fault: Fault) -> None:
         """Note the error with which a rank is about to leave."""
-        self._blame.on_fault(self._generation_of(caller), caller.rank, fault)
+        self._blame.on_fault(self._generations.of(caller), caller.rank, fault)
 
     async def leave(self, caller: Caller, why: Departure) -> bool:
         """Note that a rank has left. The last of a job that no driver holds gets True, once no work is left."""
-        if caller.generation < self._generation.number:
+        if self._generations.is_past(caller):
             return False
-        generation = self._generation_of(caller)
+        generation = self._generations.of(caller)
         if why is Departure.DIED:
             self._blame.on_abandoned(generation, caller.rank)
         generation.leave(caller.rank, why)
@@ -278,8 +279,8 @@ class Coordinator(Service):
 
     async def on_exit(self, caller: Caller, exit_code: int | None) -> None:
         """Note how a rank's process has ended. Its keeper calls `on_rank_death` once it has finished its uploads."""
-        if caller.generation >= self._generation.number:
-            self._blame.on_exit(self._generation_of(caller), caller.rank, exit_code)
+        if not self._generations.is_past(caller):
+            self._blame.on_exit(self._generations.of(caller), caller.rank, exit_code)
 
     async def on_rank_death(self, caller: Caller) -> None:
         if await self.leave(caller, Departure.DIED):
@@ -303,13 +304,13 @@ class Coordinator(Service):
     async def end_generation(
         self, caller: Caller, why: str, ending: Ending | None = None, culprit: Culprit | None = None
     ) -> None:
-        if caller.generation >= self._generation.number:
-            generation = self._generation_of(caller)
+        if not self._generations.is_past(caller):
+            generation = self._generations.of(caller)
             if ending is Ending.FAILED:
                 self._blame.on_driver(generation, Cause(why, culprit), ends_job=False)
             elif ending:
                 self._recorder.end_stretch(ending, "")
-            self._end(why)
+            self._generations.end(why)
 
     async def persist(self, lineage: LineageState | None) -> CheckpointInfo | None:
         """Make the newest snapshot durable, between generations. `lineage` is the last that the driver knows."""
@@ -366,6 +367,10 @@ class Coordinator(Service):
     # Its own
 
     @property
+    def _generation(self) -> Generation:
+        return self._generations.current
+
+    @property
     def _run(self) -> Run:
         return self._opening.run
 
@@ -389,27 +394,11 @@ class Coordinator(Service):
     def _nodes(self) -> list[str]:
         return self._generation.nodes
 
-    def _generation_of(self, caller: Caller) -> Generation:
-        if caller.generation < self._generation.number:
-            raise ServiceError("the group has ended")
-        if caller.generation > self._generation.number:
-            self._end("a new one has formed")
-            self._status.on_replaced(self._generation)
-            self._generation = Generation(caller.generation, caller.world_size, self._patience)
-        self._generation.group_timeouts.note(caller.rank, caller.group_timeout_s)
-        return self._generation
-
-    def _end(self, why: str) -> None:
-        if self._saves and not self._generation.ended:
-            self._saves.commits.ask_keepers(self._generation.number)
+    def _before_end(self, generation: Generation) -> None:
+        if self._saves and not generation.ended:
+            self._saves.commits.ask_keepers(generation.number)
         if self._restores:
             self._restores.let_go()
-        self._generation.end(why)
-
-    async def _entered(self, caller: Caller) -> Generation:
-        generation = self._generation_of(caller)
-        await generation.wait_until_entered()
-        return generation
 
     async def _ready_generation(self) -> Generation:
         deadline = now() + self._settings.timeout_s
