@@ -23,7 +23,7 @@ def with_live_sizes(
 
     def visit(was: Any, now: Any, path: str) -> Any:
         is_size = type(was) is type(now) is int and (was, now) in sizes
-        if is_size or _is_config(now):
+        if is_size or (_is_config(now) and repr(was) != repr(now)):
             kept(path)
             return now
         theirs = _fields_of(was)

@@ -142,7 +142,7 @@ def plan_data(plan: RestorePlan, key: str, live: Any, assign: Callable[[str, Any
 
     if (value := plan_lifted(plan, (key,), lambda: live, in_place, is_plain_data=True)) is UNFIT:
         return
-    if plan.resized:
+    if plan.resize:  # even if nothing here has changed, since another stage's weights may have
         what = "not restored, since the saved sizes would not fit the resized model"
         value = configs.with_live_sizes(value, live, plan.resized, lambda path: plan.note(what, key + path))
     plan.finishers.append(functools.partial(assign, key, value))

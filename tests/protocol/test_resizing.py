@@ -131,6 +131,9 @@ def test_an_average_follows_its_weight_a_config_stays_and_other_data_is_as_it_wa
     assert new["ema"]["shadows"][0].equal(torch.cat([old["ema"]["shadows"][0], own[5:]]))
     assert new["meta"] == state_of(8)["meta"] | {"tokens": 5000}
     assert new["losses"].equal(old["losses"])
+    # As on a pipeline's stage that lacks the embedding.
+    restore(stage := state_of(8), path, resize=True, only=["meta"])
+    assert stage["meta"]["config"]["vocab_size"] == 8
 
 
 @pytest.mark.parametrize("options", [{"resize": True}, {"hyperparameters": "live"}])
