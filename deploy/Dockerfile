@@ -1,4 +1,4 @@
-# From the repository's root: docker build --file deploy/Dockerfile --tag ckpt-service:0.2.0 .
+# From the repository's root: docker build --file deploy/Dockerfile --tag ckpt-service:0.3.0 .
 # PyPI's torch brings its CUDA libraries, and the node supplies the driver.
 FROM python:3.12-slim
 

@@ -46,7 +46,8 @@ def arguments(function):
 
 
 def describe():
-    calls = {"ray_train.checkpointer": arguments(ckpt_service.ray_train.checkpointer)}
+    of_ray_train = ("checkpointer", "dataset_shard")
+    calls = {f"ray_train.{name}": arguments(getattr(ckpt_service.ray_train, name)) for name in of_ray_train}
     items = {name: getattr(ckpt_service, name) for name in set(ckpt_service.__all__) - {"CheckpointError"}}
     for framework in PLUG_INS:
         module = import_module(f"ckpt_service.integrations.{framework}")

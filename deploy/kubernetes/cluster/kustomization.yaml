@@ -7,4 +7,4 @@ components:
 images:
   - name: ckpt-service
     newName: registry.example.com/ckpt-service
-    newTag: 0.2.0
+    newTag: 0.3.0
